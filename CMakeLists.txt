@@ -1,0 +1,31 @@
+cmake_minimum_required(VERSION 3.22)
+project(flexattn VERSION 0.1.0 LANGUAGES CXX
+  DESCRIPTION "FlexAttention for CPU servers: programmable, fused, block-sparse attention")
+
+option(FLEXATTN_BUILD_TOOL "Build the flexattn command-line tool" ${PROJECT_IS_TOP_LEVEL})
+option(FLEXATTN_BUILD_TESTS "Build the tests and examples" OFF)
+option(FLEXATTN_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+include(third_party/dependencies.cmake)
+
+# What every target of this project is compiled with. Contraction is off because results must not
+# depend on which multiplications and additions a compiler chooses to fuse.
+add_library(flexattn_options INTERFACE)
+target_compile_features(flexattn_options INTERFACE cxx_std_20)
+target_compile_options(flexattn_options INTERFACE -Wall -Wextra -Wshadow -ffp-contract=off
+  $<$<BOOL:${FLEXATTN_WARNINGS_AS_ERRORS}>:-Werror>)
+target_include_directories(flexattn_options INTERFACE
+  ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR})
+
+add_subdirectory(src)
+
+if(FLEXATTN_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

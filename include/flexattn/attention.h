@@ -1,0 +1,110 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "flexattn/block_mask.h"
+#include "flexattn/execution.h"
+#include "flexattn/export.h"
+#include "flexattn/mods.h"
+#include "flexattn/tensor.h"
+
+namespace flexattn {
+
+/// Set the fields by name: later releases add more.
+struct AttentionOptions {
+  ScoreMod score_mod = {};
+  /// Give a mask mod or a block mask, not both. A block mask saves analysing the mod in each call.
+  MaskMod mask_mod = {};
+  BlockMask block_mask = {};
+
+  std::optional<double> scale = {};  ///< The default is 1 / sqrt(head size).
+  /// `[heads]`, floats: one more logit per query head, whose value is zero.
+  Tensor sinks = {};
+
+  /// Output, f32 `[batch, heads, q_len]`: the natural logarithm of each softmax denominator.
+  Tensor lse = {};
+  /// Output, f32 `[batch, heads, q_len]`: each row's largest visible score, after the score mod.
+  Tensor max_scores = {};
+
+  /// What mods see as the first query's position, the first key's and the first query head.
+  /// A block mask is looked up by position. If one of these options or `kv_lens` is set, it must
+  /// cover the call's positions; otherwise it must have exactly the tensors' lengths.
+  std::optional<std::int64_t> q_offset = {};
+  Tensor q_offsets = {};  ///< `[batch]`, integers on the host, added to `q_offset`.
+  std::optional<std::int64_t> kv_offset = {};
+  std::optional<std::int64_t> head_offset = {};
+
+  /// `[batch]`, integers on the host: how many keys each batch entry has. The rest are never read.
+  Tensor kv_lens = {};
+
+  Execution execution = {};
+};
+
+/// out = softmax(mask(score_mod(q k^T * scale))) v
+///
+///   q    [batch, heads, q_len, qk_dim]           f32, bf16 or f16
+///   k    [batch or 1, kv_heads, kv_len, qk_dim]  q's dtype; kv_heads divides heads
+///   v    [batch or 1, kv_heads, kv_len, v_dim]   q's dtype
+///   out  [batch, heads, q_len, v_dim]            q's dtype or f32
+///
+/// Any strides work. Outputs must not overlap the inputs or each other.
+FLEXATTN_API void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
+                            const AttentionOptions& options = {});
+
+/// Gives a score mod's captured tensor other values, of the same dtype and sizes, for one run.
+struct Binding {
+  Captured captured;
+  Tensor values;
+};
+
+/// What may differ between the runs of one plan. Set the fields by name.
+struct RunOptions {
+  std::optional<double> scale = {};  ///< The default is the plan's.
+  Tensor sinks = {};                 ///< The default is the plan's.
+  Tensor lse = {};                   ///< The default is the plan's.
+  Tensor max_scores = {};            ///< The default is the plan's.
+  std::span<const Binding> captures = {};
+  /// At least Plan::workspace_bytes(), of any alignment and content. With it a run allocates
+  /// nothing. Without it the run uses a buffer of the calling thread, which grows on demand.
+  std::span<std::byte> workspace = {};
+};
+
+/// A checked and scheduled attention call, to be run many times: once per layer, say.
+///
+/// It holds the tensors' sizes and dtypes, but not their memory or strides. It snapshots the
+/// lengths, offsets and a mask mod's tables. Many threads may run one plan at once.
+class FLEXATTN_API Plan {
+ public:
+  /// An empty plan, for `replan`.
+  Plan();
+  Plan(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options = {});
+  Plan(Plan&& other) noexcept;
+  Plan& operator=(Plan&& other) noexcept;
+  ~Plan();
+
+  /// Plans another call in this plan's memory. If it throws, the plan is empty.
+  void replan(const Tensor& q, const Tensor& k, const Tensor& v,
+              const AttentionOptions& options = {});
+
+  void run(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
+           const RunOptions& options = {}) const;
+
+  Backend backend() const;
+  std::size_t workspace_bytes() const;
+  /// The problem, the backend that took it and why others did not, its kernels and its schedule.
+  /// FLEXATTN_VERBOSE=1 prints this for every plan.
+  std::string explain() const;
+
+ private:
+  struct State;
+  const State& planned() const;
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace flexattn

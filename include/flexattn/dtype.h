@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <type_traits>
+
+#include "flexattn/export.h"
+
+namespace flexattn {
+
+/// Element types. Attention computes on f32, bf16 and f16; mods can capture any of them.
+/// The numbers are stable.
+enum class DType { f32, bf16, f16, f64, boolean, i8, i16, i32, i64, u8, u16, u32, fp8_e4m3 };
+
+FLEXATTN_API std::size_t size_of(DType dtype);
+FLEXATTN_API std::string_view to_string(DType dtype);
+
+/// Storage for one bfloat16. Conversion from float rounds to nearest even.
+struct FLEXATTN_API BFloat16 {
+  std::uint16_t bits = 0;
+
+  BFloat16() = default;
+  explicit BFloat16(float value);
+  explicit operator float() const;
+};
+
+/// Storage for one IEEE half. Conversion from float rounds to nearest even.
+struct FLEXATTN_API Float16 {
+  std::uint16_t bits = 0;
+
+  Float16() = default;
+  explicit Float16(float value);
+  explicit operator float() const;
+};
+
+/// A C++ type that has a DType.
+template <class T>
+concept Element = std::is_same_v<std::remove_const_t<T>, float> ||
+                  std::is_same_v<std::remove_const_t<T>, double> ||
+                  std::is_same_v<std::remove_const_t<T>, BFloat16> ||
+                  std::is_same_v<std::remove_const_t<T>, Float16> ||
+                  (std::is_integral_v<T> && sizeof(T) <= (std::is_signed_v<T> ? 8 : 4));
+
+template <Element T>
+constexpr DType dtype_of() {
+  using U = std::remove_const_t<T>;
+  if constexpr (std::is_same_v<U, BFloat16>) {
+    return DType::bf16;
+  } else if constexpr (std::is_same_v<U, Float16>) {
+    return DType::f16;
+  } else if constexpr (std::is_same_v<U, bool>) {
+    return DType::boolean;
+  } else if constexpr (std::is_floating_point_v<U>) {
+    return sizeof(U) == 4 ? DType::f32 : DType::f64;
+  } else if constexpr (sizeof(U) == 1) {
+    return std::is_signed_v<U> ? DType::i8 : DType::u8;
+  } else if constexpr (sizeof(U) == 2) {
+    return std::is_signed_v<U> ? DType::i16 : DType::u16;
+  } else if constexpr (sizeof(U) == 4) {
+    return std::is_signed_v<U> ? DType::i32 : DType::u32;
+  } else {
+    return DType::i64;
+  }
+}
+
+}  // namespace flexattn

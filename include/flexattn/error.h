@@ -1,0 +1,32 @@
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include "flexattn/export.h"
+
+namespace flexattn {
+
+/// The kind of a failure. The numbers are stable.
+enum class ErrorCode {
+  invalid_argument = 1,  ///< A shape, dtype, length, index or option is wrong.
+  bad_expression = 2,    ///< A mod does not parse, or its types do not fit.
+  mod_fault = 3,         ///< A mod used an out-of-range table read or a zero integer divisor.
+  limit_exceeded = 4,    ///< The input is past a documented limit.
+  out_of_memory = 5,
+  unsupported = 6,  ///< No backend, or not the requested one, can do this.
+  bad_file = 7,     ///< A file cannot be read or written, or its content is inconsistent.
+};
+
+/// The only exception that the library throws. The library stays usable after any of them.
+class FLEXATTN_API Error : public std::runtime_error {
+ public:
+  Error(ErrorCode code, const std::string& message) : std::runtime_error(message), code_(code) {}
+
+  ErrorCode code() const noexcept { return code_; }
+
+ private:
+  ErrorCode code_;
+};
+
+}  // namespace flexattn

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "flexattn/export.h"
+
+namespace flexattn {
+
+/// The numbers are stable.
+enum class Backend {
+  automatic,  ///< The fast backend of the device that holds the tensors. Never `reference`.
+  cpu,
+  reference,  ///< Float64, row by row, and slow: the oracle for checks.
+};
+
+/// The CPU backend's instruction sets. The numbers are stable and imply no order.
+enum class Isa { portable, neon, avx2, avx512, avx512_bf16 };
+
+FLEXATTN_API std::string_view to_string(Backend backend);
+FLEXATTN_API std::string_view to_string(Isa isa);
+
+/// Runs the library's work on the caller's threads in place of OpenMP's.
+class FLEXATTN_API ThreadPool {
+ public:
+  using Task = void (*)(void* context, int index) noexcept;
+
+  virtual ~ThreadPool() = default;
+
+  /// How many tasks can run at once.
+  virtual int threads() const = 0;
+
+  /// Calls `task(context, i)` once for each i in [0, count), and returns when all have finished.
+  /// `count` is at most threads(). Tasks never wait for each other, so any order will do.
+  virtual void run(int count, Task task, void* context) = 0;
+};
+
+/// Where a call runs. Only `backend` and `max_isa` can change the bits of a result.
+struct Execution {
+  int threads = 0;             ///< At most this many. 0 is all of the pool's, or OpenMP's default.
+  ThreadPool* pool = nullptr;  ///< Borrowed: it must outlive any plan made with it.
+  Backend backend = Backend::automatic;
+  /// Caps the instruction set. The variable FLEXATTN_MAX_ISA caps it for the whole process.
+  std::optional<Isa> max_isa = {};
+};
+
+struct BackendInfo {
+  Backend backend = Backend::cpu;
+  bool available = false;
+  std::string detail;  ///< What it runs on, or why it is not available.
+};
+
+struct SystemInfo {
+  std::string version;
+  std::vector<Isa> isas;  ///< What this CPU runs under FLEXATTN_MAX_ISA, best first.
+  int threads = 0;        ///< The default thread count.
+  std::vector<BackendInfo> backends;
+};
+
+FLEXATTN_API SystemInfo system_info();
+
+}  // namespace flexattn

@@ -1,0 +1,12 @@
+#pragma once
+
+// The whole C++ API.
+
+#include "flexattn/attention.h"
+#include "flexattn/block_mask.h"
+#include "flexattn/dtype.h"
+#include "flexattn/error.h"
+#include "flexattn/execution.h"
+#include "flexattn/expr.h"
+#include "flexattn/mods.h"
+#include "flexattn/tensor.h"

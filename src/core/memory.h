@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace flexattn {
+
+inline constexpr std::size_t kCacheLine = 64;
+
+// Uninitialised memory aligned to a cache line. Throws Error(out_of_memory).
+std::shared_ptr<std::byte> allocate(std::size_t bytes);
+
+// Hands out consecutive cache-line-aligned pieces of one buffer. With no buffer it only counts, so
+// the code that lays a workspace out is also the code that sizes it.
+class Arena {
+ public:
+  Arena() = default;
+  explicit Arena(std::byte* base) : base_(base) {}
+
+  template <class T>
+  T* take(std::int64_t count) {
+    const std::size_t offset = used_;
+    used_ += (static_cast<std::size_t>(count) * sizeof(T) + kCacheLine - 1) & ~(kCacheLine - 1);
+    return base_ != nullptr ? reinterpret_cast<T*>(base_ + offset) : nullptr;
+  }
+
+  std::size_t used() const { return used_; }
+
+ private:
+  std::byte* base_ = nullptr;
+  std::size_t used_ = 0;
+};
+
+}  // namespace flexattn

@@ -1,0 +1,127 @@
+#pragma once
+
+// The one form of a mod that every other part of the library reads.
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "flexattn/expr.h"
+#include "flexattn/tensor.h"
+
+namespace flexattn::expr {
+
+inline constexpr int kMaxNodes = 4096;  // In one graph, the nodes of its fault included.
+
+enum class Type : std::uint8_t {
+  boolean,
+  int64,
+  float32,
+  row,  // The last dimension of a table. Only `dot` takes it.
+};
+
+// Casts are explicit nodes, so the operands of an operation have one type, unless said otherwise.
+// Every operation is defined for every input; apply() in expr/scalar_ops.h is the definition.
+enum class Op : std::uint8_t {
+  // Leaves.
+  score,
+  b,
+  h,
+  q,
+  kv,
+  constant,
+  // Tables. Operands are int64 indices: negative ones count from the end, then all are clamped.
+  // A table without elements reads as 0.
+  read,  // One index per dimension.
+  row,   // One index per dimension but the last.
+  dot,   // Of two rows of one length, as float32.
+  // int64 or float32. Integers wrap. Float min and max return NaN if either operand is NaN.
+  neg,
+  abs,
+  add,
+  sub,
+  mul,
+  floor_div,  // As in Python. A zero integer divisor gives 0.
+  mod,        // As in Python. A zero integer divisor gives 0.
+  min,
+  max,
+  pow,
+  // boolean or int64.
+  bit_not,
+  bit_and,
+  bit_or,
+  bit_xor,
+  // int64. A count outside [0, 63] shifts every bit out.
+  shift_left,
+  shift_right,
+  // int64 or float32 operands, boolean result. `a > b` is stored as `b < a`.
+  less,
+  less_equal,
+  equal,
+  not_equal,
+  // A boolean, then two operands of the result's type.
+  where,
+  // float32.
+  div,
+  floor,
+  exp,
+  exp2,
+  log,
+  log2,
+  sqrt,
+  tanh,
+  sigmoid,
+  sin,
+  cos,
+  // From the operand's type to the node's, which is int64 or float32. Float to integer truncates
+  // and saturates, and NaN gives 0. A cast to boolean is `not_equal` with 0.
+  cast,
+};
+
+// Bits of Node::uses.
+inline constexpr std::uint8_t kUsesScore = 1;
+inline constexpr std::uint8_t kUsesB = 2;
+inline constexpr std::uint8_t kUsesH = 4;
+inline constexpr std::uint8_t kUsesQ = 8;
+inline constexpr std::uint8_t kUsesKv = 16;
+
+using NodeId = std::int32_t;
+
+// A node's value: booleans (0 or 1) and integers in `i`, floats in `f`.
+struct Value {
+  std::int64_t i = 0;
+  double f = 0;
+};
+
+struct Node {
+  Op op = Op::constant;
+  Type type = Type::boolean;
+  std::uint8_t arg_count = 0;
+  std::uint8_t uses = 0;  // The leaves that it depends on.
+  // A float that does not depend on the score, and feeds a comparison, floor, floor_div, mod or
+  // integer cast. One wrong bit in it can hide a key or pick another table entry, so every reader
+  // computes it as apply() does and rounds it to float32: no approximations, no fused operations.
+  bool exact = false;
+  std::int32_t table = -1;  // For read and row: an index into Graph::captures.
+  std::array<NodeId, kMaxRank> args{};
+  Value constant;  // A float constant holds a float32 value.
+
+  std::span<const NodeId> operands() const { return {args.data(), arg_count}; }
+};
+
+// Simplified, without duplicate or unused nodes, and with operands before their users.
+struct Graph {
+  std::vector<Node> nodes;
+  std::vector<Captured> captures;
+  std::vector<std::string> names;  // One distinct identifier per capture.
+  // boolean for a mask mod, float32 for a score mod. The nodes up to here are all that it needs.
+  NodeId result = 0;
+  // boolean: true where `result` uses an out-of-range read or a zero integer divisor. It is made
+  // of ordinary nodes, so range analysis rules faults out, and backends find them, with no code of
+  // their own. It holds table sizes as constants.
+  NodeId fault = 0;
+};
+
+}  // namespace flexattn::expr

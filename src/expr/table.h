@@ -1,0 +1,23 @@
+#pragma once
+
+#include "flexattn/tensor.h"
+
+namespace flexattn::expr {
+
+class TableSummary;
+
+// The values of one of a graph's captures, for one call: a plain copy of a view, which keeps
+// nothing alive. Readers take one per Graph::captures, with that capture's sizes.
+struct Table {
+  const void* data = nullptr;
+  DType dtype = DType::f32;
+  Dims sizes;
+  Dims strides;
+  const TableSummary* summary = nullptr;  // Set for a snapshot, whose values cannot change.
+
+  static Table of(const Tensor& values) {
+    return {values.data(), values.dtype(), values.sizes(), values.strides()};
+  }
+};
+
+}  // namespace flexattn::expr

@@ -1,0 +1,18 @@
+include(GoogleTest)
+
+# flexattn_add_test(NAME SOURCE...) makes the GoogleTest program NAME_test. It is one CTest test,
+# since starting a process for each of its cases would take longer than running them.
+function(flexattn_add_test name)
+  add_executable(${name}_test ${ARGN})
+  target_link_libraries(${name}_test PRIVATE flexattn_objects GTest::gmock GTest::gtest_main)
+  target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  # Test code spends its time in the compiler, not in running.
+  target_compile_options(${name}_test PRIVATE -O1)
+  add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
+endfunction()
+
+foreach(folder core io expr mask plan cpu reference dispatch cli)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()
