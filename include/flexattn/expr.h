@@ -1,32 +1,267 @@
 #pragma once
 
+// The values that a mod's lambda computes with. Operations on them record an expression.
+
+#include <array>
+#include <concepts>
+#include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
+#include <type_traits>
 
 #include "flexattn/export.h"
 #include "flexattn/tensor.h"
 
 namespace flexattn {
 
+namespace expr {
+struct Term;
+}
+
 namespace detail {
 struct Access;
 struct CapturedState;
+struct Tracer;
+
+template <class...>
+inline constexpr bool kNever = false;
 }  // namespace detail
 
+/// Mixed operands are promoted from boolean to int64 to float32.
+enum class ExprType {
+  boolean,
+  int64,
+  float32,
+  row,  ///< The last dimension of a captured tensor, which only `dot` takes.
+};
+
+/// A traced value. Immutable and cheap to copy. Operations throw Error(bad_expression) if types do
+/// not fit, and Error(limit_exceeded) for a chain of more than 1024 of them.
+class FLEXATTN_API Expr {
+ public:
+  /// No value yet: using it is an error.
+  Expr() = default;
+
+  /// A constant. Integers become int64, and floats are rounded to float32.
+  template <class T>
+    requires std::is_arithmetic_v<T>
+  Expr(T value) {
+    if constexpr (std::is_same_v<T, bool>) {
+      set_constant(ExprType::boolean, value ? 1 : 0, 0);
+    } else if constexpr (std::is_integral_v<T>) {
+      set_constant(ExprType::int64, static_cast<std::int64_t>(value), 0);
+    } else {
+      set_constant(ExprType::float32, 0, static_cast<double>(value));
+    }
+  }
+
+  ExprType type() const;
+
+  template <class T = void>
+  explicit operator bool() const {
+    static_assert(detail::kNever<T>,
+                  "a traced value differs between positions, so `if`, `?:` and std::min cannot "
+                  "branch on it: use flexattn::where(condition, a, b)");
+    return false;
+  }
+
+ private:
+  friend struct detail::Tracer;
+  void set_constant(ExprType type, std::int64_t integer, double real);
+
+  std::shared_ptr<const expr::Term> term_;
+};
+
+/// An Expr that the compiler knows to be an integer: b, h, q, kv, and integer arithmetic on them.
+class FLEXATTN_API IntExpr : public Expr {
+ public:
+  IntExpr() = default;
+  template <std::integral T>
+  IntExpr(T value) : Expr(static_cast<std::int64_t>(value)) {}
+  /// Throws unless `value` is an integer. `to_int` converts.
+  explicit IntExpr(const Expr& value);
+};
+
 /// A tensor that a mod reads: `table(h, kv - q)`. Copies are the same capture.
+///
+/// It views `values` as a Tensor does: a vector passed by name is borrowed, and must outlive the
+/// mods that read it; a moved one is owned.
 class FLEXATTN_API Captured {
  public:
-  /// `name` appears in printed mods and in errors.
+  /// `name` is what text calls it. It also appears in printed mods and in errors.
   explicit Captured(Tensor values, std::string name = {});
 
   const Tensor& values() const;
-  const std::string& name() const;
+  const std::string& name() const { return name_; }
 
-  bool operator==(const Captured&) const = default;
+  /// The element at one integer index per dimension; a negative index counts from the end.
+  /// Without the last index, the row that `dot` takes.
+  template <std::convertible_to<Expr>... Index>
+  Expr operator()(const Index&... indices) const {
+    return read(std::array<Expr, sizeof...(Index)>{Expr(indices)...});
+  }
+  Expr read(std::span<const Expr> indices) const;
+
+  bool operator==(const Captured& other) const { return state_ == other.state_; }
 
  private:
   friend struct detail::Access;
+  friend struct detail::Tracer;
   std::shared_ptr<const detail::CapturedState> state_;
+  std::string name_;
 };
+
+namespace detail {
+
+// Users' binaries hold these numbers: add new ones at the end.
+// clang-format off
+enum class Fn {
+  neg, abs, add, sub, mul, div, true_div, floor_div, mod, pow, min, max,
+  bit_not, bit_and, bit_or, bit_xor, shift_left, shift_right, logical_not, logical_and, logical_or,
+  less, less_equal, greater, greater_equal, equal, not_equal, where, dot,
+  floor, exp, exp2, log, log2, sqrt, tanh, sigmoid, sin, cos, to_bool, to_int, to_float,
+};
+// clang-format on
+
+// Promotes and checks the operands, and records the operation.
+FLEXATTN_API Expr call(Fn fn, const Expr& x, const Expr& y = {}, const Expr& z = {});
+
+template <class T>
+concept Traced = std::derived_from<T, Expr>;
+template <class T>
+concept Operand = Traced<T> || std::is_arithmetic_v<T>;
+template <class X, class Y>
+concept Operands = Operand<X> && Operand<Y> && (Traced<X> || Traced<Y>);
+template <class T>
+concept Integer = std::same_as<T, IntExpr> || (std::integral<T> && !std::same_as<T, bool>);
+
+// The static type of arithmetic on these operands.
+template <class... T>
+using Result = std::conditional_t<(Integer<T> && ...), IntExpr, Expr>;
+
+}  // namespace detail
+
+#define FLEXATTN_BINARY(name, fn, ...)                      \
+  template <class X, class Y>                               \
+    requires detail::Operands<X, Y>                         \
+  __VA_ARGS__ name(const X& x, const Y& y) {                \
+    return __VA_ARGS__(detail::call(detail::Fn::fn, x, y)); \
+  }
+
+/// Integers are 64-bit and wrap. `floor_div` and `%` round down, as in Python.
+FLEXATTN_BINARY(operator+, add, detail::Result<X, Y>)
+FLEXATTN_BINARY(operator-, sub, detail::Result<X, Y>)
+FLEXATTN_BINARY(operator*, mul, detail::Result<X, Y>)
+FLEXATTN_BINARY(operator%, mod, detail::Result<X, Y>)
+FLEXATTN_BINARY(floor_div, floor_div, detail::Result<X, Y>)
+FLEXATTN_BINARY(min, min, detail::Result<X, Y>)
+FLEXATTN_BINARY(max, max, detail::Result<X, Y>)
+
+/// Bitwise on integers; `&`, `|` and `^` are also logical on booleans.
+FLEXATTN_BINARY(operator&, bit_and, detail::Result<X, Y>)
+FLEXATTN_BINARY(operator|, bit_or, detail::Result<X, Y>)
+FLEXATTN_BINARY(operator^, bit_xor, detail::Result<X, Y>)
+FLEXATTN_BINARY(operator<<, shift_left, detail::Result<X, Y>)
+FLEXATTN_BINARY(operator>>, shift_right, detail::Result<X, Y>)
+
+FLEXATTN_BINARY(operator&&, logical_and, Expr)
+FLEXATTN_BINARY(operator||, logical_or, Expr)
+FLEXATTN_BINARY(operator<, less, Expr)
+FLEXATTN_BINARY(operator<=, less_equal, Expr)
+FLEXATTN_BINARY(operator>, greater, Expr)
+FLEXATTN_BINARY(operator>=, greater_equal, Expr)
+FLEXATTN_BINARY(operator==, equal, Expr)
+FLEXATTN_BINARY(operator!=, not_equal, Expr)
+
+#undef FLEXATTN_BINARY
+
+/// Float division. Two integers are refused, since C++ and Python disagree about the result.
+template <class X, class Y>
+  requires detail::Operands<X, Y>
+Expr operator/(const X& x, const Y& y) {
+  static_assert(!(detail::Integer<X> && detail::Integer<Y>),
+                "`/` on two integers is ambiguous: use flexattn::floor_div(a, b) for an integer, "
+                "or flexattn::true_div(a, b) for a float");
+  return detail::call(detail::Fn::div, x, y);
+}
+
+#define FLEXATTN_ASSIGNMENT(name, op)            \
+  template <detail::Traced X, detail::Operand Y> \
+  X& name(X& x, const Y& y) {                    \
+    return x = X(x op y);                        \
+  }
+
+FLEXATTN_ASSIGNMENT(operator+=, +)
+FLEXATTN_ASSIGNMENT(operator-=, -)
+FLEXATTN_ASSIGNMENT(operator*=, *)
+FLEXATTN_ASSIGNMENT(operator/=, /)
+FLEXATTN_ASSIGNMENT(operator%=, %)
+FLEXATTN_ASSIGNMENT(operator&=, &)
+FLEXATTN_ASSIGNMENT(operator|=, |)
+FLEXATTN_ASSIGNMENT(operator^=, ^)
+FLEXATTN_ASSIGNMENT(operator<<=, <<)
+FLEXATTN_ASSIGNMENT(operator>>=, >>)
+
+#undef FLEXATTN_ASSIGNMENT
+
+template <detail::Traced X>
+X operator+(const X& x) {
+  return x;
+}
+template <detail::Traced X>
+X operator-(const X& x) {
+  return X(detail::call(detail::Fn::neg, x));
+}
+template <detail::Traced X>
+X operator~(const X& x) {
+  return X(detail::call(detail::Fn::bit_not, x));
+}
+template <detail::Traced X>
+Expr operator!(const X& x) {
+  return detail::call(detail::Fn::logical_not, x);
+}
+template <detail::Traced X>
+X abs(const X& x) {
+  return X(detail::call(detail::Fn::abs, x));
+}
+
+/// `x` where the boolean `condition` holds, else `y`. The other side may read out of range.
+template <detail::Operand X, detail::Operand Y>
+detail::Result<X, Y> where(const Expr& condition, const X& x, const Y& y) {
+  return detail::Result<X, Y>(detail::call(detail::Fn::where, condition, x, y));
+}
+
+/// min(max(x, low), high)
+template <detail::Operand X, detail::Operand Low, detail::Operand High>
+detail::Result<X, Low, High> clamp(const X& x, const Low& low, const High& high) {
+  return detail::Result<X, Low, High>(min(max(Expr(x), low), high));
+}
+
+/// Python's `/`: a float, whatever the operands are.
+inline Expr true_div(const Expr& x, const Expr& y) {
+  return detail::call(detail::Fn::true_div, x, y);
+}
+/// An integer for two integers, unless the exponent is a negative constant.
+inline Expr pow(const Expr& x, const Expr& y) { return detail::call(detail::Fn::pow, x, y); }
+/// Of two captured rows of one length, as a float: `dot(q_extra(b, h, q), k_extra(b, kv))`.
+inline Expr dot(const Expr& x, const Expr& y) { return detail::call(detail::Fn::dot, x, y); }
+
+/// A float stays a float.
+inline Expr floor(const Expr& x) { return detail::call(detail::Fn::floor, x); }
+inline Expr exp(const Expr& x) { return detail::call(detail::Fn::exp, x); }
+inline Expr exp2(const Expr& x) { return detail::call(detail::Fn::exp2, x); }
+inline Expr log(const Expr& x) { return detail::call(detail::Fn::log, x); }
+inline Expr log2(const Expr& x) { return detail::call(detail::Fn::log2, x); }
+inline Expr sqrt(const Expr& x) { return detail::call(detail::Fn::sqrt, x); }
+inline Expr tanh(const Expr& x) { return detail::call(detail::Fn::tanh, x); }
+inline Expr sigmoid(const Expr& x) { return detail::call(detail::Fn::sigmoid, x); }
+inline Expr sin(const Expr& x) { return detail::call(detail::Fn::sin, x); }
+inline Expr cos(const Expr& x) { return detail::call(detail::Fn::cos, x); }
+
+inline Expr to_bool(const Expr& x) { return detail::call(detail::Fn::to_bool, x); }
+/// Truncates and saturates; NaN gives 0.
+inline IntExpr to_int(const Expr& x) { return IntExpr(detail::call(detail::Fn::to_int, x)); }
+inline Expr to_float(const Expr& x) { return detail::call(detail::Fn::to_float, x); }
 
 }  // namespace flexattn

@@ -8,5 +8,7 @@
 #include "flexattn/error.h"
 #include "flexattn/execution.h"
 #include "flexattn/expr.h"
+#include "flexattn/masks.h"
 #include "flexattn/mods.h"
+#include "flexattn/scores.h"
 #include "flexattn/tensor.h"
