@@ -11,7 +11,7 @@ function(flexattn_add_test name)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
 endfunction()
 
-foreach(folder core io expr mask plan cpu reference dispatch cli)
+foreach(folder support core io expr mask plan cpu reference dispatch cli)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()

@@ -1,0 +1,6 @@
+# The backend-neutral attention suite. It uses the public API alone.
+#   FLEXATTN_TEST_TARGETS    runs only these, for example "avx2,portable"
+#   FLEXATTN_TEST_PROBLEMS   how many random problems to run
+#   FLEXATTN_TEST_SEED       the first one's seed
+flexattn_add_test(dispatch accuracy_test.cc values_test.cc mods_test.cc plan_test.cc)
+target_link_libraries(dispatch_test PRIVATE flexattn_test_support)

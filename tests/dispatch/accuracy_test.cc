@@ -1,0 +1,310 @@
+// Every target against the float64 reference, over mods, block sizes, shapes and layouts.
+
+#include <gtest/gtest.h>
+
+#include "core/check.h"
+#include "support/oracle.h"
+#include "support/random.h"
+
+namespace flexattn::test {
+namespace {
+
+struct Variant {
+  std::string name;
+  MaskMod mask = {};
+  ScoreMod score = {};
+};
+
+// Two blocks of the largest size each way, with ragged ends.
+constexpr Shape kRagged = {.batch = 2, .heads = 2, .q_len = 283, .kv_len = 301};
+
+// Tables have exactly the shape's sizes, and end at guard pages.
+std::vector<Variant> ready_made_masks(const Shape& s) {
+  Random random(1);
+  const Tensor ids = tabulate(DType::i32, {s.batch, std::max(s.q_len, s.kv_len)},
+                              [](const Dims& i) { return i[1] * i[1] / (9000 + 20000 * i[0]); });
+  const Tensor pattern = tabulate(
+      DType::boolean, {s.batch, s.heads, s.q_len, s.kv_len},
+      [&](const Dims& i) { return i[3] < 140 ? i[2] < 130 + 128 * i[1] : random.one_in(3); });
+  return {{"none"},
+          {"causal", masks::causal()},
+          {"sliding_window", masks::sliding_window(150)},
+          {"window", masks::window(33, 70)},
+          {"prefix_lm", masks::prefix_lm(135)},
+          {"prefix_lm per entry", masks::prefix_lm(integers({3, 260}))},
+          {"document", masks::document(ids)},
+          {"chunked", masks::chunked(130)},
+          {"dilated", masks::dilated(3)},
+          {"padding", masks::padding(integers({257, 70}))},
+          {"neighborhood_2d", masks::neighborhood_2d({14, 22, 5, 7})},
+          {"dense", masks::dense(pattern)},
+          {"combined", (masks::causal() & ~masks::sliding_window(140)) | masks::chunked(7)}};
+}
+
+// The mask gives each block size empty, partial and full blocks.
+std::vector<Variant> ready_made_scores(const Shape& s) {
+  const MaskMod mask = masks::prefix_lm(256) & masks::window(260, 300);
+  const Tensor dense = random_tensor(DType::bf16, {s.batch, s.heads, s.q_len, s.kv_len}, 1);
+  return {{"alibi", mask, scores::alibi(s.heads)},
+          {"softcap", mask, scores::softcap(2)},
+          {"relative_position", mask, scores::relative_position()},
+          {"bias_table", mask, scores::bias_table(random_tensor(DType::f32, {s.heads, 257}, 2))},
+          {"dense_bias", mask, scores::dense_bias(dense)},
+          {"composed", mask, compose(scores::alibi(s.heads), scores::softcap(30))}};
+}
+
+void check_every_block_size(const std::vector<Variant>& variants) {
+  const std::vector<std::pair<int, int>> blocks = {{128, 128}, {256, 256}, {128, 256}, {256, 128},
+                                                   {64, 64},   {16, 16},   {100, 37}};
+  for (const DType dtype : kDTypes) {
+    Problem problem(dtype, kRagged);
+    for (const Variant& variant : variants) {
+      SCOPED_TRACE(variant.name);
+      problem.options = {.score_mod = variant.score, .mask_mod = variant.mask};
+      const Oracle oracle(problem);
+      EXPECT_TRUE(oracle.accepts_every_target(problem));
+      for (const auto& [q_block, kv_block] : blocks) {
+        const BlockMask mask = BlockMask::create(
+            variant.mask,
+            {kRagged.batch, kRagged.heads, kRagged.q_len, kRagged.kv_len, q_block, kv_block});
+        problem.options = {.score_mod = variant.score, .block_mask = mask};
+        EXPECT_TRUE(oracle.accepts_every_target(problem));
+      }
+    }
+  }
+}
+
+TEST(Accuracy, ReadyMadeMasks) { check_every_block_size(ready_made_masks(kRagged)); }
+TEST(Accuracy, ReadyMadeScores) { check_every_block_size(ready_made_scores(kRagged)); }
+
+// Each count of whole and partial vectors in a tile's queries, keys and head dimensions.
+TEST(Accuracy, TileEdges) {
+  std::int64_t round = 0;
+  for (const std::int64_t q_len : {1, 2, 3, 5, 8, 9, 16, 17, 25, 32, 33, 48, 49, 64, 65, 81}) {
+    for (const DType dtype : kDTypes) {
+      ++round;
+      const Shape shape = {.q_len = q_len,
+                           .kv_len = (round % 2 == 0 ? 122 : 1) + round % 13,
+                           .qk_dim = 1 + round * 7 % 41,
+                           .v_dim = 1 + round * 11 % 37};
+      EXPECT_TRUE(matches_reference(Problem(dtype, shape, {}, round)));
+    }
+  }
+}
+
+TEST(Accuracy, OddHeadSizes) {
+  for (const DType dtype : kDTypes) {
+    for (const std::int64_t dim : {1, 7, 64, 80, 96, 128, 512}) {
+      for (const std::int64_t q_len : {1, 70}) {
+        const Shape shape = {.heads = 2, .q_len = q_len, .kv_len = 131, .qk_dim = dim};
+        EXPECT_TRUE(matches_reference(Problem(dtype, shape)));
+      }
+    }
+    EXPECT_TRUE(matches_reference(
+        Problem(dtype, {.heads = 16, .q_len = 2, .kv_len = 140, .qk_dim = 576, .v_dim = 512})));
+  }
+}
+
+TEST(Accuracy, OddGroups) {
+  for (const DType dtype : kDTypes) {
+    for (const auto& [heads, kv_heads] : {std::pair(12, 2), {9, 3}, {7, 1}, {71, 1}, {3, 3}}) {
+      for (const std::int64_t q_len : {1, 11, 67}) {
+        EXPECT_TRUE(matches_reference(Problem(
+            dtype, {1, heads, kv_heads, q_len, 70},
+            {.score_mod = scores::alibi(heads), .mask_mod = masks::causal(), .q_offset = 3})));
+      }
+    }
+  }
+}
+
+TEST(Accuracy, LayoutsChangeNoBit) {
+  for (const DType dtype : kDTypes) {
+    for (const std::int64_t q_len : {2, 67}) {
+      const Problem plain(dtype, {2, 2, 2, q_len, 37, 19, 21});
+      const Oracle oracle(plain);
+      for (const Layout layout : kLayouts) {
+        Problem problem = plain;
+        for (Tensor* input : {&problem.q, &problem.k, &problem.v}) {
+          *input = guarded_copy(*input, dtype, layout);
+        }
+        problem.out_layout = layout;
+        for (const Target& target : targets()) {
+          SCOPED_TRACE(problem.describe() + " on " + target.name);
+          const Outputs outputs = run(problem, target.execution);
+          EXPECT_TRUE(oracle.accepts(outputs));
+          EXPECT_TRUE(same_bits(outputs, run(plain, target.execution)));
+        }
+      }
+    }
+  }
+}
+
+TEST(Accuracy, ViewsOfOneFusedProjection) {
+  for (const DType dtype : kDTypes) {
+    Problem problem(dtype, {}, {.mask_mod = masks::causal()});
+    const Tensor fused = random_tensor(dtype, {2, 70, 4 + 2 + 2, 24}, 1).transpose(1, 2);
+    problem.q = fused.slice(1, 0, 4);
+    problem.k = fused.slice(1, 4, 6);
+    problem.v = fused.slice(1, 6, 8);
+    EXPECT_TRUE(matches_reference(problem));
+    problem.v = problem.k.slice(3, 0, 16);
+    EXPECT_TRUE(matches_reference(problem));
+    problem.q = problem.q.slice(2, 0, 1).expand(problem.q.sizes());
+    problem.k = problem.k.slice(0, 0, 1).expand(problem.k.sizes());
+    problem.v = problem.v.slice(0, 1, 2);
+    EXPECT_TRUE(matches_reference(problem));
+  }
+}
+
+TEST(Accuracy, OffsetsPast32Bits) {
+  for (const DType dtype : kDTypes) {
+    const Problem near(dtype, {2, 2, 2, 3, 5});
+    const Oracle oracle(near);
+    for (const int far_dim : {0, 1, 2}) {
+      Problem far = near;
+      for (Tensor* input : {&far.q, &far.k, &far.v}) {
+        Dims strides = input->strides();
+        const std::int64_t steps = input->size(far_dim) - 1;
+        strides[far_dim] = (std::int64_t{1} << 31) / steps + 1024;
+        const Tensor memory = sparse_zeros(dtype, {strides[far_dim] * steps + input->numel()});
+        const Tensor spread(memory.mutable_data(), dtype, input->sizes(),
+                            {.strides = strides, .owner = memory.owner()});
+        spread.copy_from(*input);
+        *input = spread;
+      }
+      EXPECT_TRUE(oracle.accepts_every_target(far));
+    }
+  }
+}
+
+// Long enough that the keys are split.
+TEST(Accuracy, FewQueriesOverManyKeys) {
+  constexpr std::int64_t kKeys = 5003;
+  const std::vector<Variant> variants = {
+      {"plain"},
+      {"causal alibi", masks::causal(), scores::alibi(2)},
+      {"window softcap", masks::sliding_window(1500), scores::softcap(5)},
+      {"both ends", MaskMod::parse("(kv < 4) | ((kv <= q) & (q - kv < 300 + 2000 * h))")}};
+  std::size_t round = 0;
+  for (const std::int64_t q_len : {1, 2, 3, 4, 7, 16, 33, 64}) {
+    for (const DType dtype : kDTypes) {
+      const Variant& variant = variants[++round % variants.size()];
+      SCOPED_TRACE(variant.name);
+      const std::int64_t heads = variant.name == "causal alibi" || q_len > 4 ? 2 : 6;
+      const Problem problem(
+          dtype, {.batch = 2, .heads = heads, .q_len = q_len, .kv_len = kKeys},
+          {.score_mod = variant.score,
+           .mask_mod = variant.mask,
+           .sinks = round % 5 < 2 ? random_tensor(DType::f32, {heads}, round, 5) : Tensor(),
+           .q_offsets = integers({kKeys - q_len, 1025 - q_len}),
+           .kv_lens = integers({kKeys, 1025})});
+      EXPECT_TRUE(matches_reference(problem));
+    }
+  }
+}
+
+// Sums over thousands of keys, whose terms do not cancel, must not drift.
+TEST(Accuracy, LongSumsOfOneSign) {
+  for (const DType dtype : kDTypes) {
+    for (const std::int64_t q_len : {1, 66}) {
+      Problem problem(dtype, {.q_len = q_len, .kv_len = 9001, .qk_dim = 8});
+      Random random(1);
+      problem.v = tabulate(dtype, problem.v.sizes(),
+                           [&](const Dims& /*index*/) { return 1 + random.uniform(); });
+      EXPECT_TRUE(matches_reference(problem));
+    }
+  }
+}
+
+// Small enough for an emulator, and reaches each kind of kernel with mods of each kind.
+TEST(Accuracy, SmallProblemsWithMods) {
+  for (const std::int64_t q_len : {1, 35}) {
+    const Shape shape = {.batch = 2, .heads = 2, .q_len = q_len, .kv_len = 43, .qk_dim = 6};
+    const auto all_masks = ready_made_masks(shape);
+    const auto all_scores = ready_made_scores(shape);
+    for (std::size_t i = 0; i < all_masks.size(); ++i) {
+      const Variant& score = all_scores[i % all_scores.size()];
+      SCOPED_TRACE(all_masks[i].name + ", " + score.name);
+      EXPECT_TRUE(
+          matches_reference(Problem(kDTypes[(i + i / all_scores.size()) % kDTypes.size()], shape,
+                                    {.score_mod = score.score, .mask_mod = all_masks[i].mask})));
+    }
+  }
+}
+
+Shape random_shape(Random& random) {
+  Shape shape = {.batch = random.between(1, 3), .kv_heads = random.between(1, 2)};
+  shape.heads = shape.kv_heads * random.pick({1, 1, 2, 3, 5});
+  shape.q_len = random.between(1, random.pick({1, 8, 70, 200}));
+  const std::int64_t rows = shape.batch * shape.heads * shape.q_len;
+  shape.kv_len = random.between(
+      1, std::min<std::int64_t>(random.pick({20, 300, 300, 7000}), 20 + 150000 / rows));
+  shape.qk_dim = random.pick<std::int64_t>({random.between(1, 40), 16, 64});
+  shape.v_dim = random.one_in(2) ? shape.qk_dim : random.between(1, 70);
+  shape.shared_kv = random.one_in(5);
+  return shape;
+}
+
+Problem random_problem(std::uint64_t seed) {
+  Random random(seed);
+  const Shape shape = random_shape(random);
+  const DType dtype = kDTypes[seed % kDTypes.size()];
+  Problem problem(dtype, shape, {}, seed);
+  for (Tensor* input : {&problem.q, &problem.k, &problem.v}) {
+    *input = guarded_copy(*input, dtype, random.pick(kLayouts));
+  }
+  problem.out_layout = random.pick(kLayouts);
+  problem.out_dtype = random.pick({dtype, DType::f32});
+
+  AttentionOptions& options = problem.options;
+  const auto per_entry = [&](std::int64_t most) {
+    return tabulate(random.pick({DType::i32, DType::i64}), {shape.batch},
+                    [&](const Dims& /*index*/) { return random.between(0, most); });
+  };
+  BlockMaskOptions extent = {shape.batch, shape.heads, shape.q_len, shape.kv_len};
+  if (random.one_in(3)) {
+    extent.q_len += options.q_offset.emplace(random.between(0, shape.kv_len));
+  }
+  if (random.one_in(4)) {
+    options.q_offsets = per_entry(150);
+    extent.q_len += 150;
+  }
+  if (random.one_in(4)) {
+    extent.kv_len += options.kv_offset.emplace(random.between(0, 150));
+  }
+  if (random.one_in(4)) {
+    *extent.heads += options.head_offset.emplace(random.between(0, 3));
+  }
+  if (random.one_in(3)) {
+    options.kv_lens = per_entry(shape.kv_len);
+  }
+  if (random.one_in(3)) {
+    options.sinks = random_tensor(random.pick({dtype, DType::f32}), {shape.heads}, seed, 3);
+  }
+  if (random.one_in(4)) {
+    options.scale = random.bell() / 2;
+  }
+  if (options.mask_mod.defined() && random.one_in(2)) {
+    extent.q_block = random.pick<std::int64_t>({16, 64, 128, 256, random.between(16, 300)});
+    extent.kv_block = random.pick<std::int64_t>({16, 64, 128, 256, random.between(16, 300)});
+    options.block_mask = BlockMask::create(std::exchange(options.mask_mod, {}), extent);
+  }
+  return problem;
+}
+
+TEST(Accuracy, RandomProblems) {
+  const std::int64_t first = setting("FLEXATTN_TEST_SEED", 0);
+  const std::int64_t count = setting("FLEXATTN_TEST_PROBLEMS", 200);
+  for (std::int64_t seed = first; seed < first + count; ++seed) {
+    SCOPED_TRACE(concat("FLEXATTN_TEST_SEED=", seed));
+    const Problem problem = random_problem(seed);
+    const AttentionOptions& options = problem.options;
+    EXPECT_TRUE(matches_reference(problem))
+        << "score: " << to_string(options.score_mod) << "\nmask: "
+        << to_string(options.block_mask.defined() ? options.block_mask.mask_mod()
+                                                  : options.mask_mod);
+  }
+}
+
+}  // namespace
+}  // namespace flexattn::test

@@ -1,0 +1,346 @@
+// How attention treats mods: their arithmetic, their tables, their faults, and block masks.
+
+#include <gtest/gtest.h>
+
+#include "core/check.h"
+#include "support/errors.h"
+#include "support/oracle.h"
+
+namespace flexattn::test {
+namespace {
+
+Captured counting(const std::string& name, std::int64_t size) {
+  return Captured(tabulate(DType::i32, {size}, [](const Dims& i) { return i[0] % 5; }), name);
+}
+
+void expect_reference(const Shape& shape, const AttentionOptions& options) {
+  for (const DType dtype : kDTypes) {
+    EXPECT_TRUE(matches_reference(Problem(dtype, shape, options)));
+  }
+}
+
+TEST(Mods, TablesEndInARaggedBlock) {
+  constexpr std::int64_t kLength = 2046;
+  const std::vector<Captured> tables = {
+      Captured(tabulate(DType::i64, {kLength}, [](const Dims& i) { return i[0] / 150; }), "doc"),
+      Captured(random_tensor(DType::f32, {kLength}, 1), "bias")};
+  const MaskMod mask = MaskMod::parse("doc[q] == doc[kv]", tables);
+  expect_reference({.q_len = kLength, .kv_len = kLength, .qk_dim = 4},
+                   {.score_mod = ScoreMod::parse("score + bias[q] * bias[kv]", tables),
+                    .block_mask = BlockMask::create(mask, {.q_len = kLength, .kv_len = kLength})});
+}
+
+// Reads that run along the keys, along the queries, backwards, and in no order.
+TEST(Mods, TablesOfAnyDTypeAndLayout) {
+  const std::vector<std::string> reads = {"t[h, kv]",     "t[h, q]",      "t[1, -1 - kv]",
+                                          "t[h, q - kv]", "t[h, kv - q]", "t[b, q * kv % 37]"};
+  std::string sum = "score";
+  for (const std::string& read : reads) {
+    sum += " + 0.25 * " + read;
+  }
+  const Tensor values = random_tensor(DType::f32, {2, 37}, 1, 2);
+  std::size_t round = 0;
+  for (const DType dtype :
+       {DType::f32, DType::bf16, DType::f16, DType::f64, DType::fp8_e4m3, DType::boolean, DType::i8,
+        DType::i16, DType::i32, DType::i64, DType::u8, DType::u16, DType::u32}) {
+    for (const Layout layout : {Layout::row_major, kLayouts.begin()[1 + ++round % 7]}) {
+      SCOPED_TRACE(concat("table of ", dtype, " in layout ", static_cast<int>(layout)));
+      const Captured table(guarded_copy(values.to(DType::i8), dtype, layout), "t");
+      for (const std::int64_t q_len : {1, 37}) {
+        EXPECT_TRUE(matches_reference(
+            Problem(DType::f32, {.heads = 2, .q_len = q_len, .kv_len = 37, .qk_dim = 4},
+                    {.score_mod = ScoreMod::parse(sum, {table})})));
+      }
+    }
+  }
+}
+
+TEST(Mods, EveryFloatOperation) {
+  const std::vector<Captured> tables = {Captured(random_tensor(DType::bf16, {2, 35, 9}, 1), "a"),
+                                        Captured(random_tensor(DType::f32, {43, 9}, 2), "c")};
+  for (const char* text :
+       {"exp(score / 2)", "exp2(score / 2)", "log(1 + abs(score))", "log2(2 + score * score)",
+        "sqrt(1 + abs(score))", "pow(1 + abs(score), 0.7)", "3 * tanh(score)", "3 * sigmoid(score)",
+        "sin(score) + cos(kv - q)", "min(score, 0.5) - max(-score, 0.25)", "clamp(score, -1, 1)",
+        "score + floor((q - kv) / 7)", "score + (q - kv) / 4 % 1.5 + (kv / 3) // 2.5",
+        "where(q > kv, score, -score) / (1 + h)", "score + dot(a[h, q], c[kv]) / 3"}) {
+    SCOPED_TRACE(text);
+    for (const std::int64_t q_len : {1, 35}) {
+      EXPECT_TRUE(matches_reference(Problem(DType::f32,
+                                            {.heads = 2, .q_len = q_len, .kv_len = 43, .qk_dim = 4},
+                                            {.score_mod = ScoreMod::parse(text, tables)})));
+    }
+  }
+}
+
+// With one key and Q = 0, each max score is the mod's value for that query.
+TEST(Mods, IntegersFollowPythonIn64Bits) {
+  struct Case {
+    const char* text;
+    std::vector<double> values;  // For q - kv = -3, -2, -1, 0, 1.
+  };
+  const std::vector<Case> cases = {{"(q - kv) // 2", {-2, -1, -1, 0, 0}},
+                                   {"(q - kv) % 3", {0, 1, 2, 0, 1}},
+                                   {"(q - kv) % -3", {0, -2, -1, 0, -2}},
+                                   {"7 // (2 * (q - kv) + 1)", {-2, -3, -7, 7, 2}},
+                                   {"(q - kv) / 2", {-1.5, -1, -0.5, 0, 0.5}},
+                                   {"(q - kv) >> 1", {-2, -1, -1, 0, 0}},
+                                   {"((q - kv) ^ 5) & 7", {0, 3, 2, 5, 4}},
+                                   {"((q - kv) << 40) >> 39", {-6, -4, -2, 0, 2}},
+                                   {"((q - kv) * 3000000000) // 1000000000", {-9, -6, -3, 0, 3}},
+                                   {"(q - kv) * 4611686018427387904 < 0", {0, 1, 1, 0, 0}},
+                                   {"t[q - kv]", {2, 3, 4, 0, 1}}};
+  const Captured table = counting("t", 5);
+  on_every_target([&](DType dtype, const Execution& execution) {
+    for (const std::int64_t base : {std::int64_t{0}, (std::int64_t{1} << 40) - 2}) {
+      for (const Case& c : cases) {
+        const Problem problem = mean_position(dtype, {.q_len = 5, .kv_len = 1},
+                                              {.score_mod = ScoreMod::parse(c.text, {table}),
+                                               .q_offset = base,
+                                               .kv_offset = base + 3});
+        const Tensor got = run(problem, execution).max_scores;
+        for (int q = 0; q < 5; ++q) {
+          EXPECT_NEAR(got.get({0, 0, q}), c.values[q], 1e-5) << c.text << " from " << base;
+        }
+      }
+    }
+  });
+}
+
+TEST(Mods, DistancesStayExactAtLargePositions) {
+  for (const std::int64_t base : {30'000'001L, (1L << 31) - 20, 1L << 40}) {
+    SCOPED_TRACE(base);
+    expect_reference({.heads = 2, .q_len = 35, .kv_len = 43},
+                     {.score_mod = scores::alibi(2),
+                      .mask_mod = masks::sliding_window(20),
+                      .q_offset = base + 8,
+                      .kv_offset = base});
+  }
+}
+
+TEST(Mods, AGuardedReadOfATreeIsNoFault) {
+  const std::vector<Captured> tables = {
+      Captured(integers({700, 333}), "base"),
+      Captured(tabulate(DType::boolean, {2, 6, 6},
+                        [](const Dims& i) { return i[2] == i[1] || i[2] < i[1] / (2 + i[0]); }),
+               "tree")};
+  expect_reference(
+      {.batch = 2, .heads = 2, .q_len = 6, .kv_len = 706},
+      {.mask_mod = MaskMod::parse("(kv < base[b]) | tree[b, q - base[b], kv - base[b]]", tables),
+       .q_offsets = integers({700, 333}),
+       .kv_lens = integers({706, 339})});
+}
+
+struct FaultCase {
+  std::string score;
+  std::string mask;
+  std::string cause = {};  // What the error names.
+
+  AttentionOptions options() const {
+    const std::vector<Captured> tables = {counting("short_table", 30), counting("whole", 140)};
+    return {.score_mod = score.empty() ? ScoreMod() : ScoreMod::parse(score, tables),
+            .mask_mod = mask.empty() ? MaskMod() : MaskMod::parse(mask, tables)};
+  }
+};
+
+TEST(Mods, UnusedFaultsAreHarmless) {
+  const std::vector<FaultCase> cases = {
+      {"score + short_table[kv]", "kv < 30"},
+      {"score + short_table[q - kv]", "(q - kv < 30) & (kv <= q)"},
+      {"score + short_table[kv + 1000000000000 * whole[kv]]", "(whole[kv] == 0) & (kv < 30)"},
+      {"score + where(kv < 30, short_table[kv], 0)", ""},
+      {"score + 4 // (q - kv)", "q != kv"},
+      {"score + where(whole[kv] == 0, 0, q % whole[kv])", ""},
+      {"", "(kv < 30) & (short_table[kv] > 1)"},
+      {"", "(short_table[kv] > 1) | (kv >= 30)"},
+      {"", "(q == kv) | (kv % (q - kv) == 0)"}};
+  for (const FaultCase& c : cases) {
+    SCOPED_TRACE(c.score + " under " + c.mask);
+    for (const std::int64_t q_len : {1, 70}) {
+      EXPECT_TRUE(matches_reference(
+          Problem(DType::f32, {.q_len = q_len, .kv_len = 140, .qk_dim = 4}, c.options())));
+    }
+  }
+  for (const FaultCase& c :
+       {FaultCase{"score + short_table[kv]", ""}, FaultCase{"", "short_table[kv] != 1"}}) {
+    AttentionOptions options = c.options();
+    options.kv_lens = integers({30, 7});
+    expect_reference({.batch = 2, .q_len = 20, .kv_len = 140}, options);
+  }
+}
+
+TEST(Mods, UsedFaultsAreErrorsThatNameTheCause) {
+  const std::vector<FaultCase> cases = {
+      {"score + whole[kv] + short_table[kv]", "", "short_table"},
+      {"score + short_table[kv]", "kv <= 30", "short_table"},
+      {"score + short_table[-31 + q]", "", "short_table"},
+      {"score + short_table[30 + h]", "", "short_table"},
+      {"score + whole[kv + q + 1]", "", "whole"},
+      {"score + whole[kv + 4294967296 * (kv == 77)]", "", "whole"},
+      {"score + where(kv <= 30, short_table[kv], 0)", "", "short_table"},
+      {"score + short_table[where(score > 0.5, 30, 0)]", "", "short_table"},
+      {"score + 4 // (q - kv)", "", "zero"},
+      {"", "whole[kv] >= short_table[kv]", "short_table"},
+      {"", "(kv <= 30) & (short_table[kv] > 1)", "short_table"},
+      {"", "q % whole[kv] == 0", "zero"}};
+  on_every_target([&](DType dtype, const Execution& execution) {
+    for (const std::int64_t q_len : {1, 70}) {
+      Problem problem(dtype, {.q_len = q_len, .kv_len = 140, .qk_dim = 4});
+      const Outputs before = run(problem, execution);
+      for (const FaultCase& c : cases) {
+        problem.options = c.options();
+        EXPECT_TRUE(fails_with(ErrorCode::mod_fault, {c.cause}, [&] { run(problem, execution); }))
+            << c.score << " under " << c.mask << " with " << q_len << " queries";
+      }
+      problem.options = {};
+      EXPECT_TRUE(same_bits(run(problem, execution), before));
+    }
+  });
+}
+
+TEST(Mods, ScoreTablesAreReadAtEachRunAndCanBeRebound) {
+  on_every_target([](DType dtype, const Execution& execution) {
+    const Captured slopes(random_tensor(DType::f32, {2}, 1, 0.1), "slopes");
+    const Captured bias(random_tensor(DType::f16, {2, 41}, 2), "bias");
+    const Problem problem(dtype, {.heads = 2, .q_len = 20, .kv_len = 50},
+                          {.score_mod = compose(scores::alibi(slopes), scores::bias_table(bias))});
+    const Plan plan = make_plan(problem, execution);
+    const Outputs first = run(plan, problem);
+
+    const Tensor other =
+        guarded_copy(random_tensor(DType::f16, {2, 41}, 3), DType::f16, Layout::transposed);
+    const std::vector<Binding> bindings = {{bias, other}};
+    const Outputs rebound = run(plan, problem, {.captures = bindings});
+    EXPECT_FALSE(same_bits(rebound, first));
+    EXPECT_TRUE(same_bits(run(plan, problem), first));
+
+    bias.values().copy_from(other);
+    EXPECT_TRUE(same_bits(run(plan, problem), rebound));
+    EXPECT_TRUE(Oracle(problem).accepts(rebound));
+  });
+}
+
+// The first values would let a plan prove that reads are in range and that integers are small.
+TEST(Mods, PlansAssumeNothingFromAScoreTablesValues) {
+  on_every_target([](DType dtype, const Execution& execution) {
+    const Captured shift(integers({0}, DType::i64), "shift");
+    const Problem problem(dtype, {.q_len = 20, .kv_len = 30},
+                          {.score_mod = ScoreMod::parse("score + table[(kv + shift[0]) % 31]",
+                                                        {shift, counting("table", 30)})});
+    const Plan plan = make_plan(problem, execution);
+    shift.values().set({0}, 31.0 * (1L << 33));
+    EXPECT_TRUE(Oracle(problem).accepts(run(plan, problem)));
+    shift.values().set({0}, 1);
+    EXPECT_TRUE(fails_with(ErrorCode::mod_fault, {"table"}, [&] { run(plan, problem); }));
+  });
+}
+
+TEST(BlockMasks, KeepTheValuesThatTheyWereBuiltFrom) {
+  on_every_target([](DType dtype, const Execution& execution) {
+    const Tensor ids = tabulate(DType::i32, {150}, [](const Dims& i) { return i[0] / 70; });
+    Problem problem(dtype, {.q_len = 150, .kv_len = 150}, {.mask_mod = masks::document(ids)});
+    const Oracle oracle(problem);
+    const Plan plan = make_plan(problem, execution);
+    const BlockMask mask = BlockMask::create(problem.options.mask_mod, {{}, {}, 150, 150, 32, 32});
+    ids.copy_from(tabulate(DType::i32, {150}, [](const Dims& i) { return i[0] % 3; }));
+    EXPECT_TRUE(oracle.accepts(run(plan, problem)));
+    EXPECT_FALSE(oracle.accepts(run(problem, execution)));
+    problem.options = {.block_mask = mask};
+    EXPECT_TRUE(oracle.accepts(run(problem, execution)));
+  });
+}
+
+// Whether `problem`, on each target and the reference, shows the pairs that `mod` shows.
+void expect_as_with(const MaskMod& mod, const Problem& problem) {
+  Problem plain = problem;
+  plain.options.block_mask = {};
+  plain.options.mask_mod = mod;
+  const Oracle oracle(plain);
+  EXPECT_TRUE(oracle.accepts_every_target(problem));
+  EXPECT_TRUE(oracle.accepts(run(problem, reference().execution)));
+}
+
+TEST(BlockMasks, UnequalBlocks) {
+  const BlockMask mask = BlockMask::create(masks::causal(), {{}, {}, 256, 256, 64, 128});
+  EXPECT_EQ(mask.q_blocks(), 4);
+  EXPECT_EQ(mask.kv_blocks(), 2);
+  for (const DType dtype : kDTypes) {
+    expect_as_with(masks::causal(),
+                   Problem(dtype, {.q_len = 256, .kv_len = 256}, {.block_mask = mask}));
+  }
+}
+
+TEST(BlockMasks, DifferByHeadAndBatchEntryOrBroadcast) {
+  for (const DType dtype : kDTypes) {
+    for (const std::int64_t q_len : {1, 5, 70}) {
+      Problem problem(dtype, {2, 6, 2, q_len, 200, 4});
+      const auto check = [&](const char* text, std::optional<int> batch, std::optional<int> heads) {
+        SCOPED_TRACE(text);
+        const MaskMod mod = MaskMod::parse(text);
+        problem.options.block_mask = BlockMask::create(mod, {batch, heads, q_len, 200, 16, 32});
+        expect_as_with(mod, problem);
+      };
+      check("(kv // 40 + h + 2 * b) % 3 == q // 32", 2, 6);
+      check("kv < 37 * h + q", {}, 6);
+      check("kv > 100 * b + q", 2, {});
+    }
+  }
+}
+
+// The lists are out of order, and hold -1 and, past their counts, junk.
+TEST(BlockMasks, ImportedListsOverruleTheMod) {
+  const auto rows = [](const std::vector<std::int64_t>& values, std::int64_t columns) {
+    const Tensor flat = integers(values);
+    return columns == 1 ? flat.view({1, 1, 3}) : flat.view({1, 1, 3, columns});
+  };
+  const BlockIndices lists = {
+      .kv_num_blocks = rows({3, 0, 1}, 1),
+      .kv_indices = rows({2, -1, 0, 99, /**/ 1, 1, 1, -7, /**/ 3, 3, 1 << 30, 0}, 4),
+      .full_kv_num_blocks = rows({1, 0, 2}, 1),
+      .full_kv_indices = rows({3, 0, 0, 0, /**/ 0, 1, 2, 3, /**/ 1, 0, 2, 2}, 4)};
+  const MaskMod mod = MaskMod::parse("(q + kv) % 3 == 0");
+  const MaskMod meant([&](auto b, auto h, auto q, auto kv) {
+    const auto block = 10 * floor_div(q, 24) + floor_div(kv, 40);
+    return ((block == 0 || block == 2 || block == 23) && mod(b, h, q, kv)) || block == 3 ||
+           block == 20 || block == 21;
+  });
+  const BlockMask mask = BlockMask::from_indices(lists, mod, {{}, {}, 70, 150, 24, 40});
+  for (const DType dtype : kDTypes) {
+    expect_as_with(meant, Problem(dtype, {2, 2, 1, 70, 150}, {.block_mask = mask}));
+    expect_as_with(meant, Problem(dtype, {2, 2, 1, 4, 150}, {.block_mask = mask, .q_offset = 22}));
+    expect_as_with(meant, Problem(dtype, {2, 2, 1, 1, 90},
+                                  {.block_mask = mask, .q_offset = 69, .kv_offset = 50}));
+  }
+}
+
+TEST(BlockMasks, ASwappedModDecidesPartialBlocksAlone) {
+  const BlockMask causal = BlockMask::create(masks::causal(), {{}, {}, 100, 100, 32, 32});
+  const Problem problem(DType::bf16, {.q_len = 100, .kv_len = 100},
+                        {.block_mask = causal.with_mask_mod(masks::dilated(2))});
+  expect_as_with(
+      MaskMod::parse("(kv // 32 < q // 32) | ((kv // 32 == q // 32) & ((q - kv) % 2 == 0))"),
+      problem);
+}
+
+TEST(BlockMasks, SlicesAndOffsetsSelectRowsOfTheWhole) {
+  const MaskMod mod = MaskMod::parse("(kv <= q) & (q - kv < 50 + 40 * h)");
+  const BlockMask whole = BlockMask::create(mod, {{}, 4, 150, 150, 32, 16});
+  for (const DType dtype : kDTypes) {
+    for (const auto& [begin, end] : {std::pair(1, 3), {4, 5}}) {
+      Problem problem(dtype, {1, 4, 2, std::min(end * 32, 150) - begin * 32, 150},
+                      {.mask_mod = mod, .q_offset = begin * 32});
+      const Oracle oracle(problem);
+      problem.options = {.block_mask = whole.slice(begin, end)};
+      EXPECT_TRUE(oracle.accepts_every_target(problem));
+    }
+    expect_as_with(mod, Problem(dtype, {2, 2, 1, 3, 140},
+                                {.block_mask = whole,
+                                 .q_offsets = integers({147, 63}),
+                                 .kv_offset = 10,
+                                 .head_offset = 2,
+                                 .kv_lens = integers({140, 56})}));
+  }
+}
+
+}  // namespace
+}  // namespace flexattn::test

@@ -1,0 +1,371 @@
+// Plans, threads, memory, and the checks at the front of a call.
+
+#include <gtest/gtest.h>
+
+#include <thread>
+
+#include "core/check.h"
+#include "support/allocations.h"
+#include "support/errors.h"
+#include "support/oracle.h"
+#include "support/pools.h"
+
+namespace flexattn::test {
+namespace {
+
+// Prefill, and few queries over split keys, each with every option in use.
+std::vector<Problem> busy_problems(DType dtype) {
+  std::vector<Problem> problems;
+  for (const auto& [q_len, kv_len] : {std::pair(135, 270), {2, 5003}}) {
+    problems.emplace_back(
+        dtype, Shape{3, 4, 2, q_len, kv_len, 8},
+        AttentionOptions{.score_mod = compose(scores::alibi(4), scores::softcap(20)),
+                         .mask_mod = masks::causal(),
+                         .sinks = random_tensor(DType::f32, {4}, 1),
+                         .q_offsets = integers({kv_len - q_len, 0, kv_len / 2}),
+                         .kv_lens = integers({kv_len, 65, kv_len - 9})});
+  }
+  return problems;
+}
+
+// Like on_every_target, without the reference.
+void on_busy_problems(const std::function<void(const Problem&, const Execution&)>& test) {
+  for (const DType dtype : kDTypes) {
+    for (const Problem& problem : busy_problems(dtype)) {
+      for (const Target& target : targets()) {
+        SCOPED_TRACE(problem.describe() + " on " + target.name);
+        test(problem, target.execution);
+      }
+    }
+  }
+}
+
+TEST(Dispatch, RunsOnTheTargetThatItIsGiven) {
+  const Problem problem(DType::bf16, {.q_len = 70, .kv_len = 70});
+  for (const Target& target : targets()) {
+    const Plan plan = make_plan(problem, target.execution);
+    EXPECT_EQ(plan.backend(), target.execution.backend);
+    EXPECT_NE(plan.explain().find(target.name), std::string::npos) << plan.explain();
+  }
+  EXPECT_EQ(make_plan(problem, reference().execution).backend(), Backend::reference);
+
+  const SystemInfo info = system_info();
+  EXPECT_EQ(info.isas.back(), Isa::portable);
+  EXPECT_EQ(make_plan(problem, {}).backend(), Backend::cpu);
+  EXPECT_TRUE(same_bits(run(problem, {}), run(problem, {.max_isa = info.isas.front()})));
+}
+
+TEST(SameBits, OnAnyThreadsAndPools) {
+  on_busy_problems([](const Problem& problem, Execution execution) {
+    execution.threads = 1;
+    const Outputs alone = run(problem, execution);
+    SerialPool serial(64);
+    SpawningPool spawning(3);
+    const std::vector<std::pair<int, ThreadPool*>> choices = {
+        {2, nullptr}, {5, &serial}, {0, &serial}, {0, &spawning}};
+    for (const auto& [threads, pool] : choices) {
+      execution.threads = threads;
+      execution.pool = pool;
+      EXPECT_TRUE(same_bits(run(problem, execution), alone)) << threads << " threads";
+      if (threads == 5) {
+        EXPECT_GT(serial.most_tasks(), 1);
+        EXPECT_LE(serial.most_tasks(), 5);
+      }
+    }
+  });
+}
+
+TEST(SameBits, WhateverTheBatchMates) {
+  on_busy_problems([](const Problem& problem, const Execution& execution) {
+    const Outputs together = run(problem, execution);
+    for (std::int64_t b = 0; b < 3; ++b) {
+      const auto length = static_cast<std::int64_t>(problem.options.kv_lens.get({b}));
+      Problem alone = problem;
+      alone.q = problem.q.slice(0, b, b + 1);
+      alone.k = problem.k.slice(0, b, b + 1).slice(2, 0, length);
+      alone.v = problem.v.slice(0, b, b + 1).slice(2, 0, length);
+      alone.options.q_offsets = problem.options.q_offsets.slice(0, b, b + 1);
+      alone.options.kv_lens = {};
+      EXPECT_TRUE(same_bits(run(alone, execution), together.slice(0, b, b + 1))) << "entry " << b;
+    }
+  });
+}
+
+TEST(SameBits, WhetherOrNotLseIsAskedFor) {
+  on_busy_problems([](const Problem& problem, const Execution& execution) {
+    const Outputs outputs(problem);
+    make_plan(problem, execution).run(problem.q, problem.k, problem.v, outputs.out);
+    EXPECT_TRUE(same_bits(outputs.out, run(problem, execution).out));
+  });
+}
+
+TEST(SameBits, FromConcurrentCallers) {
+  for (const Target& target : targets()) {
+    for (const Problem& problem : busy_problems(DType::bf16)) {
+      const Plan plan = make_plan(problem, target.execution);
+      std::vector<std::jthread> callers;
+      for (int seed = 0; seed < 4; ++seed) {
+        Problem own = problem;
+        own.q = random_tensor(DType::bf16, problem.q.sizes(), seed);
+        callers.emplace_back([&, own, expected = run(own, target.execution)] {
+          EXPECT_TRUE(same_bits(run(plan, own), expected));
+          EXPECT_TRUE(same_bits(run(own, target.execution), expected));
+        });
+      }
+    }
+  }
+}
+
+TEST(Plans, RunOnOtherTensorsWithOtherScalesAndSinks) {
+  on_busy_problems([](const Problem& problem, const Execution& execution) {
+    const Plan plan = make_plan(problem, execution);
+    Problem layer = problem;
+    layer.q = random_tensor(problem.q.dtype(), problem.q.sizes(), 9);
+    layer.k = guarded_copy(problem.v, problem.v.dtype(), Layout::strided);
+    layer.v = guarded_copy(problem.k, problem.k.dtype(), Layout::token_major);
+    layer.out_dtype = DType::f32;
+    layer.options.scale = -0.2;
+    layer.options.sinks = random_tensor(DType::bf16, {4}, 2);
+    EXPECT_TRUE(same_bits(run(plan, layer, {.scale = -0.2, .sinks = layer.options.sinks}),
+                          run(layer, execution)));
+    EXPECT_TRUE(same_bits(run(plan, problem), run(problem, execution)));
+  });
+}
+
+TEST(Plans, SnapshotLengthsAndOffsetsAndCanBeReplanned) {
+  for (const Target& target : targets()) {
+    Plan plan;
+    for (Problem problem : busy_problems(DType::f16)) {
+      const Outputs expected = run(problem, target.execution);
+      problem.options.execution = target.execution;
+      plan.replan(problem.q, problem.k, problem.v, problem.options);
+      fill(problem.options.kv_lens, 1e9);
+      fill(problem.options.q_offsets, 0);
+      Plan moved = std::move(plan);
+      EXPECT_TRUE(same_bits(run(moved, problem), expected));
+      plan = std::move(moved);
+    }
+    const Problem problem(DType::f16, {.q_len = 1, .kv_len = 1});
+    EXPECT_TRUE(is_refused({}, [&] { plan.replan(problem.q, problem.k, Tensor()); }));
+    EXPECT_TRUE(is_refused({"empty"}, [&] { run(plan, problem); }));
+  }
+}
+
+TEST(Memory, TheCounterSeesAllocations) {
+  EXPECT_GE(count_allocations([] { Tensor::empty(DType::f32, {1}); }), 2);
+  EXPECT_EQ(count_allocations([] {}), 0);
+}
+
+TEST(Memory, ARunWithAWorkspaceAllocatesNothingAndIgnoresItsContent) {
+  on_busy_problems([](Problem problem, Execution execution) {
+    problem.k = guarded_copy(problem.k, problem.k.dtype(), Layout::transposed);
+    const Outputs expected = run(problem, execution);
+    const Captured slopes = problem.options.score_mod.captures().at(0);
+    const std::vector<Binding> bindings = {{slopes, slopes.values().to(slopes.values().dtype())}};
+    SerialPool serial(3);
+    for (ThreadPool* pool : std::vector<ThreadPool*>{nullptr, &serial}) {
+      execution.pool = pool;
+      const Plan plan = make_plan(problem, execution);
+      // One ends at a guard page. The other is as badly aligned as can be.
+      const std::size_t bytes = plan.workspace_bytes();
+      const Tensor memory = poisoned(DType::u8, {static_cast<std::int64_t>(bytes) + 2},
+                                     pool != nullptr ? Layout::after_guard : Layout::row_major);
+      const std::span all(static_cast<std::byte*>(memory.mutable_data()), bytes + 2);
+      const Outputs got(problem);
+      const RunOptions options = {.lse = got.lse,
+                                  .max_scores = got.max_scores,
+                                  .captures = bindings,
+                                  .workspace = all.subspan(pool != nullptr ? 1 : 2, bytes)};
+      EXPECT_EQ(
+          count_allocations([&] { plan.run(problem.q, problem.k, problem.v, got.out, options); }),
+          0);
+      EXPECT_TRUE(same_bits(got, expected));
+      EXPECT_EQ(all.front(), std::byte{0xFF});
+      EXPECT_TRUE(pool == nullptr || all.back() == std::byte{0xFF});
+    }
+  });
+}
+
+TEST(Memory, TheWorkspaceGrowsAtMostWithTheLength) {
+  for (const Target& target : targets()) {
+    const auto bytes = [&](std::int64_t length) {
+      const Tensor tokens = Tensor::zeros(DType::bf16, {64}).expand({1, 1, length, 64});
+      return Plan(tokens, tokens, tokens,
+                  {.mask_mod = masks::causal(), .execution = target.execution})
+          .workspace_bytes();
+    };
+    EXPECT_LE(bytes(93600), 11 * bytes(9360));
+  }
+}
+
+// A valid call, for a test to spoil.
+struct Call : AttentionOptions {
+  Tensor q = random_tensor(DType::bf16, {2, 6, 2, 8}, 1);
+  Tensor k = random_tensor(DType::bf16, {2, 3, 5, 8}, 2);
+  Tensor v = random_tensor(DType::bf16, {2, 3, 5, 8}, 3);
+  Tensor out = poisoned(DType::bf16, {2, 6, 2, 8});
+
+  explicit Call(const Execution& where) {
+    lse = poisoned(DType::f32, {2, 6, 2});
+    max_scores = poisoned(DType::f32, {2, 6, 2});
+    execution = where;
+  }
+};
+
+Tensor zeros(const Dims& sizes, DType dtype = DType::bf16) { return Tensor::zeros(dtype, sizes); }
+
+BlockMask causal(const BlockMaskOptions& options) {
+  return BlockMask::create(masks::causal(), options);
+}
+
+struct Mistake {
+  std::vector<std::string> shown;
+  std::function<void(Call&)> make;
+};
+
+std::vector<Mistake> mistakes_in_tensors() {
+  return {
+      {{"q"}, [](Call& c) { c.q = {}; }},
+      {{"out"}, [](Call& c) { c.out = {}; }},
+      {{"[6, 2, 8]"}, [](Call& c) { c.q = c.q.select(0, 0); }},
+      {{"[1, 2, 3, 5, 8]"}, [](Call& c) { c.v = c.v.unsqueeze(0); }},
+      {{"f16", "bf16"}, [](Call& c) { c.k = c.k.to(DType::f16); }},
+      {{"f32", "bf16"}, [](Call& c) { c.v = c.v.to(DType::f32); }},
+      {{"f16"}, [](Call& c) { c.out = c.out.to(DType::f16); }},
+      {{"i16"}, [](Call& c) { c.q = c.k = c.v = c.q.to(DType::i16); }},
+      {{"5", "6"}, [](Call& c) { c.v = zeros({2, 3, 6, 8}); }},
+      {{"8", "9"}, [](Call& c) { c.k = zeros({2, 3, 5, 9}); }},
+      {{"6", "4"}, [](Call& c) { c.k = c.v = zeros({2, 4, 5, 8}); }},
+      {{"6", "0"}, [](Call& c) { c.k = c.v = zeros({2, 0, 5, 8}); }},
+      {{"3", "1"}, [](Call& c) { c.v = zeros({2, 1, 5, 8}); }},
+      {{"2", "7"}, [](Call& c) { c.k = c.v = zeros({7, 3, 5, 8}); }},
+      {{"9", "7"},
+       [](Call& c) {
+         c.q = c.out = zeros({2, 9, 0, 8});
+         c.k = c.v = zeros({2, 7, 5, 8});
+         c.lse = c.max_scores = {};
+       }},
+      {{"[2, 6, 2, 7]"}, [](Call& c) { c.out = c.out.slice(3, 0, 7); }},
+      {{"lse", "[2, 6, 1]"}, [](Call& c) { c.lse = c.lse.slice(2, 0, 1); }},
+      {{"lse", "bf16"}, [](Call& c) { c.lse = zeros({2, 6, 2}); }},
+      {{"max_scores", "[6, 2]"}, [](Call& c) { c.max_scores = c.max_scores.select(0, 0); }},
+      {{"sinks", "3"}, [](Call& c) { c.sinks = zeros({3}); }},
+      {{"sinks", "i32"}, [](Call& c) { c.sinks = zeros({6}, DType::i32); }},
+      {{"const"}, [](Call& c) { c.out = Tensor(c.out.data(), DType::bf16, c.out.sizes()); }},
+      {{"const"}, [](Call& c) { c.lse = Tensor(c.lse.data(), DType::f32, c.lse.sizes()); }},
+      {{"overlap"}, [](Call& c) { c.out = c.q; }},
+      {{"overlap"},
+       [](Call& c) { c.v = c.out.slice(1, 0, 3).slice(2, 1, 2).expand({2, 3, 5, 8}); }},
+      {{"overlap"}, [](Call& c) { c.out = c.out.slice(0, 0, 1).expand({2, 6, 2, 8}); }},
+      {{"overlap"}, [](Call& c) { c.max_scores = c.lse; }},
+      {{"overlap"}, [](Call& c) { c.sinks = c.lse.select(0, 0).select(1, 0); }},
+      {{"scale", "nan"}, [](Call& c) { c.scale = kNan; }},
+  };
+}
+
+std::vector<Mistake> mistakes_in_options() {
+  return {
+      {{"kv_lens", "-1"}, [](Call& c) { c.kv_lens = integers({5, -1}); }},
+      {{"kv_lens", "6", "5"}, [](Call& c) { c.kv_lens = integers({5, 6}); }},
+      {{"kv_lens", "4294967297"}, [](Call& c) { c.kv_lens = std::vector{5L, (1L << 32) + 1}; }},
+      {{"kv_lens", "3"}, [](Call& c) { c.kv_lens = integers({1, 1, 1}); }},
+      {{"kv_lens", "f32"}, [](Call& c) { c.kv_lens = zeros({2}, DType::f32); }},
+      {{"q_offsets", "3"}, [](Call& c) { c.q_offsets = integers({1, 1, 1}); }},
+      {{"-3"}, [](Call& c) { c.execution.threads = -3; }},
+      {{"mask"},
+       [](Call& c) {
+         c.mask_mod = masks::causal();
+         c.block_mask = causal({{}, {}, 2, 5});
+       }},
+      {{"128", "256", "2", "5"}, [](Call& c) { c.block_mask = causal({{}, {}, 128, 256}); }},
+      {{"4", "5"}, [](Call& c) { c.block_mask = causal({{}, {}, 2, 4}); }},
+      {{"7", "2"}, [](Call& c) { c.block_mask = causal({7, {}, 2, 5}); }},
+      {{"3", "6"}, [](Call& c) { c.block_mask = causal({{}, 3, 2, 5}); }},
+      {{"40"},
+       [](Call& c) {
+         c.block_mask = causal({{}, {}, 40, 5});
+         c.q_offsets = integers({0, 39});
+       }},
+      {{"-1"},
+       [](Call& c) {
+         c.block_mask = causal({{}, {}, 40, 5});
+         c.q_offset = -1;
+       }},
+      {{"40"},
+       [](Call& c) {
+         c.block_mask = causal({{}, {}, 2, 40});
+         c.kv_offset = 36;
+       }},
+      {{"8"},
+       [](Call& c) {
+         c.block_mask = causal({{}, 8, 2, 5});
+         c.head_offset = 3;
+       }},
+  };
+}
+
+void expect_refusals(ErrorCode code, const std::vector<Mistake>& mistakes) {
+  for (const Target& target : {targets().front(), reference()}) {
+    for (std::size_t i = 0; i < mistakes.size(); ++i) {
+      SCOPED_TRACE(concat("mistake ", i, " on ", target.name));
+      const Call valid(target.execution);
+      Call call = valid;
+      mistakes[i].make(call);
+      EXPECT_TRUE(fails_with(code, mistakes[i].shown,
+                             [&] { attention(call.q, call.k, call.v, call.out, call); }));
+      EXPECT_TRUE(Outputs(valid.out, valid.lse, valid.max_scores).untouched());
+      attention(valid.q, valid.k, valid.v, valid.out, valid);
+      EXPECT_TRUE(is_all(valid.out, 0, 10));
+    }
+  }
+}
+
+TEST(Checks, RefuseWrongTensorsBeforeAnyWrite) {
+  expect_refusals(ErrorCode::invalid_argument, mistakes_in_tensors());
+}
+
+TEST(Checks, RefuseWrongOptionsBeforeAnyWrite) {
+  expect_refusals(ErrorCode::invalid_argument, mistakes_in_options());
+}
+
+TEST(Checks, RefusePositionsThatCouldOverflow) {
+  const std::string most = std::to_string(INT64_MAX);
+  expect_refusals(ErrorCode::limit_exceeded,
+                  {{{most}, [](Call& c) { c.q_offset = INT64_MAX; }},
+                   {{most}, [](Call& c) { c.q_offsets = std::vector{0L, INT64_MAX}; }},
+                   {{most}, [](Call& c) { c.head_offset = INT64_MAX; }},
+                   {{std::to_string(INT64_MIN)}, [](Call& c) { c.kv_offset = INT64_MIN; }}});
+}
+
+TEST(Checks, RefuseTensorsOnDifferentDevices) {
+  expect_refusals(ErrorCode::invalid_argument, {{{"cuda:1", "cpu"}, [](Call& c) {
+                                                   c.k =
+                                                       Tensor(c.k.data(), DType::bf16, c.k.sizes(),
+                                                              {.device = {DeviceType::cuda, 1}});
+                                                 }}});
+}
+
+TEST(Checks, RefuseARunThatDoesNotFitItsPlan) {
+  const Captured slopes(zeros({2}, DType::f32), "slopes");
+  const Captured stranger(zeros({2}, DType::f32), "stranger");
+  const Problem problem(DType::bf16, {1, 2, 1, 3, 5}, {.score_mod = scores::alibi(slopes)});
+  const Plan plan = make_plan(problem, targets().front().execution);
+  const Outputs outputs(problem);
+  const auto refused = [&](const std::string& shown, const Tensor& kv, const RunOptions& options) {
+    return is_refused({shown}, [&] { plan.run(problem.q, kv, kv, outputs.out, options); });
+  };
+  EXPECT_TRUE(refused("[1, 1, 6, 16]", zeros({1, 1, 6, 16}), {}));
+  EXPECT_TRUE(refused("f32", problem.k.to(DType::f32), {}));
+  EXPECT_TRUE(refused("sinks", problem.k, {.sinks = zeros({3})}));
+  EXPECT_TRUE(refused("lse", problem.k, {.lse = zeros({1, 2, 4}, DType::f32)}));
+  EXPECT_TRUE(refused("[3]", problem.k, {.captures = {{{slopes, zeros({3}, DType::f32)}}}}));
+  EXPECT_TRUE(refused("bf16", problem.k, {.captures = {{{slopes, zeros({2})}}}}));
+  EXPECT_TRUE(refused("stranger", problem.k, {.captures = {{{stranger, slopes.values()}}}}));
+  std::vector<std::byte> small(plan.workspace_bytes() - 1);
+  EXPECT_TRUE(refused(std::to_string(small.size()), problem.k, {.workspace = small}));
+  EXPECT_TRUE(outputs.untouched());
+  EXPECT_TRUE(Oracle(problem).accepts(run(plan, problem)));
+}
+
+}  // namespace
+}  // namespace flexattn::test

@@ -1,0 +1,2 @@
+flexattn_add_test(reference reference_test.cc)
+target_link_libraries(reference_test PRIVATE flexattn_test_support)

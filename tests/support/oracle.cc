@@ -1,0 +1,165 @@
+#include "support/oracle.h"
+
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+#include "core/check.h"
+
+namespace flexattn::test {
+namespace {
+
+using testing::AssertionFailure;
+using testing::AssertionResult;
+using testing::AssertionSuccess;
+
+Outputs solve(Problem problem) {
+  problem.out_dtype = DType::f32;
+  problem.out_layout = Layout::row_major;
+  return run(problem, reference().execution);
+}
+
+Tensor weighted_magnitudes(Problem problem) {
+  const Tensor values = problem.v.to(DType::f32);
+  for (float& value : std::span(values.data_as<float>(), values.numel())) {
+    value = std::abs(value);
+  }
+  problem.v = values.to(problem.v.dtype());
+  return solve(problem).out;
+}
+
+// Each row's largest visible |score| is the max score under another mod.
+Tensor score_magnitudes(Problem problem) {
+  const ScoreMod mod = problem.options.score_mod;
+  problem.options.score_mod = ScoreMod([&](auto score, auto b, auto h, auto q, auto kv) {
+    const auto modified = mod.defined() ? mod(score, b, h, q, kv) : score;
+    return where(modified < -1e30, 0.0, max(abs(modified), abs(score)));
+  });
+  problem.v = problem.v.slice(3, 0, 0);
+  return solve(problem).max_scores;
+}
+
+bool is_close(double value, double expected, double tolerance) {
+  if (std::isnan(expected)) {
+    return std::isnan(value);
+  }
+  return value == expected || (std::isfinite(value) && std::isfinite(expected) &&
+                               std::abs(value - expected) <= tolerance);
+}
+
+Dims index_of(std::int64_t element, Dims sizes) {
+  for (int dim = sizes.size() - 1; dim >= 0; --dim) {
+    const std::int64_t size = std::exchange(sizes[dim], element % sizes[dim]);
+    element /= size;
+  }
+  return sizes;
+}
+
+// `tolerance` takes an element's number in row-major order.
+AssertionResult compare(const char* name, const Tensor& actual, const Tensor& expected,
+                        const std::function<double(std::int64_t)>& tolerance) {
+  if (actual.sizes() != expected.sizes()) {
+    return AssertionFailure() << concat(name, " is ", actual.sizes(), ", not ", expected.sizes());
+  }
+  const Tensor a = actual.to(DType::f64);
+  const Tensor b = expected.to(DType::f64);
+  const auto* values = a.data_as<const double>();
+  const auto* wanted = b.data_as<const double>();
+  std::int64_t wrong = 0;
+  std::string examples;
+  for (std::int64_t i = 0, count = a.numel(); i < count; ++i) {
+    if (!is_close(values[i], wanted[i], tolerance(i)) && ++wrong <= 3) {
+      examples += concat("\n  ", name, index_of(i, a.sizes()), " is ", values[i], ", not ",
+                         wanted[i], " +- ", tolerance(i));
+    }
+  }
+  if (wrong > 0) {
+    return AssertionFailure() << wrong << " of " << a.numel() << " are wrong:" << examples;
+  }
+  return AssertionSuccess();
+}
+
+double unit_roundoff(DType dtype) {
+  return dtype == DType::f32 ? 0x1p-24 : dtype == DType::f16 ? 0x1p-11 : 0x1p-8;
+}
+
+}  // namespace
+
+Oracle::Oracle(const Problem& problem)
+    : unit_roundoff_(unit_roundoff(problem.q.dtype())),
+      constant_(problem.q.dtype() == DType::f32 ? 32 : 4),
+      expected_(solve(problem)),
+      mass_(weighted_magnitudes(problem)) {
+  const Tensor scores = score_magnitudes(problem);
+  const Tensor& sinks = problem.options.sinks;
+  for (std::int64_t row = 0; row < scores.numel(); ++row) {
+    const double sink = sinks.defined() ? sinks.get({index_of(row, scores.sizes())[1]}) : 0;
+    double magnitude = 0;
+    for (const double score : {double{scores.data_as<float>()[row]},
+                               double{expected_.max_scores.data_as<float>()[row]}, sink}) {
+      magnitude = std::max(magnitude, std::isfinite(score) ? std::abs(score) : 0);
+    }
+    magnitudes_.push_back(magnitude);
+  }
+}
+
+AssertionResult Oracle::accepts(const Outputs& outputs) const {
+  const std::int64_t columns = mass_.size(3);
+  const auto* mass = mass_.data_as<const float>();
+  const double underflow = outputs.out.dtype() == DType::f16 ? 0x1p-25 : 0;
+  const auto per_element = [&](std::int64_t i) {
+    return constant_ * (unit_roundoff_ + 0x1p-24 * magnitudes_[i / columns]) * mass[i] + underflow;
+  };
+  const auto per_row = [&](std::int64_t row) {
+    return unit_roundoff_ + constant_ * 0x1p-24 * (1 + magnitudes_[row]);
+  };
+  AssertionResult result = compare("out", outputs.out, expected_.out, per_element);
+  if (result) {
+    result = compare("lse", outputs.lse, expected_.lse, per_row);
+  }
+  return result ? compare("max_scores", outputs.max_scores, expected_.max_scores, per_row) : result;
+}
+
+AssertionResult Oracle::accepts_every_target(const Problem& problem) const {
+  std::string failures;
+  for (const Target& target : targets()) {
+    if (const AssertionResult result = accepts(run(problem, target.execution)); !result) {
+      failures += concat("\non ", target.name, ", ", result.message());
+    }
+  }
+  return failures.empty() ? AssertionSuccess()
+                          : AssertionFailure() << problem.describe() << failures;
+}
+
+AssertionResult matches_reference(const Problem& problem) {
+  return Oracle(problem).accepts_every_target(problem);
+}
+
+AssertionResult is_all(const Tensor& tensor, double value, double tolerance) {
+  if (tensor.numel() == 0) {
+    return AssertionFailure() << "the tensor has no elements";
+  }
+  return compare("element", tensor, Tensor(&value, {}).expand(tensor.sizes()),
+                 [&](std::int64_t /*element*/) { return tolerance; });
+}
+
+AssertionResult same_bits(const Tensor& a, const Tensor& b) {
+  AssertionResult result = compare("element", a, b, [](std::int64_t /*element*/) { return 0; });
+  if (result && (a.dtype() != b.dtype() ||
+                 std::memcmp(a.to(a.dtype()).data(), b.to(b.dtype()).data(),
+                             static_cast<std::size_t>(a.numel()) * size_of(a.dtype())) != 0)) {
+    return AssertionFailure() << "the values are equal, but not their bits";
+  }
+  return result;
+}
+
+AssertionResult same_bits(const Outputs& a, const Outputs& b) {
+  for (const auto member : {&Outputs::out, &Outputs::lse, &Outputs::max_scores}) {
+    if (AssertionResult result = same_bits(a.*member, b.*member); !result) {
+      return result;
+    }
+  }
+  return AssertionSuccess();
+}
+
+}  // namespace flexattn::test

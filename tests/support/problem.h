@@ -1,0 +1,90 @@
+#pragma once
+
+// One description of an attention problem, and the ways to run it.
+
+#include <array>
+#include <functional>
+#include <limits>
+#include <string>
+#include <vector>
+
+#include "flexattn/flexattn.h"
+#include "support/guarded.h"
+
+namespace flexattn::test {
+
+inline constexpr std::array kDTypes = {DType::f32, DType::bf16, DType::f16};
+inline constexpr double kInf = std::numeric_limits<double>::infinity();
+inline constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
+
+struct Shape {
+  std::int64_t batch = 1;
+  std::int64_t heads = 1;
+  std::int64_t kv_heads = 1;
+  std::int64_t q_len = 0;
+  std::int64_t kv_len = 0;
+  std::int64_t qk_dim = 16;
+  std::int64_t v_dim = qk_dim;
+  bool shared_kv = false;  // K and V have one batch entry, which broadcasts.
+};
+
+// Tests change its fields and its tensors' values freely.
+struct Problem {
+  // Seeded inputs of variance 1, which end at guard pages.
+  Problem(DType dtype, const Shape& shape, AttentionOptions given = {}, std::uint64_t seed = 0);
+
+  Tensor q;
+  Tensor k;
+  Tensor v;
+  AttentionOptions options;  // Without outputs or an execution: `run` adds them.
+  DType out_dtype;
+  Layout out_layout = Layout::row_major;  // Of lse and max scores too.
+
+  std::string describe() const;
+};
+
+// Q = 0 and V[j] = j: all visible keys weigh the same, so each output is their mean position.
+Problem mean_position(DType dtype, const Shape& shape, AttentionOptions options = {});
+
+// Guarded tensors of seeded values, of `value` alone, or of a function of the index.
+Tensor random_tensor(DType dtype, const Dims& sizes, std::uint64_t seed, double deviation = 1);
+void fill(const Tensor& tensor, double value);
+Tensor tabulate(DType dtype, const Dims& sizes, const std::function<double(const Dims&)>& value);
+Tensor integers(const std::vector<std::int64_t>& values, DType dtype = DType::i32);
+
+// A backend with one of its kernel sets.
+struct Target {
+  std::string name;
+  Execution execution;
+};
+
+// Every fast target of this machine. FLEXATTN_TEST_TARGETS, a list of names with commas, picks
+// some, and naming one that is missing is an error.
+const std::vector<Target>& targets();
+const Target& reference();
+
+// Calls `test` for each dtype on each target and on the reference, naming them in any failure.
+void on_every_target(const std::function<void(DType, const Execution&)>& test);
+
+struct Outputs {
+  // Poisoned and guarded.
+  explicit Outputs(const Problem& problem);
+  Outputs(Tensor values, Tensor logs, Tensor maxima);
+
+  Tensor out;
+  Tensor lse;
+  Tensor max_scores;
+
+  Outputs slice(int dim, std::int64_t begin, std::int64_t end) const;
+  bool untouched() const;
+};
+
+Plan make_plan(const Problem& problem, const Execution& execution);
+// These return row-major copies, and fail the test if a byte between two elements was written.
+Outputs run(const Problem& problem, const Execution& execution);
+Outputs run(const Plan& plan, const Problem& problem, RunOptions options = {});
+
+// The environment variable's value, or `otherwise`.
+std::int64_t setting(const char* name, std::int64_t otherwise);
+
+}  // namespace flexattn::test
