@@ -24,6 +24,9 @@ target_include_directories(flexattn_options INTERFACE
   ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR})
 
 add_subdirectory(src)
+if(FLEXATTN_BUILD_TOOL)
+  add_subdirectory(bench)
+endif()
 
 if(FLEXATTN_BUILD_TESTS)
   enable_testing()

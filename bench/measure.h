@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "bench/case.h"
+#include "flexattn/execution.h"
+
+namespace flexattn::bench {
+
+struct MeasureOptions {
+  Execution execution = {};
+  double seconds = 1;  // How long to go on timing. There is always at least one run.
+  std::int64_t rotation_bytes = std::int64_t{512} << 20;
+};
+
+struct Ceilings {
+  double flops_per_second = 0;
+  double bytes_per_second = 0;
+};
+
+struct Measurement {
+  Work work;
+  double seconds = 0;  // Of the fastest run.
+  std::int64_t runs = 0;
+  std::int64_t copies = 1;
+  std::optional<Ceilings> ceilings;
+  Accuracy accuracy;
+  Fields extra_figures;
+
+  bool memory_bound() const;
+  // The time that the slower ceiling needs for the work, over the time taken.
+  std::optional<double> ceiling_fraction() const;
+};
+
+// Sets the case up, times it in turn with its ceilings, and checks its result.
+Measurement measure(Case& subject, const MeasureOptions& options);
+
+}  // namespace flexattn::bench

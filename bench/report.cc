@@ -1,0 +1,156 @@
+#include "bench/report.h"
+
+#include <nlohmann/json.hpp>
+
+#include <cstdio>
+
+#include "bench/ceiling.h"
+#include "core/threads.h"
+
+namespace flexattn::bench {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr std::size_t kNameWidth = 21;
+
+std::string number(const char* format, double value) {
+  char text[64];
+  std::snprintf(text, sizeof text, format, value);
+  return text;
+}
+
+std::string left(std::string text, std::size_t width) {
+  text.resize(std::max(width, text.size() + 1), ' ');
+  return text;
+}
+
+std::string right(const std::string& text, std::size_t width) {
+  return std::string(text.size() < width ? width - text.size() : 1, ' ') + text;
+}
+
+std::string duration(double seconds) {
+  if (seconds >= 1) {
+    return number("%.2f s ", seconds);
+  }
+  return seconds >= 1e-3 ? number("%.2f ms", seconds * 1e3) : number("%.1f us", seconds * 1e6);
+}
+
+std::string target_cells(const std::optional<Targets>& targets) {
+  return right(targets ? number("%.2f", targets->first) : "-", 7) +
+         right(targets ? number("%.2f", targets->tuned) : "-", 7);
+}
+
+void add_fields(Json& object, const Fields& fields) {
+  for (const auto& field : fields) {
+    std::visit([&](const auto& value) { object[field.first] = value; }, field.second);
+  }
+}
+
+void add_targets(Json& object, const std::optional<Targets>& targets) {
+  object["first"] = targets ? Json(targets->first) : Json();
+  object["tuned"] = targets ? Json(targets->tuned) : Json();
+}
+
+std::string dump(const Json& json) {
+  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+// The figures of a case that has no ceiling to show.
+std::string notes(const Fields& figures) {
+  std::string text;
+  for (const auto& [name, value] : figures) {
+    const auto* real = std::get_if<double>(&value);
+    text += "  " + name + "=" + (real != nullptr ? number("%.3g", *real) : "");
+    if (const auto* whole = std::get_if<std::int64_t>(&value)) {
+      text += std::to_string(*whole);
+    }
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string table_header() {
+  return left("workload", kNameWidth) + right("time", 10) + right("speed", 16) +
+         right("ceiling", 9) + right("fraction", 10) + right("first", 7) + right("tuned", 7) +
+         right("error", 9) + "\n";
+}
+
+std::string table_row(const Result& result) {
+  const Measurement& m = result.measurement;
+  std::string speed = "-";
+  std::string ceiling = "-";
+  if (m.ceilings && m.memory_bound()) {
+    speed = number("%.1f GB/s   ", static_cast<double>(m.work.bytes) / m.seconds / 1e9);
+    ceiling = number("%.1f", m.ceilings->bytes_per_second / 1e9);
+  } else if (m.ceilings) {
+    speed = number("%.1f GFLOP/s", m.work.flops / m.seconds / 1e9);
+    ceiling = number("%.1f", m.ceilings->flops_per_second / 1e9);
+  }
+  const std::optional<double> fraction = m.ceiling_fraction();
+  return left(result.workload.name, kNameWidth) + right(duration(m.seconds), 10) +
+         right(speed, 16) + right(ceiling, 9) +
+         right(fraction ? number("%.3f", *fraction) : "-", 10) +
+         target_cells(result.workload.targets) +
+         right(m.accuracy.error == 0 ? "0" : number("%.1e", m.accuracy.error), 9) +
+         (m.accuracy.passed() ? "" : "  WRONG") + (m.ceilings ? "" : notes(m.extra_figures)) + "\n";
+}
+
+std::string to_json(std::span<const Result> results, const Execution& execution) {
+  Json list = Json::array();
+  for (const Result& result : results) {
+    const Measurement& m = result.measurement;
+    const std::optional<double> fraction = m.ceiling_fraction();
+    Json object;
+    object["name"] = result.workload.name;
+    object["group"] = result.workload.group;
+    object["seconds"] = m.seconds;
+    object["ceiling_fraction"] = fraction ? Json(*fraction) : Json();
+    add_targets(object, result.workload.targets);
+    add_fields(object, {{"error", m.accuracy.error}, {"error_limit", m.accuracy.limit}});
+    object["correct"] = m.accuracy.passed();
+    if (m.ceilings) {
+      add_fields(object, {{"bound", m.memory_bound() ? "memory" : "compute"},
+                          {"flops", m.work.flops},
+                          {"bytes", m.work.bytes},
+                          {"gflops", m.work.flops / m.seconds / 1e9},
+                          {"gbps", static_cast<double>(m.work.bytes) / m.seconds / 1e9},
+                          {"ceiling_gflops", m.ceilings->flops_per_second / 1e9},
+                          {"ceiling_gbps", m.ceilings->bytes_per_second / 1e9}});
+    }
+    add_fields(object, m.extra_figures);
+    add_fields(object, {{"runs", m.runs},
+                        {"copies", m.copies},
+                        {"threads", std::int64_t{thread_count(execution)}},
+                        {"isa", std::string(to_string(isa_in_use(execution)))}});
+    add_fields(object["problem"], result.description);
+    list.push_back(std::move(object));
+  }
+  return dump(list);
+}
+
+std::string to_json(const Fields& fields) {
+  Json object = Json::object();
+  add_fields(object, fields);
+  return dump(object);
+}
+
+std::string list_workloads(std::span<const Workload> workloads, bool json) {
+  Json list = Json::array();
+  std::string table = left("workload", kNameWidth) + left("group", 8) + right("first", 7) +
+                      right("tuned", 7) +
+                      "  batch, heads/KV heads, queries x keys, head size, dtype; mods\n";
+  for (const Workload& workload : workloads) {
+    Json object;
+    add_fields(object,
+               {{"name", workload.name}, {"group", workload.group}, {"summary", workload.summary}});
+    add_targets(object, workload.targets);
+    list.push_back(std::move(object));
+    table += left(workload.name, kNameWidth) + left(workload.group, 8) +
+             target_cells(workload.targets) + "  " + workload.summary + "\n";
+  }
+  return json ? dump(list) : table;
+}
+
+}  // namespace flexattn::bench

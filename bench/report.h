@@ -1,0 +1,29 @@
+#pragma once
+
+// Results as text.
+
+#include <span>
+#include <string>
+
+#include "bench/measure.h"
+#include "bench/workloads.h"
+
+namespace flexattn::bench {
+
+struct Result {
+  Workload workload;
+  Fields description;
+  Measurement measurement;
+};
+
+std::string table_header();
+std::string table_row(const Result& result);
+
+// A list with one object for each result. A number that is not finite becomes null.
+std::string to_json(std::span<const Result> results, const Execution& execution);
+std::string to_json(const Fields& fields);
+
+// Names, groups, targets and problems: a table, or a JSON list.
+std::string list_workloads(std::span<const Workload> workloads, bool json);
+
+}  // namespace flexattn::bench

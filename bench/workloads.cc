@@ -1,0 +1,156 @@
+#include "bench/workloads.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "bench/attention_case.h"
+#include "bench/inputs.h"
+#include "bench/mask_case.h"
+#include "core/check.h"
+
+namespace flexattn::bench {
+namespace {
+
+using Tables = std::vector<Captured>;
+
+// `doc`: for each of `length` tokens, the number of its document.
+template <class LengthOf>
+Tables document_ids(std::int64_t length, const LengthOf& length_of) {
+  std::vector<std::int32_t> ids;
+  for (std::int32_t document = 0; std::ssize(ids) < length; ++document) {
+    ids.insert(ids.end(), length_of(document), document);
+  }
+  ids.resize(length);
+  return {Captured(std::move(ids), "doc")};
+}
+
+Tables short_documents(std::int64_t length) {
+  static constexpr std::int64_t kLengths[] = {700, 90, 1311, 256, 33, 1024, 682};
+  return document_ids(length, [](std::int32_t i) { return kLengths[i % std::ssize(kLengths)]; });
+}
+
+Tables long_documents(std::int64_t length) {
+  return document_ids(length, [](std::int32_t i) { return 1000 + random_below(7, i, 49001); });
+}
+
+Tables alibi_slopes() {
+  std::vector<float> slopes(16);
+  for (std::size_t h = 0; h < slopes.size(); ++h) {
+    slopes[h] = std::exp2(-static_cast<float>(h + 1) / 2);
+  }
+  return {Captured(std::move(slopes), "slopes")};
+}
+
+Tables bias_table() { return {Captured(normal(DType::f32, {12, 1999}, 8), "table")}; }
+
+Tables key_gates() {
+  std::vector<float> gates(2000);
+  for (std::size_t kv = 0; kv < gates.size(); ++kv) {
+    gates[kv] = static_cast<float>(0.5 + random_uniform(9, kv));
+  }
+  return {Captured(std::move(gates), "gate")};
+}
+
+// `tree[i, j]`: whether draft token j is i or one of its ancestors.
+Tables draft_tree() {
+  static constexpr std::int64_t kParents[] = {-1, 0, 0, 1, 1, 2, 3, 3};
+  constexpr std::int64_t kTokens = std::ssize(kParents);
+  const Tensor tree = Tensor::zeros(DType::boolean, {kTokens, kTokens});
+  for (std::int64_t token = 0; token < kTokens; ++token) {
+    for (std::int64_t seen = token; seen >= 0; seen = kParents[seen]) {
+      tree.set({token, seen}, 1);
+    }
+  }
+  return {Captured(tree, "tree")};
+}
+
+Workload prefill(const char* name, Targets targets, const AttentionProblem& problem) {
+  return make_workload<AttentionCase>(name, "prefill", targets, problem);
+}
+
+Workload serving(const char* name, std::optional<Targets> targets,
+                 const AttentionProblem& problem) {
+  return make_workload<AttentionCase>(name, "serving", targets, problem);
+}
+
+Workload block_mask(const char* name, const MaskProblem& problem) {
+  return make_workload<MaskCase>(name, "masks", std::nullopt, problem);
+}
+
+// Published figures refer to these: add workloads freely, and change none.
+std::vector<Workload> registry() {
+  const char* const causal = "q >= kv";
+  const char* const document = "(q >= kv) & (doc[q] == doc[kv])";
+  // A shape is batch, heads, KV heads, queries, keys, head size.
+  return {
+      prefill("single-head", {0.70, 0.85}, {{1, 1, 1, 2048, 2048, 128}}),
+      prefill("llama", {0.70, 0.85}, {{1, 32, 8, 2048, 2048, 128}, causal}),
+      prefill("bert", {0.62, 0.77}, {{8, 12, 12, 384, 384, 64}}),
+      prefill("vit", {0.52, 0.65}, {{8, 12, 12, 197, 197, 64}}),
+      prefill("window", {0.60, 0.75}, {{1, 8, 8, 4096, 4096, 128}, "(q >= kv) & (q - kv < 512)"}),
+      prefill("document", {0.52, 0.68},
+              {{1, 8, 8, 4096, 4096, 64}, document, "", [] { return short_documents(4096); }}),
+      prefill("alibi", {0.55, 0.70},
+              {{1, 16, 16, 2048, 2048, 64}, causal, "score + slopes[h] * (kv - q)", alibi_slopes}),
+      prefill("softcap", {0.60, 0.76},
+              {{1, 8, 4, 2048, 2048, 256}, causal, "50 * tanh(score / 50)"}),
+      prefill("relative-bias", {0.52, 0.68},
+              {{2, 12, 12, 1000, 1000, 64}, "", "score + table[h, kv - q + 999]", bias_table}),
+      prefill("user-mod", {0.42, 0.60},
+              {{1, 8, 4, 2000, 2000, 128},
+               "(abs(q // 50 - kv // 50) <= 6) | (kv < 40)",
+               "score * gate[kv] - 0.1 * log(1 + abs(q - kv))",
+               key_gates}),
+      prefill("long", {0.65, 0.83}, {{1, 4, 1, 32768, 32768, 128}, causal}),
+      prefill("causal-f32", {0.68, 0.80}, {{1, 8, 8, 2048, 2048, 64}, causal, "", {}, DType::f32}),
+      prefill("causal-f16", {0.65, 0.78}, {{1, 8, 8, 2048, 2048, 64}, causal, "", {}, DType::f16}),
+
+      serving("decode-mha", Targets{0.78, 0.90}, {{1, 32, 32, 1, 8192, 128}}),
+      serving("decode-gqa", Targets{0.75, 0.88}, {{8, 32, 8, 1, 8192, 128}}),
+      serving("decode-mqa", Targets{0.65, 0.82}, {{1, 8, 1, 1, 131072, 128}}),
+      serving(
+          "verify", Targets{0.50, 0.68},
+          {{4, 32, 8, 8, 4096, 128}, "(kv < 4088) | tree[q, max(kv - 4088, 0)]", "", draft_tree}),
+      serving("decode-short", std::nullopt, {.shape = {1, 32, 8, 1, 128, 128}, .warm = true}),
+
+      block_mask("mask-document", {4096, document, short_documents}),
+      block_mask("mask-million", {1 << 20, "(q >= kv) & (q - kv < 4096) & (doc[q] == doc[kv])",
+                                  long_documents, 1 << 18}),
+  };
+}
+
+std::string list_choices(const std::vector<Workload>& workloads) {
+  std::string text = "all";
+  std::string group;
+  for (const Workload& workload : workloads) {
+    text += workload.group == group ? ", " : concat("; ", workload.group, ": ");
+    text += workload.name;
+    group = workload.group;
+  }
+  return text;
+}
+
+}  // namespace
+
+std::vector<Workload> select_workloads(std::span<const std::string> names) {
+  const std::vector<std::string> quick = {"single-head",   "llama",    "bert",      "vit",
+                                          "window",        "document", "alibi",     "softcap",
+                                          "relative-bias", "user-mod", "decode-gqa"};
+  const std::vector<Workload> known = registry();
+  std::vector<Workload> selected;
+  for (const std::string& name : names.empty() ? std::span(quick) : names) {
+    bool found = false;
+    for (const Workload& workload : known) {
+      if (name == workload.name || name == workload.group || name == "all") {
+        found = true;
+        if (std::ranges::count(selected, workload.name, &Workload::name) == 0) {
+          selected.push_back(workload);
+        }
+      }
+    }
+    require(found, "no workload or group is named '", name, "'; choose from ", list_choices(known));
+  }
+  return selected;
+}
+
+}  // namespace flexattn::bench

@@ -1,0 +1,45 @@
+#pragma once
+
+// The named workloads.
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "bench/case.h"
+#include "flexattn/execution.h"
+
+namespace flexattn::bench {
+
+// Fractions of the ceiling: what a feature must reach when it is new, and once it is tuned.
+struct Targets {
+  double first = 0;
+  double tuned = 0;
+};
+
+struct Workload {
+  std::string name;
+  std::string group;
+  std::optional<Targets> targets;
+  std::string summary;
+  std::function<std::unique_ptr<Case>(const Execution&)> make_case;
+};
+
+// `Kind` is a Case that is made from a `Problem` and an Execution.
+template <class Kind, class Problem>
+Workload make_workload(std::string name, std::string group, std::optional<Targets> targets,
+                       const Problem& problem) {
+  return {std::move(name), std::move(group), targets, to_string(problem),
+          [problem](const Execution& execution) -> std::unique_ptr<Case> {
+            return std::make_unique<Kind>(problem, execution);
+          }};
+}
+
+// Each name is a workload, a group or "all". No names give the quick bf16 set. A workload that is
+// named twice comes once.
+std::vector<Workload> select_workloads(std::span<const std::string> names);
+
+}  // namespace flexattn::bench
