@@ -10,5 +10,6 @@
 #include "flexattn/expr.h"
 #include "flexattn/masks.h"
 #include "flexattn/mods.h"
+#include "flexattn/safetensors.h"
 #include "flexattn/scores.h"
 #include "flexattn/tensor.h"

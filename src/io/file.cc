@@ -1,0 +1,144 @@
+#include "io/file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cerrno>
+#include <cstdio>
+#include <filesystem>
+#include <system_error>
+#include <utility>
+
+namespace flexattn::io {
+namespace {
+
+// Some systems refuse a transfer of 2 GB.
+constexpr std::int64_t kMaxTransfer = std::int64_t{1} << 30;
+
+void check_call(bool ok, const std::string& path, const char* action) {
+  if (!ok) {
+    fail_file(path, "cannot ", action, ": ", std::generic_category().message(errno));
+  }
+}
+
+void check_path(const std::string& path) {
+  if (path.empty() || path.find('\0') != std::string::npos) {
+    fail(ErrorCode::bad_file, quote(path), " is not a file name");
+  }
+}
+
+// Unlike `canonical`, this also follows a link to a file that does not exist yet.
+std::filesystem::path follow_links(std::filesystem::path path) {
+  constexpr int kMaxLinks = 40;
+  for (int i = 0; i < kMaxLinks; ++i) {
+    std::error_code not_a_link;
+    const auto next = std::filesystem::read_symlink(path, not_a_link);
+    if (not_a_link) {
+      break;
+    }
+    path = path.parent_path() / next;
+  }
+  return path;
+}
+
+}  // namespace
+
+void require_distinct(const std::string& input, const std::string& output) {
+  std::error_code one_is_missing;
+  if (std::filesystem::equivalent(input, output, one_is_missing)) {
+    fail_file(output, "the output would replace the input");
+  }
+}
+
+bool Descriptor::open(const std::string& path, int flags, unsigned mode) {
+  fd_ = ::open(path.c_str(), flags | O_CLOEXEC | O_NOCTTY, mode);
+  return fd_ >= 0;
+}
+
+bool Descriptor::close() { return fd_ < 0 || ::close(std::exchange(fd_, -1)) == 0; }
+
+InputFile::InputFile(std::string path) : path_(std::move(path)) {
+  check_path(path_);
+  // Without O_NONBLOCK, opening a pipe would wait for its writer.
+  check_call(descriptor_.open(path_, O_RDONLY | O_NONBLOCK), path_, "open");
+  struct stat status = {};
+  check_call(::fstat(descriptor_.get(), &status) == 0, path_, "read");
+  if (!S_ISREG(status.st_mode)) {
+    fail_file(path_, S_ISDIR(status.st_mode) ? "is a directory" : "is not a regular file");
+  }
+  size_ = status.st_size;
+}
+
+void InputFile::read(std::int64_t offset, void* data, std::int64_t bytes) const {
+  for (std::int64_t done = 0; done < bytes;) {
+    const ssize_t count = ::pread(descriptor_.get(), static_cast<char*>(data) + done,
+                                  std::min(bytes - done, kMaxTransfer), offset + done);
+    check_call(count >= 0 || errno == EINTR, path_, "read");
+    if (count == 0) {
+      fail_file(path_, "was truncated after it was opened: it has no byte ", offset + done);
+    }
+    done += std::max<ssize_t>(count, 0);
+  }
+}
+
+OutputFile::OutputFile(std::string path) : path_(std::move(path)) {
+  check_path(path_);
+  struct stat old = {};
+  const bool exists = ::stat(path_.c_str(), &old) == 0;
+  check_call(exists || errno == ENOENT, path_, "write");
+  if (exists && !S_ISREG(old.st_mode)) {
+    check_call(descriptor_.open(path_, O_WRONLY), path_, "write");
+    return;
+  }
+  // A rename would replace a read-only file.
+  check_call(!exists || ::faccessat(AT_FDCWD, path_.c_str(), W_OK, AT_EACCESS) == 0, path_,
+             "write");
+
+  const auto target = follow_links(path_);
+  target_ = target;
+  static std::atomic<std::int64_t> counter = 0;
+  while (temporary_.empty()) {
+    std::string name = target.parent_path() / concat(".flexattn-", ::getpid(), "-", counter++);
+    if (descriptor_.open(name, O_WRONLY | O_CREAT | O_EXCL, exists ? 0600 : 0666)) {
+      temporary_ = std::move(name);
+    } else {
+      check_call(errno == EEXIST, path_, "write");
+    }
+  }
+  if (exists) {
+    // Only root may give a file away, and some file systems have no permissions. Where the group
+    // cannot be kept, its rights are not passed to another.
+    const int fd = descriptor_.get();
+    const bool same_group = ::fchown(fd, old.st_uid, old.st_gid) == 0 ||
+                            ::fchown(fd, static_cast<uid_t>(-1), old.st_gid) == 0;
+    ::fchmod(fd, old.st_mode & (same_group ? 0777 : 0707));
+  }
+}
+
+OutputFile::~OutputFile() {
+  if (!temporary_.empty()) {
+    ::unlink(temporary_.c_str());
+  }
+}
+
+void OutputFile::write(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count =
+        ::write(descriptor_.get(), bytes.data(), std::min<std::size_t>(bytes.size(), kMaxTransfer));
+    check_call(count >= 0 || errno == EINTR, path_, "write");
+    bytes.remove_prefix(std::max<ssize_t>(count, 0));
+  }
+}
+
+void OutputFile::commit() {
+  const bool replaces = !temporary_.empty();
+  check_call(!replaces || ::fsync(descriptor_.get()) == 0, path_, "write");
+  check_call(descriptor_.close(), path_, "write");
+  check_call(!replaces || std::rename(temporary_.c_str(), target_.c_str()) == 0, path_, "write");
+  temporary_.clear();
+}
+
+}  // namespace flexattn::io

@@ -1,0 +1,17 @@
+#pragma once
+
+// Makes text from files and users safe to show.
+
+#include <string>
+#include <string_view>
+
+namespace flexattn::io {
+
+// One line of valid UTF-8. Each byte of a control character, of a character that breaks or reorders
+// a line, or of invalid UTF-8 becomes \xNN. Applying it twice changes nothing more.
+std::string printable(std::string_view text);
+
+// Printable, in single quotes, and cut short if it is long.
+std::string quote(std::string_view name);
+
+}  // namespace flexattn::io

@@ -1,0 +1,1 @@
+flexattn_add_test(io safetensors_test.cc)
