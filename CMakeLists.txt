@@ -5,6 +5,7 @@ project(flexattn VERSION 0.1.0 LANGUAGES CXX
 option(FLEXATTN_BUILD_TOOL "Build the flexattn command-line tool" ${PROJECT_IS_TOP_LEVEL})
 option(FLEXATTN_BUILD_TESTS "Build the tests and examples" OFF)
 option(FLEXATTN_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
+option(FLEXATTN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -22,6 +23,13 @@ target_compile_options(flexattn_options INTERFACE -Wall -Wextra -Wshadow -ffp-co
   $<$<BOOL:${FLEXATTN_WARNINGS_AS_ERRORS}>:-Werror>)
 target_include_directories(flexattn_options INTERFACE
   ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR})
+
+if(FLEXATTN_SANITIZE)
+  # -g1 gives reports their line numbers, without the bulk of full debug information.
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow)
+  add_compile_options(${sanitizers} -fno-sanitize-recover=all -fno-omit-frame-pointer -O1 -g1)
+  add_link_options(${sanitizers})
+endif()
 
 add_subdirectory(src)
 if(FLEXATTN_BUILD_TOOL)

@@ -1,5 +1,9 @@
 include(GoogleTest)
 
+# The tests that `make sanitize` builds and runs. `make check-full` runs the others that way too.
+set(sanitized_tests core io expr mask cli)
+add_custom_target(sanitize_tests)
+
 # flexattn_add_test(NAME SOURCE...) makes the GoogleTest program NAME_test. It is one CTest test,
 # since starting a process for each of its cases would take longer than running them.
 function(flexattn_add_test name)
@@ -9,6 +13,10 @@ function(flexattn_add_test name)
   # Test code spends its time in the compiler, not in running.
   target_compile_options(${name}_test PRIVATE -O1)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
+  if(name IN_LIST sanitized_tests)
+    set_tests_properties(${name} PROPERTIES LABELS sanitize)
+    add_dependencies(sanitize_tests ${name}_test)
+  endif()
 endfunction()
 
 foreach(folder support core io expr mask plan cpu reference dispatch cli)
