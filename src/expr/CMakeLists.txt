@@ -1,0 +1,3 @@
+target_sources(flexattn_objects PRIVATE
+  builder.cc compile.cc evaluate.cc fault.cc lexer.cc masks.cc mods.cc names.cc parse.cc print.cc
+  promote.cc scalar_ops.cc scope.cc scores.cc simplify.cc term.cc)

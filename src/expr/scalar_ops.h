@@ -3,6 +3,7 @@
 // What each operation means, for one position.
 
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "expr/graph.h"
@@ -20,5 +21,17 @@ constexpr std::int64_t clamp_index(std::int64_t index, std::int64_t size) {
 // computed in float64 and not rounded. The value of a row is its offset in elements, in `i`.
 Value apply(const Graph& graph, NodeId id, std::span<const Value> operands,
             std::span<const Table> tables);
+
+// The constant of `type` that an operation on constants of `operand_type` gives, or nothing if it
+// faults. `op` is no leaf and reads no table.
+std::optional<Value> fold(Op op, Type type, Type operand_type, std::span<const Value> operands);
+
+// `value` as a float constant holds it: rounded to float32, and with one bit pattern for NaN.
+Value float_constant(double value);
+
+// Whether a zero second operand is a fault.
+constexpr bool divides_integers(Op op, Type type) {
+  return type == Type::int64 && (op == Op::floor_div || op == Op::mod);
+}
 
 }  // namespace flexattn::expr
