@@ -28,8 +28,7 @@ std::int64_t int_pow(std::int64_t base, std::int64_t exponent) {
   return wrap(power);
 }
 
-template <class T>
-bool signs_differ(T remainder, T divisor) {
+bool signs_differ(double remainder, double divisor) {
   return remainder != 0 && (remainder < 0) != (divisor < 0);
 }
 
@@ -46,16 +45,9 @@ std::int64_t int_op(Op op, std::int64_t x, std::int64_t y) {
     case Op::mul:
       return wrap(bits(x) * bits(y));
     case Op::floor_div:
-      // The smallest integer over -1 traps in hardware.
-      if (y == 0 || y == -1) {
-        return wrap(bits(x) * bits(y));
-      }
-      return x / y - (signs_differ(x % y, y) ? 1 : 0);
+      return floor_div(x, y);
     case Op::mod:
-      if (y == 0 || y == -1) {
-        return 0;
-      }
-      return x % y + (signs_differ(x % y, y) ? y : 0);
+      return floor_mod(x, y);
     case Op::min:
       return std::min(x, y);
     case Op::max:
@@ -182,10 +174,6 @@ Value compute(Op op, Type type, Type operand_type, std::span<const Value> operan
   }
 }
 
-bool has_elements(const Table& table) {
-  return std::ranges::find(table.sizes, 0) == table.sizes.end();
-}
-
 std::int64_t offset_of(const Table& table, std::span<const Value> indices) {
   std::int64_t offset = 0;
   for (int dim = 0; dim < std::ssize(indices); ++dim) {
@@ -195,7 +183,7 @@ std::int64_t offset_of(const Table& table, std::span<const Value> indices) {
 }
 
 Value read(const Node& node, const Table& table, std::span<const Value> indices) {
-  if (!has_elements(table)) {
+  if (!table.has_elements()) {
     return {};
   }
   const std::int64_t offset = offset_of(table, indices);
@@ -209,7 +197,7 @@ Value read(const Node& node, const Table& table, std::span<const Value> indices)
 }
 
 double dot_rows(const Table& x, std::int64_t x_offset, const Table& y, std::int64_t y_offset) {
-  if (!has_elements(x) || !has_elements(y)) {
+  if (!x.has_elements() || !y.has_elements()) {
     return 0;
   }
   const int x_last = x.sizes.size() - 1;

@@ -17,6 +17,18 @@ constexpr std::int64_t clamp_index(std::int64_t index, std::int64_t size) {
   return from_start < 0 ? 0 : (from_start < size ? from_start : size - 1);
 }
 
+// Op::mod and Op::floor_div on integers. The smallest integer over -1 would trap in hardware.
+constexpr std::int64_t floor_mod(std::int64_t x, std::int64_t y) {
+  const std::int64_t remainder = y == 0 || y == -1 ? 0 : x % y;
+  return remainder != 0 && (remainder ^ y) < 0 ? remainder + y : remainder;
+}
+constexpr std::int64_t floor_div(std::int64_t x, std::int64_t y) {
+  if (y == 0 || y == -1) {
+    return static_cast<std::int64_t>(static_cast<std::uint64_t>(x) * static_cast<std::uint64_t>(y));
+  }
+  return x / y - (x % y != 0 && (x ^ y) < 0 ? 1 : 0);
+}
+
 // The value of node `id`, which is no leaf, given the values of its operands in order. Floats are
 // computed in float64 and not rounded. The value of a row is its offset in elements, in `i`.
 Value apply(const Graph& graph, NodeId id, std::span<const Value> operands,

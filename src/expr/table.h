@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "flexattn/tensor.h"
 
 namespace flexattn::expr {
@@ -14,6 +16,8 @@ struct Table {
   Dims sizes;
   Dims strides;
   const TableSummary* summary = nullptr;  // Set for a snapshot, whose values cannot change.
+
+  bool has_elements() const { return std::ranges::find(sizes, 0) == sizes.end(); }
 
   static Table of(const Tensor& values) {
     return {values.data(), values.dtype(), values.sizes(), values.strides()};
