@@ -1,0 +1,181 @@
+#include "expr/snapshot.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <limits>
+#include <utility>
+
+#include "core/check.h"
+#include "core/memory.h"
+#include "core/scalar.h"
+#include "expr/table_lines.h"
+
+namespace flexattn::expr {
+namespace {
+
+std::int64_t bytes_of(DType dtype, std::int64_t count) {
+  return count * static_cast<std::int64_t>(size_of(dtype));
+}
+
+std::array<Span, kMaxRank> whole_box(const Table& table) {
+  std::array<Span, kMaxRank> box;
+  for (int dim = 0; dim < table.sizes.size(); ++dim) {
+    box[dim] = {0, table.sizes[dim]};
+  }
+  return box;
+}
+
+bool fits_i32(const Table& table) {
+  if (table.dtype != DType::i64 && table.dtype != DType::u32) {
+    return true;
+  }
+  const Extent extent = extent_of(table, whole_box(table), std::numeric_limits<std::int64_t>::max())
+                            .value_or(Extent{});
+  return std::in_range<std::int32_t>(extent.min) && std::in_range<std::int32_t>(extent.max);
+}
+
+// For a table of `count` > 0 elements that is copied.
+DType stored_dtype(const Graph& graph, std::int32_t index, const Table& table, std::int64_t count) {
+  if (bytes_of(DType::i32, count) > kMaxCopiedTableBytes) {
+    return table.dtype;
+  }
+  // A read rounds to float32 anyway, but a dot product rounds only its sum.
+  const bool unrounded =
+      table.dtype == DType::f64 && std::ranges::any_of(graph.nodes, [&](const Node& node) {
+        return node.op == Op::row && node.table == index;
+      });
+  if (is_float(table.dtype)) {
+    return unrounded ? table.dtype : DType::f32;
+  }
+  return fits_i32(table) ? DType::i32 : table.dtype;
+}
+
+void copy_line(const Table& from, std::int64_t offset, const TableLines& lines, DType dtype,
+               std::byte* to) {
+  const std::int64_t count = lines.length();
+  const std::int64_t stride = lines.stride();
+  const void* const data = from.data;
+  const auto convert = [=](auto load) {
+    for (std::int64_t i = 0; i < count; ++i) {
+      const auto value = load(offset + i * stride);
+      std::memcpy(to + i * std::int64_t{sizeof(value)}, &value, sizeof(value));
+    }
+  };
+  const DType source = from.dtype;
+  if (source == dtype) {
+    const std::int64_t size = bytes_of(dtype, 1);
+    const std::int64_t piece = stride == 1 ? count : 1;
+    for (std::int64_t i = 0; i < count; i += piece) {
+      std::memcpy(to + i * size, static_cast<const std::byte*>(data) + (offset + i * stride) * size,
+                  piece * size);
+    }
+  } else if (dtype == DType::f32) {
+    convert([=](std::int64_t at) { return static_cast<float>(load_double(data, source, at)); });
+  } else if (source == DType::i64) {
+    convert([=](std::int64_t at) {
+      return static_cast<std::int32_t>(load_as<std::int64_t>(data, at));
+    });
+  } else if (source == DType::boolean) {
+    convert([=](std::int64_t at) { return std::int32_t{load_as<std::uint8_t>(data, at) != 0}; });
+  } else {
+    convert([=](std::int64_t at) { return static_cast<std::int32_t>(load_int(data, source, at)); });
+  }
+}
+
+Table copy_table(const Table& from, DType dtype, std::byte* to) {
+  Table copy{to, dtype, from.sizes, from.strides};
+  std::int64_t stride = 1;
+  for (int dim = from.sizes.size() - 1; dim >= 0; --dim) {
+    if (from.strides[dim] != 0) {
+      copy.strides[dim] = stride;
+      stride *= from.sizes[dim];
+    }
+  }
+  const TableLines lines(from, whole_box(from));
+  lines.for_each([&](std::int64_t offset) {
+    copy_line(from, offset, lines, dtype, to);
+    to += bytes_of(dtype, lines.length());
+    return true;
+  });
+  return copy;
+}
+
+}  // namespace
+
+Snapshot::Snapshot(std::shared_ptr<const Snapshot> source, const Graph& source_graph,
+                   const Graph& graph) {
+  for (const Captured& captured : graph.captures) {
+    const auto found = std::ranges::find(source_graph.captures, captured);
+    require(found != source_graph.captures.end(), "the snapshot has no table '", captured.name(),
+            "'");
+    tables_.push_back(source->tables_[found - source_graph.captures.begin()]);
+  }
+  // Only the owner of the memory is kept, so that slices of slices form no chain.
+  source_ = source->source_ != nullptr ? source->source_ : std::move(source);
+}
+
+void Snapshot::fill(const Graph& graph, bool summarize_borrowed) {
+  const auto count = static_cast<std::int32_t>(graph.captures.size());
+  tables_.clear();
+  source_.reset();
+  tables_.reserve(count);
+  entries_.assign(count, {});
+
+  const auto lay_out = [](const Entry& entry, Arena& arena) {
+    std::byte* const copy =
+        arena.take<std::byte>(entry.copied ? bytes_of(entry.dtype, entry.count) : 0);
+    return std::pair(
+        copy, arena.take<Extent>(
+                  entry.summarized ? TableSummary::storage_size(entry.dtype, entry.count) : 0));
+  };
+
+  Arena needed;
+  for (std::int32_t index = 0; index < count; ++index) {
+    const Tensor& values = graph.captures[index].values();
+    if (values.device().type != DeviceType::cpu) {
+      fail(ErrorCode::unsupported, "a mask's tables must be on the host, but '", graph.names[index],
+           "' is on ", values.device());
+    }
+    if (values.numel() == 0) {
+      continue;
+    }
+    const Table table = Table::of(values);
+    const TableLines lines(table, whole_box(table));
+    Entry& entry = entries_[index];
+    entry.count = lines.count() * lines.length();
+    entry.copied = bytes_of(table.dtype, entry.count) <= kMaxCopiedTableBytes;
+    entry.dtype = entry.copied ? stored_dtype(graph, index, table, entry.count) : table.dtype;
+    entry.summarized =
+        entry.copied || (summarize_borrowed && lines.count() == 1 && lines.stride() == 1);
+    lay_out(entry, needed);
+  }
+  if (needed.used() > 0 && (memory_ == nullptr || needed.used() > capacity_)) {
+    memory_.reset();
+    memory_ = allocate(needed.used());
+    capacity_ = needed.used();
+  }
+
+  Arena arena(memory_.get());
+  for (std::int32_t index = 0; index < count; ++index) {
+    Entry& entry = entries_[index];
+    const auto [copy, extents] = lay_out(entry, arena);
+    Table table = Table::of(graph.captures[index].values());
+    if (entry.copied) {
+      table = copy_table(table, entry.dtype, copy);
+    }
+    if (entry.summarized) {
+      entry.summary = TableSummary(table.data, table.dtype, entry.count, extents);
+      table.summary = &entry.summary;
+    }
+    tables_.push_back(table);
+  }
+}
+
+std::size_t Snapshot::bytes() const {
+  return sizeof(Snapshot) + tables_.capacity() * sizeof(Table) +
+         entries_.capacity() * sizeof(Entry) + (memory_ != nullptr ? capacity_ : 0) +
+         (source_ != nullptr ? source_->bytes() : 0);
+}
+
+}  // namespace flexattn::expr
