@@ -1,0 +1,1 @@
+target_sources(flexattn_objects PRIVATE block_mask.cc build.cc classify.cc indices.cc scanner.cc)

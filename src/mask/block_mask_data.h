@@ -29,9 +29,13 @@ struct BlockMaskData {
   MaskMod mod;  // If it is not defined, partial blocks are wholly visible.
   std::shared_ptr<const expr::Snapshot> snapshot;  // Of the mod's tables. Null without a mod.
 
+  std::int64_t q_blocks() const { return ceil_div(q_len, q_block); }
+  std::int64_t kv_blocks() const { return ceil_div(kv_len, kv_block); }
+  std::int64_t planes() const { return batch_planes * head_planes; }
+
   std::span<const Run> row(std::int64_t b, std::int64_t h, std::int64_t block) const {
     const std::int64_t plane = (batch_planes > 1 ? b : 0) * head_planes + (head_planes > 1 ? h : 0);
-    return rows->row(plane * ceil_div(q_len, q_block) + block);
+    return rows->row(plane * q_blocks() + block);
   }
 };
 

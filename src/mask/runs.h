@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -29,6 +30,18 @@ class RunRows {
     }
   }
   void end_row() { ends_.push_back(std::ssize(runs_)); }
+  // Adds all rows of `other`. Neither has an open row.
+  void append_rows(const RunRows& other) {
+    const std::int64_t before = runs();
+    runs_.insert(runs_.end(), other.runs_.begin(), other.runs_.end());
+    for (const std::int64_t end : other.ends_) {
+      ends_.push_back(before + end);
+    }
+  }
+  void reserve(std::int64_t row_count, std::int64_t run_count) {
+    ends_.reserve(row_count);
+    runs_.reserve(run_count);
+  }
   // Keeps the memory.
   void clear() {
     runs_.clear();
@@ -36,6 +49,11 @@ class RunRows {
   }
 
   std::int64_t rows() const { return std::ssize(ends_); }
+  std::int64_t runs() const { return std::ssize(runs_); }
+  std::size_t bytes() const {
+    return sizeof(RunRows) + runs_.capacity() * sizeof(Run) +
+           ends_.capacity() * sizeof(std::int64_t);
+  }
   std::span<const Run> row(std::int64_t index) const {
     return {runs_.data() + (index == 0 ? 0 : ends_[index - 1]), runs_.data() + ends_[index]};
   }
