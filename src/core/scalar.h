@@ -34,6 +34,13 @@ std::uint16_t to_bf16(double value);
 std::uint16_t to_f16(double value);
 std::uint8_t to_fp8(double value);
 
+// The nearest float32, as a double. Use it in place of two casts: when GCC 12 vectorizes a pair of
+// those, it drops the rounding.
+inline double round_to_float32(double value) {
+  const volatile auto rounded = static_cast<float>(value);
+  return rounded;
+}
+
 // Truncates and saturates; NaN gives 0.
 template <class Int>
 Int saturate_cast(double value) {

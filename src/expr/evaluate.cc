@@ -3,6 +3,7 @@
 #include <array>
 
 #include "core/check.h"
+#include "core/scalar.h"
 #include "expr/scalar_ops.h"
 
 namespace flexattn::expr {
@@ -95,7 +96,7 @@ void evaluate(const Graph& graph, std::span<const Table> tables, const Position&
   for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
     values[id] = value_of(graph, id, tables, position, score, values);
     if (graph.nodes[id].exact) {
-      values[id].f = static_cast<float>(values[id].f);
+      values[id].f = round_to_float32(values[id].f);
     }
   }
 }

@@ -78,8 +78,8 @@ Range bound_read(const Node& node, const Table& table, std::int64_t scan_limit,
   if (!extent.has_value()) {
     return kAnyFloat;
   }
-  const auto low = static_cast<float>(float_of_key(extent->min));
-  const auto high = static_cast<float>(float_of_key(extent->max));
+  const double low = round_to_float32(float_of_key(extent->min));
+  const double high = round_to_float32(float_of_key(extent->max));
   return {.low = std::isnan(low) ? kAnyFloat.low : low,
           .high = std::isnan(high) ? kAnyFloat.high : high,
           .maybe_nan = std::isnan(high)};
@@ -173,7 +173,7 @@ void pin(const Graph& graph, NodeId id, std::span<const Table> tables, std::span
     operands[i] = {range.min, range.low};
   }
   const Value value = apply(graph, id, std::span(operands).first(node.arg_count), tables);
-  ranges[id] = node.type == Type::float32 ? range_of_float(static_cast<float>(value.f))
+  ranges[id] = node.type == Type::float32 ? range_of_float(round_to_float32(value.f))
                                           : Range{value.i, value.i};
 }
 

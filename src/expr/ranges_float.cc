@@ -41,7 +41,7 @@ double below_in_float32(double x) {
 // From bounds on the float64 result to bounds on the node.
 Range rounded(const Node& node, const Range& x, double slack = kArithmeticSlack) {
   if (node.exact) {
-    return floats(static_cast<float>(x.low), static_cast<float>(x.high), x.maybe_nan);
+    return floats(round_to_float32(x.low), round_to_float32(x.high), x.maybe_nan);
   }
   const Range wide = widened(x, slack);
   return floats(below_in_float32(wide.low), -below_in_float32(-wide.high), x.maybe_nan);

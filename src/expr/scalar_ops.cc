@@ -235,7 +235,7 @@ std::optional<Value> fold(Op op, Type type, Type operand_type, std::span<const V
 }
 
 Value float_constant(double value) {
-  return {.f = std::isnan(value) ? kNan : static_cast<float>(value)};
+  return {.f = std::isnan(value) ? kNan : round_to_float32(value)};
 }
 
 }  // namespace flexattn::expr

@@ -115,7 +115,7 @@ void Scanner::update(NodeId id, const expr::Position& first, int lanes) {
   }
   double* const values = floats(id);
   for (int i = 0; i < (node.exact ? computed : 0); ++i) {
-    values[i] = static_cast<float>(values[i]);
+    values[i] = round_to_float32(values[i]);
   }
   std::fill(values + computed, values + needed, double{*values});
 }
