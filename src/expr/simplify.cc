@@ -127,6 +127,21 @@ Rewrite simplify_boolean_constant(Builder& builder, const Node& node, bool const
   return constant == (node.op == Op::bit_or) ? node.args[1] : x;
 }
 
+// x & (x & y) is x & y, and so for `|`. Combined masks often repeat a condition.
+Rewrite absorb(const Builder& builder, const Node& node) {
+  if (node.op != Op::bit_and && node.op != Op::bit_or) {
+    return {};
+  }
+  for (const int side : {0, 1}) {
+    const Node inner = builder.node(node.args[side]);
+    const NodeId other = node.args[1 - side];
+    if (inner.op == node.op && (inner.args[0] == other || inner.args[1] == other)) {
+      return node.args[side];
+    }
+  }
+  return {};
+}
+
 // (x + a) + b is x + (a + b), since integers wrap. Composed mods pile up such offsets.
 Rewrite merge_offsets(Builder& builder, const Node& node) {
   const Node inner = builder.node(node.args[0]);
@@ -256,7 +271,8 @@ Rewrite simplify_binary(Builder& builder, const Node& node) {
   if (node.op == Op::sub && x.op == Op::constant && x.constant.i == 0) {
     return builder.add(Op::neg, Type::int64, {node.args[1]});
   }
-  return node.args[0] == node.args[1] ? simplify_same_operands(builder, node) : Rewrite();
+  return node.args[0] == node.args[1] ? simplify_same_operands(builder, node)
+                                      : absorb(builder, node);
 }
 
 }  // namespace
