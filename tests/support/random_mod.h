@@ -5,13 +5,13 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
-#include <random>
 #include <vector>
 
 #include "core/access.h"
 #include "core/scalar.h"
 #include "expr/evaluate.h"
 #include "flexattn/mods.h"
+#include "support/random.h"
 
 namespace flexattn::test {
 
@@ -69,13 +69,9 @@ class RandomMods {
 
   enum class Holds { booleans, integers, floats };
 
-  std::int64_t between(std::int64_t low, std::int64_t high) {
-    return low + static_cast<std::int64_t>(random_() % static_cast<std::uint64_t>(high - low + 1));
-  }
-  double uniform(double low, double high) {
-    return low + (high - low) * static_cast<double>(random_() >> 11) * 0x1p-53;
-  }
-  bool one_in(int n) { return between(1, n) == 1; }
+  std::int64_t between(std::int64_t low, std::int64_t high) { return random_.between(low, high); }
+  double uniform(double low, double high) { return low + (high - low) * random_.uniform(); }
+  bool one_in(int n) { return random_.one_in(n); }
   bool wants_fault() { return options_.faults && one_in(5); }
   std::int64_t length() const { return std::max(bounds_[kQ], bounds_[kKv]); }
   const Expr& q() const { return leaves_[kQ]; }
@@ -83,9 +79,7 @@ class RandomMods {
   int leaf() { return static_cast<int>(one_in(5) ? between(kB, kH) : between(kQ, kKv)); }
 
   // Builds every choice, which is cheap, and keeps one. Braces fix the order of their draws.
-  Expr pick(std::initializer_list<Expr> choices) {
-    return choices.begin()[between(0, std::ssize(choices) - 1)];
-  }
+  Expr pick(std::initializer_list<Expr> choices) { return random_.pick(choices); }
 
   bool is_balanced(const MaskMod& mod) {
     constexpr int kSamples = 100;
@@ -311,7 +305,7 @@ class RandomMods {
     return kind == 4 ? where(condition(depth - 1), bent, x) : bent;
   }
 
-  std::mt19937_64 random_;
+  Random random_;
   RandomModOptions options_;
   std::array<std::int64_t, 4> bounds_;
   std::array<Expr, 4> leaves_;
