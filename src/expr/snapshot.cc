@@ -103,7 +103,7 @@ Table copy_table(const Table& from, DType dtype, std::byte* to) {
 
 }  // namespace
 
-Snapshot::Snapshot(std::shared_ptr<const Snapshot> source, const Graph& source_graph,
+Snapshot::Snapshot(const std::shared_ptr<const Snapshot>& source, const Graph& source_graph,
                    const Graph& graph) {
   for (const Captured& captured : graph.captures) {
     const auto found = std::ranges::find(source_graph.captures, captured);
@@ -112,7 +112,7 @@ Snapshot::Snapshot(std::shared_ptr<const Snapshot> source, const Graph& source_g
     tables_.push_back(source->tables_[found - source_graph.captures.begin()]);
   }
   // Only the owner of the memory is kept, so that slices of slices form no chain.
-  source_ = source->source_ != nullptr ? source->source_ : std::move(source);
+  source_ = source->source_ != nullptr ? source->source_ : source;
 }
 
 void Snapshot::fill(const Graph& graph, bool summarize_borrowed) {

@@ -25,7 +25,8 @@ class Snapshot {
  public:
   Snapshot() = default;
   // The same values for `graph`, whose captures are among those of `source_graph` in any order.
-  Snapshot(std::shared_ptr<const Snapshot> source, const Graph& source_graph, const Graph& graph);
+  Snapshot(const std::shared_ptr<const Snapshot>& source, const Graph& source_graph,
+           const Graph& graph);
 
   // Its tables point into it.
   Snapshot(const Snapshot&) = delete;
