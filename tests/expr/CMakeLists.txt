@@ -1,4 +1,6 @@
 flexattn_add_test(expr ready_made_test.cc text_test.cc trace_test.cc)
+target_sources(expr_test PRIVATE ranges_test.cc)
+target_link_libraries(expr_test PRIVATE flexattn_test_support)
 
 # Passes if the compiler refuses misuse.cc with `advice`. Built as it is, the file must compile.
 function(flexattn_add_misuse_test name macro advice)

@@ -1,0 +1,2 @@
+flexattn_add_test(mask block_mask_test.cc classes_test.cc)
+target_link_libraries(mask_test PRIVATE flexattn_test_support)
