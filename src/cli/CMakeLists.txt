@@ -1,4 +1,5 @@
-add_executable(flexattn_tool main.cc)
+add_executable(flexattn_tool
+  accuracy.cc drawing.cc info_command.cc main.cc mask_command.cc run_command.cc tables.cc)
 set_target_properties(flexattn_tool PROPERTIES
   OUTPUT_NAME flexattn RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_link_libraries(flexattn_tool PRIVATE flexattn_objects CLI11::CLI11)

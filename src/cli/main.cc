@@ -1,24 +1,196 @@
-// The command line: every flag is defined here, and the commands take plain structs.
+// The command line. Flags are defined here, and the commands take plain structs.
+
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include <CLI/CLI.hpp>
 
+#include <charconv>
+#include <csignal>
 #include <cstdio>
 #include <exception>
+#include <limits>
+#include <memory>
+
+#include "cli/commands.h"
+#include "core/check.h"
+#include "core/math.h"
+#include "io/printable.h"
+
+namespace flexattn::cli {
+namespace {
+
+constexpr int kFailure = 1;
+constexpr int kBadUsage = 2;
+
+constexpr const char* kExamples = R"(Examples:
+  flexattn bench
+  flexattn mask '(q >= kv) & (q - kv < 512)' --len 2048
+  flexattn run in.safetensors -o out.safetensors --mask 'q >= kv' --check
+
+'flexattn COMMAND --help' lists a command's options.)";
+
+constexpr const char* kRunExamples =
+    R"(IN holds q, k and v in f32, bf16 or f16: [batch, heads, length, dim],
+[heads, length, dim] or [length, dim]. Expressions are Python's, over b, h, q, kv
+and score, and read any other tensor of IN by its name.
+
+Examples:
+  flexattn run in.safetensors -o out.safetensors --mask 'q >= kv' --check
+  flexattn run in.safetensors -o out.safetensors \
+      --mask '(q >= kv) & (doc[q] == doc[kv])' --score 'score + slopes[h] * (kv - q)')";
+
+constexpr const char* kMaskExamples = R"(Examples:
+  flexattn mask 'q >= kv' --len 1024
+  flexattn mask '(abs(q - kv) < 300) | (kv < 64)' --len 4096 --block 64 --svg mask.svg
+  flexattn mask 'doc[q] == doc[kv]' --len 4096 --tables in.safetensors)";
+
+// Keeps the text out of a file that was written to standard output.
+void print(const std::string& text, const std::string& written_file = "") {
+  struct stat file = {};
+  struct stat output = {};
+  const bool taken = ::stat(written_file.c_str(), &file) == 0 &&
+                     ::fstat(STDOUT_FILENO, &output) == 0 && !S_ISCHR(output.st_mode) &&
+                     file.st_dev == output.st_dev && file.st_ino == output.st_ino;
+  std::fputs(text.c_str(), taken ? stderr : stdout);
+}
+
+// CLI11's own conversions take an empty text for an absent one, and read "010" as 8.
+template <class Target>
+CLI::Option* add_text(CLI::App& app, const std::string& flag, const char* type, Target& target,
+                      const std::string& help) {
+  const auto store = [&target](const std::string& text) { target = text; };
+  return app.add_option_function<std::string>(flag, store, help)->type_name(type);
+}
+
+template <class T>
+struct Limits {
+  T low;
+  T high;
+};
+
+template <class T, class Target>
+void add_number(CLI::App& app, const std::string& flag, Target& target, Limits<T> limits,
+                const std::string& help) {
+  const auto store = [&target, flag, limits](const std::string& text) {
+    T value = 0;
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+    const bool ok = error == std::errc() && end == text.data() + text.size() &&
+                    limits.low <= value && value <= limits.high;
+    if (!ok) {
+      const std::string wanted = std::is_integral_v<T>
+                                     ? concat("an integer from ", limits.low, " to ", limits.high)
+                                     : "a finite float32 number";
+      throw CLI::ValidationError(concat(flag, " needs ", wanted, ", not ", io::quote(text)));
+    }
+    target = value;
+  };
+  app.add_option_function<std::string>(flag, store, help)
+      ->type_name(std::is_integral_v<T> ? "N" : "X");
+}
+
+constexpr Limits<std::int64_t> kLength = {1, kMaxPosition};
+constexpr Limits<std::int64_t> kIndex = {0, kMaxPosition};
+constexpr Limits<std::int64_t> kOffset = {-kMaxPosition, kMaxPosition};
+
+CLI::Option* add_aliases(CLI::App& app, std::vector<std::string>& aliases) {
+  return app.add_option("--capture", aliases, "Let expressions read TENSOR as NAME")
+      ->type_name("NAME=TENSOR")
+      ->allow_extra_args(false);
+}
+
+void add_run_command(CLI::App& app) {
+  const auto args = std::make_shared<RunArguments>();
+  CLI::App& run = *app.add_subcommand("run", "Compute attention on a safetensors file");
+  add_text(run, "IN", "FILE", args->input, "A safetensors file with q, k and v")->required();
+  add_text(run, "-o,--output", "FILE", args->output, "Where to write out and lse")->required();
+  add_text(run, "--mask", "EXPR", args->mask, "Which keys a query sees (default: all)");
+  add_text(run, "--score", "EXPR", args->score, "The score's new value");
+  add_aliases(run, args->aliases);
+  constexpr double kLargest = std::numeric_limits<float>::max();
+  add_number(run, "--scale", args->scale, Limits<double>{-kLargest, kLargest},
+             "The factor on q.k (default: 1 / sqrt(dim))");
+  add_number(run, "--q-offset", args->q_offset, kOffset, "The first query's position (default: 0)");
+  add_text(run, "--sinks", "TENSOR", args->sinks, "One more logit for each head");
+  add_text(run, "--kv-lens", "TENSOR", args->kv_lens, "How many keys each batch entry has");
+  add_number(run, "--threads", args->threads, Limits<int>{0, 4096}, "Threads (default: 0, all)");
+  run.add_flag("--out-f32", args->out_f32, "Write out in f32, not in q's dtype");
+  run.add_flag("--check", args->check, "Compare with the float64 reference, which is slow");
+  run.add_flag("--explain", args->explain, "Show the backend, kernels and schedule");
+  run.footer(kRunExamples);
+  run.callback([args] { print(run_command(*args), args->output); });
+}
+
+void add_mask_command(CLI::App& app) {
+  const auto args = std::make_shared<MaskArguments>();
+  CLI::App& mask = *app.add_subcommand("mask", "Draw a mask's full, partial and empty blocks");
+  add_text(mask, "EXPR", "", args->mask, "A Python expression over b, h, q and kv")->required();
+  add_number(mask, "--len", args->len, kLength, "Queries and keys");
+  add_number(mask, "--q-len", args->q_len, kLength, "Queries, in place of --len");
+  add_number(mask, "--kv-len", args->kv_len, kLength, "Keys, in place of --len");
+  add_number(mask, "--block", args->block, kLength, "The block size (default: 128)");
+  add_number(mask, "--q-block", args->q_block, kLength, "Queries in a block");
+  add_number(mask, "--kv-block", args->kv_block, kLength, "Keys in a block");
+  add_number(mask, "--q-offset", args->q_offset, kOffset,
+             "The first query's position (default: 0)");
+  add_number(mask, "--batch", args->batch, kIndex, "The batch entry to show (default: 0)");
+  add_number(mask, "--head", args->head, kIndex, "The head to show (default: 0)");
+  auto* tables =
+      add_text(mask, "--tables", "FILE", args->tables, "A safetensors file that EXPR reads");
+  add_aliases(mask, args->aliases)->needs(tables);
+  add_number(mask, "--cells", args->cells, Limits<std::int64_t>{1, 1024},
+             "Scale down to this many cells each way (default: 32; SVG 256)");
+  add_text(mask, "--svg", "FILE", args->svg, "Write an SVG picture instead");
+  mask.footer(kMaskExamples);
+  mask.callback([args] { print(mask_command(*args), args->svg.value_or("")); });
+}
+
+void run_tool(int argc, char** argv) {
+  CLI::App app("FlexAttention for CPU servers: programmable, fused, block-sparse attention",
+               "flexattn");
+  app.set_version_flag("--version", "flexattn " FLEXATTN_VERSION);
+  app.require_subcommand(0, 1);
+  add_run_command(app);
+  add_mask_command(app);
+  app.add_subcommand("info", "Show the version, instruction set and backends")->callback([] {
+    print(info_command());
+  });
+  // Last, since a command takes over the footer that it finds.
+  app.footer(kExamples);
+
+  try {
+    app.parse(argc, argv);
+    if (app.get_subcommands().empty()) {
+      print(app.help());
+    }
+  } catch (const CLI::Success& help_or_version) {
+    app.exit(help_or_version);
+  }
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
+    throw std::runtime_error("cannot write to standard output");
+  }
+}
+
+int report(const std::string& message, int status) {
+  std::fprintf(stderr, "flexattn: %s\n", io::printable(message).c_str());
+  return status;
+}
+
+}  // namespace
+}  // namespace flexattn::cli
 
 int main(int argc, char** argv) {
+  namespace cli = flexattn::cli;
+  // Past `ulimit -f`, a write then fails and is cleaned up, where it would kill the process.
+  std::signal(SIGXFSZ, SIG_IGN);
   try {
-    CLI::App app("FlexAttention for CPU servers", "flexattn");
-    app.set_version_flag("--version", "flexattn " FLEXATTN_VERSION);
-    app.require_subcommand(0, 1);
-
-    try {
-      app.parse(argc, argv);
-    } catch (const CLI::Success& request) {
-      return app.exit(request);
-    }
+    cli::run_tool(argc, argv);
     return 0;
+  } catch (const CLI::ParseError& error) {
+    return cli::report(error.what() + std::string(" (see --help)"), cli::kBadUsage);
+  } catch (const std::bad_alloc&) {
+    return cli::report("out of memory", cli::kFailure);
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "flexattn: %s\n", error.what());
-    return 1;
+    return cli::report(error.what(), cli::kFailure);
   }
 }

@@ -287,4 +287,13 @@ std::string format_header(const Header& header) {
   }
 }
 
+std::string some_names(std::span<const StoredTensor> tensors) {
+  constexpr std::size_t kShown = 8;
+  std::string text = tensors.empty() ? "none" : "";
+  for (std::size_t i = 0; i < std::min(tensors.size(), kShown); ++i) {
+    text += concat(i == 0 ? "" : ", ", io::quote(tensors[i].name));
+  }
+  return tensors.size() > kShown ? concat(text, " and ", tensors.size() - kShown, " more") : text;
+}
+
 }  // namespace flexattn::io

@@ -3,6 +3,7 @@
 // The JSON header of a safetensors file.
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -26,5 +27,8 @@ Header parse_header(std::string_view json, std::int64_t file_bytes, const std::s
 // The header for tensors stored in the order given, padded so that their data is aligned. It reads
 // only each one's name, dtype, sizes and bytes.
 std::string format_header(const Header& header);
+
+// The first few names, quoted, for an error.
+std::string some_names(std::span<const StoredTensor> tensors);
 
 }  // namespace flexattn::io

@@ -32,15 +32,6 @@ io::Header read_header(const io::InputFile& file) {
   return io::parse_header(json, file.size(), file.path());
 }
 
-std::string some_names(std::span<const StoredTensor> tensors) {
-  constexpr std::size_t kShown = 8;
-  std::string text = tensors.empty() ? "none" : "";
-  for (std::size_t i = 0; i < std::min(tensors.size(), kShown); ++i) {
-    text += concat(i == 0 ? "" : ", ", io::quote(tensors[i].name));
-  }
-  return tensors.size() > kShown ? concat(text, " and ", tensors.size() - kShown, " more") : text;
-}
-
 // Wider elements come first, so that each tensor is aligned for readers that map the file.
 std::vector<StoredTensor> lay_out(const std::map<std::string, Tensor>& tensors) {
   std::vector<StoredTensor> stored;
@@ -88,7 +79,8 @@ Tensor SafetensorsFile::read(std::string_view name) const {
   return guarded([&] {
     const StoredTensor* stored = find(name);
     if (stored == nullptr) {
-      io::fail_file(path(), "has no tensor ", io::quote(name), "; it has ", some_names(tensors()));
+      io::fail_file(path(), "has no tensor ", io::quote(name), "; it has ",
+                    io::some_names(tensors()));
     }
     if (!stored->dtype) {
       fail(ErrorCode::unsupported, io::printable(path()), ": tensor ", io::quote(name),

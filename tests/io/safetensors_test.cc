@@ -13,6 +13,7 @@
 #include "core/check.h"
 #include "io/printable.h"
 #include "io/scratch_folder.h"
+#include "support/errors.h"
 
 namespace flexattn {
 namespace {
@@ -40,16 +41,7 @@ std::string bytes_of(const Tensor& tensor) {
 }
 
 void expect_error(ErrorCode code, const std::string& part, const std::function<void()>& call) {
-  try {
-    call();
-    ADD_FAILURE() << "no error, but expected: " << part;
-  } catch (const Error& error) {
-    const std::string message = error.what();
-    EXPECT_EQ(error.code(), code) << message;
-    EXPECT_NE(message.find(part), std::string::npos) << message << "\nlacks: " << part;
-    EXPECT_EQ(message, io::printable(message));
-    EXPECT_LT(message.size(), 400U);
-  }
+  EXPECT_TRUE(test::fails_with(code, {part}, call)) << "expected: " << part;
 }
 
 class Safetensors : public testing::Test {

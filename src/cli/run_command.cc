@@ -1,0 +1,76 @@
+#include "cli/accuracy.h"
+#include "cli/commands.h"
+#include "cli/tables.h"
+#include "core/check.h"
+#include "flexattn/attention.h"
+#include "io/file.h"
+
+namespace flexattn::cli {
+namespace {
+
+// Adds or drops leading dimensions of size 1.
+Tensor with_rank(Tensor tensor, int rank) {
+  while (tensor.rank() != rank) {
+    tensor = tensor.rank() < rank ? tensor.unsqueeze(0) : tensor.select(0, 0);
+  }
+  return tensor;
+}
+
+AttentionOptions options_for(const RunArguments& arguments, const SafetensorsFile& file) {
+  Tables tables(file, arguments.aliases);
+  AttentionOptions options;
+  options.mask_mod = arguments.mask ? tables.parse_mask(*arguments.mask) : MaskMod();
+  options.score_mod = arguments.score ? tables.parse_score(*arguments.score) : ScoreMod();
+  options.sinks = arguments.sinks ? file.read(*arguments.sinks) : Tensor();
+  options.kv_lens = arguments.kv_lens ? file.read(*arguments.kv_lens) : Tensor();
+  options.scale = arguments.scale;
+  options.q_offset = arguments.q_offset;
+  options.execution.threads = arguments.threads;
+  return options;
+}
+
+}  // namespace
+
+std::string run_command(const RunArguments& arguments) {
+  const auto file = SafetensorsFile::open(arguments.input);
+  io::require_distinct(arguments.input, arguments.output);
+  AttentionOptions options = options_for(arguments, file);
+
+  Tensor q = file.read("q");
+  Tensor k = file.read("k");
+  Tensor v = file.read("v");
+  const int rank = q.rank();
+  require(rank >= 2 && rank <= 4 && k.rank() == rank && v.rank() == rank,
+          "q, k and v must all be [batch, heads, length, dim], [heads, length, dim] or "
+          "[length, dim], but are ",
+          q.sizes(), ", ", k.sizes(), " and ", v.sizes());
+  q = with_rank(q, 4);
+  k = with_rank(k, 4);
+  v = with_rank(v, 4);
+
+  const Plan plan(q, k, v, options);
+  const Tensor out = Tensor::empty(arguments.out_f32 ? DType::f32 : q.dtype(),
+                                   {q.size(0), q.size(1), q.size(2), v.size(3)});
+  options.lse = Tensor::empty(DType::f32, {q.size(0), q.size(1), q.size(2)});
+  plan.run(q, k, v, out, {.lse = options.lse});
+
+  std::string report = arguments.explain ? plan.explain() : "";
+  if (!report.empty() && report.back() != '\n') {
+    report += '\n';
+  }
+  if (arguments.check) {
+    const Accuracy accuracy = measure_accuracy(q, k, v, out, options);
+    if (!accuracy.ok()) {
+      throw std::runtime_error(concat("check failed, and nothing was written: ", accuracy));
+    }
+    report += concat("check passed: ", accuracy, "\n");
+  }
+
+  const Tensor saved_out = with_rank(out, rank);
+  const Tensor saved_lse = with_rank(options.lse, rank - 1);
+  save_safetensors(arguments.output, {{"out", saved_out}, {"lse", saved_lse}});
+  return concat(report, "wrote out ", out.dtype(), " ", saved_out.sizes(), " and lse f32 ",
+                saved_lse.sizes(), "\n");
+}
+
+}  // namespace flexattn::cli

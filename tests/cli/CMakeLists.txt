@@ -1,0 +1,5 @@
+if(FLEXATTN_BUILD_TOOL)
+  flexattn_add_test(cli tool_test.cc ${PROJECT_SOURCE_DIR}/src/cli/accuracy.cc)
+  add_dependencies(cli_test flexattn_tool)
+  target_compile_definitions(cli_test PRIVATE FLEXATTN_TOOL="$<TARGET_FILE:flexattn_tool>")
+endif()
