@@ -10,7 +10,7 @@ CONFIGURE = CMAKE_GENERATOR=$${CMAKE_GENERATOR:-$$(command -v ninja >/dev/null &
 CONFIGURE_TESTS = $(CONFIGURE) -DFLEXATTN_BUILD_TOOL=ON -DFLEXATTN_BUILD_TESTS=ON
 CTEST = ctest --output-on-failure --no-tests=error --parallel $(JOBS)
 
-.PHONY: all bench test lint sanitize check-full clean
+.PHONY: all bench peers test lint sanitize check-full clean
 .NOTPARALLEL:
 
 all:
@@ -20,6 +20,9 @@ all:
 
 bench: all
 	build/flexattn bench
+
+peers: all
+	bench/peers/run.sh $(ARGS)
 
 test:
 	@$(PACKAGES) build test

@@ -1,0 +1,165 @@
+"""Times flexattn beside its peers, on the same inputs and threads. run.sh starts this."""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import report
+import torch
+from onednn_peer import onednn_setups, time_onednn
+from problem import Problem
+from results import PEERS, Results, Row, Timing
+from torch_peers import flex_setups, sdpa_setups, time_flex, time_sdpa
+from trial import Trial, run_trial
+
+RUNNERS = {
+    "flex": (flex_setups, time_flex),
+    "sdpa": (sdpa_setups, time_sdpa),
+    "onednn": (onednn_setups, time_onednn),
+}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="bench/peers/run.sh", description=__doc__)
+    add = parser.add_argument
+    add("names", nargs="*", default=["prefill", "serving", "mask-document"], metavar="NAME",
+        help="workloads or groups (default: prefill serving mask-document)")  # fmt: skip
+    add("--peers", default=",".join(PEERS), help="which to time (default: %(default)s)")
+    add("--threads", type=int, default=len(os.sched_getaffinity(0)), help="default: every CPU")
+    add("--seconds", type=float, default=1.0, help="time spent on each set-up (default: 1)")
+    add("--limit", type=float, default=30.0, help="stop a set-up after this long (default: 30)")
+    add("--compile-only", action="store_true", help="fill Inductor's cache, and time nothing")
+    add("--output", type=Path, help="write OUTPUT.json, .md and .svg (default: build/peers/peers)")
+    add("--update", action="store_true", help="keep what OUTPUT.json has of the rest")
+    add("--tool", type=Path, required=True, help=argparse.SUPPRESS)
+    add("--work", type=Path, required=True, help=argparse.SUPPRESS)
+    add("--onednn", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    options.peers = options.peers.split(",")
+    if unknown := [peer for peer in options.peers if peer not in PEERS]:
+        parser.error(f"no peer is named {unknown[0]!r}; choose from {', '.join(PEERS)}")
+    if options.threads < 1 or not options.seconds >= 0 or not options.limit > 0:
+        parser.error("--threads and --limit must be positive, and --seconds not negative")
+    if options.onednn is None:
+        options.peers = [peer for peer in options.peers if peer != "onednn"]
+    return options
+
+
+def output_of(*command: object) -> str:
+    done = subprocess.run([str(x) for x in command], capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        sys.exit(done.stderr.strip() or f"{command[0]} ended with status {done.returncode}")
+    return done.stdout.strip()
+
+
+def bench(options: argparse.Namespace, *arguments: object) -> str:
+    return output_of(options.tool, "bench", "--threads", options.threads, *arguments)
+
+
+def describe_machine(options: argparse.Namespace) -> dict[str, str]:
+    lines = [line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines()]
+    cpu = {key.strip(): value.strip() for key, _, value in lines}
+    name = cpu.get("model name", platform.machine())
+    if "cpu family" in cpu:
+        name += f" (family {cpu['cpu family']}, model {cpu['model']})"
+    tiny = json.loads(bench(options, "--json", "--seconds", 0, "decode-short"))[0]
+    machine = {
+        "CPU": name,
+        "threads": str(options.threads),
+        "instruction set": tiny["isa"],
+        "PyTorch": str(torch.__version__),
+    }
+    if options.onednn:
+        machine["oneDNN"] = output_of(options.onednn, "version")
+    return machine
+
+
+def log(name: str, peer: str, timing: Timing) -> None:
+    outcome = timing.note
+    if timing.seconds is not None:
+        outcome = f"{'over ' if timing.stopped else ''}{timing.seconds * 1e3:.3f} ms"
+    print(f"{name:<15} {peer:<9} {timing.setup:<26} {outcome}", file=sys.stderr, flush=True)
+
+
+def time_flexattn(name: str, options: argparse.Namespace) -> dict[str, Any]:
+    """Also run when only peers are wanted: it says whether the workload rotates its inputs."""
+    seconds = options.seconds if "flexattn" in options.peers else 0
+    result: dict[str, Any] = json.loads(bench(options, "--json", "--seconds", seconds, name))[0]
+    return result
+
+
+def time_peers(name: str, ours: dict[str, Any], options: argparse.Namespace) -> dict[str, Any]:
+    timings: dict[str, list[Timing]] = {}
+    peers = [peer for peer in RUNNERS if peer in options.peers]
+    if not peers:
+        return timings
+    with tempfile.TemporaryDirectory(dir=options.work) as folder:
+        path = Path(bench(options, "--export", folder, name))
+        problem = Problem(path)
+        for peer in peers:
+            if problem.fields["kind"] == "mask" and peer != "flex":
+                continue
+            setups, runner = RUNNERS[peer]
+            for setup in setups(problem):
+                trial = Trial(
+                    path=path,
+                    setup=setup,
+                    threads=options.threads,
+                    seconds=options.seconds,
+                    limit=options.limit,
+                    rotate=ours.get("copies", 1) > 1,
+                    sparsity=ours.get("sparsity", 0.0),
+                    compile_only=options.compile_only,
+                    onednn=options.onednn,
+                )
+                timing = run_trial(runner, trial)
+                log(name, peer, timing)
+                timings.setdefault(peer, []).append(timing)
+    return timings
+
+
+def main() -> None:
+    options = parse_arguments()
+    workloads = json.loads(bench(options, "--list", "--json", *options.names))
+    if options.compile_only:
+        options.peers = ["flex"]
+        for workload in workloads:
+            time_peers(workload["name"], {}, options)
+        return
+
+    output = options.output or options.work / "peers"
+    output.parent.mkdir(parents=True, exist_ok=True)
+    json_path = Path(f"{output}.json")
+    results = Results(describe_machine(options))
+    if options.update and json_path.exists():
+        earlier = Results.load(json_path)
+        if earlier.machine != results.machine:
+            sys.exit(f"{json_path} was measured with {earlier.machine}, not {results.machine}")
+        results = earlier
+
+    for workload in workloads:
+        name = workload["name"]
+        ours = time_flexattn(name, options)
+        dtype = ours["problem"].get("dtype", "")
+        row = results.rows.setdefault(name, Row(workload["group"], dtype))
+        if "flexattn" in options.peers:
+            row.timings["flexattn"] = [Timing(dtype, dtype, ours["seconds"], error=ours["error"])]
+            log(name, "flexattn", row.timings["flexattn"][0])
+        row.timings |= time_peers(name, ours, options)
+        results.save(json_path)
+
+    table = report.markdown(results)
+    Path(f"{output}.md").write_text(table)
+    report.save_chart(results, Path(f"{output}.svg"))
+    print(table)
+    print(f"wrote {output}.json, .md and .svg", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,138 @@
+"""Runs one peer in one set-up, in a process of its own that can be stopped when time is up."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from problem import CannotRunError, Problem, Setup
+from results import Timing
+
+SET_UP_LIMIT_SECONDS = 900
+# Peers round in more places than flexattn may. This only tells a wrong result from a right one.
+ERROR_LIMIT = 2e-2
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Trial:
+    path: Path
+    setup: Setup
+    threads: int
+    seconds: float  # How long to go on timing after the first run.
+    limit: float  # For all runs together.
+    rotate: bool
+    sparsity: float  # Of flexattn's mask, for a mask workload.
+    compile_only: bool
+    onednn: Path | None
+
+
+class Reporter:
+    """What a peer tells the parent process, in this order."""
+
+    def __init__(self, connection: "Connection[Any, Any]") -> None:
+        self._connection = connection
+
+    def ready(self) -> None:
+        """Set-up and compilation are over."""
+        self._connection.send(None)
+
+    def result(self, seconds: float, error: float) -> None:
+        """Once for the first run, and once for the best of all."""
+        self._connection.send((seconds, error))
+
+    def time_calls(
+        self, trial: Trial, call: Callable[[int], T], error_of: Callable[[T], float]
+    ) -> None:
+        """`call` takes the number of the run. The first may compile, so a second one follows."""
+        start = time.perf_counter()
+        out = call(0)
+        best = time.perf_counter() - start
+        self.result(best, error_of(out))
+        runs = 1
+        end = time.perf_counter() + trial.seconds
+        while runs == 1 or time.perf_counter() < end:
+            del out
+            start = time.perf_counter()
+            out = call(runs)
+            best = min(best, time.perf_counter() - start)
+            runs += 1
+        self.result(best, error_of(out))
+
+
+Peer = Callable[[Problem, Trial, Reporter], None]
+
+
+def _child(peer: Peer, trial: Trial, connection: "Connection[Any, Any]") -> None:
+    os.setpgid(0, 0)  # So that the compilers and programs that it starts stop with it.
+    torch.set_num_threads(trial.threads)
+    try:
+        with torch.no_grad():
+            peer(Problem(trial.path), trial, Reporter(connection))
+    except CannotRunError as error:
+        connection.send(str(error))
+    except Exception as error:  # A peer's failure is a result, not the end.
+        first_line = str(error).strip().partition("\n")[0]
+        connection.send(f"failed with {type(error).__name__}: {first_line[:200]}")
+
+
+def _follow(trial: Trial, connection: "Connection[Any, Any]") -> Timing:
+    timing = Timing(setup=str(trial.setup), dtype=trial.setup.dtype)
+    if not connection.poll(SET_UP_LIMIT_SECONDS):
+        timing.note = f"not ready after {SET_UP_LIMIT_SECONDS} s"
+        return timing
+    if (message := connection.recv()) is not None or trial.compile_only:
+        timing.note = message or "ready"
+        return timing
+
+    start = time.monotonic()
+    for turn in range(2):
+        elapsed = time.monotonic() - start
+        if elapsed > trial.limit / 2:
+            break  # A second run would not end in time.
+        if not connection.poll(trial.limit + turn * trial.seconds - elapsed):
+            break
+        if isinstance(message := connection.recv(), str):
+            timing.seconds, timing.note = None, message
+            return timing
+        # The first call of a compiled function includes its compilation; `elapsed` does not.
+        timing.seconds = min(message[0], time.monotonic() - start) if turn == 0 else message[0]
+        timing.error = message[1]
+
+    if timing.error is None:
+        timing.seconds, timing.stopped = trial.limit, True
+    elif not timing.error <= ERROR_LIMIT:
+        timing.note = f"wrong result, error {timing.error:.1e}"
+        timing.seconds = timing.error = None
+    return timing
+
+
+def run_trial(peer: Peer, trial: Trial) -> Timing:
+    # A killed child leaves its semaphores to the resource tracker, which frees them and complains.
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch_peers", "onednn_peer"])
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_child, args=(peer, trial, sender))
+    process.start()
+    sender.close()
+    assert process.pid is not None
+    try:
+        return _follow(trial, receiver)
+    except EOFError:
+        process.join()
+        note = f"crashed with status {process.exitcode}"
+        return Timing(setup=str(trial.setup), dtype=trial.setup.dtype, note=note)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+        process.join()
