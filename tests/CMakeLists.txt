@@ -19,7 +19,7 @@ function(flexattn_add_test name)
   endif()
 endfunction()
 
-foreach(folder support core io expr mask plan cpu reference dispatch cli docs)
+foreach(folder support core io expr mask plan cpu reference dispatch bench cli docs)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()

@@ -12,6 +12,7 @@
 #include <limits>
 #include <memory>
 
+#include "cli/bench_command.h"
 #include "cli/commands.h"
 #include "core/check.h"
 #include "core/math.h"
@@ -29,6 +30,13 @@ constexpr const char* kExamples = R"(Examples:
   flexattn run in.safetensors -o out.safetensors --mask 'q >= kv' --check
 
 'flexattn COMMAND --help' lists a command's options.)";
+
+constexpr const char* kBenchExamples = R"(Examples:
+  flexattn bench
+  flexattn bench llama window --threads 8 --json
+  flexattn bench all --list
+  flexattn bench --heads 32 --kv-heads 8 --len 4096 --dtype f16 --mask 'q >= kv'
+  flexattn bench --q-len 1 --kv-len 32768 --q-offset 32767 --mask 'q - kv < 4096')";
 
 constexpr const char* kRunExamples =
     R"(IN holds q, k and v in f32, bf16 or f16: [batch, heads, length, dim],
@@ -80,7 +88,7 @@ void add_number(CLI::App& app, const std::string& flag, Target& target, Limits<T
     if (!ok) {
       const std::string wanted = std::is_integral_v<T>
                                      ? concat("an integer from ", limits.low, " to ", limits.high)
-                                     : "a finite float32 number";
+                                     : concat("a number from ", limits.low, " to ", limits.high);
       throw CLI::ValidationError(concat(flag, " needs ", wanted, ", not ", io::quote(text)));
     }
     target = value;
@@ -97,6 +105,51 @@ CLI::Option* add_aliases(CLI::App& app, std::vector<std::string>& aliases) {
   return app.add_option("--capture", aliases, "Let expressions read TENSOR as NAME")
       ->type_name("NAME=TENSOR")
       ->allow_extra_args(false);
+}
+
+void add_custom_problem(CLI::App& app, CustomProblem& problem) {
+  app.option_defaults()->group("A custom problem, in place of names");
+  add_number(app, "--batch", problem.batch, kLength, "Batch entries (default: 1)");
+  add_number(app, "--heads", problem.heads, kLength, "Query heads (default: 8)");
+  add_number(app, "--kv-heads", problem.kv_heads, kLength, "KV heads (default: --heads)");
+  add_number(app, "--len", problem.len, kLength, "Queries and keys (default: 2048)");
+  add_number(app, "--q-len", problem.q_len, kLength, "Queries, in place of --len");
+  add_number(app, "--kv-len", problem.kv_len, kLength, "Keys, in place of --len");
+  add_number(app, "--dim", problem.dim, kLength, "The head size (default: 128)");
+  add_number(app, "--v-dim", problem.v_dim, kLength, "V's head size (default: --dim)");
+  add_text(app, "--dtype", "TYPE", problem.dtype, "bf16 (default), f16 or f32");
+  add_text(app, "--order", "ORDER", problem.order,
+           "In memory: bhld (default), or blhd for [batch, length, heads, dim]");
+  add_text(app, "--mask", "EXPR", problem.mask, "Which keys a query sees (default: all)");
+  add_text(app, "--score", "EXPR", problem.score, "The score's new value");
+  auto* tables =
+      add_text(app, "--tables", "FILE", problem.tables, "A safetensors file that EXPR reads");
+  add_aliases(app, problem.aliases)->needs(tables);
+  add_number(app, "--block", problem.block, kLength, "The mask's block size (default: 128)");
+  add_number(app, "--q-block", problem.q_block, kLength, "Queries in a block");
+  add_number(app, "--kv-block", problem.kv_block, kLength, "Keys in a block");
+  add_number(app, "--q-offset", problem.q_offset, kIndex,
+             "The first query's position (default: 0)");
+  app.add_flag("--warm", problem.warm, "Leave the inputs in cache, even if memory is the limit");
+}
+
+void add_bench_command(CLI::App& app) {
+  const auto args = std::make_shared<BenchArguments>();
+  CLI::App& bench = *app.add_subcommand("bench", "Time workloads against the hardware's limits");
+  bench.add_option(
+      "NAME", args->names,
+      "Workloads, or the groups prefill, serving, masks and all (default: a quick set)");
+  bench.add_flag("--list", args->list, "Show the workloads, and time nothing");
+  bench.add_flag("--json", args->json, "Print JSON in place of a table");
+  add_number(bench, "--threads", args->threads, Limits<int>{0, 4096}, "Threads (default: 0, all)");
+  add_text(bench, "--isa", "ISA", args->isa, "portable, neon, avx2, avx512 or avx512_bf16");
+  add_number(bench, "--seconds", args->seconds, Limits<double>{0, 3600},
+             "Time spent on each workload (default: 1)");
+  add_text(bench, "--export", "DIR", args->export_folder,
+           "Write the inputs to DIR/NAME.safetensors, and time nothing");
+  add_custom_problem(bench, args->custom);
+  bench.footer(kBenchExamples);
+  bench.callback([args] { bench_command(*args, stdout, stderr); });
 }
 
 void add_run_command(CLI::App& app) {
@@ -150,6 +203,7 @@ void run_tool(int argc, char** argv) {
                "flexattn");
   app.set_version_flag("--version", "flexattn " FLEXATTN_VERSION);
   app.require_subcommand(0, 1);
+  add_bench_command(app);
   add_run_command(app);
   add_mask_command(app);
   app.add_subcommand("info", "Show the version, instruction set and backends")->callback([] {

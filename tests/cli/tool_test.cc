@@ -270,6 +270,69 @@ TEST_F(Tool, MaskWritesSvg) {
   EXPECT_TRUE(has(svg, "x='96' y='390' width='320' height='320' fill='#25599c'"));
 }
 
+TEST_F(Tool, BenchReportsJson) {
+  save("in", {{"doc", Tensor(std::vector<std::int32_t>{0, 0, 0, 1, 1})}});
+  const Outcome custom = tool(
+      "bench --json --seconds 0 --warm --heads 4 --kv-heads 2 --len 5 --dim 8 --v-dim 16 --dtype "
+      "f32"
+      " --order blhd --block 2 --mask 'doc[q] == doc[kv]' --score 'score + doc[kv]' --tables in");
+  EXPECT_EQ(custom.status, 0) << custom.err;
+  EXPECT_TRUE(custom.out.starts_with("[\n") && custom.out.ends_with("]\n"));
+  EXPECT_TRUE(has(custom.err, "[1/1] custom"));
+  for (const char* part :
+       {R"("name": "custom")", R"("seconds": )", R"("ceiling_fraction": )", R"("error": )",
+        R"("correct": true)", R"("pairs": 52)", R"("flops": 2496.0)", R"("bytes": 1600)"}) {
+    EXPECT_TRUE(has(custom.out, part));
+  }
+  EXPECT_FALSE(has(custom.out, R"("ceiling_fraction": null)"));
+
+  const Outcome mask = tool("bench mask-document --json --seconds 0");
+  EXPECT_TRUE(has(mask.out, R"("ceiling_fraction": null)"));
+  EXPECT_TRUE(has(mask.out, R"("error": 0.0,)"));
+}
+
+TEST_F(Tool, BenchFailsOnAnErrorPastTheLimit) {
+  // Near 1e6, float32 scores are multiples of 1/16.
+  const Outcome outcome =
+      tool("bench --seconds 0 --warm --len 40 --dim 8 --dtype f32 --score 'score + 1e6'");
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_TRUE(has(outcome.out, "WRONG"));
+  EXPECT_TRUE(has(outcome.err, "flexattn: wrong result: custom"));
+}
+
+TEST_F(Tool, BenchListsAndExports) {
+  const std::string list = output_of("bench --list masks vit");
+  EXPECT_TRUE(has(list, "mask-million"));
+  EXPECT_TRUE(has(list, "8, 12/12, 197 x 197, 64, bf16"));
+  EXPECT_FALSE(has(list, "llama"));
+
+  output_of("bench decode-short --export .");
+  const auto file = SafetensorsFile::open(files_.path("decode-short.safetensors"));
+  EXPECT_EQ(file.read("k").sizes(), Dims({1, 8, 128, 128}));
+  EXPECT_TRUE(has(file.metadata().at("problem"), R"("heads": 32)"));
+}
+
+TEST_F(Tool, BenchRefusesBadArguments) {
+  const std::pair<const char*, const char*> cases[] = {
+      {"lama", "no workload or group is named 'lama'; choose from all; prefill: single-head"},
+      {"llama --dim 64", "not both"},
+      {"--heads 9 --kv-heads 7", "heads (9) must be a multiple of kv-heads (7)"},
+      {"--len 0", "--len needs an integer"},
+      {"--len 2000000000 --batch 2000000000", "the tensors need"},
+      {"--dtype i8", "one of bf16, f16, f32, not 'i8'"},
+      {"--order lbhd", "bhld or blhd"},
+      {"--isa sse2", "--isa must be one of"},
+      {"--seconds -1", "--seconds needs"},
+      {"--mask 'q >= '", "column"},
+      {"--mask 'kv < 0'", "hides every key"},
+      {"--mask 'doc[q] > 0' --tables absent", "absent"},
+  };
+  for (const auto& [arguments, part] : cases) {
+    expect_refusal(concat("bench ", arguments), part);
+  }
+  expect_refusal("bench --isa avx2", "not available here", "FLEXATTN_MAX_ISA=portable");
+}
+
 TEST(Check, FindsOneWrongElement) {
   const Tensor x = normal(DType::bf16, {1, 2, 40, 8}, 4);
   const Tensor out = Tensor::empty(DType::f32, x.sizes());

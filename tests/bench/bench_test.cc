@@ -1,0 +1,161 @@
+#include <gtest/gtest.h>
+
+#include <set>
+
+#include "bench/attention_case.h"
+#include "bench/ceiling_loops.h"
+#include "bench/inputs.h"
+#include "bench/mask_case.h"
+#include "bench/measure.h"
+#include "bench/workloads.h"
+#include "core/scalar.h"
+
+namespace flexattn::bench {
+namespace {
+
+using Int = std::int64_t;
+
+TEST(Visible, MatchesBruteForce) {
+  const struct {
+    const char* text;
+    bool (*sees)(Int b, Int h, Int q, Int kv);
+  } masks[] = {
+      {"q >= kv", [](Int, Int, Int q, Int kv) { return q >= kv; }},
+      {"(q >= kv) & (q - kv < 20)", [](Int, Int, Int q, Int kv) { return q >= kv && q - kv < 20; }},
+      {"kv % 3 == 0", [](Int, Int, Int, Int kv) { return kv % 3 == 0; }},
+      {"kv < 30 + 40 * b", [](Int b, Int, Int, Int kv) { return kv < 30 + 40 * b; }},
+      {"kv // 17 == h", [](Int, Int h, Int, Int kv) { return kv / 17 == h; }},
+      {"kv + 9 * h < q + b", [](Int b, Int h, Int q, Int kv) { return kv + 9 * h < q + b; }},
+  };
+  const Shape shape{.batch = 2, .heads = 6, .kv_heads = 2, .q_len = 45, .kv_len = 101};
+  for (const auto& [text, sees] : masks) {
+    for (const Int offset : {0, 56}) {
+      Int pairs = 0;
+      std::set<Int> keys;
+      for (Int row = 0; row < 2 * 6 * 45; ++row) {
+        const Int b = row / 45 / 6;
+        const Int h = row / 45 % 6;
+        for (Int kv = 0; kv < 101; ++kv) {
+          if (sees(b, h, row % 45 + offset, kv)) {
+            ++pairs;
+            keys.insert((b * 2 + h / 3) * 101 + kv);
+          }
+        }
+      }
+      const BlockMask mask = BlockMask::create(MaskMod::parse(text), {.batch = 2,
+                                                                      .heads = 6,
+                                                                      .q_len = offset + 45,
+                                                                      .kv_len = 101,
+                                                                      .q_block = 16,
+                                                                      .kv_block = 8});
+      EXPECT_EQ(count_visible(mask, shape, offset, {}), (Visible{pairs, std::ssize(keys)})) << text;
+    }
+  }
+}
+
+TEST(Workloads, CountTheirWork) {
+  const struct {
+    std::string name;
+    Int pairs;
+    Int dim;
+    Int rows_read;
+  } cases[] = {
+      {"bert", 8 * 12 * 384 * 384, 64, 8 * 12 * 384 * 3},
+      {"llama", 32 * 2048 * 2049 / 2, 128, (32 + 2 * 8) * 2048},
+      // The tree's tokens have the depths 1, 2, 2, 3, 3, 3, 4 and 4.
+      {"verify", 4 * 32 * (8 * 4088 + 22), 128, 4 * (32 * 8 + 2 * 8 * 4096)},
+  };
+  for (const auto& [name, pairs, dim, rows_read] : cases) {
+    const Work work = select_workloads({&name, 1}).at(0).make_case({})->work();
+    EXPECT_EQ(work.flops, 4.0 * dim * pairs) << name;
+    EXPECT_EQ(work.bytes, 2 * dim * rows_read) << name;
+  }
+}
+
+TEST(Inputs, AreUnitNormalForAnyThreadCount) {
+  constexpr Int kCount = 300001;
+  const Tensor one = normal_copies(DType::bf16, 1, {kCount}, 1, {.threads = 1});
+  const Tensor two = normal_copies(DType::bf16, 2, {kCount}, 1, {.threads = 3});
+  double moments[5] = {};
+  for (Int i = 0; i < kCount; ++i) {
+    const double x = one.get({0, i});
+    ASSERT_EQ(x, two.get({1, i}));
+    moments[1] += x / kCount;
+    moments[2] += x * x / kCount;
+    moments[4] += x * x * x * x / kCount;
+  }
+  EXPECT_NEAR(moments[1], 0, 0.01);
+  EXPECT_NEAR(moments[2], 1, 0.03);
+  EXPECT_NEAR(moments[4], 3, 0.2);
+}
+
+TEST(Ceiling, ReadLoopsReadEachWordOnce) {
+  const Tensor buffer = normal(DType::f32, {300, 16}, 1);
+  const auto* words = static_cast<const std::uint32_t*>(buffer.data());
+  for (const Isa isa : system_info().isas) {
+    for (const ReadLoop loop : read_loops(isa)) {
+      std::uint32_t expected = 0;
+      for (Int lines = 0; lines < 300; ++lines) {
+        ASSERT_EQ(loop(words, lines), expected) << to_string(isa) << ", " << lines << " lines";
+        for (Int i = 0; i < 16; ++i) {
+          expected ^= load_as<std::uint32_t>(words, lines * 16 + i);
+        }
+      }
+    }
+  }
+}
+
+TEST(Measurement, TakesTheSlowerCeiling) {
+  Measurement m;
+  m.work = {.flops = 100, .bytes = 10};
+  m.seconds = 4;
+  EXPECT_FALSE(m.ceiling_fraction());
+  m.ceilings = {.flops_per_second = 50, .bytes_per_second = 10};
+  EXPECT_EQ(m.ceiling_fraction(), 0.5);
+  EXPECT_FALSE(m.memory_bound());
+  m.ceilings = {.flops_per_second = 200, .bytes_per_second = 10};
+  EXPECT_EQ(m.ceiling_fraction(), 0.25);
+  EXPECT_TRUE(m.memory_bound());
+}
+
+TEST(Measurement, RotatesUnlessWarm) {
+  for (const bool warm : {false, true}) {
+    AttentionCase decode({.shape = {1, 2, 2, 1, 100, 64}, .warm = warm}, {});
+    const Int bytes = decode.work().bytes;
+    const Measurement m = measure(decode, {.seconds = 0, .rotation_bytes = 5 * bytes + 1});
+    EXPECT_EQ(m.copies, warm ? 1 : 6);
+    EXPECT_TRUE(m.accuracy.passed()) << m.accuracy.error;
+  }
+}
+
+TEST(Check, FindsAWrongOutput) {
+  for (const DType dtype : {DType::bf16, DType::f16, DType::f32}) {
+    AttentionCase subject({.shape = {2, 4, 2, 70, 90, 32},
+                           .mask = "kv <= q + h - b",
+                           .score = "score + 0.01 * (h + b) * (kv - q)",
+                           .dtype = dtype,
+                           .v_dim = 48,
+                           .q_offset = 20,
+                           .length_major = true},
+                          {});
+    subject.set_up(2);
+    EXPECT_FALSE(subject.check().passed()) << "before any run";
+    subject.run(1);
+    EXPECT_TRUE(subject.check().passed()) << subject.check().error;
+    const Dims last = {1, 3, 69, 47};
+    subject.output().set(last, subject.output().get(last) + 0.125);
+    EXPECT_FALSE(subject.check().passed()) << subject.check().error;
+  }
+}
+
+TEST(Check, FindsWrongBlocks) {
+  const MaskMod window = MaskMod::parse("(q >= kv) & (q - kv < 64)");
+  const BlockMaskOptions options{.q_len = 1000, .kv_len = 1000, .q_block = 16, .kv_block = 16};
+  EXPECT_EQ(wrong_block_share(BlockMask::create(window, options), window, {}), 0);
+  for (const char* other : {"(q >= kv) & (q - kv < 80)", "q >= kv", "kv < 0"}) {
+    EXPECT_GT(wrong_block_share(BlockMask::create(MaskMod::parse(other), options), window, {}), 0);
+  }
+}
+
+}  // namespace
+}  // namespace flexattn::bench
