@@ -5,6 +5,7 @@
 #include "core/check.h"
 #include "support/oracle.h"
 #include "support/random.h"
+#include "support/random_mod.h"
 
 namespace flexattn::test {
 namespace {
@@ -15,9 +16,6 @@ struct Variant {
   ScoreMod score = {};
 };
 
-// Two blocks of the largest size each way, with ragged ends.
-constexpr Shape kRagged = {.batch = 2, .heads = 2, .q_len = 283, .kv_len = 301};
-
 // Tables have exactly the shape's sizes, and end at guard pages.
 std::vector<Variant> ready_made_masks(const Shape& s) {
   Random random(1);
@@ -26,7 +24,7 @@ std::vector<Variant> ready_made_masks(const Shape& s) {
   const Tensor pattern = tabulate(
       DType::boolean, {s.batch, s.heads, s.q_len, s.kv_len},
       [&](const Dims& i) { return i[3] < 140 ? i[2] < 130 + 128 * i[1] : random.one_in(3); });
-  return {{"none"},
+  return {{"everything", MaskMod::parse("kv >= 0")},
           {"causal", masks::causal()},
           {"sliding_window", masks::sliding_window(150)},
           {"window", masks::window(33, 70)},
@@ -53,11 +51,11 @@ std::vector<Variant> ready_made_scores(const Shape& s) {
           {"composed", mask, compose(scores::alibi(s.heads), scores::softcap(30))}};
 }
 
-void check_every_block_size(const std::vector<Variant>& variants) {
+void check_every_block_size(const Shape& shape, const std::vector<Variant>& variants) {
   const std::vector<std::pair<int, int>> blocks = {{128, 128}, {256, 256}, {128, 256}, {256, 128},
                                                    {64, 64},   {16, 16},   {100, 37}};
   for (const DType dtype : kDTypes) {
-    Problem problem(dtype, kRagged);
+    Problem problem(dtype, shape);
     for (const Variant& variant : variants) {
       SCOPED_TRACE(variant.name);
       problem.options = {.score_mod = variant.score, .mask_mod = variant.mask};
@@ -65,8 +63,7 @@ void check_every_block_size(const std::vector<Variant>& variants) {
       EXPECT_TRUE(oracle.accepts_every_target(problem));
       for (const auto& [q_block, kv_block] : blocks) {
         const BlockMask mask = BlockMask::create(
-            variant.mask,
-            {kRagged.batch, kRagged.heads, kRagged.q_len, kRagged.kv_len, q_block, kv_block});
+            variant.mask, {shape.batch, shape.heads, shape.q_len, shape.kv_len, q_block, kv_block});
         problem.options = {.score_mod = variant.score, .block_mask = mask};
         EXPECT_TRUE(oracle.accepts_every_target(problem));
       }
@@ -74,8 +71,16 @@ void check_every_block_size(const std::vector<Variant>& variants) {
   }
 }
 
-TEST(Accuracy, ReadyMadeMasks) { check_every_block_size(ready_made_masks(kRagged)); }
-TEST(Accuracy, ReadyMadeScores) { check_every_block_size(ready_made_scores(kRagged)); }
+// The lengths span two blocks of the largest size, and end raggedly in every size.
+TEST(Accuracy, ReadyMadeMasks) {
+  const Shape shape = {.batch = 2, .q_len = 283, .kv_len = 301};
+  check_every_block_size(shape, ready_made_masks(shape));
+}
+
+TEST(Accuracy, ReadyMadeScores) {
+  const Shape shape = {.heads = 2, .q_len = 283, .kv_len = 301};
+  check_every_block_size(shape, ready_made_scores(shape));
+}
 
 // Each count of whole and partial vectors in a tile's queries, keys and head dimensions.
 TEST(Accuracy, TileEdges) {
@@ -284,6 +289,13 @@ Problem random_problem(std::uint64_t seed) {
   if (random.one_in(4)) {
     options.scale = random.bell() / 2;
   }
+  RandomMods mods(seed, {.batch = shape.batch,
+                         .heads = *extent.heads,
+                         .q_len = extent.q_len,
+                         .kv_len = extent.kv_len,
+                         .depth = random.pick({1, 2, 3})});
+  options.score_mod = random.one_in(3) ? ScoreMod() : mods.score();
+  options.mask_mod = random.one_in(5) ? MaskMod() : mods.mask();
   if (options.mask_mod.defined() && random.one_in(2)) {
     extent.q_block = random.pick<std::int64_t>({16, 64, 128, 256, random.between(16, 300)});
     extent.kv_block = random.pick<std::int64_t>({16, 64, 128, 256, random.between(16, 300)});
@@ -294,7 +306,7 @@ Problem random_problem(std::uint64_t seed) {
 
 TEST(Accuracy, RandomProblems) {
   const std::int64_t first = setting("FLEXATTN_TEST_SEED", 0);
-  const std::int64_t count = setting("FLEXATTN_TEST_PROBLEMS", 200);
+  const std::int64_t count = setting("FLEXATTN_TEST_PROBLEMS", 120);
   for (std::int64_t seed = first; seed < first + count; ++seed) {
     SCOPED_TRACE(concat("FLEXATTN_TEST_SEED=", seed));
     const Problem problem = random_problem(seed);

@@ -19,13 +19,19 @@ Outputs solve(Problem problem) {
   return run(problem, reference().execution);
 }
 
-Tensor weighted_magnitudes(Problem problem) {
-  const Tensor values = problem.v.to(DType::f32);
-  for (float& value : std::span(values.data_as<float>(), values.numel())) {
+// With |V| as further columns of V, so that the one run also gives sum(p * |v|).
+Outputs solve_with_mass(Problem problem) {
+  const Tensor& v = problem.v;
+  const std::int64_t columns = v.size(3);
+  const Tensor magnitudes = v.to(DType::f32);
+  for (float& value : std::span(magnitudes.data_as<float>(), magnitudes.numel())) {
     value = std::abs(value);
   }
-  problem.v = values.to(problem.v.dtype());
-  return solve(problem).out;
+  const Tensor both = Tensor::empty(v.dtype(), {v.size(0), v.size(1), v.size(2), 2 * columns});
+  both.slice(3, 0, columns).copy_from(v);
+  both.slice(3, columns, 2 * columns).copy_from(magnitudes);
+  problem.v = both;
+  return solve(problem);
 }
 
 // Each row's largest visible |score| is the max score under another mod.
@@ -88,8 +94,10 @@ double unit_roundoff(DType dtype) {
 Oracle::Oracle(const Problem& problem)
     : unit_roundoff_(unit_roundoff(problem.q.dtype())),
       constant_(problem.q.dtype() == DType::f32 ? 32 : 4),
-      expected_(solve(problem)),
-      mass_(weighted_magnitudes(problem)) {
+      expected_(solve_with_mass(problem)) {
+  const std::int64_t columns = problem.v.size(3);
+  mass_ = expected_.out.slice(3, columns, 2 * columns).to(DType::f32);
+  expected_.out = expected_.out.slice(3, 0, columns);
   const Tensor scores = score_magnitudes(problem);
   const Tensor& sinks = problem.options.sinks;
   for (std::int64_t row = 0; row < scores.numel(); ++row) {

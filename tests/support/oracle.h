@@ -25,9 +25,6 @@ class Oracle {
   // Runs `problem`, which must have the oracle's answer, on every target.
   testing::AssertionResult accepts_every_target(const Problem& problem) const;
 
-  // In f32.
-  const Outputs& expected() const { return expected_; }
-
  private:
   double unit_roundoff_;
   double constant_;
