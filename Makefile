@@ -46,6 +46,7 @@ sanitize:
 check-full: test lint sanitize
 	cmake --build build-sanitize --parallel $(JOBS)
 	$(CTEST) --test-dir build-sanitize --label-exclude '^sanitize$$'
+	export CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS); tests/emulated/aarch64.sh && tests/emulated/avx512.sh
 
 clean:
-	rm -rf build build-sanitize .venv-lint .mypy_cache .ruff_cache
+	rm -rf build build-sanitize build-aarch64 build-avx512 .venv-lint .mypy_cache .ruff_cache
