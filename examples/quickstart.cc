@@ -24,6 +24,6 @@ int main() {
   v.set({0, 0, 600, 0}, 1.0);
   fa::attention(q, k, v, out, {.score_mod = alibi, .block_mask = mask});
 
-  // Prints: 68% skipped, out = 0.38
+  // Prints: 62% skipped, out = 0.38
   std::printf("%.0f%% skipped, out = %.2f\n", mask.sparsity(), out.get({0, 0, 601, 0}));
 }
