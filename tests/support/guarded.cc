@@ -66,7 +66,8 @@ Tensor poisoned(DType dtype, const Dims& sizes, Layout layout) {
   const std::int64_t usable = round_up(extent, page);
   const auto pages = map_pages(guard + usable + guard, PROT_NONE);
   std::byte* begin = pages.get() + guard;
-  require(mprotect(begin, usable, PROT_READ | PROT_WRITE) == 0, "could not unprotect pages");
+  require(usable == 0 || mprotect(begin, usable, PROT_READ | PROT_WRITE) == 0,
+          "could not unprotect pages");
   std::memset(begin, kPoison, usable);
   const bool at_start = layout == Layout::after_guard || layout == Layout::reversed;
   return {begin + (at_start ? 0 : usable - extent) + first,
