@@ -19,11 +19,13 @@ struct Variant {
 // Tables have exactly the shape's sizes, and end at guard pages.
 std::vector<Variant> ready_made_masks(const Shape& s) {
   Random random(1);
-  const Tensor ids = tabulate(DType::i32, {s.batch, std::max(s.q_len, s.kv_len)},
-                              [](const Dims& i) { return i[1] * i[1] / (9000 + 20000 * i[0]); });
-  const Tensor pattern = tabulate(
-      DType::boolean, {s.batch, s.heads, s.q_len, s.kv_len},
-      [&](const Dims& i) { return i[3] < 140 ? i[2] < 130 + 128 * i[1] : random.one_in(3); });
+  const Tensor ids =
+      tabulate(DType::i32, {s.batch, std::max(s.q_len, s.kv_len)},
+               [&](const Dims& i) { return i[1] * i[1] * (9 - 6 * i[0]) / (s.kv_len * s.kv_len); });
+  const Tensor pattern =
+      tabulate(DType::boolean, {s.batch, s.heads, s.q_len, s.kv_len}, [&](const Dims& i) {
+        return i[3] < s.kv_len / 2 ? i[2] < 130 + 128 * i[1] : random.one_in(3);
+      });
   return {{"everything", MaskMod::parse("kv >= 0")},
           {"causal", masks::causal()},
           {"sliding_window", masks::sliding_window(150)},

@@ -15,4 +15,4 @@ build "$folder" -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 FLEXATTN_TEST_TARGETS=${FLEXATTN_TEST_TARGETS:-neon} \
   FLEXATTN_TEST_PROBLEMS=${FLEXATTN_TEST_PROBLEMS:-20} \
   qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu "$folder/tests/dispatch/dispatch_test" \
-  "--gtest_filter=${1:-$small_tests}"
+  "--gtest_filter=${1:-$small_tests:Values.*:Accuracy.Layouts*:Accuracy.RandomProblems}"
