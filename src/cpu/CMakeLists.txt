@@ -1,0 +1,7 @@
+set(vector_sources mod_loops.cc prefill.cc)
+target_sources(flexattn_objects PRIVATE ${vector_sources}
+  backend.cc context.cc isa.cc mod.cc mod_program.cc mod_runner.cc panels.cc visibility.cc)
+
+# Kernels keep floats, integers and pairs of bf16 in the same buffers.
+set_source_files_properties(${vector_sources} mod_runner.cc TARGET_DIRECTORY flexattn_objects
+  PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing)

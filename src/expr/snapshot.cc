@@ -37,7 +37,7 @@ bool fits_i32(const Table& table) {
 
 // For a table of `count` > 0 elements that is copied.
 DType stored_dtype(const Graph& graph, std::int32_t index, const Table& table, std::int64_t count) {
-  if (bytes_of(DType::i32, count) > kMaxCopiedTableBytes) {
+  if (table.dtype == DType::boolean || bytes_of(DType::i32, count) > kMaxCopiedTableBytes) {
     return table.dtype;
   }
   // A read rounds to float32 anyway, but a dot product rounds only its sum.
@@ -76,8 +76,6 @@ void copy_line(const Table& from, std::int64_t offset, const TableLines& lines, 
     convert([=](std::int64_t at) {
       return static_cast<std::int32_t>(load_as<std::int64_t>(data, at));
     });
-  } else if (source == DType::boolean) {
-    convert([=](std::int64_t at) { return std::int32_t{load_as<std::uint8_t>(data, at) != 0}; });
   } else {
     convert([=](std::int64_t at) { return static_cast<std::int32_t>(load_int(data, source, at)); });
   }

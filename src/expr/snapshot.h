@@ -18,7 +18,7 @@ inline constexpr std::int64_t kMaxCopiedTableBytes = std::int64_t{16} << 20;
 // A graph's tables as they were at one moment, with the summaries that make range analysis quick.
 // Small tables are copied; large ones are borrowed from the graph, which must outlive this.
 //
-// A copy is row-major, but broadcast dimensions keep their stride of 0. It holds booleans and
+// A copy is row-major, but broadcast dimensions keep their stride of 0. It holds
 // integers as i32 and floats as f32 where the values and the limit allow, so a Table's dtype may
 // differ from its capture's.
 class Snapshot {

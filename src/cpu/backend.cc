@@ -1,0 +1,200 @@
+#include "cpu/backend.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "core/check.h"
+#include "core/threads.h"
+#include "cpu/isa.h"
+#include "cpu/prefill.h"
+
+namespace flexattn::cpu {
+namespace {
+
+using plan::Problem;
+
+// An item's packed queries and sums should leave room in a 512 KB L2 for the staged tile.
+constexpr std::int64_t kItemBytes = std::int64_t{256} << 10;
+constexpr std::int64_t kFewestItemRows = 128;
+constexpr std::int64_t kMostItemRows = 512;
+
+// Waking a thread takes about as long as this many multiply-adds.
+constexpr double kWorkPerThread = 1 << 17;
+
+// Every position that a mod can see in the call.
+expr::Box box_of(const Problem& problem) {
+  expr::Box box{.b = {0, std::ssize(problem.requests)},
+                .h = Span{0, problem.heads}.shifted(problem.head_offset),
+                .q = {4 * kMaxPosition, -4 * kMaxPosition},
+                .kv = Span{0, 1}.shifted(problem.kv_offset)};
+  for (const plan::Request& request : problem.requests) {
+    if (request.q_len > 0) {
+      box.q = {std::min(box.q.begin, request.q_position),
+               std::max(box.q.end, request.q_position + request.q_len)};
+      box.kv.end = std::max(box.kv.end, problem.kv_offset + request.kv_len);
+    }
+  }
+  return box;
+}
+
+class Executor final : public plan::Executor {
+ public:
+  void prepare(const Problem& problem, const Execution& execution) override {
+    problem_ = &problem;
+    pool_ = execution.pool;
+    isa_ = best_isa(execution.max_isa);
+    prefill_ = &prefill_kernel(isa_, problem.dtype);
+    const int threads = thread_count(execution);
+
+    const std::int64_t row_bytes = 4 * (problem.qk_dim / prefill_->depth + problem.v_dim + 1);
+    const std::int64_t item_rows =
+        std::clamp(kItemBytes / row_bytes, kFewestItemRows, kMostItemRows);
+    listing_.build(problem);
+    schedule_.build(problem, listing_,
+                    {prefill_->panel_rows, ceil_div(item_rows, prefill_->panel_rows), threads});
+    const double work = schedule_.cost() * static_cast<double>(problem.qk_dim + problem.v_dim + 16);
+    threads_ = static_cast<int>(
+        std::max(1.0, std::min({static_cast<double>(threads), work / kWorkPerThread,
+                                static_cast<double>(schedule_.items().size())})));
+
+    most_panels_ = 0;
+    for (const plan::WorkItem& item : schedule_.items()) {
+      most_panels_ = std::max(most_panels_, count_panels(problem, item, prefill_->panel_rows));
+    }
+    const bool consecutive = std::ranges::any_of(
+        problem.requests,
+        [](const plan::Request& request) { return request.q_len > plan::kFewQueries; });
+    mask_mod_.compile(problem.mask_graph(), consecutive, mod_loops(isa_));
+    score_mod_.compile(problem.score_graph(), consecutive, mod_loops(isa_));
+    box_ = box_of(problem);
+
+    Arena one_thread;
+    thread_scratch(one_thread);
+    thread_bytes_ = static_cast<std::int64_t>(one_thread.used());
+  }
+
+  std::size_t workspace_bytes() const override {
+    Arena arena;
+    shared_scratch(arena);
+    return arena.used();
+  }
+
+  void run(const plan::Arguments& arguments, std::byte* workspace) const override {
+    if (schedule_.items().empty()) {
+      return;
+    }
+    Arena arena(workspace);
+    const SharedScratch shared = shared_scratch(arena);
+    const Context context = bind(arguments, shared);
+    for (std::size_t index = 0; index < schedule_.merges().size(); ++index) {
+      const plan::Merge& merge = schedule_.merges()[index];
+      std::construct_at(&shared.pending[index], merge.rows * merge.parts);
+    }
+    parallel_for(pool_, threads_, std::ssize(schedule_.items()),
+                 [&](std::int64_t index, int worker) {
+                   const plan::WorkItem& item = schedule_.items()[index];
+                   Arena own(shared.threads + worker * thread_bytes_);
+                   prefill_->run(context, item, thread_scratch(own));
+                   // Whoever writes the last part merges them all, so no thread waits for another.
+                   if (item.merge >= 0 && (shared.pending[item.merge] -= item.rows()) == 0) {
+                     prefill_->merge(context, schedule_.merges()[item.merge]);
+                   }
+                 });
+  }
+
+  std::string explain() const override {
+    std::string text =
+        concat("kernels: ", isa_, ", ", prefill_->depth == 2 ? "bf16" : "f32",
+               " products, tiles of ", prefill_->panel_rows, " queries x ", kTileKeys, " keys\n");
+    if (mask_mod_.graph() != nullptr) {
+      text +=
+          concat("mask mod: ", mask_mod_.element_steps(), " loops per pair in partial blocks\n");
+    }
+    if (score_mod_.graph() != nullptr) {
+      text += concat("score mod: ", score_mod_.element_steps(), " loops per pair\n");
+    }
+    return concat(text, "schedule: ", schedule_.items().size(), " items, ",
+                  schedule_.merges().size(), " merges of split keys, ", threads_, " threads\n");
+  }
+
+ private:
+  struct SharedScratch {
+    std::span<expr::Range> mask_ranges;
+    std::span<expr::Range> score_ranges;
+    std::atomic<std::int64_t>* pending;  // For each merge, the rows of parts not yet written.
+    float* partials;
+    std::byte* threads;
+  };
+
+  SharedScratch shared_scratch(Arena& arena) const {
+    const auto ranges = [&](const expr::Graph* graph) {
+      const std::size_t nodes = graph != nullptr ? graph->nodes.size() : 0;
+      return std::span(arena.take<expr::Range>(static_cast<std::int64_t>(nodes)), nodes);
+    };
+    return {ranges(mask_mod_.graph()), ranges(score_mod_.graph()),
+            arena.take<std::atomic<std::int64_t>>(std::ssize(schedule_.merges())),
+            arena.take<float>(schedule_.partial_slots() * partial_floats(*problem_)),
+            arena.take<std::byte>(threads_ * thread_bytes_)};
+  }
+
+  PrefillScratch thread_scratch(Arena& arena) const {
+    return {arena,        *problem_,
+            *prefill_,    schedule_.most_rows(),
+            most_panels_, std::max(mask_mod_.scratch_bytes(), score_mod_.scratch_bytes())};
+  }
+
+  Context bind(const plan::Arguments& arguments, const SharedScratch& shared) const {
+    const Problem& problem = *problem_;
+    Context context{problem, listing_, schedule_, arguments};
+    const auto scale = static_cast<float>(arguments.scale);
+    // Scanning a table is serial, so it may take only a small share of one thread's time.
+    const auto scan_limit =
+        static_cast<std::int64_t>(std::min(schedule_.cost() / threads_ / 16, 1e12)) + 256;
+    const auto bind_mod = [&](const CompiledMod& mod, std::span<const expr::Table> tables,
+                              std::span<expr::Range> ranges) {
+      const ModInputs inputs{mod.graph(),       tables, {}, &mod_loops(isa_), problem.head_offset,
+                             problem.kv_offset, scale};
+      return BoundMod(mod, inputs, box_, scan_limit, ranges);
+    };
+    if (mask_mod_.graph() != nullptr) {
+      context.mask_mod = bind_mod(mask_mod_, problem.mask_tables(), shared.mask_ranges);
+    }
+    if (score_mod_.graph() != nullptr) {
+      context.score_mod = bind_mod(score_mod_, arguments.score_tables, shared.score_ranges);
+    }
+    context.rewrites_scores = context.score_mod.defined() || scale < 1e-20F || scale > 1e20F;
+    context.softmax_scale = context.rewrites_scores ? 1 : scale;
+    context.partials = shared.partials;
+    return context;
+  }
+
+  const Problem* problem_ = nullptr;
+  ThreadPool* pool_ = nullptr;
+  int threads_ = 1;
+  Isa isa_ = Isa::portable;
+  const PrefillKernel* prefill_ = nullptr;
+  plan::Listing listing_;
+  plan::Schedule schedule_;
+  CompiledMod mask_mod_;
+  CompiledMod score_mod_;
+  expr::Box box_;
+  std::int64_t most_panels_ = 0;
+  std::int64_t thread_bytes_ = 0;
+};
+
+}  // namespace
+
+const plan::BackendEntry& backend() {
+  static constexpr plan::BackendEntry kEntry{
+      .backend = Backend::cpu,
+      .info = [] { return BackendInfo{Backend::cpu, true, std::string(to_string(best_isa({})))}; },
+      .declines = [](const Problem& problem, bool /*asked*/) -> const char* {
+        return problem.device.type == DeviceType::cpu ? nullptr : "the tensors are not on the host";
+      },
+      .make_executor = []() -> std::unique_ptr<plan::Executor> {
+        return std::make_unique<Executor>();
+      }};
+  return kEntry;
+}
+
+}  // namespace flexattn::cpu

@@ -1,0 +1,51 @@
+#pragma once
+
+// What a kernel is given to run one work item.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cpu/mod.h"
+#include "cpu/tiles.h"
+#include "cpu/visibility.h"
+#include "plan/listing.h"
+#include "plan/problem.h"
+#include "plan/schedule.h"
+
+namespace flexattn::cpu {
+
+inline std::int64_t padded_v_dim(const plan::Problem& problem) {
+  return round_up(problem.v_dim, kMostLanes);
+}
+
+// A partial slot is the unnormalised output, then the largest score and the sum of the weights.
+inline std::int64_t partial_floats(const plan::Problem& problem) {
+  return padded_v_dim(problem) + kMostLanes;
+}
+
+// Shared by all threads of a run.
+struct Context {
+  const plan::Problem& problem;
+  const plan::Listing& listing;
+  const plan::Schedule& schedule;
+  const plan::Arguments& arguments;
+  BoundMod mask_mod = {};
+  BoundMod score_mod = {};
+  // Whether a pass over the tile, with the score mod if there is one, applies the scale. Otherwise
+  // the softmax does, for free, which needs a positive scale of ordinary size.
+  bool rewrites_scores = false;
+  float softmax_scale = 1;
+  float* partials = nullptr;  // The schedule's partial slots, each of partial_floats().
+
+  // The score mod, or the plain scale. `visible` is as in BoundMod.
+  void rewrite_scores(const ModTile& tile, const std::uint64_t* visible, std::byte* scratch) const;
+};
+
+// Lists an item's rows, head by head.
+void list_queries(const plan::Problem& problem, const plan::WorkItem& item, Query* queries);
+
+// The addresses of the rows of K or V for `keys`.
+void locate_keys(const plan::Rows& rows, const plan::Problem& problem, const plan::WorkItem& item,
+                 Span keys, const std::byte** starts);
+
+}  // namespace flexattn::cpu

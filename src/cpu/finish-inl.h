@@ -1,0 +1,122 @@
+// From a row's running sums to its outputs, directly or through the merge of split keys.
+
+#if defined(FLEXATTN_FINISH_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FLEXATTN_FINISH_INL_H
+#undef FLEXATTN_FINISH_INL_H
+#else
+#define FLEXATTN_FINISH_INL_H
+#endif
+
+#include <cmath>
+
+#include "cpu/context.h"
+#include "templates/math-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace flexattn::cpu::HWY_NAMESPACE {
+
+// One query's attention over some keys, before the division.
+struct RowState {
+  const float* weighted;  // The sum of weight * value, padded to whole vectors.
+  float largest;          // The score whose weight is 1.
+  float sum;              // Of the weights. 0 if the query sees nothing.
+};
+
+inline void write_output(const Context& context, const Query& query, RowState state) {
+  const plan::Arguments& arguments = context.arguments;
+  const auto row = [&](const plan::Rows& rows)
+                       FLEXATTN_INLINE { return rows.row(query.request, query.head, query.token); };
+  float shift = state.largest;
+  float sum = state.sum;
+  float factor = sum == 0 ? 0 : 1 / sum;
+  if (arguments.sinks.data != nullptr) {
+    const auto sink =
+        static_cast<float>(load_double(row(arguments.sinks), arguments.sinks.dtype, 0));
+    if (sum == 0) {
+      shift = sink;
+      sum = 1;
+    } else {
+      shift = std::max(shift, sink);
+      const float kept = std::exp(state.largest - shift);
+      sum = sum * kept + std::exp(sink - shift);
+      factor = kept / sum;
+    }
+  }
+  if (arguments.lse.data != nullptr) {
+    *reinterpret_cast<float*>(row(arguments.lse)) = sum == 0 ? -kInfinity : shift + std::log(sum);
+  }
+  if (arguments.max_scores.data != nullptr) {
+    *reinterpret_cast<float*>(row(arguments.max_scores)) =
+        std::isnan(state.sum) ? kNan : state.largest;
+  }
+  // An empty row's sums are not used: they hold NaN if a value that only others see is infinite.
+  const auto seen = hn::FirstN(kF32, state.sum == 0 ? 0 : kLanes);
+  with_element(arguments.out.dtype, [&]<class T>(T*) FLEXATTN_INLINE {
+    const Row<T> out{reinterpret_cast<T*>(row(arguments.out)), arguments.out.dim_stride,
+                     context.problem.v_dim};
+    for (std::int64_t d = 0; d < out.size; d += kLanes) {
+      out.write(d, hn::IfThenElseZero(seen, hn::Mul(load(state.weighted + d), splat(factor))));
+    }
+  });
+}
+
+inline float* partial_slot(const Context& context, const plan::Merge& merge, std::int64_t part,
+                           std::int64_t row) {
+  return context.partials +
+         (merge.first_slot + row * merge.parts + part) * partial_floats(context.problem);
+}
+
+// `state.largest` is in the softmax's units.
+inline void finish_row(const Context& context, const plan::WorkItem& item, const Query& query,
+                       RowState state) {
+  if (item.merge < 0) {
+    state.largest *= context.softmax_scale;
+    write_output(context, query, state);
+    return;
+  }
+  const plan::Merge& merge = context.schedule.merges()[item.merge];
+  const std::int64_t q_len = context.problem.requests[query.request].q_len;
+  float* slot = partial_slot(context, merge, item.part,
+                             (query.head - merge.heads.begin) * q_len + query.token);
+  const std::int64_t floats = padded_v_dim(context.problem);
+  std::copy_n(state.weighted, round_up(context.problem.v_dim, kLanes), slot);
+  slot[floats] = state.largest;
+  slot[floats + 1] = state.sum;
+}
+
+// Adds the parts in the order of their keys. A part that saw nothing changes no bit.
+inline void merge_parts(const Context& context, const plan::Merge& merge) {
+  const std::int64_t floats = padded_v_dim(context.problem);
+  const std::int64_t q_len = context.problem.requests[merge.request].q_len;
+  for (std::int64_t row = 0; row < merge.rows; ++row) {
+    float* total = partial_slot(context, merge, 0, row);
+    RowState state{total, -kInfinity, 0};
+    for (std::int64_t part = 0; part < merge.parts; ++part) {
+      state.largest = std::max(state.largest, partial_slot(context, merge, part, row)[floats]);
+    }
+    bool first = true;
+    for (std::int64_t part = 0; part < merge.parts; ++part) {
+      const float* slot = partial_slot(context, merge, part, row);
+      if (slot[floats + 1] == 0) {
+        continue;
+      }
+      const float weight = std::exp((slot[floats] - state.largest) * context.softmax_scale);
+      state.sum += weight * slot[floats + 1];
+      for (std::int64_t d = 0; d < context.problem.v_dim; d += kLanes) {
+        store(hn::MulAdd(load(slot + d), splat(weight), first ? hn::Zero(kF32) : load(total + d)),
+              total + d);
+      }
+      first = false;
+    }
+    state.largest *= context.softmax_scale;
+    write_output(context,
+                 {static_cast<std::int32_t>(merge.request),
+                  static_cast<std::int32_t>(merge.heads.begin + row / q_len), row % q_len, 0},
+                 state);
+  }
+}
+
+}  // namespace flexattn::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,89 @@
+#include "cpu/isa.h"
+
+#include "templates/highway.h"
+// Only after the settings above.
+#include <hwy/targets.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <cstdlib>
+
+#include "core/check.h"
+
+namespace flexattn {
+namespace {
+
+struct IsaInfo {
+  Isa isa;
+  std::string_view name;
+  std::int64_t target;
+};
+
+// Best first.
+constexpr std::array<IsaInfo, 5> kIsas = {{{Isa::avx512_bf16, "avx512_bf16", HWY_AVX3},
+                                           {Isa::avx512, "avx512", HWY_AVX3},
+                                           {Isa::avx2, "avx2", HWY_AVX2},
+                                           {Isa::neon, "neon", HWY_NEON},
+                                           {Isa::portable, "portable", HWY_EMU128}}};
+
+const IsaInfo* find(Isa isa) {
+  const auto* info = std::ranges::find(kIsas, isa, &IsaInfo::isa);
+  require(info != kIsas.end(), "unknown instruction set number ", static_cast<int>(isa));
+  return info;
+}
+
+bool has_native_bf16() {
+#if HWY_ARCH_X86
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
+bool runs(const IsaInfo& info) {
+  static const std::int64_t kTargets = (hwy::SupportedTargets() & HWY_TARGETS) | HWY_EMU128;
+  return (info.target & kTargets) != 0 && (info.isa != Isa::avx512_bf16 || has_native_bf16());
+}
+
+const IsaInfo* read_process_cap() {
+  const char* value = std::getenv("FLEXATTN_MAX_ISA");
+  if (value == nullptr || *value == '\0') {
+    return kIsas.begin();
+  }
+  std::string name = value;
+  std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
+  const auto* info = std::ranges::find(kIsas, name, &IsaInfo::name);
+  require(info != kIsas.end(), "FLEXATTN_MAX_ISA is '", value,
+          "', but must be avx512_bf16, avx512, avx2, neon or portable");
+  return info;
+}
+
+const IsaInfo* process_cap() {
+  static const IsaInfo* const kCap = read_process_cap();
+  return kCap;
+}
+
+}  // namespace
+
+std::string_view to_string(Isa isa) { return find(isa)->name; }
+
+namespace cpu {
+
+std::vector<Isa> usable_isas() {
+  std::vector<Isa> isas;
+  for (const IsaInfo* info = process_cap(); info != kIsas.end(); ++info) {
+    if (runs(*info)) {
+      isas.push_back(info->isa);
+    }
+  }
+  return isas;
+}
+
+Isa best_isa(std::optional<Isa> cap) {
+  const IsaInfo* first = cap ? std::max(find(*cap), process_cap()) : process_cap();
+  return std::find_if(first, kIsas.end(), runs)->isa;
+}
+
+}  // namespace cpu
+}  // namespace flexattn

@@ -1,0 +1,81 @@
+#pragma once
+
+// The vector loops that mod programs are made of, as plain functions for scalar code to call.
+//
+// Values are 32 bits wide: floats, integers that range analysis has shown to fit, and booleans as
+// all ones or zero. Loops work on whole vectors, so buffers are padded.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "expr/graph.h"
+#include "flexattn/execution.h"
+
+namespace flexattn::cpu {
+
+// A value for each row and lane: data[row * row_step + lane * lane_step].
+struct Strided {
+  void* data = nullptr;
+  std::int32_t row_step = 0;
+  std::int32_t lane_step = 0;  // 1, or 0 if a row's lanes all have one value.
+
+  template <class T>
+  T& at(int row, int lane) const {
+    return static_cast<T*>(data)[row * row_step + lane * lane_step];
+  }
+};
+
+struct LoopArgs {
+  int rows = 0;
+  int lanes = 0;
+  Strided out;
+  std::array<Strided, kMaxRank> in;
+};
+
+using Loop = void (*)(const LoopArgs& args);
+
+// Loops that are no single operation of a graph.
+enum class Fused : std::uint8_t {
+  copy,
+  mul_add,  // a * b + c
+  mul_sub,  // a * b - c
+  sub_mul,  // c - a * b
+};
+
+// The dimensions of a table that vary in a read, one for each of a loop's inputs. No offset into
+// them passes 2^31 bytes.
+struct TableDims {
+  const void* data = nullptr;
+  DType dtype = DType::f32;
+  int count = 0;
+  std::array<std::int32_t, kMaxRank> sizes{};
+  std::array<std::int32_t, kMaxRank> strides{};
+};
+
+// Rows of a table: f32, bf16 or f16, or for `transpose` also boolean.
+struct TableRows {
+  const std::byte* const* starts = nullptr;
+  int count = 0;
+  std::int64_t size = 0;
+  std::int64_t stride = 1;
+  DType dtype = DType::f32;
+};
+
+struct ModLoops {
+  // The loop for an operation on operands of type `from`, or null if it has only a scalar form.
+  Loop (*find)(expr::Op op, expr::Type from, expr::Type to);
+  Loop (*fused)(Fused kind);
+  // out = table[in...]
+  void (*read)(const LoopArgs& args, const TableDims& table);
+  // out(i, lane) = element i of row `lane`. `out` has room for the rows rounded up to 16.
+  void (*transpose)(const TableRows& per_lane, Strided out);
+  // out(row, lane) = the dot product of their two rows, with the same room.
+  void (*dot)(const TableRows& per_row, const TableRows& per_lane, Strided out);
+  // One word per row of a boolean, with a bit per lane. Bits past `lanes` hold junk.
+  void (*to_bits)(Strided values, int rows, int lanes, std::uint64_t* bits);
+};
+
+const ModLoops& mod_loops(Isa isa);
+
+}  // namespace flexattn::cpu

@@ -1,0 +1,240 @@
+#include "cpu/prefill.h"
+
+#include "templates/highway.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/prefill.cc"
+#include <hwy/foreach_target.h>
+// Only after foreach_target.h.
+#include <hwy/highway.h>
+
+#include "cpu/finish-inl.h"
+#include "templates/gemm-inl.h"
+#include "templates/pack-inl.h"
+#include "templates/softmax-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace flexattn::cpu::HWY_NAMESPACE {
+namespace {
+
+// One panel of kVectors vectors against one staged tile of keys and values.
+template <Format F, int kVectors>
+class PanelTile {
+ public:
+  PanelTile(const Context& context, const PrefillScratch& scratch, PanelState& state)
+      : context_(context), scratch_(scratch), state_(state), mask_(state.mask_owner->mask) {
+    unroll<kVectors>([&](auto v)
+                         FLEXATTN_INLINE { largest_[v] = load(&state.largest[v * kLanes]); });
+  }
+
+  HWY_INLINE void attend(std::int64_t first_key) {
+    for (const Span keys : mask_.segments()) {
+      if (!context_.rewrites_scores && !mask_.hides && keys.size() % kRows == 0) {
+        multiply_keys<true>(keys);
+      } else {
+        multiply_keys<false>(keys);
+        modify_scores(first_key, keys);
+      }
+    }
+    if (context_.problem.dtype == DType::bf16) {
+      weigh<true>();
+    } else {
+      weigh<false>();
+    }
+    multiply_values();
+  }
+
+ private:
+  using Stored = typename F::Stored;
+  static constexpr int kRows = kernel_rows(kVectors);
+
+  // scores = K Q^T. Where they are final, the running maximum comes from the registers.
+  template <bool kFinal>
+  HWY_NOINLINE void multiply_keys(Span keys) {
+    const std::int64_t steps = ceil_div(context_.problem.qk_dim, F::kDepth);
+    const std::int64_t pitch = scratch_.key_pitch;
+    const float* staged = scratch_.keys;
+    const auto* queries = reinterpret_cast<const Stored*>(state_.queries);
+    float* scores = scratch_.scores;
+    for (std::int64_t key = keys.begin; key < keys.end; key += kRows) {
+      Sums<kRows, kVectors> sums;
+      sums.clear();
+      multiply<F>(sums, {staged + key * pitch, pitch, 1}, {queries, kPanelLanes}, steps);
+      sums.each([&](int row, int v, Floats sum) FLEXATTN_INLINE {
+        store(sum, scores + (key + row) * kPanelLanes + v * kLanes);
+      });
+      if constexpr (kFinal) {
+        unroll<kVectors>([&](auto v) FLEXATTN_INLINE {
+          Floats most = load(reinterpret_cast<float*>(&largest_[v]));
+          unroll<kRows>([&](auto row) FLEXATTN_INLINE { most = hn::Max(most, sums.at[row][v]); });
+          store(most, reinterpret_cast<float*>(&largest_[v]));
+        });
+      }
+    }
+  }
+
+  // The score mod, then the mask, then the running maximum.
+  HWY_INLINE void modify_scores(std::int64_t first_key, Span keys) {
+    if (context_.rewrites_scores) {
+      const Strided scores{scratch_.scores + keys.begin * kPanelLanes, kPanelLanes, 1};
+      context_.rewrite_scores({state_.panel, keys.shifted(first_key), scores},
+                              mask_.hides ? &mask_.visible[keys.begin] : nullptr, scratch_.mods);
+    }
+    for (int v = 0; v < kVectors; ++v) {
+      if (mask_.hides) {
+        hide(scratch_.scores + v * kLanes, keys, mask_.visible.data(), v * kLanes);
+      }
+      largest_[v] = column_max(scratch_.scores + v * kLanes, keys, largest_[v]);
+    }
+  }
+
+  // Scores become weights, and what was summed so far learns by how much it must shrink.
+  template <bool kCoarse>
+  HWY_NOINLINE void weigh() {
+    for (int v = 0; v < kVectors; ++v) {
+      const Weigher weigher(largest_[v], context_.softmax_scale);
+      Floats sum = hn::Zero(kF32);
+      for (const Span keys : mask_.segments()) {
+        sum = weigh_column<F, kCoarse>(scratch_.scores + v * kLanes, keys, weigher, sum);
+      }
+      rescale_[v] = weigher.weight<false>(load(&state_.largest[v * kLanes]));
+      store(hn::MulAdd(load(&state_.sum[v * kLanes]), rescale_[v], sum), &state_.sum[v * kLanes]);
+      store(largest_[v], &state_.largest[v * kLanes]);
+    }
+  }
+
+  // weighted = weighted * rescale + V^T weights. Each tile is summed from zero, which keeps the
+  // rounding error of long rows small.
+  HWY_NOINLINE void multiply_values() {
+    const std::int64_t v_dim = context_.problem.v_dim;
+    const auto* weights = reinterpret_cast<const Stored*>(scratch_.scores);
+    for (std::int64_t d = 0; d < v_dim; d += kRows) {
+      const float* strip =
+          scratch_.values + d / kStripWords * scratch_.strip_step + d % kStripWords;
+      Sums<kRows, kVectors> sums;
+      sums.clear();
+      for (const Span keys : mask_.segments()) {
+        multiply<F>(sums, {strip + keys.begin / F::kDepth * kStripWords, 1, kStripWords},
+                    {weights + keys.begin * kPanelLanes, F::kDepth * kPanelLanes},
+                    ceil_div(keys.size(), F::kDepth));
+      }
+      float* weighted = state_.weighted + d * kPanelLanes;
+      sums.each([&](int row, int v, Floats sum) FLEXATTN_INLINE {
+        float* total = weighted + row * kPanelLanes + v * kLanes;
+        store(hn::MulAdd(load(total), rescale_[v], sum), total);
+      });
+    }
+  }
+
+  const Context& context_;
+  const PrefillScratch& scratch_;
+  PanelState& state_;
+  const TileMask& mask_;
+  Floats largest_[kVectors];
+  Floats rescale_[kVectors];
+};
+
+// Calls `body` with a null pointer to the inputs' element type.
+template <Format F, class Body>
+HWY_INLINE void with_input(const Context& context, const Body& body) {
+  if constexpr (F::kDepth == 2) {
+    body(static_cast<BFloat16*>(nullptr));
+  } else {
+    with_element(context.problem.dtype, body);
+  }
+}
+
+template <Format F>
+void pack_queries(const Context& context, PanelState& state) {
+  const plan::Rows& q = context.arguments.q;
+  const std::byte* starts[kPanelLanes];
+  for (int row = 0; row < state.panel.rows; ++row) {
+    const Query& query = state.panel.queries[row];
+    starts[row] = q.row(query.request, query.head, query.token);
+  }
+  with_input<F>(context, [&]<class T>(T*) FLEXATTN_INLINE {
+    pack_transposed<F::kDepth>(
+        RowList<T>{starts, state.panel.rows, context.problem.qk_dim, q.dim_stride}, state.queries,
+        kPanelLanes);
+  });
+}
+
+// Brings a tile of K and V into F's operand type and a layout that the caches like. All of the
+// item's panels share the cost.
+template <Format F>
+void stage_tile(const Context& context, const plan::WorkItem& item, KeyTile tile,
+                const PrefillScratch& scratch) {
+  const plan::Arguments& arguments = context.arguments;
+  const plan::Problem& problem = context.problem;
+  const Span keys = tile.seen.shifted(tile.first);
+  const std::byte* starts[kTileKeys];
+  with_input<F>(context, [&]<class T>(T*) FLEXATTN_INLINE {
+    locate_keys(arguments.k, problem, item, keys, starts);
+    pack_rows<F::kDepth>(RowList<T>{starts, keys.size(), problem.qk_dim, arguments.k.dim_stride},
+                         scratch.keys + tile.seen.begin * scratch.key_pitch, scratch.key_pitch);
+    locate_keys(arguments.v, problem, item, keys, starts);
+    pack_strips<F::kDepth>(RowList<T>{starts, keys.size(), problem.v_dim, arguments.v.dim_stride},
+                           scratch.values + tile.seen.begin / F::kDepth * kStripWords,
+                           scratch.strip_step);
+  });
+}
+
+void finish_panel(const Context& context, const plan::WorkItem& item, const PanelState& state,
+                  float* rows) {
+  const std::int64_t pitch = padded_v_dim(context.problem);
+  for (int row = 0; row < state.panel.rows; ++row) {
+    if (row % kLanes == 0) {
+      unpack_transposed(state.weighted + row, kPanelLanes, context.problem.v_dim, rows, pitch);
+    }
+    finish_row(context, item, state.panel.queries[row],
+               {rows + row % kLanes * pitch, state.largest[row], state.sum[row]});
+  }
+}
+
+template <Format F>
+void prefill(const Context& context, const plan::WorkItem& item, const PrefillScratch& scratch) {
+  const std::span<PanelState> panels = start_panels(context, item, kPanelLanes, scratch);
+  for (PanelState& state : panels) {
+    pack_queries<F>(context, state);
+  }
+  for (KeyTile tile; next_tile(context, item, panels, scratch.mods, tile);) {
+    stage_tile<F>(context, item, tile, scratch);
+    for (PanelState& state : panels) {
+      if (state.mask_owner->mask.empty()) {
+        continue;
+      }
+      const auto vectors = static_cast<int>(ceil_div(state.panel.rows, kLanes));
+      with_constant<kPanelVectors>(vectors, [&](auto width) FLEXATTN_INLINE {
+        PanelTile<F, width>(context, scratch, state).attend(tile.first);
+      });
+    }
+  }
+  for (const PanelState& state : panels) {
+    finish_panel(context, item, state, scratch.rows);
+  }
+}
+
+template <Format F>
+constexpr PrefillKernel kPrefill{kPanelLanes, F::kDepth, prefill<F>, merge_parts};
+
+}  // namespace
+
+const PrefillKernel& choose_prefill([[maybe_unused]] bool native_bf16) {
+#if FLEXATTN_HAS_NATIVE_BF16
+  if (native_bf16) {
+    return kPrefill<NativePairs>;
+  }
+#endif
+  return kPrefill<F32>;
+}
+
+}  // namespace flexattn::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace flexattn::cpu {
+const PrefillKernel& prefill_kernel(Isa isa, DType dtype) {
+  return FLEXATTN_FOR_ISA(isa, choose_prefill)(isa == Isa::avx512_bf16 && dtype == DType::bf16);
+}
+}  // namespace flexattn::cpu
+#endif

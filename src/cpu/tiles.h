@@ -1,0 +1,40 @@
+#pragma once
+
+// The sizes and small types that the CPU backend's parts share.
+
+#include <cstdint>
+
+namespace flexattn::cpu {
+
+// Keys are taken in tiles of this many, on a grid from the request's first key. The grid decides
+// the order of the sums, so it depends on nothing else.
+inline constexpr std::int64_t kTileKeys = 128;
+
+// Within a tile, hidden keys are skipped in aligned groups of this many: a kernel's most rows.
+inline constexpr std::int64_t kKeyGroup = 8;
+
+// A panel is the queries that one kernel call takes: one bit each in a 64-bit word.
+inline constexpr int kMostPanelRows = 64;
+
+// Buffers are padded to a multiple of the widest vector.
+inline constexpr std::int64_t kMostLanes = 16;
+
+// One row of a work item.
+struct Query {
+  std::int32_t request;
+  std::int32_t head;
+  std::int64_t token;
+  std::int64_t position;  // What mods see as `q`.
+};
+
+struct Panel {
+  const Query* queries;
+  int rows;
+  bool consecutive;  // One request, one head, and positions that count up by one.
+};
+
+inline std::uint64_t all_rows(const Panel& panel) {
+  return ~std::uint64_t{0} >> (kMostPanelRows - panel.rows);
+}
+
+}  // namespace flexattn::cpu

@@ -1,0 +1,61 @@
+#pragma once
+
+// Which keys of a tile each query of a panel sees.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "core/math.h"
+#include "cpu/mod.h"
+#include "cpu/tiles.h"
+#include "plan/listing.h"
+
+namespace flexattn::cpu {
+
+// Keys are counted from the start of their tile.
+struct TileMask {
+  // Whether any pair within the segments is hidden. If not, `visible` is not set.
+  bool hides = false;
+  int segment_count = 0;
+  // The keys worth computing. They start at multiples of kKeyGroup, and end at one or at the last
+  // key that there is.
+  std::array<Span, kTileKeys / kKeyGroup / 2> segment_list;
+  std::array<std::uint64_t, kTileKeys> visible;  // A bit per query.
+
+  std::span<const Span> segments() const {
+    return {segment_list.data(), static_cast<std::size_t>(segment_count)};
+  }
+  bool empty() const { return segment_count == 0; }
+  Span hull() const { return {segment_list[0].begin, segment_list[segment_count - 1].end}; }
+};
+
+// Walks the listed blocks of one panel, tile by tile. A panel may straddle any number of the
+// mask's rows, and a tile any number of its columns.
+class PanelVisibility {
+ public:
+  void start(const plan::Listing& listing, const Panel& panel);
+
+  // The first listed key from `key` on, or kMaxPosition. Forgets the blocks before `key`.
+  std::int64_t seek(std::int64_t key);
+
+  // `keys` runs from the start of a tile, which was the last seek's key or later. In partial
+  // blocks the mod's actual values decide, so a tile shrinks to the keys that some query sees.
+  void look(Span keys, const BoundMod& mod, std::byte* scratch, TileMask& mask);
+
+ private:
+  // Queries with the same runs.
+  struct Group {
+    std::uint64_t rows;
+    plan::KeyRuns listed;
+  };
+
+  std::span<Group> groups() { return {groups_.data(), group_count_}; }
+
+  Panel panel_;
+  std::size_t group_count_;
+  std::array<Group, kMostPanelRows> groups_;
+};
+
+}  // namespace flexattn::cpu

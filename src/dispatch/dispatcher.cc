@@ -1,0 +1,90 @@
+#include "dispatch/dispatcher.h"
+
+#include <array>
+#include <cstdlib>
+
+#include "core/check.h"
+#include "core/threads.h"
+#include "cpu/backend.h"
+#include "cpu/isa.h"
+#include "reference/backend.h"
+
+namespace flexattn {
+namespace {
+
+// In order of preference.
+std::array<const plan::BackendEntry*, 2> backends() {
+  return {&cpu::backend(), &reference::backend()};
+}
+
+const char* reason_against(const plan::BackendEntry& entry, const plan::Problem& problem,
+                           Backend wanted) {
+  if (wanted != Backend::automatic && wanted != entry.backend) {
+    return "another backend was asked for";
+  }
+  return entry.declines(problem, wanted == entry.backend);
+}
+
+}  // namespace
+
+namespace dispatch {
+
+const plan::BackendEntry& choose_backend(const plan::Problem& problem, Backend wanted) {
+  for (const plan::BackendEntry* entry : backends()) {
+    if (reason_against(*entry, problem, wanted) == nullptr) {
+      return *entry;
+    }
+  }
+  std::string reasons;
+  for (const plan::BackendEntry* entry : backends()) {
+    reasons += concat("; ", entry->backend, ": ", reason_against(*entry, problem, wanted));
+  }
+  fail(ErrorCode::unsupported, "no backend takes ", problem, reasons);
+}
+
+std::string explain_choice(const plan::Problem& problem, Backend wanted) {
+  const plan::BackendEntry& chosen = choose_backend(problem, wanted);
+  std::string text = concat("backend: ", chosen.backend, "\n");
+  for (const plan::BackendEntry* entry : backends()) {
+    if (entry != &chosen) {
+      const char* reason = reason_against(*entry, problem, wanted);
+      text +=
+          concat("not ", entry->backend, ": ", reason != nullptr ? reason : "it comes later", "\n");
+    }
+  }
+  return text;
+}
+
+bool verbose() {
+  static const bool kVerbose = [] {
+    const char* value = std::getenv("FLEXATTN_VERBOSE");
+    return value != nullptr && *value != '\0' && std::string_view(value) != "0";
+  }();
+  return kVerbose;
+}
+
+}  // namespace dispatch
+
+std::string_view to_string(Backend backend) {
+  switch (backend) {
+    case Backend::automatic:
+      return "automatic";
+    case Backend::cpu:
+      return "cpu";
+    case Backend::reference:
+      return "reference";
+  }
+  fail(ErrorCode::invalid_argument, "unknown backend number ", static_cast<int>(backend));
+}
+
+SystemInfo system_info() {
+  return guarded([] {
+    SystemInfo info{FLEXATTN_VERSION, cpu::usable_isas(), thread_count({}), {}};
+    for (const plan::BackendEntry* entry : backends()) {
+      info.backends.push_back(entry->info());
+    }
+    return info;
+  });
+}
+
+}  // namespace flexattn

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+
+#include "core/memory.h"
+
+namespace flexattn::dispatch {
+
+// The scratch memory of one run: the caller's, or else a buffer that the calling thread keeps.
+class Workspace {
+ public:
+  // What a caller must provide so that `bytes` remain after alignment.
+  static constexpr std::size_t padded(std::size_t bytes) { return bytes + kCacheLine; }
+
+  // `given` is empty or has at least padded(bytes).
+  Workspace(std::span<std::byte> given, std::size_t bytes);
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+  ~Workspace();
+
+  // Aligned to a cache line.
+  std::byte* data() const { return data_; }
+
+ private:
+  struct Buffer {
+    std::shared_ptr<std::byte> memory;
+    std::size_t bytes = 0;
+  };
+  static Buffer& thread_buffer();
+
+  Buffer borrowed_;
+  std::byte* data_ = nullptr;
+};
+
+}  // namespace flexattn::dispatch

@@ -1,0 +1,168 @@
+#include "plan/checks.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/check.h"
+#include "core/overlap.h"
+#include "core/scalar.h"
+
+namespace flexattn::plan {
+namespace {
+
+void check_device(Named named, Device device) {
+  require(named.tensor.device() == device, named.name, " is on ", named.tensor.device(),
+          ", but q is on ", device);
+}
+
+void check_apart(std::initializer_list<Named> outputs, Named input) {
+  for (const Named& output : outputs) {
+    require(!overlaps(output.tensor, input.tensor), output.name, " overlaps ", input.name,
+            " in memory");
+  }
+}
+
+void check_block_mask(const Problem& problem, const mask::BlockMaskData& mask, bool exact) {
+  const std::int64_t batch = std::ssize(problem.requests);
+  require(mask.batch.value_or(batch) == batch, "the block mask is for a batch of ",
+          mask.batch.value_or(0), ", but the call has ", batch);
+  if (mask.heads) {
+    const Span heads = Span{0, problem.heads}.shifted(problem.head_offset);
+    require(exact ? *mask.heads == problem.heads : Span{0, *mask.heads}.contains(heads),
+            "the block mask is for ", *mask.heads, " heads, but the call has heads [", heads.begin,
+            ", ", heads.end, ")");
+  }
+  for (std::int64_t b = 0; b < batch; ++b) {
+    const Request& request = problem.requests[b];
+    require(!exact || (mask.q_len == request.q_len && mask.kv_len == request.kv_len),
+            "the block mask is for ", mask.q_len, " x ", mask.kv_len, ", but the tensors are ",
+            request.q_len, " x ", request.kv_len, " (to use a part of it, give q_offset)");
+    const Span queries = Span{0, request.q_len}.shifted(request.q_position);
+    const Span keys = Span{0, request.kv_len}.shifted(problem.kv_offset);
+    require(queries.empty() || (Span{0, mask.q_len}.contains(queries) &&
+                                (keys.empty() || Span{0, mask.kv_len}.contains(keys))),
+            "the block mask is for ", mask.q_len, " x ", mask.kv_len, ", but batch entry ", b,
+            " has queries at [", queries.begin, ", ", queries.end, ") and keys at [", keys.begin,
+            ", ", keys.end, ")");
+  }
+}
+
+Rows bind_sinks(const Problem& problem, const Tensor& sinks) {
+  if (!sinks.defined()) {
+    return {};
+  }
+  require(is_float(sinks.dtype()), "sinks must hold floats, not ", sinks.dtype());
+  check_tensor({"sinks", sinks}, sinks.dtype(), {problem.heads}, problem.device);
+  return {.data = static_cast<std::byte*>(const_cast<void*>(sinks.data())),
+          .dtype = sinks.dtype(),
+          .head_step = sinks.stride(0) * static_cast<std::int64_t>(size_of(sinks.dtype()))};
+}
+
+}  // namespace
+
+void check_limit(std::string_view what, std::int64_t value, std::int64_t limit) {
+  if (value > limit || value < -limit) {
+    fail(ErrorCode::limit_exceeded, what, " is ", value, ", past the limit of ", limit);
+  }
+}
+
+void check_rank(Named named, int rank, std::string_view layout) {
+  require(named.tensor.defined(), named.name, " is not defined");
+  require(named.tensor.rank() == rank, named.name, " must be ", layout, ", but has sizes ",
+          named.tensor.sizes());
+}
+
+void check_tensor(Named named, DType dtype, const Dims& sizes, Device device) {
+  const Tensor& tensor = named.tensor;
+  require(tensor.defined(), named.name, " is not defined");
+  require(tensor.sizes() == sizes, named.name, " must have sizes ", sizes, ", but has ",
+          tensor.sizes());
+  require(tensor.dtype() == dtype, named.name, " must be ", dtype, ", but is ", tensor.dtype());
+  check_device(named, device);
+}
+
+Integers::Integers(Named named, std::int64_t count) : tensor_(named.tensor) {
+  require(tensor_.defined(), named.name, " is not defined");
+  require(is_integer(tensor_.dtype()), named.name, " must hold integers, not ", tensor_.dtype());
+  require(tensor_.device().type == DeviceType::cpu, named.name, " must be on the host, not on ",
+          tensor_.device());
+  check_tensor(named, tensor_.dtype(), {count}, tensor_.device());
+}
+
+std::int64_t Integers::operator[](std::int64_t index) const {
+  return load_int(tensor_.data(), tensor_.dtype(), index * tensor_.strides()[0]);
+}
+
+void check_heads(const Problem& problem) {
+  require(is_compute_dtype(problem.dtype), "q must be f32, bf16 or f16, but is ", problem.dtype);
+  require(problem.kv_heads > 0 ? problem.heads % problem.kv_heads == 0 : problem.heads == 0,
+          "q has ", problem.heads, " heads, which is no multiple of the ", problem.kv_heads,
+          " KV heads");
+  check_limit("the number of heads", problem.heads, kMaxHeads);
+  check_limit("the head size", std::max(problem.qk_dim, problem.v_dim), kMaxHeadSize);
+  check_limit("head_offset", problem.head_offset, kMaxHeads);
+  check_limit("kv_offset", problem.kv_offset, kMaxPosition);
+}
+
+void set_mods(const ScoreMod& score_mod, const MaskMod& mask_mod, const BlockMask& block_mask,
+              bool exact, Problem& problem) {
+  require(!mask_mod.defined() || !block_mask.defined(),
+          "give mask_mod or block_mask, not both: combine the mods with & instead");
+  problem.score_mod = score_mod;
+  problem.block_mask = block_mask;
+  problem.mask_mod = block_mask.defined() ? problem.blocks()->mod : mask_mod;
+  if (block_mask.defined()) {
+    check_block_mask(problem, *problem.blocks(), exact);
+  } else if (mask_mod.defined()) {
+    problem.mask_snapshot.take(*problem.mask_graph());
+  }
+}
+
+void check_outputs(std::initializer_list<Named> outputs, std::initializer_list<Named> inputs) {
+  for (const Named* output = outputs.begin(); output != outputs.end(); ++output) {
+    const Tensor& tensor = output->tensor;
+    if (tensor.numel() == 0) {
+      continue;
+    }
+    require(tensor.writable(), output->name, " is a view of const memory");
+    require(tensor.is_contiguous() || !overlaps_itself(tensor), output->name, " has sizes ",
+            tensor.sizes(), " and strides ", tensor.strides(), ", so its elements overlap");
+    for (const Named* other = output + 1; other != outputs.end(); ++other) {
+      check_apart({*output}, *other);
+    }
+  }
+  for (const Named& input : inputs) {
+    check_apart(outputs, input);
+  }
+}
+
+void bind_values(const Problem& problem, const RunOptions& options,
+                 std::initializer_list<Named> outputs, std::span<expr::Table> tables,
+                 Arguments& arguments) {
+  arguments.scale = options.scale.value_or(
+      1 / std::sqrt(static_cast<double>(std::max<std::int64_t>(problem.qk_dim, 1))));
+  require(std::abs(arguments.scale) <= std::numeric_limits<float>::max(),
+          "the scale must be finite in float32, but is ", arguments.scale);
+  arguments.sinks = bind_sinks(problem, options.sinks);
+  check_apart(outputs, {"sinks", options.sinks});
+
+  const expr::Graph* graph = problem.score_graph();
+  for (const Binding& binding : options.captures) {
+    require(graph != nullptr && std::ranges::count(graph->captures, binding.captured) > 0,
+            "cannot bind '", binding.captured.name(), "': the score mod does not capture it");
+    require(std::ranges::count(options.captures, binding.captured, &Binding::captured) == 1, "'",
+            binding.captured.name(), "' is bound twice");
+  }
+  for (std::size_t index = 0; index < tables.size(); ++index) {
+    const Captured& captured = graph->captures[index];
+    const auto binding = std::ranges::find(options.captures, captured, &Binding::captured);
+    const Named table{graph->names[index],
+                      binding != options.captures.end() ? binding->values : captured.values()};
+    check_tensor(table, captured.values().dtype(), captured.values().sizes(), problem.device);
+    check_apart(outputs, table);
+    std::construct_at(&tables[index], expr::Table::of(table.tensor));
+  }
+  arguments.score_tables = tables;
+}
+
+}  // namespace flexattn::plan

@@ -1,0 +1,60 @@
+#pragma once
+
+// The checks at the front of a call that every form of attention shares.
+
+#include <cstdint>
+#include <initializer_list>
+#include <span>
+#include <string_view>
+
+#include "flexattn/attention.h"
+#include "plan/problem.h"
+
+namespace flexattn::plan {
+
+inline constexpr std::int64_t kMaxLength = std::int64_t{1} << 31;
+inline constexpr std::int64_t kMaxHeads = std::int64_t{1} << 20;
+inline constexpr std::int64_t kMaxBatch = std::int64_t{1} << 24;
+inline constexpr std::int64_t kMaxHeadSize = std::int64_t{1} << 16;
+
+struct Named {
+  std::string_view name;
+  const Tensor& tensor;
+};
+
+// Throws limit_exceeded if |value| > limit.
+void check_limit(std::string_view what, std::int64_t value, std::int64_t limit);
+
+// `layout` describes the dimensions, for the message.
+void check_rank(Named named, int rank, std::string_view layout);
+void check_tensor(Named named, DType dtype, const Dims& sizes, Device device);
+
+// A one-dimensional host tensor of integers, such as lengths.
+class Integers {
+ public:
+  Integers(Named named, std::int64_t count);
+  std::int64_t operator[](std::int64_t index) const;
+
+ private:
+  const Tensor& tensor_;
+};
+
+// Checks that `problem`'s dtype, heads and head sizes make sense together.
+void check_heads(const Problem& problem);
+
+// Gives `problem`, whose requests are set, its mods. With `exact` a block mask must have the
+// requests' lengths; otherwise it must cover their positions.
+void set_mods(const ScoreMod& score_mod, const MaskMod& mask_mod, const BlockMask& block_mask,
+              bool exact, Problem& problem);
+
+// Checks that the outputs are writable, and overlap neither each other nor the inputs. Undefined
+// tensors are skipped.
+void check_outputs(std::initializer_list<Named> outputs, std::initializer_list<Named> inputs);
+
+// Sets the scale, the sinks and the score mod's tables, which go in `tables`. `outputs` must not
+// overlap them.
+void bind_values(const Problem& problem, const RunOptions& options,
+                 std::initializer_list<Named> outputs, std::span<expr::Table> tables,
+                 Arguments& arguments);
+
+}  // namespace flexattn::plan

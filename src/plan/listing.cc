@@ -1,0 +1,78 @@
+#include "plan/listing.h"
+
+#include "mask/classify.h"
+
+namespace flexattn::plan {
+namespace {
+
+constexpr mask::Run kEverything{0, 1, true};
+
+bool same_positions(const Request& a, const Request& b) {
+  return a.q_len == b.q_len && a.kv_len == b.kv_len && a.q_position == b.q_position;
+}
+
+}  // namespace
+
+void Listing::build(const Problem& problem) {
+  problem_ = &problem;
+  rows_.clear();
+  first_row_.clear();
+  const expr::Graph* graph = problem.mask_graph();
+  const int uses =
+      graph != nullptr ? graph->nodes[graph->result].uses | graph->nodes[graph->fault].uses : 0;
+  depends_on_head_ = (uses & expr::kUsesH) != 0 ||
+                     (problem.blocks() != nullptr && problem.blocks()->head_planes > 1);
+  if (graph == nullptr || problem.blocks() != nullptr || problem.heads == 0) {
+    return;
+  }
+  ranges_.resize(graph->nodes.size());
+  for (std::int64_t b = 0; b < std::ssize(problem.requests); ++b) {
+    if (b > 0 && (uses & expr::kUsesB) == 0 &&
+        same_positions(problem.requests[b], problem.requests[b - 1])) {
+      first_row_.push_back(first_row_.back());
+    } else {
+      first_row_.push_back(rows_.rows());
+      bound_request(b);
+    }
+  }
+}
+
+void Listing::bound_request(std::int64_t b) {
+  const Request& request = problem_->requests[b];
+  for (std::int64_t head = 0; head < (depends_on_head_ ? problem_->heads : 1); ++head) {
+    for (std::int64_t token = 0; token < request.q_len; token += kBlock) {
+      if (request.kv_len == 0) {
+        rows_.end_row();
+        continue;
+      }
+      const expr::Box box{
+          .b = {b, b + 1},
+          .h = Span{head, head + 1}.shifted(problem_->head_offset),
+          .q = Span{token, std::min(token + kBlock, request.q_len)}.shifted(request.q_position),
+          .kv = Span{0, request.kv_len}.shifted(problem_->kv_offset)};
+      mask::bound_row(*problem_->mask_graph(), problem_->mask_tables(), box, kBlock, ranges_,
+                      rows_);
+    }
+  }
+}
+
+KeyRuns Listing::runs(std::int64_t b, std::int64_t head, std::int64_t token) const {
+  const Request& request = problem_->requests[b];
+  if (const mask::BlockMaskData* blocks = problem_->blocks()) {
+    const std::int64_t position = request.q_position + token;
+    const std::int64_t block = position / blocks->q_block;
+    return {.runs = blocks->row(b, head + problem_->head_offset, block),
+            .block = blocks->kv_block,
+            .origin = problem_->kv_offset,
+            .token_end = token + blocks->q_block - position % blocks->q_block};
+  }
+  if (!problem_->mask_mod.defined()) {
+    return {.runs = {&kEverything, 1}, .block = kMaxPosition, .token_end = request.q_len};
+  }
+  const std::int64_t plane = depends_on_head_ ? head * ceil_div(request.q_len, kBlock) : 0;
+  return {.runs = rows_.row(first_row_[b] + plane + token / kBlock),
+          .block = kBlock,
+          .token_end = round_down(token, kBlock) + kBlock};
+}
+
+}  // namespace flexattn::plan

@@ -1,0 +1,53 @@
+#pragma once
+
+// Which keys a query must visit, whether the call has a block mask, a bare mask mod or neither.
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "core/math.h"
+#include "expr/ranges.h"
+#include "mask/runs.h"
+#include "plan/problem.h"
+
+namespace flexattn::plan {
+
+// The runs of one query, which its neighbours share.
+struct KeyRuns {
+  std::span<const mask::Run> runs;
+  std::int64_t block = 1;
+  std::int64_t origin = 0;     // Where the request's first key lies, counted in keys.
+  std::int64_t token_end = 0;  // The tokens from this query up to here have the same runs.
+
+  // The request's keys that `run` covers. They may reach past either end of the request.
+  Span keys(const mask::Run& run) const {
+    return {run.begin * block - origin, run.end * block - origin};
+  }
+};
+
+class Listing {
+ public:
+  // A bare mask mod is bounded by range analysis alone. What that leaves undecided is partial,
+  // and kernels skip it if it turns out empty. Reuses its memory.
+  void build(const Problem& problem);
+
+  KeyRuns runs(std::int64_t request, std::int64_t head, std::int64_t token) const;
+
+  // Whether the mask, its runs or its mod, may differ between heads.
+  bool depends_on_head() const { return depends_on_head_; }
+
+ private:
+  static constexpr std::int64_t kBlock = 128;
+
+  void bound_request(std::int64_t request);
+
+  const Problem* problem_ = nullptr;
+  bool depends_on_head_ = false;
+  // For a bare mask mod: each request's rows are [heads, or 1][blocks of queries].
+  mask::RunRows rows_;
+  std::vector<std::int64_t> first_row_;
+  std::vector<expr::Range> ranges_;
+};
+
+}  // namespace flexattn::plan

@@ -1,0 +1,164 @@
+// Elementary functions on vectors. Each handles every input, NaN and infinities included.
+
+#if defined(FLEXATTN_MATH_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FLEXATTN_MATH_INL_H
+#undef FLEXATTN_MATH_INL_H
+#else
+#define FLEXATTN_MATH_INL_H
+#endif
+
+#include <hwy/contrib/math/math-inl.h>
+
+#include <cmath>
+#include <limits>
+#include <numbers>
+
+#include "templates/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace flexattn::cpu::HWY_NAMESPACE {
+
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+inline constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+inline constexpr float kLog2E = std::numbers::log2e_v<float>;
+
+// x = n + fraction, with n whole and |fraction| <= 0.5. For -126 <= x < 127.5.
+struct SplitExponent {
+  Floats power;  // 2^n
+  Floats fraction;
+};
+
+HWY_INLINE SplitExponent split_exponent(Floats x) {
+  // The addition rounds x to a whole number, and leaves that plus the exponent bias in the low
+  // bits.
+  const Floats magic = splat(0x1.8p23F + 127);
+  const Floats shifted = hn::Add(x, magic);
+  return {as_floats(hn::ShiftLeft<23>(as_ints(shifted))), hn::Sub(x, hn::Sub(shifted, magic))};
+}
+
+template <class... Rest>
+HWY_INLINE Floats horner(Floats x, float first, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return splat(first);
+  } else {
+    return hn::MulAdd(horner(x, rest...), x, splat(first));
+  }
+}
+
+// Minimax fits of 2^f on [-0.5, 0.5], exact at 0. The relative error is 1.0e-4 for the coarse one,
+// a fortieth of bf16's rounding, and 9.2e-8 for the other.
+template <bool kCoarse>
+HWY_INLINE Floats exp2_fraction(Floats f) {
+  if constexpr (kCoarse) {
+    return horner(f, 1.0F, 0.693282928F, 0.242210969F, 0.0550089309F);
+  } else {
+    return horner(f, 1.0F, 0.693146978F, 0.240222421F, 0.0555073374F, 0.00967151281F,
+                  0.00132647272F);
+  }
+}
+
+// 2^x for x <= 0 or NaN: a softmax weight. Results below 2^-125 are 0, since subnormal operands
+// stall some CPUs.
+template <bool kCoarse>
+HWY_INLINE Floats exp2_weight(Floats x) {
+  const SplitExponent parts = split_exponent(x);
+  return hn::IfThenZeroElse(hn::Lt(x, splat(-125)),
+                            hn::Mul(exp2_fraction<kCoarse>(parts.fraction), parts.power));
+}
+
+// Unlike hn::Clamp, this passes NaN through on every target.
+HWY_INLINE Floats clamp(Floats x, float low, float high) {
+  x = hn::IfThenElse(hn::Lt(x, splat(low)), splat(low), x);
+  return hn::IfThenElse(hn::Gt(x, splat(high)), splat(high), x);
+}
+
+// 2^(n + fraction) for whole n in [-252, 254]. Two factors reach overflow and subnormals.
+HWY_INLINE Floats exp2_parts(Floats n, Floats fraction) {
+  const Floats half = hn::Floor(hn::Mul(n, splat(0.5F)));
+  return hn::Mul(hn::Mul(exp2_fraction<false>(fraction), split_exponent(half).power),
+                 split_exponent(hn::Sub(n, half)).power);
+}
+
+// Within 3 ulp.
+HWY_INLINE Floats exp2(Floats x) {
+  x = clamp(x, -200, 200);
+  const Floats n = hn::Round(x);
+  return exp2_parts(n, hn::Sub(x, n));
+}
+
+// Within 3 ulp. hn::Exp is only defined up to 104 and for finite inputs.
+HWY_INLINE Floats exp(Floats x) {
+  x = clamp(x, -140, 140);
+  const Floats n = hn::Round(hn::Mul(x, splat(kLog2E)));
+  // ln 2 in two parts, the first so short that its product with n is exact.
+  const Floats rest =
+      hn::NegMulAdd(n, splat(-2.12194440e-4F), hn::NegMulAdd(n, splat(0.693359375F), x));
+  return exp2_parts(n, hn::Mul(rest, splat(kLog2E)));
+}
+
+// Within 4 ulp.
+HWY_INLINE Floats log(Floats x) {
+  const Floats zero = hn::Zero(kF32);
+  const auto ordinary = hn::And(hn::Gt(x, zero), hn::Lt(x, splat(kInfinity)));
+  const Floats special = hn::IfThenElse(hn::Eq(x, zero), splat(-kInfinity),
+                                        hn::IfThenElse(hn::Lt(x, zero), splat(kNan), x));
+  return hn::IfThenElse(ordinary, hn::Log(kF32, x), special);
+}
+
+// Within 4 ulp, near 0 too, where a softcap multiplies the result back up. It is e / (e + 2) with
+// e = expm1(2x), in a third of hn::Tanh's operations.
+HWY_INLINE Floats tanh(Floats x) {
+  const Floats magnitude = hn::Abs(x);
+  const Floats capped = hn::IfThenElse(hn::Gt(magnitude, splat(10)), splat(10), magnitude);
+  const auto [power, f] = split_exponent(hn::Mul(capped, splat(2 * kLog2E)));
+  const Floats small = hn::Mul(f, horner(f, 0.693147188F, 0.240226498F, 0.0555035743F,
+                                         0.0096182375F, 0.00133907356F, 0.000154035124F));
+  const Floats e = hn::MulAdd(small, power, hn::Sub(power, splat(1)));
+  return hn::CopySignToAbs(hn::Div(e, hn::Add(e, splat(2))), x);
+}
+
+// Within 4 ulp.
+HWY_INLINE Floats sigmoid(Floats x) {
+  const Floats e = exp(hn::Neg(hn::Abs(x)));
+  return hn::Div(hn::IfThenElse(hn::Lt(x, hn::Zero(kF32)), e, splat(1)), hn::Add(e, splat(1)));
+}
+
+// `fast` where `ordinary`, and the scalar function elsewhere. Each lane's result depends on that
+// lane alone, which the same-bits rule needs.
+template <class Mask>
+HWY_INLINE Floats patch_lanes(Mask ordinary, Floats fast, Floats x, Floats y,
+                              double (*scalar)(double, double)) {
+  if (HWY_LIKELY(hn::AllTrue(kF32, ordinary))) {
+    return fast;
+  }
+  float xs[kLanes];
+  float ys[kLanes];
+  store(x, xs);
+  store(y, ys);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    xs[lane] = static_cast<float>(scalar(xs[lane], ys[lane]));
+  }
+  return hn::IfThenElse(ordinary, fast, load(xs));
+}
+
+// The absolute error is below 2^-22. Without fused multiply-add, Highway's range reduction loses
+// accuracy early.
+template <bool kSine>
+HWY_INLINE Floats sine_or_cosine(Floats x) {
+  const auto ordinary = hn::Lt(hn::Abs(x), splat(HWY_NATIVE_FMA != 0 ? 39000 : 100));
+  const Floats safe = hn::IfThenElseZero(ordinary, x);
+  return patch_lanes(ordinary, kSine ? hn::Sin(kF32, safe) : hn::Cos(kF32, safe), x, x,
+                     kSine ? scalar_sin : scalar_cos);
+}
+
+// Within 32 ulp: the error of the logarithm grows with |y ln x|, so large ones take the scalar
+// path.
+HWY_INLINE Floats pow(Floats x, Floats y) {
+  const Floats exponent = hn::Mul(y, log(x));
+  return patch_lanes(hn::Lt(hn::Abs(exponent), splat(8)), exp(exponent), x, y, scalar_pow);
+}
+
+}  // namespace flexattn::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,114 @@
+// The micro-kernel's packers. Each reads rows of a caller's tensor through pointers, never past
+// their ends, and writes 32-bit words: f32, or with kDepth = 2 pairs of bf16.
+
+#if defined(FLEXATTN_PACK_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FLEXATTN_PACK_INL_H
+#undef FLEXATTN_PACK_INL_H
+#else
+#define FLEXATTN_PACK_INL_H
+#endif
+
+#include "core/math.h"
+#include "templates/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace flexattn::cpu::HWY_NAMESPACE {
+
+// Rows of one length and stride.
+template <class T>
+struct RowList {
+  const std::byte* const* starts;
+  std::int64_t count;
+  std::int64_t size;
+  std::int64_t stride;
+
+  HWY_INLINE Row<const T> operator[](std::int64_t index) const {
+    return {reinterpret_cast<const T*>(starts[index]), stride, size};
+  }
+};
+
+// The words [at, at + kLanes) of a row.
+template <int kDepth, class T>
+HWY_INLINE Floats load_words(const Row<const T>& row, std::int64_t at) {
+  if constexpr (kDepth == 1) {
+    return row.floats(at);
+  } else {
+    static_assert(std::is_same_v<T, BFloat16>);
+    T spare[2 * kLanes];
+    return load(reinterpret_cast<const float*>(row.read(2 * at, spare)));
+  }
+}
+
+// A lane operand whose lanes are the rows: to[word * pitch + row]. Lanes past the last row repeat
+// it, up to a whole vector. `to` has room for the words rounded up to kLanes.
+template <int kDepth, class T>
+HWY_NOINLINE void pack_transposed(RowList<T> rows, float* to, std::int64_t pitch) {
+  const std::int64_t words = ceil_div(rows.size, kDepth);
+  for (std::int64_t first = 0; first < rows.count; first += kLanes) {
+    for (std::int64_t word = 0; word < words; word += kLanes) {
+      Floats square[kLanes];
+      unroll<kLanes>([&](auto i) FLEXATTN_INLINE {
+        square[i] = load_words<kDepth>(rows[std::min(first + i, rows.count - 1)], word);
+      });
+      transpose(square);
+      unroll<kLanes>([&](auto i)
+                         FLEXATTN_INLINE { store(square[i], to + (word + i) * pitch + first); });
+    }
+  }
+}
+
+// A broadcast operand with the same rows: to[row * pitch + word]. The pitch is a multiple of
+// kLanes.
+template <int kDepth, class T>
+HWY_NOINLINE void pack_rows(RowList<T> rows, float* to, std::int64_t pitch) {
+  const std::int64_t words = ceil_div(rows.size, kDepth);
+  for (std::int64_t index = 0; index < rows.count; ++index) {
+    const Row<const T> row = rows[index];
+    for (std::int64_t word = 0; word < words; word += kLanes) {
+      store(load_words<kDepth>(row, word), to + index * pitch + word);
+    }
+  }
+}
+
+// The width of a strip: one cache line, so that a kernel walking down it reads memory in order.
+inline constexpr int kStripWords = 16;
+
+// A broadcast operand that sums over the rows, cut into strips of columns:
+// to[column / 16 * strip_step + row / kDepth * 16 + column % 16]. An odd last row is paired with 0.
+template <int kDepth, class T>
+HWY_NOINLINE void pack_strips(RowList<T> rows, float* to, std::int64_t strip_step) {
+  for (std::int64_t index = 0; index < rows.count; index += kDepth, to += kStripWords) {
+    const Row<const T> first = rows[index];
+    const Row<const T> second =
+        kDepth == 2 && index + 1 < rows.count ? rows[index + 1] : Row<const T>{first.data, 0, 0};
+    float* strip = to;
+    for (std::int64_t column = 0; column < rows.size; column += kStripWords, strip += strip_step) {
+      T spare[kDepth][kStripWords];
+      const T* low = first.read(column, spare[0]);
+      if constexpr (kDepth == 1) {
+        unroll<kStripWords / kLanes>(
+            [&](auto i) FLEXATTN_INLINE { store(widen(low + i * kLanes), strip + i * kLanes); });
+      } else {
+        static_assert(kDepth * kStripWords == 2 * kLanes);
+        const Ints high = hn::ShiftLeft<16>(load_halves(second.read(column, spare[1])));
+        store(as_floats(hn::Or(load_halves(low), high)), strip);
+      }
+    }
+  }
+}
+
+// The inverse of pack_transposed for one vector of lanes: to[lane * to_pitch + word].
+HWY_INLINE void unpack_transposed(const float* from, std::int64_t pitch, std::int64_t words,
+                                  float* to, std::int64_t to_pitch) {
+  for (std::int64_t word = 0; word < words; word += kLanes) {
+    Floats square[kLanes];
+    unroll<kLanes>([&](auto i) FLEXATTN_INLINE { square[i] = load(from + (word + i) * pitch); });
+    transpose(square);
+    unroll<kLanes>([&](auto i) FLEXATTN_INLINE { store(square[i], to + i * to_pitch + word); });
+  }
+}
+
+}  // namespace flexattn::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

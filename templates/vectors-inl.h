@@ -1,0 +1,198 @@
+// The vector types of one target, and moving stored elements in and out of them.
+
+#if defined(FLEXATTN_VECTORS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FLEXATTN_VECTORS_INL_H
+#undef FLEXATTN_VECTORS_INL_H
+#else
+#define FLEXATTN_VECTORS_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#include "core/scalar.h"
+#include "templates/elements.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace flexattn::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+inline constexpr hn::ScalableTag<float> kF32;
+inline constexpr hn::ScalableTag<std::int32_t> kI32;
+inline constexpr hn::ScalableTag<std::uint32_t> kU32;
+inline constexpr hn::Rebind<std::uint16_t, hn::ScalableTag<float>> kU16;
+using Floats = hn::Vec<hn::ScalableTag<float>>;
+using Ints = hn::Vec<hn::ScalableTag<std::int32_t>>;
+inline constexpr int kLanes = static_cast<int>(hn::MaxLanes(kF32));
+
+HWY_INLINE Floats splat(float value) { return hn::Set(kF32, value); }
+HWY_INLINE Ints splat_int(std::int32_t value) { return hn::Set(kI32, value); }
+template <class V>
+HWY_INLINE Floats as_floats(V bits) {
+  return hn::BitCast(kF32, bits);
+}
+template <class V>
+HWY_INLINE Ints as_ints(V bits) {
+  return hn::BitCast(kI32, bits);
+}
+HWY_INLINE Floats load(const float* from) { return hn::LoadU(kF32, from); }
+HWY_INLINE void store(Floats value, float* to) { hn::StoreU(value, kF32, to); }
+
+template <class Body, int... kIndex>
+HWY_INLINE void unroll_over(const Body& body, std::integer_sequence<int, kIndex...> /*indices*/) {
+  (body(std::integral_constant<int, kIndex>()), ...);
+}
+
+// Calls `body` with 0 to kCount - 1 as constants, so that arrays of vectors stay in registers.
+template <int kCount, class Body>
+HWY_INLINE void unroll(const Body& body) {
+  unroll_over(body, std::make_integer_sequence<int, kCount>());
+}
+
+// Calls `body` with `count`, which is 1 to kMost, as a constant.
+template <int kMost, class Body>
+HWY_INLINE void with_constant(int count, const Body& body) {
+  if (count == kMost || kMost == 1) {
+    body(std::integral_constant<int, kMost>());
+  } else if constexpr (kMost > 1) {
+    with_constant<kMost - 1>(count, body);
+  }
+}
+
+// Calls `body` with a null pointer to the element type of f32, bf16 or f16.
+template <class Body>
+HWY_INLINE void with_element(DType dtype, const Body& body) {
+  if (dtype == DType::bf16) {
+    body(static_cast<BFloat16*>(nullptr));
+  } else if (dtype == DType::f16) {
+    body(static_cast<Float16*>(nullptr));
+  } else {
+    body(static_cast<float*>(nullptr));
+  }
+}
+
+HWY_INLINE Ints load_halves(const void* from) {
+  return as_ints(hn::PromoteTo(kU32, hn::LoadU(kU16, static_cast<const std::uint16_t*>(from))));
+}
+
+// widen reads kLanes elements as floats, exactly.
+HWY_INLINE Floats widen(const float* from) { return load(from); }
+
+HWY_INLINE Floats widen(const BFloat16* from) {
+  return as_floats(hn::ShiftLeft<16>(load_halves(from)));
+}
+
+HWY_INLINE Floats widen(const Float16* from) {
+#if HWY_TARGET == HWY_EMU128
+  // Highway's own emulation turns infinity and NaN into finite numbers.
+  const Ints bits = load_halves(from);
+  const Ints magnitude = hn::And(bits, splat_int(0x7FFF));
+  const Ints shifted = hn::ShiftLeft<13>(magnitude);
+  Ints result = as_ints(hn::Mul(as_floats(shifted), splat(0x1p112F)));
+  result = hn::IfThenElse(hn::Gt(magnitude, splat_int(0x7BFF)),
+                          hn::Or(shifted, splat_int(0x7F800000)), result);
+  return as_floats(hn::Or(result, hn::ShiftLeft<16>(hn::Xor(bits, magnitude))));
+#else
+  const hn::Rebind<hwy::float16_t, hn::ScalableTag<float>> halves;
+  return hn::PromoteTo(kF32, hn::LoadU(halves, reinterpret_cast<const hwy::float16_t*>(from)));
+#endif
+}
+
+// All ones where true.
+HWY_INLINE Floats widen(const Boolean* from) {
+  const hn::Rebind<std::uint8_t, hn::ScalableTag<float>> bytes;
+  const Ints values = hn::PromoteTo(kI32, hn::LoadU(bytes, &from->byte));
+  return as_floats(hn::VecFromMask(kI32, hn::Gt(values, hn::Zero(kI32))));
+}
+
+// Rounds to nearest even. The result is in the upper half of each lane, above junk.
+HWY_INLINE Ints round_to_bf16(Floats value) {
+  const Ints bits = as_ints(value);
+  const Ints odd = hn::And(hn::ShiftRight<16>(bits), splat_int(1));
+  return hn::IfThenElse(hn::RebindMask(kI32, hn::IsNaN(value)), splat_int(0x7FC00000),
+                        hn::Add(bits, hn::Add(odd, splat_int(0x7FFF))));
+}
+
+// narrow writes kLanes elements, rounding to nearest even.
+HWY_INLINE void narrow(Floats value, float* to) { store(value, to); }
+
+HWY_INLINE void narrow(Floats value, BFloat16* to) {
+  const Ints halves = as_ints(hn::ShiftRight<16>(hn::BitCast(kU32, round_to_bf16(value))));
+  hn::StoreU(hn::DemoteTo(kU16, halves), kU16, &to->bits);
+}
+
+HWY_INLINE void narrow(Floats value, Float16* to) {
+#if HWY_TARGET == HWY_EMU128
+  // Highway's own emulation truncates.
+  for (int lane = 0; lane < kLanes; ++lane) {
+    to[lane].bits = to_f16(hn::ExtractLane(value, lane));
+  }
+#else
+  const hn::Rebind<hwy::float16_t, hn::ScalableTag<float>> halves;
+  hn::StoreU(hn::DemoteTo(halves, value), halves, reinterpret_cast<hwy::float16_t*>(to));
+#endif
+}
+
+// A row of a caller's tensor, which may be strided and is never touched past its end.
+template <class T>
+struct Row {
+  using Element = std::remove_const_t<T>;
+
+  T* data;
+  std::int64_t stride;
+  std::int64_t size;
+
+  // The elements [at, at + kCount), contiguous and padded with zeros: in place if they already
+  // are, and otherwise in `spare`.
+  template <int kCount>
+  HWY_INLINE const Element* read(std::int64_t at, Element (&spare)[kCount]) const {
+    if (HWY_LIKELY(stride == 1 && at + kCount <= size)) {
+      return data + at;
+    }
+    gather_padded(data + at * stride, stride, std::clamp<std::int64_t>(size - at, 0, kCount), spare,
+                  kCount);
+    return spare;
+  }
+
+  HWY_INLINE Floats floats(std::int64_t at) const {
+    Element spare[kLanes];
+    return widen(read(at, spare));
+  }
+
+  HWY_INLINE void write(std::int64_t at, Floats value) const {
+    if (HWY_LIKELY(stride == 1 && at + kLanes <= size)) {
+      narrow(value, data + at);
+      return;
+    }
+    Element spare[kLanes];
+    narrow(value, spare);
+    for (std::int64_t i = 0; i < std::min<std::int64_t>(size - at, kLanes); ++i) {
+      data[(at + i) * stride] = spare[i];
+    }
+  }
+};
+
+// Transposes a square of 32-bit words.
+HWY_INLINE void transpose(Floats (&rows)[kLanes]) {
+  // Each round rotates the bits of (row, lane) by one place.
+  unroll<std::countr_zero(unsigned{kLanes})>([&](auto) FLEXATTN_INLINE {
+    Floats next[kLanes];
+    unroll<kLanes / 2>([&](auto i) FLEXATTN_INLINE {
+      next[i] = hn::ConcatEven(kF32, rows[2 * i + 1], rows[2 * i]);
+      next[i + kLanes / 2] = hn::ConcatOdd(kF32, rows[2 * i + 1], rows[2 * i]);
+    });
+    unroll<kLanes>([&](auto i) FLEXATTN_INLINE { rows[i] = next[i]; });
+  });
+}
+
+}  // namespace flexattn::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
