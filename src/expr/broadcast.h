@@ -20,7 +20,7 @@ struct TableRule {
   int max_rank;
 };
 
-inline const Tensor& checked(const Tensor& table, const TableRule& rule) {
+inline Tensor checked(const Tensor& table, const TableRule& rule) {
   require(table.defined(), rule.what, " must be ", rule.must_be, ", not an undefined tensor");
   require(
       rule.accepts(table.dtype()) && table.rank() >= rule.min_rank && table.rank() <= rule.max_rank,

@@ -320,13 +320,13 @@ class Parser {
   Expr float_from_string() {
     expect("(");
     const Token string = advance();
-    std::string_view digits = string.text.substr(1, string.text.size() - 2);
+    std::string digits(string.text.substr(1, string.text.size() - 2));
     if (digits.starts_with('+') && !digits.starts_with("+-")) {
-      digits.remove_prefix(1);
+      digits.erase(0, 1);
     }
     double value = 0;
     const char* end = digits.data() + digits.size();
-    const auto [stop, error] = std::from_chars(digits.data(), end, value);
+    const auto [stop, error] = std::from_chars(digits.c_str(), end, value);
     if (stop != end || error != std::errc()) {
       fail_at(string, in_quotes(digits), " is not a float");
     }

@@ -329,7 +329,7 @@ std::vector<Expr> tricky_expressions(Random& random) {
     if (random.one_in(4)) {
       return random.pick<Expr>({true, false, 0,   0,       1,    -1,   2,
                                 3,    -2,    64,  kMin,    kMax, 0.0,  -0.0,
-                                1.0,  2.0,   0.1, 0x1p127, kInf, kNan, at.q - at.q - 3});
+                                1.0,  2.0,   0.1, 0x1p127, kInf, kNan, at.q * 0 - 3});
     }
     return pool[pool.size() - random.between(1, random.one_in(2) ? 2 : std::ssize(pool))];
   };

@@ -204,7 +204,7 @@ TEST(Types, MisuseIsExplained) {
   EXPECT_TRUE(is_bad({"before it was given a value"}, [&] { q + Expr(); }));
   EXPECT_TRUE(is_bad({"to_int"}, [&] { IntExpr(q * 0.5).type(); }));
   EXPECT_TRUE(
-      is_bad({"must give a boolean"}, [&] { MaskMod([&](auto...) { return q; }).defined(); }));
+      is_bad({"must give a boolean"}, [&] { MaskMod([&](auto...) { return q + 1; }).defined(); }));
   EXPECT_TRUE(is_bad({"cannot use score"},
                      [&] { MaskMod([&](auto...) { return at().score > 0; }).defined(); }));
   EXPECT_TRUE(is_bad({"q must be an integer"}, [&] { MaskMod::parse("q > 0")(0, 0, 0.5, 0); }));
@@ -343,6 +343,7 @@ TEST(Limits, LongChainsAndLargeGraphsAreRefused) {
   EXPECT_TRUE(fails_with(ErrorCode::limit_exceeded, {"1024"}, [&] { chain(1'000'000); }));
 
   std::vector<Expr> parts;
+  parts.reserve(std::size_t{2} * expr::kMaxNodes);
   for (int i = 0; i < expr::kMaxNodes; ++i) {
     parts.push_back(at().q * i == at().kv);
   }
