@@ -87,6 +87,9 @@ template <int kRows, int kVectors>
 struct Sums {
   Floats at[kRows][kVectors];
 
+  // An implicit constructor would lack the target attribute, and not compile for NEON.
+  HWY_INLINE Sums() {}  // NOLINT(modernize-use-equals-default)
+
   // Calls body(row, vector, sum) for each.
   template <class Body>
   HWY_INLINE void each(const Body& body) {

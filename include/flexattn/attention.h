@@ -11,6 +11,7 @@
 #include "flexattn/execution.h"
 #include "flexattn/export.h"
 #include "flexattn/mods.h"
+#include "flexattn/ragged.h"
 #include "flexattn/tensor.h"
 
 namespace flexattn {
@@ -56,6 +57,17 @@ struct AttentionOptions {
 FLEXATTN_API void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
                             const AttentionOptions& options = {});
 
+/// The same for a ragged batch, which may mix prefill, decode and speculative verification.
+///
+///   q    [tokens, heads, qk_dim]
+///   out  [tokens, heads, v_dim]     lse and max_scores are [tokens, heads]
+///
+/// Mods see the request's index as `b`. `batch` gives the lengths and positions, so of the options
+/// q_offset, q_offsets, kv_offset and kv_lens must be unset. A block mask must cover the positions,
+/// and does not go with `parents` or `positions`.
+FLEXATTN_API void attention(const Tensor& q, const KeyValues& kv, const Tensor& out,
+                            const RaggedBatch& batch, const AttentionOptions& options = {});
+
 /// Gives a score mod's captured tensor other values, of the same dtype and sizes, for one run.
 struct Binding {
   Captured captured;
@@ -77,12 +89,14 @@ struct RunOptions {
 /// A checked and scheduled attention call, to be run many times: once per layer, say.
 ///
 /// It holds the tensors' sizes and dtypes, but not their memory or strides. It snapshots the
-/// lengths, offsets and a mask mod's tables. Many threads may run one plan at once.
+/// lengths, offsets, page table and a mask mod's tables. Many threads may run one plan at once.
 class FLEXATTN_API Plan {
  public:
   /// An empty plan, for `replan`.
   Plan();
   Plan(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options = {});
+  Plan(const Tensor& q, const KeyValues& kv, const RaggedBatch& batch,
+       const AttentionOptions& options = {});
   Plan(Plan&& other) noexcept;
   Plan& operator=(Plan&& other) noexcept;
   ~Plan();
@@ -90,8 +104,13 @@ class FLEXATTN_API Plan {
   /// Plans another call in this plan's memory. If it throws, the plan is empty.
   void replan(const Tensor& q, const Tensor& k, const Tensor& v,
               const AttentionOptions& options = {});
+  void replan(const Tensor& q, const KeyValues& kv, const RaggedBatch& batch,
+              const AttentionOptions& options = {});
 
+  /// Each runs a plan made by its own form of `replan`.
   void run(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
+           const RunOptions& options = {}) const;
+  void run(const Tensor& q, const KeyValues& kv, const Tensor& out,
            const RunOptions& options = {}) const;
 
   Backend backend() const;

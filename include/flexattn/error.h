@@ -16,6 +16,7 @@ enum class ErrorCode {
   out_of_memory = 5,
   unsupported = 6,  ///< No backend, or not the requested one, can do this.
   bad_file = 7,     ///< A file cannot be read or written, or its content is inconsistent.
+  cache_full = 8,   ///< A KvCache has too few free pages.
 };
 
 /// The only exception that the library throws. The library stays usable after any of them.

@@ -10,6 +10,7 @@
 #include "flexattn/expr.h"
 #include "flexattn/masks.h"
 #include "flexattn/mods.h"
+#include "flexattn/ragged.h"
 #include "flexattn/safetensors.h"
 #include "flexattn/scores.h"
 #include "flexattn/tensor.h"

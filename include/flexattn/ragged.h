@@ -1,0 +1,61 @@
+#pragma once
+
+// What a call on a ragged batch takes. The call itself is in attention.h.
+
+#include <cstdint>
+#include <optional>
+
+#include "flexattn/tensor.h"
+
+namespace flexattn {
+
+/// One layer's keys and values for a ragged batch: views, with any strides.
+///
+///   paged    k [pages, kv_heads, page_size, qk_dim]   v [pages, kv_heads, page_size, v_dim]
+///   packed   k [keys, kv_heads, qk_dim]               v [keys, kv_heads, v_dim]
+///
+/// Token-major pages are the same after `transpose(1, 2)`. For latent attention, `v` is a slice of
+/// `k`'s last dimension. Both are f32, bf16, f16, i8 or fp8_e4m3, whatever the queries are.
+struct KeyValues {
+  Tensor k = {};
+  Tensor v = {};
+  /// With i8 and fp8_e4m3 only: f32, with k's sizes but the last. A row's values are its stored
+  /// ones times its scale.
+  Tensor k_scales = {};
+  Tensor v_scales = {};
+};
+
+/// Which queries and keys belong to each request. Every tensor holds integers on the host.
+/// A request's queries are its last keys' tokens, so the first is at position kv_len - q_len.
+/// Set the fields by name: later releases add more.
+struct RaggedBatch {
+  /// `[requests + 1]`, from 0 to the number of tokens: request r has the queries
+  /// [q_starts[r], q_starts[r + 1]).
+  Tensor q_starts = {};
+
+  /// Packed keys: the same for them. The default is `q_starts`.
+  Tensor kv_starts = {};
+
+  /// Paged keys: `[requests]`, each one's number of keys, those of its new tokens included.
+  Tensor kv_lens = {};
+  /// Paged keys: `[requests, any]`. Key j is in page page_table[r, j / page_size]. Entries for keys
+  /// past the length, or before every query's window, are never read.
+  Tensor page_table = {};
+
+  /// Hides the keys that lie this many positions or more before the query. It hides no later key:
+  /// that is what a causal mask is for.
+  std::optional<std::int64_t> window = {};
+
+  /// `[tokens]`: makes each request's new tokens a tree. An entry is the index of an earlier new
+  /// token of that request, or -1. Of the new tokens, a query sees only itself and its ancestors.
+  Tensor parents = {};
+  /// `[tokens]`: what mods and the window see for each new token, as a query and as a key. With
+  /// `parents` the default is kv_len - q_len plus the token's depth.
+  Tensor positions = {};
+
+  /// Reads the leading pages that several requests with few queries have in common once for all of
+  /// them. A request's bits then depend on its batch mates.
+  bool share_prefixes = false;
+};
+
+}  // namespace flexattn
