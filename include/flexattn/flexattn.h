@@ -8,6 +8,7 @@
 #include "flexattn/error.h"
 #include "flexattn/execution.h"
 #include "flexattn/expr.h"
+#include "flexattn/kv_cache.h"
 #include "flexattn/masks.h"
 #include "flexattn/mods.h"
 #include "flexattn/ragged.h"

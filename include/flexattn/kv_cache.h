@@ -1,0 +1,137 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "flexattn/dtype.h"
+#include "flexattn/execution.h"
+#include "flexattn/export.h"
+#include "flexattn/ragged.h"
+#include "flexattn/tensor.h"
+
+namespace flexattn {
+
+/// Stores tokens in paged keys and values that the caller manages.
+///
+///   slots  [tokens]                    integers: page * page_size + offset, or -1 to skip a token
+///   k      [tokens, kv_heads, qk_dim]  f32, bf16 or f16
+///   v      [tokens, kv_heads, v_dim]   omitted if `pages.v` is unset or a slice of `pages.k`
+///
+/// Any strides work. Values round to nearest even. For i8 and fp8_e4m3 pages, a row's scale takes
+/// its largest magnitude to 127 or 448, and a row that holds a NaN or an infinity becomes all NaN.
+/// A slot may appear once. If the call throws, it has written nothing.
+FLEXATTN_API void write_slots(const KeyValues& pages, const Tensor& slots, const Tensor& k,
+                              const Tensor& v = {}, const Execution& execution = {});
+
+/// The reverse, with the scales applied. Slots may repeat, the row of a -1 is left as it is, and
+/// either of `k` and `v` may be unset.
+FLEXATTN_API void read_slots(const KeyValues& pages, const Tensor& slots, const Tensor& k,
+                             const Tensor& v = {}, const Execution& execution = {});
+
+/// Layers that share a window, and so one pool of pages and one page table.
+struct LayerGroup {
+  std::vector<int> layers = {};  ///< The groups together name each of 0, 1, 2, ... once.
+  std::int64_t pages = 0;        ///< Each holds `page_size` tokens of every layer of the group.
+  std::optional<std::int64_t> window = {};  ///< The default keeps every token.
+};
+
+/// Set the fields by name: later releases add more.
+struct KvCacheOptions {
+  std::vector<LayerGroup> groups = {};
+  std::int64_t kv_heads = 0;
+  std::int64_t qk_dim = 0;
+  std::optional<std::int64_t> v_dim = {};  ///< The default is `qk_dim`.
+  bool latent = false;        ///< Stores keys alone. A value is its key's first `v_dim` elements.
+  DType dtype = DType::bf16;  ///< f32, bf16, f16, i8 or fp8_e4m3.
+  std::int64_t page_size = 32;
+  /// At least KvCache::bytes_needed(), of any alignment and content, which must outlive the cache.
+  /// By default the cache maps its own, and touches none of it before a token is written there.
+  std::span<std::byte> memory = {};
+};
+
+/// Names a sequence of one cache. No id is given out twice, and `SequenceId{}` never is.
+enum class SequenceId : std::uint64_t {};
+
+/// One request of a step.
+struct Append {
+  SequenceId sequence = {};
+  std::int64_t tokens = 0;  ///< How many new tokens it has.
+};
+
+/// The paged keys and values of a whole model.
+///
+/// A step is one `reserve`, then for each layer a `write` and attention over `layer` and `batch`.
+/// It lasts until the next `reserve`, `release`, `truncate`, `keep` or `fork`. A call that throws
+/// changes nothing, and does not end the step.
+///
+/// Const calls, and writes to different layers, may run at once on many threads, as long as none
+/// reads a layer that another writes. Any other call needs the cache to itself.
+class FLEXATTN_API KvCache {
+ public:
+  /// The size that `options.memory` must have.
+  static std::size_t bytes_needed(const KvCacheOptions& options);
+
+  explicit KvCache(const KvCacheOptions& options);
+  KvCache(KvCache&& other) noexcept;
+  KvCache& operator=(KvCache&& other) noexcept;
+  ~KvCache();
+
+  const KvCacheOptions& options() const;
+  int layers() const;
+  int group_of(int layer) const;
+
+  /// A new, empty sequence.
+  SequenceId add();
+  /// A new sequence of the first `length` tokens of `parent`, by default all. It takes no page:
+  /// the two share theirs until one writes to a shared page, which is then copied.
+  SequenceId fork(SequenceId parent, std::optional<std::int64_t> length = {});
+  void release(SequenceId sequence);
+  /// Keeps the first `length` tokens. This, `fork` and `keep` fail if the token after the last one
+  /// would have a freed page in its window. Length 0 always works.
+  void truncate(SequenceId sequence, std::int64_t length);
+  /// Cuts a tree of drafted tokens down to its accepted branch: keeps the first `start` tokens,
+  /// then those at start + accepted[i], moved together in every layer. `accepted` ascends. Moving
+  /// tokens into a page that a fork shares takes a free page, or fails with ErrorCode::cache_full.
+  void keep(SequenceId sequence, std::int64_t start, std::span<const std::int64_t> accepted);
+
+  std::int64_t length(SequenceId sequence) const;
+  /// The position of the first token that the group still holds: 0 unless it has a window.
+  std::int64_t first_held(SequenceId sequence, int group) const;
+  /// Copies out the tokens from position `begin` on that fill `k` and `v`, as `read_slots` does.
+  void read(SequenceId sequence, int layer, std::int64_t begin, const Tensor& k,
+            const Tensor& v = {}, const Execution& execution = {}) const;
+
+  std::int64_t pages_free(int group) const;
+  /// By how much `reserve(step)` would lower `pages_free`: new pages and copies, less the pages
+  /// that leave windows, so it can be negative. The step fits if this is at most `pages_free` in
+  /// every group. It changes nothing, but counts in the cache's scratch space, so it is not const.
+  std::int64_t pages_needed(std::span<const Append> step, int group);
+
+  /// Starts a step: lengthens each sequence, and frees its pages that lie before the window of its
+  /// first new token. If any group lacks pages, it fails with ErrorCode::cache_full. It allocates
+  /// only for more requests, more tokens or longer sequences than it has had room for.
+  void reserve(std::span<const Append> step);
+  /// Stores one layer of the step's new tokens, in the step's order, as `write_slots` does. They
+  /// hold unspecified values until then.
+  void write(int layer, const Tensor& k, const Tensor& v = {}, const Execution& execution = {});
+
+  /// A layer's pages: the same views in every step.
+  const KeyValues& layer(int layer) const;
+  /// The step's `q_starts`, `kv_lens`, `page_table` and `window`: views that hold until the step
+  /// ends. The table has -1 for freed pages and past a sequence's last one.
+  RaggedBatch batch(int group) const;
+  /// `[tokens]`, i64: the slots of the step's new tokens, for code that fills `layer` by itself.
+  Tensor slots(int group) const;
+
+ private:
+  struct State;
+  State& state() const;
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace flexattn
