@@ -2,9 +2,7 @@
 
 #include "core/check.h"
 #include "core/memory.h"
-
-#define HWY_BROKEN_EMU128 0
-#define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL)
+#include "templates/highway.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "bench/ceiling_loops.cc"
@@ -137,14 +135,7 @@ namespace flexattn::bench {
 namespace {
 
 const Loops& loops_for(Isa isa) {
-  const Loops* loops = HWY_CHOOSE_FALLBACK(kLoops);
-  if (isa == Isa::neon) {
-    loops = HWY_CHOOSE_NEON(kLoops);
-  } else if (isa == Isa::avx2) {
-    loops = HWY_CHOOSE_AVX2(kLoops);
-  } else if (isa == Isa::avx512 || isa == Isa::avx512_bf16) {
-    loops = HWY_CHOOSE_AVX3(kLoops);
-  }
+  const Loops* loops = FLEXATTN_FOR_ISA(isa, kLoops);
   if (loops == nullptr) {
     fail(ErrorCode::unsupported, "this build has no ceiling for ", isa);
   }
