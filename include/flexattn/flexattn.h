@@ -10,6 +10,7 @@
 #include "flexattn/expr.h"
 #include "flexattn/kv_cache.h"
 #include "flexattn/masks.h"
+#include "flexattn/merge.h"
 #include "flexattn/mods.h"
 #include "flexattn/ragged.h"
 #include "flexattn/safetensors.h"

@@ -1,0 +1,216 @@
+#include "flexattn/merge.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstdio>
+#include <limits>
+
+#include "core/check.h"
+#include "core/math.h"
+#include "core/scalar.h"
+#include "core/threads.h"
+#include "plan/checks.h"
+
+namespace flexattn {
+namespace {
+
+using plan::Named;
+
+constexpr float kEmpty = -std::numeric_limits<float>::infinity();
+// A row is summed on the stack, this many columns at a time.
+constexpr std::int64_t kColumns = 512;
+// A work item reads about this many elements. Fewer would not pay for waking a thread.
+constexpr std::int64_t kItemElements = std::int64_t{1} << 16;
+
+void check_on_host(Named named) {
+  require(named.tensor.device().type == DeviceType::cpu, named.name,
+          " must be on the host, not on ", named.tensor.device());
+}
+
+void check_host_tensor(Named named, DType dtype, const Dims& sizes) {
+  check_on_host(named);
+  plan::check_tensor(named, dtype, sizes, named.tensor.device());
+}
+
+// For two tensors of equal sizes.
+bool same_view(const Tensor& a, const Tensor& b) {
+  bool same = a.defined() && a.data() == b.data() && a.dtype() == b.dtype();
+  for (int dim = 0; same && dim < a.rank(); ++dim) {
+    same = a.size(dim) == 1 || a.stride(dim) == b.stride(dim);
+  }
+  return same;
+}
+
+void check_merge(std::span<const AttentionState> parts, const Tensor& out,
+                 const MergeOptions& options) {
+  plan::check_rank({"out", out}, out.rank() == 3 ? 3 : 4,
+                   "[batch, heads, q_len, dim] or [tokens, heads, dim]");
+  require(is_compute_dtype(out.dtype()), "out must be f32, bf16 or f16, but is ", out.dtype());
+  check_on_host({"out", out});
+  const Dims rows(std::span(out.sizes().begin(), out.sizes().end() - 1));
+  if (options.lse.defined()) {
+    check_host_tensor({"lse", options.lse}, DType::f32, rows);
+  }
+  if (const Tensor& sinks = options.sinks; sinks.defined()) {
+    require(is_float(sinks.dtype()), "sinks must hold floats, not ", sinks.dtype());
+    check_host_tensor({"sinks", sinks}, sinks.dtype(), {out.size(1)});
+  }
+  plan::check_outputs({{"out", out}, {"lse", options.lse}}, {{"sinks", options.sinks}});
+
+  for (std::size_t index = 0; index < parts.size(); ++index) {
+    const auto check_input = [&](const char* field, const Tensor& input, const Dims& sizes,
+                                 Named in_place, Named other) {
+      std::array<char, 40> name{};
+      std::snprintf(name.data(), name.size(), "parts[%zu].%s", index, field);
+      const Named named{name.data(), input};
+      check_host_tensor(named, DType::f32, sizes);
+      plan::check_outputs({other}, {named});
+      if (!same_view(in_place.tensor, input)) {
+        plan::check_outputs({in_place}, {named});
+      }
+    };
+    check_input("out", parts[index].out, out.sizes(), {"out", out}, {"lse", options.lse});
+    check_input("lse", parts[index].lse, rows, {"lse", options.lse}, {"out", out});
+  }
+}
+
+// These round as to_bf16 and to_f16 do, but have no calls or branches, so that loops vectorize.
+std::uint16_t narrow_to_bf16(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const std::uint32_t rounded = bits + 0x7FFF + ((bits >> 16) & 1);
+  return static_cast<std::uint16_t>(std::isnan(value) ? 0x7FFF : rounded >> 16);
+}
+
+std::uint16_t narrow_to_f16(float value) {
+  constexpr std::int32_t kSmallestNormal = std::bit_cast<std::int32_t>(0x1p-14F);
+  constexpr std::int32_t kOverflow = std::bit_cast<std::int32_t>(0x1p16F);
+  const auto magnitude = std::bit_cast<std::int32_t>(std::abs(value));
+  const std::int32_t large = std::clamp(magnitude, kSmallestNormal, kOverflow) - kSmallestNormal;
+  // A unit in the last place of 0.5 is the step between subnormal halves.
+  const float small = std::bit_cast<float>(std::min(magnitude, kSmallestNormal)) + 0.5F;
+  const std::int32_t code =
+      ((large + 0xFFF + ((large >> 13) & 1)) >> 13) +
+      (std::bit_cast<std::int32_t>(small) - std::bit_cast<std::int32_t>(0.5F));
+  return static_cast<std::uint16_t>(((std::bit_cast<std::uint32_t>(value) >> 16) & 0x8000) | code |
+                                    (std::isnan(value) ? 0x200 : 0));
+}
+
+// Calls `body(i, i * stride)` for each i below `count`, in a loop that vectorizes if it can.
+template <class Body>
+void for_each_element(std::int64_t count, std::int64_t stride, const Body& body) {
+  if (stride == 1) {
+    for (std::int64_t i = 0; i < count; ++i) {
+      body(i, i);
+    }
+  } else {
+    for (std::int64_t i = 0; i < count; ++i) {
+      body(i, i * stride);
+    }
+  }
+}
+
+void store_quotients(const float* sums, float total, std::int64_t count, const Tensor& out,
+                     std::int64_t offset) {
+  const auto store = [&]<class T>(T* data, const auto& narrow) {
+    for_each_element(count, out.stride(-1), [=](std::int64_t i, std::int64_t at) {
+      data[offset + at] = narrow(sums[i] / total);
+    });
+  };
+  void* const data = out.mutable_data();
+  if (out.dtype() == DType::f32) {
+    store(static_cast<float*>(data), [](float value) { return value; });
+  } else if (out.dtype() == DType::bf16) {
+    store(static_cast<std::uint16_t*>(data), [](float value) { return narrow_to_bf16(value); });
+  } else {
+    store(static_cast<std::uint16_t*>(data), [](float value) { return narrow_to_f16(value); });
+  }
+}
+
+// In the ragged form `outer` is the token, and `query` is 0.
+struct Row {
+  std::int64_t outer = 0;
+  std::int64_t head = 0;
+  std::int64_t query = 0;
+
+  std::int64_t offset(const Tensor& tensor) const {
+    const Dims& strides = tensor.strides();
+    return outer * strides[0] + head * strides[1] + (query > 0 ? query * strides[2] : 0);
+  }
+};
+
+// Each element is written after the last read of its place, which makes merging in place safe.
+void merge_row(std::span<const AttentionState> parts, const Tensor& out,
+               const MergeOptions& options, const Row& row) {
+  const auto lse_of = [&](const AttentionState& part) {
+    return load_as<float>(part.lse.data(), row.offset(part.lse));
+  };
+  const Tensor& sinks = options.sinks;
+  const float sink =
+      sinks.defined()
+          ? static_cast<float>(load_double(sinks.data(), sinks.dtype(), row.head * sinks.stride(0)))
+          : kEmpty;
+  float top = sink;
+  for (const AttentionState& part : parts) {
+    const float lse = lse_of(part);
+    top = lse > top || std::isnan(lse) ? lse : top;
+  }
+
+  const std::int64_t dim = out.size(-1);
+  float total = 1;
+  // Without columns there is still one pass, for the total.
+  for (std::int64_t begin = 0; begin == 0 || begin < dim; begin += kColumns) {
+    const std::int64_t count = std::min(kColumns, dim - begin);
+    std::array<float, kColumns> sums;
+    std::fill_n(sums.begin(), count, 0.0F);
+    total = sink == top ? 1 : std::exp(sink - top);
+    for (const AttentionState& part : parts) {
+      const float lse = lse_of(part);
+      if (lse == kEmpty) {
+        continue;
+      }
+      const float weight = std::exp(lse - top);
+      const std::int64_t stride = part.out.strides()[out.rank() - 1];
+      const std::int64_t offset = count > 0 ? row.offset(part.out) + begin * stride : 0;
+      const float* values = static_cast<const float*>(part.out.data()) + offset;
+      for_each_element(count, stride,
+                       [&](std::int64_t i, std::int64_t at) { sums[i] += weight * values[at]; });
+      total += weight;
+    }
+    if (count > 0) {
+      store_quotients(sums.data(), total, count, out, row.offset(out) + begin * out.stride(-1));
+    }
+  }
+  if (options.lse.defined()) {
+    options.lse.data_as<float>()[row.offset(options.lse)] = top + std::log(total);
+  }
+}
+
+}  // namespace
+
+void merge_states(std::span<const AttentionState> parts, const Tensor& out,
+                  const MergeOptions& options) {
+  guarded([&] {
+    check_merge(parts, out, options);
+    const int threads = thread_count(options.execution);
+    if (out.numel() == 0 && options.lse.numel() == 0) {
+      return;
+    }
+    const std::int64_t heads = out.size(1);
+    const std::int64_t queries = out.rank() == 4 ? out.size(2) : 1;
+    const std::int64_t rows = out.size(0) * heads * queries;
+    const std::int64_t item_rows =
+        ceil_div(ceil_div(kItemElements, std::ssize(parts) + 1), out.size(-1) + 1);
+    parallel_for(options.execution.pool, threads, ceil_div(rows, item_rows),
+                 [&](std::int64_t item, int /*worker*/) {
+                   const std::int64_t end = std::min(rows, (item + 1) * item_rows);
+                   for (std::int64_t row = item * item_rows; row < end; ++row) {
+                     merge_row(parts, out, options,
+                               {row / queries / heads, row / queries % heads, row % queries});
+                   }
+                 });
+  });
+}
+
+}  // namespace flexattn
