@@ -161,7 +161,8 @@ void AttentionCase::run(std::int64_t copy) {
   attention(q_.select(0, copy), k_.select(0, copy), v_.select(0, copy), out_, options_);
 }
 
-// One row from each of equal stretches of all rows, with the very first and the very last.
+// One row from each of equal stretches of all rows, and the very last. The very first gets no such
+// favour: under a causal mask it is an exact copy of a value, and would outweigh all the others.
 std::vector<std::int64_t> AttentionCase::sampled_rows() const {
   constexpr std::int64_t kRows = 48;
   constexpr std::int64_t kMinSamples = 12;
@@ -173,7 +174,6 @@ std::vector<std::int64_t> AttentionCase::sampled_rows() const {
   for (std::int64_t i = 0; i < count; ++i) {
     samples[i] = i * rows / count + random_below(4, i, rows / count);
   }
-  samples.front() = 0;
   samples.back() = rows - 1;
   return samples;
 }
