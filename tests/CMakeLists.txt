@@ -1,7 +1,7 @@
 include(GoogleTest)
 
 # The tests that `make sanitize` builds and runs. `make check-full` runs the others that way too.
-set(sanitized_tests core io expr mask reference dispatch cli)
+set(sanitized_tests core io expr mask cache reference dispatch cli)
 add_custom_target(sanitize_tests)
 
 # flexattn_add_test(NAME SOURCE...) makes the GoogleTest program NAME_test. It is one CTest test,
@@ -19,7 +19,7 @@ function(flexattn_add_test name)
   endif()
 endfunction()
 
-foreach(folder support core io expr mask plan cpu reference dispatch bench cli docs)
+foreach(folder support core io expr mask cache plan cpu reference dispatch bench cli docs)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()

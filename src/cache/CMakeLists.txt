@@ -1,0 +1,1 @@
+target_sources(flexattn_objects PRIVATE kv_cache.cc pages.cc rows.cc slots.cc step.cc storage.cc)

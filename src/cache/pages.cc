@@ -1,0 +1,153 @@
+#include "cache/pages.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace flexattn::cache {
+
+PagePool::PagePool(Storage& storage, int group)
+    : storage_(storage),
+      group_(group),
+      page_size_(storage.options().page_size),
+      window_(storage.options().groups[group].window),
+      free_(storage.options().groups[group].pages),
+      holders_(free_.size()),
+      leaving_(free_.size()) {
+  std::iota(free_.rbegin(), free_.rend(), 0);
+}
+
+std::int64_t PagePool::window_start(std::int64_t position) const {
+  return window_ ? std::max<std::int64_t>(position - *window_ + 1, 0) : 0;
+}
+
+std::int64_t PagePool::slot(const Chain& chain, std::int64_t position) const {
+  return chain.pages[position / page_size_ - chain.first] * page_size_ + position % page_size_;
+}
+
+std::int64_t PagePool::pages_needed(std::span<const Growth> step) {
+  std::int64_t needed = 0;
+  for (const Growth& growth : step) {
+    for (const std::int32_t page : expired(*growth.chain)) {
+      needed -= ++leaving_[page] == holders_[page] ? 1 : 0;
+    }
+  }
+  for (const Growth& growth : step) {
+    const Chain& chain = *growth.chain;
+    needed += ceil_div(chain.length + growth.tokens, page_size_) - chain.end();
+    // A page's last holder writes in place.
+    if (!overwritten(growth).empty() &&
+        holders_[chain.pages.back()] - leaving_[chain.pages.back()] > 1) {
+      ++leaving_[chain.pages.back()];
+      ++needed;
+    }
+  }
+  for (const Growth& growth : step) {
+    for (const std::int32_t page : expired(*growth.chain)) {
+      leaving_[page] = 0;
+    }
+    if (!growth.chain->pages.empty()) {
+      leaving_[growth.chain->pages.back()] = 0;
+    }
+  }
+  return needed;
+}
+
+void PagePool::make_room(std::span<const Growth> step) const {
+  for (const auto& [chain, tokens] : step) {
+    const auto count = static_cast<std::size_t>(ceil_div(chain->length + tokens, page_size_) -
+                                                chain->first - std::ssize(expired(*chain)));
+    if (count > chain->pages.capacity()) {
+      chain->pages.reserve(2 * count);
+    }
+  }
+}
+
+void PagePool::grow(std::span<const Growth> step) {
+  // Every page is freed before any is taken, as `pages_needed` assumes.
+  for (const auto& [chain, tokens] : step) {
+    const std::span<const std::int32_t> gone = expired(*chain);
+    for (const std::int32_t page : gone) {
+      drop(page);
+    }
+    chain->first += std::ssize(gone);
+    chain->pages.erase(chain->pages.begin(), chain->pages.begin() + std::ssize(gone));
+  }
+  for (const Growth& growth : step) {
+    Chain& chain = *growth.chain;
+    unshare(chain, overwritten(growth));
+    chain.length += growth.tokens;
+    while (chain.end() * page_size_ < chain.length) {
+      chain.pages.push_back(take());
+    }
+  }
+}
+
+void PagePool::share(const Chain& chain, std::int64_t length, Chain& copy) {
+  copy.length = length;
+  copy.first = length > 0 ? chain.first : 0;
+  copy.pages.assign(chain.pages.begin(),
+                    chain.pages.begin() + (ceil_div(length, page_size_) - copy.first));
+  for (const std::int32_t page : copy.pages) {
+    ++holders_[page];
+  }
+}
+
+void PagePool::truncate(Chain& chain, std::int64_t length) {
+  chain.length = length;
+  chain.first = length > 0 ? chain.first : 0;
+  while (chain.end() > ceil_div(length, page_size_)) {
+    drop(chain.pages.back());
+    chain.pages.pop_back();
+  }
+}
+
+std::int64_t PagePool::shared_pages(const Chain& chain, Span tokens) const {
+  const Span range = pages_with(chain, tokens);
+  return std::count_if(chain.pages.begin() + range.begin, chain.pages.begin() + range.end,
+                       [&](std::int32_t page) { return holders_[page] > 1; });
+}
+
+void PagePool::unshare(Chain& chain, Span tokens) {
+  const Span range = pages_with(chain, tokens);
+  for (std::int64_t i = range.begin; i < range.end; ++i) {
+    std::int32_t& page = chain.pages[i];
+    if (holders_[page] > 1) {
+      const std::int32_t copy = take();
+      storage_.copy(group_, page * page_size_, copy * page_size_,
+                    std::min(page_size_, chain.length - (chain.first + i) * page_size_));
+      drop(page);
+      page = copy;
+    }
+  }
+}
+
+std::span<const std::int32_t> PagePool::expired(const Chain& chain) const {
+  return std::span(chain.pages).first(window_start(chain.length) / page_size_ - chain.first);
+}
+
+Span PagePool::overwritten(const Growth& growth) const {
+  const Chain& chain = *growth.chain;
+  return {chain.length, std::min(chain.length + growth.tokens, chain.end() * page_size_)};
+}
+
+Span PagePool::pages_with(const Chain& chain, Span tokens) const {
+  if (tokens.empty()) {
+    return {};
+  }
+  return Span{tokens.begin / page_size_, ceil_div(tokens.end, page_size_)}.shifted(-chain.first);
+}
+
+std::int32_t PagePool::take() {
+  const std::int32_t page = free_.back();
+  free_.pop_back();
+  holders_[page] = 1;
+  return page;
+}
+
+void PagePool::drop(std::int32_t page) {
+  if (--holders_[page] == 0) {
+    free_.push_back(page);
+  }
+}
+
+}  // namespace flexattn::cache

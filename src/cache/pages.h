@@ -1,0 +1,77 @@
+#pragma once
+
+// Who holds which page of one group of layers.
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "cache/storage.h"
+#include "core/math.h"
+
+namespace flexattn::cache {
+
+// One sequence's pages in one group. Those before its page number `first` have been freed.
+struct Chain {
+  std::int64_t length = 0;  // In tokens. The last of `pages` holds the last token.
+  std::int64_t first = 0;
+  std::vector<std::int32_t> pages;
+
+  std::int64_t end() const { return first + std::ssize(pages); }
+};
+
+// One request of a step.
+struct Growth {
+  Chain* chain = nullptr;
+  std::int64_t tokens = 0;
+};
+
+// After the constructor only `make_room` can throw. So a caller first counts the pages and makes
+// room in every group, and only then changes any.
+class PagePool {
+ public:
+  PagePool(Storage& storage, int group);
+
+  std::int64_t page_size() const { return page_size_; }
+  std::int64_t free_pages() const { return std::ssize(free_); }
+  std::int64_t first_held(const Chain& chain) const { return chain.first * page_size_; }
+  // The first key that a query at `position` sees.
+  std::int64_t window_start(std::int64_t position) const;
+  std::int64_t slot(const Chain& chain, std::int64_t position) const;
+
+  // By how much `grow` would lower `free_pages`.
+  std::int64_t pages_needed(std::span<const Growth> step);
+  void make_room(std::span<const Growth> step) const;
+  void grow(std::span<const Growth> step);
+
+  // Makes `copy`, which has the room, one more holder of the first `length` tokens of `chain`.
+  void share(const Chain& chain, std::int64_t length, Chain& copy);
+  void truncate(Chain& chain, std::int64_t length);
+
+  // How many of the pages with these tokens have another holder.
+  std::int64_t shared_pages(const Chain& chain, Span tokens) const;
+  // Replaces those pages by copies, so that the tokens can be overwritten.
+  void unshare(Chain& chain, Span tokens);
+
+ private:
+  std::span<const std::int32_t> expired(const Chain& chain) const;
+  // The part of the last page that `growth` writes to, if that page exists already.
+  Span overwritten(const Growth& growth) const;
+  // Indices into `chain.pages`.
+  Span pages_with(const Chain& chain, Span tokens) const;
+  std::int32_t take();
+  void drop(std::int32_t page);
+
+  Storage& storage_;
+  int group_;
+  std::int64_t page_size_;
+  std::optional<std::int64_t> window_;
+  // A stack, so that memory that has been touched is used again first.
+  std::vector<std::int32_t> free_;
+  std::vector<std::int32_t> holders_;
+  // How many of its holders a step would take from each page. All zero between calls.
+  std::vector<std::int32_t> leaving_;
+};
+
+}  // namespace flexattn::cache

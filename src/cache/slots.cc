@@ -1,0 +1,271 @@
+#include "cache/slots.h"
+
+#include <algorithm>
+#include <initializer_list>
+#include <string_view>
+#include <vector>
+
+#include "cache/rows.h"
+#include "core/check.h"
+#include "core/overlap.h"
+#include "core/scalar.h"
+#include "core/threads.h"
+
+namespace flexattn {
+namespace cache {
+namespace {
+
+// Enough work to be worth waking a thread for.
+constexpr std::int64_t kElementsPerTask = std::int64_t{1} << 16;
+
+enum class Direction { into_pages, out_of_pages };
+
+struct Operand {
+  std::string_view name;
+  const Tensor& tensor;
+};
+
+// The keys' or the values' part of a call. It is skipped if `dense` is not defined.
+struct Side {
+  Operand pages;
+  Operand scales;
+  Operand dense;
+};
+
+Side key_side(const KeyValues& pages, const Tensor& k) {
+  return {{"pages.k", pages.k}, {"pages.k_scales", pages.k_scales}, {"k", k}};
+}
+Side value_side(const KeyValues& pages, const Tensor& v) {
+  return {{"pages.v", pages.v}, {"pages.v_scales", pages.v_scales}, {"v", v}};
+}
+
+std::int64_t slot_at(const Tensor& slots, std::int64_t token) {
+  return load_int(slots.data(), slots.dtype(), token * slots.strides()[0]);
+}
+
+void check_host(Operand operand, int rank, std::string_view layout) {
+  const auto& [name, tensor] = operand;
+  require(tensor.defined(), name, " is not set");
+  require(tensor.rank() == rank, name, " must be ", layout, ", but has sizes ", tensor.sizes());
+  require(tensor.device().type == DeviceType::cpu, name, " must be on the host, but is on ",
+          tensor.device());
+}
+
+void check_sizes(Operand operand, const Dims& sizes) {
+  require(operand.tensor.sizes() == sizes, operand.name, " must have sizes ", sizes, ", but has ",
+          operand.tensor.sizes());
+}
+
+// `keys` gives the numbers of pages, heads and tokens in a page.
+void check_side(const Side& side, const Tensor& keys, std::int64_t tokens) {
+  const Tensor& pages = side.pages.tensor;
+  const Dims rows = {keys.size(0), keys.size(1), keys.size(2)};
+  check_host(side.pages, 4, "[pages, kv_heads, page_size, dim]");
+  check_sizes(side.pages, {rows[0], rows[1], rows[2], pages.size(3)});
+  if (is_quantized(pages.dtype())) {
+    check_host(side.scales, 3, "[pages, kv_heads, page_size]");
+    check_sizes(side.scales, rows);
+    require(side.scales.tensor.dtype() == DType::f32, side.scales.name, " must be f32, not ",
+            side.scales.tensor.dtype());
+  } else {
+    require(is_compute_dtype(pages.dtype()), side.pages.name,
+            " must be f32, bf16, f16, i8 or fp8_e4m3, not ", pages.dtype());
+    require(!side.scales.tensor.defined(), side.scales.name,
+            " goes with i8 and fp8_e4m3 only, but ", side.pages.name, " is ", pages.dtype());
+  }
+  check_host(side.dense, 3, "[tokens, kv_heads, dim]");
+  check_sizes(side.dense, {tokens, rows[1], pages.size(3)});
+  require(is_compute_dtype(side.dense.tensor.dtype()), side.dense.name,
+          " must be f32, bf16 or f16, not ", side.dense.tensor.dtype());
+}
+
+void check_call(const KeyValues& pages, const Tensor& slots, const Side& keys, const Side& values) {
+  check_host(keys.pages, 4, "[pages, kv_heads, page_size, dim]");
+  check_host({"slots", slots}, 1, "[tokens]");
+  require(is_integer(slots.dtype()), "slots must hold integers, not ", slots.dtype());
+  for (const Side* side : {&keys, &values}) {
+    if (side->dense.tensor.defined()) {
+      check_side(*side, pages.k, slots.size(0));
+    }
+  }
+  const std::int64_t capacity = pages.k.size(0) * pages.k.size(2);
+  for (std::int64_t token = 0, tokens = slots.size(0); token < tokens; ++token) {
+    const std::int64_t slot = slot_at(slots, token);
+    require(slot >= -1 && slot < capacity, "slots[", token, "] is ", slot, ", but the pages have ",
+            capacity, " slots");
+  }
+}
+
+// Undefined tensors are skipped.
+void check_writable(std::initializer_list<Operand> outputs, std::initializer_list<Operand> inputs) {
+  for (const Operand& output : outputs) {
+    if (!output.tensor.defined()) {
+      continue;
+    }
+    require(output.tensor.writable(), output.name, " is a view of const memory");
+    require(!overlaps_itself(output.tensor), output.name, " overlaps itself: it has sizes ",
+            output.tensor.sizes(), " and strides ", output.tensor.strides());
+    for (const auto& others : {std::span(outputs.begin(), &output), std::span(inputs)}) {
+      for (const Operand& other : others) {
+        require(!overlaps(output.tensor, other.tensor), output.name, " overlaps ", other.name);
+      }
+    }
+  }
+}
+
+// Whether writing `pages.k` also writes all of `pages.v`.
+bool is_latent(const KeyValues& pages) {
+  const Tensor& k = pages.k;
+  const Tensor& v = pages.v;
+  if (!v.defined()) {
+    return true;
+  }
+  if (v.rank() != 4 || v.dtype() != k.dtype() || v.size(3) > k.size(3) || v.numel() == 0) {
+    return false;
+  }
+  for (int dim = 0; dim < 4; ++dim) {
+    if ((dim < 3 && v.size(dim) != k.size(dim)) ||
+        (v.size(dim) > 1 && v.stride(dim) != k.stride(dim))) {
+      return false;
+    }
+  }
+  const std::int64_t offset =
+      reinterpret_cast<std::intptr_t>(v.data()) - reinterpret_cast<std::intptr_t>(k.data());
+  const std::int64_t step = k.stride(3) * static_cast<std::int64_t>(size_of(k.dtype()));
+  return offset == 0 || (step != 0 && offset % step == 0 && offset / step > 0 &&
+                         offset / step + v.size(3) <= k.size(3));
+}
+
+void check_write(const KeyValues& pages, const Tensor& slots, const Tensor& k, const Tensor& v) {
+  const Side keys = key_side(pages, k);
+  const Side values = value_side(pages, v);
+  require(k.defined(), "k is not set");
+  check_host(keys.pages, 4, "[pages, kv_heads, page_size, dim]");
+  if (is_latent(pages)) {
+    require(!v.defined(), "v must be omitted: the pages are latent, and store keys alone");
+    require(!pages.v_scales.defined() || (pages.v_scales.data() == pages.k_scales.data() &&
+                                          pages.v_scales.strides() == pages.k_scales.strides()),
+            "the pages are latent, so pages.v_scales must be pages.k_scales");
+  } else {
+    require(v.defined() || pages.v.numel() == 0, "v is not set, but the pages are not latent");
+  }
+  check_call(pages, slots, keys, values);
+  if (v.defined()) {
+    check_writable({keys.pages, keys.scales, values.pages, values.scales},
+                   {keys.dense, values.dense, {"slots", slots}});
+  } else {
+    check_writable({keys.pages, keys.scales}, {keys.dense, {"slots", slots}});
+  }
+}
+
+void check_distinct(const Tensor& slots) {
+  thread_local std::vector<std::int64_t> sorted;
+  sorted.resize(slots.size(0));
+  for (std::int64_t token = 0; token < std::ssize(sorted); ++token) {
+    sorted[token] = slot_at(slots, token);
+  }
+  if (!std::ranges::is_sorted(sorted)) {
+    std::ranges::sort(sorted);
+  }
+  const auto twice = std::adjacent_find(std::ranges::lower_bound(sorted, 0), sorted.end());
+  if (twice != sorted.end()) {
+    fail(ErrorCode::invalid_argument, "slot ", *twice, " is written twice");
+  }
+}
+
+void copy_tokens(Direction direction, const Side& side, const Tensor& slots, Span tokens) {
+  const Tensor& pages = side.pages.tensor;
+  const Tensor& scales = side.scales.tensor;
+  const Tensor& dense = side.dense.tensor;
+  if (dense.numel() == 0) {
+    return;
+  }
+  const bool writing = direction == Direction::into_pages;
+  const Tensor& from = writing ? dense : pages;
+  const Tensor& to = writing ? pages : dense;
+  const RowCopier copy = row_copier(from.dtype(), to.dtype());
+  const auto* source = static_cast<const std::byte*>(from.data());
+  auto* target = static_cast<std::byte*>(to.mutable_data());
+  const auto from_bytes = static_cast<std::int64_t>(size_of(from.dtype()));
+  const auto to_bytes = static_cast<std::int64_t>(size_of(to.dtype()));
+  const float* scales_in = scales.defined() && !writing ? scales.data_as<const float>() : nullptr;
+  float* scales_out = scales.defined() && writing ? scales.data_as<float>() : nullptr;
+  const std::int64_t heads = pages.size(1);
+  const std::int64_t page_size = pages.size(2);
+
+  RowCopy row{.from_stride = from.stride(-1), .to_stride = to.stride(-1), .count = dense.size(2)};
+  for (std::int64_t token = tokens.begin; token < tokens.end; ++token) {
+    const std::int64_t slot = slot_at(slots, token);
+    if (slot < 0) {
+      continue;
+    }
+    const std::int64_t page = slot / page_size;
+    const std::int64_t offset = slot % page_size;
+    for (std::int64_t head = 0; head < heads; ++head) {
+      const auto row_in = [&](const Tensor& paged) {
+        return page * paged.strides()[0] + head * paged.strides()[1] + offset * paged.strides()[2];
+      };
+      const std::int64_t dense_row = token * dense.strides()[0] + head * dense.strides()[1];
+      row.from = source + (writing ? dense_row : row_in(pages)) * from_bytes;
+      row.to = target + (writing ? row_in(pages) : dense_row) * to_bytes;
+      row.scale = scales_in != nullptr ? scales_in[row_in(scales)] : 1;
+      const float scale = copy(row);
+      if (scales_out != nullptr) {
+        scales_out[row_in(scales)] = scale;
+      }
+    }
+  }
+}
+
+void copy_all(Direction direction, const Side& keys, const Side& values, const Tensor& slots,
+              const Execution& execution) {
+  const int threads = thread_count(execution);
+  const std::int64_t tokens = slots.size(0);
+  const auto copy = [&](Span some) {
+    copy_tokens(direction, keys, slots, some);
+    copy_tokens(direction, values, slots, some);
+  };
+  const std::int64_t elements = keys.dense.tensor.numel() + values.dense.tensor.numel();
+  if (elements < 2 * kElementsPerTask) {
+    copy({0, tokens});
+    return;
+  }
+  const std::int64_t per_task = ceil_div(kElementsPerTask, elements / tokens);
+  parallel_for(execution.pool, threads, ceil_div(tokens, per_task), [&](std::int64_t task, int) {
+    copy({task * per_task, std::min((task + 1) * per_task, tokens)});
+  });
+}
+
+}  // namespace
+
+void write_distinct_slots(const KeyValues& pages, const Tensor& slots, const Tensor& k,
+                          const Tensor& v, const Execution& execution) {
+  check_write(pages, slots, k, v);
+  copy_all(Direction::into_pages, key_side(pages, k), value_side(pages, v), slots, execution);
+}
+
+}  // namespace cache
+
+void write_slots(const KeyValues& pages, const Tensor& slots, const Tensor& k, const Tensor& v,
+                 const Execution& execution) {
+  guarded([&] {
+    cache::check_write(pages, slots, k, v);
+    cache::check_distinct(slots);
+    cache::copy_all(cache::Direction::into_pages, cache::key_side(pages, k),
+                    cache::value_side(pages, v), slots, execution);
+  });
+}
+
+void read_slots(const KeyValues& pages, const Tensor& slots, const Tensor& k, const Tensor& v,
+                const Execution& execution) {
+  guarded([&] {
+    const cache::Side keys = cache::key_side(pages, k);
+    const cache::Side values = cache::value_side(pages, v);
+    cache::check_call(pages, slots, keys, values);
+    cache::check_writable({keys.dense, values.dense},
+                          {keys.pages, keys.scales, values.pages, values.scales, {"slots", slots}});
+    cache::copy_all(cache::Direction::out_of_pages, keys, values, slots, execution);
+  });
+}
+
+}  // namespace flexattn

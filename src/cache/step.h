@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "cache/pages.h"
+#include "core/math.h"
+#include "flexattn/ragged.h"
+
+namespace flexattn::cache {
+
+// What attention and writes need to know of one group's step.
+//
+// The page table has a column for every page of the longest history. It is kept between steps, and
+// only the entries of pages that are held are rewritten, so a windowed request costs its window.
+class StepTables {
+ public:
+  // Call it before the chains grow. Whether or not it throws, the last step's tables and the views
+  // of them stay as they are.
+  void make_room(std::span<const Growth> step, std::int64_t page_size);
+  // Call it after they have grown. It cannot fail.
+  void fill(std::span<const Growth> step, const PagePool& pool);
+
+  // Read-only views.
+  RaggedBatch batch() const;
+  Tensor slots() const;
+
+ private:
+  // Each is larger than a step needs. The first three are single rows.
+  Tensor q_starts_;
+  Tensor kv_lens_;
+  Tensor slots_;
+  Tensor page_table_;
+  std::vector<Span> filled_;  // For each row of the page table, the entries that are not -1.
+
+  std::int64_t requests_ = 0;
+  std::int64_t tokens_ = 0;
+  std::int64_t columns_ = 0;
+};
+
+}  // namespace flexattn::cache
