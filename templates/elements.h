@@ -15,6 +15,11 @@ struct Boolean {
   std::uint8_t byte;
 };
 
+// fp8 e4m3.
+struct Fp8 {
+  std::uint8_t bits;
+};
+
 // Two bf16 that are neighbours along the dimension that a product sums over, the first in the
 // lower half.
 struct Bf16Pair {

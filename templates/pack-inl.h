@@ -21,6 +21,15 @@ struct RowList {
   std::int64_t count;
   std::int64_t size;
   std::int64_t stride;
+  const float* scales = nullptr;  // One per row if T is quantized.
+
+  HWY_INLINE Floats dequantize(std::int64_t index, Floats stored) const {
+    if constexpr (Quantized<T>) {
+      return hn::Mul(stored, splat(scales[index] * kWidenedUnit<T>));
+    } else {
+      return stored;
+    }
+  }
 
   HWY_INLINE Row<const T> operator[](std::int64_t index) const {
     return {reinterpret_cast<const T*>(starts[index]), stride, size};
@@ -65,7 +74,7 @@ HWY_NOINLINE void pack_rows(RowList<T> rows, float* to, std::int64_t pitch) {
   for (std::int64_t index = 0; index < rows.count; ++index) {
     const Row<const T> row = rows[index];
     for (std::int64_t word = 0; word < words; word += kLanes) {
-      store(load_words<kDepth>(row, word), to + index * pitch + word);
+      store(rows.dequantize(index, load_words<kDepth>(row, word)), to + index * pitch + word);
     }
   }
 }
@@ -86,8 +95,9 @@ HWY_NOINLINE void pack_strips(RowList<T> rows, float* to, std::int64_t strip_ste
       T spare[kDepth][kStripWords];
       const T* low = first.read(column, spare[0]);
       if constexpr (kDepth == 1) {
-        unroll<kStripWords / kLanes>(
-            [&](auto i) FLEXATTN_INLINE { store(widen(low + i * kLanes), strip + i * kLanes); });
+        unroll<kStripWords / kLanes>([&](auto i) FLEXATTN_INLINE {
+          store(rows.dequantize(index, widen(low + i * kLanes)), strip + i * kLanes);
+        });
       } else {
         static_assert(kDepth * kStripWords == 2 * kLanes);
         const Ints high = hn::ShiftLeft<16>(load_halves(second.read(column, spare[1])));

@@ -78,6 +78,21 @@ HWY_INLINE void with_element(DType dtype, const Body& body) {
   }
 }
 
+// The same for what a cache may hold.
+template <class Body>
+HWY_INLINE void with_stored(DType dtype, const Body& body) {
+  if (dtype == DType::i8) {
+    body(static_cast<std::int8_t*>(nullptr));
+  } else if (dtype == DType::fp8_e4m3) {
+    body(static_cast<Fp8*>(nullptr));
+  } else {
+    with_element(dtype, body);
+  }
+}
+
+template <class T>
+concept Quantized = std::is_same_v<T, std::int8_t> || std::is_same_v<T, Fp8>;
+
 HWY_INLINE Ints load_halves(const void* from) {
   return as_ints(hn::PromoteTo(kU32, hn::LoadU(kU16, static_cast<const std::uint16_t*>(from))));
 }
@@ -103,6 +118,37 @@ HWY_INLINE Floats widen(const Float16* from) {
   const hn::Rebind<hwy::float16_t, hn::ScalableTag<float>> halves;
   return hn::PromoteTo(kF32, hn::LoadU(halves, reinterpret_cast<const hwy::float16_t*>(from)));
 #endif
+}
+
+HWY_INLINE Floats widen(const std::int8_t* from) {
+  const hn::Rebind<std::int8_t, hn::ScalableTag<float>> bytes;
+  return hn::ConvertTo(kF32, hn::PromoteTo(kI32, hn::LoadU(bytes, from)));
+}
+
+// e4m3 codes as f16 of 2^-8 times their value, one for each lane of `halves`.
+template <class D>
+HWY_INLINE hn::Vec<D> fp8_as_f16(D halves, const Fp8* from) {
+  const hn::Rebind<std::int8_t, D> bytes;
+  const auto bits = hn::ShiftLeft<7>(
+      hn::PromoteTo(halves, hn::LoadU(bytes, reinterpret_cast<const std::int8_t*>(from))));
+  // The top exponent bit now repeats the sign. It must be set for NaN alone, the one code that
+  // carries into it when raised by one.
+  return hn::Xor(bits, hn::And(hn::Add(bits, hn::Set(halves, 0x80)), hn::Set(halves, 0x4000)));
+}
+
+template <class V>
+HWY_INLINE Floats widen_f16(V bits) {
+  Float16 halves[kLanes];
+  hn::StoreU(hn::BitCast(kU16, bits), kU16, &halves[0].bits);
+  return widen(halves);
+}
+
+// What widen's results must be multiplied by. Callers fold it into a row's scale.
+template <class T>
+inline constexpr float kWidenedUnit = std::is_same_v<T, Fp8> ? 256 : 1;
+
+HWY_INLINE Floats widen(const Fp8* from) {
+  return widen_f16(fp8_as_f16(hn::Rebind<std::int16_t, hn::ScalableTag<float>>(), from));
 }
 
 // All ones where true.

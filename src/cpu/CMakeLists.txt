@@ -1,6 +1,6 @@
-set(vector_sources mod_loops.cc prefill.cc)
+set(vector_sources decode.cc mod_loops.cc prefill.cc)
 target_sources(flexattn_objects PRIVATE ${vector_sources}
-  backend.cc context.cc isa.cc mod.cc mod_program.cc mod_runner.cc panels.cc visibility.cc)
+  backend.cc context.cc isa.cc key_stream.cc mod.cc mod_program.cc mod_runner.cc panels.cc visibility.cc)
 
 # Kernels keep floats, integers and pairs of bf16 in the same buffers.
 set_source_files_properties(${vector_sources} mod_runner.cc TARGET_DIRECTORY flexattn_objects

@@ -6,7 +6,7 @@
 #include "core/check.h"
 #include "core/threads.h"
 #include "cpu/isa.h"
-#include "cpu/prefill.h"
+#include "cpu/kernels.h"
 
 namespace flexattn::cpu {
 namespace {
@@ -29,9 +29,10 @@ expr::Box box_of(const Problem& problem) {
                 .kv = Span{0, 1}.shifted(problem.kv_offset)};
   for (const plan::Request& request : problem.requests) {
     if (request.q_len > 0) {
-      box.q = {std::min(box.q.begin, request.q_position),
-               std::max(box.q.end, request.q_position + request.q_len)};
-      box.kv.end = std::max(box.kv.end, problem.kv_offset + request.kv_len);
+      const Span positions = problem.query_positions(request, {0, request.q_len});
+      box.q = hull(box.q, positions);
+      box.kv = hull(box.kv, Span{0, request.kv_len}.shifted(problem.kv_offset));
+      box.kv = request.placed ? hull(box.kv, positions) : box.kv;
     }
   }
   return box;
@@ -43,7 +44,10 @@ class Executor final : public plan::Executor {
     problem_ = &problem;
     pool_ = execution.pool;
     isa_ = best_isa(execution.max_isa);
-    prefill_ = &prefill_kernel(isa_, problem.dtype);
+    const bool native_bf16 =
+        isa_ == Isa::avx512_bf16 && problem.dtype == DType::bf16 && problem.kv_dtype == DType::bf16;
+    prefill_ = &prefill_kernel(isa_, native_bf16);
+    decode_ = &decode_kernel(isa_, native_bf16);
     const int threads = thread_count(execution);
 
     const std::int64_t row_bytes = 4 * (problem.qk_dim / prefill_->depth + problem.v_dim + 1);
@@ -57,10 +61,6 @@ class Executor final : public plan::Executor {
         std::max(1.0, std::min({static_cast<double>(threads), work / kWorkPerThread,
                                 static_cast<double>(schedule_.items().size())})));
 
-    most_panels_ = 0;
-    for (const plan::WorkItem& item : schedule_.items()) {
-      most_panels_ = std::max(most_panels_, count_panels(problem, item, prefill_->panel_rows));
-    }
     const bool consecutive = std::ranges::any_of(
         problem.requests,
         [](const plan::Request& request) { return request.q_len > plan::kFewQueries; });
@@ -68,8 +68,15 @@ class Executor final : public plan::Executor {
     score_mod_.compile(problem.score_graph(), consecutive, mod_loops(isa_));
     box_ = box_of(problem);
 
+    sizes_ = {.panel_rows = prefill_->panel_rows,
+              .depth = prefill_->depth,
+              .rows = schedule_.most_rows(),
+              .mod_bytes = std::max(mask_mod_.scratch_bytes(), score_mod_.scratch_bytes())};
+    for (const plan::WorkItem& item : schedule_.items()) {
+      sizes_.panels = std::max(sizes_.panels, count_panels(problem, item, sizes_.panel_rows));
+    }
     Arena one_thread;
-    thread_scratch(one_thread);
+    const Scratch counted(one_thread, problem, sizes_);
     thread_bytes_ = static_cast<std::int64_t>(one_thread.used());
   }
 
@@ -90,16 +97,22 @@ class Executor final : public plan::Executor {
       const plan::Merge& merge = schedule_.merges()[index];
       std::construct_at(&shared.pending[index], merge.rows * merge.parts);
     }
-    parallel_for(pool_, threads_, std::ssize(schedule_.items()),
-                 [&](std::int64_t index, int worker) {
-                   const plan::WorkItem& item = schedule_.items()[index];
-                   Arena own(shared.threads + worker * thread_bytes_);
-                   prefill_->run(context, item, thread_scratch(own));
-                   // Whoever writes the last part merges them all, so no thread waits for another.
-                   if (item.merge >= 0 && (shared.pending[item.merge] -= item.rows()) == 0) {
-                     prefill_->merge(context, schedule_.merges()[item.merge]);
-                   }
-                 });
+    parallel_for(
+        pool_, threads_, std::ssize(schedule_.items()), [&](std::int64_t index, int worker) {
+          const plan::WorkItem& item = schedule_.items()[index];
+          Arena own(shared.threads + worker * thread_bytes_);
+          (decodes(item) ? decode_->run : prefill_->run)(context, item,
+                                                         Scratch(own, *problem_, sizes_));
+          // Whoever writes the last part merges them all, so no thread waits for another.
+          for (std::int64_t i = 0;
+               item.merge >= 0 && i < std::max<std::int64_t>(item.members.size(), 1); ++i) {
+            const plan::Merge& merge = schedule_.merges()[item.merge + i];
+            if ((shared.pending[item.merge + i] -=
+                 item.members.empty() ? item.rows() : merge.rows) == 0) {
+              prefill_->merge(context, merge);
+            }
+          }
+        });
   }
 
   std::string explain() const override {
@@ -113,8 +126,11 @@ class Executor final : public plan::Executor {
     if (score_mod_.graph() != nullptr) {
       text += concat("score mod: ", score_mod_.element_steps(), " loops per pair\n");
     }
-    return concat(text, "schedule: ", schedule_.items().size(), " items, ",
-                  schedule_.merges().size(), " merges of split keys, ", threads_, " threads\n");
+    return concat(text, "schedule: ", schedule_.items().size(), " items (",
+                  std::ranges::count_if(schedule_.items(),
+                                        [&](const plan::WorkItem& item) { return decodes(item); }),
+                  " on the decode kernel), ", schedule_.merges().size(), " merges of split keys, ",
+                  threads_, " threads\n");
   }
 
  private:
@@ -137,10 +153,9 @@ class Executor final : public plan::Executor {
             arena.take<std::byte>(threads_ * thread_bytes_)};
   }
 
-  PrefillScratch thread_scratch(Arena& arena) const {
-    return {arena,        *problem_,
-            *prefill_,    schedule_.most_rows(),
-            most_panels_, std::max(mask_mod_.scratch_bytes(), score_mod_.scratch_bytes())};
+  bool decodes(const plan::WorkItem& item) const {
+    return item.rows() <= decode_->most_rows &&
+           problem_->requests[item.request].q_len <= plan::kFewQueries;
   }
 
   Context bind(const plan::Arguments& arguments, const SharedScratch& shared) const {
@@ -152,8 +167,7 @@ class Executor final : public plan::Executor {
         static_cast<std::int64_t>(std::min(schedule_.cost() / threads_ / 16, 1e12)) + 256;
     const auto bind_mod = [&](const CompiledMod& mod, std::span<const expr::Table> tables,
                               std::span<expr::Range> ranges) {
-      const ModInputs inputs{mod.graph(),       tables, {}, &mod_loops(isa_), problem.head_offset,
-                             problem.kv_offset, scale};
+      const ModInputs inputs{mod.graph(), tables, {}, &mod_loops(isa_), &problem, scale};
       return BoundMod(mod, inputs, box_, scan_limit, ranges);
     };
     if (mask_mod_.graph() != nullptr) {
@@ -173,12 +187,13 @@ class Executor final : public plan::Executor {
   int threads_ = 1;
   Isa isa_ = Isa::portable;
   const PrefillKernel* prefill_ = nullptr;
+  const DecodeKernel* decode_ = nullptr;
   plan::Listing listing_;
   plan::Schedule schedule_;
   CompiledMod mask_mod_;
   CompiledMod score_mod_;
   expr::Box box_;
-  std::int64_t most_panels_ = 0;
+  ScratchSizes sizes_;
   std::int64_t thread_bytes_ = 0;
 };
 

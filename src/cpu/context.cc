@@ -19,23 +19,4 @@ void Context::rewrite_scores(const ModTile& tile, const std::uint64_t* visible,
   }
 }
 
-void list_queries(const plan::Problem& problem, const plan::WorkItem& item, Query* queries) {
-  const plan::Request& request = problem.requests[item.request];
-  for (std::int64_t head = item.heads.begin; head < item.heads.end; ++head) {
-    for (std::int64_t token = item.tokens.begin; token < item.tokens.end; ++token) {
-      *queries++ = {static_cast<std::int32_t>(item.request), static_cast<std::int32_t>(head), token,
-                    request.q_position + token};
-    }
-  }
-}
-
-void locate_keys(const plan::Rows& rows, const plan::Problem& problem, const plan::WorkItem& item,
-                 Span keys, const std::byte** starts) {
-  const std::byte* first = rows.row(item.request, item.heads.begin / problem.group(), keys.begin);
-  const std::int64_t step = rows.token_step;
-  for (std::int64_t key = 0; key < keys.size(); ++key) {
-    starts[key] = first + key * step;
-  }
-}
-
 }  // namespace flexattn::cpu

@@ -7,7 +7,7 @@
 
 #include "cpu/mod.h"
 #include "cpu/tiles.h"
-#include "cpu/visibility.h"
+
 #include "plan/listing.h"
 #include "plan/problem.h"
 #include "plan/schedule.h"
@@ -15,7 +15,7 @@
 namespace flexattn::cpu {
 
 inline std::int64_t padded_v_dim(const plan::Problem& problem) {
-  return round_up(problem.v_dim, kMostLanes);
+  return round_up(problem.v_dim, kRowPadding);
 }
 
 // A partial slot is the unnormalised output, then the largest score and the sum of the weights.
@@ -40,12 +40,5 @@ struct Context {
   // The score mod, or the plain scale. `visible` is as in BoundMod.
   void rewrite_scores(const ModTile& tile, const std::uint64_t* visible, std::byte* scratch) const;
 };
-
-// Lists an item's rows, head by head.
-void list_queries(const plan::Problem& problem, const plan::WorkItem& item, Query* queries);
-
-// The addresses of the rows of K or V for `keys`.
-void locate_keys(const plan::Rows& rows, const plan::Problem& problem, const plan::WorkItem& item,
-                 Span keys, const std::byte** starts);
 
 }  // namespace flexattn::cpu

@@ -24,8 +24,9 @@ struct RowState {
 
 inline void write_output(const Context& context, const Query& query, RowState state) {
   const plan::Arguments& arguments = context.arguments;
-  const auto row = [&](const plan::Rows& rows)
-                       FLEXATTN_INLINE { return rows.row(query.request, query.head, query.token); };
+  const auto row = [&](const plan::Rows& rows) FLEXATTN_INLINE {
+    return context.problem.query_row(rows, query.request, query.head, query.token);
+  };
   float shift = state.largest;
   float sum = state.sum;
   float factor = sum == 0 ? 0 : 1 / sum;
@@ -69,12 +70,12 @@ inline float* partial_slot(const Context& context, const plan::Merge& merge, std
 // `state.largest` is in the softmax's units.
 inline void finish_row(const Context& context, const plan::WorkItem& item, const Query& query,
                        RowState state) {
-  if (item.merge < 0) {
+  if (query.merge < 0) {
     state.largest *= context.softmax_scale;
     write_output(context, query, state);
     return;
   }
-  const plan::Merge& merge = context.schedule.merges()[item.merge];
+  const plan::Merge& merge = context.schedule.merges()[query.merge];
   const std::int64_t q_len = context.problem.requests[query.request].q_len;
   float* slot = partial_slot(context, merge, item.part,
                              (query.head - merge.heads.begin) * q_len + query.token);
@@ -110,8 +111,9 @@ inline void merge_parts(const Context& context, const plan::Merge& merge) {
     }
     state.largest *= context.softmax_scale;
     write_output(context,
-                 {static_cast<std::int32_t>(merge.request),
-                  static_cast<std::int32_t>(merge.heads.begin + row / q_len), row % q_len, 0},
+                 {static_cast<std::int32_t>(merge.request), -1,
+                  static_cast<std::int32_t>(merge.heads.begin + row / q_len),
+                  static_cast<std::int32_t>(row % q_len), 0},
                  state);
   }
 }

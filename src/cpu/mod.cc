@@ -67,10 +67,12 @@ void BoundMod::check_faults(const ModTile& tile, const std::uint64_t* used,
       score =
           tile.keys_are_lanes ? tile.scores.at<float>(row, key) : tile.scores.at<float>(key, row);
     }
-    expr::throw_fault(*inputs_.graph, inputs_.tables,
-                      {query.request, query.head + inputs_.head_offset, query.position,
-                       tile.keys.begin + key + inputs_.kv_offset},
-                      score * inputs_.scale);
+    const plan::Problem& problem = *inputs_.problem;
+    expr::throw_fault(
+        *inputs_.graph, inputs_.tables,
+        {query.request, query.head + problem.head_offset, query.position,
+         problem.key_position(problem.requests[query.request], tile.keys.begin + key)},
+        score * inputs_.scale);
   }
 }
 

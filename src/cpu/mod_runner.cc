@@ -158,15 +158,19 @@ void ModRunner::fill_leaf(const Step& step, const LoopArgs& args) const {
   };
   const Query* queries = tile_.panel.queries;
   const std::int64_t first_q = queries[0].position;
-  const std::int64_t first_kv = tile_.keys.begin + inputs_.kv_offset;
+  const plan::Problem& problem = *inputs_.problem;
+  const plan::Request& request = problem.requests[queries[0].request];
+  const std::int64_t first_kv = tile_.keys.begin + problem.kv_offset;
   const int corner = keys_ - 1;
   const Op op = inputs_.graph->nodes[step.node].op;
   if (op == Op::b) {
     fill([&](int i) { return queries[i].request; });
   } else if (op == Op::h) {
-    fill([&](int i) { return queries[i].head + inputs_.head_offset; });
+    fill([&](int i) { return queries[i].head + problem.head_offset; });
   } else if (step.phase == Phase::query) {
     fill([&](int i) { return queries[i].position; });
+  } else if (request.placed && tile_.keys.end > request.first_new_key()) {
+    fill([&](int i) { return problem.key_position(request, tile_.keys.begin + i); });
   } else if (step.phase == Phase::key) {
     fill([&](int i) { return first_kv + i; });
   } else if (op == Op::q) {

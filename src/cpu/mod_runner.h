@@ -10,6 +10,7 @@
 #include "cpu/mod_program.h"
 #include "cpu/tiles.h"
 #include "expr/table.h"
+#include "plan/problem.h"
 
 namespace flexattn::cpu {
 
@@ -19,8 +20,7 @@ struct ModInputs {
   std::span<const expr::Table> tables;
   std::span<const expr::Range> ranges;  // Over the whole call: they say what fits 32 bits.
   const ModLoops* loops = nullptr;
-  std::int64_t head_offset = 0;
-  std::int64_t kv_offset = 0;
+  const plan::Problem* problem = nullptr;
   float scale = 1;
 };
 

@@ -1,7 +1,7 @@
+#include "cpu/panels.h"
+
 #include <algorithm>
 #include <limits>
-
-#include "cpu/prefill.h"
 
 namespace flexattn::cpu {
 namespace {
@@ -12,7 +12,56 @@ std::int64_t stretch(const plan::Problem& problem, const plan::WorkItem& item) {
                                                                   : item.rows();
 }
 
+void list_queries(const plan::Problem& problem, const plan::WorkItem& item, Query* queries) {
+  const auto add = [&](std::int64_t b, std::int64_t merge, Span tokens) {
+    for (std::int64_t head = item.heads.begin; head < item.heads.end; ++head) {
+      for (std::int64_t token = tokens.begin; token < tokens.end; ++token) {
+        *queries++ = {static_cast<std::int32_t>(b), static_cast<std::int32_t>(merge),
+                      static_cast<std::int32_t>(head), static_cast<std::int32_t>(token),
+                      problem.query_position(problem.requests[b], token)};
+      }
+    }
+  };
+  if (item.members.empty()) {
+    add(item.request, item.merge, item.tokens);
+  }
+  for (std::int64_t i = 0; i < item.members.size(); ++i) {
+    const std::int32_t b = problem.prefix_members[item.members.begin + i];
+    add(b, item.merge + i, {0, problem.requests[b].q_len});
+  }
+}
+
+// The listed keys of the first tile from `from` on that has any.
+Span listed_tile(const plan::WorkItem& item, std::span<PanelState> panels, std::int64_t from) {
+  std::int64_t listed = item.keys.end;
+  for (PanelState& state : panels) {
+    if (state.mask_owner == &state) {
+      listed = std::min(listed, state.visibility.seek(from));
+    }
+  }
+  return {listed, std::min(round_down(listed, kTileKeys) + kTileKeys, item.keys.end)};
+}
+
 }  // namespace
+
+Scratch::Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes& sizes) {
+  const std::int64_t qk_words = round_up(problem.qk_dim, kRowPadding) / sizes.depth;
+  const std::int64_t v_words = padded_v_dim(problem);
+  // The extra cache line keeps a kernel's rows out of one cache set.
+  key_pitch = qk_words + kMostLanes;
+  strip_step = (kTileKeys / sizes.depth + 1) * kMostLanes;
+  query_words = qk_words * sizes.panel_rows;
+  weighted_words = v_words * sizes.panel_rows;
+  queries = arena.take<Query>(sizes.rows);
+  panels = arena.take<PanelState>(sizes.panels);
+  packed_queries = arena.take<float>(sizes.panels * query_words);
+  weighted = arena.take<float>(sizes.panels * weighted_words);
+  keys = arena.take<float>(kTileKeys * key_pitch);
+  values = arena.take<float>(v_words / kMostLanes * strip_step);
+  scores = arena.take<float>((kTileKeys + kMostLanes) * sizes.panel_rows);
+  rows = arena.take<float>(kMostLanes * v_words);
+  mods = arena.take<std::byte>(sizes.mod_bytes);
+}
 
 std::int64_t count_panels(const plan::Problem& problem, const plan::WorkItem& item,
                           std::int64_t panel_rows) {
@@ -21,12 +70,14 @@ std::int64_t count_panels(const plan::Problem& problem, const plan::WorkItem& it
 }
 
 std::span<PanelState> start_panels(const Context& context, const plan::WorkItem& item,
-                                   std::int64_t panel_rows, const PrefillScratch& scratch) {
-  list_queries(context.problem, item, scratch.queries);
-  const bool consecutive = context.problem.requests[item.request].q_len > plan::kFewQueries;
-  const std::int64_t rows = stretch(context.problem, item);
+                                   std::int64_t panel_rows, const Scratch& scratch) {
+  const plan::Problem& problem = context.problem;
+  list_queries(problem, item, scratch.queries);
+  const plan::Request& request = problem.requests[item.request];
+  const bool consecutive = request.q_len > plan::kFewQueries && !request.placed;
+  const std::int64_t rows = stretch(problem, item);
   const std::int64_t per_stretch = ceil_div(rows, panel_rows);
-  const std::span panels(scratch.panels, count_panels(context.problem, item, panel_rows));
+  const std::span panels(scratch.panels, count_panels(problem, item, panel_rows));
   for (std::int64_t index = 0; index < std::ssize(panels); ++index) {
     PanelState& state = panels[index];
     const std::int64_t first = index % per_stretch * panel_rows;
@@ -34,11 +85,10 @@ std::span<PanelState> start_panels(const Context& context, const plan::WorkItem&
                    static_cast<int>(std::min(panel_rows, rows - first)), consecutive};
     state.mask_owner = context.listing.depends_on_head() ? &state : &panels[index % per_stretch];
     if (state.mask_owner == &state) {
-      state.visibility.start(context.listing, state.panel);
+      state.visibility.start(problem, context.listing, state.panel);
     }
     state.queries = scratch.packed_queries + index * scratch.query_words;
     state.weighted = scratch.weighted + index * scratch.weighted_words;
-    std::fill_n(state.weighted, scratch.weighted_words, 0);
     state.largest.fill(-std::numeric_limits<float>::infinity());
     state.sum.fill(0);
   }
@@ -47,29 +97,20 @@ std::span<PanelState> start_panels(const Context& context, const plan::WorkItem&
 
 bool next_tile(const Context& context, const plan::WorkItem& item, std::span<PanelState> panels,
                std::byte* mod_scratch, KeyTile& tile) {
-  std::int64_t from = tile.seen.empty() ? item.keys.begin : tile.first + kTileKeys;
-  for (; from < item.keys.end; from = tile.first + kTileKeys) {
-    std::int64_t listed = kMaxPosition;
+  if (tile.seen.empty()) {
+    tile.next = listed_tile(item, panels, item.keys.begin);
+  }
+  while (!tile.next.empty()) {
+    tile.first = round_down(tile.next.begin, kTileKeys);
+    tile.seen = {kTileKeys, 0};
     for (PanelState& state : panels) {
       if (state.mask_owner == &state) {
-        listed = std::min(listed, state.visibility.seek(from));
+        state.visibility.look({tile.first, tile.next.end}, context.mask_mod, mod_scratch,
+                              state.mask);
+        tile.seen = state.mask.empty() ? tile.seen : hull(tile.seen, state.mask.hull());
       }
     }
-    if (listed >= item.keys.end) {
-      break;
-    }
-    tile = {round_down(listed, kTileKeys), {kTileKeys, 0}};
-    const Span keys{tile.first, std::min(tile.first + kTileKeys, item.keys.end)};
-    for (PanelState& state : panels) {
-      if (state.mask_owner != &state) {
-        continue;
-      }
-      state.visibility.look(keys, context.mask_mod, mod_scratch, state.mask);
-      if (!state.mask.empty()) {
-        const Span hull = state.mask.hull();
-        tile.seen = {std::min(tile.seen.begin, hull.begin), std::max(tile.seen.end, hull.end)};
-      }
-    }
+    tile.next = listed_tile(item, panels, tile.first + kTileKeys);
     if (!tile.seen.empty()) {
       return true;
     }

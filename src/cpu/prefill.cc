@@ -1,4 +1,7 @@
-#include "cpu/prefill.h"
+// The kernel for many rows. Scores are transposed: keys are rows and queries are lanes.
+
+#include "cpu/kernels.h"
+#include "cpu/key_stream.h"
 
 #include "templates/highway.h"
 
@@ -21,8 +24,12 @@ namespace {
 template <Format F, int kVectors>
 class PanelTile {
  public:
-  PanelTile(const Context& context, const PrefillScratch& scratch, PanelState& state)
-      : context_(context), scratch_(scratch), state_(state), mask_(state.mask_owner->mask) {
+  PanelTile(const Context& context, const Scratch& scratch, PanelState& state, Prefetcher& ahead)
+      : context_(context),
+        scratch_(scratch),
+        state_(state),
+        ahead_(ahead),
+        mask_(state.mask_owner->mask) {
     unroll<kVectors>([&](auto v)
                          FLEXATTN_INLINE { largest_[v] = load(&state.largest[v * kLanes]); });
   }
@@ -57,6 +64,7 @@ class PanelTile {
     const auto* queries = reinterpret_cast<const Stored*>(state_.queries);
     float* scores = scratch_.scores;
     for (std::int64_t key = keys.begin; key < keys.end; key += kRows) {
+      ahead_.step();
       Sums<kRows, kVectors> sums;
       sums.clear();
       multiply<F>(sums, {staged + key * pitch, pitch, 1}, {queries, kPanelLanes}, steps);
@@ -109,6 +117,7 @@ class PanelTile {
     const std::int64_t v_dim = context_.problem.v_dim;
     const auto* weights = reinterpret_cast<const Stored*>(scratch_.scores);
     for (std::int64_t d = 0; d < v_dim; d += kRows) {
+      ahead_.step();
       const float* strip =
           scratch_.values + d / kStripWords * scratch_.strip_step + d % kStripWords;
       Sums<kRows, kVectors> sums;
@@ -127,20 +136,21 @@ class PanelTile {
   }
 
   const Context& context_;
-  const PrefillScratch& scratch_;
+  const Scratch& scratch_;
   PanelState& state_;
+  Prefetcher& ahead_;
   const TileMask& mask_;
   Floats largest_[kVectors];
   Floats rescale_[kVectors];
 };
 
-// Calls `body` with a null pointer to the inputs' element type.
+// Calls `body` with a null pointer to the element type.
 template <Format F, class Body>
-HWY_INLINE void with_input(const Context& context, const Body& body) {
+HWY_INLINE void with_input(DType dtype, const Body& body) {
   if constexpr (F::kDepth == 2) {
     body(static_cast<BFloat16*>(nullptr));
   } else {
-    with_element(context.problem.dtype, body);
+    with_stored(dtype, body);
   }
 }
 
@@ -150,32 +160,36 @@ void pack_queries(const Context& context, PanelState& state) {
   const std::byte* starts[kPanelLanes];
   for (int row = 0; row < state.panel.rows; ++row) {
     const Query& query = state.panel.queries[row];
-    starts[row] = q.row(query.request, query.head, query.token);
+    starts[row] = context.problem.query_row(q, query.request, query.head, query.token);
   }
-  with_input<F>(context, [&]<class T>(T*) FLEXATTN_INLINE {
-    pack_transposed<F::kDepth>(
-        RowList<T>{starts, state.panel.rows, context.problem.qk_dim, q.dim_stride}, state.queries,
-        kPanelLanes);
+  with_input<F>(q.dtype, [&]<class T>(T*) FLEXATTN_INLINE {
+    if constexpr (!Quantized<T>) {
+      pack_transposed<F::kDepth>(
+          RowList<T>{starts, state.panel.rows, context.problem.qk_dim, q.dim_stride}, state.queries,
+          kPanelLanes);
+    }
   });
 }
 
 // Brings a tile of K and V into F's operand type and a layout that the caches like. All of the
 // item's panels share the cost.
 template <Format F>
-void stage_tile(const Context& context, const plan::WorkItem& item, KeyTile tile,
-                const PrefillScratch& scratch) {
+void stage_tile(const Context& context, const KeyStream& stream, KeyTile tile,
+                const Scratch& scratch) {
   const plan::Arguments& arguments = context.arguments;
   const plan::Problem& problem = context.problem;
-  const Span keys = tile.seen.shifted(tile.first);
-  const std::byte* starts[kTileKeys];
-  with_input<F>(context, [&]<class T>(T*) FLEXATTN_INLINE {
-    locate_keys(arguments.k, problem, item, keys, starts);
-    pack_rows<F::kDepth>(RowList<T>{starts, keys.size(), problem.qk_dim, arguments.k.dim_stride},
-                         scratch.keys + tile.seen.begin * scratch.key_pitch, scratch.key_pitch);
-    locate_keys(arguments.v, problem, item, keys, starts);
-    pack_strips<F::kDepth>(RowList<T>{starts, keys.size(), problem.v_dim, arguments.v.dim_stride},
-                           scratch.values + tile.seen.begin / F::kDepth * kStripWords,
-                           scratch.strip_step);
+  const std::int64_t first = tile.seen.begin;
+  KeyRows rows;
+  with_input<F>(problem.kv_dtype, [&]<class T>(T*) FLEXATTN_INLINE {
+    const auto list = [&](std::int64_t dim, std::int64_t stride) FLEXATTN_INLINE {
+      return RowList<T>{&rows.starts[first], tile.seen.size(), dim, stride, &rows.scales[first]};
+    };
+    stream.locate(Side::keys, tile, rows);
+    pack_rows<F::kDepth>(list(problem.qk_dim, arguments.k.dim_stride),
+                         scratch.keys + first * scratch.key_pitch, scratch.key_pitch);
+    stream.locate(Side::values, tile, rows);
+    pack_strips<F::kDepth>(list(problem.v_dim, arguments.v.dim_stride),
+                           scratch.values + first / F::kDepth * kStripWords, scratch.strip_step);
   });
 }
 
@@ -192,20 +206,28 @@ void finish_panel(const Context& context, const plan::WorkItem& item, const Pane
 }
 
 template <Format F>
-void prefill(const Context& context, const plan::WorkItem& item, const PrefillScratch& scratch) {
+void prefill(const Context& context, const plan::WorkItem& item, const Scratch& scratch) {
   const std::span<PanelState> panels = start_panels(context, item, kPanelLanes, scratch);
   for (PanelState& state : panels) {
     pack_queries<F>(context, state);
+    std::fill_n(state.weighted, scratch.weighted_words, 0);
   }
+  const KeyStream stream(context, item);
+  // About how many micro-kernel calls a tile takes.
+  const std::int64_t steps = std::ssize(panels) * (kTileKeys + context.problem.v_dim) / 8;
   for (KeyTile tile; next_tile(context, item, panels, scratch.mods, tile);) {
-    stage_tile<F>(context, item, tile, scratch);
+    stage_tile<F>(context, stream, tile, scratch);
+    Prefetcher ahead;
+    stream.queue(Side::keys, tile.next, ahead);
+    stream.queue(Side::values, tile.next, ahead);
+    ahead.spread_over(steps);
     for (PanelState& state : panels) {
       if (state.mask_owner->mask.empty()) {
         continue;
       }
       const auto vectors = static_cast<int>(ceil_div(state.panel.rows, kLanes));
       with_constant<kPanelVectors>(vectors, [&](auto width) FLEXATTN_INLINE {
-        PanelTile<F, width>(context, scratch, state).attend(tile.first);
+        PanelTile<F, width>(context, scratch, state, ahead).attend(tile.first);
       });
     }
   }
@@ -233,8 +255,8 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace flexattn::cpu {
-const PrefillKernel& prefill_kernel(Isa isa, DType dtype) {
-  return FLEXATTN_FOR_ISA(isa, choose_prefill)(isa == Isa::avx512_bf16 && dtype == DType::bf16);
+const PrefillKernel& prefill_kernel(Isa isa, bool native_bf16) {
+  return FLEXATTN_FOR_ISA(isa, choose_prefill)(native_bf16);
 }
 }  // namespace flexattn::cpu
 #endif

@@ -2,7 +2,10 @@
 
 // The sizes and small types that the CPU backend's parts share.
 
+#include <algorithm>
 #include <cstdint>
+
+#include "core/math.h"
 
 namespace flexattn::cpu {
 
@@ -19,11 +22,15 @@ inline constexpr int kMostPanelRows = 64;
 // Buffers are padded to a multiple of the widest vector.
 inline constexpr std::int64_t kMostLanes = 16;
 
+// Rows of Q, K and V are padded to a multiple of this: two of those vectors.
+inline constexpr std::int64_t kRowPadding = 2 * kMostLanes;
+
 // One row of a work item.
 struct Query {
   std::int32_t request;
+  std::int32_t merge;  // Its Merge, or -1 if its keys are not split.
   std::int32_t head;
-  std::int64_t token;
+  std::int32_t token;
   std::int64_t position;  // What mods see as `q`.
 };
 
@@ -32,6 +39,9 @@ struct Panel {
   int rows;
   bool consecutive;  // One request, one head, and positions that count up by one.
 };
+
+// The least span that holds both.
+constexpr Span hull(Span a, Span b) { return {std::min(a.begin, b.begin), std::max(a.end, b.end)}; }
 
 inline std::uint64_t all_rows(const Panel& panel) {
   return ~std::uint64_t{0} >> (kMostPanelRows - panel.rows);

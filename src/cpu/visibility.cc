@@ -29,8 +29,13 @@ void find_segments(std::int64_t keys, std::uint64_t all, TileMask& mask) {
 
 }  // namespace
 
-void PanelVisibility::start(const plan::Listing& listing, const Panel& panel) {
+void PanelVisibility::start(const plan::Problem& problem, const plan::Listing& listing,
+                            const Panel& panel) {
+  const plan::Request& request = problem.requests[panel.queries[0].request];
+  problem_ = &problem;
   panel_ = panel;
+  ruled_from_ = problem.trees || (request.placed && problem.window > 0) ? request.first_new_key()
+                                                                        : kMaxPosition;
   group_count_ = 0;
   for (int row = 0; row < panel.rows;) {
     const Query& query = panel.queries[row];
@@ -38,10 +43,8 @@ void PanelVisibility::start(const plan::Listing& listing, const Panel& panel) {
     const auto rows = static_cast<int>(
         panel.consecutive ? std::min<std::int64_t>(listed.token_end - query.token, panel.rows - row)
                           : 1);
-    const auto same = std::ranges::find_if(groups(), [&](const Group& group) {
-      return group.listed.runs.data() == listed.runs.data() &&
-             group.listed.runs.size() == listed.runs.size();
-    });
+    const auto same = std::ranges::find_if(
+        groups(), [&](const Group& group) { return group.listed.same_keys(listed); });
     Group& group = same != groups().end() ? *same : groups_[group_count_++] = {0, listed};
     group.rows |= (~std::uint64_t{0} >> (kMostPanelRows - rows)) << row;
     row += rows;
@@ -52,14 +55,31 @@ std::int64_t PanelVisibility::seek(std::int64_t key) {
   std::int64_t first = kMaxPosition;
   for (Group& group : groups()) {
     plan::KeyRuns& listed = group.listed;
-    while (!listed.runs.empty() && listed.keys(listed.runs.front()).end <= key) {
-      listed.runs = listed.runs.subspan(1);
-    }
+    listed.skip_to(key);
     if (!listed.runs.empty()) {
       first = std::min(first, listed.keys(listed.runs.front()).begin);
     }
   }
   return std::max(first, key);
+}
+
+void PanelVisibility::hide_new_tokens(Span keys, Bits& full, Bits& partial) const {
+  const plan::Problem& problem = *problem_;
+  const plan::NewToken* tokens =
+      &problem.new_tokens[problem.requests[panel_.queries[0].request].q_begin];
+  for (std::int64_t key = std::max(keys.begin, ruled_from_); key < keys.end; ++key) {
+    const plan::NewToken& seen = tokens[key - ruled_from_];
+    std::uint64_t shown = 0;
+    for (int row = 0; row < panel_.rows; ++row) {
+      const plan::NewToken& seer = tokens[panel_.queries[row].token];
+      const bool descends =
+          !problem.trees || (seer.order >= seen.order && seer.order - seen.order < seen.subtree);
+      const bool near = problem.window == 0 || seer.position - seen.position < problem.window;
+      shown |= static_cast<std::uint64_t>(descends && near) << row;
+    }
+    full[key - keys.begin] &= shown;
+    partial[key - keys.begin] &= shown;
+  }
 }
 
 void PanelVisibility::look(Span keys, const BoundMod& mod, std::byte* scratch, TileMask& mask) {
@@ -69,7 +89,7 @@ void PanelVisibility::look(Span keys, const BoundMod& mod, std::byte* scratch, T
     return;
   }
   const auto is_full = [&](const mask::Run& run) { return run.full || !mod.defined(); };
-  if (std::ranges::all_of(groups(), [&](const Group& group) {
+  if (keys.end <= ruled_from_ && std::ranges::all_of(groups(), [&](const Group& group) {
         const plan::KeyRuns& listed = group.listed;
         return !listed.runs.empty() && is_full(listed.runs.front()) &&
                listed.keys(listed.runs.front()).contains(keys);
@@ -78,7 +98,7 @@ void PanelVisibility::look(Span keys, const BoundMod& mod, std::byte* scratch, T
     return;
   }
 
-  std::array<std::uint64_t, kTileKeys> partial{};
+  Bits partial{};
   mask.visible = {};
   Span undecided{kTileKeys, 0};
   for (const Group& group : groups()) {
@@ -93,9 +113,12 @@ void PanelVisibility::look(Span keys, const BoundMod& mod, std::byte* scratch, T
         words[key] |= rows;
       }
       if (!is_full(run)) {
-        undecided = {std::min(undecided.begin, part.begin), std::max(undecided.end, part.end)};
+        undecided = hull(undecided, part);
       }
     }
+  }
+  if (keys.end > ruled_from_) {
+    hide_new_tokens(keys, mask.visible, partial);
   }
   if (!undecided.empty()) {
     mod.apply_mask({panel_, undecided.shifted(keys.begin)}, &partial[undecided.begin], scratch);

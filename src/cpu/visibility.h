@@ -35,7 +35,7 @@ struct TileMask {
 // mask's rows, and a tile any number of its columns.
 class PanelVisibility {
  public:
-  void start(const plan::Listing& listing, const Panel& panel);
+  void start(const plan::Problem& problem, const plan::Listing& listing, const Panel& panel);
 
   // The first listed key from `key` on, or kMaxPosition. Forgets the blocks before `key`.
   std::int64_t seek(std::int64_t key);
@@ -53,7 +53,13 @@ class PanelVisibility {
 
   std::span<Group> groups() { return {groups_.data(), group_count_}; }
 
+  using Bits = std::array<std::uint64_t, kTileKeys>;
+  void hide_new_tokens(Span keys, Bits& full, Bits& partial) const;
+
+  const plan::Problem* problem_;
   Panel panel_;
+  // From this key on, a tree or a window over given positions may hide what the runs list.
+  std::int64_t ruled_from_;
   std::size_t group_count_;
   std::array<Group, kMostPanelRows> groups_;
 };

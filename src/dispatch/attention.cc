@@ -6,13 +6,14 @@
 #include "dispatch/dispatcher.h"
 #include "dispatch/workspace.h"
 #include "plan/dense.h"
+#include "plan/ragged.h"
 
 namespace flexattn {
 
 struct Plan::State {
   bool ready = false;
   plan::Problem problem;
-  plan::DenseSizes sizes;
+  plan::Sizes sizes;
   RunOptions defaults;
   Backend wanted = Backend::automatic;
   const plan::BackendEntry* entry = nullptr;
@@ -36,7 +37,43 @@ struct Plan::State {
     return arena.used();
   }
 
-  RunOptions with_defaults(RunOptions options) const {
+  // `describe` checks the call and fills in the problem.
+  template <class Describe>
+  static void replan(Plan& plan, const AttentionOptions& options, const Describe& describe) {
+    guarded([&] {
+      if (plan.state_ == nullptr) {
+        plan.state_ = std::make_unique<State>();
+      }
+      State& state = *plan.state_;
+      state.ready = false;
+      state.sizes = describe(state.problem);
+      state.prepare(options);
+      state.ready = true;
+      if (dispatch::verbose()) {
+        static_cast<void>(std::fputs(plan.explain().c_str(), stderr));
+      }
+    });
+  }
+
+  void prepare(const AttentionOptions& options) {
+    defaults = {.scale = options.scale,
+                .sinks = options.sinks,
+                .lse = options.lse,
+                .max_scores = options.max_scores};
+    wanted = options.execution.backend;
+    const plan::BackendEntry& chosen = dispatch::choose_backend(problem, wanted);
+    if (&chosen != entry) {
+      executor = chosen.make_executor();
+      entry = &chosen;
+    }
+    executor->prepare(problem, options.execution);
+  }
+
+  void run(bool ragged, const Tensor& q, const KeyValues& kv, const Tensor& out,
+           RunOptions options) const {
+    require(ragged == problem.ragged, "the plan is for ",
+            problem.ragged ? "a ragged batch" : "dense tensors",
+            ", and must be run in the same form");
     options.scale = options.scale ? options.scale : defaults.scale;
     for (Tensor RunOptions::* field :
          {&RunOptions::sinks, &RunOptions::lse, &RunOptions::max_scores}) {
@@ -44,7 +81,10 @@ struct Plan::State {
         options.*field = defaults.*field;
       }
     }
-    return options;
+    const dispatch::Workspace workspace(options.workspace, scratch_bytes());
+    Arena arena(workspace.data());
+    const Scratch scratch = carve(arena);
+    executor->run(plan::bind(problem, sizes, q, kv, out, options, scratch.tables), scratch.backend);
   }
 };
 
@@ -57,44 +97,33 @@ Plan::Plan(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOpt
   replan(q, k, v, options);
 }
 
+Plan::Plan(const Tensor& q, const KeyValues& kv, const RaggedBatch& batch,
+           const AttentionOptions& options) {
+  replan(q, kv, batch, options);
+}
+
 void Plan::replan(const Tensor& q, const Tensor& k, const Tensor& v,
                   const AttentionOptions& options) {
-  guarded([&] {
-    if (state_ == nullptr) {
-      state_ = std::make_unique<State>();
-    }
-    State& state = *state_;
-    state.ready = false;
-    state.sizes = plan::describe_dense(q, k, v, options, state.problem);
-    state.defaults = {.scale = options.scale,
-                      .sinks = options.sinks,
-                      .lse = options.lse,
-                      .max_scores = options.max_scores};
-    state.wanted = options.execution.backend;
-    const plan::BackendEntry& entry = dispatch::choose_backend(state.problem, state.wanted);
-    if (&entry != state.entry) {
-      state.executor = entry.make_executor();
-      state.entry = &entry;
-    }
-    state.executor->prepare(state.problem, options.execution);
-    state.ready = true;
-    if (dispatch::verbose()) {
-      static_cast<void>(std::fputs(explain().c_str(), stderr));
-    }
+  State::replan(*this, options, [&](plan::Problem& problem) {
+    return plan::describe_dense(q, k, v, options, problem);
+  });
+}
+
+void Plan::replan(const Tensor& q, const KeyValues& kv, const RaggedBatch& batch,
+                  const AttentionOptions& options) {
+  State::replan(*this, options, [&](plan::Problem& problem) {
+    return plan::describe_ragged(q, kv, batch, options, problem);
   });
 }
 
 void Plan::run(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
                const RunOptions& options) const {
-  guarded([&] {
-    const State& state = planned();
-    const dispatch::Workspace workspace(options.workspace, state.scratch_bytes());
-    Arena arena(workspace.data());
-    const State::Scratch scratch = state.carve(arena);
-    state.executor->run(plan::bind_dense(state.problem, state.sizes, q, k, v, out,
-                                         state.with_defaults(options), scratch.tables),
-                        scratch.backend);
-  });
+  guarded([&] { planned().run(false, q, {k, v}, out, options); });
+}
+
+void Plan::run(const Tensor& q, const KeyValues& kv, const Tensor& out,
+               const RunOptions& options) const {
+  guarded([&] { planned().run(true, q, kv, out, options); });
 }
 
 const Plan::State& Plan::planned() const {
@@ -120,6 +149,11 @@ std::string Plan::explain() const {
 void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
                const AttentionOptions& options) {
   Plan(q, k, v, options).run(q, k, v, out);
+}
+
+void attention(const Tensor& q, const KeyValues& kv, const Tensor& out, const RaggedBatch& batch,
+               const AttentionOptions& options) {
+  Plan(q, kv, batch, options).run(q, kv, out);
 }
 
 }  // namespace flexattn

@@ -58,6 +58,38 @@ Rows bind_sinks(const Problem& problem, const Tensor& sinks) {
           .head_step = sinks.stride(0) * static_cast<std::int64_t>(size_of(sinks.dtype()))};
 }
 
+// Sets the scale, the sinks and the score mod's tables.
+void bind_values(const Problem& problem, const RunOptions& options,
+                 std::initializer_list<Named> outputs, std::span<expr::Table> tables,
+                 Arguments& arguments) {
+  arguments.scale = options.scale.value_or(
+      1 / std::sqrt(static_cast<double>(std::max<std::int64_t>(problem.qk_dim, 1))));
+  require(std::abs(arguments.scale) <= std::numeric_limits<float>::max(),
+          "the scale must be finite in float32, but is ", arguments.scale);
+  arguments.sinks = bind_sinks(problem, options.sinks);
+  check_apart(outputs, {"sinks", options.sinks});
+
+  const expr::Graph* graph = problem.score_graph();
+  for (const Binding& binding : options.captures) {
+    require(graph != nullptr && std::ranges::count(graph->captures, binding.captured) > 0,
+            "cannot bind '", binding.captured.name(), "': the score mod does not capture it");
+    require(std::ranges::count(options.captures, binding.captured, &Binding::captured) == 1, "'",
+            binding.captured.name(), "' is bound twice");
+  }
+  for (std::size_t index = 0; index < tables.size(); ++index) {
+    const Captured& captured = graph->captures[index];
+    const auto binding = std::ranges::find(options.captures, captured, &Binding::captured);
+    const Named table{graph->names[index],
+                      binding != options.captures.end() ? binding->values : captured.values()};
+    check_tensor(table, captured.values().dtype(), captured.values().sizes(), problem.device);
+    check_apart(outputs, table);
+    std::construct_at(&tables[index], expr::Table::of(table.tensor));
+  }
+  arguments.score_tables = tables;
+}
+
+Dims without_last(const Dims& sizes) { return std::span(sizes.begin(), sizes.end() - 1); }
+
 }  // namespace
 
 void check_limit(std::string_view what, std::int64_t value, std::int64_t limit) {
@@ -136,33 +168,47 @@ void check_outputs(std::initializer_list<Named> outputs, std::initializer_list<N
   }
 }
 
-void bind_values(const Problem& problem, const RunOptions& options,
-                 std::initializer_list<Named> outputs, std::span<expr::Table> tables,
-                 Arguments& arguments) {
-  arguments.scale = options.scale.value_or(
-      1 / std::sqrt(static_cast<double>(std::max<std::int64_t>(problem.qk_dim, 1))));
-  require(std::abs(arguments.scale) <= std::numeric_limits<float>::max(),
-          "the scale must be finite in float32, but is ", arguments.scale);
-  arguments.sinks = bind_sinks(problem, options.sinks);
-  check_apart(outputs, {"sinks", options.sinks});
+Arguments bind(const Problem& problem, const Sizes& sizes, const Tensor& q, const KeyValues& kv,
+               const Tensor& out, const RunOptions& options, std::span<expr::Table> tables) {
+  check_tensor({"q", q}, problem.dtype, sizes.q, problem.device);
+  check_tensor({"k", kv.k}, problem.kv_dtype, sizes.k, problem.device);
+  check_tensor({"v", kv.v}, problem.kv_dtype, sizes.v, problem.device);
+  for (const Named& scales : {Named{"k_scales", kv.k_scales}, Named{"v_scales", kv.v_scales}}) {
+    if (is_compute_dtype(problem.kv_dtype)) {
+      require(!scales.tensor.defined(), scales.name, " go with i8 or fp8_e4m3, not with ",
+              problem.kv_dtype);
+    } else {
+      check_tensor(scales, DType::f32, without_last(sizes.k), problem.device);
+    }
+  }
+  require(out.dtype() == DType::f32 || out.dtype() == problem.dtype, "out must be f32 or q's ",
+          problem.dtype, ", but is ", out.dtype());
+  Dims out_sizes = sizes.q;
+  out_sizes[out_sizes.size() - 1] = problem.v_dim;
+  check_tensor({"out", out}, out.dtype(), out_sizes, problem.device);
+  const std::initializer_list<Named> outputs = {
+      {"out", out}, {"lse", options.lse}, {"max_scores", options.max_scores}};
+  for (const Named& per_row : std::span(outputs).subspan(1)) {
+    if (per_row.tensor.defined()) {
+      check_tensor(per_row, DType::f32, without_last(sizes.q), problem.device);
+    }
+  }
+  check_outputs(
+      outputs,
+      {{"q", q}, {"k", kv.k}, {"v", kv.v}, {"k_scales", kv.k_scales}, {"v_scales", kv.v_scales}});
 
-  const expr::Graph* graph = problem.score_graph();
-  for (const Binding& binding : options.captures) {
-    require(graph != nullptr && std::ranges::count(graph->captures, binding.captured) > 0,
-            "cannot bind '", binding.captured.name(), "': the score mod does not capture it");
-    require(std::ranges::count(options.captures, binding.captured, &Binding::captured) == 1, "'",
-            binding.captured.name(), "' is bound twice");
-  }
-  for (std::size_t index = 0; index < tables.size(); ++index) {
-    const Captured& captured = graph->captures[index];
-    const auto binding = std::ranges::find(options.captures, captured, &Binding::captured);
-    const Named table{graph->names[index],
-                      binding != options.captures.end() ? binding->values : captured.values()};
-    check_tensor(table, captured.values().dtype(), captured.values().sizes(), problem.device);
-    check_apart(outputs, table);
-    std::construct_at(&tables[index], expr::Table::of(table.tensor));
-  }
-  arguments.score_tables = tables;
+  const bool packed_keys = problem.ragged && problem.page_size == 0;
+  Arguments arguments;
+  arguments.q = Rows::of(q, problem.ragged);
+  arguments.k = Rows::of(kv.k, packed_keys);
+  arguments.v = Rows::of(kv.v, packed_keys);
+  arguments.k_scales = Rows::of(kv.k_scales, packed_keys);
+  arguments.v_scales = Rows::of(kv.v_scales, packed_keys);
+  arguments.out = Rows::of(out, problem.ragged);
+  arguments.lse = Rows::of(options.lse, problem.ragged);
+  arguments.max_scores = Rows::of(options.max_scores, problem.ragged);
+  bind_values(problem, options, outputs, tables, arguments);
+  return arguments;
 }
 
 }  // namespace flexattn::plan

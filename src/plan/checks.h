@@ -12,7 +12,7 @@
 
 namespace flexattn::plan {
 
-inline constexpr std::int64_t kMaxLength = std::int64_t{1} << 31;
+inline constexpr std::int64_t kMaxLength = (std::int64_t{1} << 31) - 1;
 inline constexpr std::int64_t kMaxHeads = std::int64_t{1} << 20;
 inline constexpr std::int64_t kMaxBatch = std::int64_t{1} << 24;
 inline constexpr std::int64_t kMaxHeadSize = std::int64_t{1} << 16;
@@ -20,6 +20,13 @@ inline constexpr std::int64_t kMaxHeadSize = std::int64_t{1} << 16;
 struct Named {
   std::string_view name;
   const Tensor& tensor;
+};
+
+// The sizes that every run of a plan must have.
+struct Sizes {
+  Dims q;
+  Dims k;
+  Dims v;
 };
 
 // Throws limit_exceeded if |value| > limit.
@@ -51,10 +58,8 @@ void set_mods(const ScoreMod& score_mod, const MaskMod& mask_mod, const BlockMas
 // tensors are skipped.
 void check_outputs(std::initializer_list<Named> outputs, std::initializer_list<Named> inputs);
 
-// Sets the scale, the sinks and the score mod's tables, which go in `tables`. `outputs` must not
-// overlap them.
-void bind_values(const Problem& problem, const RunOptions& options,
-                 std::initializer_list<Named> outputs, std::span<expr::Table> tables,
-                 Arguments& arguments);
+// Checks a run's tensors against the plan. `tables` has room for the score mod's.
+Arguments bind(const Problem& problem, const Sizes& sizes, const Tensor& q, const KeyValues& kv,
+               const Tensor& out, const RunOptions& options, std::span<expr::Table> tables);
 
 }  // namespace flexattn::plan

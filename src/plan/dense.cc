@@ -1,7 +1,6 @@
 #include "plan/dense.h"
 
 #include "core/check.h"
-#include "plan/checks.h"
 
 namespace flexattn::plan {
 namespace {
@@ -31,24 +30,10 @@ void set_requests(const Tensor& q, const Tensor& k, const AttentionOptions& opti
   }
 }
 
-Rows rows_of(const Tensor& tensor) {
-  Rows rows{.data = static_cast<std::byte*>(const_cast<void*>(tensor.data())),
-            .dtype = tensor.dtype()};
-  if (tensor.numel() > 0) {
-    const auto bytes = static_cast<std::int64_t>(size_of(tensor.dtype()));
-    const Dims& strides = tensor.strides();
-    rows.request_step = tensor.sizes()[0] > 1 ? strides[0] * bytes : 0;
-    rows.head_step = strides[1] * bytes;
-    rows.token_step = strides[2] * bytes;
-    rows.dim_stride = tensor.rank() > 3 && tensor.sizes()[3] > 1 ? strides[3] : 1;
-  }
-  return rows;
-}
-
 }  // namespace
 
-DenseSizes describe_dense(const Tensor& q, const Tensor& k, const Tensor& v,
-                          const AttentionOptions& options, Problem& problem) {
+Sizes describe_dense(const Tensor& q, const Tensor& k, const Tensor& v,
+                     const AttentionOptions& options, Problem& problem) {
   check_rank({"q", q}, 4, "[batch, heads, q_len, dim]");
   check_rank({"k", k}, 4, "[batch, kv_heads, kv_len, dim]");
   check_rank({"v", v}, 4, "[batch, kv_heads, kv_len, v_dim]");
@@ -61,7 +46,9 @@ DenseSizes describe_dense(const Tensor& q, const Tensor& k, const Tensor& v,
   agree(k.size(2) == v.size(2), "k and v differ in length");
   agree(q.size(3) == k.size(3), "q and k differ in head size");
 
+  problem.clear_ragged();
   problem.dtype = q.dtype();
+  problem.kv_dtype = q.dtype();
   problem.device = q.device();
   problem.heads = q.size(1);
   problem.kv_heads = k.size(1);
@@ -77,36 +64,6 @@ DenseSizes describe_dense(const Tensor& q, const Tensor& k, const Tensor& v,
                       options.head_offset || options.kv_lens.defined();
   set_mods(options.score_mod, options.mask_mod, options.block_mask, !placed, problem);
   return {q.sizes(), k.sizes(), v.sizes()};
-}
-
-Arguments bind_dense(const Problem& problem, const DenseSizes& sizes, const Tensor& q,
-                     const Tensor& k, const Tensor& v, const Tensor& out, const RunOptions& options,
-                     std::span<expr::Table> tables) {
-  check_tensor({"q", q}, problem.dtype, sizes.q, problem.device);
-  check_tensor({"k", k}, problem.dtype, sizes.k, problem.device);
-  check_tensor({"v", v}, problem.dtype, sizes.v, problem.device);
-  require(out.dtype() == DType::f32 || out.dtype() == problem.dtype, "out must be f32 or q's ",
-          problem.dtype, ", but is ", out.dtype());
-  check_tensor({"out", out}, out.dtype(), {sizes.q[0], sizes.q[1], sizes.q[2], problem.v_dim},
-               problem.device);
-  const std::initializer_list<Named> outputs = {
-      {"out", out}, {"lse", options.lse}, {"max_scores", options.max_scores}};
-  for (const Named& per_row : std::span(outputs).subspan(1)) {
-    if (per_row.tensor.defined()) {
-      check_tensor(per_row, DType::f32, {sizes.q[0], sizes.q[1], sizes.q[2]}, problem.device);
-    }
-  }
-  check_outputs(outputs, {{"q", q}, {"k", k}, {"v", v}});
-
-  Arguments arguments;
-  arguments.q = rows_of(q);
-  arguments.k = rows_of(k);
-  arguments.v = rows_of(v);
-  arguments.out = rows_of(out);
-  arguments.lse = rows_of(options.lse);
-  arguments.max_scores = rows_of(options.max_scores);
-  bind_values(problem, options, outputs, tables, arguments);
-  return arguments;
 }
 
 }  // namespace flexattn::plan

@@ -8,7 +8,8 @@ namespace {
 constexpr mask::Run kEverything{0, 1, true};
 
 bool same_positions(const Request& a, const Request& b) {
-  return a.q_len == b.q_len && a.kv_len == b.kv_len && a.q_position == b.q_position;
+  return a.q_len == b.q_len && a.kv_len == b.kv_len && a.q_position == b.q_position && !a.placed &&
+         !b.placed;
 }
 
 }  // namespace
@@ -39,24 +40,45 @@ void Listing::build(const Problem& problem) {
 
 void Listing::bound_request(std::int64_t b) {
   const Request& request = problem_->requests[b];
+  // The keys of placed tokens are not at their own positions, so their blocks stay partial.
+  const Span keys{round_down(request.first_key, kBlock),
+                  request.placed ? round_down(request.first_new_key(), kBlock) : request.kv_len};
+  const mask::Run rest{static_cast<std::int32_t>(ceil_div(keys.size(), kBlock)),
+                       static_cast<std::int32_t>(ceil_div(request.kv_len - keys.begin, kBlock))};
   for (std::int64_t head = 0; head < (depends_on_head_ ? problem_->heads : 1); ++head) {
     for (std::int64_t token = 0; token < request.q_len; token += kBlock) {
-      if (request.kv_len == 0) {
-        rows_.end_row();
-        continue;
+      if (!keys.empty()) {
+        const expr::Box box{.b = {b, b + 1},
+                            .h = Span{head, head + 1}.shifted(problem_->head_offset),
+                            .q = problem_->query_positions(
+                                request, {token, std::min(token + kBlock, request.q_len)}),
+                            .kv = keys.shifted(problem_->kv_offset)};
+        bounded_.clear();
+        mask::bound_row(*problem_->mask_graph(), problem_->mask_tables(), box, kBlock, ranges_,
+                        bounded_);
+        for (const mask::Run& run : bounded_.row(0)) {
+          rows_.append(run);
+        }
       }
-      const expr::Box box{
-          .b = {b, b + 1},
-          .h = Span{head, head + 1}.shifted(problem_->head_offset),
-          .q = Span{token, std::min(token + kBlock, request.q_len)}.shifted(request.q_position),
-          .kv = Span{0, request.kv_len}.shifted(problem_->kv_offset)};
-      mask::bound_row(*problem_->mask_graph(), problem_->mask_tables(), box, kBlock, ranges_,
-                      rows_);
+      if (rest.begin < rest.end) {
+        rows_.append(rest);
+      }
+      rows_.end_row();
     }
   }
 }
 
 KeyRuns Listing::runs(std::int64_t b, std::int64_t head, std::int64_t token) const {
+  KeyRuns row = mask_runs(b, head, token);
+  if (problem_->window > 0) {
+    row.first_key = problem_->window_begin(problem_->requests[b], token);
+    row.token_end = token + 1;
+    row.skip_to(row.first_key);
+  }
+  return row;
+}
+
+KeyRuns Listing::mask_runs(std::int64_t b, std::int64_t head, std::int64_t token) const {
   const Request& request = problem_->requests[b];
   if (const mask::BlockMaskData* blocks = problem_->blocks()) {
     const std::int64_t position = request.q_position + token;
@@ -72,6 +94,7 @@ KeyRuns Listing::runs(std::int64_t b, std::int64_t head, std::int64_t token) con
   const std::int64_t plane = depends_on_head_ ? head * ceil_div(request.q_len, kBlock) : 0;
   return {.runs = rows_.row(first_row_[b] + plane + token / kBlock),
           .block = kBlock,
+          .origin = -round_down(request.first_key, kBlock),
           .token_end = round_down(token, kBlock) + kBlock};
 }
 

@@ -6,6 +6,51 @@
 
 namespace flexattn::plan {
 
+Rows Rows::of(const Tensor& tensor, bool packed) {
+  Rows rows{.data = static_cast<std::byte*>(const_cast<void*>(tensor.data())),
+            .dtype = tensor.dtype()};
+  if (tensor.numel() == 0) {
+    return rows;
+  }
+  const auto bytes = static_cast<std::int64_t>(size_of(tensor.dtype()));
+  const Dims& strides = tensor.strides();
+  const int dim = packed ? 2 : 3;
+  rows.request_step = !packed && tensor.sizes()[0] > 1 ? strides[0] * bytes : 0;
+  rows.head_step = strides[1] * bytes;
+  rows.token_step = strides[packed ? 0 : 2] * bytes;
+  rows.dim_stride = tensor.rank() > dim && tensor.sizes()[dim] > 1 ? strides[dim] : 1;
+  return rows;
+}
+
+void Problem::clear_ragged() {
+  ragged = false;
+  page_size = 0;
+  window = 0;
+  trees = false;
+  pages.clear();
+  new_tokens.clear();
+  prefixes.clear();
+  prefix_members.clear();
+}
+
+Span Problem::query_positions(const Request& request, Span tokens) const {
+  if (!request.placed) {
+    return tokens.shifted(request.q_position);
+  }
+  const auto [low, high] = std::ranges::minmax(
+      std::span(new_tokens).subspan(request.q_begin + tokens.begin, tokens.size()), {},
+      &NewToken::position);
+  return {low.position, high.position + 1};
+}
+
+std::int64_t Problem::window_begin(const Request& request, std::int64_t token) const {
+  if (window == 0) {
+    return 0;
+  }
+  const std::int64_t begin = std::max<std::int64_t>(query_position(request, token) - window + 1, 0);
+  return request.placed ? std::min(begin, request.first_new_key()) : begin;
+}
+
 std::string to_string(const Problem& problem) {
   std::int64_t queries = 0;
   std::int64_t keys = 0;
@@ -18,6 +63,19 @@ std::string to_string(const Problem& problem) {
                             " heads, up to ", queries, " x ", keys, ", head size ", problem.qk_dim);
   if (problem.v_dim != problem.qk_dim) {
     text += concat(" (v ", problem.v_dim, ")");
+  }
+  if (problem.kv_dtype != problem.dtype) {
+    text += concat(", ", problem.kv_dtype, " keys");
+  }
+  if (problem.ragged) {
+    text += problem.page_size > 0 ? concat(", pages of ", problem.page_size) : ", packed";
+  }
+  if (problem.window > 0) {
+    text += concat(", window of ", problem.window);
+  }
+  if (!problem.prefixes.empty()) {
+    text += concat(", ", problem.prefix_members.size(), " requests in ", problem.prefixes.size(),
+                   " shared prefixes");
   }
   if (const mask::BlockMaskData* blocks = problem.blocks()) {
     text += concat(", block mask of ", blocks->q_block, " x ", blocks->kv_block);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/access.h"
+#include "core/math.h"
 #include "expr/graph.h"
 #include "expr/snapshot.h"
 #include "expr/table.h"
@@ -19,16 +20,58 @@
 
 namespace flexattn::plan {
 
+// A tensor as rows indexed by request (or page), head and token. Steps are in bytes.
+struct Rows {
+  std::byte* data = nullptr;  // Null for an output that nobody asked for.
+  DType dtype = DType::f32;
+  std::int64_t request_step = 0;
+  std::int64_t head_step = 0;
+  std::int64_t token_step = 0;
+  std::int64_t dim_stride = 1;  // In elements.
+
+  // `tensor` is [batch, heads, tokens] or, if `packed`, [tokens, heads], and then perhaps a dim.
+  static Rows of(const Tensor& tensor, bool packed);
+
+  std::byte* row(std::int64_t request, std::int64_t head, std::int64_t token) const {
+    return data + request * request_step + head * head_step + token * token_step;
+  }
+};
+
 // One batch entry. Its index is what mods see as `b`.
 struct Request {
   std::int64_t q_len = 0;
   std::int64_t kv_len = 0;
-  std::int64_t q_position = 0;  // What mods see for its first query.
+  std::int64_t q_position = 0;  // What mods see for its first query, unless it is `placed`.
+
+  // The rest is for ragged batches.
+  std::int64_t q_begin = 0;      // Its first token in the packed queries.
+  std::int64_t kv_begin = 0;     // Its first packed key, or where its page 0 would be in the pages.
+  std::int64_t first_key = 0;    // Earlier keys are outside every query's window, and may be gone.
+  std::int64_t shared_keys = 0;  // Of its SharedPrefix.
+  bool placed = false;           // Its new tokens have positions other than the default.
+
+  // The key of its first new token.
+  std::int64_t first_new_key() const { return kv_len - q_len; }
+};
+
+struct NewToken {
+  std::int64_t position = 0;
+  std::int32_t parent = -1;
+  // It and its descendants are [order, order + subtree) in a depth-first walk of the tree.
+  std::int32_t order = 0;
+  std::int32_t subtree = 1;
+};
+
+// Requests whose first `keys` keys lie in the same pages.
+struct SharedPrefix {
+  Span members;  // In Problem::prefix_members.
+  std::int64_t keys = 0;
 };
 
 // What stays the same between the runs of a plan.
 struct Problem {
   DType dtype = DType::f32;
+  DType kv_dtype = DType::f32;
   Device device;
   std::int64_t heads = 0;
   std::int64_t kv_heads = 0;
@@ -38,12 +81,50 @@ struct Problem {
   std::int64_t kv_offset = 0;
   std::int64_t head_offset = 0;
 
+  bool ragged = false;
+  std::int64_t page_size = 0;       // 0 if the keys are not paged.
+  std::vector<std::int64_t> pages;  // The page table's entries that may be read, all checked.
+  std::int64_t window = 0;          // 0 if there is none.
+  bool trees = false;
+  std::vector<NewToken> new_tokens;  // One per packed query, if there are trees or positions.
+  std::vector<SharedPrefix> prefixes;
+  std::vector<std::int32_t> prefix_members;
+
   ScoreMod score_mod;
   MaskMod mask_mod;  // The caller's, or the block mask's.
   BlockMask block_mask;
   expr::Snapshot mask_snapshot;  // Unused with a block mask, which has its own.
 
   std::int64_t group() const { return kv_heads > 0 ? heads / kv_heads : 0; }
+
+  // Forgets what only ragged batches have, but keeps the memory.
+  void clear_ragged();
+
+  // What mods see as `q` and as `kv`.
+  std::int64_t query_position(const Request& request, std::int64_t token) const {
+    return request.placed ? new_tokens[request.q_begin + token].position
+                          : request.q_position + token;
+  }
+  std::int64_t key_position(const Request& request, std::int64_t key) const {
+    return request.placed && key >= request.first_new_key()
+               ? query_position(request, key - request.first_new_key())
+               : key + kv_offset;
+  }
+  // The least span that holds the positions of `tokens`, which are not empty.
+  Span query_positions(const Request& request, Span tokens) const;
+  // No key before this is in the query's window.
+  std::int64_t window_begin(const Request& request, std::int64_t token) const;
+
+  std::byte* query_row(const Rows& rows, std::int64_t b, std::int64_t head,
+                       std::int64_t token) const {
+    return rows.row(b, head, requests[b].q_begin + token);
+  }
+  std::byte* key_row(const Rows& rows, std::int64_t b, std::int64_t kv_head,
+                     std::int64_t key) const {
+    const std::int64_t begin = requests[b].kv_begin;
+    return page_size > 0 ? rows.row(pages[begin + key / page_size], kv_head, key % page_size)
+                         : rows.row(b, kv_head, begin + key);
+  }
 
   // Each is null if the call has none.
   const expr::Graph* score_graph() const { return detail::Access::graph(score_mod).get(); }
@@ -59,25 +140,13 @@ struct Problem {
 // For Plan::explain.
 std::string to_string(const Problem& problem);
 
-// A tensor as rows indexed by request, head and token. Steps are in bytes.
-struct Rows {
-  std::byte* data = nullptr;  // Null for an output that nobody asked for.
-  DType dtype = DType::f32;
-  std::int64_t request_step = 0;
-  std::int64_t head_step = 0;
-  std::int64_t token_step = 0;
-  std::int64_t dim_stride = 1;  // In elements.
-
-  std::byte* row(std::int64_t request, std::int64_t head, std::int64_t token) const {
-    return data + request * request_step + head * head_step + token * token_step;
-  }
-};
-
 // The memory and values of one run.
 struct Arguments {
   Rows q;
   Rows k;
   Rows v;
+  Rows k_scales;
+  Rows v_scales;
   Rows out;
   Rows lse;
   Rows max_scores;

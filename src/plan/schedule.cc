@@ -13,12 +13,9 @@ constexpr double kRowOverhead = 16;
 
 // Split points are multiples of the shortest part, which is long enough to hide the cost of its
 // partial result. The two limits bound a KV head's partial results, whatever the lengths.
-constexpr std::int64_t kShortestPart = 1024;
+constexpr std::int64_t kShortestPart = 16 * kSplitGrid;
 constexpr std::int64_t kMostParts = 256;
 constexpr std::int64_t kMostPartialRows = 8192;
-
-// Past this many rows, reading the keys again costs nothing next to the arithmetic.
-constexpr std::int64_t kMostFoldedRows = 1024;
 
 // The size of the fewest equal pieces, of at most `most`, that cover `total`.
 std::int64_t even_piece(std::int64_t total, std::int64_t most) {
@@ -27,6 +24,11 @@ std::int64_t even_piece(std::int64_t total, std::int64_t most) {
 
 Span piece(Span whole, std::int64_t begin, std::int64_t size) {
   return {begin, std::min(begin + size, whole.end)};
+}
+
+std::int64_t keys_per_part(std::int64_t keys, std::int64_t rows) {
+  const std::int64_t most_parts = std::clamp<std::int64_t>(kMostPartialRows / rows, 1, kMostParts);
+  return round_up(std::max<std::int64_t>(ceil_div(keys, most_parts), 1), kShortestPart);
 }
 
 }  // namespace
@@ -40,18 +42,17 @@ void Schedule::build(const Problem& problem, const Listing& listing, const Tilin
   partial_slots_ = 0;
   most_rows_ = 0;
   cost_ = 0;
-  for (std::int64_t b = 0; b < std::ssize(problem.requests); ++b) {
-    const Request& request = problem.requests[b];
-    for (std::int64_t head = 0; head < problem.heads && request.q_len > 0;
-         head += problem.group()) {
-      const WorkItem whole{.request = b,
-                           .heads = {head, head + problem.group()},
-                           .tokens = {0, request.q_len},
-                           .keys = {0, request.kv_len}};
-      if (request.q_len <= kFewQueries) {
-        add_few_queries(whole);
-      } else {
-        add_many_queries(whole);
+  for (std::int64_t head = 0; head < problem.heads; head += problem.group()) {
+    const Span heads{head, head + problem.group()};
+    for (const SharedPrefix& prefix : problem.prefixes) {
+      add_shared_prefix(prefix, heads);
+    }
+    for (std::int64_t b = 0; b < std::ssize(problem.requests); ++b) {
+      const Request& request = problem.requests[b];
+      if (request.q_len > kFewQueries) {
+        add_many_queries(whole_head(b, heads));
+      } else if (request.q_len > 0 && request.shared_keys == 0) {
+        add_few_queries(whole_head(b, heads));
       }
     }
   }
@@ -61,17 +62,32 @@ void Schedule::build(const Problem& problem, const Listing& listing, const Tilin
   }
 }
 
+WorkItem Schedule::whole_head(std::int64_t b, Span heads) const {
+  const Request& request = problem_->requests[b];
+  return {.request = b,
+          .heads = heads,
+          .tokens = {0, request.q_len},
+          .keys = {request.shared_keys, request.kv_len}};
+}
+
 Schedule::Visits Schedule::visits(const WorkItem& item) const {
   Visits result{.keys = {item.keys.end, item.keys.begin}};
+  if (!item.members.empty()) {
+    for (std::int64_t member = item.members.begin; member < item.members.end; ++member) {
+      WorkItem own = whole_head(problem_->prefix_members[member], item.heads);
+      own.keys = item.keys;
+      result.pairs += visits(own).pairs;
+    }
+    return {item.keys, result.pairs};
+  }
   const std::int64_t sharing = listing_->depends_on_head() ? 1 : item.heads.size();
   for (std::int64_t head = item.heads.begin; head < item.heads.end; head += sharing) {
     for (std::int64_t token = item.tokens.begin; token < item.tokens.end;) {
-      const KeyRuns row = listing_->runs(item.request, head, token);
+      KeyRuns row = listing_->runs(item.request, head, token);
       const std::int64_t end = std::min(row.token_end, item.tokens.end);
-      const auto first = std::ranges::partition_point(
-          row.runs, [&](const mask::Run& run) { return row.keys(run).end <= item.keys.begin; });
-      for (auto run = first; run != row.runs.end(); ++run) {
-        const Span keys = row.keys(*run).intersect(item.keys);
+      row.skip_to(item.keys.begin);
+      for (const mask::Run& run : row.runs) {
+        const Span keys = row.keys(run).intersect(item.keys);
         if (keys.empty()) {
           break;
         }
@@ -111,11 +127,10 @@ void Schedule::add_many_queries(const WorkItem& whole) {
   }
 }
 
+// The parts count on from `whole.part`.
 void Schedule::add_few_queries(const WorkItem& whole) {
-  const std::int64_t most_parts =
-      std::clamp<std::int64_t>(kMostPartialRows / whole.rows(), 1, kMostParts);
   const std::int64_t part_keys =
-      round_up(std::max<std::int64_t>(ceil_div(whole.keys.end, most_parts), 1), kShortestPart);
+      keys_per_part(whole.keys.end - problem_->requests[whole.request].first_key, whole.rows());
   const std::int64_t heads = even_piece(whole.heads.size(), kMostFoldedRows / whole.tokens.size());
   const Span listed = whole.keys.end > part_keys ? visits(whole).keys : whole.keys;
 
@@ -130,12 +145,12 @@ void Schedule::add_few_queries(const WorkItem& whole) {
     ++part.part;
   };
   for (std::int64_t key = round_down(listed.begin, part_keys); key < listed.end; key += part_keys) {
-    part.keys = piece(listed, key, part_keys);
+    part.keys = listed.intersect({key, key + part_keys});
     if (listed.size() <= part_keys || visits(part).pairs > 0) {
       add_part();
     }
   }
-  if (part.part == 0) {
+  if (part.part == whole.part) {
     add_part();  // Rows that see nothing must still be written.
   }
   if (part.part > 1) {
@@ -144,6 +159,31 @@ void Schedule::add_few_queries(const WorkItem& whole) {
     }
     merges_.push_back({whole.request, whole.heads, whole.rows(), part.part, partial_slots_});
     partial_slots_ += whole.rows() * part.part;
+  }
+}
+
+// The prefix is the first parts of each member's merge.
+void Schedule::add_shared_prefix(const SharedPrefix& prefix, Span heads) {
+  const std::span members =
+      std::span(problem_->prefix_members).subspan(prefix.members.begin, prefix.members.size());
+  WorkItem item{.request = members.front(),
+                .heads = heads,
+                .tokens = {},
+                .keys = {},
+                .merge = static_cast<std::int32_t>(merges_.size()),
+                .members = prefix.members};
+  for (const std::int32_t b : members) {
+    item.tokens.end += problem_->requests[b].q_len;
+  }
+  const std::int64_t part_keys = keys_per_part(prefix.keys, item.rows());
+  for (std::int64_t key = 0; key < prefix.keys; key += part_keys, ++item.part) {
+    item.keys = piece({0, prefix.keys}, key, part_keys);
+    add(item);
+  }
+  for (const std::int32_t b : members) {
+    WorkItem own = whole_head(b, heads);
+    own.part = item.part;
+    add_few_queries(own);
   }
 }
 

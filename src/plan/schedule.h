@@ -16,6 +16,12 @@ namespace flexattn::plan {
 // tiles, and its keys may be split.
 inline constexpr std::int64_t kFewQueries = 64;
 
+// Past this many rows, reading the keys again costs nothing next to the arithmetic.
+inline constexpr std::int64_t kMostFoldedRows = 1024;
+
+// Keys are split, and shared prefixes end, only at multiples of this.
+inline constexpr std::int64_t kSplitGrid = 128;
+
 // The sizes that a backend works in. A row is one query of one head.
 struct Tiling {
   std::int64_t panel_rows = 1;   // Rows that one kernel call takes.
@@ -32,6 +38,9 @@ struct WorkItem {
   // With split keys, the item's result is one part of a Merge.
   std::int32_t merge = -1;
   std::int32_t part = 0;
+  // For a SharedPrefix, its members. The item then has all the tokens of each, `tokens` only counts
+  // them, and member i's Merge is `merge + i`.
+  Span members = {};
   double cost = 0;  // In query-key pairs.
 
   std::int64_t rows() const { return heads.size() * tokens.size(); }
@@ -70,6 +79,8 @@ class Schedule {
   void add(WorkItem item);
   void add_many_queries(const WorkItem& whole);
   void add_few_queries(const WorkItem& whole);
+  void add_shared_prefix(const SharedPrefix& prefix, Span heads);
+  WorkItem whole_head(std::int64_t request, Span heads) const;
   void refine_tail();
   void sort();
 

@@ -19,7 +19,7 @@ using plan::Problem;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
-// One KV head of one request, with a column per key.
+// One KV head of one request, with a column per key from its first_key on.
 struct Head {
   Eigen::MatrixXd keys;
   Eigen::MatrixXd values;
@@ -31,23 +31,29 @@ struct Query {
   std::int64_t token;
 };
 
-// `count` tokens from `first` on, as columns.
-Eigen::MatrixXd load(const plan::Rows& rows, Query first, std::int64_t count, std::int64_t dim) {
-  Eigen::MatrixXd matrix(dim, count);
-  for (std::int64_t token = 0; token < count; ++token) {
-    const std::byte* row = rows.row(first.request, first.head, first.token + token);
-    for (std::int64_t d = 0; d < dim; ++d) {
-      matrix(d, token) = load_double(row, rows.dtype, d * rows.dim_stride);
-    }
+Eigen::VectorXd load(const plan::Rows& rows, const std::byte* row, std::int64_t dim) {
+  Eigen::VectorXd vector(dim);
+  for (std::int64_t d = 0; d < dim; ++d) {
+    vector[d] = load_double(row, rows.dtype, d * rows.dim_stride);
   }
-  return matrix;
+  return vector;
 }
 
-void store(const plan::Rows& rows, Query query, std::int64_t d, double value) {
-  if (rows.data != nullptr) {
-    store_double(rows.row(query.request, query.head, query.token), rows.dtype, d * rows.dim_stride,
-                 value);
-  }
+Head load_head(const Problem& problem, const Arguments& arguments, std::int64_t b,
+               std::int64_t kv_head) {
+  const plan::Request& request = problem.requests[b];
+  const auto load_keys = [&](const plan::Rows& rows, const plan::Rows& scales, std::int64_t dim) {
+    Eigen::MatrixXd matrix(dim, request.kv_len - request.first_key);
+    for (std::int64_t key = request.first_key; key < request.kv_len; ++key) {
+      const double scale =
+          scales.data != nullptr ? load_as<float>(problem.key_row(scales, b, kv_head, key), 0) : 1;
+      matrix.col(key - request.first_key) =
+          scale * load(rows, problem.key_row(rows, b, kv_head, key), dim);
+    }
+    return matrix;
+  };
+  return {load_keys(arguments.k, arguments.k_scales, problem.qk_dim),
+          load_keys(arguments.v, arguments.v_scales, problem.v_dim)};
 }
 
 class Mod {
@@ -86,8 +92,26 @@ BlockKind block_at(const mask::BlockMaskData* blocks, const expr::Position& posi
   return run->full ? BlockKind::full : BlockKind::partial;
 }
 
+// Whether the batch's window or tree hides the key.
+bool batch_hides(const Problem& problem, Query query, std::int64_t key) {
+  const plan::Request& request = problem.requests[query.request];
+  if (problem.window > 0 &&
+      problem.query_position(request, query.token) - problem.key_position(request, key) >=
+          problem.window) {
+    return true;
+  }
+  if (!problem.trees || key < request.first_new_key()) {
+    return false;
+  }
+  std::int64_t ancestor = query.token;
+  while (ancestor > key - request.first_new_key()) {
+    ancestor = problem.new_tokens[request.q_begin + ancestor].parent;
+  }
+  return ancestor != key - request.first_new_key();
+}
+
 struct Logit {
-  std::int64_t key;
+  std::int64_t column;
   double score;
 };
 
@@ -97,18 +121,23 @@ std::vector<Logit> visible_logits(const Problem& problem, const Arguments& argum
                                          ? problem.mask_tables()
                                          : std::span<const expr::Table>());
   Mod score_mod(problem.score_graph(), arguments.score_tables);
-  const Eigen::VectorXd q = load(arguments.q, query, 1, problem.qk_dim);
+  const plan::Request& request = problem.requests[query.request];
+  const Eigen::VectorXd q =
+      load(arguments.q, problem.query_row(arguments.q, query.request, query.head, query.token),
+           problem.qk_dim);
   expr::Position position{.b = query.request,
                           .h = query.head + problem.head_offset,
-                          .q = query.token + problem.requests[query.request].q_position};
+                          .q = problem.query_position(request, query.token)};
   std::vector<Logit> logits;
-  for (std::int64_t key = 0; key < head.keys.cols(); ++key) {
-    position.kv = key + problem.kv_offset;
-    const BlockKind block = block_at(problem.blocks(), position);
+  for (std::int64_t column = 0; column < head.keys.cols(); ++column) {
+    const std::int64_t key = request.first_key + column;
+    position.kv = problem.key_position(request, key);
+    const BlockKind block =
+        batch_hides(problem, query, key) ? BlockKind::empty : block_at(problem.blocks(), position);
     if (block == BlockKind::full ||
         (block == BlockKind::partial && mask_mod(position, 0, {.i = 1}).i != 0)) {
-      const double score = q.dot(head.keys.col(key)) * arguments.scale;
-      logits.push_back({key, score_mod(position, score, {.f = score}).f});
+      const double score = q.dot(head.keys.col(column)) * arguments.scale;
+      logits.push_back({column, score_mod(position, score, {.f = score}).f});
     }
   }
   return logits;
@@ -136,16 +165,22 @@ void attend(const Problem& problem, const Arguments& arguments, const Head& head
     for (const Logit& logit : logits) {
       const double weight = std::exp(logit.score - shift);
       sum += weight;
-      out += weight * head.values.col(logit.key);
+      out += weight * head.values.col(logit.column);
     }
     out /= sum;
     lse = shift + std::log(sum);
   }
+  const auto store = [&](const plan::Rows& rows, std::int64_t d, double value) {
+    if (rows.data != nullptr) {
+      store_double(problem.query_row(rows, query.request, query.head, query.token), rows.dtype,
+                   d * rows.dim_stride, value);
+    }
+  };
   for (std::int64_t d = 0; d < problem.v_dim; ++d) {
-    store(arguments.out, query, d, out[d]);
+    store(arguments.out, d, out[d]);
   }
-  store(arguments.lse, query, 0, lse);
-  store(arguments.max_scores, query, 0, max_score == kInfinity ? kNan : max_score);
+  store(arguments.lse, 0, lse);
+  store(arguments.max_scores, 0, max_score == kInfinity ? kNan : max_score);
 }
 
 class Executor final : public plan::Executor {
@@ -163,8 +198,7 @@ class Executor final : public plan::Executor {
     for (std::int64_t b = 0; b < std::ssize(problem.requests); ++b) {
       const plan::Request& request = problem.requests[b];
       for (std::int64_t kv_head = 0; kv_head < problem.kv_heads && request.q_len > 0; ++kv_head) {
-        const Head head{load(arguments.k, {b, kv_head, 0}, request.kv_len, problem.qk_dim),
-                        load(arguments.v, {b, kv_head, 0}, request.kv_len, problem.v_dim)};
+        const Head head = load_head(problem, arguments, b, kv_head);
         parallel_for(pool_, threads_, problem.group() * request.q_len, [&](std::int64_t row, int) {
           attend(problem, arguments, head,
                  {b, kv_head * problem.group() + row / request.q_len, row % request.q_len});

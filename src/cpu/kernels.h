@@ -1,0 +1,34 @@
+#pragma once
+
+// The two kernels that run work items. Which one takes an item depends on its request alone.
+
+#include <cstdint>
+
+#include "cpu/context.h"
+#include "cpu/panels.h"
+
+namespace flexattn::cpu {
+
+using RunItem = void (*)(const Context& context, const plan::WorkItem& item,
+                         const Scratch& scratch);
+
+// For many rows: it stages each tile of keys once, and runs GEMMs whose lanes are queries.
+struct PrefillKernel {
+  std::int64_t panel_rows;
+  // The values of the summed dimension in one 32-bit word of a packed operand.
+  int depth;
+  RunItem run;
+  void (*merge)(const Context& context, const plan::Merge& merge);
+};
+
+// For too few rows to fill the lanes: it streams the keys in place, with the head size as lanes.
+struct DecodeKernel {
+  std::int64_t most_rows;  // No more than a panel's.
+  RunItem run;
+};
+
+// `native_bf16` needs Isa::avx512_bf16, and bf16 queries, keys and values.
+const PrefillKernel& prefill_kernel(Isa isa, bool native_bf16);
+const DecodeKernel& decode_kernel(Isa isa, bool native_bf16);
+
+}  // namespace flexattn::cpu

@@ -1,0 +1,76 @@
+#pragma once
+
+// The scalar side of a kernel: an item's rows as panels, and its keys as tiles.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "core/memory.h"
+#include "cpu/context.h"
+#include "cpu/visibility.h"
+
+namespace flexattn::cpu {
+
+// The running softmax of one panel.
+struct PanelState {
+  alignas(kCacheLine) std::array<float, kMostPanelRows> largest;
+  alignas(kCacheLine) std::array<float, kMostPanelRows> sum;
+  float* queries;   // Packed as the kernel likes.
+  float* weighted;  // The sums of weight * value, likewise.
+  Panel panel;
+  // The panel whose visibility and mask serve this one too, as those of other heads often do.
+  const PanelState* mask_owner;
+  PanelVisibility visibility;
+  TileMask mask;
+};
+
+// The most that any item of a plan needs.
+struct ScratchSizes {
+  std::int64_t panel_rows = 0;
+  int depth = 1;  // Values in a 32-bit word.
+  std::int64_t rows = 0;
+  std::int64_t panels = 0;
+  std::int64_t mod_bytes = 0;
+};
+
+// One thread's memory. Sizes are in 32-bit words.
+struct Scratch {
+  std::int64_t key_pitch;       // From one staged key to the next.
+  std::int64_t strip_step;      // From one strip of staged values to the next.
+  std::int64_t query_words;     // Of one panel's packed queries.
+  std::int64_t weighted_words;  // Of one panel's sums.
+  Query* queries;
+  PanelState* panels;
+  float* packed_queries;
+  float* weighted;
+  float* keys;
+  float* values;
+  float* scores;  // A panel against a tile, and a vector more of keys.
+  float* rows;    // A vector's worth of finished rows.
+  std::byte* mods;
+
+  Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes& sizes);
+};
+
+// Many queries fill panels head by head, so that positions count up along the lanes. Few queries
+// of several heads share panels.
+std::int64_t count_panels(const plan::Problem& problem, const plan::WorkItem& item,
+                          std::int64_t panel_rows);
+std::span<PanelState> start_panels(const Context& context, const plan::WorkItem& item,
+                                   std::int64_t panel_rows, const Scratch& scratch);
+
+// The keys of one tile that an item works on.
+struct KeyTile {
+  std::int64_t first = 0;  // Where the tile starts in the request.
+  Span seen;               // From there, the keys that some panel sees.
+  Span next;  // The listed keys of the next tile, in the request. Empty after the last.
+};
+
+// Moves to the next tile in which some panel sees a key, and sets every panel's mask. Start with
+// an empty `seen`. Returns false after the last.
+bool next_tile(const Context& context, const plan::WorkItem& item, std::span<PanelState> panels,
+               std::byte* mod_scratch, KeyTile& tile);
+
+}  // namespace flexattn::cpu

@@ -1,0 +1,202 @@
+#include "plan/ragged.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "core/scalar.h"
+#include "plan/prefixes.h"
+
+namespace flexattn::plan {
+namespace {
+
+void set_shape(const Tensor& q, const KeyValues& kv, bool paged, Problem& problem) {
+  const Tensor& k = kv.k;
+  const Tensor& v = kv.v;
+  check_rank({"q", q}, 3, "[tokens, heads, dim]");
+  const std::string_view layout = paged ? "[pages, kv_heads, page_size, dim] with a page table"
+                                        : "[keys, kv_heads, dim] without a page table";
+  check_rank({"k", k}, paged ? 4 : 3, layout);
+  check_rank({"v", v}, paged ? 4 : 3, layout);
+  const auto agree = [&](bool ok, std::string_view what) {
+    require(ok, what, ": q is ", q.sizes(), ", k is ", k.sizes(), ", v is ", v.sizes());
+  };
+  agree(std::equal(k.sizes().begin(), k.sizes().end() - 1, v.sizes().begin()),
+        "k and v may differ only in head size");
+  agree(q.size(-1) == k.size(-1), "q and k differ in head size");
+  agree(!paged || k.size(2) > 0, "a page must hold at least one token");
+  require(is_compute_dtype(k.dtype()) || k.dtype() == DType::i8 || k.dtype() == DType::fp8_e4m3,
+          "k must be f32, bf16, f16, i8 or fp8_e4m3, but is ", k.dtype());
+  check_tensor({"k", k}, k.dtype(), k.sizes(), q.device());
+  check_tensor({"v", v}, k.dtype(), v.sizes(), q.device());
+
+  problem.ragged = true;
+  problem.dtype = q.dtype();
+  problem.kv_dtype = k.dtype();
+  problem.device = q.device();
+  problem.heads = q.size(1);
+  problem.kv_heads = k.size(1);
+  problem.qk_dim = q.size(-1);
+  problem.v_dim = v.size(-1);
+  problem.page_size = paged ? k.size(2) : 0;
+}
+
+// Calls `take(request, span)` for each request's part of `total` rows.
+template <class Take>
+void read_starts(Named named, std::int64_t total, Problem& problem, const Take& take) {
+  const std::int64_t count = std::ssize(problem.requests);
+  const Integers starts(named, count + 1);
+  require(starts[0] == 0 && starts[count] == total, named.name, " must run from 0 to ", total,
+          ", but runs from ", starts[0], " to ", starts[count]);
+  for (std::int64_t b = 0; b < count; ++b) {
+    const Span rows{starts[b], starts[b + 1]};
+    require(rows.begin <= rows.end && rows.end <= total, named.name, " must ascend to ", total,
+            ", but has ", rows.begin, " and then ", rows.end);
+    check_limit("a request's length", rows.size(), kMaxLength);
+    take(problem.requests[b], rows);
+  }
+}
+
+void set_lengths(const Tensor& q, const KeyValues& kv, const RaggedBatch& batch, Problem& problem) {
+  check_rank({"q_starts", batch.q_starts}, 1, "[requests + 1]");
+  require(batch.q_starts.size(0) > 0, "q_starts must be [requests + 1], but is empty");
+  const std::int64_t count = batch.q_starts.size(0) - 1;
+  check_limit("the number of requests", count, kMaxBatch);
+  problem.requests.assign(count, {});
+  read_starts({"q_starts", batch.q_starts}, q.size(0), problem, [](Request& request, Span rows) {
+    request.q_begin = rows.begin;
+    request.q_len = rows.size();
+  });
+  if (problem.page_size == 0) {
+    require(!batch.kv_lens.defined(), "kv_lens goes with a page table; packed keys take kv_starts");
+    const Named starts = batch.kv_starts.defined()
+                             ? Named{"kv_starts", batch.kv_starts}
+                             : Named{"q_starts, for the keys,", batch.q_starts};
+    read_starts(starts, kv.k.size(0), problem, [](Request& request, Span rows) {
+      request.kv_begin = rows.begin;
+      request.kv_len = rows.size();
+    });
+  } else {
+    require(!batch.kv_starts.defined(), "kv_starts goes with packed keys; pages take kv_lens");
+    const Integers lengths({"kv_lens", batch.kv_lens}, count);
+    for (std::int64_t b = 0; b < count; ++b) {
+      require(lengths[b] >= 0, "kv_lens[", b, "] is negative: ", lengths[b]);
+      check_limit("an entry of kv_lens", lengths[b], kMaxLength);
+      problem.requests[b].kv_len = lengths[b];
+    }
+  }
+  for (Request& request : problem.requests) {
+    request.q_position = request.first_new_key();
+  }
+}
+
+// Parents come before their children, so two passes number the tree depth first.
+void set_tree(const Integers& parents, const Request& request, std::span<NewToken> tokens) {
+  for (std::int64_t i = 0; i < request.q_len; ++i) {
+    const std::int64_t parent = parents[request.q_begin + i];
+    require(parent >= -1 && parent < i, "parents[", request.q_begin + i, "] is ", parent,
+            ", but must be -1 or an earlier token of its request, below ", i);
+    tokens[i].parent = static_cast<std::int32_t>(parent);
+    tokens[i].position = parent < 0 ? request.q_position : tokens[parent].position + 1;
+  }
+  std::int32_t in_roots = 0;
+  for (std::int64_t i = request.q_len - 1; i >= 0; --i) {
+    std::int32_t& taken = tokens[i].parent < 0 ? in_roots : tokens[tokens[i].parent].subtree;
+    tokens[i].order = taken;  // From its parent, for now.
+    taken += tokens[i].subtree;
+  }
+  for (NewToken& token : tokens) {
+    token.order += token.parent < 0 ? 0 : tokens[token.parent].order;
+  }
+}
+
+void set_new_tokens(std::int64_t count, const RaggedBatch& batch, Problem& problem) {
+  problem.trees = batch.parents.defined();
+  problem.new_tokens.assign(count, {});
+  for (Request& request : problem.requests) {
+    require(request.q_len <= request.kv_len,
+            "with parents or positions a request's queries are its last keys, but one has ",
+            request.q_len, " queries and ", request.kv_len, " keys");
+    const std::span tokens = std::span(problem.new_tokens).subspan(request.q_begin, request.q_len);
+    if (problem.trees) {
+      set_tree(Integers({"parents", batch.parents}, count), request, tokens);
+    }
+    if (batch.positions.defined()) {
+      const Integers positions({"positions", batch.positions}, count);
+      for (std::int64_t i = 0; i < request.q_len; ++i) {
+        tokens[i].position = positions[request.q_begin + i];
+        check_limit("a position", tokens[i].position, kMaxPosition);
+      }
+    }
+    for (std::int64_t i = 0; i < request.q_len; ++i) {
+      request.placed = request.placed || tokens[i].position != request.q_position + i;
+    }
+  }
+}
+
+void set_window(std::int64_t window, Problem& problem) {
+  require(window > 0, "the window must hold at least one key, but is ", window);
+  problem.window = std::min(window, 4 * kMaxPosition);
+  for (Request& request : problem.requests) {
+    request.first_key = request.kv_len;
+    for (std::int64_t token = 0; token < request.q_len; ++token) {
+      request.first_key = std::min(request.first_key, problem.window_begin(request, token));
+    }
+  }
+}
+
+void set_pages(const Tensor& table, std::int64_t page_count, Problem& problem) {
+  check_rank({"page_table", table}, 2, "[requests, pages]");
+  require(table.size(0) == std::ssize(problem.requests), "page_table has sizes ", table.sizes(),
+          ", but there are ", problem.requests.size(), " requests");
+  for (std::int64_t b = 0; b < table.size(0); ++b) {
+    Request& request = problem.requests[b];
+    const Tensor row = table.select(0, b);
+    const Integers entries({"page_table", row}, table.size(1));
+    const std::int64_t end = ceil_div(request.kv_len, problem.page_size);
+    require(end <= table.size(1), "kv_lens[", b, "] is ", request.kv_len,
+            ", but page_table has room for ", table.size(1), " pages of ", problem.page_size);
+    const std::int64_t begin = request.q_len > 0 ? request.first_key / problem.page_size : end;
+    request.kv_begin = std::ssize(problem.pages) - begin;
+    for (std::int64_t index = begin; index < end; ++index) {
+      const std::int64_t page = entries[index];
+      require(page >= 0 && page < page_count, "page_table[", b, ", ", index, "] is ", page,
+              ", outside [0, ", page_count, ")");
+      problem.pages.push_back(page);
+    }
+  }
+}
+
+}  // namespace
+
+Sizes describe_ragged(const Tensor& q, const KeyValues& kv, const RaggedBatch& batch,
+                      const AttentionOptions& options, Problem& problem) {
+  require(!options.q_offset && !options.q_offsets.defined() && !options.kv_offset &&
+              !options.kv_lens.defined(),
+          "a ragged batch gives its own lengths and positions: leave q_offset, q_offsets, "
+          "kv_offset and kv_lens unset");
+  const bool has_new_tokens = batch.parents.defined() || batch.positions.defined();
+  require(!has_new_tokens || !options.block_mask.defined(),
+          "a block mask does not go with parents or positions: give its mask_mod");
+  problem.clear_ragged();
+  problem.kv_offset = 0;
+  problem.head_offset = options.head_offset.value_or(0);
+  set_shape(q, kv, batch.page_table.defined(), problem);
+  check_heads(problem);
+  set_lengths(q, kv, batch, problem);
+  if (has_new_tokens) {
+    set_new_tokens(q.size(0), batch, problem);
+  }
+  if (batch.window) {
+    set_window(*batch.window, problem);
+  }
+  if (problem.page_size > 0) {
+    set_pages(batch.page_table, kv.k.size(0), problem);
+    if (batch.share_prefixes) {
+      find_shared_prefixes(problem);
+    }
+  }
+  set_mods(options.score_mod, options.mask_mod, options.block_mask, false, problem);
+  return {q.sizes(), kv.k.sizes(), kv.v.sizes()};
+}
+
+}  // namespace flexattn::plan

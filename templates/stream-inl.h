@@ -1,0 +1,126 @@
+// Micro-kernels for a few rows against stored rows that are read once, in place.
+//
+// Lanes run along the stored row, a chunk of two vectors at a time. Rows are contiguous and a whole
+// number of chunks long. The other operand is in the order of a chunk's lanes.
+
+#if defined(FLEXATTN_STREAM_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FLEXATTN_STREAM_INL_H
+#undef FLEXATTN_STREAM_INL_H
+#else
+#define FLEXATTN_STREAM_INL_H
+#endif
+
+#include "core/math.h"
+#include "templates/gemm-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace flexattn::cpu::HWY_NAMESPACE {
+
+inline constexpr int kChunk = 2 * kLanes;
+
+// bf16 widens fastest into its even and its odd elements; the other types into their two halves.
+template <class T>
+inline constexpr bool kSplitsByParity = std::is_same_v<T, BFloat16>;
+
+template <class T>
+HWY_INLINE void load_chunk(const T* from, Floats& first, Floats& second) {
+  if constexpr (kSplitsByParity<T>) {
+    const Ints pairs = hn::LoadU(kI32, reinterpret_cast<const std::int32_t*>(from));
+    first = as_floats(hn::ShiftLeft<16>(pairs));
+    second = as_floats(hn::And(pairs, splat_int(-0x10000)));
+  } else if constexpr (std::is_same_v<T, Fp8>) {
+    const hn::ScalableTag<std::int16_t> halves;
+    const hn::Half<decltype(halves)> half;
+    const auto bits = fp8_as_f16(halves, from);
+    first = widen_f16(hn::LowerHalf(half, bits));
+    second = widen_f16(hn::UpperHalf(half, bits));
+  } else {
+    first = widen(from);
+    second = widen(from + kLanes);
+  }
+}
+
+// Lane i of the result is the sum of the lanes of vectors[i].
+HWY_INLINE Floats sum_each(const float* vectors) {
+  Floats level[kLanes];
+  unroll<kLanes>([&](auto i) FLEXATTN_INLINE { level[i] = load(vectors + i * kLanes); });
+  unroll<std::countr_zero(unsigned{kLanes})>([&](auto round) FLEXATTN_INLINE {
+    unroll<(kLanes / 2 >> round)>([&](auto i) FLEXATTN_INLINE {
+      const Floats a = level[2 * i];
+      const Floats b = level[2 * i + 1];
+#if HWY_TARGET == HWY_AVX2
+      // Shuffles that cross AVX2's halves are slow, so only the last round has one.
+      if constexpr (round == 0) {
+        level[i] = hn::Add(hn::OddEven(b, a), hn::Shuffle2301(hn::OddEven(a, b)));
+      } else if constexpr (round == 1) {
+        const hn::ScalableTag<double> pairs;
+        const auto x = hn::BitCast(pairs, a);
+        const auto y = hn::BitCast(pairs, b);
+        level[i] = hn::Add(as_floats(hn::InterleaveLower(pairs, x, y)),
+                           as_floats(hn::InterleaveUpper(pairs, x, y)));
+      } else {
+        level[i] = hn::Add(hn::ConcatUpperLower(kF32, b, a), hn::ConcatLowerUpper(kF32, b, a));
+      }
+#else
+      level[i] = hn::Add(hn::ConcatEven(kF32, b, a), hn::ConcatOdd(kF32, b, a));
+#endif
+    });
+  });
+  return level[0];
+}
+
+// sums.at[row][key] = the products of query `row` and stored row `key`, still spread over the
+// lanes. With kNative the queries are bf16 as stored; otherwise f32.
+template <class T, bool kNative, int kRows, int kKeys>
+HWY_INLINE void dot_rows(Sums<kRows, kKeys>& sums, const float* queries, std::int64_t query_pitch,
+                         const std::byte* const* keys, std::int64_t size) {
+  const T* stored[kKeys];
+  unroll<kKeys>([&](auto key)
+                    FLEXATTN_INLINE { stored[key] = reinterpret_cast<const T*>(keys[key]); });
+  sums.clear();
+  for (std::int64_t at = 0; at < size; at += kChunk) {
+    if constexpr (kNative) {
+#if FLEXATTN_HAS_NATIVE_BF16
+      sums.each([&](int row, int key, Floats& sum) FLEXATTN_INLINE {
+        sum = dot_pairs(load(queries + row * query_pitch),
+                        load(reinterpret_cast<const float*>(stored[key] + at)), sum);
+      });
+      queries += kLanes;
+#endif
+    } else {
+      Floats chunk[kKeys][2];
+      unroll<kKeys>([&](auto key) FLEXATTN_INLINE {
+        load_chunk(stored[key] + at, chunk[key][0], chunk[key][1]);
+      });
+      unroll<2>([&](auto half) FLEXATTN_INLINE {
+        sums.each([&](int row, int key, Floats& sum) FLEXATTN_INLINE {
+          sum =
+              hn::MulAdd(load(queries + row * query_pitch + half * kLanes), chunk[key][half], sum);
+        });
+      });
+      queries += kChunk;
+    }
+  }
+}
+
+// sums.at[row] += weights[row][key] * the chunks from element `at` on of stored row `key`.
+template <class T, int kRows, int kVectors>
+HWY_INLINE void add_weighted_rows(Sums<kRows, kVectors>& sums, const float* weights,
+                                  std::int64_t weight_pitch, const std::byte* const* values,
+                                  Span keys, std::int64_t at) {
+  for (std::int64_t key = keys.begin; key < keys.end; ++key) {
+    const T* stored = reinterpret_cast<const T*>(values[key]) + at;
+    Floats lanes[kVectors];
+    unroll<kVectors / 2>([&](auto i) FLEXATTN_INLINE {
+      load_chunk(stored + i * kChunk, lanes[2 * i], lanes[2 * i + 1]);
+    });
+    sums.each([&](int row, int vector, Floats& sum) FLEXATTN_INLINE {
+      sum = hn::MulAdd(splat(weights[row * weight_pitch + key]), lanes[vector], sum);
+    });
+  }
+}
+
+}  // namespace flexattn::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
