@@ -146,6 +146,7 @@ std::string list_workloads(std::span<const Workload> workloads, bool json) {
     add_fields(object,
                {{"name", workload.name}, {"group", workload.group}, {"summary", workload.summary}});
     add_targets(object, workload.targets);
+    object["paged"] = workload.paged;
     list.push_back(std::move(object));
     table += left(workload.name, kNameWidth) + left(workload.group, 8) +
              target_cells(workload.targets) + "  " + workload.summary + "\n";

@@ -6,6 +6,7 @@
 #include "bench/attention_case.h"
 #include "bench/inputs.h"
 #include "bench/mask_case.h"
+#include "bench/paged_case.h"
 #include "core/check.h"
 
 namespace flexattn::bench {
@@ -51,9 +52,10 @@ Tables key_gates() {
   return {Captured(std::move(gates), "gate")};
 }
 
+constexpr std::int64_t kParents[] = {-1, 0, 0, 1, 1, 2, 3, 3};
+
 // `tree[i, j]`: whether draft token j is i or one of its ancestors.
 Tables draft_tree() {
-  static constexpr std::int64_t kParents[] = {-1, 0, 0, 1, 1, 2, 3, 3};
   constexpr std::int64_t kTokens = std::ssize(kParents);
   const Tensor tree = Tensor::zeros(DType::boolean, {kTokens, kTokens});
   for (std::int64_t token = 0; token < kTokens; ++token) {
@@ -71,6 +73,30 @@ Workload prefill(const char* name, Targets targets, const AttentionProblem& prob
 Workload serving(const char* name, std::optional<Targets> targets,
                  const AttentionProblem& problem) {
   return make_workload<AttentionCase>(name, "serving", targets, problem);
+}
+
+// `problem` has whatever the shape does not say.
+PagedProblem uniform(const Shape& shape, PagedProblem problem = {}) {
+  problem.requests.assign(shape.batch, {shape.q_len, shape.kv_len});
+  problem.heads = shape.heads;
+  problem.kv_heads = shape.kv_heads;
+  problem.dim = shape.dim;
+  return problem;
+}
+
+PagedProblem decodes_and_a_chunk() {
+  PagedProblem problem{.heads = 32, .kv_heads = 8, .dim = 128, .causal = true};
+  for (std::int64_t keys = 400; keys <= 6000; keys += 400) {
+    problem.requests.push_back({1, keys});
+  }
+  problem.requests.push_back({512, 1536 + 512});
+  return problem;
+}
+
+Workload paged(const char* name, std::optional<Targets> targets, const PagedProblem& problem) {
+  Workload workload = make_workload<PagedCase>(name, "serving", targets, problem);
+  workload.paged = true;
+  return workload;
 }
 
 Workload block_mask(const char* name, const MaskProblem& problem) {
@@ -112,6 +138,25 @@ std::vector<Workload> registry() {
           "verify", Targets{0.50, 0.68},
           {{4, 32, 8, 8, 4096, 128}, "(kv < 4088) | tree[q, max(kv - 4088, 0)]", "", draft_tree}),
       serving("decode-short", std::nullopt, {.shape = {1, 32, 8, 1, 128, 128}, .warm = true}),
+
+      paged("decode-mha-paged", Targets{0.78, 0.90}, uniform({1, 32, 32, 1, 8192, 128})),
+      paged("decode-gqa-paged", Targets{0.75, 0.88}, uniform({8, 32, 8, 1, 8192, 128})),
+      paged("decode-mqa-paged", Targets{0.65, 0.82}, uniform({1, 8, 1, 1, 131072, 128})),
+      paged("verify-paged", Targets{0.50, 0.68},
+            uniform({4, 32, 8, 8, 4096, 128},
+                    {.parents = {std::begin(kParents), std::end(kParents)}})),
+      paged("decode-short-paged", std::nullopt, uniform({1, 32, 8, 1, 128, 128}, {.warm = true})),
+      paged("decode-int8", Targets{0.60, 0.80},
+            uniform({8, 32, 8, 1, 8192, 128}, {.storage = DType::i8})),
+      paged("decode-fp8", Targets{0.50, 0.72},
+            uniform({8, 32, 8, 1, 8192, 128}, {.storage = DType::fp8_e4m3})),
+      paged("decode-mla", Targets{0.50, 0.70},
+            uniform({4, 16, 1, 1, 8192, 576}, {.latent_dim = 512})),
+      paged("decode-mla-128", Targets{0.55, 0.75},
+            uniform({4, 128, 1, 1, 8192, 576}, {.latent_dim = 512})),
+      paged("mixed", Targets{0.55, 0.72}, decodes_and_a_chunk()),
+      paged("shared-prefix", Targets{0.45, 0.65},
+            uniform({16, 32, 8, 1, 8192 + 64, 128}, {.shared_keys = 8192})),
 
       block_mask("mask-document", {4096, document, short_documents}),
       block_mask("mask-million", {1 << 20, "(q >= kv) & (q - kv < 4096) & (doc[q] == doc[kv])",

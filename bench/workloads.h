@@ -26,6 +26,7 @@ struct Workload {
   std::optional<Targets> targets;
   std::string summary;
   std::function<std::unique_ptr<Case>(const Execution&)> make_case;
+  bool paged = false;  // It reads a paged cache, which the peers cannot.
 };
 
 // `Kind` is a Case that is made from a `Problem` and an Execution.

@@ -14,7 +14,7 @@ import report
 import torch
 from onednn_peer import onednn_setups, time_onednn
 from problem import Problem
-from results import PEERS, Results, Row, Timing
+from results import PEERS, Results, Row, Timing, plain_form
 from torch_peers import flex_setups, sdpa_setups, time_flex, time_sdpa
 from trial import Trial, run_trial
 
@@ -84,7 +84,7 @@ def log(name: str, peer: str, timing: Timing) -> None:
     outcome = timing.note
     if timing.seconds is not None:
         outcome = f"{'over ' if timing.stopped else ''}{timing.seconds * 1e3:.3f} ms"
-    print(f"{name:<15} {peer:<9} {timing.setup:<26} {outcome}", file=sys.stderr, flush=True)
+    print(f"{name:<18} {peer:<9} {timing.setup:<26} {outcome}", file=sys.stderr, flush=True)
 
 
 def time_flexattn(name: str, options: argparse.Namespace) -> dict[str, Any]:
@@ -124,13 +124,22 @@ def time_peers(name: str, ours: dict[str, Any], options: argparse.Namespace) -> 
     return timings
 
 
+def choose_workloads(options: argparse.Namespace) -> list[dict[str, Any]]:
+    """A paged form brings its plain form with it, since that is what the peers run."""
+    named = json.loads(bench(options, "--list", "--json", *options.names))
+    names = [name for w in named for name in (plain_form(w["name"]), w["name"])]
+    workloads: list[dict[str, Any]] = json.loads(bench(options, "--list", "--json", *names))
+    return workloads
+
+
 def main() -> None:
     options = parse_arguments()
-    workloads = json.loads(bench(options, "--list", "--json", *options.names))
+    workloads = choose_workloads(options)
     if options.compile_only:
         options.peers = ["flex"]
         for workload in workloads:
-            time_peers(workload["name"], {}, options)
+            if not workload["paged"]:
+                time_peers(workload["name"], {}, options)
         return
 
     output = options.output or options.work / "peers"
@@ -147,11 +156,13 @@ def main() -> None:
         name = workload["name"]
         ours = time_flexattn(name, options)
         dtype = ours["problem"].get("dtype", "")
-        row = results.rows.setdefault(name, Row(workload["group"], dtype))
+        row = results.rows.setdefault(name, Row(workload["group"], dtype, paged=workload["paged"]))
         if "flexattn" in options.peers:
             row.timings["flexattn"] = [Timing(dtype, dtype, ours["seconds"], error=ours["error"])]
             log(name, "flexattn", row.timings["flexattn"][0])
-        row.timings |= time_peers(name, ours, options)
+        if not row.paged:
+            row.timings |= time_peers(name, ours, options)
+        results.share_peer_times()
         results.save(json_path)
 
     table = report.markdown(results)

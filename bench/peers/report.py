@@ -69,7 +69,7 @@ def markdown(results: Results) -> str:
         [name, *(_cell(row, peer) for peer in PEERS), _closest(row)]
         for name, row in results.rows.items()
     ]
-    bf16 = [row for row in results.rows.values() if row.dtype == "bf16"]
+    bf16 = [row for row in results.rows.values() if row.dtype == "bf16" and not row.paged]
     groups = {row.group: [r for r in bf16 if r.group == row.group] for row in bf16}
     if len(groups) > 1:
         groups["all"] = bf16
@@ -85,6 +85,8 @@ def markdown(results: Results) -> str:
         "Milliseconds, in each peer's fastest set-up for the workload's dtype. In brackets is its",
         "time on inputs converted to f32 beforehand, where that is faster. `>` marks a run that",
         "was stopped. On a mask workload, FlexAttention stands for `create_block_mask`.",
+        "The peers run on plain tensors: a `-paged` row repeats their times from its plain form,",
+        "and the means leave out every workload that reads a paged cache.",
         "",
         *_table(["Workload", *PEERS.values(), "Fastest peer / flexattn"], times),
         "",

@@ -7,6 +7,11 @@ from pathlib import Path
 PEERS = {"flexattn": "flexattn", "flex": "FlexAttention", "sdpa": "SDPA", "onednn": "oneDNN"}
 
 
+def plain_form(name: str) -> str:
+    """The workload that poses the same problem on plain tensors, if there is one; else `name`."""
+    return name.removesuffix("-paged")
+
+
 @dataclass
 class Timing:
     """One peer in one set-up. Without `seconds`, `note` says why."""
@@ -26,6 +31,7 @@ class Row:
     group: str
     dtype: str  # Empty for a mask workload.
     timings: dict[str, list[Timing]] = field(default_factory=dict)
+    paged: bool = False  # Only flexattn runs it.
 
     def best(self, peer: str, dtype: str | None = None) -> Timing | None:
         """The peer's fastest set-up, in one dtype or in any."""
@@ -46,6 +52,12 @@ class Results:
     machine: dict[str, str]
     rows: dict[str, Row] = field(default_factory=dict)
 
+    def share_peer_times(self) -> None:
+        """Gives each paged form the peers' times on its plain form."""
+        for name, row in self.rows.items():
+            if plain := self.rows.get(plain_form(name)):
+                row.timings |= {p: ts for p, ts in plain.timings.items() if p != "flexattn"}
+
     def save(self, path: Path) -> None:
         temporary = path.with_suffix(".tmp")
         temporary.write_text(json.dumps(asdict(self), indent=1) + "\n")
@@ -57,5 +69,5 @@ class Results:
         results = Results(stored["machine"])
         for name, row in stored["rows"].items():
             timings = {peer: [Timing(**t) for t in ts] for peer, ts in row["timings"].items()}
-            results.rows[name] = Row(row["group"], row["dtype"], timings)
+            results.rows[name] = Row(row["group"], row["dtype"], timings, row.get("paged", False))
         return results

@@ -7,6 +7,7 @@
 #include "bench/inputs.h"
 #include "bench/mask_case.h"
 #include "bench/measure.h"
+#include "bench/paged_case.h"
 #include "bench/workloads.h"
 #include "core/scalar.h"
 
@@ -64,12 +65,24 @@ TEST(Workloads, CountTheirWork) {
       {"llama", 32 * 2048 * 2049 / 2, 128, (32 + 2 * 8) * 2048},
       // The tree's tokens have the depths 1, 2, 2, 3, 3, 3, 4 and 4.
       {"verify", 4 * 32 * (8 * 4088 + 22), 128, 4 * (32 * 8 + 2 * 8 * 4096)},
+      {"verify-paged", 4 * 32 * (8 * 4088 + 22), 128, 4 * (32 * 8 + 2 * 8 * 4096)},
+      {"mixed", 32 * (48000 + 512 * 1536 + 512 * 513 / 2), 128, 32 * 527 + 2 * 8 * (48000 + 2048)},
+      {"shared-prefix", 16 * 32 * 8256, 128, 16 * 32 + 2 * 8 * (8192 + 16 * 64)},
   };
   for (const auto& [name, pairs, dim, rows_read] : cases) {
     const Work work = select_workloads({&name, 1}).at(0).make_case({})->work();
     EXPECT_EQ(work.flops, 4.0 * dim * pairs) << name;
     EXPECT_EQ(work.bytes, 2 * dim * rows_read) << name;
   }
+}
+
+TEST(Workloads, CountStoredBytes) {
+  const std::string names[] = {"decode-int8", "decode-mla"};
+  const std::vector<Workload> workloads = select_workloads(names);
+  EXPECT_EQ(workloads.at(0).make_case({})->work().bytes, 8 * (32 * 256 + 2 * 8 * 8192 * (128 + 4)));
+  const Work latent = workloads.at(1).make_case({})->work();
+  EXPECT_EQ(latent.bytes, 4 * (16 + 8192) * 576 * 2);
+  EXPECT_EQ(latent.flops, 2.0 * (576 + 512) * 4 * 16 * 8192);
 }
 
 TEST(Inputs, AreUnitNormalForAnyThreadCount) {
@@ -143,6 +156,27 @@ TEST(Check, FindsAWrongOutput) {
     subject.run(1);
     EXPECT_TRUE(subject.check().passed()) << subject.check().error;
     const Dims last = {1, 3, 69, 47};
+    subject.output().set(last, subject.output().get(last) + 0.125);
+    EXPECT_FALSE(subject.check().passed()) << subject.check().error;
+  }
+}
+
+TEST(Check, FindsAWrongPagedOutput) {
+  PagedProblem problems[] = {
+      {.requests = {{1, 100}, {40, 70}}, .storage = DType::i8, .causal = true},
+      {.requests = {{4, 100}, {4, 70}}, .latent_dim = 48, .parents = {-1, 0, 0, 1}},
+      {.requests = {{1, 100}, {1, 70}}, .storage = DType::fp8_e4m3, .shared_keys = 64}};
+  for (PagedProblem& problem : problems) {
+    problem.heads = 16;
+    problem.kv_heads = 2;
+    problem.dim = 64;
+    SCOPED_TRACE(to_string(problem));
+    PagedCase subject(problem, {});
+    subject.set_up(2);
+    EXPECT_FALSE(subject.check().passed()) << "before any run";
+    subject.run(1);
+    EXPECT_TRUE(subject.check().passed()) << subject.check().error;
+    const Dims last = {subject.output().size(0) - 1, 15, 47};
     subject.output().set(last, subject.output().get(last) + 0.125);
     EXPECT_FALSE(subject.check().passed()) << subject.check().error;
   }
