@@ -91,9 +91,9 @@ double unit_roundoff(DType dtype) {
 
 }  // namespace
 
-Oracle::Oracle(const Problem& problem)
-    : unit_roundoff_(unit_roundoff(problem.q.dtype())),
-      constant_(problem.q.dtype() == DType::f32 ? 32 : 4),
+Oracle::Oracle(const Problem& problem, DType precision)
+    : unit_roundoff_(unit_roundoff(precision)),
+      constant_(precision == DType::f32 ? 32 : 4),
       expected_(solve_with_mass(problem)) {
   const std::int64_t columns = problem.v.size(3);
   mass_ = expected_.out.slice(3, columns, 2 * columns).to(DType::f32);

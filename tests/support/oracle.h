@@ -19,7 +19,9 @@ namespace flexattn::test {
 // Infinities and NaNs must match.
 class Oracle {
  public:
-  explicit Oracle(const Problem& problem);
+  explicit Oracle(const Problem& problem) : Oracle(problem, problem.q.dtype()) {}
+  // For a problem that is a wider copy of inputs in `precision`.
+  Oracle(const Problem& problem, DType precision);
 
   testing::AssertionResult accepts(const Outputs& outputs) const;
   // Runs `problem`, which must have the oracle's answer, on every target.
