@@ -14,7 +14,7 @@
 namespace flexattn {
 namespace {
 
-constexpr std::int64_t kMaxSequenceLength = std::int64_t{1} << 31;
+constexpr std::int64_t kMaxSequenceLength = (std::int64_t{1} << 31) - 1;
 
 // An id is a sequence's index, below a serial number that all caches draw from one counter.
 constexpr int kIndexBits = 24;

@@ -4,6 +4,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "flexattn/attention.h"
+#include "flexattn/masks.h"
 #include "model.h"
 #include "support/allocations.h"
 #include "support/errors.h"
@@ -56,6 +58,72 @@ TEST(KvCache, RandomOperationsMatchAPlainCopy) {
   }
   for (const auto& [code, count] : failures) {
     EXPECT_GT(count, 100) << "too few calls failed with code " << static_cast<int>(code);
+  }
+}
+
+// One request's new tokens, by the reference on a dense f32 copy of what the cache holds.
+Tensor dense_attention(const KvCache& cache, SequenceId sequence, int layer, const Tensor& q) {
+  const KvCacheOptions& options = cache.options();
+  const int group = cache.group_of(layer);
+  const std::int64_t first = cache.first_held(sequence, group);
+  const std::int64_t length = cache.length(sequence);
+  const Tensor k = Tensor::empty(DType::f32, {length - first, options.kv_heads, options.qk_dim});
+  const Tensor v = Tensor::empty(DType::f32, {length - first, options.kv_heads, *options.v_dim});
+  cache.read(sequence, layer, first, k, v);
+  Tensor out = Tensor::empty(DType::f32, {q.size(0), q.size(1), *options.v_dim});
+  const auto dense = [](const Tensor& tokens) { return tokens.transpose(0, 1).unsqueeze(0); };
+  attention(dense(q), dense(k), dense(v), dense(out),
+            {.mask_mod = masks::sliding_window(options.groups[group].window.value_or(length)),
+             .q_offset = length - q.size(0),
+             .kv_offset = first,
+             .execution = {.backend = Backend::reference}});
+  return out;
+}
+
+TEST(KvCache, AttentionOverItMatchesTheReferenceOnDenseCopies) {
+  for (int seed = 0; seed < 10; ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    KvCacheOptions options{
+        .groups = {{.layers = {0}, .pages = 200}, {.layers = {1}, .pages = 100, .window = 21}},
+        .kv_heads = 2,
+        .qk_dim = 24,
+        .v_dim = 16,
+        .latent = seed % 2 == 1,
+        .dtype = kStorages[seed % 5],
+        .page_size = random.pick<std::int64_t>({5, 16})};
+    // Slots that were never written hold NaN.
+    std::vector<std::byte> memory(KvCache::bytes_needed(options), std::byte{0xFF});
+    options.memory = memory;
+    KvCache cache(options);
+    Step step = {{cache.add()}, {cache.add()}};
+    for (int round = 0; round < 6; ++round) {
+      if (round == 2) {
+        step.push_back({cache.fork(step[0].sequence)});
+      }
+      std::int64_t tokens = 0;
+      for (Append& append : step) {
+        tokens += append.tokens = random.pick<std::int64_t>({1, 1, 4, 70});
+      }
+      cache.reserve(step);
+      for (int layer = 0; layer < 2; ++layer) {
+        cache.write(layer, random_floats({tokens, 2, 24}, random),
+                    options.latent ? Tensor() : random_floats({tokens, 2, 16}, random));
+        const Tensor q = random_floats({tokens, 4, 24}, random);
+        const Tensor out = Tensor::empty(DType::f32, {tokens, 4, 16});
+        attention(q, cache.layer(layer), out, cache.batch(layer), {.mask_mod = masks::causal()});
+        const float* actual = out.data_as<float>();
+        std::int64_t begin = 0;
+        for (const auto& [sequence, count] : step) {
+          const Tensor expected =
+              dense_attention(cache, sequence, layer, q.slice(0, begin, begin + count));
+          for (const float value : std::span(expected.data_as<float>(), expected.numel())) {
+            ASSERT_NEAR(*actual++, value, 2e-5) << "round " << round << ", layer " << layer;
+          }
+          begin += count;
+        }
+      }
+    }
   }
 }
 

@@ -12,6 +12,7 @@
 #include "failing_new.h"
 #include "flexattn/error.h"
 #include "flexattn/kv_cache.h"
+#include "support/oracle.h"
 #include "values.h"
 
 namespace flexattn::test {

@@ -10,6 +10,7 @@
 #include "flexattn/kv_cache.h"
 #include "support/allocations.h"
 #include "support/errors.h"
+#include "support/oracle.h"
 #include "support/pools.h"
 #include "values.h"
 
