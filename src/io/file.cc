@@ -30,10 +30,17 @@ void check_path(const std::string& path) {
   }
 }
 
-// Unlike `canonical`, this also follows a link to a file that does not exist yet.
+// Whether `path` is one of this process's open descriptors, such as /dev/fd/1.
+bool is_descriptor(const std::filesystem::path& path) {
+  std::error_code one_is_missing;
+  return std::filesystem::equivalent(path.parent_path(), "/proc/self/fd", one_is_missing);
+}
+
+// Unlike `canonical`, this also follows a link to a file that does not exist yet. It stops at a
+// descriptor, whose file may have no name.
 std::filesystem::path follow_links(std::filesystem::path path) {
   constexpr int kMaxLinks = 40;
-  for (int i = 0; i < kMaxLinks; ++i) {
+  for (int i = 0; i < kMaxLinks && !is_descriptor(path); ++i) {
     std::error_code not_a_link;
     const auto next = std::filesystem::read_symlink(path, not_a_link);
     if (not_a_link) {
@@ -93,11 +100,19 @@ OutputFile::OutputFile(std::string path) : path_(std::move(path)) {
     check_call(descriptor_.open(path_, O_WRONLY), path_, "write");
     return;
   }
+  const auto target = follow_links(path_);
+  if (exists && is_descriptor(target)) {
+    // A redirected /dev/stdout. Only a duplicate writes at the position that its owner expects.
+    check_call(descriptor_.open(path_, O_WRONLY) &&
+                   ::dup2(std::stoi(target.filename().string()), descriptor_.get()) >= 0 &&
+                   ::fcntl(descriptor_.get(), F_SETFD, FD_CLOEXEC) == 0,
+               path_, "write");
+    return;
+  }
   // A rename would replace a read-only file.
   check_call(!exists || ::faccessat(AT_FDCWD, path_.c_str(), W_OK, AT_EACCESS) == 0, path_,
              "write");
 
-  const auto target = follow_links(path_);
   target_ = target;
   static std::atomic<std::int64_t> counter = 0;
   while (temporary_.empty()) {

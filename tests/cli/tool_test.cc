@@ -180,6 +180,14 @@ TEST_F(Tool, RunWritesToStandardOutput) {
   EXPECT_NEAR(result("lse").get({0}), std::log(4), 1e-5);
 }
 
+TEST_F(Tool, AddsToAFileThatStandardOutputIsRedirectedTo) {
+  files_.write("page", "before\n");
+  EXPECT_EQ(tool("mask 'q >= kv' --len 8 --svg /dev/stdout >>page").status, 0);
+  const std::string page = files_.read("page");
+  EXPECT_TRUE(page.starts_with("before\n<svg")) << page;
+  EXPECT_TRUE(page.ends_with("</svg>\n")) << page;
+}
+
 TEST_F(Tool, RefusesBadInputInOneLineAndWritesNothing) {
   Tensors tensors = positions({4, 1});
   tensors["short"] = std::vector<int>{1, 1};
