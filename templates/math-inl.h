@@ -22,7 +22,7 @@ inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 inline constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
-// x = n + fraction, with n whole and |fraction| <= 0.5. For -126 <= x < 127.5.
+// x = n + fraction, with n whole and |fraction| <= 0.5. For -127 <= x < 127.5; n = -127 gives 0.
 struct SplitExponent {
   Floats power;  // 2^n
   Floats fraction;
@@ -36,46 +36,72 @@ HWY_INLINE SplitExponent split_exponent(Floats x) {
   return {as_floats(hn::ShiftLeft<23>(as_ints(shifted))), hn::Sub(x, hn::Sub(shifted, magic))};
 }
 
-template <class... Rest>
-HWY_INLINE Floats horner(Floats x, float first, Rest... rest) {
-  if constexpr (sizeof...(rest) == 0) {
-    return splat(first);
-  } else {
-    return hn::MulAdd(horner(x, rest...), x, splat(first));
-  }
+// The polynomial with these coefficients, lowest first, at each x. The vectors go through each
+// stage together, as one vector's chain of dependent operations is longer than a core looks ahead.
+template <int kCount, std::size_t kTerms>
+HWY_INLINE void horner(const float (&terms)[kTerms], const Floats (&x)[kCount], Floats (&result)[kCount]) {
+  unroll<kCount>([&](auto i) FLEXATTN_INLINE { result[i] = splat(terms[kTerms - 1]); });
+  unroll<kTerms - 1>([&](auto term) FLEXATTN_INLINE {
+    unroll<kCount>([&](auto i) FLEXATTN_INLINE {
+      result[i] = in_order(hn::MulAdd(result[i], x[i], splat(terms[kTerms - 2 - term])));
+    });
+  });
+}
+
+template <std::size_t kTerms>
+HWY_INLINE Floats horner(const float (&terms)[kTerms], Floats x) {
+  Floats result[1];
+  horner(terms, {x}, result);
+  return result[0];
 }
 
 // Minimax fits of 2^f on [-0.5, 0.5], exact at 0. The relative error is 1.0e-4 for the coarse one,
 // a fortieth of bf16's rounding, and 9.2e-8 for the other.
-template <bool kCoarse>
-HWY_INLINE Floats exp2_fraction(Floats f) {
-  if constexpr (kCoarse) {
-    return horner(f, 1.0F, 0.693282928F, 0.242210969F, 0.0550089309F);
-  } else {
-    return horner(f, 1.0F, 0.693146978F, 0.240222421F, 0.0555073374F, 0.00967151281F,
-                  0.00132647272F);
-  }
+// NOLINTBEGIN(modernize-use-std-numbers): they are near ln 2, not equal to it.
+inline constexpr float kExp2Coarse[] = {1.0F, 0.693282928F, 0.242210969F, 0.0550089309F};
+inline constexpr float kExp2[] = {1.0F, 0.693146978F, 0.240222421F, 0.0555073374F, 0.00967151281F, 0.00132647272F};
+// The same for (2^f - 1) / f, within 1.1e-8.
+inline constexpr float kExp2MinusOne[] = {0.693147188F, 0.240226498F, 0.0555035743F, 0.0096182375F, 0.00133907356F, 0.000154035124F};
+// NOLINTEND(modernize-use-std-numbers)
+
+// NaN passes through.
+HWY_INLINE Floats at_least(float low, Floats x) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  return hn::Max(splat(low), x);  // x86 returns the second operand if either is NaN.
+#else
+  return hn::IfThenElse(hn::Lt(x, splat(low)), splat(low), x);
+#endif
 }
 
-// 2^x for x <= 0 or NaN: a softmax weight. Results below 2^-125 are 0, since subnormal operands
-// stall some CPUs.
-template <bool kCoarse>
-HWY_INLINE Floats exp2_weight(Floats x) {
-  const SplitExponent parts = split_exponent(x);
-  return hn::IfThenZeroElse(hn::Lt(x, splat(-125)),
-                            hn::Mul(exp2_fraction<kCoarse>(parts.fraction), parts.power));
+// x = 2^x for x <= 0 or NaN: softmax weights. Results below 2^-126.5 are exactly 0.
+template <bool kCoarse, int kCount>
+HWY_INLINE void exp2_weights(Floats (&x)[kCount]) {
+  Floats fractions[kCount];
+  Floats powers[kCount];
+  unroll<kCount>([&](auto i) FLEXATTN_INLINE { x[i] = in_order(at_least(-127, x[i])); });
+  unroll<kCount>([&](auto i) FLEXATTN_INLINE {
+    const SplitExponent parts = split_exponent(x[i]);
+    powers[i] = parts.power;
+    fractions[i] = in_order(parts.fraction);
+  });
+  if constexpr (kCoarse) {
+    horner(kExp2Coarse, fractions, x);
+  } else {
+    horner(kExp2, fractions, x);
+  }
+  unroll<kCount>([&](auto i) FLEXATTN_INLINE { x[i] = hn::Mul(x[i], powers[i]); });
 }
 
 // Unlike hn::Clamp, this passes NaN through on every target.
 HWY_INLINE Floats clamp(Floats x, float low, float high) {
-  x = hn::IfThenElse(hn::Lt(x, splat(low)), splat(low), x);
+  x = at_least(low, x);
   return hn::IfThenElse(hn::Gt(x, splat(high)), splat(high), x);
 }
 
 // 2^(n + fraction) for whole n in [-252, 254]. Two factors reach overflow and subnormals.
 HWY_INLINE Floats exp2_parts(Floats n, Floats fraction) {
   const Floats half = hn::Floor(hn::Mul(n, splat(0.5F)));
-  return hn::Mul(hn::Mul(exp2_fraction<false>(fraction), split_exponent(half).power),
+  return hn::Mul(hn::Mul(horner(kExp2, fraction), split_exponent(half).power),
                  split_exponent(hn::Sub(n, half)).power);
 }
 
@@ -111,8 +137,7 @@ HWY_INLINE Floats tanh(Floats x) {
   const Floats magnitude = hn::Abs(x);
   const Floats capped = hn::IfThenElse(hn::Gt(magnitude, splat(10)), splat(10), magnitude);
   const auto [power, f] = split_exponent(hn::Mul(capped, splat(2 * kLog2E)));
-  const Floats small = hn::Mul(f, horner(f, 0.693147188F, 0.240226498F, 0.0555035743F,
-                                         0.0096182375F, 0.00133907356F, 0.000154035124F));
+  const Floats small = hn::Mul(f, horner(kExp2MinusOne, f));
   const Floats e = hn::MulAdd(small, power, hn::Sub(power, splat(1)));
   return hn::CopySignToAbs(hn::Div(e, hn::Add(e, splat(2))), x);
 }

@@ -32,6 +32,17 @@ HWY_INLINE Floats column_max(const float* scores, Span keys, Floats most) {
   return hn::Max(hn::Max(partial[0], partial[1]), hn::Max(partial[2], partial[3]));
 }
 
+// In every lane.
+HWY_INLINE Floats max_of_lanes(Floats values) {
+#if HWY_TARGET == HWY_EMU128
+  // Highway's own emulation starts from the lowest finite number, not from -inf.
+  values = hn::Max(values, hn::Reverse(kF32, values));
+  return hn::Max(values, hn::Reverse2(kF32, values));
+#else
+  return hn::MaxOfLanes(kF32, values);
+#endif
+}
+
 // Sets hidden scores to -inf. Bit `first_lane + i` of visible[key] is for lane i.
 HWY_INLINE void hide(float* scores, Span keys, const std::uint64_t* visible, int first_lane) {
   const auto bit = hn::Shl(hn::Set(kU32, 1), hn::Iota(kU32, first_lane % 32));
@@ -55,9 +66,17 @@ struct Weigher {
       : shift(hn::IfThenZeroElse(hn::Eq(largest, splat(-kInfinity)), largest)),
         factor(splat(scale * kLog2E)) {}
 
+  template <bool kCoarse, int kCount>
+  HWY_INLINE void weigh(Floats (&scores)[kCount]) const {
+    unroll<kCount>([&](auto i) FLEXATTN_INLINE { scores[i] = in_order(hn::Mul(hn::Sub(scores[i], shift), factor)); });
+    exp2_weights<kCoarse>(scores);
+  }
+
   template <bool kCoarse>
   HWY_INLINE Floats weight(Floats score) const {
-    return exp2_weight<kCoarse>(hn::Mul(hn::Sub(score, shift), factor));
+    Floats one[] = {score};
+    weigh<kCoarse>(one);
+    return one[0];
   }
 };
 
@@ -75,11 +94,18 @@ HWY_INLINE Floats weigh_column(float* scores, Span keys, Weigher weigher, Floats
     }
   };
   float* row = scores + keys.begin * kPanelLanes;
-  for (std::int64_t pair = keys.size() / 2; pair > 0; --pair, row += 2 * kPanelLanes) {
-    put(row, weigher.weight<kCoarse>(load(row)), weigher.weight<kCoarse>(load(row + kPanelLanes)));
+  std::int64_t left = keys.size();
+  for (; left >= 4; left -= 4, row += std::ptrdiff_t{4} * kPanelLanes) {
+    Floats four[4];
+    unroll<4>([&](auto i) FLEXATTN_INLINE { four[i] = load(row + i * kPanelLanes); });
+    weigher.weigh<kCoarse>(four);
+    put(row, four[0], four[1]);
+    put(row + std::ptrdiff_t{2} * kPanelLanes, four[2], four[3]);
   }
-  if (keys.size() % 2 != 0) {
-    put(row, weigher.weight<kCoarse>(load(row)), hn::Zero(kF32));
+  for (; left > 0; left -= 2, row += std::ptrdiff_t{2} * kPanelLanes) {
+    Floats two[] = {load(row), left > 1 ? load(row + kPanelLanes) : splat(-kInfinity)};
+    weigher.weigh<kCoarse>(two);
+    put(row, two[0], two[1]);
   }
   return sum;
 }

@@ -18,6 +18,10 @@ namespace flexattn::cpu::HWY_NAMESPACE {
 
 inline constexpr int kChunk = 2 * kLanes;
 
+// The rows that one pass along the head size takes. They stay in L1 for its length, while it
+// fetches the next ones there.
+inline constexpr std::int64_t kValueBlock = 32;
+
 // bf16 widens fastest into its even and its odd elements; the other types into their two halves.
 template <class T>
 inline constexpr bool kSplitsByParity = std::is_same_v<T, BFloat16>;
@@ -25,7 +29,7 @@ inline constexpr bool kSplitsByParity = std::is_same_v<T, BFloat16>;
 template <class T>
 HWY_INLINE void load_chunk(const T* from, Floats& first, Floats& second) {
   if constexpr (kSplitsByParity<T>) {
-    const Ints pairs = hn::LoadU(kI32, reinterpret_cast<const std::int32_t*>(from));
+    const Ints pairs = as_ints(pinned(load(reinterpret_cast<const float*>(from))));
     first = as_floats(hn::ShiftLeft<16>(pairs));
     second = as_floats(hn::And(pairs, splat_int(-0x10000)));
   } else if constexpr (std::is_same_v<T, Fp8>) {
@@ -93,31 +97,28 @@ HWY_INLINE void dot_rows(Sums<kRows, kKeys>& sums, const float* queries, std::in
         load_chunk(stored[key] + at, chunk[key][0], chunk[key][1]);
       });
       unroll<2>([&](auto half) FLEXATTN_INLINE {
-        sums.each([&](int row, int key, Floats& sum) FLEXATTN_INLINE {
-          sum =
-              hn::MulAdd(load(queries + row * query_pitch + half * kLanes), chunk[key][half], sum);
-        });
+        unroll<kRows>([&](auto row) FLEXATTN_INLINE {
+  const Floats query = pinned(load(queries + row * query_pitch + half * kLanes));
+  unroll<kKeys>([&](auto key) FLEXATTN_INLINE { sums.at[row][key] = in_order(hn::MulAdd(query, chunk[key][half], sums.at[row][key])); });
+});
       });
       queries += kChunk;
     }
   }
 }
 
-// sums.at[row] += weights[row][key] * the chunks from element `at` on of stored row `key`.
-template <class T, int kRows, int kVectors>
-HWY_INLINE void add_weighted_rows(Sums<kRows, kVectors>& sums, const float* weights,
-                                  std::int64_t weight_pitch, const std::byte* const* values,
-                                  Span keys, std::int64_t at) {
-  for (std::int64_t key = keys.begin; key < keys.end; ++key) {
-    const T* stored = reinterpret_cast<const T*>(values[key]) + at;
-    Floats lanes[kVectors];
-    unroll<kVectors / 2>([&](auto i) FLEXATTN_INLINE {
-      load_chunk(stored + i * kChunk, lanes[2 * i], lanes[2 * i + 1]);
+// sums.at[row] += weights[row] * kVectors vectors of a stored row, from half kHalf of a chunk on.
+template <class T, int kHalf, int kRows, int kVectors>
+HWY_INLINE void add_weighted_row(Sums<kRows, kVectors>& sums, const float* weights, std::int64_t weight_pitch, const T* stored) {
+  constexpr int kChunks = (kHalf + kVectors + 1) / 2;
+  Floats lanes[2 * kChunks];
+  unroll<kChunks>([&](auto i) FLEXATTN_INLINE { load_chunk(stored + i * kChunk, lanes[2 * i], lanes[2 * i + 1]); });
+  unroll<kRows>([&](auto row) FLEXATTN_INLINE {
+    const Floats weight = splat(weights[row * weight_pitch]);
+    unroll<kVectors>([&](auto vector) FLEXATTN_INLINE {
+      sums.at[row][vector] = in_order(hn::MulAdd(weight, lanes[kHalf + vector], sums.at[row][vector]));
     });
-    sums.each([&](int row, int vector, Floats& sum) FLEXATTN_INLINE {
-      sum = hn::MulAdd(splat(weights[row * weight_pitch + key]), lanes[vector], sum);
-    });
-  }
+  });
 }
 
 }  // namespace flexattn::cpu::HWY_NAMESPACE

@@ -45,6 +45,24 @@ HWY_INLINE Ints as_ints(V bits) {
 HWY_INLINE Floats load(const float* from) { return hn::LoadU(kF32, from); }
 HWY_INLINE void store(Floats value, float* to) { hn::StoreU(value, kF32, to); }
 
+// Keeps a vector in one register. On x86, GCC would otherwise load an operand again for each use,
+// and move sums between registers until one spills.
+HWY_INLINE Floats pinned(Floats value) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  asm("" : "+v"(value.raw));
+#endif
+  return value;
+}
+
+// The same, and such results are computed in the order written. GCC would otherwise put
+// multiply-adds that depend on each other side by side.
+HWY_INLINE Floats in_order(Floats value) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  asm volatile("" : "+v"(value.raw));
+#endif
+  return value;
+}
+
 template <class Body, int... kIndex>
 HWY_INLINE void unroll_over(const Body& body, std::integer_sequence<int, kIndex...> /*indices*/) {
   (body(std::integral_constant<int, kIndex>()), ...);

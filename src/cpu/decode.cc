@@ -1,5 +1,5 @@
 // The kernel for a few rows, whose speed is that of reading the keys and values once. Scores are
-// [row][key], and each tile's values, then the next tile's keys, are fetched during the arithmetic.
+// [row][key], and the next tile is fetched during the arithmetic.
 
 #include "cpu/kernels.h"
 #include "cpu/key_stream.h"
@@ -20,14 +20,16 @@ HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {
 namespace {
 
+static_assert(kValueBlock <= KeyRows::kPadding);
+
 constexpr int kScorePitch = kTileKeys + kMostLanes;
 
 // Rows go through the micro-kernels this many at a time, against keys that are still in L1.
-constexpr int kRowGroup = 4;
-// The keys whose values a pass over the head size takes: they must stay in L1 for its length.
-constexpr std::int64_t kValueBlock = 32;
+constexpr int kRowGroup = HWY_TARGET == HWY_EMU128 ? 2 : 4;
+// The vectors that the softmax takes together.
+constexpr int kWeighed = 4;
 // The sums that a micro-kernel keeps in registers.
-constexpr int kSums = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 16 : 8;
+constexpr int kSums = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 16 : HWY_TARGET == HWY_AVX2 ? 12 : 8;
 
 template <class T, bool kNative>
 class Decoder {
@@ -46,13 +48,9 @@ class Decoder {
   void run() {
     pack_queries();
     std::fill_n(state_.weighted, rows_ * v_size_, 0);
-    const std::int64_t steps = ceil_div(rows_, kRowGroup) *
-                               (kTileKeys / kRowGroup + kTileKeys / kValueBlock * v_size_ / kChunk);
+    const std::int64_t work = ceil_div(rows_, kRowGroup) * kTileKeys * (qk_size_ + v_size_);
     for (KeyTile tile; next_tile(context_, item_, {&state_, 1}, scratch_.mods, tile);) {
-      Prefetcher ahead;
-      stream_.queue(Side::values, tile.seen.shifted(tile.first), ahead);
-      stream_.queue(Side::keys, tile.next, ahead);
-      ahead.spread_over(steps);
+      Prefetcher ahead = stream_.prefetch(tile.next, work);
 
       locate(Side::keys, tile);
       for (const Span keys : state_.mask.segments()) {
@@ -60,7 +58,11 @@ class Decoder {
         modify_scores(tile.first, keys);
       }
       locate(Side::values, tile);
-      weigh(tile.seen);
+      if (context_.problem.dtype == DType::bf16) {
+weigh<true>(tile.seen);
+} else {
+weigh<false>(tile.seen);
+}
       for (const Span keys : state_.mask.segments()) {
         multiply_values(keys, ahead);
       }
@@ -124,7 +126,7 @@ class Decoder {
       }
       located_.starts[key] = reinterpret_cast<const std::byte*>(copy);
     }
-    std::fill_n(&located_.starts[tile.seen.end], kMostLanes, located_.starts[tile.seen.end - 1]);
+    std::fill_n(&located_.starts[tile.seen.end], KeyRows::kPadding, located_.starts[tile.seen.end - 1]);
   }
 
   HWY_INLINE Floats dequantize(Floats values, std::int64_t key) const {
@@ -137,18 +139,19 @@ class Decoder {
 
   // A vector of keys at a time: their products, then the sums across the lanes.
   HWY_NOINLINE void multiply_keys(Span keys, Prefetcher& ahead) {
+ const float* queries = state_.queries;
+ const std::int64_t pitch = query_pitch_;
+ const std::int64_t size = qk_size_;
+ HWY_ALIGN float products[kRowGroup][kLanes * kLanes];
     for (std::int64_t first = keys.begin; first < keys.end; first += kLanes) {
       for_each_row_group([&](int row, auto count) FLEXATTN_INLINE {
         constexpr int kRows = decltype(count)::value;
-        constexpr int kKeys = kSums > 8 || kRows == 1 ? 4 : 2;
-        HWY_ALIGN float products[kRows][kLanes * kLanes];
+        constexpr int kKeys = kSums == 16 || kRows == 1 ? 4 : 2;
+        
         for (int key = 0; key < kLanes; key += kKeys) {
-          if (key % kRowGroup == 0) {
-            ahead.step();
-          }
+          ahead.step(kKeys * size);
           Sums<kRows, kKeys> sums;
-          dot_rows<T, kNative>(sums, state_.queries + row * query_pitch_, query_pitch_,
-                               &located_.starts[first + key], qk_size_);
+          dot_rows<T, kNative>(sums, queries + row * pitch, pitch, &located_.starts[first + key], size);
           sums.each([&](int r, int k, Floats sum) FLEXATTN_INLINE {
             store(sum, &products[r][std::ptrdiff_t{key + k} * kLanes]);
           });
@@ -178,8 +181,10 @@ class Decoder {
 
   // Scores become weights, in which the values' scales are folded. Vectors lie on the tile's grid,
   // so that the order of the sums does not depend on which keys were skipped.
-  HWY_NOINLINE void weigh(Span seen) {
-    const Span whole{round_down(seen.begin, kLanes), round_up(seen.end, kLanes)};
+  template <bool kCoarse>
+HWY_NOINLINE void weigh(Span seen) {
+    constexpr int kStride = kWeighed * kLanes;
+const Span whole{round_down(seen.begin, kStride), round_up(seen.end, kStride)};
     for (int row = 0; row < rows_; ++row) {
       float* line = scores(row);
       std::int64_t done = whole.begin;
@@ -191,17 +196,17 @@ class Decoder {
 
       const Floats before = splat(state_.largest[row]);
       Floats largest = before;
-      for (std::int64_t key = whole.begin; key < whole.end; key += kLanes) {
-        largest = hn::Max(largest, load(line + key));
-      }
-      largest = hn::MaxOfLanes(kF32, largest);
+      for (std::int64_t key = whole.begin; key < whole.end; key += kStride) {
+ unroll<kWeighed>([&](auto i) FLEXATTN_INLINE { largest = hn::Max(largest, load(line + key + i * kLanes)); }); }
+      largest = max_of_lanes(largest);
       const Weigher weigher(largest, context_.softmax_scale);
       Floats sum = hn::Zero(kF32);
-      for (std::int64_t key = whole.begin; key < whole.end; key += kLanes) {
-        const Floats weights = weigher.weight<false>(load(line + key));
-        sum = hn::Add(sum, weights);
-        store(dequantize(weights, key), line + key);
-      }
+      for (std::int64_t key = whole.begin; key < whole.end; key += kStride) {
+ Floats weights[kWeighed];
+ unroll<kWeighed>([&](auto i) FLEXATTN_INLINE { weights[i] = load(line + key + i * kLanes); });
+ weigher.weigh<kCoarse>(weights);
+ unroll<kWeighed>([&](auto i) FLEXATTN_INLINE { sum = hn::Add(sum, weights[i]); store(dequantize(weights[i], key + i * kLanes), line + key + i * kLanes); });
+}
       const Floats rescale = weigher.weight<false>(before);
       state_.largest[row] = hn::GetLane(largest);
       state_.sum[row] =
@@ -213,15 +218,24 @@ class Decoder {
     }
   }
 
-  template <int kRows, int kChunks>
+  // One pass over a block of keys, for kVectors vectors from half kHalf of the chunk at `at` on.
+  template <int kRows, int kVectors, int kHalf>
   HWY_INLINE void add_values(int row, Span keys, std::int64_t at, Prefetcher& ahead) {
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      ahead.step();
-    }
-    Sums<kRows, 2 * kChunks> sums;
+    Sums<kRows, kVectors> sums;
     sums.clear();
-    add_weighted_rows<T>(sums, scores(row), kScorePitch, located_.starts.data(), keys, at);
-    float* weighted = state_.weighted + row * v_size_ + at;
+    const float* weights = scores(row);
+    const auto add = [&](std::int64_t key) FLEXATTN_INLINE {
+if constexpr (kHalf == 0) {
+ __builtin_prefetch(reinterpret_cast<const T*>(located_.starts[key + kValueBlock]) + at);
+}
+      add_weighted_row<T, kHalf>(sums, weights + key, kScorePitch, reinterpret_cast<const T*>(located_.starts[key]) + at);
+    };
+    ahead.step(keys.size() * kVectors * kLanes);
+#pragma GCC unroll 2
+    for (std::int64_t key = keys.begin; key < keys.end; ++key) {
+      add(key);
+    }
+    float* weighted = state_.weighted + row * v_size_ + at + kHalf * kLanes;
     sums.each([&, pitch = v_size_](int r, int vector, Floats sum) FLEXATTN_INLINE {
       float* total = weighted + r * pitch + vector * kLanes;
       store(hn::Add(load(total), sum), total);
@@ -229,19 +243,25 @@ class Decoder {
   }
 
   HWY_NOINLINE void multiply_values(Span keys, Prefetcher& ahead) {
-    for (std::int64_t first = round_down(keys.begin, kValueBlock); first < keys.end;
-         first += kValueBlock) {
+    for (std::int64_t first = round_down(keys.begin, kValueBlock); first < keys.end; first += kValueBlock) {
       const Span block = keys.intersect({first, first + kValueBlock});
       for_each_row_group([&](int row, auto count) FLEXATTN_INLINE {
         constexpr int kRows = decltype(count)::value;
-        constexpr int kChunks = std::clamp(kSums / 2 / kRows, 1, 2);
+        constexpr int kVectors = std::min(kSums / kRows, 4);
+        constexpr std::int64_t kPair = std::int64_t{kVectors} * kChunk;
         std::int64_t at = 0;
-        for (; at + std::int64_t{kChunks} * kChunk <= v_size_;
-             at += std::int64_t{kChunks} * kChunk) {
-          add_values<kRows, kChunks>(row, block, at, ahead);
+        if constexpr (kVectors == 3) {
+          for (; at + kPair <= v_size_; at += kPair) {
+            add_values<kRows, 3, 0>(row, block, at, ahead);
+            add_values<kRows, 3, 1>(row, block, at + kChunk, ahead);
+          }
+        } else if constexpr (kVectors == 4) {
+          for (; at + kPair / 2 <= v_size_; at += kPair / 2) {
+            add_values<kRows, 4, 0>(row, block, at, ahead);
+          }
         }
-        if (kChunks > 1 && at < v_size_) {
-          add_values<kRows, 1>(row, block, at, ahead);
+        for (; at < v_size_; at += kChunk) {
+          add_values<kRows, 2, 0>(row, block, at, ahead);
         }
       });
     }

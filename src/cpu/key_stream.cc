@@ -30,15 +30,16 @@ void KeyStream::locate(Side side, const KeyTile& tile, KeyRows& rows) const {
   const Span set = keys.shifted(-tile.first);
   const auto pad = [&](auto& values) {
     std::fill(&values[tile.seen.begin], &values[set.begin], values[set.begin]);
-    std::fill_n(&values[set.end], kMostLanes, values[set.end - 1]);
+    std::fill_n(&values[set.end], KeyRows::kPadding, values[set.end - 1]);
   };
   for_each_stretch(
       stored, keys,
       [&, step = stored.token_step](std::int64_t key, const std::byte* row, std::int64_t count) {
         const std::byte** starts = &rows.starts[key - tile.first];
-        for (std::int64_t i = 0; i < count; ++i) {
-          starts[i] = row + i * step;
-        }
+        std::int64_t offset = 0;
+    for (std::int64_t i = 0; i < count; ++i, offset += step) {
+      starts[i] = row + offset;
+    }
       });
   pad(rows.starts);
   if (scales.data != nullptr) {
@@ -46,44 +47,55 @@ void KeyStream::locate(Side side, const KeyTile& tile, KeyRows& rows) const {
         scales, keys,
         [&, step = scales.token_step](std::int64_t key, const std::byte* row, std::int64_t count) {
           float* values = &rows.scales[key - tile.first];
-          for (std::int64_t i = 0; i < count; ++i) {
-            values[i] = load_as<float>(row + i * step, 0);
-          }
+          if (step == sizeof(float)) {
+ std::memcpy(values, row, count * sizeof(float));
+ return;
+}
+for (std::int64_t i = 0; i < count; ++i) { values[i] = load_as<float>(row + i * step, 0); }
         });
     pad(rows.scales);
   }
 }
 
-void KeyStream::queue(Side side, Span keys, Prefetcher& prefetcher) const {
-  const plan::Rows& stored = side == Side::keys ? arguments_.k : arguments_.v;
-  const plan::Rows& scales = side == Side::keys ? arguments_.k_scales : arguments_.v_scales;
-  const std::int64_t bytes = (side == Side::keys ? problem_.qk_dim : problem_.v_dim) *
-                             static_cast<std::int64_t>(size_of(stored.dtype));
-  const std::int64_t from_keys = reinterpret_cast<std::intptr_t>(stored.data) -
-                                 reinterpret_cast<std::intptr_t>(arguments_.k.data);
-  const bool within_keys =
-      side == Side::values && from_keys >= 0 &&
-      from_keys < problem_.qk_dim * static_cast<std::int64_t>(size_of(stored.dtype));
-  if (stored.dim_stride != 1 || within_keys) {
+void KeyStream::queue(const plan::Rows& rows, std::int64_t bytes, Span keys, Prefetcher& prefetcher) const {
+  if (rows.data == nullptr || rows.dim_stride != 1) {
     return;
   }
+  for_each_stretch(rows, keys, [&](std::int64_t /*key*/, const std::byte* row, std::int64_t count) {
+    const std::int64_t together = rows.token_step == bytes ? count : 1;
+    for (std::int64_t i = 0; i < count; i += together) {
+      prefetcher.add(row + i * rows.token_step, together * bytes);
+    }
+  });
+}
+
+Prefetcher KeyStream::prefetch(Span keys, std::int64_t work) const {
+  const plan::Rows& k = arguments_.k;
+  const plan::Rows& v = arguments_.v;
+  const auto element = static_cast<std::int64_t>(size_of(k.dtype));
+  const std::int64_t k_bytes = problem_.qk_dim * element;
+  const std::int64_t v_bytes = problem_.v_dim * element;
+  // Pieces of four lines keep the queue short, but must not reach far past rows that lie apart.
+  const bool apart = k.token_step != k_bytes;
+  Prefetcher prefetcher(!apart || k_bytes % 256 == 0 ? 2 : k_bytes % 128 == 0 ? 1 : 0);
+
   keys.begin = std::max(keys.begin, problem_.requests[request_].first_key);
-  for_each_stretch(stored, keys,
-                   [&](std::int64_t /*key*/, const std::byte* row, std::int64_t count) {
-                     const std::int64_t together = stored.token_step == bytes ? count : 1;
-                     for (std::int64_t i = 0; i < count; i += together) {
-                       prefetcher.add(row + i * stored.token_step, together * bytes);
-                     }
-                   });
-  // Scales are so few that they can all go at once.
-  if (scales.data != nullptr) {
-    for_each_stretch(scales, keys,
-                     [&](std::int64_t /*key*/, const std::byte* row, std::int64_t count) {
-                       for (std::int64_t i = 0; i < count; i += kMostLanes) {
-                         __builtin_prefetch(row + i * scales.token_step, 0, 2);
-                       }
-                     });
+  queue(k, k_bytes, keys, prefetcher);
+  const std::int64_t into_k = reinterpret_cast<std::intptr_t>(v.data) - reinterpret_cast<std::intptr_t>(k.data);
+  if (into_k < 0 || into_k >= k_bytes) {  // Latent values come with their keys.
+    queue(v, v_bytes, keys, prefetcher);
   }
+  for (const plan::Rows* scales : {&arguments_.k_scales, &arguments_.v_scales}) {
+    if (scales->data != nullptr) {
+      for_each_stretch(*scales, keys, [&](std::int64_t /*key*/, const std::byte* row, std::int64_t count) {
+        for (std::int64_t i = 0; i < count; i += kCacheLine / sizeof(float)) {
+          __builtin_prefetch(row + i * scales->token_step, 0, 2);
+        }
+      });
+    }
+  }
+  prefetcher.spread_over(work);
+  return prefetcher;
 }
 
 }  // namespace flexattn::cpu

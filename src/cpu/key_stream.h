@@ -11,60 +11,69 @@
 
 namespace flexattn::cpu {
 
-// Requests queued memory a few cache lines at a time, between pieces of arithmetic. All at once
-// would stall the core until most of it had arrived.
+// Requests queued memory a few cache lines at a time, between pieces of arithmetic: all at once
+// would stall the core until most of it had arrived. It walks four parts of the queue side by side,
+// since one core reads several streams about a third faster than one.
 class Prefetcher {
  public:
-  // Has room for a tile's keys and values, row by row.
+  // Memory is queued in pieces of 1 << `piece_shift` cache lines.
+  explicit Prefetcher(int piece_shift) : piece_shift_(piece_shift) {}
+
+  // What does not fit is left to the hardware.
   void add(const std::byte* begin, std::int64_t bytes) {
-    const auto first = reinterpret_cast<std::uintptr_t>(begin);
-    if (count_ > 0 && queue_[count_ - 1].end == first) {
-      queue_[count_ - 1].end += bytes;
-    } else {
-      queue_[count_++] = {first & ~(kCacheLine - 1), first + bytes};
+    const std::int64_t piece = std::int64_t{kCacheLine} << piece_shift_;
+    const std::int64_t count = std::min((bytes + piece - 1) >> (6 + piece_shift_), kCapacity - count_);
+    for (std::int64_t i = 0; i < count; ++i) {
+      pieces_[count_ + i] = begin + i * piece;
     }
-    bytes_ += bytes;
+    count_ += count;
   }
 
-  // Call once, after the last `add`.
-  void spread_over(std::int64_t steps) {
-    bytes_ = round_up(ceil_div(bytes_, std::max<std::int64_t>(steps, 1)), kCacheLine);
+  // Call once, after the last `add`, with the work that the steps will add up to.
+  void spread_over(std::int64_t work) {
+    for (; count_ % kStreams != 0; ++count_) {
+      pieces_[count_] = pieces_[count_ - 1];
+    }
+    count_ /= kStreams;
+    turns_ = count_ << piece_shift_;
+    rate_ = ceil_div(turns_ << kFractionBits, std::max<std::int64_t>(work, 1));
   }
 
-  [[gnu::always_inline]] void step() {
-    for (auto left = static_cast<std::uintptr_t>(bytes_); left > 0 && at_ < count_;) {
-      Range& range = queue_[at_];
-      std::uintptr_t line = range.begin;
-      for (const std::uintptr_t end = std::min(range.end, line + left); line < end;
-           line += kCacheLine) {
-        // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie outside any object.
-        __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+  [[gnu::always_inline]] void step(std::int64_t work) {
+    due_ += work * rate_;
+    const std::int64_t end = std::min(due_ >> kFractionBits, turns_);
+    for (; turn_ < end; ++turn_) {
+      const std::int64_t piece = turn_ >> piece_shift_;
+      const std::int64_t offset = (turn_ - (piece << piece_shift_)) * std::int64_t{kCacheLine};
+      for (int stream = 0; stream < kStreams; ++stream) {
+        __builtin_prefetch(pieces_[stream * count_ + piece] + offset, 0, 2);
       }
-      left -= line - range.begin;
-      range.begin = line;
-      at_ += line >= range.end ? 1 : 0;
     }
   }
 
  private:
-  struct Range {
-    std::uintptr_t begin;
-    std::uintptr_t end;
-  };
+  static constexpr int kStreams = 4;
+  static constexpr int kFractionBits = 16;
+  static constexpr std::int64_t kCapacity = 2048;
 
-  std::array<Range, 2 * kTileKeys> queue_;
-  std::int64_t count_ = 0;
-  std::int64_t at_ = 0;
-  std::int64_t bytes_ = 0;  // Queued, and then per step.
+  int piece_shift_;
+  std::int64_t count_ = 0;  // Pieces queued, and then pieces in each stream.
+  std::int64_t turns_ = 0;  // A turn requests one line of each stream.
+  std::int64_t turn_ = 0;
+  std::int64_t rate_ = 0;
+  std::int64_t due_ = 0;
+  std::array<const std::byte*, kCapacity> pieces_;
 };
 
 enum class Side : std::uint8_t { keys, values };
 
 // One side of a tile, indexed from the tile's start.
 struct KeyRows {
-  // The entries after the last seen key repeat it, up to a whole group of kMostLanes.
-  std::array<const std::byte*, kTileKeys + kMostLanes> starts;
-  std::array<float, kTileKeys + kMostLanes> scales;  // Set for quantized storage.
+  // This many entries after the last seen key repeat it.
+  static constexpr std::int64_t kPadding = 32;
+
+  std::array<const std::byte*, kTileKeys + kPadding> starts;
+  std::array<float, kTileKeys + kPadding> scales;  // Set for quantized storage.
 };
 
 class KeyStream {
@@ -75,10 +84,12 @@ class KeyStream {
   // be gone, so they repeat the first key.
   void locate(Side side, const KeyTile& tile, KeyRows& rows) const;
 
-  // Queues at most a tile of keys. Values that lie within their keys are left out.
-  void queue(Side side, Span keys, Prefetcher& prefetcher) const;
+  // Fetches the keys and values of at most a tile, in the course of `work`.
+  Prefetcher prefetch(Span keys, std::int64_t work) const;
 
  private:
+  void queue(const plan::Rows& rows, std::int64_t bytes, Span keys, Prefetcher& prefetcher) const;
+
   // Calls body(key, row, count) for each stretch of `keys` whose rows are evenly spaced.
   template <class Body>
   void for_each_stretch(const plan::Rows& rows, Span keys, const Body& body) const;

@@ -64,7 +64,7 @@ class PanelTile {
     const auto* queries = reinterpret_cast<const Stored*>(state_.queries);
     float* scores = scratch_.scores;
     for (std::int64_t key = keys.begin; key < keys.end; key += kRows) {
-      ahead_.step();
+      ahead_.step(kRows);
       Sums<kRows, kVectors> sums;
       sums.clear();
       multiply<F>(sums, {staged + key * pitch, pitch, 1}, {queries, kPanelLanes}, steps);
@@ -117,7 +117,7 @@ class PanelTile {
     const std::int64_t v_dim = context_.problem.v_dim;
     const auto* weights = reinterpret_cast<const Stored*>(scratch_.scores);
     for (std::int64_t d = 0; d < v_dim; d += kRows) {
-      ahead_.step();
+      ahead_.step(kRows);
       const float* strip =
           scratch_.values + d / kStripWords * scratch_.strip_step + d % kStripWords;
       Sums<kRows, kVectors> sums;
@@ -213,14 +213,10 @@ void prefill(const Context& context, const plan::WorkItem& item, const Scratch& 
     std::fill_n(state.weighted, scratch.weighted_words, 0);
   }
   const KeyStream stream(context, item);
-  // About how many micro-kernel calls a tile takes.
-  const std::int64_t steps = std::ssize(panels) * (kTileKeys + context.problem.v_dim) / 8;
+  const std::int64_t work = std::ssize(panels) * (kTileKeys + context.problem.v_dim);  // GEMM rows.
   for (KeyTile tile; next_tile(context, item, panels, scratch.mods, tile);) {
     stage_tile<F>(context, stream, tile, scratch);
-    Prefetcher ahead;
-    stream.queue(Side::keys, tile.next, ahead);
-    stream.queue(Side::values, tile.next, ahead);
-    ahead.spread_over(steps);
+    Prefetcher ahead = stream.prefetch(tile.next, work);
     for (PanelState& state : panels) {
       if (state.mask_owner->mask.empty()) {
         continue;
