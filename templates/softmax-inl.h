@@ -55,8 +55,28 @@ HWY_INLINE void hide(float* scores, Span keys, const std::uint64_t* visible, int
   }
 }
 
-// Turns scores into weights, exp((score - largest) * scale). Subtracting first keeps the largest
-// weight at exactly 1, however large the scores are.
+// The shift for a tile. Every change of it rounds all earlier sums once more. That adds up to too
+// much for f32 when scores creep upwards, so with `slack` it stays until they have risen that far.
+HWY_INLINE Floats next_shift(Floats shift, Floats largest, float slack) {
+  return hn::IfThenElse(hn::Lt(hn::Sub(largest, shift), splat(slack)), shift, largest);
+}
+
+// *total = *total * rescale + term. With `lost`, the rounding error is carried into the next call,
+// so that the error of a row does not grow with its length.
+HWY_INLINE void accumulate(Floats term, Floats rescale, float* total, float* lost) {
+  if (lost == nullptr) {
+    store(hn::MulAdd(load(total), rescale, term), total);
+    return;
+  }
+  const Floats kept = hn::Mul(load(total), rescale);
+  const Floats added = hn::MulAdd(load(lost), rescale, term);
+  const Floats sum = hn::Add(kept, added);
+  store(hn::IfThenElseZero(hn::IsFinite(sum), hn::Add(hn::Sub(kept, sum), added)), lost);
+  store(sum, total);
+}
+
+// Turns scores into weights, exp((score - shift) * scale). Subtracting first keeps them in
+// range, however large the scores are.
 struct Weigher {
   Floats shift;
   Floats factor;
@@ -68,7 +88,9 @@ struct Weigher {
 
   template <bool kCoarse, int kCount>
   HWY_INLINE void weigh(Floats (&scores)[kCount]) const {
-    unroll<kCount>([&](auto i) FLEXATTN_INLINE { scores[i] = in_order(hn::Mul(hn::Sub(scores[i], shift), factor)); });
+    unroll<kCount>([&](auto i) FLEXATTN_INLINE {
+      scores[i] = in_order(hn::Mul(hn::Sub(scores[i], shift), factor));
+    });
     exp2_weights<kCoarse>(scores);
   }
 

@@ -89,7 +89,8 @@ struct RunOptions {
 /// A checked and scheduled attention call, to be run many times: once per layer, say.
 ///
 /// It holds the tensors' sizes and dtypes, but not their memory or strides. It snapshots the
-/// lengths, offsets, page table and a mask mod's tables. Many threads may run one plan at once.
+/// lengths, offsets, page table and a mask mod's tables; one past 16 MiB is borrowed, and must not
+/// change. Many threads may run one plan at once.
 class FLEXATTN_API Plan {
  public:
   /// An empty plan, for `replan`.

@@ -30,4 +30,7 @@ struct Span {
   bool operator==(const Span&) const = default;
 };
 
+// The least span that holds both.
+constexpr Span hull(Span a, Span b) { return {std::min(a.begin, b.begin), std::max(a.end, b.end)}; }
+
 }  // namespace flexattn

@@ -2,9 +2,38 @@
 
 #include <omp.h>
 
+#include <cfenv>
+#include <utility>
+
 #include "core/check.h"
 
 namespace flexattn {
+namespace {
+
+// The rounding mode and the treatment of subnormals. On x86 the one register that matters is far
+// quicker to reach than the whole environment.
+#ifdef __x86_64__
+using FloatControl = unsigned;
+constexpr FloatControl kIeeeControl = 0x1F80;
+
+FloatControl exchange_float_control(FloatControl control) {
+  const FloatControl before = __builtin_ia32_stmxcsr();
+  __builtin_ia32_ldmxcsr(control);
+  return before;
+}
+#else
+using FloatControl = std::optional<std::fenv_t>;
+constexpr FloatControl kIeeeControl;
+
+FloatControl exchange_float_control(const FloatControl& control) {
+  std::fenv_t before;
+  std::fegetenv(&before);
+  std::fesetenv(control ? &*control : FE_DFL_ENV);
+  return before;
+}
+#endif
+
+}  // namespace
 
 int thread_count(const Execution& execution) {
   constexpr int kMaxThreads = 4096;
@@ -21,20 +50,27 @@ int thread_count(const Execution& execution) {
   return std::min(available, execution.threads > 0 ? execution.threads : kMaxThreads);
 }
 
-void run_tasks(ThreadPool* pool, int count, ThreadPool::Task task, void* context) {
+void run_tasks(ThreadPool* pool, int threads, int count, ThreadPool::Task task, void* context) {
+  std::pair job(task, context);
+  const ThreadPool::Task run = [](void* given, int index) noexcept {
+    const FloatControl before = exchange_float_control(kIeeeControl);
+    const auto [function, argument] = *static_cast<decltype(job)*>(given);
+    function(argument, index);
+    exchange_float_control(before);
+  };
   if (count <= 0) {
     return;
   }
   if (pool != nullptr) {
-    pool->run(count, task, context);
+    pool->run(count, run, &job);
   } else if (count == 1) {
-    task(context, 0);
+    run(&job, 0);
   } else {
     // libgomp rebuilds its team, which allocates and starts threads, whenever the size changes.
-    // So a short list runs on the default team too, with the spare threads idle.
-#pragma omp parallel num_threads(std::max(count, omp_get_max_threads()))
+    // So a short list runs on the whole team too, with the spare threads idle.
+#pragma omp parallel num_threads(threads)
     for (int index = omp_get_thread_num(); index < count; index += omp_get_num_threads()) {
-      task(context, index);
+      run(&job, index);
     }
   }
 }

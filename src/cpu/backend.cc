@@ -29,10 +29,8 @@ expr::Box box_of(const Problem& problem) {
                 .kv = Span{0, 1}.shifted(problem.kv_offset)};
   for (const plan::Request& request : problem.requests) {
     if (request.q_len > 0) {
-      const Span positions = problem.query_positions(request, {0, request.q_len});
-      box.q = hull(box.q, positions);
-      box.kv = hull(box.kv, Span{0, request.kv_len}.shifted(problem.kv_offset));
-      box.kv = request.placed ? hull(box.kv, positions) : box.kv;
+      box.q = hull(box.q, problem.query_positions(request, {0, request.q_len}));
+      box.kv = hull(box.kv, problem.key_positions(request, {0, request.kv_len}));
     }
   }
   return box;
@@ -48,18 +46,18 @@ class Executor final : public plan::Executor {
         isa_ == Isa::avx512_bf16 && problem.dtype == DType::bf16 && problem.kv_dtype == DType::bf16;
     prefill_ = &prefill_kernel(isa_, native_bf16);
     decode_ = &decode_kernel(isa_, native_bf16);
-    const int threads = thread_count(execution);
+    team_ = thread_count(execution);
 
     const std::int64_t row_bytes = 4 * (problem.qk_dim / prefill_->depth + problem.v_dim + 1);
     const std::int64_t item_rows =
         std::clamp(kItemBytes / row_bytes, kFewestItemRows, kMostItemRows);
     listing_.build(problem);
     schedule_.build(problem, listing_,
-                    {prefill_->panel_rows, ceil_div(item_rows, prefill_->panel_rows), threads});
+                    {prefill_->panel_rows, ceil_div(item_rows, prefill_->panel_rows), team_});
     const double work = schedule_.cost() * static_cast<double>(problem.qk_dim + problem.v_dim + 16);
-    threads_ = static_cast<int>(
-        std::max(1.0, std::min({static_cast<double>(threads), work / kWorkPerThread,
-                                static_cast<double>(schedule_.items().size())})));
+    threads_ =
+        static_cast<int>(std::max(1.0, std::min({static_cast<double>(team_), work / kWorkPerThread,
+                                                 static_cast<double>(schedule_.items().size())})));
 
     const bool consecutive = std::ranges::any_of(
         problem.requests,
@@ -97,22 +95,22 @@ class Executor final : public plan::Executor {
       const plan::Merge& merge = schedule_.merges()[index];
       std::construct_at(&shared.pending[index], merge.rows * merge.parts);
     }
-    parallel_for(
-        pool_, threads_, std::ssize(schedule_.items()), [&](std::int64_t index, int worker) {
-          const plan::WorkItem& item = schedule_.items()[index];
-          Arena own(shared.threads + worker * thread_bytes_);
-          (decodes(item) ? decode_->run : prefill_->run)(context, item,
-                                                         Scratch(own, *problem_, sizes_));
-          // Whoever writes the last part merges them all, so no thread waits for another.
-          for (std::int64_t i = 0;
-               item.merge >= 0 && i < std::max<std::int64_t>(item.members.size(), 1); ++i) {
-            const plan::Merge& merge = schedule_.merges()[item.merge + i];
-            if ((shared.pending[item.merge + i] -=
-                 item.members.empty() ? item.rows() : merge.rows) == 0) {
-              prefill_->merge(context, merge);
-            }
-          }
-        });
+    const auto run_item = [&](std::int64_t index, int worker) {
+      const plan::WorkItem& item = schedule_.items()[index];
+      Arena own(shared.threads + worker * thread_bytes_);
+      (decodes(item) ? decode_->run : prefill_->run)(context, item,
+                                                     Scratch(own, *problem_, sizes_));
+      // Whoever writes the last part merges them all, so no thread waits for another.
+      for (std::int64_t i = 0;
+           item.merge >= 0 && i < std::max<std::int64_t>(item.members.size(), 1); ++i) {
+        const plan::Merge& merge = schedule_.merges()[item.merge + i];
+        if ((shared.pending[item.merge + i] -= item.members.empty() ? item.rows() : merge.rows) ==
+            0) {
+          prefill_->merge(context, merge);
+        }
+      }
+    };
+    parallel_for(pool_, team_, std::ssize(schedule_.items()), run_item, threads_);
   }
 
   std::string explain() const override {
@@ -178,13 +176,15 @@ class Executor final : public plan::Executor {
     }
     context.rewrites_scores = context.score_mod.defined() || scale < 1e-20F || scale > 1e20F;
     context.softmax_scale = context.rewrites_scores ? 1 : scale;
+    context.shift_slack = problem.dtype == DType::f32 ? 1 / context.softmax_scale : 0;
     context.partials = shared.partials;
     return context;
   }
 
   const Problem* problem_ = nullptr;
   ThreadPool* pool_ = nullptr;
-  int threads_ = 1;
+  int team_ = 1;
+  int threads_ = 1;  // Those that the work is worth.
   Isa isa_ = Isa::portable;
   const PrefillKernel* prefill_ = nullptr;
   const DecodeKernel* decode_ = nullptr;

@@ -18,7 +18,8 @@ inline std::int64_t padded_v_dim(const plan::Problem& problem) {
   return round_up(problem.v_dim, kRowPadding);
 }
 
-// A partial slot is the unnormalised output, then the largest score and the sum of the weights.
+// A partial slot is the unnormalised output, then the shift, the sum of the weights and the largest
+// score.
 inline std::int64_t partial_floats(const plan::Problem& problem) {
   return padded_v_dim(problem) + kMostLanes;
 }
@@ -35,6 +36,7 @@ struct Context {
   // the softmax does, for free, which needs a positive scale of ordinary size.
   bool rewrites_scores = false;
   float softmax_scale = 1;
+  float shift_slack = 0;      // How far the largest score may rise above the softmax's shift.
   float* partials = nullptr;  // The schedule's partial slots, each of partial_floats().
 
   // The score mod, or the plain scale. `visible` is as in BoundMod.

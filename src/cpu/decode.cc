@@ -29,7 +29,9 @@ constexpr int kRowGroup = HWY_TARGET == HWY_EMU128 ? 2 : 4;
 // The vectors that the softmax takes together.
 constexpr int kWeighed = 4;
 // The sums that a micro-kernel keeps in registers.
-constexpr int kSums = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 16 : HWY_TARGET == HWY_AVX2 ? 12 : 8;
+constexpr int kSums = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 16
+                      : HWY_TARGET == HWY_AVX2                         ? 12
+                                                                       : 8;
 
 template <class T, bool kNative>
 class Decoder {
@@ -59,10 +61,10 @@ class Decoder {
       }
       locate(Side::values, tile);
       if (context_.problem.dtype == DType::bf16) {
-weigh<true>(tile.seen);
-} else {
-weigh<false>(tile.seen);
-}
+        weigh<true>(tile.seen);
+      } else {
+        weigh<false>(tile.seen);
+      }
       for (const Span keys : state_.mask.segments()) {
         multiply_values(keys, ahead);
       }
@@ -126,7 +128,8 @@ weigh<false>(tile.seen);
       }
       located_.starts[key] = reinterpret_cast<const std::byte*>(copy);
     }
-    std::fill_n(&located_.starts[tile.seen.end], KeyRows::kPadding, located_.starts[tile.seen.end - 1]);
+    std::fill_n(&located_.starts[tile.seen.end], KeyRows::kPadding,
+                located_.starts[tile.seen.end - 1]);
   }
 
   HWY_INLINE Floats dequantize(Floats values, std::int64_t key) const {
@@ -139,19 +142,20 @@ weigh<false>(tile.seen);
 
   // A vector of keys at a time: their products, then the sums across the lanes.
   HWY_NOINLINE void multiply_keys(Span keys, Prefetcher& ahead) {
- const float* queries = state_.queries;
- const std::int64_t pitch = query_pitch_;
- const std::int64_t size = qk_size_;
- HWY_ALIGN float products[kRowGroup][kLanes * kLanes];
+    const float* queries = state_.queries;
+    const std::int64_t pitch = query_pitch_;
+    const std::int64_t size = qk_size_;
+    HWY_ALIGN float products[kRowGroup][kLanes * kLanes];
     for (std::int64_t first = keys.begin; first < keys.end; first += kLanes) {
       for_each_row_group([&](int row, auto count) FLEXATTN_INLINE {
         constexpr int kRows = decltype(count)::value;
         constexpr int kKeys = kSums == 16 || kRows == 1 ? 4 : 2;
-        
+
         for (int key = 0; key < kLanes; key += kKeys) {
           ahead.step(kKeys * size);
           Sums<kRows, kKeys> sums;
-          dot_rows<T, kNative>(sums, queries + row * pitch, pitch, &located_.starts[first + key], size);
+          dot_rows<T, kNative>(sums, queries + row * pitch, pitch, &located_.starts[first + key],
+                               size);
           sums.each([&](int r, int k, Floats sum) FLEXATTN_INLINE {
             store(sum, &products[r][std::ptrdiff_t{key + k} * kLanes]);
           });
@@ -182,9 +186,9 @@ weigh<false>(tile.seen);
   // Scores become weights, in which the values' scales are folded. Vectors lie on the tile's grid,
   // so that the order of the sums does not depend on which keys were skipped.
   template <bool kCoarse>
-HWY_NOINLINE void weigh(Span seen) {
+  HWY_NOINLINE void weigh(Span seen) {
     constexpr int kStride = kWeighed * kLanes;
-const Span whole{round_down(seen.begin, kStride), round_up(seen.end, kStride)};
+    const Span whole{round_down(seen.begin, kStride), round_up(seen.end, kStride)};
     for (int row = 0; row < rows_; ++row) {
       float* line = scores(row);
       std::int64_t done = whole.begin;
@@ -194,21 +198,30 @@ const Span whole{round_down(seen.begin, kStride), round_up(seen.end, kStride)};
       }
       std::fill(line + done, line + whole.end, -kInfinity);
 
-      const Floats before = splat(state_.largest[row]);
-      Floats largest = before;
+      const Floats before = splat(state_.shift[row]);
+      Floats largest = splat(state_.largest[row]);
       for (std::int64_t key = whole.begin; key < whole.end; key += kStride) {
- unroll<kWeighed>([&](auto i) FLEXATTN_INLINE { largest = hn::Max(largest, load(line + key + i * kLanes)); }); }
+        unroll<kWeighed>([&](auto i) FLEXATTN_INLINE {
+          largest = hn::Max(largest, load(line + key + i * kLanes));
+        });
+      }
       largest = max_of_lanes(largest);
-      const Weigher weigher(largest, context_.softmax_scale);
+      const Floats shift = next_shift(before, largest, context_.shift_slack);
+      const Weigher weigher(shift, context_.softmax_scale);
       Floats sum = hn::Zero(kF32);
       for (std::int64_t key = whole.begin; key < whole.end; key += kStride) {
- Floats weights[kWeighed];
- unroll<kWeighed>([&](auto i) FLEXATTN_INLINE { weights[i] = load(line + key + i * kLanes); });
- weigher.weigh<kCoarse>(weights);
- unroll<kWeighed>([&](auto i) FLEXATTN_INLINE { sum = hn::Add(sum, weights[i]); store(dequantize(weights[i], key + i * kLanes), line + key + i * kLanes); });
-}
+        Floats weights[kWeighed];
+        unroll<kWeighed>([&](auto i)
+                             FLEXATTN_INLINE { weights[i] = load(line + key + i * kLanes); });
+        weigher.weigh<kCoarse>(weights);
+        unroll<kWeighed>([&](auto i) FLEXATTN_INLINE {
+          sum = hn::Add(sum, weights[i]);
+          store(dequantize(weights[i], key + i * kLanes), line + key + i * kLanes);
+        });
+      }
       const Floats rescale = weigher.weight<false>(before);
       state_.largest[row] = hn::GetLane(largest);
+      state_.shift[row] = hn::GetLane(shift);
       state_.sum[row] =
           state_.sum[row] * hn::GetLane(rescale) + hn::GetLane(hn::SumOfLanes(kF32, sum));
       float* weighted = state_.weighted + row * v_size_;
@@ -225,14 +238,21 @@ const Span whole{round_down(seen.begin, kStride), round_up(seen.end, kStride)};
     sums.clear();
     const float* weights = scores(row);
     const auto add = [&](std::int64_t key) FLEXATTN_INLINE {
-if constexpr (kHalf == 0) {
- __builtin_prefetch(reinterpret_cast<const T*>(located_.starts[key + kValueBlock]) + at);
-}
-      add_weighted_row<T, kHalf>(sums, weights + key, kScorePitch, reinterpret_cast<const T*>(located_.starts[key]) + at);
+      if constexpr (kHalf == 0) {
+        __builtin_prefetch(reinterpret_cast<const T*>(located_.starts[key + kValueBlock]) + at);
+      }
+      add_weighted_row<T, kHalf>(sums, weights + key, kScorePitch,
+                                 reinterpret_cast<const T*>(located_.starts[key]) + at);
     };
-    ahead.step(keys.size() * kVectors * kLanes);
+    std::int64_t key = keys.begin;
+    for (; key + kKeyGroup <= keys.end; key += kKeyGroup) {
+      ahead.step(kKeyGroup * kVectors * kLanes);
 #pragma GCC unroll 2
-    for (std::int64_t key = keys.begin; key < keys.end; ++key) {
+      for (int i = 0; i < kKeyGroup; ++i) {
+        add(key + i);
+      }
+    }
+    for (; key < keys.end; ++key) {
       add(key);
     }
     float* weighted = state_.weighted + row * v_size_ + at + kHalf * kLanes;
@@ -243,7 +263,8 @@ if constexpr (kHalf == 0) {
   }
 
   HWY_NOINLINE void multiply_values(Span keys, Prefetcher& ahead) {
-    for (std::int64_t first = round_down(keys.begin, kValueBlock); first < keys.end; first += kValueBlock) {
+    for (std::int64_t first = round_down(keys.begin, kValueBlock); first < keys.end;
+         first += kValueBlock) {
       const Span block = keys.intersect({first, first + kValueBlock});
       for_each_row_group([&](int row, auto count) FLEXATTN_INLINE {
         constexpr int kRows = decltype(count)::value;
@@ -275,7 +296,7 @@ if constexpr (kHalf == 0) {
                               weighted + at);
       }
       finish_row(context_, item_, state_.panel.queries[row],
-                 {weighted, state_.largest[row], state_.sum[row]});
+                 {weighted, state_.shift[row], state_.sum[row], state_.largest[row]});
     }
   }
 

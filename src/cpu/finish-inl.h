@@ -15,11 +15,12 @@
 HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {
 
-// One query's attention over some keys, before the division.
+// One query's attention over some keys, before the division. Scores are in the softmax's units.
 struct RowState {
   const float* weighted;  // The sum of weight * value, padded to whole vectors.
-  float largest;          // The score whose weight is 1.
+  float shift;            // The score whose weight is 1.
   float sum;              // Of the weights. 0 if the query sees nothing.
+  float largest;
 };
 
 inline void write_output(const Context& context, const Query& query, RowState state) {
@@ -27,7 +28,9 @@ inline void write_output(const Context& context, const Query& query, RowState st
   const auto row = [&](const plan::Rows& rows) FLEXATTN_INLINE {
     return context.problem.query_row(rows, query.request, query.head, query.token);
   };
-  float shift = state.largest;
+  state.shift *= context.softmax_scale;
+  state.largest *= context.softmax_scale;
+  float shift = state.shift;
   float sum = state.sum;
   float factor = sum == 0 ? 0 : 1 / sum;
   if (arguments.sinks.data != nullptr) {
@@ -38,7 +41,7 @@ inline void write_output(const Context& context, const Query& query, RowState st
       sum = 1;
     } else {
       shift = std::max(shift, sink);
-      const float kept = std::exp(state.largest - shift);
+      const float kept = std::exp(state.shift - shift);
       sum = sum * kept + std::exp(sink - shift);
       factor = kept / sum;
     }
@@ -67,11 +70,9 @@ inline float* partial_slot(const Context& context, const plan::Merge& merge, std
          (merge.first_slot + row * merge.parts + part) * partial_floats(context.problem);
 }
 
-// `state.largest` is in the softmax's units.
 inline void finish_row(const Context& context, const plan::WorkItem& item, const Query& query,
                        RowState state) {
   if (query.merge < 0) {
-    state.largest *= context.softmax_scale;
     write_output(context, query, state);
     return;
   }
@@ -80,36 +81,45 @@ inline void finish_row(const Context& context, const plan::WorkItem& item, const
   float* slot = partial_slot(context, merge, item.part,
                              (query.head - merge.heads.begin) * q_len + query.token);
   const std::int64_t floats = padded_v_dim(context.problem);
-  std::copy_n(state.weighted, round_up(context.problem.v_dim, kLanes), slot);
-  slot[floats] = state.largest;
+  std::fill(std::copy_n(state.weighted, context.problem.v_dim, slot), slot + floats, 0.0F);
+  slot[floats] = state.shift;
   slot[floats + 1] = state.sum;
+  slot[floats + 2] = state.largest;
 }
 
-// Adds the parts in the order of their keys. A part that saw nothing changes no bit.
+// Adds the parts in float64, in the order of their keys. A part that saw nothing changes no bit.
 inline void merge_parts(const Context& context, const plan::Merge& merge) {
   const std::int64_t floats = padded_v_dim(context.problem);
   const std::int64_t q_len = context.problem.requests[merge.request].q_len;
   for (std::int64_t row = 0; row < merge.rows; ++row) {
-    float* total = partial_slot(context, merge, 0, row);
-    RowState state{total, -kInfinity, 0};
+    const auto slot = [&](std::int64_t part)
+                          FLEXATTN_INLINE { return partial_slot(context, merge, part, row); };
+    RowState state{slot(0), -kInfinity, 0, -kInfinity};
     for (std::int64_t part = 0; part < merge.parts; ++part) {
-      state.largest = std::max(state.largest, partial_slot(context, merge, part, row)[floats]);
+      state.shift = std::max(state.shift, slot(part)[floats]);
+      state.largest = std::max(state.largest, slot(part)[floats + 2]);
     }
-    bool first = true;
+    double sum = 0;
     for (std::int64_t part = 0; part < merge.parts; ++part) {
-      const float* slot = partial_slot(context, merge, part, row);
-      if (slot[floats + 1] == 0) {
-        continue;
-      }
-      const float weight = std::exp((slot[floats] - state.largest) * context.softmax_scale);
-      state.sum += weight * slot[floats + 1];
-      for (std::int64_t d = 0; d < context.problem.v_dim; d += kLanes) {
-        store(hn::MulAdd(load(slot + d), splat(weight), first ? hn::Zero(kF32) : load(total + d)),
-              total + d);
-      }
-      first = false;
+      float* stats = slot(part) + floats;  // Its weight takes the place of its shift.
+      stats[0] = stats[1] == 0 ? 0 : std::exp((stats[0] - state.shift) * context.softmax_scale);
+      sum += static_cast<double>(stats[0]) * stats[1];
     }
-    state.largest *= context.softmax_scale;
+    state.sum = static_cast<float>(sum);
+    for (std::int64_t d = 0; d < context.problem.v_dim; d += kRowPadding) {
+      double total[kRowPadding] = {};
+      for (std::int64_t part = 0; part < merge.parts; ++part) {
+        const float* values = slot(part);
+        if (values[floats + 1] == 0) {
+          continue;
+        }
+        for (int i = 0; i < kRowPadding; ++i) {
+          total[i] += static_cast<double>(values[floats]) * values[d + i];
+        }
+      }
+      std::transform(total, total + kRowPadding, slot(0) + d,
+                     [](double value) { return static_cast<float>(value); });
+    }
     write_output(context,
                  {static_cast<std::int32_t>(merge.request), -1,
                   static_cast<std::int32_t>(merge.heads.begin + row / q_len),

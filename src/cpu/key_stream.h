@@ -22,7 +22,8 @@ class Prefetcher {
   // What does not fit is left to the hardware.
   void add(const std::byte* begin, std::int64_t bytes) {
     const std::int64_t piece = std::int64_t{kCacheLine} << piece_shift_;
-    const std::int64_t count = std::min((bytes + piece - 1) >> (6 + piece_shift_), kCapacity - count_);
+    const std::int64_t count =
+        std::min((bytes + piece - 1) >> (6 + piece_shift_), kCapacity - count_);
     for (std::int64_t i = 0; i < count; ++i) {
       pieces_[count_ + i] = begin + i * piece;
     }
@@ -46,7 +47,7 @@ class Prefetcher {
       const std::int64_t piece = turn_ >> piece_shift_;
       const std::int64_t offset = (turn_ - (piece << piece_shift_)) * std::int64_t{kCacheLine};
       for (int stream = 0; stream < kStreams; ++stream) {
-        __builtin_prefetch(pieces_[stream * count_ + piece] + offset, 0, 2);
+        __builtin_prefetch(pieces_[stream * count_ + piece] + offset);
       }
     }
   }

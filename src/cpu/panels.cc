@@ -51,7 +51,8 @@ Scratch::Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes&
   key_pitch = qk_words + kMostLanes;
   strip_step = (kTileKeys / sizes.depth + 1) * kMostLanes;
   query_words = qk_words * sizes.panel_rows;
-  weighted_words = v_words * sizes.panel_rows;
+  lost_offset = problem.dtype == DType::f32 ? v_words * sizes.panel_rows : 0;
+  weighted_words = v_words * sizes.panel_rows + lost_offset;
   queries = arena.take<Query>(sizes.rows);
   panels = arena.take<PanelState>(sizes.panels);
   packed_queries = arena.take<float>(sizes.panels * query_words);
@@ -90,7 +91,9 @@ std::span<PanelState> start_panels(const Context& context, const plan::WorkItem&
     state.queries = scratch.packed_queries + index * scratch.query_words;
     state.weighted = scratch.weighted + index * scratch.weighted_words;
     state.largest.fill(-std::numeric_limits<float>::infinity());
+    state.shift = state.largest;
     state.sum.fill(0);
+    state.sum_lost.fill(0);
   }
   return panels;
 }

@@ -16,7 +16,11 @@ namespace flexattn::cpu {
 // The running softmax of one panel.
 struct PanelState {
   alignas(kCacheLine) std::array<float, kMostPanelRows> largest;
+  // The score whose weight is 1. It is `largest`, or for f32 a little less.
+  alignas(kCacheLine) std::array<float, kMostPanelRows> shift;
   alignas(kCacheLine) std::array<float, kMostPanelRows> sum;
+  // For f32, what rounding has taken from `sum`. That of `weighted` lies after it.
+  alignas(kCacheLine) std::array<float, kMostPanelRows> sum_lost;
   float* queries;   // Packed as the kernel likes.
   float* weighted;  // The sums of weight * value, likewise.
   Panel panel;
@@ -37,9 +41,10 @@ struct ScratchSizes {
 
 // One thread's memory. Sizes are in 32-bit words.
 struct Scratch {
-  std::int64_t key_pitch;       // From one staged key to the next.
-  std::int64_t strip_step;      // From one strip of staged values to the next.
-  std::int64_t query_words;     // Of one panel's packed queries.
+  std::int64_t key_pitch;    // From one staged key to the next.
+  std::int64_t strip_step;   // From one strip of staged values to the next.
+  std::int64_t query_words;  // Of one panel's packed queries.
+  std::int64_t lost_offset;  // From a panel's sums to what rounding took from them; 0 but for f32.
   std::int64_t weighted_words;  // Of one panel's sums.
   Query* queries;
   PanelState* panels;

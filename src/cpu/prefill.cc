@@ -59,6 +59,8 @@ class PanelTile {
   template <bool kFinal>
   HWY_NOINLINE void multiply_keys(Span keys) {
     const std::int64_t steps = ceil_div(context_.problem.qk_dim, F::kDepth);
+    // A float32 sum's error grows with its length, so the precise dtypes sum in short chains.
+    const std::int64_t chain = context_.problem.dtype == DType::bf16 ? steps + 1 : 64;
     const std::int64_t pitch = scratch_.key_pitch;
     const float* staged = scratch_.keys;
     const auto* queries = reinterpret_cast<const Stored*>(state_.queries);
@@ -66,11 +68,18 @@ class PanelTile {
     for (std::int64_t key = keys.begin; key < keys.end; key += kRows) {
       ahead_.step(kRows);
       Sums<kRows, kVectors> sums;
-      sums.clear();
-      multiply<F>(sums, {staged + key * pitch, pitch, 1}, {queries, kPanelLanes}, steps);
-      sums.each([&](int row, int v, Floats sum) FLEXATTN_INLINE {
-        store(sum, scores + (key + row) * kPanelLanes + v * kLanes);
-      });
+      for (std::int64_t at = 0; at == 0 || at < steps; at += chain) {
+        sums.clear();
+        multiply<F>(sums, {staged + key * pitch + at, pitch, 1},
+                    {queries + at * kPanelLanes, kPanelLanes}, std::min(chain, steps - at));
+        sums.each([&](int row, int v, Floats& sum) FLEXATTN_INLINE {
+          float* score = scores + (key + row) * kPanelLanes + v * kLanes;
+          if (at > 0) {
+            sum = hn::Add(sum, load(score));
+          }
+          store(sum, score);
+        });
+      }
       if constexpr (kFinal) {
         unroll<kVectors>([&](auto v) FLEXATTN_INLINE {
           Floats most = load(reinterpret_cast<float*>(&largest_[v]));
@@ -100,14 +109,19 @@ class PanelTile {
   template <bool kCoarse>
   HWY_NOINLINE void weigh() {
     for (int v = 0; v < kVectors; ++v) {
-      const Weigher weigher(largest_[v], context_.softmax_scale);
+      const int lane = v * kLanes;
+      const Floats before = load(&state_.shift[lane]);
+      const Floats shift = next_shift(before, largest_[v], context_.shift_slack);
+      const Weigher weigher(shift, context_.softmax_scale);
       Floats sum = hn::Zero(kF32);
       for (const Span keys : mask_.segments()) {
         sum = weigh_column<F, kCoarse>(scratch_.scores + v * kLanes, keys, weigher, sum);
       }
-      rescale_[v] = weigher.weight<false>(load(&state_.largest[v * kLanes]));
-      store(hn::MulAdd(load(&state_.sum[v * kLanes]), rescale_[v], sum), &state_.sum[v * kLanes]);
-      store(largest_[v], &state_.largest[v * kLanes]);
+      rescale_[v] = weigher.weight<false>(before);
+      accumulate(sum, rescale_[v], &state_.sum[lane],
+                 scratch_.lost_offset != 0 ? &state_.sum_lost[lane] : nullptr);
+      store(shift, &state_.shift[lane]);
+      store(largest_[v], &state_.largest[lane]);
     }
   }
 
@@ -115,6 +129,7 @@ class PanelTile {
   // rounding error of long rows small.
   HWY_NOINLINE void multiply_values() {
     const std::int64_t v_dim = context_.problem.v_dim;
+    const std::int64_t lost_offset = scratch_.lost_offset;
     const auto* weights = reinterpret_cast<const Stored*>(scratch_.scores);
     for (std::int64_t d = 0; d < v_dim; d += kRows) {
       ahead_.step(kRows);
@@ -128,10 +143,17 @@ class PanelTile {
                     ceil_div(keys.size(), F::kDepth));
       }
       float* weighted = state_.weighted + d * kPanelLanes;
-      sums.each([&](int row, int v, Floats sum) FLEXATTN_INLINE {
-        float* total = weighted + row * kPanelLanes + v * kLanes;
-        store(hn::MulAdd(load(total), rescale_[v], sum), total);
-      });
+      const auto add_sums = [&](float* lost) FLEXATTN_INLINE {
+        sums.each([&](int row, int v, Floats sum) FLEXATTN_INLINE {
+          const int at = row * kPanelLanes + v * kLanes;
+          accumulate(sum, rescale_[v], weighted + at, lost != nullptr ? lost + at : nullptr);
+        });
+      };
+      if (lost_offset != 0) {
+        add_sums(weighted + lost_offset);
+      } else {
+        add_sums(nullptr);
+      }
     }
   }
 
@@ -201,7 +223,7 @@ void finish_panel(const Context& context, const plan::WorkItem& item, const Pane
       unpack_transposed(state.weighted + row, kPanelLanes, context.problem.v_dim, rows, pitch);
     }
     finish_row(context, item, state.panel.queries[row],
-               {rows + row % kLanes * pitch, state.largest[row], state.sum[row]});
+               {rows + row % kLanes * pitch, state.shift[row], state.sum[row], state.largest[row]});
   }
 }
 

@@ -40,9 +40,6 @@ struct Panel {
   bool consecutive;  // One request, one head, and positions that count up by one.
 };
 
-// The least span that holds both.
-constexpr Span hull(Span a, Span b) { return {std::min(a.begin, b.begin), std::max(a.end, b.end)}; }
-
 inline std::uint64_t all_rows(const Panel& panel) {
   return ~std::uint64_t{0} >> (kMostPanelRows - panel.rows);
 }

@@ -67,15 +67,24 @@ void PanelVisibility::hide_new_tokens(Span keys, Bits& full, Bits& partial) cons
   const plan::Problem& problem = *problem_;
   const plan::NewToken* tokens =
       &problem.new_tokens[problem.requests[panel_.queries[0].request].q_begin];
+  const auto sees = [&](const plan::NewToken& seen, std::int32_t order, std::int64_t position) {
+    return (!problem.trees || (order >= seen.order && order - seen.order < seen.subtree)) &&
+           (problem.window == 0 || position - seen.position < problem.window);
+  };
+  const std::span queries(panel_.queries, panel_.rows);
+  const auto order_of = [&](const Query& query) { return tokens[query.token].order; };
+  const auto [first, last] = std::ranges::minmax(queries, {}, order_of);
+  const std::int64_t furthest = std::ranges::max(queries, {}, &Query::position).position;
   for (std::int64_t key = std::max(keys.begin, ruled_from_); key < keys.end; ++key) {
     const plan::NewToken& seen = tokens[key - ruled_from_];
+    // In a long chain, most keys are seen by all of a panel.
+    if (sees(seen, order_of(first), furthest) && sees(seen, order_of(last), furthest)) {
+      continue;
+    }
     std::uint64_t shown = 0;
     for (int row = 0; row < panel_.rows; ++row) {
-      const plan::NewToken& seer = tokens[panel_.queries[row].token];
-      const bool descends =
-          !problem.trees || (seer.order >= seen.order && seer.order - seen.order < seen.subtree);
-      const bool near = problem.window == 0 || seer.position - seen.position < problem.window;
-      shown |= static_cast<std::uint64_t>(descends && near) << row;
+      shown |= static_cast<std::uint64_t>(sees(seen, order_of(queries[row]), queries[row].position))
+               << row;
     }
     full[key - keys.begin] &= shown;
     partial[key - keys.begin] &= shown;

@@ -9,6 +9,7 @@
 
 #include "expr/lexer.h"
 #include "expr/names.h"
+#include "expr/scalar_ops.h"
 #include "expr/scope.h"
 #include "expr/term.h"
 
@@ -59,6 +60,29 @@ Expr located(const Token& token, const Step& step) {
 
 Expr apply_at(const Token& token, Fn fn, const Expr& x, const Expr& y = {}, const Expr& z = {}) {
   return located(token, [&] { return detail::call(fn, x, y, z); });
+}
+
+// Python computes on literals in float64 before any tensor sees them, so that 0.6 * 100 is 60.
+Expr arithmetic_at(const Token& token, Fn fn, const Expr& x, const Expr& y) {
+  constexpr auto kArithmetic = std::to_array<std::pair<Fn, Op>>({{Fn::neg, Op::neg},
+                                                                 {Fn::add, Op::add},
+                                                                 {Fn::sub, Op::sub},
+                                                                 {Fn::mul, Op::mul},
+                                                                 {Fn::true_div, Op::div},
+                                                                 {Fn::floor_div, Op::floor_div},
+                                                                 {Fn::mod, Op::mod},
+                                                                 {Fn::pow, Op::pow}});
+  Expr result =
+      fn == Fn::neg || fn == Fn::bit_not ? apply_at(token, fn, x) : apply_at(token, fn, x, y);
+  const auto* op = std::ranges::find(kArithmetic, fn, &std::pair<Fn, Op>::first);
+  if (op == kArithmetic.end() || term_of(result).type != Type::float32 ||
+      term_of(x).op != Op::constant || term_of(y).op != Op::constant) {
+    return result;
+  }
+  const auto number = [](const Term& term) {
+    return term.type == Type::float32 ? term.literal : static_cast<double>(term.constant.i);
+  };
+  return make_literal(apply_float(op->second, number(term_of(x)), number(term_of(y))));
 }
 
 // An operand of a comparison, with what it takes to notice `q >= kv & x`.
@@ -209,7 +233,7 @@ class Parser {
         left.bitwise = symbol;
         left.mixed = left.mixed || x != y;
       }
-      left.value = apply_at(symbol, op->fn, left.value, right);
+      left.value = arithmetic_at(symbol, op->fn, left.value, right);
     }
   }
 
@@ -219,14 +243,15 @@ class Parser {
     }
     if (at("-") || at("~")) {
       const Token symbol = advance();
-      return apply_at(symbol, symbol.text == "-" ? Fn::neg : Fn::bit_not, nested(&Parser::factor));
+      const Expr operand = nested(&Parser::factor);
+      return arithmetic_at(symbol, symbol.text == "-" ? Fn::neg : Fn::bit_not, operand, operand);
     }
     Expr base = primary();
     if (!at("**")) {
       return base;
     }
     const Token symbol = advance();
-    return apply_at(symbol, Fn::pow, base, nested(&Parser::factor));
+    return arithmetic_at(symbol, Fn::pow, base, nested(&Parser::factor));
   }
 
   // x.f(y) is f(x, y), as for PyTorch's tensors.
@@ -246,7 +271,7 @@ class Parser {
       return advance().integer;
     }
     if (token_.kind == Kind::real) {
-      return advance().real;
+      return make_literal(advance().real);
     }
     if (accept("(")) {
       return parenthesized();

@@ -234,6 +234,8 @@ std::optional<Value> fold(Op op, Type type, Type operand_type, std::span<const V
   return type == Type::float32 ? float_constant(value.f) : value;
 }
 
+double apply_float(Op op, double x, double y) { return float_op(op, x, y); }
+
 Value float_constant(double value) {
   return {.f = std::isnan(value) ? kNan : round_to_float32(value)};
 }

@@ -38,6 +38,9 @@ Value apply(const Graph& graph, NodeId id, std::span<const Value> operands,
 // faults. `op` is no leaf and reads no table.
 std::optional<Value> fold(Op op, Type type, Type operand_type, std::span<const Value> operands);
 
+// An operation on one or two floats, in float64.
+double apply_float(Op op, double x, double y);
+
 // `value` as a float constant holds it: rounded to float32, and with one bit pattern for NaN.
 Value float_constant(double value);
 

@@ -57,8 +57,13 @@ const Term& term_of(const Expr& value) {
   return *term;
 }
 
+Expr make_literal(double value) {
+  return detail::Tracer::wrap(
+      {.type = Type::float32, .constant = float_constant(value), .literal = value});
+}
+
 Expr make_constant(Type type, Value value) {
-  return detail::Tracer::wrap({.type = type, .constant = value});
+  return detail::Tracer::wrap({.type = type, .constant = value, .literal = value.f});
 }
 
 Expr make_term(Op op, Type type, std::span<const Expr> args, std::optional<Captured> table) {

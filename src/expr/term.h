@@ -24,6 +24,7 @@ struct Term {
   Value constant = {};
   std::optional<Captured> table = {};
   std::vector<Expr> args = {};
+  double literal = 0;  // A float constant before it was rounded to float32.
 };
 
 std::string_view to_string(Type type);
@@ -32,6 +33,7 @@ std::string_view to_string(Type type);
 const Term& term_of(const Expr& value);
 
 Expr make_constant(Type type, Value value);
+Expr make_literal(double value);
 
 // Takes operands that have the types which `op` needs. Operations on constants are folded.
 Expr make_term(Op op, Type type, std::span<const Expr> args,

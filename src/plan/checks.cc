@@ -76,14 +76,28 @@ void bind_values(const Problem& problem, const RunOptions& options,
     require(std::ranges::count(options.captures, binding.captured, &Binding::captured) == 1, "'",
             binding.captured.name(), "' is bound twice");
   }
+  const auto bound = [&](std::size_t index) -> const Tensor& {
+    const auto binding =
+        std::ranges::find(options.captures, graph->captures[index], &Binding::captured);
+    return binding != options.captures.end() ? binding->values : graph->captures[index].values();
+  };
   for (std::size_t index = 0; index < tables.size(); ++index) {
-    const Captured& captured = graph->captures[index];
-    const auto binding = std::ranges::find(options.captures, captured, &Binding::captured);
-    const Named table{graph->names[index],
-                      binding != options.captures.end() ? binding->values : captured.values()};
-    check_tensor(table, captured.values().dtype(), captured.values().sizes(), problem.device);
+    const Tensor& captured = graph->captures[index].values();
+    const Named table{graph->names[index], bound(index)};
+    check_tensor(table, captured.dtype(), captured.sizes(), problem.device);
     check_apart(outputs, table);
-    std::construct_at(&tables[index], expr::Table::of(table.tensor));
+  }
+  if (const expr::Graph* mask = problem.mask_graph()) {
+    for (std::size_t index = 0; index < mask->captures.size(); ++index) {
+      const Tensor& values = mask->captures[index].values();
+      if (problem.mask_tables()[index].data == values.data()) {  // Borrowed, not copied.
+        check_apart(outputs, {mask->names[index], values});
+      }
+    }
+  }
+  // `tables` is in the workspace, so this is the run's first write.
+  for (std::size_t index = 0; index < tables.size(); ++index) {
+    std::construct_at(&tables[index], expr::Table::of(bound(index)));
   }
   arguments.score_tables = tables;
 }
@@ -186,9 +200,12 @@ Arguments bind(const Problem& problem, const Sizes& sizes, const Tensor& q, cons
   Dims out_sizes = sizes.q;
   out_sizes[out_sizes.size() - 1] = problem.v_dim;
   check_tensor({"out", out}, out.dtype(), out_sizes, problem.device);
-  const std::initializer_list<Named> outputs = {
-      {"out", out}, {"lse", options.lse}, {"max_scores", options.max_scores}};
-  for (const Named& per_row : std::span(outputs).subspan(1)) {
+  const Tensor workspace(options.workspace.data(), DType::u8, {std::ssize(options.workspace)});
+  const std::initializer_list<Named> outputs = {{"out", out},
+                                                {"lse", options.lse},
+                                                {"max_scores", options.max_scores},
+                                                {"the workspace", workspace}};
+  for (const Named& per_row : std::span(outputs).subspan(1, 2)) {
     if (per_row.tensor.defined()) {
       check_tensor(per_row, DType::f32, without_last(sizes.q), problem.device);
     }

@@ -40,28 +40,34 @@ void Listing::build(const Problem& problem) {
 
 void Listing::bound_request(std::int64_t b) {
   const Request& request = problem_->requests[b];
-  // The keys of placed tokens are not at their own positions, so their blocks stay partial.
-  const Span keys{round_down(request.first_key, kBlock),
-                  request.placed ? round_down(request.first_new_key(), kBlock) : request.kv_len};
-  const mask::Run rest{static_cast<std::int32_t>(ceil_div(keys.size(), kBlock)),
-                       static_cast<std::int32_t>(ceil_div(request.kv_len - keys.begin, kBlock))};
+  const std::int64_t origin = round_down(request.first_key, kBlock);
+  // The keys of placed tokens are not at their own positions, so each block of them is bounded
+  // alone.
+  const std::int64_t in_place = request.placed
+                                    ? std::max(round_down(request.first_new_key(), kBlock), origin)
+                                    : request.kv_len;
   for (std::int64_t head = 0; head < (depends_on_head_ ? problem_->heads : 1); ++head) {
     for (std::int64_t token = 0; token < request.q_len; token += kBlock) {
-      if (!keys.empty()) {
-        const expr::Box box{.b = {b, b + 1},
-                            .h = Span{head, head + 1}.shifted(problem_->head_offset),
-                            .q = problem_->query_positions(
-                                request, {token, std::min(token + kBlock, request.q_len)}),
-                            .kv = keys.shifted(problem_->kv_offset)};
+      expr::Box box{
+          .b = {b, b + 1},
+          .h = Span{head, head + 1}.shifted(problem_->head_offset),
+          .q = problem_->query_positions(request, {token, std::min(token + kBlock, request.q_len)}),
+          .kv = {}};
+      const auto bound = [&](Span keys, bool one_block) {
+        box.kv = problem_->key_positions(request, keys);
         bounded_.clear();
-        mask::bound_row(*problem_->mask_graph(), problem_->mask_tables(), box, kBlock, ranges_,
-                        bounded_);
+        mask::bound_row(*problem_->mask_graph(), problem_->mask_tables(), box,
+                        one_block ? box.kv.size() : kBlock, ranges_, bounded_);
+        const auto first = static_cast<std::int32_t>((keys.begin - origin) / kBlock);
         for (const mask::Run& run : bounded_.row(0)) {
-          rows_.append(run);
+          rows_.append({first + run.begin, first + run.end, run.full});
         }
+      };
+      if (origin < in_place) {
+        bound({origin, in_place}, false);
       }
-      if (rest.begin < rest.end) {
-        rows_.append(rest);
+      for (std::int64_t key = in_place; key < request.kv_len; key += kBlock) {
+        bound({key, std::min(key + kBlock, request.kv_len)}, true);
       }
       rows_.end_row();
     }

@@ -43,12 +43,27 @@ Span Problem::query_positions(const Request& request, Span tokens) const {
   return {low.position, high.position + 1};
 }
 
+Span Problem::key_positions(const Request& request, Span keys) const {
+  const std::int64_t first_new = request.first_new_key();
+  if (!request.placed || keys.end <= first_new) {
+    return keys.shifted(kv_offset);
+  }
+  const Span placed =
+      query_positions(request, Span{std::max(keys.begin, first_new), keys.end}.shifted(-first_new));
+  return keys.begin < first_new ? hull(placed, {keys.begin, first_new}) : placed;
+}
+
 std::int64_t Problem::window_begin(const Request& request, std::int64_t token) const {
   if (window == 0) {
     return 0;
   }
-  const std::int64_t begin = std::max<std::int64_t>(query_position(request, token) - window + 1, 0);
-  return request.placed ? std::min(begin, request.first_new_key()) : begin;
+  const std::int64_t begin = query_position(request, token) - window + 1;
+  if (!request.placed || begin <= request.first_new_key()) {
+    return std::max<std::int64_t>(begin, 0);
+  }
+  const std::span tokens = std::span(new_tokens).subspan(request.q_begin, request.q_len);
+  return request.first_new_key() +
+         (std::ranges::lower_bound(tokens, begin, {}, &NewToken::furthest) - tokens.begin());
 }
 
 std::string to_string(const Problem& problem) {

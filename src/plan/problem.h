@@ -56,6 +56,7 @@ struct Request {
 
 struct NewToken {
   std::int64_t position = 0;
+  std::int64_t furthest = 0;  // The largest position of this token and those before it.
   std::int32_t parent = -1;
   // It and its descendants are [order, order + subtree) in a depth-first walk of the tree.
   std::int32_t order = 0;
@@ -112,6 +113,8 @@ struct Problem {
   }
   // The least span that holds the positions of `tokens`, which are not empty.
   Span query_positions(const Request& request, Span tokens) const;
+  // The same for `keys`.
+  Span key_positions(const Request& request, Span keys) const;
   // No key before this is in the query's window.
   std::int64_t window_begin(const Request& request, std::int64_t token) const;
 

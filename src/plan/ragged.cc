@@ -128,6 +128,8 @@ void set_new_tokens(std::int64_t count, const RaggedBatch& batch, Problem& probl
       }
     }
     for (std::int64_t i = 0; i < request.q_len; ++i) {
+      tokens[i].furthest =
+          std::max(tokens[i].position, i > 0 ? tokens[i - 1].furthest : -kMaxPosition);
       request.placed = request.placed || tokens[i].position != request.q_position + i;
     }
   }

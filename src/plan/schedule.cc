@@ -91,8 +91,7 @@ Schedule::Visits Schedule::visits(const WorkItem& item) const {
         if (keys.empty()) {
           break;
         }
-        result.keys = {std::min(result.keys.begin, keys.begin),
-                       std::max(result.keys.end, keys.end)};
+        result.keys = hull(result.keys, keys);
         result.pairs += static_cast<double>(keys.size() * (end - token) * sharing);
       }
       token = end;

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <cfenv>
 #include <thread>
 
 #include "core/check.h"
@@ -363,8 +364,24 @@ TEST(Checks, RefuseARunThatDoesNotFitItsPlan) {
   EXPECT_TRUE(refused("stranger", problem.k, {.captures = {{{stranger, slopes.values()}}}}));
   std::vector<std::byte> small(plan.workspace_bytes() - 1);
   EXPECT_TRUE(refused(std::to_string(small.size()), problem.k, {.workspace = small}));
+  std::vector<std::byte> shared(plan.workspace_bytes());
+  const Tensor inside(static_cast<void*>(shared.data()), DType::bf16, problem.k.sizes());
+  EXPECT_TRUE(refused("workspace", inside, {.workspace = shared}));
   EXPECT_TRUE(outputs.untouched());
   EXPECT_TRUE(Oracle(problem).accepts(run(plan, problem)));
+}
+
+TEST(Threads, IgnoreTheCallersRoundingMode) {
+  const Problem problem(DType::f32, {1, 4, 4, 130, 130}, {.scale = 0.25});
+  const Execution one{.threads = 1};
+  const Plan plan = make_plan(problem, one);
+  const Outputs expected = run(plan, problem);
+  std::fesetround(FE_TOWARDZERO);
+  const Outputs outputs = run(plan, problem);
+  const int afterwards = std::fegetround();
+  std::fesetround(FE_TONEAREST);
+  EXPECT_TRUE(same_bits(outputs, expected));
+  EXPECT_EQ(afterwards, FE_TOWARDZERO);
 }
 
 }  // namespace

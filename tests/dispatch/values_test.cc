@@ -331,5 +331,25 @@ TEST(Values, NarrowOutputsAreTheFloat32OutputsRoundedToNearest) {
   });
 }
 
+// Equal terms round the same way every time, which is the worst case for a long float32 sum.
+TEST(Values, LongRowsOfEqualTermsStayWithinTheBound) {
+  const ScoreMod creeping([](auto score, auto, auto, auto, auto kv) { return score + kv * 1e-5; });
+  for (const std::int64_t q_len : {1, 65}) {
+    for (const ScoreMod& mod : {ScoreMod(), creeping}) {
+      const Problem problem(DType::f32, {1, 1, 1, q_len, 50000, 1}, {.score_mod = mod});
+      fill(problem.q, 0);
+      fill(problem.v, 0.1);
+      EXPECT_TRUE(matches_reference(problem));
+    }
+  }
+}
+
+TEST(Values, LargeHeadsOfEqualTermsStayWithinTheBound) {
+  const Problem problem(DType::f32, {1, 1, 1, 65, 1, 576});
+  fill(problem.q, 1);
+  fill(problem.k, 1.3);
+  EXPECT_TRUE(matches_reference(problem));
+}
+
 }  // namespace
 }  // namespace flexattn::test

@@ -42,6 +42,8 @@ TEST(Parse, FollowsPython) {
   const std::vector<std::pair<const char*, double>> cases = {
       {"1 + q * kv", 7},
       {"q - kv - 1", 0},
+      {"q * 20 < 0.6 * 100", 0},
+      {"q * 20 == -0.6 * -100", 1},
       {"q / kv", 1.5},
       {"-q // kv", -2},
       {"-q % 5", 2},
