@@ -95,22 +95,17 @@ class Executor final : public plan::Executor {
       const plan::Merge& merge = schedule_.merges()[index];
       std::construct_at(&shared.pending[index], merge.rows * merge.parts);
     }
-    const auto run_item = [&](std::int64_t index, int worker) {
-      const plan::WorkItem& item = schedule_.items()[index];
+    const auto run_turn = [&](std::int64_t index, int worker) {
       Arena own(shared.threads + worker * thread_bytes_);
-      (decodes(item) ? decode_->run : prefill_->run)(context, item,
-                                                     Scratch(own, *problem_, sizes_));
-      // Whoever writes the last part merges them all, so no thread waits for another.
-      for (std::int64_t i = 0;
-           item.merge >= 0 && i < std::max<std::int64_t>(item.members.size(), 1); ++i) {
-        const plan::Merge& merge = schedule_.merges()[item.merge + i];
-        if ((shared.pending[item.merge + i] -= item.members.empty() ? item.rows() : merge.rows) ==
-            0) {
-          prefill_->merge(context, merge);
-        }
+      const Scratch scratch(own, *problem_, sizes_);
+      const std::span<const plan::WorkItem> items = schedule_.turn(index);
+      for (const plan::WorkItem& item : items) {
+        const plan::WorkItem* next = &item != &items.back() ? &item + 1 : nullptr;
+        (decodes(item) ? decode_->run : prefill_->run)(context, item, next, scratch);
+        merge_if_last(context, item, shared.pending);
       }
     };
-    parallel_for(pool_, team_, std::ssize(schedule_.items()), run_item, threads_);
+    parallel_for(pool_, team_, schedule_.turns(), run_turn, threads_);
   }
 
   std::string explain() const override {
@@ -149,6 +144,18 @@ class Executor final : public plan::Executor {
             arena.take<std::atomic<std::int64_t>>(std::ssize(schedule_.merges())),
             arena.take<float>(schedule_.partial_slots() * partial_floats(*problem_)),
             arena.take<std::byte>(threads_ * thread_bytes_)};
+  }
+
+  // Whoever writes the last part merges them all, so no thread waits for another.
+  void merge_if_last(const Context& context, const plan::WorkItem& item,
+                     std::atomic<std::int64_t>* pending) const {
+    const std::int64_t merges = item.merge < 0 ? 0 : std::max<std::int64_t>(item.members.size(), 1);
+    for (std::int64_t index = item.merge; index < item.merge + merges; ++index) {
+      const plan::Merge& merge = schedule_.merges()[index];
+      if ((pending[index] -= item.members.empty() ? item.rows() : merge.rows) == 0) {
+        prefill_->merge(context, merge);
+      }
+    }
   }
 
   bool decodes(const plan::WorkItem& item) const {

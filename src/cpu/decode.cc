@@ -47,12 +47,12 @@ class Decoder {
         v_size_(round_up(context.problem.v_dim, kChunk)),
         query_pitch_(kNative ? qk_size_ / 2 : qk_size_) {}
 
-  void run() {
+  void run(const plan::WorkItem* next) {
     pack_queries();
     std::fill_n(state_.weighted, rows_ * v_size_, 0);
     const std::int64_t work = ceil_div(rows_, kRowGroup) * kTileKeys * (qk_size_ + v_size_);
     for (KeyTile tile; next_tile(context_, item_, {&state_, 1}, scratch_.mods, tile);) {
-      Prefetcher ahead = stream_.prefetch(tile.next, work);
+      Prefetcher ahead = stream_.prefetch(tile, next, work);
 
       locate(Side::keys, tile);
       for (const Span keys : state_.mask.segments()) {
@@ -312,15 +312,17 @@ class Decoder {
   KeyRows located_{};
 };
 
-void decode(const Context& context, const plan::WorkItem& item, const Scratch& scratch) {
+void decode(const Context& context, const plan::WorkItem& item, const plan::WorkItem* next,
+            const Scratch& scratch) {
   with_stored(context.problem.kv_dtype, [&]<class T>(T*) FLEXATTN_INLINE {
-    Decoder<T, false>(context, item, scratch).run();
+    Decoder<T, false>(context, item, scratch).run(next);
   });
 }
 
 #if FLEXATTN_HAS_NATIVE_BF16
-void decode_native(const Context& context, const plan::WorkItem& item, const Scratch& scratch) {
-  Decoder<BFloat16, true>(context, item, scratch).run();
+void decode_native(const Context& context, const plan::WorkItem& item, const plan::WorkItem* next,
+                   const Scratch& scratch) {
+  Decoder<BFloat16, true>(context, item, scratch).run(next);
 }
 #endif
 

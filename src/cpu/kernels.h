@@ -9,8 +9,9 @@
 
 namespace flexattn::cpu {
 
+// `next` is the item that the thread will run after this one, if that is known.
 using RunItem = void (*)(const Context& context, const plan::WorkItem& item,
-                         const Scratch& scratch);
+                         const plan::WorkItem* next, const Scratch& scratch);
 
 // For many rows: it stages each tile of keys once, and runs GEMMs whose lanes are queries.
 struct PrefillKernel {

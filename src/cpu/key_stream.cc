@@ -7,7 +7,8 @@
 namespace flexattn::cpu {
 
 KeyStream::KeyStream(const Context& context, const plan::WorkItem& item)
-    : problem_(context.problem),
+    : context_(context),
+      problem_(context.problem),
       arguments_(context.arguments),
       request_(item.request),
       kv_head_(item.heads.begin / context.problem.group()) {}
@@ -37,9 +38,9 @@ void KeyStream::locate(Side side, const KeyTile& tile, KeyRows& rows) const {
       [&, step = stored.token_step](std::int64_t key, const std::byte* row, std::int64_t count) {
         const std::byte** starts = &rows.starts[key - tile.first];
         std::int64_t offset = 0;
-    for (std::int64_t i = 0; i < count; ++i, offset += step) {
-      starts[i] = row + offset;
-    }
+        for (std::int64_t i = 0; i < count; ++i, offset += step) {
+          starts[i] = row + offset;
+        }
       });
   pad(rows.starts);
   if (scales.data != nullptr) {
@@ -48,16 +49,19 @@ void KeyStream::locate(Side side, const KeyTile& tile, KeyRows& rows) const {
         [&, step = scales.token_step](std::int64_t key, const std::byte* row, std::int64_t count) {
           float* values = &rows.scales[key - tile.first];
           if (step == sizeof(float)) {
- std::memcpy(values, row, count * sizeof(float));
- return;
-}
-for (std::int64_t i = 0; i < count; ++i) { values[i] = load_as<float>(row + i * step, 0); }
+            std::memcpy(values, row, count * sizeof(float));
+            return;
+          }
+          for (std::int64_t i = 0; i < count; ++i) {
+            values[i] = load_as<float>(row + i * step, 0);
+          }
         });
     pad(rows.scales);
   }
 }
 
-void KeyStream::queue(const plan::Rows& rows, std::int64_t bytes, Span keys, Prefetcher& prefetcher) const {
+void KeyStream::queue(const plan::Rows& rows, std::int64_t bytes, Span keys,
+                      Prefetcher& prefetcher) const {
   if (rows.data == nullptr || rows.dim_stride != 1) {
     return;
   }
@@ -67,6 +71,15 @@ void KeyStream::queue(const plan::Rows& rows, std::int64_t bytes, Span keys, Pre
       prefetcher.add(row + i * rows.token_step, together * bytes);
     }
   });
+}
+
+Prefetcher KeyStream::prefetch(const KeyTile& tile, const plan::WorkItem* next,
+                               std::int64_t work) const {
+  if (!tile.next.empty() || next == nullptr) {
+    return prefetch(tile.next, work);
+  }
+  const Span first{next->keys.begin, std::min(next->keys.begin + kTileKeys, next->keys.end)};
+  return KeyStream(context_, *next).prefetch(first, work);
 }
 
 Prefetcher KeyStream::prefetch(Span keys, std::int64_t work) const {
@@ -81,17 +94,19 @@ Prefetcher KeyStream::prefetch(Span keys, std::int64_t work) const {
 
   keys.begin = std::max(keys.begin, problem_.requests[request_].first_key);
   queue(k, k_bytes, keys, prefetcher);
-  const std::int64_t into_k = reinterpret_cast<std::intptr_t>(v.data) - reinterpret_cast<std::intptr_t>(k.data);
+  const std::int64_t into_k =
+      reinterpret_cast<std::intptr_t>(v.data) - reinterpret_cast<std::intptr_t>(k.data);
   if (into_k < 0 || into_k >= k_bytes) {  // Latent values come with their keys.
     queue(v, v_bytes, keys, prefetcher);
   }
   for (const plan::Rows* scales : {&arguments_.k_scales, &arguments_.v_scales}) {
     if (scales->data != nullptr) {
-      for_each_stretch(*scales, keys, [&](std::int64_t /*key*/, const std::byte* row, std::int64_t count) {
-        for (std::int64_t i = 0; i < count; i += kCacheLine / sizeof(float)) {
-          __builtin_prefetch(row + i * scales->token_step, 0, 2);
-        }
-      });
+      for_each_stretch(*scales, keys,
+                       [&](std::int64_t /*key*/, const std::byte* row, std::int64_t count) {
+                         for (std::int64_t i = 0; i < count; i += kCacheLine / sizeof(float)) {
+                           __builtin_prefetch(row + i * scales->token_step, 0, 2);
+                         }
+                       });
     }
   }
   prefetcher.spread_over(work);

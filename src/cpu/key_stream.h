@@ -85,16 +85,18 @@ class KeyStream {
   // be gone, so they repeat the first key.
   void locate(Side side, const KeyTile& tile, KeyRows& rows) const;
 
-  // Fetches the keys and values of at most a tile, in the course of `work`.
-  Prefetcher prefetch(Span keys, std::int64_t work) const;
+  // Fetches the tile after `tile` in the course of `work`: after the last, the first of `next`.
+  Prefetcher prefetch(const KeyTile& tile, const plan::WorkItem* next, std::int64_t work) const;
 
  private:
+  Prefetcher prefetch(Span keys, std::int64_t work) const;
   void queue(const plan::Rows& rows, std::int64_t bytes, Span keys, Prefetcher& prefetcher) const;
 
   // Calls body(key, row, count) for each stretch of `keys` whose rows are evenly spaced.
   template <class Body>
   void for_each_stretch(const plan::Rows& rows, Span keys, const Body& body) const;
 
+  const Context& context_;
   const plan::Problem& problem_;
   const plan::Arguments& arguments_;
   std::int64_t request_;

@@ -228,7 +228,8 @@ void finish_panel(const Context& context, const plan::WorkItem& item, const Pane
 }
 
 template <Format F>
-void prefill(const Context& context, const plan::WorkItem& item, const Scratch& scratch) {
+void prefill(const Context& context, const plan::WorkItem& item, const plan::WorkItem* next,
+             const Scratch& scratch) {
   const std::span<PanelState> panels = start_panels(context, item, kPanelLanes, scratch);
   for (PanelState& state : panels) {
     pack_queries<F>(context, state);
@@ -238,7 +239,7 @@ void prefill(const Context& context, const plan::WorkItem& item, const Scratch& 
   const std::int64_t work = std::ssize(panels) * (kTileKeys + context.problem.v_dim);  // GEMM rows.
   for (KeyTile tile; next_tile(context, item, panels, scratch.mods, tile);) {
     stage_tile<F>(context, stream, tile, scratch);
-    Prefetcher ahead = stream.prefetch(tile.next, work);
+    Prefetcher ahead = stream.prefetch(tile, next, work);
     for (PanelState& state : panels) {
       if (state.mask_owner->mask.empty()) {
         continue;

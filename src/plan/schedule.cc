@@ -60,6 +60,7 @@ void Schedule::build(const Problem& problem, const Listing& listing, const Tilin
   if (tiling.threads > 1) {
     refine_tail();
   }
+  group_turns();
 }
 
 WorkItem Schedule::whole_head(std::int64_t b, Span heads) const {
@@ -222,6 +223,19 @@ void Schedule::refine_tail() {
   }
   if (items_.size() > count) {
     sort();
+  }
+}
+
+// Turns shrink with the work that is left, down to single items.
+void Schedule::group_turns() {
+  turn_ends_.clear();
+  double left = cost_;
+  for (std::int64_t end = 0; end < std::ssize(items_);) {
+    const double floor = left - left / (8.0 * tiling_.threads);
+    do {
+      left -= items_[end++].cost;
+    } while (end < std::ssize(items_) && left - items_[end].cost >= floor);
+    turn_ends_.push_back(end);
   }
 }
 

@@ -64,6 +64,12 @@ class Schedule {
 
   // Every row is in at least one. The most costly come first.
   std::span<const WorkItem> items() const { return items_; }
+  // A thread takes a turn's items together, so that it can fetch each one's keys during the last.
+  std::int64_t turns() const { return std::ssize(turn_ends_); }
+  std::span<const WorkItem> turn(std::int64_t index) const {
+    return {items_.data() + (index > 0 ? turn_ends_[index - 1] : 0),
+            items_.data() + turn_ends_[index]};
+  }
   std::span<const Merge> merges() const { return merges_; }
   std::int64_t partial_slots() const { return partial_slots_; }
   std::int64_t most_rows() const { return most_rows_; }
@@ -83,11 +89,13 @@ class Schedule {
   WorkItem whole_head(std::int64_t request, Span heads) const;
   void refine_tail();
   void sort();
+  void group_turns();
 
   const Problem* problem_ = nullptr;
   const Listing* listing_ = nullptr;
   Tiling tiling_;
   std::vector<WorkItem> items_;
+  std::vector<std::int64_t> turn_ends_;
   std::vector<Merge> merges_;
   std::int64_t partial_slots_ = 0;
   std::int64_t most_rows_ = 0;

@@ -316,7 +316,9 @@ TEST(Snapshot, CopiesAndSummarizesEveryDtypeAndLayoutExactly) {
       snapshot.take(graph_of(mod));
       test::poison(values);
       const Table& table = snapshot.tables()[0];
-      ASSERT_EQ(table.dtype, is_float(dtype) ? DType::f32 : DType::i32);
+      ASSERT_EQ(table.dtype, dtype == DType::boolean ? dtype
+                             : is_float(dtype)       ? DType::f32
+                                                     : DType::i32);
       ASSERT_EQ(table.strides, (Dims{1500, 1}));
       for (int round = 0; round < 40; ++round) {
         const Span box[] = {random_span(random, 5, 3),
