@@ -114,7 +114,8 @@ HWY_INLINE void multiply_step(Sums<kRows, kVectors>& sums, BroadcastOperand& a,
     unroll<kRows>([&](auto row) FLEXATTN_INLINE {
       const Floats value = splat(a.data[row * a.row_step]);
       unroll<kVectors>([&](auto vector) FLEXATTN_INLINE {
-        sums.at[row][vector] = in_order(F::multiply_add(value, lanes[vector], sums.at[row][vector]));
+        sums.at[row][vector] =
+            in_order(F::multiply_add(value, lanes[vector], sums.at[row][vector]));
       });
     });
     a.data += a.word_step;

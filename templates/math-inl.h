@@ -39,7 +39,8 @@ HWY_INLINE SplitExponent split_exponent(Floats x) {
 // The polynomial with these coefficients, lowest first, at each x. The vectors go through each
 // stage together, as one vector's chain of dependent operations is longer than a core looks ahead.
 template <int kCount, std::size_t kTerms>
-HWY_INLINE void horner(const float (&terms)[kTerms], const Floats (&x)[kCount], Floats (&result)[kCount]) {
+HWY_INLINE void horner(const float (&terms)[kTerms], const Floats (&x)[kCount],
+                       Floats (&result)[kCount]) {
   unroll<kCount>([&](auto i) FLEXATTN_INLINE { result[i] = splat(terms[kTerms - 1]); });
   unroll<kTerms - 1>([&](auto term) FLEXATTN_INLINE {
     unroll<kCount>([&](auto i) FLEXATTN_INLINE {
@@ -59,9 +60,11 @@ HWY_INLINE Floats horner(const float (&terms)[kTerms], Floats x) {
 // a fortieth of bf16's rounding, and 9.2e-8 for the other.
 // NOLINTBEGIN(modernize-use-std-numbers): they are near ln 2, not equal to it.
 inline constexpr float kExp2Coarse[] = {1.0F, 0.693282928F, 0.242210969F, 0.0550089309F};
-inline constexpr float kExp2[] = {1.0F, 0.693146978F, 0.240222421F, 0.0555073374F, 0.00967151281F, 0.00132647272F};
+inline constexpr float kExp2[] = {1.0F,          0.693146978F,   0.240222421F,
+                                  0.0555073374F, 0.00967151281F, 0.00132647272F};
 // The same for (2^f - 1) / f, within 1.1e-8.
-inline constexpr float kExp2MinusOne[] = {0.693147188F, 0.240226498F, 0.0555035743F, 0.0096182375F, 0.00133907356F, 0.000154035124F};
+inline constexpr float kExp2MinusOne[] = {0.693147188F,  0.240226498F,   0.0555035743F,
+                                          0.0096182375F, 0.00133907356F, 0.000154035124F};
 // NOLINTEND(modernize-use-std-numbers)
 
 // NaN passes through.

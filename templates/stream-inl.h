@@ -98,9 +98,11 @@ HWY_INLINE void dot_rows(Sums<kRows, kKeys>& sums, const float* queries, std::in
       });
       unroll<2>([&](auto half) FLEXATTN_INLINE {
         unroll<kRows>([&](auto row) FLEXATTN_INLINE {
-  const Floats query = pinned(load(queries + row * query_pitch + half * kLanes));
-  unroll<kKeys>([&](auto key) FLEXATTN_INLINE { sums.at[row][key] = in_order(hn::MulAdd(query, chunk[key][half], sums.at[row][key])); });
-});
+          const Floats query = pinned(load(queries + row * query_pitch + half * kLanes));
+          unroll<kKeys>([&](auto key) FLEXATTN_INLINE {
+            sums.at[row][key] = in_order(hn::MulAdd(query, chunk[key][half], sums.at[row][key]));
+          });
+        });
       });
       queries += kChunk;
     }
@@ -109,14 +111,18 @@ HWY_INLINE void dot_rows(Sums<kRows, kKeys>& sums, const float* queries, std::in
 
 // sums.at[row] += weights[row] * kVectors vectors of a stored row, from half kHalf of a chunk on.
 template <class T, int kHalf, int kRows, int kVectors>
-HWY_INLINE void add_weighted_row(Sums<kRows, kVectors>& sums, const float* weights, std::int64_t weight_pitch, const T* stored) {
+HWY_INLINE void add_weighted_row(Sums<kRows, kVectors>& sums, const float* weights,
+                                 std::int64_t weight_pitch, const T* stored) {
   constexpr int kChunks = (kHalf + kVectors + 1) / 2;
   Floats lanes[2 * kChunks];
-  unroll<kChunks>([&](auto i) FLEXATTN_INLINE { load_chunk(stored + i * kChunk, lanes[2 * i], lanes[2 * i + 1]); });
+  unroll<kChunks>([&](auto i) FLEXATTN_INLINE {
+    load_chunk(stored + i * kChunk, lanes[2 * i], lanes[2 * i + 1]);
+  });
   unroll<kRows>([&](auto row) FLEXATTN_INLINE {
     const Floats weight = splat(weights[row * weight_pitch]);
     unroll<kVectors>([&](auto vector) FLEXATTN_INLINE {
-      sums.at[row][vector] = in_order(hn::MulAdd(weight, lanes[kHalf + vector], sums.at[row][vector]));
+      sums.at[row][vector] =
+          in_order(hn::MulAdd(weight, lanes[kHalf + vector], sums.at[row][vector]));
     });
   });
 }

@@ -152,7 +152,8 @@ class Executor final : public plan::Executor {
     const std::int64_t merges = item.merge < 0 ? 0 : std::max<std::int64_t>(item.members.size(), 1);
     for (std::int64_t index = item.merge; index < item.merge + merges; ++index) {
       const plan::Merge& merge = schedule_.merges()[index];
-      if ((pending[index] -= item.members.empty() ? item.rows() : merge.rows) == 0) {
+      const std::int64_t written = item.members.empty() ? item.rows() : merge.rows;
+      if (pending[index].fetch_sub(written) == written) {
         prefill_->merge(context, merge);
       }
     }

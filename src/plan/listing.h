@@ -48,7 +48,7 @@ class Listing {
   // and kernels skip it if it turns out empty. Reuses its memory.
   void build(const Problem& problem);
 
-  KeyRuns runs(std::int64_t request, std::int64_t head, std::int64_t token) const;
+  KeyRuns runs(std::int64_t b, std::int64_t head, std::int64_t token) const;
 
   // Whether the mask, its runs or its mod, may differ between heads.
   bool depends_on_head() const { return depends_on_head_; }
@@ -56,8 +56,8 @@ class Listing {
  private:
   static constexpr std::int64_t kBlock = 128;
 
-  void bound_request(std::int64_t request);
-  KeyRuns mask_runs(std::int64_t request, std::int64_t head, std::int64_t token) const;
+  void bound_request(std::int64_t b);
+  KeyRuns mask_runs(std::int64_t b, std::int64_t head, std::int64_t token) const;
 
   const Problem* problem_ = nullptr;
   bool depends_on_head_ = false;

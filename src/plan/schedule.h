@@ -86,7 +86,7 @@ class Schedule {
   void add_many_queries(const WorkItem& whole);
   void add_few_queries(const WorkItem& whole);
   void add_shared_prefix(const SharedPrefix& prefix, Span heads);
-  WorkItem whole_head(std::int64_t request, Span heads) const;
+  WorkItem whole_head(std::int64_t b, Span heads) const;
   void refine_tail();
   void sort();
   void group_turns();

@@ -218,7 +218,7 @@ TEST_F(Tool, RefusesBadInputInOneLineAndWritesNothing) {
       {"run in -o out --score 'score + bias[h]'", "in has 'k', 'q', 'short', 'v'"},
       {"run in -o out --mask 'short[kv] > 0'", "short"},
       {"run in -o out --mask '" + std::string(5000, '(') + "'", "mask: "},
-      {"run in -o out --scale nan", "--scale needs a finite"},
+      {"run in -o out --scale nan", "--scale needs a number"},
       {"run in -o out --threads -1", "--threads needs an integer from 0"},
       {"run in -o out --sinks sink", "no tensor 'sink'"},
       {"run in -o out --capture q=short", "NAME=TENSOR"},
