@@ -39,7 +39,7 @@ struct Widened {
   static constexpr int kWords = 1;
   static HWY_INLINE Floats load(const T* b, int /*word*/) { return widen(b); }
   static HWY_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
-    return hn::MulAdd(a, b, sum);
+    return add_product(a, b, sum);
   }
 };
 using F32 = Widened<float>;
@@ -109,13 +109,12 @@ HWY_INLINE void multiply_step(Sums<kRows, kVectors>& sums, BroadcastOperand& a,
   unroll<F::kWords>([&](auto word) FLEXATTN_INLINE {
     Floats lanes[kVectors];
     unroll<kVectors>([&](auto vector) FLEXATTN_INLINE {
-      lanes[vector] = pinned(F::load(b.data + vector * b.vector_step, word));
+      lanes[vector] = F::load(b.data + vector * b.vector_step, word);
     });
     unroll<kRows>([&](auto row) FLEXATTN_INLINE {
       const Floats value = splat(a.data[row * a.row_step]);
       unroll<kVectors>([&](auto vector) FLEXATTN_INLINE {
-        sums.at[row][vector] =
-            in_order(F::multiply_add(value, lanes[vector], sums.at[row][vector]));
+        sums.at[row][vector] = F::multiply_add(value, lanes[vector], sums.at[row][vector]);
       });
     });
     a.data += a.word_step;

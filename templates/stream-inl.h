@@ -29,7 +29,7 @@ inline constexpr bool kSplitsByParity = std::is_same_v<T, BFloat16>;
 template <class T>
 HWY_INLINE void load_chunk(const T* from, Floats& first, Floats& second) {
   if constexpr (kSplitsByParity<T>) {
-    const Ints pairs = as_ints(pinned(load(reinterpret_cast<const float*>(from))));
+    const Ints pairs = as_ints(in_order(load(reinterpret_cast<const float*>(from))));
     first = as_floats(hn::ShiftLeft<16>(pairs));
     second = as_floats(hn::And(pairs, splat_int(-0x10000)));
   } else if constexpr (std::is_same_v<T, Fp8>) {
@@ -98,9 +98,9 @@ HWY_INLINE void dot_rows(Sums<kRows, kKeys>& sums, const float* queries, std::in
       });
       unroll<2>([&](auto half) FLEXATTN_INLINE {
         unroll<kRows>([&](auto row) FLEXATTN_INLINE {
-          const Floats query = pinned(load(queries + row * query_pitch + half * kLanes));
+          const Floats query = load(queries + row * query_pitch + half * kLanes);
           unroll<kKeys>([&](auto key) FLEXATTN_INLINE {
-            sums.at[row][key] = in_order(hn::MulAdd(query, chunk[key][half], sums.at[row][key]));
+            sums.at[row][key] = add_product(query, chunk[key][half], sums.at[row][key]);
           });
         });
       });
@@ -121,8 +121,7 @@ HWY_INLINE void add_weighted_row(Sums<kRows, kVectors>& sums, const float* weigh
   unroll<kRows>([&](auto row) FLEXATTN_INLINE {
     const Floats weight = splat(weights[row * weight_pitch]);
     unroll<kVectors>([&](auto vector) FLEXATTN_INLINE {
-      sums.at[row][vector] =
-          in_order(hn::MulAdd(weight, lanes[kHalf + vector], sums.at[row][vector]));
+      sums.at[row][vector] = add_product(weight, lanes[kHalf + vector], sums.at[row][vector]);
     });
   });
 }

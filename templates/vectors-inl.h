@@ -45,17 +45,18 @@ HWY_INLINE Ints as_ints(V bits) {
 HWY_INLINE Floats load(const float* from) { return hn::LoadU(kF32, from); }
 HWY_INLINE void store(Floats value, float* to) { hn::StoreU(value, kF32, to); }
 
-// Keeps a vector in one register. On x86, GCC would otherwise load an operand again for each use,
-// and move sums between registers until one spills.
-HWY_INLINE Floats pinned(Floats value) {
+// sum + a * b, for a micro-kernel's sums. Given the intrinsic, GCC on x86 loads an operand again
+// for each use, puts dependent multiply-adds side by side, and moves sums about until one spills.
+HWY_INLINE Floats add_product(Floats a, Floats b, Floats sum) {
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
-  asm("" : "+v"(value.raw));
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+  return sum;
+#else
+  return hn::MulAdd(a, b, sum);
 #endif
-  return value;
 }
 
-// The same, and such results are computed in the order written. GCC would otherwise put
-// multiply-adds that depend on each other side by side.
+// Such values are computed in the order written, which keeps independent chains interleaved.
 HWY_INLINE Floats in_order(Floats value) {
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
   asm volatile("" : "+v"(value.raw));

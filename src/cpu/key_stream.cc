@@ -36,11 +36,7 @@ void KeyStream::locate(Side side, const KeyTile& tile, KeyRows& rows) const {
   for_each_stretch(
       stored, keys,
       [&, step = stored.token_step](std::int64_t key, const std::byte* row, std::int64_t count) {
-        const std::byte** starts = &rows.starts[key - tile.first];
-        std::int64_t offset = 0;
-        for (std::int64_t i = 0; i < count; ++i, offset += step) {
-          starts[i] = row + offset;
-        }
+        fill_addresses(row, step, std::span(rows.starts).subspan(key - tile.first, count));
       });
   pad(rows.starts);
   if (scales.data != nullptr) {

@@ -11,6 +11,15 @@
 
 namespace flexattn::cpu {
 
+inline void fill_addresses(const std::byte* first, std::int64_t step,
+                           std::span<const std::byte*> addresses) {
+  std::int64_t offset = 0;
+  for (const std::byte*& address : addresses) {
+    address = first + offset;
+    offset += step;
+  }
+}
+
 // Requests queued memory a few cache lines at a time, between pieces of arithmetic: all at once
 // would stall the core until most of it had arrived. It walks four parts of the queue side by side,
 // since one core reads several streams about a third faster than one.
@@ -24,9 +33,7 @@ class Prefetcher {
     const std::int64_t piece = std::int64_t{kCacheLine} << piece_shift_;
     const std::int64_t count =
         std::min((bytes + piece - 1) >> (6 + piece_shift_), kCapacity - count_);
-    for (std::int64_t i = 0; i < count; ++i) {
-      pieces_[count_ + i] = begin + i * piece;
-    }
+    fill_addresses(begin, piece, {pieces_.data() + count_, static_cast<std::size_t>(count)});
     count_ += count;
   }
 
