@@ -73,9 +73,37 @@ HWY_INLINE Floats sum_each(const float* vectors) {
   return level[0];
 }
 
+// How queries multiply stored rows.
+enum class Products : std::uint8_t {
+  floats,      // The queries are f32.
+  bf16_pairs,  // They are bf16 as stored, for the native dot product.
+  integers,    // They are i16 in fixed point, against i8 rows: twice the products per operation.
+};
+
+// Fixed point keeps 15 bits of a row's largest element, so its error is below that of i8 storage.
+// Returns the unit, which is NaN if an element is not finite. Sums fit 32 bits up to this size.
+inline constexpr std::int64_t kMostFixedPointSize = 1024;
+
+template <class Q>
+float to_fixed_point(const Row<const Q>& row, std::int64_t padded, std::int16_t* to) {
+  Floats largest = splat(0x1p-100F);
+  Floats poison = hn::Zero(kF32);
+  for (std::int64_t at = 0; at < padded; at += kLanes) {
+    largest = hn::Max(largest, hn::Abs(row.floats(at)));
+    poison = hn::MulAdd(row.floats(at), hn::Zero(kF32), poison);
+  }
+  const float most = hn::GetLane(hn::MaxOfLanes(kF32, largest));
+  const hn::Rebind<std::int16_t, hn::ScalableTag<float>> halves;
+  for (std::int64_t at = 0; at < padded; at += kLanes) {
+    const Floats scaled = hn::Mul(row.floats(at), splat(32767 / most));
+    hn::StoreU(hn::DemoteTo(halves, hn::NearestInt(scaled)), halves, to + at);
+  }
+  return most / 32767 + hn::GetLane(hn::SumOfLanes(kF32, poison));
+}
+
 // sums.at[row][key] = the products of query `row` and stored row `key`, still spread over the
-// lanes. With kNative the queries are bf16 as stored; otherwise f32.
-template <class T, bool kNative, int kRows, int kKeys>
+// lanes.
+template <class T, Products kProducts, int kRows, int kKeys>
 HWY_INLINE void dot_rows(Sums<kRows, kKeys>& sums, const float* queries, std::int64_t query_pitch,
                          const std::byte* const* keys, std::int64_t size) {
   const T* stored[kKeys];
@@ -83,7 +111,24 @@ HWY_INLINE void dot_rows(Sums<kRows, kKeys>& sums, const float* queries, std::in
                     FLEXATTN_INLINE { stored[key] = reinterpret_cast<const T*>(keys[key]); });
   sums.clear();
   for (std::int64_t at = 0; at < size; at += kChunk) {
-    if constexpr (kNative) {
+    if constexpr (kProducts == Products::integers) {
+      const hn::ScalableTag<std::int16_t> halves;
+      const hn::Rebind<std::int8_t, decltype(halves)> bytes;
+      hn::Vec<decltype(halves)> chunk[kKeys];
+      unroll<kKeys>([&](auto key) FLEXATTN_INLINE {
+        chunk[key] = hn::PromoteTo(halves, hn::LoadU(bytes, stored[key] + at));
+      });
+      unroll<kRows>([&](auto row) FLEXATTN_INLINE {
+        const auto query = hn::BitCast(halves, in_order(load(queries + row * query_pitch)));
+        unroll<kKeys>([&](auto key) FLEXATTN_INLINE {
+          Ints odd = hn::Zero(kI32);
+          const Ints even = hn::ReorderWidenMulAccumulate(kI32, query, chunk[key],
+                                                          as_ints(sums.at[row][key]), odd);
+          sums.at[row][key] = in_order(as_floats(hn::Add(even, odd)));
+        });
+      });
+      queries += kLanes;
+    } else if constexpr (kProducts == Products::bf16_pairs) {
 #if FLEXATTN_HAS_NATIVE_BF16
       sums.each([&](int row, int key, Floats& sum) FLEXATTN_INLINE {
         sum = dot_pairs(load(queries + row * query_pitch),
@@ -106,6 +151,10 @@ HWY_INLINE void dot_rows(Sums<kRows, kKeys>& sums, const float* queries, std::in
       });
       queries += kChunk;
     }
+  }
+  if constexpr (kProducts == Products::integers) {
+    sums.each([](int, int, Floats& sum)
+                  FLEXATTN_INLINE { sum = hn::ConvertTo(kF32, as_ints(sum)); });
   }
 }
 

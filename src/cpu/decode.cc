@@ -33,7 +33,7 @@ constexpr int kSums = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 16
                       : HWY_TARGET == HWY_AVX2                         ? 12
                                                                        : 8;
 
-template <class T, bool kNative>
+template <class T, Products kProducts>
 class Decoder {
  public:
   Decoder(const Context& context, const plan::WorkItem& item, const Scratch& scratch)
@@ -45,7 +45,7 @@ class Decoder {
         rows_(state_.panel.rows),
         qk_size_(round_up(context.problem.qk_dim, kChunk)),
         v_size_(round_up(context.problem.v_dim, kChunk)),
-        query_pitch_(kNative ? qk_size_ / 2 : qk_size_) {}
+        query_pitch_(kProducts == Products::floats ? qk_size_ : qk_size_ / 2) {}
 
   void run(const plan::WorkItem* next) {
     pack_queries();
@@ -93,7 +93,9 @@ class Decoder {
       with_element(q.dtype, [&]<class Q>(Q*) FLEXATTN_INLINE {
         const Row<const Q> row{reinterpret_cast<const Q*>(start), q.dim_stride,
                                context_.problem.qk_dim};
-        if constexpr (kNative && std::is_same_v<Q, T>) {
+        if constexpr (kProducts == Products::integers) {
+          units_[index] = to_fixed_point(row, qk_size_, reinterpret_cast<std::int16_t*>(packed));
+        } else if constexpr (kProducts == Products::bf16_pairs && std::is_same_v<Q, T>) {
           gather_padded(row.data, row.stride, row.size, reinterpret_cast<Q*>(packed), qk_size_);
         } else {
           for (std::int64_t at = 0; at < qk_size_; at += kChunk) {
@@ -154,14 +156,18 @@ class Decoder {
         for (int key = 0; key < kLanes; key += kKeys) {
           ahead.step(kKeys * size);
           Sums<kRows, kKeys> sums;
-          dot_rows<T, kNative>(sums, queries + row * pitch, pitch, &located_.starts[first + key],
-                               size);
+          dot_rows<T, kProducts>(sums, queries + row * pitch, pitch, &located_.starts[first + key],
+                                 size);
           sums.each([&](int r, int k, Floats sum) FLEXATTN_INLINE {
             store(sum, &products[r][std::ptrdiff_t{key + k} * kLanes]);
           });
         }
         for (int r = 0; r < kRows; ++r) {
-          store(dequantize(sum_each(products[r]), first), scores(row + r) + first);
+          Floats sum = dequantize(sum_each(products[r]), first);
+          if constexpr (kProducts == Products::integers) {
+            sum = hn::Mul(sum, splat(units_[row + r]));
+          }
+          store(sum, scores(row + r) + first);
         }
       });
     }
@@ -310,19 +316,28 @@ class Decoder {
   const std::int64_t v_size_;
   const std::int64_t query_pitch_;
   KeyRows located_{};
+  std::array<float, kMostPanelRows> units_;  // Of queries in fixed point.
 };
 
 void decode(const Context& context, const plan::WorkItem& item, const plan::WorkItem* next,
             const Scratch& scratch) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  const plan::Problem& problem = context.problem;
+  if (problem.kv_dtype == DType::i8 && problem.dtype == DType::bf16 &&
+      problem.qk_dim <= kMostFixedPointSize) {
+    Decoder<std::int8_t, Products::integers>(context, item, scratch).run(next);
+    return;
+  }
+#endif
   with_stored(context.problem.kv_dtype, [&]<class T>(T*) FLEXATTN_INLINE {
-    Decoder<T, false>(context, item, scratch).run(next);
+    Decoder<T, Products::floats>(context, item, scratch).run(next);
   });
 }
 
 #if FLEXATTN_HAS_NATIVE_BF16
 void decode_native(const Context& context, const plan::WorkItem& item, const plan::WorkItem* next,
                    const Scratch& scratch) {
-  Decoder<BFloat16, true>(context, item, scratch).run(next);
+  Decoder<BFloat16, Products::bf16_pairs>(context, item, scratch).run(next);
 }
 #endif
 

@@ -1,0 +1,1 @@
+flexattn_add_test(plan schedule_test.cc)
