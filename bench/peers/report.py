@@ -97,7 +97,7 @@ def markdown(results: Results) -> str:
         ),
     ]
     if gaps := _gaps(results):
-        lines += ["", "Not timed:", "", *gaps]
+        lines += ["", "Not timed:", "", *dict.fromkeys(gaps)]
     return "\n".join(lines) + "\n"
 
 
