@@ -5,3 +5,11 @@ target_sources(flexattn_objects PRIVATE ${vector_sources}
 # Kernels keep floats, integers and pairs of bf16 in the same buffers.
 set_source_files_properties(${vector_sources} mod_runner.cc TARGET_DIRECTORY flexattn_objects
   PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing)
+
+# These checks keep every inlined lambda and vector in memory, which makes the kernels take many
+# minutes to compile. Out-of-bounds accesses and integer overflow are still found.
+if(FLEXATTN_SANITIZE)
+  set_property(SOURCE ${vector_sources} TARGET_DIRECTORY flexattn_objects APPEND PROPERTY
+    COMPILE_OPTIONS -fno-sanitize-address-use-after-scope
+    -fno-sanitize=alignment,null,object-size,pointer-overflow,vptr)
+endif()
