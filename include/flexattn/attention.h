@@ -43,6 +43,10 @@ struct AttentionOptions {
   /// `[batch]`, integers on the host: how many keys each batch entry has. The rest are never read.
   Tensor kv_lens = {};
 
+  /// Output, one i32 on the GPU: GPU work is only queued, so a mod's fault cannot be thrown. The
+  /// run sets this to 0, or to a number that Plan::check_status explains. The CPU ignores it.
+  Tensor status = {};
+
   Execution execution = {};
 };
 
@@ -83,7 +87,10 @@ struct RunOptions {
   std::span<const Binding> captures = {};
   /// At least Plan::workspace_bytes(), of any alignment and content. With it a run allocates
   /// nothing. Without it the run uses a buffer of the calling thread, which grows on demand.
+  /// For tensors on a GPU, it is memory of that GPU.
   std::span<std::byte> workspace = {};
+  Tensor status = {};                ///< The default is the plan's.
+  std::optional<void*> stream = {};  ///< The default is the plan's.
 };
 
 /// A checked and scheduled attention call, to be run many times: once per layer, say.
@@ -113,6 +120,9 @@ class FLEXATTN_API Plan {
            const RunOptions& options = {}) const;
   void run(const Tensor& q, const KeyValues& kv, const Tensor& out,
            const RunOptions& options = {}) const;
+
+  /// Throws the Error(mod_fault) that a value read from `status` stands for, unless it is 0.
+  void check_status(std::int32_t status) const;
 
   Backend backend() const;
   std::size_t workspace_bytes() const;

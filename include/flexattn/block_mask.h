@@ -69,6 +69,9 @@ class FLEXATTN_API BlockMask {
   BlockMask slice(std::int64_t begin, std::int64_t end) const;
   /// The same blocks, with another mod for the partial ones.
   BlockMask with_mask_mod(const MaskMod& mod) const;
+  /// The same, but no snapshot: each call reads the mod's tables as they are then, and they may lie
+  /// on the GPU. Empty and full blocks stay as they are. That is how PyTorch's masks behave.
+  BlockMask with_live_mask_mod(const MaskMod& mod) const;
 
   bool defined() const { return data_ != nullptr; }
   /// Unset if the mask serves any number.

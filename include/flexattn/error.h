@@ -14,9 +14,10 @@ enum class ErrorCode {
   mod_fault = 3,         ///< A mod used an out-of-range table read or a zero integer divisor.
   limit_exceeded = 4,    ///< The input is past a documented limit.
   out_of_memory = 5,
-  unsupported = 6,  ///< No backend, or not the requested one, can do this.
-  bad_file = 7,     ///< A file cannot be read or written, or its content is inconsistent.
-  cache_full = 8,   ///< A KvCache has too few free pages.
+  unsupported = 6,     ///< No backend, or not the requested one, can do this.
+  bad_file = 7,        ///< A file cannot be read or written, or its content is inconsistent.
+  cache_full = 8,      ///< A KvCache has too few free pages.
+  device_failure = 9,  ///< The GPU's driver or compiler reported an error.
 };
 
 /// The only exception that the library throws. The library stays usable after any of them.

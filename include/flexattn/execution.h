@@ -14,13 +14,30 @@ enum class Backend {
   automatic,  ///< The fast backend of the device that holds the tensors. Never `reference`.
   cpu,
   reference,  ///< Float64, row by row, and slow: the oracle for checks.
+  cuda,       ///< Named for host tensors, it copies them to a GPU and the results back.
 };
 
 /// The CPU backend's instruction sets. The numbers are stable and imply no order.
 enum class Isa { portable, neon, avx2, avx512, avx512_bf16 };
 
+/// Whose code multiplies matrices on the CPU. The numbers are stable.
+enum class GemmProvider {
+  automatic,  ///< What FLEXATTN_GEMM names; else oneDNN where it can use AMX, and else `builtin`.
+  builtin,
+  onednn,
+};
+
+/// The CUDA backend's kernels. The numbers are stable.
+enum class CudaKernel {
+  automatic,
+  portable,  ///< For compute capability 8.0 and later.
+  hopper,    ///< For 9.0, on wgmma and TMA.
+};
+
 FLEXATTN_API std::string_view to_string(Backend backend);
 FLEXATTN_API std::string_view to_string(Isa isa);
+FLEXATTN_API std::string_view to_string(GemmProvider provider);
+FLEXATTN_API std::string_view to_string(CudaKernel kernel);
 
 /// Runs the library's work on the caller's threads in place of OpenMP's.
 class FLEXATTN_API ThreadPool {
@@ -37,13 +54,16 @@ class FLEXATTN_API ThreadPool {
   virtual void run(int count, Task task, void* context) = 0;
 };
 
-/// Where a call runs. Only `backend` and `max_isa` can change the bits of a result.
+/// Where a call runs. The threads, the pool and the stream never change the bits of a result.
 struct Execution {
   int threads = 0;             ///< At most this many. 0 is all of the pool's, or OpenMP's default.
   ThreadPool* pool = nullptr;  ///< Borrowed: it must outlive any plan made with it.
   Backend backend = Backend::automatic;
   /// Caps the instruction set. The variable FLEXATTN_MAX_ISA caps it for the whole process.
   std::optional<Isa> max_isa = {};
+  GemmProvider gemm = GemmProvider::automatic;
+  CudaKernel cuda_kernel = CudaKernel::automatic;
+  void* stream = nullptr;  ///< The cudaStream_t that takes GPU work. Null is the default stream.
 };
 
 struct BackendInfo {
@@ -57,6 +77,7 @@ struct SystemInfo {
   std::vector<Isa> isas;  ///< What this CPU runs under FLEXATTN_MAX_ISA, best first.
   int threads = 0;        ///< The default thread count.
   std::vector<BackendInfo> backends;
+  std::vector<GemmProvider> gemm_providers;  ///< Those in this build, the preferred one first.
 };
 
 FLEXATTN_API SystemInfo system_info();

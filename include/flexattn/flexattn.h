@@ -4,11 +4,13 @@
 
 #include "flexattn/attention.h"
 #include "flexattn/block_mask.h"
+#include "flexattn/constants.h"
 #include "flexattn/dtype.h"
 #include "flexattn/error.h"
 #include "flexattn/execution.h"
 #include "flexattn/expr.h"
 #include "flexattn/kv_cache.h"
+#include "flexattn/linear.h"
 #include "flexattn/masks.h"
 #include "flexattn/merge.h"
 #include "flexattn/mods.h"

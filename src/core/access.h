@@ -10,7 +10,7 @@ struct Access {
     return mod.graph_;
   }
 
-  // What a BlockMask shares between its copies; null if it is not defined.
+  // What a BlockMask or FrozenWeight shares between its copies; null if it is not defined.
   template <class Handle>
   static auto& data(Handle& handle) {
     return handle.data_;

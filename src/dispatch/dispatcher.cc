@@ -73,13 +73,39 @@ std::string_view to_string(Backend backend) {
       return "cpu";
     case Backend::reference:
       return "reference";
+    case Backend::cuda:
+      return "cuda";
   }
   fail(ErrorCode::invalid_argument, "unknown backend number ", static_cast<int>(backend));
 }
 
+std::string_view to_string(GemmProvider provider) {
+  switch (provider) {
+    case GemmProvider::automatic:
+      return "automatic";
+    case GemmProvider::builtin:
+      return "builtin";
+    case GemmProvider::onednn:
+      return "onednn";
+  }
+  fail(ErrorCode::invalid_argument, "unknown GEMM provider number ", static_cast<int>(provider));
+}
+
+std::string_view to_string(CudaKernel kernel) {
+  switch (kernel) {
+    case CudaKernel::automatic:
+      return "automatic";
+    case CudaKernel::portable:
+      return "portable";
+    case CudaKernel::hopper:
+      return "hopper";
+  }
+  fail(ErrorCode::invalid_argument, "unknown CUDA kernel number ", static_cast<int>(kernel));
+}
+
 SystemInfo system_info() {
   return guarded([] {
-    SystemInfo info{FLEXATTN_VERSION, cpu::usable_isas(), thread_count({}), {}};
+    SystemInfo info{FLEXATTN_VERSION, cpu::usable_isas(), thread_count({}), {}, {}};
     for (const plan::BackendEntry* entry : backends()) {
       info.backends.push_back(entry->info());
     }

@@ -111,12 +111,22 @@ Snapshot::Snapshot(const std::shared_ptr<const Snapshot>& source, const Graph& s
   }
   // Only the owner of the memory is kept, so that slices of slices form no chain.
   source_ = source->source_ != nullptr ? source->source_ : source;
+  live_ = source->live_;
+}
+
+void Snapshot::borrow(const Graph& graph) {
+  *this = Snapshot();
+  live_ = true;
+  for (const Captured& captured : graph.captures) {
+    tables_.push_back(Table::of(captured.values()));
+  }
 }
 
 void Snapshot::fill(const Graph& graph, bool summarize_borrowed) {
   const auto count = static_cast<std::int32_t>(graph.captures.size());
   tables_.clear();
   source_.reset();
+  live_ = false;
   tables_.reserve(count);
   entries_.assign(count, {});
 

@@ -40,7 +40,10 @@ class Snapshot {
   void take(const Graph& graph) { fill(graph, false); }
   // Also summarizes borrowed row-major tables, which pays if the snapshot is used at length.
   void take_and_summarize_borrowed(const Graph& graph) { fill(graph, true); }
+  // No snapshot at all: views of the tables, on any device, whose values may change between calls.
+  void borrow(const Graph& graph);
 
+  bool live() const { return live_; }
   std::span<const Table> tables() const { return tables_; }
   // The memory that it keeps alive.
   std::size_t bytes() const;
@@ -61,6 +64,7 @@ class Snapshot {
   std::shared_ptr<std::byte> memory_;
   std::size_t capacity_ = 0;
   std::shared_ptr<const Snapshot> source_;
+  bool live_ = false;
 };
 
 }  // namespace flexattn::expr

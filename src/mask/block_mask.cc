@@ -159,6 +159,20 @@ BlockMask BlockMask::with_mask_mod(const MaskMod& mod) const {
   });
 }
 
+BlockMask BlockMask::with_live_mask_mod(const MaskMod& mod) const {
+  return guarded([&] {
+    BlockMaskData data = data_of(*this);
+    data.mod = mod;
+    data.snapshot = nullptr;
+    if (mod.defined()) {
+      auto views = std::make_shared<expr::Snapshot>();
+      views->borrow(*Access::graph(mod));
+      data.snapshot = std::move(views);
+    }
+    return handle_of(std::move(data));
+  });
+}
+
 std::optional<std::int64_t> BlockMask::batch() const { return data_of(*this).batch; }
 std::optional<std::int64_t> BlockMask::heads() const { return data_of(*this).heads; }
 std::int64_t BlockMask::q_len() const { return data_of(*this).q_len; }

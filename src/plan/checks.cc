@@ -93,6 +93,10 @@ void bind_values(const Problem& problem, const RunOptions& options,
       if (problem.mask_tables()[index].data == values.data()) {  // Borrowed, not copied.
         check_apart(outputs, {mask->names[index], values});
       }
+      // Host tables can be uploaded, but no backend reads those of another device.
+      if (values.device().type != DeviceType::cpu) {
+        check_device({mask->names[index], values}, problem.device);
+      }
     }
   }
   // `tables` is in the workspace, so this is the run's first write.

@@ -1,0 +1,1 @@
+target_sources(flexattn_objects PRIVATE)
