@@ -7,11 +7,9 @@
 
 #include "flexattn/dtype.h"
 #include "flexattn/execution.h"
+#include "weights/product.h"
 
 namespace flexattn::weights {
-
-// A checked call of `linear`. Defined beside the code that checks it.
-struct Product;
 
 struct Description {
   std::int64_t out_features = 0;
@@ -35,6 +33,7 @@ class Packed {
   // Writes the row-major f32 [out_features, in_features] values, scales applied.
   virtual void unpack(float* values) const = 0;
 
+  // Enough for any call with at most these rows and threads.
   virtual std::size_t workspace_bytes(std::int64_t rows, int threads) const = 0;
   // `workspace` is aligned to a cache line and holds anything.
   virtual void multiply(const Product& product, std::byte* workspace) const = 0;

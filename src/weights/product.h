@@ -1,0 +1,67 @@
+#pragma once
+
+// A checked call of `linear`, and the steps before and after the GEMM that all providers share.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/math.h"
+#include "flexattn/execution.h"
+#include "flexattn/tensor.h"
+#include "weights/lines.h"
+
+namespace flexattn::weights {
+
+// A `[..., columns]` host tensor as a list of rows, in row-major order of its leading dimensions.
+class Matrix {
+ public:
+  Matrix() = default;
+  // Borrows the elements. An undefined tensor gives an undefined matrix.
+  explicit Matrix(const Tensor& tensor);
+
+  bool defined() const { return defined_; }
+  DType dtype() const { return first_.dtype; }
+  // Whether each row lies the same distance after the one before, and that distance in elements.
+  bool evenly_spaced() const { return sizes_.size() <= 1; }
+  std::int64_t row_stride() const { return sizes_.empty() ? 0 : strides_[0]; }
+
+  // Row `index`, from `column` on. Both are in range.
+  Line row(std::int64_t index, std::int64_t column = 0) const;
+
+ private:
+  Line first_;
+  // The leading dimensions, innermost first, with those merged that can be.
+  Dims sizes_;
+  Dims strides_;
+  std::int64_t element_bytes_ = 0;
+  bool defined_ = false;
+};
+
+// out = x weight^T + bias + residual. There is at least one row and one output feature, but there
+// may be no input features.
+struct Product {
+  std::int64_t rows = 0;
+  Matrix x;
+  Matrix out;
+  Matrix bias;      // One row, or undefined.
+  Matrix residual;  // Or undefined. It may be `out`.
+  // If so, a row of x must be copied before any of that row of `out` is written.
+  bool out_is_x = false;
+  ThreadPool* pool = nullptr;
+  int threads = 1;
+};
+
+// A rectangle of the output, as float32 sums of products.
+struct Totals {
+  Span rows;
+  Span columns;
+  const float* sums = nullptr;  // Its first element.
+  std::int64_t pitch = 0;
+  const float* scales = nullptr;  // One for each output feature of the whole weight, or null.
+};
+
+// The epilogue: writes sums * scales + bias + residual to `product.out`, rounded once. It touches
+// nothing outside the rectangle, and allocates nothing.
+void finish(Isa isa, const Product& product, const Totals& totals);
+
+}  // namespace flexattn::weights
