@@ -7,7 +7,7 @@ target_link_libraries(flexattn_objects
   PRIVATE OpenMP::OpenMP_CXX hwy::hwy Eigen3::Eigen nlohmann_json::nlohmann_json)
 
 # A folder includes only from those before it.
-foreach(folder core io expr mask cache plan cpu reference dispatch weights)
+foreach(folder core io expr mask cache plan cpu cuda reference dispatch weights)
   add_subdirectory(${folder})
 endforeach()
 

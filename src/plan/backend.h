@@ -23,6 +23,7 @@ class Executor {
   virtual std::size_t workspace_bytes() const = 0;
 
   // Safe from many threads at once. `workspace` is aligned to a cache line and holds anything.
+  // For tensors on a GPU it is that GPU's memory, or null if the caller gave none.
   virtual void run(const Arguments& arguments, std::byte* workspace) const = 0;
 
   virtual std::string explain() const = 0;

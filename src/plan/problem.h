@@ -156,6 +156,10 @@ struct Arguments {
   Rows sinks;
   double scale = 1;
   std::span<const expr::Table> score_tables;
+
+  // For GPU work.
+  void* stream = nullptr;
+  std::int32_t* status = nullptr;  // On the GPU. Null if nobody asks about the mods' faults.
 };
 
 }  // namespace flexattn::plan
