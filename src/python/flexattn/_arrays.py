@@ -1,0 +1,232 @@
+"""How arrays of NumPy, PyTorch and other DLPack producers enter and leave the library."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+
+from flexattn import _core
+from flexattn._errors import InvalidArgumentError, UnsupportedError
+
+
+class Array(Protocol):
+    """An array that DLPack can export."""
+
+    @property
+    def shape(self) -> Any: ...
+    def __dlpack_device__(self) -> Any: ...
+
+
+ArrayT = TypeVar("ArrayT", bound=Array)
+ArrayLike: TypeAlias = Array | Sequence[Any]
+"""An input that is small enough to be given as a list, too."""
+NumpyArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+DTypeName: TypeAlias = Literal[
+    "f32", "bf16", "f16", "f64", "bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "fp8_e4m3"
+]
+DTypeLike: TypeAlias = DTypeName | object
+"""The library's name of a dtype, or a dtype of NumPy, ml_dtypes or PyTorch."""
+
+# What NumPy, ml_dtypes and PyTorch call each dtype, in the order of the C++ enumeration.
+_COMMON_NAMES: dict[DTypeName, str] = {
+    "f32": "float32",
+    "bf16": "bfloat16",
+    "f16": "float16",
+    "f64": "float64",
+    "bool": "bool",
+    "i8": "int8",
+    "i16": "int16",
+    "i32": "int32",
+    "i64": "int64",
+    "u8": "uint8",
+    "u16": "uint16",
+    "u32": "uint32",
+    "fp8_e4m3": "float8_e4m3fn",
+}
+_NAMES = {alias: name for name, common in _COMMON_NAMES.items() for alias in (name, common)}
+# NumPy lacks these, so they pass through it as unsigned integers.
+_STORED_AS = {"bf16": np.uint16, "fp8_e4m3": np.uint8}
+_HOST = 1  # DLPack's device type.
+
+
+def dtype_name(dtype: DTypeLike) -> DTypeName:
+    text = dtype.__name__ if isinstance(dtype, type) else str(dtype)
+    name = _NAMES.get(text.removeprefix("torch."))
+    if name is None:
+        raise InvalidArgumentError(f"the dtype {text} is not one of {', '.join(_COMMON_NAMES)}")
+    return name
+
+
+def _numpy_dtype(name: DTypeName) -> np.dtype[Any]:
+    if name not in _STORED_AS:
+        return np.dtype(_COMMON_NAMES[name])
+    try:
+        return np.dtype(getattr(importlib.import_module("ml_dtypes"), _COMMON_NAMES[name]))
+    except ImportError:
+        raise UnsupportedError(
+            f"NumPy has no {name} without the package ml_dtypes: install it, or ask for f32"
+        ) from None
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def export(array: Any) -> object:
+    """What the extension makes a view of: a `_core.Tensor`, a DLPack capsule, or a capsule and the
+    dtype that its bits stand for."""
+    if isinstance(array, np.ndarray):
+        if array.dtype.isbuiltin != 2:
+            return array.__dlpack__(max_version=(1, 0))
+        name = dtype_name(array.dtype.type)
+        return array.view(_STORED_AS[name]).__dlpack__(max_version=(1, 0)), name
+    if is_torch(array):
+        if array.is_neg():
+            raise BufferError("it is a lazily negated view: call resolve_neg()")
+        # Unlike __dlpack__, this takes parameters, and waits for no stream.
+        return sys.modules["torch"].utils.dlpack.to_dlpack(array)
+    if isinstance(array, Tensor):
+        return array._handle
+    if isinstance(array, list | tuple | range | np.generic):
+        copy = np.array(array, dtype=None if np.size(array) else np.int64)
+        copy.flags.writeable = False  # As an output it would be lost.
+        return export(copy)
+    if not hasattr(array, "__dlpack__"):
+        raise TypeError(f"{type(array).__name__} is not an array")
+    try:
+        return array.__dlpack__(max_version=(1, 0))
+    except TypeError:
+        return array.__dlpack__()
+
+
+def shape_of(array: Any, name: str, rank: int | None = None) -> tuple[int, ...]:
+    if not hasattr(array, "shape"):
+        raise TypeError(f"{name}: {type(array).__name__} is not an array")
+    shape = tuple(array.shape)
+    if rank is not None and len(shape) != rank:
+        raise InvalidArgumentError(f"{name} must have {rank} dimensions, not sizes {list(shape)}")
+    return shape
+
+
+def _namespace(array: Any) -> Any:
+    if hasattr(array, "__array_namespace__"):
+        return array.__array_namespace__()
+    return sys.modules[type(array).__module__.partition(".")[0]]
+
+
+def empty_like(model: Any, shape: tuple[int, ...], dtype: DTypeLike = None) -> Any:
+    """Memory for a result, on the device of `model` and by default of its dtype. Pass it through
+    `returned_like` once it is written."""
+    name = None if dtype is None else dtype_name(dtype)
+    if isinstance(model, np.ndarray):
+        return np.empty(shape, model.dtype if name is None else _numpy_dtype(name))
+    if is_torch(model):
+        torch_dtype = name and getattr(sys.modules["torch"], _COMMON_NAMES[name])
+        return model.new_empty(shape, dtype=torch_dtype)
+    view = Tensor(model)
+    if view.device == "cpu":
+        return Tensor.empty(shape, name or view.dtype)
+    space = _namespace(model)
+    if not hasattr(space, "empty_like"):
+        raise UnsupportedError(f"cannot allocate a {type(model).__name__} on a GPU: pass `out`")
+    return space.empty_like(model, dtype=_COMMON_NAMES[name or view.dtype], shape=shape)
+
+
+def returned_like(model: Any, result: Any) -> Any:
+    """`result` as the kind of array that `model` is, which may be an immutable kind."""
+    if not isinstance(result, Tensor) or isinstance(model, Tensor):
+        return result
+    if is_torch(model):
+        return result.torch()
+    return getattr(_namespace(model), "asarray", np.asarray)(result.numpy())
+
+
+def current_stream(array: Any) -> int | None:
+    """The CUDA stream on which PyTorch would queue work on `array`."""
+    if is_torch(array) and array.is_cuda:
+        return int(sys.modules["torch"].cuda.current_stream(array.device).cuda_stream)
+    return None
+
+
+class _Memory:
+    """Shows NumPy a tensor's memory, and keeps it alive."""
+
+    def __init__(self, tensor: Tensor, dtype: np.dtype[Any]) -> None:
+        self.tensor = tensor
+        address, shape, strides, writable = tensor._handle.layout()
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, not writable),
+            "shape": shape,
+            "strides": tuple(stride * dtype.itemsize for stride in strides),
+            "typestr": dtype.str,
+        }
+
+
+class Tensor:
+    """A view of an array, or memory that the library owns. Every function takes one as an array.
+
+    It holds bf16 and fp8 without the help of PyTorch or ml_dtypes.
+    """
+
+    __slots__ = ("_handle",)
+
+    def __init__(self, array: ArrayLike | _core.Tensor) -> None:
+        self._handle = array if isinstance(array, _core.Tensor) else _core.Tensor(array)
+
+    @staticmethod
+    def empty(shape: Sequence[int], dtype: DTypeLike) -> Tensor:
+        return Tensor(_core.Tensor.empty(dtype_name(dtype), shape))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._handle.layout()[1]
+
+    @property
+    def dtype(self) -> DTypeName:
+        return _NAMES[self._handle.dtype()]
+
+    @property
+    def device(self) -> str:
+        kind, index = self._handle.device()
+        return "cpu" if kind == _HOST else f"cuda:{index}"
+
+    def to(self, dtype: DTypeLike) -> Tensor:
+        """A row-major copy on the host. Floats round to nearest even."""
+        return Tensor(self._handle.to(dtype_name(dtype)))
+
+    def numpy(self) -> NumpyArray:
+        """The same memory. For bf16 and fp8 it needs the package ml_dtypes."""
+        if self.device != "cpu":
+            raise InvalidArgumentError(f"NumPy cannot view a tensor on {self.device}")
+        dtype = _numpy_dtype(self.dtype)
+        if 0 in self.shape:
+            return np.empty(self.shape, dtype)
+        return np.asarray(_Memory(self, np.dtype(_STORED_AS.get(self.dtype, dtype)))).view(dtype)
+
+    def torch(self) -> Any:
+        """The same memory as a PyTorch tensor."""
+        _, _, strides, writable = self._handle.layout()
+        if not writable or min(strides, default=0) < 0:
+            raise InvalidArgumentError(
+                "PyTorch has no read-only tensors and no negative strides: copy it with to()"
+            )
+        return importlib.import_module("torch").from_dlpack(self.__dlpack__())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NumpyArray:
+        return np.asarray(self.numpy(), dtype=dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._handle.exporter().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._handle.device()
+
+    def __repr__(self) -> str:
+        return f"Tensor(shape={self.shape}, dtype={self.dtype!r}, device={self.device!r})"

@@ -1,0 +1,320 @@
+"""Attention calls, plans, and the merging of their results."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, cast, overload
+
+from flexattn import _core
+from flexattn._arrays import (
+    Array,
+    ArrayLike,
+    ArrayT,
+    DTypeLike,
+    empty_like,
+    returned_like,
+    shape_of,
+)
+from flexattn._errors import InvalidArgumentError
+from flexattn._expr import Captured
+from flexattn._mods import ScoreMod
+from flexattn._options import (
+    AttentionOptions,
+    Backend,
+    KeyValues,
+    RaggedBatch,
+    RunOptions,
+    fields_of,
+)
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    class ResultOptions(AttentionOptions, total=False):
+        out: Array | None
+        out_dtype: DTypeLike
+
+    class PlanRunOptions(RunOptions, total=False):
+        out: Array | None
+        out_dtype: DTypeLike
+        captures: Mapping[str, ArrayLike] | Iterable[tuple[Captured, ArrayLike]] | None
+        workspace: Array | None
+        stream: int | None
+
+
+def compute(
+    model: Any,
+    shape: Callable[[], tuple[int, ...]],
+    options: dict[str, Any],
+    return_lse: bool,
+    call: Callable[[Array], None],
+) -> Any:
+    """Runs `call(out)`, with the outputs that `options` lacks made like `model`."""
+    given, dtype = options.pop("out", None), options.pop("out_dtype", None)
+    if given is not None and dtype is not None:
+        raise InvalidArgumentError("give out or out_dtype, not both")
+    out = empty_like(model, shape(), dtype) if given is None else given
+    given_lse = options.get("lse")
+    if return_lse and given_lse is None:
+        options["lse"] = empty_like(model, shape()[:-1], "f32")
+    call(out)
+    if given is None:
+        out = returned_like(model, out)
+    if not return_lse:
+        return out
+    return out, returned_like(model, options["lse"]) if given_lse is None else given_lse
+
+
+def _dense_shape(q: Array, v: Array) -> tuple[int, ...]:
+    return shape_of(q, "q", 4)[:3] + shape_of(v, "v", 4)[3:]
+
+
+def _ragged_shape(q: Array, kv: KeyValues) -> tuple[int, ...]:
+    return shape_of(q, "q", 3)[:2] + shape_of(kv.v, "v")[-1:]
+
+
+@overload
+def attention(
+    q: ArrayT,
+    k: Array,
+    v: Array,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[ResultOptions],
+) -> ArrayT: ...
+@overload
+def attention(
+    q: ArrayT, k: Array, v: Array, *, return_lse: Literal[True], **options: Unpack[ResultOptions]
+) -> tuple[ArrayT, ArrayT]: ...
+def attention(
+    q: Array, k: Array, v: Array, *, return_lse: bool = False, **options: Unpack[ResultOptions]
+) -> Any:
+    """softmax(mask(score_mod(q k^T * scale))) v
+
+        q    [batch, heads, q_len, qk_dim]           f32, bf16 or f16
+        k    [batch or 1, kv_heads, kv_len, qk_dim]  q's dtype; kv_heads divides heads
+        v    [batch or 1, kv_heads, kv_len, v_dim]   q's dtype
+        out  [batch, heads, q_len, v_dim]            q's dtype or f32
+
+    The result is `out`, or a new array of q's kind and of `out_dtype`. The other keywords are
+    those of AttentionOptions: score_mod, mask_mod, block_mask, scale, sinks, lse, max_scores,
+    q_offset, q_offsets, kv_offset, head_offset, kv_lens, status, threads, backend, max_isa, gemm,
+    cuda_kernel and stream. No gradient is recorded.
+    """
+    fields = fields_of(options, q)
+    return compute(
+        q,
+        lambda: _dense_shape(q, v),
+        fields,
+        return_lse,
+        lambda out: _core.attention(q, k, v, out, fields),
+    )
+
+
+@overload
+def ragged_attention(
+    q: ArrayT,
+    kv: KeyValues,
+    batch: RaggedBatch,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[ResultOptions],
+) -> ArrayT: ...
+@overload
+def ragged_attention(
+    q: ArrayT,
+    kv: KeyValues,
+    batch: RaggedBatch,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[ResultOptions],
+) -> tuple[ArrayT, ArrayT]: ...
+def ragged_attention(
+    q: Array,
+    kv: KeyValues,
+    batch: RaggedBatch,
+    *,
+    return_lse: bool = False,
+    **options: Unpack[ResultOptions],
+) -> Any:
+    """`attention` for a ragged batch, which may mix prefill, decode and speculative verification.
+
+    q is `[tokens, heads, qk_dim]` and the result `[tokens, heads, v_dim]`. Mods see the request's
+    index as `b`. `batch` gives the lengths and positions.
+    """
+    fields = fields_of(options, q)
+    return compute(
+        q,
+        lambda: _ragged_shape(q, kv),
+        fields,
+        return_lse,
+        lambda out: _core.ragged_attention(q, vars(kv), vars(batch), out, fields),
+    )
+
+
+class Plan:
+    """A checked and scheduled attention call, to be run many times: once per layer, say.
+
+    `Plan(q, k, v, ...)` plans `attention`, and `Plan(q, kv, batch, ...)` plans `ragged_attention`.
+    It holds shapes, dtypes and a snapshot of the lengths and the mask, but not q, k or v. Many
+    threads may run one plan at once; `replan` waits for them.
+    """
+
+    def __init__(
+        self,
+        q: Array,
+        k: Array | KeyValues,
+        v: Array | RaggedBatch,
+        **options: Unpack[AttentionOptions],
+    ) -> None:
+        self._handle = _core.Plan()
+        self._replanning = threading.Lock()
+        self._score_mod: ScoreMod | None = None
+        self.replan(q, k, v, **options)
+
+    def replan(
+        self,
+        q: Array,
+        k: Array | KeyValues,
+        v: Array | RaggedBatch,
+        **options: Unpack[AttentionOptions],
+    ) -> None:
+        """Plans another call in this plan's memory. If that fails, it cannot run until replanned."""
+        fields = fields_of(options, q)
+        with self._replanning:
+            if isinstance(k, KeyValues) and isinstance(v, RaggedBatch):
+                self._handle.replan_ragged(q, vars(k), vars(v), fields)
+            else:
+                self._handle.replan(q, k, v, fields)
+            score_mod = fields.get("score_mod")
+            self._score_mod = None if score_mod is None else ScoreMod(score_mod)
+
+    @overload
+    def run(
+        self,
+        q: ArrayT,
+        k: Array | KeyValues,
+        v: Array | None = None,
+        *,
+        return_lse: Literal[False] = False,
+        **options: Unpack[PlanRunOptions],
+    ) -> ArrayT: ...
+    @overload
+    def run(
+        self,
+        q: ArrayT,
+        k: Array | KeyValues,
+        v: Array | None = None,
+        *,
+        return_lse: Literal[True],
+        **options: Unpack[PlanRunOptions],
+    ) -> tuple[ArrayT, ArrayT]: ...
+    def run(
+        self,
+        q: Array,
+        k: Array | KeyValues,
+        v: Array | None = None,
+        *,
+        return_lse: bool = False,
+        **options: Unpack[PlanRunOptions],
+    ) -> Any:
+        """`run(q, k, v)`, or `run(q, kv)` for a ragged plan.
+
+        scale, sinks, lse, max_scores, status and stream default to the plan's. `captures` gives
+        the score mod's arrays other values of the same dtype and shape for this run: by name, or
+        as (Captured, values) pairs. `workspace` is a contiguous array of `workspace_bytes`.
+        """
+        fields = fields_of(options, q)
+        if (captures := fields.get("captures")) is not None:
+            pairs = captures.items() if isinstance(captures, Mapping) else captures
+            fields["captures"] = [(self._capture(key)._handle, values) for key, values in pairs]
+        if isinstance(k, KeyValues):
+            if v is not None:
+                raise TypeError("a ragged plan runs on q and KeyValues alone")
+            return compute(
+                q,
+                lambda: _ragged_shape(q, k),
+                fields,
+                return_lse,
+                lambda out: self._handle.run_ragged(q, vars(k), out, fields),
+            )
+        return compute(
+            q,
+            lambda: _dense_shape(q, cast(Array, v)),
+            fields,
+            return_lse,
+            lambda out: self._handle.run(q, k, v, out, fields),
+        )
+
+    def _capture(self, key: str | Captured) -> Captured:
+        if isinstance(key, Captured):
+            return key
+        captures = self.captures
+        if key not in captures:
+            raise InvalidArgumentError(f"the score mod reads {list(captures)}, and no {key!r}")
+        return captures[key]
+
+    @property
+    def captures(self) -> dict[str, Captured]:
+        """The score mod's arrays, which a run may rebind."""
+        return {} if self._score_mod is None else self._score_mod.captures
+
+    def check_status(self, status: int) -> None:
+        """Raises the ModFaultError that a value read from `status` stands for, unless it is 0."""
+        self._handle.check_status(status)
+
+    @property
+    def backend(self) -> Backend:
+        return cast(Backend, self._handle.backend())
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self._handle.workspace_bytes()
+
+    def explain(self) -> str:
+        """The problem, the backend that took it, its kernels and its schedule."""
+        return self._handle.explain()
+
+
+@overload
+def merge_states(
+    parts: Iterable[tuple[ArrayT, Array]],
+    *,
+    return_lse: Literal[False] = False,
+    sinks: ArrayLike | None = None,
+    out: Array | None = None,
+    out_dtype: DTypeLike = None,
+    lse: Array | None = None,
+    threads: int | None = None,
+) -> ArrayT: ...
+@overload
+def merge_states(
+    parts: Iterable[tuple[ArrayT, Array]],
+    *,
+    return_lse: Literal[True],
+    sinks: ArrayLike | None = None,
+    out: Array | None = None,
+    out_dtype: DTypeLike = None,
+    lse: Array | None = None,
+    threads: int | None = None,
+) -> tuple[ArrayT, ArrayT]: ...
+def merge_states(
+    parts: Iterable[tuple[Array, Array]], *, return_lse: bool = False, **options: Any
+) -> Any:
+    """Combines attention over disjoint sets of keys into attention over all of them.
+
+    Each part is the f32 `(out, lse)` of a call without sinks. To merge in place, let `out` and
+    `lse` be a part's own arrays.
+    """
+    states = list(parts)
+    model = states[0][0] if states else options.get("out")
+    if model is None:
+        raise InvalidArgumentError("merge_states needs a part, or `out`, to know the shape")
+    return compute(
+        model,
+        lambda: shape_of(model, "a part's out"),
+        options,
+        return_lse,
+        lambda out: _core.merge_states(states, out, options),
+    )

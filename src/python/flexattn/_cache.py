@@ -1,0 +1,209 @@
+"""The paged KV cache, and access to pages that the caller manages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, overload
+
+from flexattn import _core
+from flexattn._arrays import (
+    Array,
+    ArrayLike,
+    ArrayT,
+    DTypeLike,
+    NumpyArray,
+    Tensor,
+    dtype_name,
+    shape_of,
+)
+from flexattn._attention import compute
+from flexattn._options import Execution, KeyValues, RaggedBatch, fields_of
+
+if TYPE_CHECKING:
+    from typing_extensions import Required, Unpack
+
+    from flexattn._attention import ResultOptions
+
+    class CacheOptions(TypedDict, total=False):
+        kv_heads: Required[int]
+        qk_dim: Required[int]
+        v_dim: int | None
+        latent: bool
+        dtype: DTypeLike
+        page_size: int
+        memory: Array | None
+
+    class StepOptions(ResultOptions, total=False):
+        parents: ArrayLike | None
+        positions: ArrayLike | None
+        share_prefixes: bool
+
+
+Step: TypeAlias = Mapping[int, int] | Iterable[tuple[int, int]]
+"""Each request's sequence and number of new tokens, in the order of the batch."""
+
+
+def write_slots(
+    pages: KeyValues,
+    slots: ArrayLike,
+    k: Array,
+    v: Array | None = None,
+    **execution: Unpack[Execution],
+) -> None:
+    """Stores tokens `[tokens, kv_heads, dim]` in pages that the caller manages.
+
+    A slot is page * page_size + offset, or -1 to skip a token. If it fails, nothing is written.
+    """
+    _core.write_slots(vars(pages), slots, k, v, fields_of(execution, k))
+
+
+def read_slots(
+    pages: KeyValues,
+    slots: ArrayLike,
+    k: Array | None,
+    v: Array | None = None,
+    **execution: Unpack[Execution],
+) -> None:
+    """The reverse: fills `k` and `v`, with the scales applied. The row of a -1 is left as it is."""
+    _core.read_slots(vars(pages), slots, k, v, fields_of(execution, pages.k))
+
+
+@dataclass(frozen=True)
+class LayerGroup:
+    """Layers that share a window, and so one pool of pages and one page table."""
+
+    layers: Sequence[int]
+    pages: int
+    window: int | None = None
+
+
+def _cache_fields(groups: Sequence[LayerGroup], given: Any) -> tuple[list[Any], dict[str, Any]]:
+    dtype = given.get("dtype")
+    return [vars(group) for group in groups], {**given, "dtype": dtype_name(dtype or "bf16")}
+
+
+def _pairs(step: Step) -> list[tuple[int, int]]:
+    return list(step.items() if isinstance(step, Mapping) else step)
+
+
+class KvCache:
+    """The paged keys and values of a whole model.
+
+    A step is one `reserve`, then for each layer a `write` and an `attention`. It lasts until the
+    next `reserve`, `release`, `truncate`, `keep` or `fork`. A call that fails changes nothing.
+    Any thread may call any method: one that changes the cache waits for the others.
+
+    `dtype` is f32, bf16 (the default), f16, i8 or fp8_e4m3. `v_dim` defaults to `qk_dim`, and
+    `page_size` to 32. With `latent` it stores keys alone, whose first `v_dim` elements are the
+    values. `memory` is a contiguous array of `bytes_needed` to use in place of its own.
+    """
+
+    def __init__(self, groups: Sequence[LayerGroup], **options: Unpack[CacheOptions]) -> None:
+        self._handle = _core.KvCache(*_cache_fields(groups, options))
+        self._k_shape = options["kv_heads"], options["qk_dim"]
+        self._v_shape = options["kv_heads"], self._handle.layer(0)["v"].layout()[1][-1]
+
+    @staticmethod
+    def bytes_needed(groups: Sequence[LayerGroup], **options: Unpack[CacheOptions]) -> int:
+        return _core.KvCache.bytes_needed(*_cache_fields(groups, options))
+
+    @property
+    def layers(self) -> int:
+        return self._handle.layers()
+
+    def group_of(self, layer: int) -> int:
+        return self._handle.group_of(layer)
+
+    def add(self) -> int:
+        """A new, empty sequence. No number is given out twice."""
+        return self._handle.add()
+
+    def fork(self, parent: int, length: int | None = None) -> int:
+        """A new sequence of the first `length` tokens of `parent`, which shares its pages."""
+        return self._handle.fork(parent, length)
+
+    def release(self, sequence: int) -> None:
+        self._handle.release(sequence)
+
+    def truncate(self, sequence: int, length: int) -> None:
+        """Keeps the first `length` tokens."""
+        self._handle.truncate(sequence, length)
+
+    def keep(self, sequence: int, start: int, accepted: Iterable[int]) -> None:
+        """Keeps the first `start` tokens, then those at start + accepted[i], which ascend."""
+        self._handle.keep(sequence, start, list(accepted))
+
+    def length(self, sequence: int) -> int:
+        return self._handle.length(sequence)
+
+    def first_held(self, sequence: int, group: int = 0) -> int:
+        """The position of the first token that the group still holds: 0 unless it has a window."""
+        return self._handle.first_held(sequence, group)
+
+    def read(self, sequence: int, layer: int) -> tuple[NumpyArray, NumpyArray]:
+        """f32 copies `[tokens, kv_heads, dim]` of the keys and values from `first_held` on."""
+        begin = self.first_held(sequence, self.group_of(layer))
+        tokens = self.length(sequence) - begin
+        k, v = (Tensor.empty((tokens, *shape), "f32") for shape in (self._k_shape, self._v_shape))
+        self._handle.read(sequence, layer, begin, k, v)
+        return k.numpy(), v.numpy()
+
+    def pages_free(self, group: int = 0) -> int:
+        return self._handle.pages_free(group)
+
+    def pages_needed(self, step: Step, group: int = 0) -> int:
+        """By how much `reserve(step)` would lower `pages_free`. It can be negative."""
+        return self._handle.pages_needed(_pairs(step), group)
+
+    def reserve(self, step: Step) -> None:
+        """Starts a step: lengthens each sequence, or raises CacheFullError."""
+        self._handle.reserve(_pairs(step))
+
+    def write(
+        self, layer: int, k: Array, v: Array | None = None, **execution: Unpack[Execution]
+    ) -> None:
+        """Stores one layer of the step's new tokens, `[tokens, kv_heads, dim]`."""
+        self._handle.write(layer, k, v, execution)
+
+    @overload
+    def attention(
+        self,
+        layer: int,
+        q: ArrayT,
+        *,
+        return_lse: Literal[False] = False,
+        **options: Unpack[StepOptions],
+    ) -> ArrayT: ...
+    @overload
+    def attention(
+        self, layer: int, q: ArrayT, *, return_lse: Literal[True], **options: Unpack[StepOptions]
+    ) -> tuple[ArrayT, ArrayT]: ...
+    def attention(
+        self, layer: int, q: Array, *, return_lse: bool = False, **options: Unpack[StepOptions]
+    ) -> Any:
+        """`ragged_attention` of the step's queries over one layer, during which no other thread
+        changes the cache. It also takes RaggedBatch's parents, positions and share_prefixes."""
+        fields = fields_of(options, q)
+        more = {key: fields.pop(key, None) for key in ("parents", "positions", "share_prefixes")}
+        return compute(
+            q,
+            lambda: shape_of(q, "q", 3)[:2] + self._v_shape[1:],
+            fields,
+            return_lse,
+            lambda out: self._handle.attention(layer, q, out, more, fields),
+        )
+
+    def layer(self, layer: int) -> KeyValues:
+        """A layer's pages as Tensor views: the same in every step. They keep the memory alive."""
+        return KeyValues(**{key: Tensor(view) for key, view in self._handle.layer(layer).items()})
+
+    def batch(self, group: int = 0) -> RaggedBatch:
+        """A copy of the step's lengths and page table, for a Plan."""
+        *tables, window = self._handle.batch(group)
+        q_starts, kv_lens, page_table = (Tensor(table).numpy() for table in tables)
+        return RaggedBatch(q_starts, kv_lens=kv_lens, page_table=page_table, window=window)
+
+    def slots(self, group: int = 0) -> NumpyArray:
+        """The slots of the step's new tokens, for code that fills `layer` by itself."""
+        return Tensor(self._handle.slots(group)).numpy()

@@ -1,0 +1,132 @@
+"""Mask mods and score mods."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from flexattn import _core
+from flexattn._arrays import ArrayLike
+from flexattn._closures import trace
+from flexattn._expr import Captured, Expr, Operand, handle_of
+
+MaskModLike: TypeAlias = "MaskMod | str | Callable[[Any, Any, Any, Any], Any]"
+ScoreModLike: TypeAlias = "ScoreMod | str | Callable[[Any, Any, Any, Any, Any], Any]"
+Tables: TypeAlias = Mapping[str, Captured | ArrayLike]
+
+
+class Leaves(NamedTuple):
+    score: Expr
+    b: Expr
+    h: Expr
+    q: Expr
+    kv: Expr
+
+
+_LEAVES = Leaves(*map(Expr, _core.leaves()))
+
+
+def leaves() -> Leaves:
+    """The arguments that a mod's function gets. An expression of them makes a mod, too."""
+    return _LEAVES
+
+
+def _compile(kind: Any, source: object, tables: Tables | None, arguments: tuple[Expr, ...]) -> Any:
+    if isinstance(source, str):
+        return kind.parse(
+            source,
+            [
+                table._handle.renamed(name)
+                if isinstance(table, Captured)
+                else _core.Captured(table, name)
+                for name, table in (tables or {}).items()
+            ],
+        )
+    if tables is not None:
+        raise TypeError("tables go with text: a function reads the arrays that it closes over")
+    if isinstance(source, MaskMod | ScoreMod):
+        if not isinstance(source._handle, kind):
+            raise TypeError(f"expected a {kind.__name__}, not a {type(source).__name__}")
+        return source._handle
+    if isinstance(source, kind):
+        return source
+    if isinstance(source, Expr):
+        return kind(source._handle)
+    if not callable(source):
+        raise TypeError(f"a {kind.__name__} is a function or text, not {type(source).__name__}")
+    return kind(trace(source, arguments))
+
+
+class MaskMod:
+    """Says whether query `q` of batch entry `b` and head `h` sees key `kv`. Immutable.
+
+    `source` is a function of `(b, h, q, kv)`, which is called once with traced values; an
+    expression of `leaves()`; or text such as "(q >= kv) & (doc[q] == doc[kv])", which finds its
+    arrays in `tables`. Masks combine with `&`, `|` and `~`.
+    """
+
+    __slots__ = ("_handle",)
+
+    def __init__(
+        self, source: MaskModLike | Expr | _core.MaskMod, tables: Tables | None = None
+    ) -> None:
+        self._handle: _core.MaskMod = _compile(_core.MaskMod, source, tables, _LEAVES[1:])
+
+    def __call__(self, b: Operand, h: Operand, q: Operand, kv: Operand) -> Expr:
+        """This mask at other positions, for use inside another mod."""
+        return Expr(self._handle.call(*map(handle_of, (b, h, q, kv))))
+
+    @property
+    def captures(self) -> dict[str, Captured]:
+        """The arrays that it reads. `MaskMod(str(mod), mod.captures)` is the same mod."""
+        return {table.name(): Captured(table) for table in self._handle.captures()}
+
+    def __and__(self, other: MaskModLike) -> MaskMod:
+        return MaskMod(self(*_LEAVES[1:]) & MaskMod(other)(*_LEAVES[1:]))
+
+    def __or__(self, other: MaskModLike) -> MaskMod:
+        return MaskMod(self(*_LEAVES[1:]) | MaskMod(other)(*_LEAVES[1:]))
+
+    __rand__ = __and__
+    __ror__ = __or__
+
+    def __invert__(self) -> MaskMod:
+        return MaskMod(~self(*_LEAVES[1:]))
+
+    def __bool__(self) -> bool:
+        raise TypeError("masks combine with `&`, `|` and `~`, not with `and`, `or` and `not`")
+
+    def __str__(self) -> str:
+        return self._handle.text()
+
+    def __repr__(self) -> str:
+        return f"MaskMod({str(self)!r})"
+
+
+class ScoreMod:
+    """Changes a score before the softmax. Immutable, but it reads its arrays at each call.
+
+    `source` is a function of `(score, b, h, q, kv)`, an expression or text, as for MaskMod.
+    """
+
+    __slots__ = ("_handle",)
+
+    def __init__(
+        self, source: ScoreModLike | Expr | _core.ScoreMod, tables: Tables | None = None
+    ) -> None:
+        self._handle: _core.ScoreMod = _compile(_core.ScoreMod, source, tables, _LEAVES)
+
+    def __call__(self, score: Operand, b: Operand, h: Operand, q: Operand, kv: Operand) -> Expr:
+        """This mod on another score or at other positions, for use inside another mod."""
+        return Expr(self._handle.call(*map(handle_of, (score, b, h, q, kv))))
+
+    @property
+    def captures(self) -> dict[str, Captured]:
+        """The arrays that it reads. `ScoreMod(str(mod), mod.captures)` is the same mod."""
+        return {table.name(): Captured(table) for table in self._handle.captures()}
+
+    def __str__(self) -> str:
+        return self._handle.text()
+
+    def __repr__(self) -> str:
+        return f"ScoreMod({str(self)!r})"

@@ -1,0 +1,111 @@
+"""The keyword arguments that several functions share. One that is None keeps its default."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, TypedDict
+
+from flexattn._arrays import Array, ArrayLike, current_stream
+from flexattn._block_mask import BlockMask
+from flexattn._mods import MaskMod, MaskModLike, ScoreMod, ScoreModLike
+
+Backend: TypeAlias = Literal["automatic", "cpu", "reference", "cuda"]
+Isa: TypeAlias = Literal["portable", "neon", "avx2", "avx512", "avx512_bf16"]
+GemmProvider: TypeAlias = Literal["automatic", "builtin", "onednn"]
+
+
+class Execution(TypedDict, total=False):
+    """Where a call runs."""
+
+    threads: int | None
+    """At most this many. The default is OpenMP's, which torch.set_num_threads also sets."""
+    backend: Backend | None
+    """The default is the fast one of the arrays' device. "reference" is float64, and slow."""
+    max_isa: Isa | None
+    gemm: GemmProvider | None
+    cuda_kernel: Literal["automatic", "portable", "hopper"] | None
+    stream: int | None
+    """A cudaStream_t. The default is PyTorch's current stream for its tensors, else stream 0."""
+
+
+class RunOptions(TypedDict, total=False):
+    """What may differ between the runs of one plan."""
+
+    scale: float | None
+    """The default is 1 / sqrt(head size)."""
+    sinks: ArrayLike | None
+    """`[heads]`: one more logit per query head, whose value is zero."""
+    lse: Array | None
+    """Output, f32, the result's shape without the last: the log of each softmax denominator."""
+    max_scores: Array | None
+    """Output, like lse: each row's largest visible score, after the score mod."""
+    status: Array | None
+    """Output, one i32 on the GPU, where a mod's fault cannot be raised. See Plan.check_status."""
+
+
+class AttentionOptions(Execution, RunOptions, total=False):
+    score_mod: ScoreModLike | None
+    mask_mod: MaskModLike | None
+    """Give a mask mod or a block mask, not both."""
+    block_mask: BlockMask | None
+    q_offset: int | None
+    """What mods see as the first query's position."""
+    q_offsets: ArrayLike | None
+    """`[batch]`, integers on the host, added to q_offset."""
+    kv_offset: int | None
+    head_offset: int | None
+    kv_lens: ArrayLike | None
+    """`[batch]`, integers on the host: how many keys each batch entry has."""
+
+
+@dataclass(frozen=True, eq=False)
+class KeyValues:
+    """One layer's keys and values for a ragged batch, with any strides.
+
+    paged    k [pages, kv_heads, page_size, qk_dim]   v [pages, kv_heads, page_size, v_dim]
+    packed   k [keys, kv_heads, qk_dim]               v [keys, kv_heads, v_dim]
+
+    With i8 and fp8_e4m3, the scales are f32 and have k's shape without the last.
+    """
+
+    k: Array
+    v: Array | None = None
+    k_scales: Array | None = None
+    v_scales: Array | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class RaggedBatch:
+    """Which queries and keys belong to each request. Every array holds integers on the host. A
+    request's queries are its last keys' tokens."""
+
+    q_starts: ArrayLike
+    """`[requests + 1]`: request r has the queries [q_starts[r], q_starts[r + 1])."""
+    kv_starts: ArrayLike | None = None
+    """Packed keys: the same for them. The default is q_starts."""
+    kv_lens: ArrayLike | None = None
+    """Paged keys: `[requests]`, each one's number of keys, those of its new tokens included."""
+    page_table: ArrayLike | None = None
+    """Paged keys: key j of request r is in page page_table[r, j // page_size]."""
+    window: int | None = None
+    """Hides the keys that lie this many positions or more before the query."""
+    parents: ArrayLike | None = None
+    """`[tokens]`: makes each request's new tokens a tree. An earlier new token's index, or -1."""
+    positions: ArrayLike | None = None
+    """`[tokens]`: what mods and the window see for each new token."""
+    share_prefixes: bool = False
+    """Reads pages that requests have in common once. Bits then depend on batch mates."""
+
+
+def fields_of(given: Any, data: object) -> dict[str, Any]:
+    """Turns keyword arguments into the extension's fields, in place, for a call on `data`."""
+    options: dict[str, Any] = given
+    if (score_mod := options.get("score_mod")) is not None:
+        options["score_mod"] = ScoreMod(score_mod)._handle
+    if (mask_mod := options.get("mask_mod")) is not None:
+        options["mask_mod"] = MaskMod(mask_mod)._handle
+    if isinstance(block_mask := options.get("block_mask"), BlockMask):
+        options["block_mask"] = block_mask._handle
+    if options.get("stream") is None and (stream := current_stream(data)) is not None:
+        options["stream"] = stream
+    return options
