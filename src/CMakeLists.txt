@@ -17,6 +17,11 @@ target_compile_features(flexattn PUBLIC cxx_std_20)
 target_include_directories(flexattn PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(flexattn PRIVATE OpenMP::OpenMP_CXX hwy::hwy)
 
+if(FLEXATTN_HAS_ONEDNN)
+  target_link_libraries(flexattn_objects PRIVATE ${ONEDNN_LIBRARY})
+  target_link_libraries(flexattn PRIVATE ${ONEDNN_LIBRARY})
+endif()
+
 if(FLEXATTN_BUILD_TOOL)
   add_subdirectory(cli)
 endif()

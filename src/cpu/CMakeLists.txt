@@ -1,6 +1,17 @@
 set(vector_sources decode.cc mod_loops.cc prefill.cc)
 target_sources(flexattn_objects PRIVATE ${vector_sources}
-  backend.cc context.cc isa.cc key_stream.cc mod.cc mod_program.cc mod_runner.cc panels.cc visibility.cc)
+  backend.cc context.cc isa.cc key_stream.cc mod.cc mod_program.cc mod_runner.cc panels.cc
+  provider.cc visibility.cc)
+
+if(FLEXATTN_HAS_ONEDNN)
+  target_sources(flexattn_objects PRIVATE onednn.cc)
+  if(NOT ONEDNN_INCLUDE_DIR IN_LIST CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES)
+    set_source_files_properties(onednn.cc TARGET_DIRECTORY flexattn_objects
+      PROPERTIES COMPILE_OPTIONS -isystem${ONEDNN_INCLUDE_DIR})
+  endif()
+else()
+  target_sources(flexattn_objects PRIVATE onednn_absent.cc)
+endif()
 
 # Kernels keep floats, integers and pairs of bf16 in the same buffers.
 set_source_files_properties(${vector_sources} mod_runner.cc TARGET_DIRECTORY flexattn_objects

@@ -7,6 +7,7 @@
 #include "core/threads.h"
 #include "cpu/backend.h"
 #include "cpu/isa.h"
+#include "cpu/provider.h"
 #include "reference/backend.h"
 
 namespace flexattn {
@@ -105,7 +106,8 @@ std::string_view to_string(CudaKernel kernel) {
 
 SystemInfo system_info() {
   return guarded([] {
-    SystemInfo info{FLEXATTN_VERSION, cpu::usable_isas(), thread_count({}), {}, {}};
+    SystemInfo info{
+        FLEXATTN_VERSION, cpu::usable_isas(), thread_count({}), {}, cpu::usable_providers()};
     for (const plan::BackendEntry* entry : backends()) {
       info.backends.push_back(entry->info());
     }

@@ -1,0 +1,16 @@
+// Stands in for onednn.cc in a build without oneDNN.
+
+#include "core/check.h"
+#include "cpu/onednn.h"
+
+namespace flexattn::cpu::onednn {
+
+bool available() { return false; }
+
+bool has_amx() { return false; }
+
+std::shared_ptr<const Matmul> Matmul::find(const Shape& /*shape*/) {
+  fail(ErrorCode::unsupported, "this build of flexattn has no oneDNN");
+}
+
+}  // namespace flexattn::cpu::onednn

@@ -1,0 +1,71 @@
+#include "cpu/provider.h"
+
+#include <algorithm>
+#include <cctype>
+#include <cstdlib>
+#include <string>
+
+#include "core/check.h"
+#include "cpu/isa.h"
+#include "cpu/onednn.h"
+
+namespace flexattn::cpu {
+namespace {
+
+GemmProvider named_by(const char* variable) {
+  const std::string_view value = variable != nullptr ? variable : "";
+  if (value.empty()) {
+    return GemmProvider::automatic;
+  }
+  for (const GemmProvider provider :
+       {GemmProvider::automatic, GemmProvider::builtin, GemmProvider::onednn}) {
+    if (std::ranges::equal(value, to_string(provider), {},
+                           [](unsigned char c) { return std::tolower(c); })) {
+      return provider;
+    }
+  }
+  fail(ErrorCode::invalid_argument, "FLEXATTN_GEMM is '", value,
+       "', but must be builtin, onednn or automatic");
+}
+
+}  // namespace
+
+ProviderFacts ProviderFacts::of_this_process() {
+  static const std::string kVariable = [] {
+    const char* value = std::getenv("FLEXATTN_GEMM");
+    return value != nullptr ? value : "";
+  }();
+  return {onednn::available(), onednn::has_amx(), kVariable.c_str()};
+}
+
+GemmProvider choose_provider(GemmProvider wanted, Isa isa, DType dtype,
+                             const ProviderFacts& facts) {
+  const bool by_variable = wanted == GemmProvider::automatic;
+  switch (by_variable ? named_by(facts.variable) : wanted) {
+    case GemmProvider::automatic:
+      // Only bf16 reaches AMX's tiles, and every CPU that has them has AVX512_BF16.
+      return facts.has_amx && isa == Isa::avx512_bf16 && dtype == DType::bf16
+                 ? GemmProvider::onednn
+                 : GemmProvider::builtin;
+    case GemmProvider::builtin:
+      return GemmProvider::builtin;
+    case GemmProvider::onednn:
+      if (!facts.has_onednn) {
+        fail(ErrorCode::unsupported, by_variable ? "FLEXATTN_GEMM" : "the execution",
+             " asks for onednn, but flexattn was built without it (see FLEXATTN_WITH_ONEDNN)");
+      }
+      return GemmProvider::onednn;
+  }
+  fail(ErrorCode::invalid_argument, "unknown GEMM provider number ", static_cast<int>(wanted));
+}
+
+std::vector<GemmProvider> usable_providers() {
+  std::vector providers = {choose_provider(GemmProvider::automatic, best_isa({}), DType::bf16)};
+  if (onednn::available()) {
+    providers.push_back(providers[0] == GemmProvider::builtin ? GemmProvider::onednn
+                                                              : GemmProvider::builtin);
+  }
+  return providers;
+}
+
+}  // namespace flexattn::cpu
