@@ -5,6 +5,7 @@ project(flexattn VERSION 0.1.0 LANGUAGES CXX
 option(FLEXATTN_BUILD_TOOL "Build the flexattn command-line tool" ${PROJECT_IS_TOP_LEVEL})
 option(FLEXATTN_BUILD_TESTS "Build the tests and examples" OFF)
 option(FLEXATTN_WITH_CUDA "Build the CUDA backend" OFF)
+option(FLEXATTN_BUILD_PYTHON "Build the Python package, with nanobind" OFF)
 option(FLEXATTN_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
 option(FLEXATTN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 

@@ -1,5 +1,5 @@
 add_executable(flexattn_tool
-  accuracy.cc bench_command.cc drawing.cc info_command.cc main.cc mask_command.cc
+  accuracy.cc bench_command.cc info_command.cc main.cc mask_command.cc
   run_command.cc tables.cc)
 set_target_properties(flexattn_tool PROPERTIES
   OUTPUT_NAME flexattn RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

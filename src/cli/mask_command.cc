@@ -1,8 +1,8 @@
 #include "cli/commands.h"
-#include "cli/drawing.h"
 #include "cli/tables.h"
 #include "core/check.h"
 #include "io/file.h"
+#include "mask/drawing.h"
 
 namespace flexattn::cli {
 
@@ -27,7 +27,7 @@ std::string mask_command(const MaskArguments& arguments) {
                                 .kv_block = arguments.kv_block.value_or(arguments.block)});
 
   // 32 cells of two characters fit a terminal of 80 columns.
-  const Picture picture = picture_of(mask, arguments.cells.value_or(arguments.svg ? 256 : 32));
+  const auto picture = mask::picture_of(mask, arguments.cells.value_or(arguments.svg ? 256 : 32));
   if (!arguments.svg) {
     return draw_text(picture);
   }

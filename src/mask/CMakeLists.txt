@@ -1,1 +1,2 @@
-target_sources(flexattn_objects PRIVATE block_mask.cc build.cc classify.cc indices.cc scanner.cc)
+target_sources(flexattn_objects PRIVATE
+  block_mask.cc build.cc classify.cc drawing.cc indices.cc scanner.cc)

@@ -101,8 +101,7 @@ class KvCache:
 
     def __init__(self, groups: Sequence[LayerGroup], **options: Unpack[CacheOptions]) -> None:
         self._handle = _core.KvCache(*_cache_fields(groups, options))
-        self._k_shape = options["kv_heads"], options["qk_dim"]
-        self._v_shape = options["kv_heads"], self._handle.layer(0)["v"].layout()[1][-1]
+        self._v_dim = self._handle.layer(0)["v"].layout()[1][-1]
 
     @staticmethod
     def bytes_needed(groups: Sequence[LayerGroup], **options: Unpack[CacheOptions]) -> int:
@@ -143,11 +142,8 @@ class KvCache:
 
     def read(self, sequence: int, layer: int) -> tuple[NumpyArray, NumpyArray]:
         """f32 copies `[tokens, kv_heads, dim]` of the keys and values from `first_held` on."""
-        begin = self.first_held(sequence, self.group_of(layer))
-        tokens = self.length(sequence) - begin
-        k, v = (Tensor.empty((tokens, *shape), "f32") for shape in (self._k_shape, self._v_shape))
-        self._handle.read(sequence, layer, begin, k, v)
-        return k.numpy(), v.numpy()
+        k, v = self._handle.read(sequence, layer)
+        return Tensor(k).numpy(), Tensor(v).numpy()
 
     def pages_free(self, group: int = 0) -> int:
         return self._handle.pages_free(group)
@@ -188,7 +184,7 @@ class KvCache:
         more = {key: fields.pop(key, None) for key in ("parents", "positions", "share_prefixes")}
         return compute(
             q,
-            lambda: shape_of(q, "q", 3)[:2] + self._v_shape[1:],
+            lambda: (*shape_of(q, "q", 3)[:2], self._v_dim),
             fields,
             return_lse,
             lambda out: self._handle.attention(layer, q, out, more, fields),

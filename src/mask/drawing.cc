@@ -1,4 +1,4 @@
-#include "cli/drawing.h"
+#include "mask/drawing.h"
 
 #include <algorithm>
 #include <array>
@@ -10,7 +10,7 @@
 #include "io/printable.h"
 #include "mask/block_mask_data.h"
 
-namespace flexattn::cli {
+namespace flexattn::mask {
 namespace {
 
 struct Style {
@@ -28,7 +28,8 @@ const Style& style_of(BlockKind kind) { return kStyles[static_cast<std::size_t>(
 double rounded(double value) { return std::round(value * 100) / 100; }
 
 // The cells of the query blocks `rows`, `width` key blocks each. Also counts their blocks.
-std::vector<BlockKind> row_of_cells(const BlockMask& mask, Span rows, std::int64_t width,
+std::vector<BlockKind> row_of_cells(const BlockMask& mask, Plane plane, Span rows,
+                                    std::int64_t width,
                                     std::array<std::int64_t, 2>& partial_and_full) {
   const std::int64_t count = ceil_div(mask.kv_blocks(), width);
   const auto columns_of = [&](std::int64_t cell) {
@@ -37,7 +38,7 @@ std::vector<BlockKind> row_of_cells(const BlockMask& mask, Span rows, std::int64
   std::vector<BlockKind> cells(count, BlockKind::empty);
   std::vector<std::int64_t> full(count);
   for (std::int64_t row = rows.begin; row < rows.end; ++row) {
-    for (const auto& run : detail::Access::data(mask)->row(0, 0, row)) {
+    for (const auto& run : detail::Access::data(mask)->row(plane.b, plane.h, row)) {
       partial_and_full[run.full ? 1 : 0] += run.end - run.begin;
       for (std::int64_t cell = run.begin / width; cell * width < run.end; ++cell) {
         const Span columns = columns_of(cell);
@@ -110,7 +111,7 @@ std::string svg_grid(const Picture& picture, const Ruler& x, const Ruler& y) {
 
 }  // namespace
 
-Picture picture_of(const BlockMask& mask, std::int64_t max_cells) {
+Picture picture_of(const BlockMask& mask, std::int64_t max_cells, Plane plane) {
   const std::int64_t height = ceil_div(mask.q_blocks(), max_cells);
   const std::int64_t width = ceil_div(mask.kv_blocks(), max_cells);
   Picture picture;
@@ -120,7 +121,7 @@ Picture picture_of(const BlockMask& mask, std::int64_t max_cells) {
   std::array<std::int64_t, 2> partial_and_full = {};
   for (std::int64_t row = 0; row < mask.q_blocks(); row += height) {
     const Span rows = {row, std::min(row + height, mask.q_blocks())};
-    picture.rows.push_back(row_of_cells(mask, rows, width, partial_and_full));
+    picture.rows.push_back(row_of_cells(mask, plane, rows, width, partial_and_full));
   }
 
   const auto [partial, full] = partial_and_full;
@@ -129,6 +130,10 @@ Picture picture_of(const BlockMask& mask, std::int64_t max_cells) {
                      concat(full, " full, ", partial, " partial and ",
                             mask.q_blocks() * mask.kv_blocks() - full - partial,
                             " empty blocks; sparsity ", rounded(mask.sparsity()), "%")};
+  if (detail::Access::data(mask)->planes() > 1) {
+    picture.caption.push_back(
+        concat("batch entry ", plane.b, ", head ", plane.h, "; the sparsity is that of them all"));
+  }
   if (height > 1 || width > 1) {
     picture.caption.push_back(
         concat("a cell is ", height, " x ", width, " blocks, and is partial if they differ"));
@@ -209,4 +214,4 @@ std::string draw_svg(const Picture& picture, std::string_view title) {
                 "</svg>\n");
 }
 
-}  // namespace flexattn::cli
+}  // namespace flexattn::mask

@@ -9,7 +9,7 @@
 
 #include "flexattn/block_mask.h"
 
-namespace flexattn::cli {
+namespace flexattn::mask {
 
 // A grid of cells, each of one block or of several. A cell of several is full or empty only if all
 // of them are, so scaling down hides no visible block.
@@ -26,10 +26,15 @@ struct Picture {
   std::vector<std::string> caption;  // The sizes, the counts, and the scale if it is not 1.
 };
 
-// Of the first batch entry and head, with at most `max_cells` each way. Lengths are at least 1.
-Picture picture_of(const BlockMask& mask, std::int64_t max_cells);
+struct Plane {
+  std::int64_t b = 0;
+  std::int64_t h = 0;
+};
+
+// With at most `max_cells` each way. The plane exists, and lengths are at least 1.
+Picture picture_of(const BlockMask& mask, std::int64_t max_cells, Plane plane = {});
 
 std::string draw_text(const Picture& picture);
 std::string draw_svg(const Picture& picture, std::string_view title);
 
-}  // namespace flexattn::cli
+}  // namespace flexattn::mask

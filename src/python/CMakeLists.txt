@@ -1,0 +1,35 @@
+# The Python package. The build tree holds an importable one in python/, and the install component
+# `python` is the content of the wheel.
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+find_package(nanobind 3.1 REQUIRED CONFIG)
+
+set(package ${PROJECT_BINARY_DIR}/python/flexattn)
+
+# The domain keeps its types apart from those of other extensions that use the library.
+nanobind_add_module(flexattn_python NB_DOMAIN flexattn NB_SUPPRESS_WARNINGS
+  attention.cc gil.cc mods.cc module.cc tensors.cc)
+target_link_libraries(flexattn_python PRIVATE flexattn_objects)
+set_target_properties(flexattn_python PROPERTIES
+  OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY $<1:${package}>)
+set_source_files_properties(module.cc PROPERTIES
+  COMPILE_DEFINITIONS FLEXATTN_VERSION="${PROJECT_VERSION}")
+# The process may also hold a libflexattn of another version, so none of this one is exported.
+target_link_options(flexattn_python PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+
+# Links, so that an edit needs no build.
+file(GLOB entries CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/flexattn flexattn/*)
+list(REMOVE_ITEM entries __pycache__)
+file(GLOB old_links ${package}/*)
+foreach(link IN LISTS old_links)
+  if(IS_SYMLINK ${link})
+    file(REMOVE ${link})
+  endif()
+endforeach()
+file(MAKE_DIRECTORY ${package})
+foreach(entry IN LISTS entries)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/flexattn/${entry} ${package}/${entry} SYMBOLIC)
+endforeach()

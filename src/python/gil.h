@@ -1,0 +1,68 @@
+#pragma once
+
+// Letting go of the interpreter's lock, and of Python's objects.
+//
+// One order keeps this free of deadlock: a thread may take the GIL while it holds an object's
+// mutex, and never waits for such a mutex while it holds the GIL.
+
+#include <Python.h>
+
+#include <memory>
+#include <mutex>
+#include <shared_mutex>
+#include <utility>
+
+namespace flexattn::python {
+
+// Other Python threads run during its life. Unlike nanobind's guard, it does not end the process
+// if a daemon thread comes back while the interpreter is shutting down.
+class WithoutGil {
+ public:
+  WithoutGil() : state_(PyEval_SaveThread()) {}
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+  ~WithoutGil();
+
+ private:
+  PyThreadState* state_;
+};
+
+// An object whose non-const calls need it to themselves. The functions run without the GIL, so
+// they must not touch Python's objects, and must return copies.
+template <class T>
+class Shared {
+ public:
+  Shared() = default;
+  explicit Shared(T value) : value_(std::move(value)) {}
+
+  template <class Function>
+  auto read(const Function& function) const {
+    const WithoutGil released;
+    // Waiting its turn keeps a stream of readers from starving a writer.
+    std::unique_lock turn(turnstile_);
+    const std::shared_lock lock(mutex_);
+    turn.unlock();
+    return function(value_);
+  }
+
+  template <class Function>
+  auto write(const Function& function) {
+    const WithoutGil released;
+    const std::lock_guard turn(turnstile_);
+    const std::lock_guard lock(mutex_);
+    return function(value_);
+  }
+
+ private:
+  T value_;
+  mutable std::mutex turnstile_;
+  mutable std::shared_mutex mutex_;
+};
+
+// An owner whose last copy calls `release(object)` with the GIL, on whichever thread drops it.
+std::shared_ptr<const void> owner_of(void* object, void (*release)(void*));
+
+// Called as the interpreter exits. From then on owners leave their objects to the system.
+void stop_releasing();
+
+}  // namespace flexattn::python

@@ -1,0 +1,205 @@
+// Tensors in and out by DLPack.
+
+#include <nanobind/ndarray.h>
+
+#include <algorithm>
+#include <array>
+
+#include "python/bindings.h"
+
+namespace flexattn::python {
+namespace {
+
+using Code = nb::dlpack::dtype_code;
+
+constexpr nb::dlpack::dtype dlpack_type(Code code, std::uint8_t bits) {
+  return {static_cast<std::uint8_t>(code), bits, 1};
+}
+
+// By DType.
+constexpr std::array kTypes = {
+    dlpack_type(Code::Float, 32),       dlpack_type(Code::Bfloat, 16), dlpack_type(Code::Float, 16),
+    dlpack_type(Code::Float, 64),       dlpack_type(Code::Bool, 8),    dlpack_type(Code::Int, 8),
+    dlpack_type(Code::Int, 16),         dlpack_type(Code::Int, 32),    dlpack_type(Code::Int, 64),
+    dlpack_type(Code::UInt, 8),         dlpack_type(Code::UInt, 16),   dlpack_type(Code::UInt, 32),
+    dlpack_type(Code::Float8_E4M3FN, 8)};
+static_assert(kTypes.size() == static_cast<std::size_t>(last_value(DType{})) + 1);
+
+// What DLPack's two kinds of capsule point to. nanobind's own import would hide whether the memory
+// is read-only, and copy the sizes.
+struct Unversioned {
+  nb::dlpack::dltensor tensor;
+  void* context;
+  void (*deleter)(Unversioned*);
+};
+
+struct Versioned {
+  std::uint32_t major;
+  std::uint32_t minor;
+  void* context;
+  void (*deleter)(Versioned*);
+  std::uint64_t flags;
+  nb::dlpack::dltensor tensor;
+};
+
+constexpr std::uint64_t kReadOnly = 1;
+constexpr std::uint64_t kIsCopy = 2;  // What is written to a copy would be lost.
+
+Device device_of(nb::dlpack::device device) {
+  switch (device.device_type) {
+    case nb::device::cpu::value:
+    case nb::device::cuda_host::value:
+      return {};
+    case nb::device::cuda::value:
+    case nb::device::cuda_managed::value:
+      return {DeviceType::cuda, device.device_id};
+    default:
+      fail(ErrorCode::unsupported, "DLPack's device type ", device.device_type,
+           " is neither the host nor CUDA");
+  }
+}
+
+DType dtype_of(nb::dlpack::dtype type) {
+  const auto* found = std::ranges::find(kTypes, type);
+  require(found != kTypes.end(), "the library has no dtype of ", type.bits,
+          " bits with DLPack's type code ", type.code);
+  return static_cast<DType>(found - kTypes.begin());
+}
+
+// Takes the capsule's tensor over.
+template <class Managed>
+Tensor consume(nb::handle capsule, Managed* managed, const char* used_name, bool writable,
+               std::optional<DType> stands_for) {
+  PyCapsule_SetName(capsule.ptr(), used_name);
+  ViewOptions options = {.owner = owner_of(managed, [](void* held) {
+                           auto* self = static_cast<Managed*>(held);
+                           if (self->deleter != nullptr) {
+                             self->deleter(self);
+                           }
+                         })};
+  const nb::dlpack::dltensor& source = managed->tensor;
+  const auto rank = static_cast<std::size_t>(source.ndim);
+  const Dims sizes(std::span(source.shape, rank));
+  if (source.strides != nullptr) {
+    options.strides = Dims(std::span(source.strides, rank));
+  }
+  options.device = device_of(source.device);
+  const DType dtype = stands_for ? *stands_for : dtype_of(source.dtype);
+  void* data = static_cast<std::byte*>(source.data) + source.byte_offset;
+  return writable ? Tensor(data, dtype, sizes, std::move(options))
+                  : Tensor(static_cast<const void*>(data), dtype, sizes, std::move(options));
+}
+
+Tensor from_capsule(nb::handle capsule, std::optional<DType> stands_for) {
+  if (PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned") != 0) {
+    auto* managed =
+        static_cast<Versioned*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
+    require(managed->major == 1, "DLPack version ", managed->major, " is not supported");
+    const bool writable = (managed->flags & (kReadOnly | kIsCopy)) == 0;
+    return consume(capsule, managed, "used_dltensor_versioned", writable, stands_for);
+  }
+  require(PyCapsule_IsValid(capsule.ptr(), "dltensor") != 0, "__dlpack__ gave no fresh capsule");
+  auto* managed = static_cast<Unversioned*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
+  return consume(capsule, managed, "used_dltensor", true, stands_for);
+}
+
+Tensor import_array(nb::handle array) {
+  // Guarded by the GIL, which an import may release: a guarded static could deadlock.
+  static PyObject* export_array = nullptr;
+  if (export_array == nullptr) {
+    export_array = nb::getattr(nb::module_::import_("flexattn._arrays"), "export").release().ptr();
+  }
+  const nb::object exported = nb::handle(export_array)(array);
+  if (nb::isinstance<Tensor>(exported)) {
+    return nb::cast<Tensor>(exported);
+  }
+  if (nb::isinstance<nb::tuple>(exported)) {
+    const auto [capsule, dtype] = nb::cast<std::pair<nb::object, std::string>>(exported);
+    return from_capsule(capsule, parse_enum<DType>(dtype, "dtype"));
+  }
+  return from_capsule(exported, std::nullopt);
+}
+
+std::pair<int, int> dlpack_device(const Tensor& tensor) {
+  return tensor.device().type == DeviceType::cpu
+             ? std::pair(+nb::device::cpu::value, 0)
+             : std::pair(+nb::device::cuda::value, tensor.device().index);
+}
+
+// An object with a __dlpack__ method.
+template <class... ReadOnly>
+nb::object exporter(const Tensor& tensor, nb::handle owner) {
+  const std::vector<std::size_t> sizes(tensor.sizes().begin(), tensor.sizes().end());
+  const auto [type, index] = dlpack_device(tensor);
+  return nb::cast(nb::ndarray<nb::array_api, ReadOnly...>(
+      const_cast<void*>(tensor.data()), sizes.size(), sizes.data(), owner, tensor.strides().begin(),
+      kTypes[static_cast<std::size_t>(tensor.dtype())], type, index));
+}
+
+nb::tuple to_tuple(const Dims& dims) {
+  return nb::tuple(nb::cast(std::vector(dims.begin(), dims.end())));
+}
+
+}  // namespace
+
+Tensor to_tensor(nb::handle array, std::string_view name) {
+  if (array.is_none()) {
+    return {};
+  }
+  if (nb::isinstance<Tensor>(array)) {
+    return nb::cast<Tensor>(array);
+  }
+  try {
+    return import_array(array);
+  } catch (const Error& error) {
+    fail(error.code(), name, ": ", error.what());
+  } catch (const nb::python_error& error) {
+    const std::string message = concat(name, ": ", nb::str(error.value()).c_str());
+    if (error.matches(PyExc_TypeError)) {
+      throw nb::type_error(message.c_str());
+    }
+    require(!error.matches(PyExc_BufferError) && !error.matches(PyExc_ValueError) &&
+                !error.matches(PyExc_RuntimeError),
+            message);
+    throw;
+  }
+}
+
+std::span<std::byte> bytes_of(const Tensor& tensor, std::string_view name) {
+  if (!tensor.defined()) {
+    return {};
+  }
+  require(tensor.is_contiguous() && tensor.writable(), name, " must be contiguous and writable");
+  return {static_cast<std::byte*>(tensor.mutable_data()),
+          static_cast<std::size_t>(tensor.numel()) * size_of(tensor.dtype())};
+}
+
+void bind_tensors(nb::module_& module) {
+  nb::class_<Tensor>(module, "Tensor")
+      .def("__init__",
+           [](Tensor* self, nb::handle array) { new (self) Tensor(to_tensor(array, "array")); })
+      .def_static("empty",
+                  [](std::string_view dtype, const std::vector<std::int64_t>& sizes) {
+                    return Tensor::empty(parse_enum<DType>(dtype, "dtype"), sizes);
+                  })
+      .def("layout",
+           [](const Tensor& self) {
+             return nb::make_tuple(reinterpret_cast<std::uintptr_t>(self.data()),
+                                   to_tuple(self.sizes()), to_tuple(self.strides()),
+                                   self.writable());
+           })
+      .def("dtype", [](const Tensor& self) { return to_string(self.dtype()); })
+      .def("device", dlpack_device)
+      .def(
+          "to",
+          [](const Tensor& self, std::string_view dtype) {
+            return self.to(parse_enum<DType>(dtype, "dtype"));
+          },
+          ReleaseGil())
+      .def("exporter", [](nb::handle self) {
+        const auto& tensor = nb::cast<const Tensor&>(self);
+        return tensor.writable() ? exporter<>(tensor, self) : exporter<nb::ro>(tensor, self);
+      });
+}
+
+}  // namespace flexattn::python
