@@ -1,7 +1,5 @@
 #include "cache/storage.h"
 
-#include <sys/mman.h>
-
 #include <cstring>
 #include <limits>
 #include <memory>
@@ -9,6 +7,7 @@
 
 #include "cache/rows.h"
 #include "core/check.h"
+#include "core/mapping.h"
 #include "core/math.h"
 #include "core/memory.h"
 #include "core/scalar.h"
@@ -110,23 +109,6 @@ std::byte* align_up(std::byte* address, std::size_t alignment) {
   return address + (alignment - reinterpret_cast<std::uintptr_t>(address) % alignment) % alignment;
 }
 
-// Memory that costs nothing until it is written.
-std::shared_ptr<std::byte> map_memory(std::size_t bytes) {
-  const bool huge = bytes >= kLeastForHugePages;
-  const std::size_t size = bytes + (huge ? kHugePage : 0);
-  void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (start == MAP_FAILED) {
-    fail(ErrorCode::out_of_memory, "out of memory: could not map ", size, " bytes for a cache");
-  }
-#ifdef MADV_HUGEPAGE
-  if (huge) {
-    madvise(start, size, MADV_HUGEPAGE);  // Only advice: the cache works without.
-  }
-#endif
-  return {align_up(static_cast<std::byte*>(start), huge ? kHugePage : 1),
-          [start, size](std::byte*) { munmap(start, size); }};
-}
-
 // `paged` is row-major, and holds a row or a scale for each token and head.
 void copy_rows(const Tensor& paged, std::int64_t from, std::int64_t to, std::int64_t count) {
   if (!paged.defined()) {
@@ -158,7 +140,8 @@ Storage::Storage(const KvCacheOptions& options)
     : options_(options), groups_of_layers_(check_options(options)) {
   const std::size_t bytes = bytes_needed(options);
   if (options.memory.data() == nullptr) {
-    const std::shared_ptr<std::byte> memory = map_memory(bytes);
+    const std::shared_ptr<std::byte> memory =
+        map_memory(bytes, bytes >= kLeastForHugePages, "a cache");
     lay_out(options, groups_of_layers_, memory.get(), memory, layers_);
   } else {
     require(options.memory.size() >= bytes, "the cache needs ", bytes,

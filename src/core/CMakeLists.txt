@@ -1,1 +1,2 @@
-target_sources(flexattn_objects PRIVATE check.cc memory.cc overlap.cc scalar.cc tensor.cc threads.cc)
+target_sources(flexattn_objects PRIVATE
+  check.cc mapping.cc memory.cc overlap.cc scalar.cc tensor.cc threads.cc)

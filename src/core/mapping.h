@@ -1,0 +1,14 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string_view>
+
+namespace flexattn {
+
+// Zeroed memory from the operating system: it costs nothing until it is written, and goes back
+// when it is freed. With `huge`, as much of it as fills huge pages asks for them. `bytes` is
+// positive. Throws Error(out_of_memory), whose message names `purpose`.
+std::shared_ptr<std::byte> map_memory(std::size_t bytes, bool huge, std::string_view purpose);
+
+}  // namespace flexattn
