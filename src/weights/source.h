@@ -2,6 +2,7 @@
 
 // The checked arguments of FrozenWeight::freeze, which a provider packs from.
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -15,6 +16,11 @@ namespace flexattn::weights {
 // The side of the blocks that are left out if they hold only zeros. The grid starts at the first
 // element of the stacked parts, and its last blocks may be smaller.
 inline constexpr std::int64_t kBlock = 64;
+
+// The features of one block, along a dimension that has `size`.
+constexpr Span block_span(std::int64_t block, std::int64_t size) {
+  return {block * kBlock, std::min((block + 1) * kBlock, size)};
+}
 
 // The stacked parts as one `[out_features, in_features]` matrix of the stored dtype. It borrows
 // them, converts only what is asked for, and is safe to read from many threads.

@@ -1,0 +1,277 @@
+// A call goes through x in passes of bounded size. Each stages its rows once for all threads, which
+// then take items: some rows against one group of output features. An item goes through the group
+// in chunks, and each chunk meets all the item's rows while it is in cache.
+//
+// An output is the sum, in order, of its chunks' sums, each of which is taken in order from zero.
+// Chunks depend on the weight alone, so nothing else here can change a bit of the result.
+
+#include "weights/builtin.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "core/memory.h"
+#include "core/threads.h"
+#include "weights/kernels.h"
+#include "weights/strips.h"
+
+namespace flexattn::weights {
+namespace {
+
+// Long enough that adding a tile to its totals costs little, and short enough for L1 to hold the
+// tile's rows. The documented error bound depends on it.
+constexpr std::int64_t kChunkBlocks = 4;
+// An item's totals then take 128 KB of L2.
+constexpr std::int64_t kMostItemRows = 512;
+// From here on, widening a chunk once costs less than widening it in every tile.
+constexpr std::int64_t kLeastRowsToReuse = 48;
+// Rows are not split between threads into fewer than this, as each part reads the whole group.
+constexpr std::int64_t kLeastSplitRows = 24;
+// Fewer products than this are not worth waking another thread.
+constexpr std::int64_t kWorkerProducts = std::int64_t{1} << 18;
+
+// Even tiles of that many rows are one of the two tallest, and have time to fetch a chunk.
+static_assert(kLeastRowsToReuse >= std::int64_t{kMostTileRows} * (kMostTileRows - 1));
+
+// A pass stages at most 16 MB, unless a few rows are more than that.
+std::int64_t most_pass_rows(std::int64_t in_features) {
+  return std::clamp<std::int64_t>((1 << 22) / std::max<std::int64_t>(in_features, 1), kMostTileRows,
+                                  2 * kMostItemRows);
+}
+
+// Part `index` of `count` nearly equal ones.
+Span share(std::int64_t size, std::int64_t index, std::int64_t count) {
+  const auto edge = [&](std::int64_t i) { return size / count * i + std::min(i, size % count); };
+  return {edge(index), edge(index + 1)};
+}
+
+// The workspace, for passes of up to `rows`.
+class Scratch {
+ public:
+  Scratch(std::byte* base, std::int64_t rows, std::int64_t in_features, int threads)
+      : totals_words_(std::min(rows, kMostItemRows) * kBlock),
+        worker_words_(totals_words_ +
+                      (rows >= kLeastRowsToReuse ? kChunkBlocks * kBlock * kBlock : 0)) {
+    Arena arena(base);
+    x_ = arena.take<float>(ceil_div(in_features, kBlock) * block_step(rows, DType::f32) +
+                           kMostTileRows * kBlock);
+    workers_ = arena.take<float>(threads * worker_words_);
+    bytes_ = arena.used();
+  }
+
+  static std::int64_t row_words(DType staged) { return staged == DType::f32 ? kBlock : kBlock / 2; }
+  // The spare line keeps a row's blocks in different cache sets.
+  static std::int64_t block_step(std::int64_t rows, DType staged) {
+    return rows * row_words(staged) + std::int64_t{kCacheLine / sizeof(float)};
+  }
+
+  std::size_t bytes() const { return bytes_; }
+  float* x() const { return x_; }
+  float* totals(int worker) const { return workers_ + worker * worker_words_; }
+  float* widened(int worker) const { return totals(worker) + totals_words_; }
+
+ private:
+  std::int64_t totals_words_;
+  std::int64_t worker_words_;
+  float* x_;
+  float* workers_;
+  std::size_t bytes_;
+};
+
+class Pass {
+ public:
+  Pass(const Description& description, const Strips& strips, const Product& product,
+       const Scratch& scratch, Span rows)
+      : description_(description),
+        strips_(strips),
+        product_(product),
+        scratch_(scratch),
+        kernels_(kernels_for(description.isa, description.dtype, product.x.dtype())),
+        rows_(rows),
+        row_words_(Scratch::row_words(kernels_.x_dtype)),
+        block_step_(Scratch::block_step(rows.size(), kernels_.x_dtype)) {}
+
+  void run() {
+    stage();
+    // Reading a weight takes about as long as multiplying three more rows.
+    const std::int64_t products =
+        (strips_.stored_elements() + description_.out_features) * (rows_.size() + 3);
+    const auto workers = std::clamp<std::int64_t>(products / kWorkerProducts, 1, product_.threads);
+    // With few groups, the rows are split as well, so that the threads finish together.
+    const std::int64_t wanted = workers > 1 ? ceil_div(4 * workers, strips_.groups()) : 1;
+    row_parts_ = std::max(ceil_div(rows_.size(), kMostItemRows),
+                          std::min(wanted, rows_.size() / kLeastSplitRows));
+    items_ = row_parts_ * strips_.groups();
+    next_item_ = std::min(workers, items_);
+    parallel_for(product_.pool, product_.threads, next_item_, [&](std::int64_t item, int worker) {
+      while (item < items_) {
+        item = run_item(item, worker);
+      }
+    });
+  }
+
+ private:
+  void stage() const {
+    const std::int64_t inputs = description_.in_features;
+    const std::int64_t each = ceil_div(1 << 16, std::max<std::int64_t>(inputs, 1));
+    parallel_for(product_.pool, product_.threads, ceil_div(rows_.size(), each),
+                 [&](std::int64_t item, int) {
+                   const std::int64_t end = std::min((item + 1) * each, rows_.size());
+                   for (std::int64_t row = item * each; row < end; ++row) {
+                     stage_row(row);
+                   }
+                 });
+  }
+
+  void stage_row(std::int64_t row) const {
+    for (std::int64_t block = 0; block < ceil_div(description_.in_features, kBlock); ++block) {
+      const Span inputs = block_span(block, description_.in_features);
+      float* to = scratch_.x() + block * block_step_ + row * row_words_;
+      if (inputs.size() < kBlock) {
+        std::fill_n(to, row_words_, 0);
+      }
+      convert(description_.isa, product_.x.row(rows_.begin + row, inputs.begin), inputs.size(),
+              kernels_.x_dtype, to);
+    }
+  }
+
+  // Returns the worker's next item, which it claims in time to fetch that one's first chunk.
+  std::int64_t run_item(std::int64_t item, int worker) {
+    const std::int64_t group = item % strips_.groups();
+    const Span rows = share(rows_.size(), item / strips_.groups(), row_parts_);
+    const Span features = block_span(group, description_.out_features);
+    const std::int64_t blocks = strips_.stored_blocks(group);
+    if (blocks == 0) {
+      std::fill_n(scratch_.totals(worker), rows.size() * kBlock, 0);
+      write(rows, features, scratch_.totals(worker));
+      return next_item_++;
+    }
+    for (std::int64_t first = 0; first < blocks; first += kChunkBlocks) {
+      Step step{.rows = rows,
+                .features = features,
+                .chunk = strips_.blocks(group, first, kChunkBlocks),
+                .first = first == 0,
+                .last = first + kChunkBlocks >= blocks};
+      if (step.last) {
+        item = next_item_++;
+        step.next = strips_.blocks(item % strips_.groups(), 0, item < items_ ? kChunkBlocks : 0);
+      } else {
+        step.next = strips_.blocks(group, first + kChunkBlocks, kChunkBlocks);
+      }
+      run_step(step, worker);
+    }
+    return item;
+  }
+
+  // An item's rows against one chunk.
+  struct Step {
+    Span rows;
+    Span features;
+    Blocks chunk;
+    Blocks next = {};
+    bool first;
+    bool last;
+  };
+
+  void run_step(const Step& step, int worker) const {
+    const bool reuse = step.rows.size() >= kLeastRowsToReuse;
+    Tile tile{.x_block_step = block_step_,
+              .weight = step.chunk,
+              .features = step.features.size(),
+              .add = !step.first};
+    if (reuse && kernels_.widen != nullptr) {
+      kernels_.widen(step.chunk, tile.features, scratch_.widened(worker));
+      tile.weight.data = reinterpret_cast<const std::byte*>(scratch_.widened(worker));
+      tile.weight.strip_bytes = step.chunk.depth * kStrip * std::int64_t{sizeof(float)};
+    }
+    const auto& kernels = reuse ? kernels_.reusing : kernels_.streaming;
+
+    // The tiles fetch the next chunk between them, at an even pace. A lone tile does better to stay
+    // just ahead of itself.
+    const std::int64_t tiles = ceil_div(step.rows.size(), kernels_.tile_rows);
+    const std::int64_t portion = step.next.depth * strips_.row_bytes() / tiles;
+    const std::int64_t fetches = step.chunk.depth / kQuad * kernels[kernels_.tile_rows - 1].fetches;
+    tile.ahead = tiles > 1 ? step.next.data : step.chunk.data + kLookAheadBytes;
+    tile.ahead_strip_bytes = (tiles > 1 ? step.next : step.chunk).strip_bytes;
+    tile.ahead_step = tiles > 1 ? portion / fetches : std::int64_t{kCacheLine};
+
+    for (std::int64_t index = 0; index < tiles; ++index) {
+      const Span part = share(step.rows.size(), index, tiles);
+      tile.x = scratch_.x() + (step.rows.begin + part.begin) * row_words_;
+      tile.sums = scratch_.totals(worker) + part.begin * kBlock;
+      kernels[part.size() - 1].run(tile);
+      if (step.last) {
+        write(part.shifted(step.rows.begin), step.features, tile.sums);
+      }
+      tile.ahead += tiles > 1 ? portion : 0;
+    }
+  }
+
+  void write(Span rows, Span features, const float* sums) const {
+    finish(description_.isa, product_,
+           {.rows = rows.shifted(rows_.begin),
+            .columns = features,
+            .sums = sums,
+            .pitch = kBlock,
+            .scales = strips_.scales()});
+  }
+
+  const Description& description_;
+  const Strips& strips_;
+  const Product& product_;
+  const Scratch& scratch_;
+  const Kernels& kernels_;
+  Span rows_;
+  std::int64_t row_words_;
+  std::int64_t block_step_;
+  std::int64_t row_parts_ = 1;
+  std::int64_t items_ = 0;
+  alignas(kCacheLine) std::atomic<std::int64_t> next_item_{0};
+};
+
+class Builtin final : public Packed {
+ public:
+  explicit Builtin(const Source& source)
+      : Packed({.out_features = source.out_features(),
+                .in_features = source.in_features(),
+                .dtype = source.dtype(),
+                .provider = GemmProvider::builtin,
+                .isa = source.isa()}),
+        strips_(source) {}
+
+  std::size_t bytes() const override { return strips_.bytes(); }
+
+  std::int64_t skipped_elements() const override {
+    return description().out_features * description().in_features - strips_.stored_elements();
+  }
+
+  void unpack(float* values) const override { strips_.unpack(values); }
+
+  std::size_t workspace_bytes(std::int64_t rows, int threads) const override {
+    return lay_out(nullptr, rows, threads).bytes();
+  }
+
+  void multiply(const Product& product, std::byte* workspace) const override {
+    const Scratch scratch = lay_out(workspace, product.rows, product.threads);
+    const std::int64_t passes = ceil_div(product.rows, most_pass_rows(description().in_features));
+    for (std::int64_t pass = 0; pass < passes; ++pass) {
+      Pass(description(), strips_, product, scratch, share(product.rows, pass, passes)).run();
+    }
+  }
+
+ private:
+  Scratch lay_out(std::byte* base, std::int64_t rows, int threads) const {
+    const std::int64_t inputs = description().in_features;
+    return {base, std::min(rows, most_pass_rows(inputs)), inputs, threads};
+  }
+
+  Strips strips_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Packed> pack_builtin(const Source& source) {
+  return std::make_shared<Builtin>(source);
+}
+
+}  // namespace flexattn::weights

@@ -1,0 +1,211 @@
+#include "weights/kernels.h"
+
+#include "core/memory.h"
+
+#include "templates/highway.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "weights/kernels.cc"
+#include <hwy/foreach_target.h>
+// Only after foreach_target.h.
+#include <hwy/highway.h>
+
+#include "templates/gemm-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace flexattn::cpu::HWY_NAMESPACE {
+namespace {
+
+using weights::kBlock;
+using weights::kQuad;
+using weights::kStrip;
+
+// The register budget. A tile's width divides kBlock, which attention's 24 lanes on AVX2 do not.
+//   AVX2, 16 registers:         6 x 2 sums + 2 + 1, and bf16's mask
+//   AVX-512, 32:                6 x 4 + 4 + 1; each vector is a strip
+//   NEON and portable:          as for attention
+constexpr int kTileRows = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3 ? 6 : 4;
+constexpr int kTileVectors = HWY_TARGET == HWY_AVX2 ? 2 : kPanelVectors;
+constexpr int kTileLanes = kTileVectors * kLanes;
+
+// Short tiles run side by side, which keeps enough sums independent and reads several strips at
+// once, as memory likes.
+constexpr int tiles_abreast(int rows) {
+  return std::min<int>(rows == 1 ? 4 : rows == 2 ? 2 : 1, kBlock / kTileLanes);
+}
+
+// A is f32, and B is pairs of bf16 that are widened as they are loaded.
+struct WidenedPairs : F32 {
+  using Stored = Bf16Pair;
+  static constexpr int kDepth = 2;
+  static constexpr int kWords = 2;
+
+  static HWY_INLINE Floats load(const Bf16Pair* b, int word) {
+    const auto* words = reinterpret_cast<const float*>(b);
+    if (word == 0) {
+      return as_floats(hn::ShiftLeft<16>(as_ints(hn::LoadU(kF32, words))));
+    }
+    Floats upper = as_floats(splat_int(-0x10000));
+#if HWY_TARGET == HWY_AVX2
+    // The compiler would keep the first word's load in a register, and there is none to spare.
+    asm volatile("vandps %2, %1, %0"
+                 : "=x"(upper.raw)
+                 : "x"(upper.raw), "m"(*reinterpret_cast<const float(*)[kLanes]>(words)));
+    return upper;
+#else
+    return hn::And(upper, hn::LoadU(kF32, words));
+#endif
+  }
+};
+
+// Where a lane's first step lies.
+template <Format F>
+HWY_INLINE const typename F::Stored* lane_of(const weights::Blocks& blocks, std::int64_t lane) {
+  return reinterpret_cast<const typename F::Stored*>(blocks.data +
+                                                     lane / kStrip * blocks.strip_bytes) +
+         lane % kStrip;
+}
+
+// The lanes from `first` on of a Tile.
+template <Format F, int kRows, int kFetches, bool kFetchesRows>
+HWY_INLINE void multiply_lanes(const weights::Tile& tile, std::int64_t first) {
+  using Stored = typename F::Stored;
+  constexpr int kAbreast = tiles_abreast(kRows);
+  constexpr int kWidth = kAbreast * kTileLanes;
+  constexpr std::int64_t kRowWords = kBlock * F::kWords / F::kDepth;
+
+  Sums<kRows, kTileVectors> sums[kAbreast];
+  LaneOperand<Stored> lanes[kAbreast];
+  const std::int64_t vector_step =
+      kLanes == kStrip ? tile.weight.strip_bytes / std::int64_t{sizeof(Stored)} : kLanes;
+  unroll<kAbreast>([&](auto i) FLEXATTN_INLINE {
+    sums[i].clear();
+    lanes[i] = {lane_of<F>(tile.weight, first + i * kTileLanes), kStrip, vector_step};
+  });
+  const std::int64_t ahead_strip = tile.ahead_strip_bytes;
+  const std::int64_t ahead_step = tile.ahead_step;
+  const std::byte* ahead = tile.ahead + first / kStrip * ahead_strip;
+
+  std::int64_t depth = tile.weight.depth;
+  for (const std::int32_t column : tile.weight.columns) {
+    const float* x = tile.x + column * tile.x_block_step;
+    if constexpr (kFetchesRows) {
+      // The passes over the lanes share the next tile's rows between them.
+      constexpr std::int64_t kLine = kCacheLine / sizeof(float);
+      constexpr std::int64_t kShare = kTileRows * kRowWords * kWidth / kBlock;
+      const float* next = x + kRows * kRowWords + first / kWidth * kShare;
+      unroll<kShare / kLine>([&](auto i) FLEXATTN_INLINE { __builtin_prefetch(next + i * kLine); });
+    }
+    const float* const end = x + std::min(depth, kBlock) * F::kWords / F::kDepth;
+    depth -= kBlock;
+    do {
+      unroll<kFetches>([&](auto) FLEXATTN_INLINE {
+        unroll<ceil_div(kWidth, kStrip)>([&](auto strip) FLEXATTN_INLINE {
+          __builtin_prefetch(ahead + strip * ahead_strip, 0, 2);
+        });
+        ahead += ahead_step;
+      });
+      unroll<kQuad / F::kDepth>([&](auto) FLEXATTN_INLINE {
+        unroll<kAbreast>([&](auto i) FLEXATTN_INLINE {
+          BroadcastOperand rows{x, kRowWords, 1};
+          multiply_step<F>(sums[i], rows, lanes[i]);
+        });
+        x += F::kWords;
+      });
+    } while (x != end);
+  }
+
+  float* const to = tile.sums + first;
+  const auto each = [&](const auto& body) FLEXATTN_INLINE {
+    unroll<kAbreast>([&](auto i) FLEXATTN_INLINE {
+      sums[i].each([&](int row, int vector, Floats& sum) FLEXATTN_INLINE {
+        body(sum, to + row * kBlock + i * kTileLanes + vector * kLanes);
+      });
+    });
+  };
+  if (tile.add) {
+    each([](Floats sum, float* at) FLEXATTN_INLINE { store(hn::Add(sum, load(at)), at); });
+  } else {
+    each([](Floats sum, float* at) FLEXATTN_INLINE { store(sum, at); });
+  }
+}
+
+template <Format F, int kRows, int kFetches, bool kFetchesRows>
+void multiply_tile(const weights::Tile& tile) {
+  for (std::int64_t first = 0; first < tile.features; first += tiles_abreast(kRows) * kTileLanes) {
+    multiply_lanes<F, kRows, kFetches, kFetchesRows>(tile, first);
+  }
+}
+
+template <Format F>
+void widen_strips(const weights::Blocks& blocks, std::int64_t features, float* to) {
+  const std::int64_t steps = blocks.depth / F::kDepth;
+  for (std::int64_t lane = 0; lane < round_up(features, kTileLanes); lane += kStrip) {
+    const typename F::Stored* from = lane_of<F>(blocks, lane);
+    for (std::int64_t step = 0; step < steps; ++step, from += kStrip) {
+      unroll<F::kWords>([&](auto word) FLEXATTN_INLINE {
+        unroll<kStrip / kLanes>([&](auto i) FLEXATTN_INLINE {
+          store(F::load(from + i * kLanes, word), to + i * kLanes);
+        });
+        to += kStrip;
+      });
+    }
+  }
+}
+
+// `Reused` is how the kernels for many rows read the weight: as F32 once it is widened, or as F.
+template <Format F, Format Reused, int... kIndex>
+constexpr weights::Kernels make_kernels(std::integer_sequence<int, kIndex...> /*rows*/) {
+  constexpr int kLines = kQuad / F::kDepth * kStrip * sizeof(typename F::Stored) / kCacheLine;
+  weights::Kernels kernels{
+      .x_dtype = F::kWords == F::kDepth ? DType::f32 : DType::bf16,
+      .tile_rows = kTileRows,
+      .streaming = {weights::Kernel{multiply_tile<F, kIndex + 1, kLines, false>, kLines}...},
+      .reusing = {}};
+  kernels.reusing[kTileRows - 2] = {multiply_tile<Reused, kTileRows - 1, 1, true>, 1};
+  kernels.reusing[kTileRows - 1] = {multiply_tile<Reused, kTileRows, 1, true>, 1};
+  if constexpr (!std::is_same_v<F, Reused>) {
+    kernels.widen = widen_strips<F>;
+  }
+  return kernels;
+}
+
+template <Format F, Format Reused = F32>
+constexpr weights::Kernels kKernels =
+    make_kernels<F, Reused>(std::make_integer_sequence<int, kTileRows>());
+
+}  // namespace
+
+const weights::Kernels& choose_kernels(DType dtype, [[maybe_unused]] bool native_bf16) {
+#if FLEXATTN_HAS_NATIVE_BF16
+  if (native_bf16) {
+    return kKernels<NativePairs, NativePairs>;
+  }
+#endif
+  switch (dtype) {
+    case DType::bf16:
+      return kKernels<WidenedPairs>;
+    case DType::f16:
+      return kKernels<Widened<Float16>>;
+    case DType::i8:
+      return kKernels<Widened<std::int8_t>>;
+    default:
+      return kKernels<F32>;
+  }
+}
+
+}  // namespace flexattn::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace flexattn::weights {
+
+const Kernels& kernels_for(Isa isa, DType weight, DType x) {
+  // Highway's dispatch names the targets' namespaces without their parent.
+  using namespace cpu;  // NOLINT(google-build-using-namespace)
+  const bool native_bf16 = isa == Isa::avx512_bf16 && weight == DType::bf16 && x == DType::bf16;
+  return FLEXATTN_FOR_ISA(isa, choose_kernels)(weight, native_bf16);
+}
+
+}  // namespace flexattn::weights
+#endif

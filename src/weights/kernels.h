@@ -1,0 +1,53 @@
+#pragma once
+
+// The micro-kernels of frozen weights. Rows of x are the broadcast operand, and output features
+// are lanes, so nothing is reduced across lanes: every kernel sums in the same order.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "weights/strips.h"
+
+namespace flexattn::weights {
+
+inline constexpr int kMostTileRows = 6;
+
+// A few rows of x against some blocks of one group.
+struct Tile {
+  // The first row, in x's first block. x is staged as [block][row][kBlock], padded with zeros.
+  const float* x = nullptr;
+  std::int64_t x_block_step = 0;  // In 32-bit words.
+  Blocks weight;
+  std::int64_t features = 0;  // Of the group. The kernel may compute all kBlock.
+  float* sums = nullptr;      // [row][kBlock]
+  bool add = false;           // To what `sums` holds.
+
+  // What to request from memory meanwhile: Kernel::fetches times per kQuad input features, the
+  // kernel fetches `ahead` in each strip and moves on by `ahead_step` bytes.
+  const std::byte* ahead = nullptr;
+  std::int64_t ahead_strip_bytes = 0;
+  std::int64_t ahead_step = 0;
+};
+
+struct Kernel {
+  void (*run)(const Tile& tile) = nullptr;
+  int fetches = 0;
+};
+
+// For one stored dtype. Kernels are indexed by their rows, less one.
+struct Kernels {
+  DType x_dtype = DType::f32;  // As it is staged.
+  int tile_rows = 0;           // The most that a kernel takes.
+  // For few rows. They read the weight as it is stored.
+  std::array<Kernel, kMostTileRows> streaming;
+  // For many rows, so there are only the two tallest. They read what `widen` wrote, if there is
+  // one, and fetch the next rows of x, for which its buffer has room.
+  std::array<Kernel, kMostTileRows> reusing;
+  // Writes the strips that hold `features` as f32, one after another.
+  void (*widen)(const Blocks& blocks, std::int64_t features, float* to) = nullptr;
+};
+
+const Kernels& kernels_for(Isa isa, DType weight, DType x);
+
+}  // namespace flexattn::weights

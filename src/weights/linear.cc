@@ -1,0 +1,135 @@
+// The front of frozen weights: the checks, and the choice of provider.
+
+#include "flexattn/linear.h"
+
+#include "core/access.h"
+#include "core/threads.h"
+#include "dispatch/workspace.h"
+#include "weights/builtin.h"
+#include "weights/checks.h"
+
+namespace flexattn {
+namespace {
+
+const weights::Packed& packed(const FrozenWeight& weight) {
+  require(weight.defined(), "the frozen weight is not defined");
+  return *detail::Access::data(weight);
+}
+
+std::shared_ptr<const weights::Packed> pack(const weights::Source& source, GemmProvider provider) {
+  if (provider == GemmProvider::onednn) {
+    fail(ErrorCode::unsupported, "this build has no oneDNN");
+  }
+  return weights::pack_builtin(source);
+}
+
+void check_activations(plan::Named named) {
+  weights::check_on_host(named);
+  require(is_compute_dtype(named.tensor.dtype()), named.name, " must be f32, bf16 or f16, but is ",
+          named.tensor.dtype());
+}
+
+bool same_view(const Tensor& a, const Tensor& b) {
+  bool same =
+      a.defined() && a.data() == b.data() && a.dtype() == b.dtype() && a.sizes() == b.sizes();
+  for (int dim = 0; same && dim < a.rank(); ++dim) {
+    same = a.size(dim) == 1 || a.stride(dim) == b.stride(dim);
+  }
+  return same;
+}
+
+weights::Product check_call(const Tensor& x, const weights::Description& weight, const Tensor& out,
+                            const LinearOptions& options) {
+  check_activations({"x", x});
+  check_activations({"out", out});
+  require(x.rank() > 0 && x.size(-1) == weight.in_features, "x must be [..., ", weight.in_features,
+          "] for a weight of [", weight.out_features, ", ", weight.in_features, "], but has sizes ",
+          x.sizes());
+  Dims sizes = x.sizes();
+  sizes[x.rank() - 1] = weight.out_features;
+  weights::check_floats({"out", out}, sizes);
+  if (options.bias.defined()) {
+    weights::check_floats({"bias", options.bias}, {weight.out_features});
+  }
+  if (options.residual.defined()) {
+    weights::check_floats({"residual", options.residual}, sizes);
+  }
+
+  const Tensor none;
+  const bool out_is_x = same_view(x, out);
+  const Tensor workspace(options.workspace.data(), DType::u8, {std::ssize(options.workspace)});
+  plan::check_outputs({{"out", out}, {"the workspace", workspace}},
+                      {{"x", out_is_x ? none : x},
+                       {"bias", options.bias},
+                       {"residual", same_view(options.residual, out) ? none : options.residual}});
+  return {.rows = out.numel() / std::max<std::int64_t>(weight.out_features, 1),
+          .x = weights::Matrix(x),
+          .out = weights::Matrix(out),
+          .bias = weights::Matrix(options.bias),
+          .residual = weights::Matrix(options.residual),
+          .out_is_x = out_is_x,
+          .pool = options.execution.pool,
+          .threads = thread_count(options.execution)};
+}
+
+}  // namespace
+
+FrozenWeight FrozenWeight::freeze(const Tensor& weight, const FreezeOptions& options) {
+  return freeze(std::span(&weight, 1), options);
+}
+
+FrozenWeight FrozenWeight::freeze(std::span<const Tensor> parts, const FreezeOptions& options) {
+  return guarded([&] {
+    FrozenWeight result;
+    result.data_ = pack(weights::Source(parts, options), options.execution.gemm);
+    return result;
+  });
+}
+
+std::int64_t FrozenWeight::out_features() const { return packed(*this).description().out_features; }
+std::int64_t FrozenWeight::in_features() const { return packed(*this).description().in_features; }
+DType FrozenWeight::dtype() const { return packed(*this).description().dtype; }
+GemmProvider FrozenWeight::provider() const { return packed(*this).description().provider; }
+Isa FrozenWeight::isa() const { return packed(*this).description().isa; }
+std::size_t FrozenWeight::bytes() const { return packed(*this).bytes(); }
+
+double FrozenWeight::sparsity() const {
+  const std::int64_t elements = std::max<std::int64_t>(out_features() * in_features(), 1);
+  return 100 * static_cast<double>(data_->skipped_elements()) / static_cast<double>(elements);
+}
+
+Tensor FrozenWeight::unpack() const {
+  return guarded([&] {
+    Tensor values = Tensor::empty(DType::f32, {out_features(), in_features()});
+    data_->unpack(values.data_as<float>());
+    return values;
+  });
+}
+
+std::size_t FrozenWeight::workspace_bytes(std::int64_t rows, const Execution& execution) const {
+  return guarded([&] {
+    require(rows >= 0, "the number of rows is negative: ", rows);
+    return dispatch::Workspace::padded(
+        packed(*this).workspace_bytes(rows, thread_count(execution)));
+  });
+}
+
+void linear(const Tensor& x, const FrozenWeight& weight, const Tensor& out,
+            const LinearOptions& options) {
+  guarded([&] {
+    const weights::Packed& copy = packed(weight);
+    const weights::Product product = check_call(x, copy.description(), out, options);
+    if (product.rows == 0) {
+      return;
+    }
+    const std::size_t bytes = copy.workspace_bytes(product.rows, product.threads);
+    const std::size_t needed = dispatch::Workspace::padded(bytes);
+    require(options.workspace.data() == nullptr || options.workspace.size() >= needed,
+            "the workspace has ", options.workspace.size(), " bytes, but ", product.rows,
+            " rows on ", product.threads, " threads need ", needed);
+    const dispatch::Workspace workspace(options.workspace, bytes);
+    copy.multiply(product, workspace.data());
+  });
+}
+
+}  // namespace flexattn

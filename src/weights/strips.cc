@@ -1,0 +1,123 @@
+#include "weights/strips.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/memory.h"
+#include "core/scalar.h"
+#include "core/threads.h"
+#include "weights/pages.h"
+
+namespace flexattn::weights {
+namespace {
+
+// One block's part of a strip, as the source has it: a row for each output feature.
+struct alignas(kCacheLine) Patch {
+  std::byte rows[kStrip][kBlock * sizeof(float)] = {};
+};
+
+template <std::size_t kUnit>
+void transpose(const Patch& patch, std::size_t row_bytes, std::byte* to) {
+  for (std::size_t at = 0; at < row_bytes; at += kUnit) {
+    for (const auto& row : patch.rows) {
+      std::memcpy(to, row + at, kUnit);
+      to += kUnit;
+    }
+  }
+}
+
+}  // namespace
+
+Strips::Strips(const Source& source)
+    : out_features_(source.out_features()),
+      in_features_(source.in_features()),
+      dtype_(source.dtype()),
+      element_bytes_(static_cast<std::int64_t>(size_of(dtype_))),
+      scales_(source.scales().begin(), source.scales().end()) {
+  const std::int64_t count = ceil_div(out_features_, kBlock);
+  groups_.reserve(count + 1);
+  groups_.push_back({0, 0});
+  for (std::int64_t group = 0; group < count; ++group) {
+    std::int64_t depth = 0;
+    for (std::int32_t column = 0; column < ceil_div(in_features_, kBlock); ++column) {
+      if (!source.is_zero_block(group, column)) {
+        columns_.push_back(column);
+        depth += block_span(column, in_features_).size();
+      }
+    }
+    stored_elements_ += depth * block_span(group, out_features_).size();
+    groups_.push_back(
+        {std::ssize(columns_),
+         groups_.back().offset + kGroupStrips * round_up(depth, kQuad) * row_bytes()});
+  }
+  columns_.shrink_to_fit();
+  memory_ = allocate_pages(groups_.back().offset + kLookAheadBytes);
+  parallel_for(source.pool(), source.threads(), count,
+               [&](std::int64_t group, int) { pack(source, group); });
+}
+
+Blocks Strips::blocks(std::int64_t group, std::int64_t first, std::int64_t count) const {
+  count = std::min(count, stored_blocks(group) - first);
+  const std::int64_t strip_bytes =
+      (groups_[group + 1].offset - groups_[group].offset) / kGroupStrips;
+  const std::int64_t start = first * kBlock * row_bytes();
+  return {.columns = std::span(columns_).subspan(groups_[group].first_block + first, count),
+          .depth = std::min(count * kBlock, (strip_bytes - start) / row_bytes()),
+          .data = memory_.get() + groups_[group].offset + start,
+          .strip_bytes = strip_bytes};
+}
+
+std::size_t Strips::bytes() const {
+  return groups_.back().offset + kLookAheadBytes + std::span(groups_).size_bytes() +
+         std::span(columns_).size_bytes() + std::span(scales_).size_bytes();
+}
+
+std::int64_t Strips::position(std::int64_t lane, std::int64_t input) const {
+  return dtype_ == DType::bf16 ? (input / 2 * kStrip + lane) * 2 + input % 2
+                               : input * kStrip + lane;
+}
+
+// A strip that is all padding is not written, and so takes no memory.
+void Strips::pack(const Source& source, std::int64_t group) {
+  const Span features = block_span(group, out_features_);
+  const Blocks all = blocks(group, 0, stored_blocks(group));
+  const auto put = dtype_ == DType::i8    ? transpose<1>
+                   : dtype_ == DType::f16 ? transpose<2>
+                                          : transpose<4>;
+  std::byte* to = memory_.get() + groups_[group].offset;
+  Patch patch;
+  for (std::int64_t first = features.begin; first < features.end; first += kStrip) {
+    const std::int64_t lanes = std::min(kStrip, features.end - first);
+    for (const std::int32_t column : all.columns) {
+      const Span inputs = block_span(column, in_features_);
+      if (lanes < kStrip || inputs.size() < kBlock) {
+        patch = {};
+      }
+      for (std::int64_t lane = 0; lane < lanes; ++lane) {
+        source.read(first + lane, inputs, patch.rows[lane]);
+      }
+      const std::int64_t depth = round_up(inputs.size(), kQuad);
+      put(patch, depth * element_bytes_, to);
+      to += depth * row_bytes();
+    }
+  }
+}
+
+void Strips::unpack(float* values) const {
+  std::fill_n(values, out_features_ * in_features_, 0);
+  for (std::int64_t row = 0; row < out_features_; ++row) {
+    const std::int64_t group = row / kBlock;
+    const double scale = scales_.empty() ? 1 : scales_[row];
+    for (std::int64_t index = 0; index < stored_blocks(group); ++index) {
+      const Blocks block = blocks(group, index, 1);
+      const std::byte* strip = block.data + row % kBlock / kStrip * block.strip_bytes;
+      const Span inputs = block_span(block.columns[0], in_features_);
+      for (std::int64_t input = 0; input < inputs.size(); ++input) {
+        values[row * in_features_ + inputs.begin + input] =
+            static_cast<float>(scale * load_double(strip, dtype_, position(row % kStrip, input)));
+      }
+    }
+  }
+}
+
+}  // namespace flexattn::weights
