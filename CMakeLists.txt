@@ -6,14 +6,22 @@ option(FLEXATTN_BUILD_TOOL "Build the flexattn command-line tool" ${PROJECT_IS_T
 option(FLEXATTN_BUILD_TESTS "Build the tests and examples" OFF)
 option(FLEXATTN_WITH_CUDA "Build the CUDA backend" OFF)
 option(FLEXATTN_BUILD_PYTHON "Build the Python package, with nanobind" OFF)
+option(FLEXATTN_ENABLE_INSTALL "Add install rules, and at the top level packaging"
+  ${PROJECT_IS_TOP_LEVEL})
 option(FLEXATTN_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
 option(FLEXATTN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
-if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
-  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+if(PROJECT_IS_TOP_LEVEL)
+  option(BUILD_SHARED_LIBS "Build a shared library in place of a static one" OFF)
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+  if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+  endif()
+elseif(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES AND NOT CMAKE_CXX_FLAGS MATCHES "-O")
+  message(WARNING "No build type is set, so flexattn's kernels will be unoptimised and very slow. "
+    "Configure with -DCMAKE_BUILD_TYPE=Release.")
 endif()
 set(CMAKE_CXX_EXTENSIONS OFF)
-set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(third_party/dependencies.cmake)
 
@@ -36,6 +44,14 @@ endif()
 add_subdirectory(src)
 if(FLEXATTN_BUILD_TOOL)
   add_subdirectory(bench)
+endif()
+
+# A wheel holds the Python package alone.
+if(FLEXATTN_ENABLE_INSTALL AND NOT SKBUILD)
+  include(cmake/install.cmake)
+  if(PROJECT_IS_TOP_LEVEL)
+    include(cmake/packaging.cmake)
+  endif()
 endif()
 
 if(FLEXATTN_BUILD_TESTS)

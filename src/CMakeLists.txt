@@ -11,15 +11,29 @@ foreach(folder core io expr mask cache plan cpu cuda reference dispatch weights)
   add_subdirectory(${folder})
 endforeach()
 
-add_library(flexattn $<TARGET_OBJECTS:flexattn_objects>)
+# What users link: shared or static, as BUILD_SHARED_LIBS says. It links what its objects do. An
+# installed archive's dependencies are listed in cmake/flexattn-config.cmake.in and pkg_config.cmake.
+add_library(flexattn)
 add_library(flexattn::flexattn ALIAS flexattn)
-target_compile_features(flexattn PUBLIC cxx_std_20)
-target_include_directories(flexattn PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_libraries(flexattn PRIVATE OpenMP::OpenMP_CXX hwy::hwy)
+target_link_libraries(flexattn PRIVATE $<BUILD_INTERFACE:flexattn_objects>)
+target_include_directories(flexattn INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+# A project without C++ cannot be asked for a C++ standard.
+target_compile_features(flexattn INTERFACE $<$<BOOL:$<CXX_COMPILER_ID>>:cxx_std_20>)
+
+# Before 1.0 a minor release may break the ABI.
+set(soversion ${PROJECT_VERSION_MAJOR})
+if(PROJECT_VERSION_MAJOR EQUAL 0)
+  string(APPEND soversion .${PROJECT_VERSION_MINOR})
+endif()
+set_target_properties(flexattn PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${soversion})
+if(BUILD_SHARED_LIBS AND NOT APPLE)
+  set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+  target_link_options(flexattn PRIVATE LINKER:--version-script=${exports})
+  set_target_properties(flexattn PROPERTIES LINK_DEPENDS ${exports})
+endif()
 
 if(FLEXATTN_HAS_ONEDNN)
   target_link_libraries(flexattn_objects PRIVATE ${ONEDNN_LIBRARY})
-  target_link_libraries(flexattn PRIVATE ${ONEDNN_LIBRARY})
 endif()
 
 if(FLEXATTN_BUILD_PYTHON)
@@ -27,4 +41,6 @@ if(FLEXATTN_BUILD_PYTHON)
 endif()
 if(FLEXATTN_BUILD_TOOL)
   add_subdirectory(cli)
+  # To Ninja, `flexattn` is the tool's file. So this one name builds all that is installed.
+  add_dependencies(flexattn_tool flexattn)
 endif()

@@ -1,0 +1,37 @@
+# The install rules. Nothing that they write holds the prefix, so an installation can be moved.
+include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+
+set(installed flexattn)
+install(TARGETS flexattn EXPORT flexattn INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(DIRECTORY include/flexattn TYPE INCLUDE FILES_MATCHING PATTERN *.h)
+if(FLEXATTN_BUILD_TOOL)
+  list(APPEND installed flexattn_tool)
+  install(TARGETS flexattn_tool)
+endif()
+# Dependencies from outside the system's folders, such as conda's, must still be found at run time.
+if(NOT DEFINED CMAKE_INSTALL_RPATH_USE_LINK_PATH)
+  set_target_properties(${installed} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+endif()
+
+# What a C compiler leaves out when it links C++ objects.
+set(cxx_runtime ${CMAKE_CXX_IMPLICIT_LINK_LIBRARIES})
+list(FILTER cxx_runtime INCLUDE REGEX "^(stdc\\+\\+|c\\+\\+|c\\+\\+abi|m)$")
+list(REMOVE_DUPLICATES cxx_runtime)
+
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/flexattn)
+set(generated ${PROJECT_BINARY_DIR}/package)
+if(PROJECT_VERSION_MAJOR EQUAL 0)
+  set(compatibility SameMinorVersion)
+else()
+  set(compatibility SameMajorVersion)
+endif()
+configure_file(cmake/flexattn-config.cmake.in ${generated}/flexattn-config.cmake @ONLY)
+write_basic_package_version_file(${generated}/flexattn-config-version.cmake
+  COMPATIBILITY ${compatibility})
+install(EXPORT flexattn NAMESPACE flexattn:: FILE flexattn-targets.cmake
+  DESTINATION ${package_folder})
+install(FILES ${generated}/flexattn-config.cmake ${generated}/flexattn-config-version.cmake
+  DESTINATION ${package_folder})
+
+include(cmake/pkg_config.cmake)
