@@ -5,6 +5,7 @@
 
 #include "bench/attention_case.h"
 #include "bench/inputs.h"
+#include "bench/linear_case.h"
 #include "bench/mask_case.h"
 #include "bench/paged_case.h"
 #include "core/check.h"
@@ -99,6 +100,10 @@ Workload paged(const char* name, std::optional<Targets> targets, const PagedProb
   return workload;
 }
 
+Workload frozen(const char* name, Targets targets, const LinearProblem& problem) {
+  return make_workload<LinearCase>(name, "weights", targets, problem);
+}
+
 Workload block_mask(const char* name, const MaskProblem& problem) {
   return make_workload<MaskCase>(name, "masks", std::nullopt, problem);
 }
@@ -157,6 +162,12 @@ std::vector<Workload> registry() {
       paged("mixed", Targets{0.55, 0.72}, decodes_and_a_chunk()),
       paged("shared-prefix", Targets{0.45, 0.65},
             uniform({16, 32, 8, 1, 8192 + 64, 128}, {.shared_keys = 8192})),
+
+      frozen("linear-1", {0.80, 0.90}, {.rows = 1}),
+      frozen("linear-int8", {0.65, 0.85}, {.rows = 1, .storage = DType::i8}),
+      frozen("linear-16", {0.65, 0.82}, {.rows = 16}),
+      frozen("linear-512", {0.80, 0.90}, {.rows = 512}),
+      frozen("linear-pruned", {0.60, 0.78}, {.rows = 512, .zero_percent = 75}),
 
       block_mask("mask-document", {4096, document, short_documents}),
       block_mask("mask-million", {1 << 20, "(q >= kv) & (q - kv < 4096) & (doc[q] == doc[kv])",

@@ -1,0 +1,2 @@
+flexattn_add_test(linear linear_test.cc)
+target_link_libraries(linear_test PRIVATE flexattn_test_support)
