@@ -3,8 +3,16 @@ if(NOT FLEXATTN_WITH_CUDA)
   return()
 endif()
 
-set(runtime_sources device.cc driver.cc)
+set(runtime_sources codegen.cc compiler.cc device.cc disk_cache.cc driver.cc mod.cc mod_fields.cc
+  nvrtc_library.cc precision.cc staging.cc)
 set(kernel_sources)
+
+# The backend can be offered only together with an executor for it to wrap.
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/executor.h)
+  list(APPEND runtime_sources backend.cc)
+else()
+  list(APPEND runtime_sources disabled.cc)
+endif()
 
 # The kernels' sources become strings in the library, for NVRTC.
 file(GLOB templates CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/templates/cuda/*.cuh)
@@ -22,5 +30,5 @@ target_link_libraries(flexattn_objects PUBLIC ${CMAKE_DL_LIBS})
 set_source_files_properties(${runtime_sources} ${kernel_sources} TARGET_DIRECTORY flexattn_objects
   PROPERTIES COMPILE_OPTIONS "${FLEXATTN_CUDA_FLAGS}")
 # The toolkit that gave the headers is one of the places to look for NVRTC.
-set_source_files_properties(nvrtc.cc TARGET_DIRECTORY flexattn_objects
+set_source_files_properties(nvrtc_library.cc TARGET_DIRECTORY flexattn_objects
   PROPERTIES COMPILE_DEFINITIONS FLEXATTN_CUDA_TOOLKIT="${FLEXATTN_nvrtc_INCLUDE_DIR}/..")

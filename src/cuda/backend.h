@@ -13,8 +13,7 @@ namespace flexattn::cuda {
 // status that is null or already zeroed on the stream.
 const plan::BackendEntry& backend();
 
-// The index of the calling thread's current GPU. Throws unsupported, with the reason, if there is
-// no usable one.
+// The index of the calling thread's current GPU, or -1 if there is no driver with one.
 int current_device();
 
 }  // namespace flexattn::cuda

@@ -57,7 +57,7 @@ using plan::ModKind;
 inline constexpr std::size_t kMostInlineBytes = 1024;
 // No struct is larger, so two fit in a kernel's parameters beside its own.
 inline constexpr std::size_t kMaxModBytes = 12288;
-// With 16-bit inputs, a function may have an absolute error of 2^-22 if the mod's result amplifies
+// With 16-bit inputs, a function may have an absolute error of 2^-21 if the mod's result amplifies
 // that by at most this.
 inline constexpr double kMostGain = 256;
 

@@ -1,6 +1,5 @@
 // The backend of a build without CUDA.
 
-#include "core/check.h"
 #include "cuda/backend.h"
 
 namespace flexattn::cuda {
@@ -17,6 +16,6 @@ const plan::BackendEntry& backend() {
   return kEntry;
 }
 
-int current_device() { fail(ErrorCode::unsupported, "no GPU can be used: ", kReason); }
+int current_device() { return -1; }
 
 }  // namespace flexattn::cuda

@@ -7,6 +7,7 @@
 #include "dispatch/workspace.h"
 #include "plan/dense.h"
 #include "plan/ragged.h"
+#include "plan/status.h"
 
 namespace flexattn {
 
@@ -24,11 +25,15 @@ struct Plan::State {
     std::byte* backend;
   };
 
+  bool on_host() const { return problem.device.type == DeviceType::cpu; }
+
+  // Host memory. A GPU's executor has its workspace apart.
   Scratch carve(Arena& arena) const {
     const expr::Graph* graph = problem.score_graph();
     const std::size_t tables = graph != nullptr ? graph->captures.size() : 0;
     return {{arena.take<expr::Table>(static_cast<std::int64_t>(tables)), tables},
-            arena.take<std::byte>(static_cast<std::int64_t>(executor->workspace_bytes()))};
+            arena.take<std::byte>(on_host() ? static_cast<std::int64_t>(executor->workspace_bytes())
+                                            : 0)};
   }
 
   std::size_t scratch_bytes() const {
@@ -59,7 +64,9 @@ struct Plan::State {
     defaults = {.scale = options.scale,
                 .sinks = options.sinks,
                 .lse = options.lse,
-                .max_scores = options.max_scores};
+                .max_scores = options.max_scores,
+                .status = options.status,
+                .stream = options.execution.stream};
     wanted = options.execution.backend;
     const plan::BackendEntry& chosen = dispatch::choose_backend(problem, wanted);
     if (&chosen != entry) {
@@ -75,16 +82,24 @@ struct Plan::State {
             problem.ragged ? "a ragged batch" : "dense tensors",
             ", and must be run in the same form");
     options.scale = options.scale ? options.scale : defaults.scale;
+    options.stream = options.stream ? options.stream : defaults.stream;
     for (Tensor RunOptions::* field :
-         {&RunOptions::sinks, &RunOptions::lse, &RunOptions::max_scores}) {
+         {&RunOptions::sinks, &RunOptions::lse, &RunOptions::max_scores, &RunOptions::status}) {
       if (!(options.*field).defined()) {
         options.*field = defaults.*field;
       }
     }
-    const dispatch::Workspace workspace(options.workspace, scratch_bytes());
+    const std::span<std::byte> given = options.workspace;
+    require(on_host() || given.data() == nullptr || given.size() >= executor->workspace_bytes(),
+            "the workspace has ", given.size(), " bytes, but the plan needs ",
+            executor->workspace_bytes());
+    const dispatch::Workspace workspace(on_host() ? given : std::span<std::byte>(),
+                                        scratch_bytes());
     Arena arena(workspace.data());
     const Scratch scratch = carve(arena);
-    executor->run(plan::bind(problem, sizes, q, kv, out, options, scratch.tables), scratch.backend);
+    executor->run(
+        plan::bind(problem, sizes, q, kv, out, options, scratch.tables, dispatch::normalized),
+        on_host() ? scratch.backend : given.data());
   }
 };
 
@@ -105,14 +120,17 @@ Plan::Plan(const Tensor& q, const KeyValues& kv, const RaggedBatch& batch,
 void Plan::replan(const Tensor& q, const Tensor& k, const Tensor& v,
                   const AttentionOptions& options) {
   State::replan(*this, options, [&](plan::Problem& problem) {
-    return plan::describe_dense(q, k, v, options, problem);
+    return plan::describe_dense(dispatch::normalized(q), dispatch::normalized(k),
+                                dispatch::normalized(v), options, problem);
   });
 }
 
 void Plan::replan(const Tensor& q, const KeyValues& kv, const RaggedBatch& batch,
                   const AttentionOptions& options) {
   State::replan(*this, options, [&](plan::Problem& problem) {
-    return plan::describe_ragged(q, kv, batch, options, problem);
+    return plan::describe_ragged(dispatch::normalized(q),
+                                 {dispatch::normalized(kv.k), dispatch::normalized(kv.v)}, batch,
+                                 options, problem);
   });
 }
 
@@ -131,10 +149,16 @@ const Plan::State& Plan::planned() const {
   return *state_;
 }
 
+void Plan::check_status(std::int32_t status) const {
+  guarded([&] { plan::check_status(planned().problem, status); });
+}
+
 Backend Plan::backend() const { return planned().entry->backend; }
 
 std::size_t Plan::workspace_bytes() const {
-  return dispatch::Workspace::padded(planned().scratch_bytes());
+  const State& state = planned();
+  return state.on_host() ? dispatch::Workspace::padded(state.scratch_bytes())
+                         : state.executor->workspace_bytes();
 }
 
 std::string Plan::explain() const {

@@ -8,14 +8,15 @@
 #include "cpu/backend.h"
 #include "cpu/isa.h"
 #include "cpu/provider.h"
+#include "cuda/backend.h"
 #include "reference/backend.h"
 
 namespace flexattn {
 namespace {
 
 // In order of preference.
-std::array<const plan::BackendEntry*, 2> backends() {
-  return {&cpu::backend(), &reference::backend()};
+std::array<const plan::BackendEntry*, 3> backends() {
+  return {&cpu::backend(), &cuda::backend(), &reference::backend()};
 }
 
 const char* reason_against(const plan::BackendEntry& entry, const plan::Problem& problem,
@@ -54,6 +55,24 @@ std::string explain_choice(const plan::Problem& problem, Backend wanted) {
     }
   }
   return text;
+}
+
+Device normalized(Device device) {
+  if (device.type == DeviceType::cuda && device.index == -1) {
+    device.index = cuda::current_device();
+  }
+  return device;
+}
+
+Tensor normalized(const Tensor& tensor) {
+  const Device device = normalized(tensor.device());
+  if (device == tensor.device()) {
+    return tensor;
+  }
+  return {tensor.data(),
+          tensor.dtype(),
+          tensor.sizes(),
+          {.strides = tensor.strides(), .device = device, .owner = tensor.owner()}};
 }
 
 bool verbose() {

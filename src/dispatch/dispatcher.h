@@ -15,6 +15,10 @@ const plan::BackendEntry& choose_backend(const plan::Problem& problem, Backend w
 // One line per backend.
 std::string explain_choice(const plan::Problem& problem, Backend wanted);
 
+// With the current GPU's index in place of -1, if there is a GPU. The view is read-only.
+Device normalized(Device device);
+Tensor normalized(const Tensor& tensor);
+
 // Whether FLEXATTN_VERBOSE asks for each plan to be printed.
 bool verbose();
 

@@ -10,10 +10,25 @@
 namespace flexattn::plan {
 namespace {
 
-void check_device(Named named, Device device) {
-  require(named.tensor.device() == device, named.name, " is on ", named.tensor.device(),
-          ", but q is on ", device);
+void check_device(std::string_view name, Device found, Device device) {
+  require(found == device, name, " is on ", found, ", but q is on ", device);
 }
+
+// The device of a plan, where its runs' tensors must be.
+struct Place {
+  Device device;
+  Device (*normalized)(Device);
+
+  void check(Named named) const {
+    check_device(named.name, normalized(named.tensor.device()), device);
+  }
+  void check(Named named, DType dtype, const Dims& sizes) const {
+    check_tensor(named, dtype, sizes, named.tensor.device());
+    check(named);
+  }
+};
+
+bool on_host(const Tensor& tensor) { return tensor.device().type == DeviceType::cpu; }
 
 void check_apart(std::initializer_list<Named> outputs, Named input) {
   for (const Named& output : outputs) {
@@ -47,26 +62,26 @@ void check_block_mask(const Problem& problem, const mask::BlockMaskData& mask, b
   }
 }
 
-Rows bind_sinks(const Problem& problem, const Tensor& sinks) {
+Rows bind_sinks(const Problem& problem, const Place& place, const Tensor& sinks) {
   if (!sinks.defined()) {
     return {};
   }
   require(is_float(sinks.dtype()), "sinks must hold floats, not ", sinks.dtype());
-  check_tensor({"sinks", sinks}, sinks.dtype(), {problem.heads}, problem.device);
+  place.check({"sinks", sinks}, sinks.dtype(), {problem.heads});
   return {.data = static_cast<std::byte*>(const_cast<void*>(sinks.data())),
           .dtype = sinks.dtype(),
           .head_step = sinks.stride(0) * static_cast<std::int64_t>(size_of(sinks.dtype()))};
 }
 
 // Sets the scale, the sinks and the score mod's tables.
-void bind_values(const Problem& problem, const RunOptions& options,
+void bind_values(const Problem& problem, const Place& place, const RunOptions& options,
                  std::initializer_list<Named> outputs, std::span<expr::Table> tables,
                  Arguments& arguments) {
   arguments.scale = options.scale.value_or(
       1 / std::sqrt(static_cast<double>(std::max<std::int64_t>(problem.qk_dim, 1))));
   require(std::abs(arguments.scale) <= std::numeric_limits<float>::max(),
           "the scale must be finite in float32, but is ", arguments.scale);
-  arguments.sinks = bind_sinks(problem, options.sinks);
+  arguments.sinks = bind_sinks(problem, place, options.sinks);
   check_apart(outputs, {"sinks", options.sinks});
 
   const expr::Graph* graph = problem.score_graph();
@@ -84,7 +99,13 @@ void bind_values(const Problem& problem, const RunOptions& options,
   for (std::size_t index = 0; index < tables.size(); ++index) {
     const Tensor& captured = graph->captures[index].values();
     const Named table{graph->names[index], bound(index)};
-    check_tensor(table, captured.dtype(), captured.sizes(), problem.device);
+    check_tensor(table, captured.dtype(), captured.sizes(), table.tensor.device());
+    // A GPU's backend uploads the tables that were captured on the host.
+    if (!on_host(table.tensor)) {
+      place.check(table);
+    }
+    require(on_host(table.tensor) == on_host(captured), "'", table.name, "' was captured on ",
+            captured.device(), ", but is bound to values on ", table.tensor.device());
     check_apart(outputs, table);
   }
   if (const expr::Graph* mask = problem.mask_graph()) {
@@ -94,8 +115,8 @@ void bind_values(const Problem& problem, const RunOptions& options,
         check_apart(outputs, {mask->names[index], values});
       }
       // Host tables can be uploaded, but no backend reads those of another device.
-      if (values.device().type != DeviceType::cpu) {
-        check_device({mask->names[index], values}, problem.device);
+      if (!on_host(values)) {
+        place.check({mask->names[index], values});
       }
     }
   }
@@ -128,7 +149,7 @@ void check_tensor(Named named, DType dtype, const Dims& sizes, Device device) {
   require(tensor.sizes() == sizes, named.name, " must have sizes ", sizes, ", but has ",
           tensor.sizes());
   require(tensor.dtype() == dtype, named.name, " must be ", dtype, ", but is ", tensor.dtype());
-  check_device(named, device);
+  check_device(named.name, tensor.device(), device);
 }
 
 Integers::Integers(Named named, std::int64_t count) : tensor_(named.tensor) {
@@ -187,31 +208,41 @@ void check_outputs(std::initializer_list<Named> outputs, std::initializer_list<N
 }
 
 Arguments bind(const Problem& problem, const Sizes& sizes, const Tensor& q, const KeyValues& kv,
-               const Tensor& out, const RunOptions& options, std::span<expr::Table> tables) {
-  check_tensor({"q", q}, problem.dtype, sizes.q, problem.device);
-  check_tensor({"k", kv.k}, problem.kv_dtype, sizes.k, problem.device);
-  check_tensor({"v", kv.v}, problem.kv_dtype, sizes.v, problem.device);
+               const Tensor& out, const RunOptions& options, std::span<expr::Table> tables,
+               Device (*normalized)(Device)) {
+  const Place place{problem.device, normalized};
+  place.check({"q", q}, problem.dtype, sizes.q);
+  place.check({"k", kv.k}, problem.kv_dtype, sizes.k);
+  place.check({"v", kv.v}, problem.kv_dtype, sizes.v);
   for (const Named& scales : {Named{"k_scales", kv.k_scales}, Named{"v_scales", kv.v_scales}}) {
     if (is_compute_dtype(problem.kv_dtype)) {
       require(!scales.tensor.defined(), scales.name, " go with i8 or fp8_e4m3, not with ",
               problem.kv_dtype);
     } else {
-      check_tensor(scales, DType::f32, without_last(sizes.k), problem.device);
+      place.check(scales, DType::f32, without_last(sizes.k));
     }
   }
   require(out.dtype() == DType::f32 || out.dtype() == problem.dtype, "out must be f32 or q's ",
           problem.dtype, ", but is ", out.dtype());
   Dims out_sizes = sizes.q;
   out_sizes[out_sizes.size() - 1] = problem.v_dim;
-  check_tensor({"out", out}, out.dtype(), out_sizes, problem.device);
-  const Tensor workspace(options.workspace.data(), DType::u8, {std::ssize(options.workspace)});
+  place.check({"out", out}, out.dtype(), out_sizes);
+  const Tensor workspace(options.workspace.data(), DType::u8, {std::ssize(options.workspace)},
+                         {.device = problem.device});
+  // On the host a fault is thrown, so there is no status.
+  const Tensor status = problem.device.type != DeviceType::cpu ? options.status : Tensor();
+  if (status.defined()) {
+    require(status.numel() == 1, "status must have one element, but has sizes ", status.sizes());
+    place.check({"status", status}, DType::i32, status.sizes());
+  }
   const std::initializer_list<Named> outputs = {{"out", out},
                                                 {"lse", options.lse},
                                                 {"max_scores", options.max_scores},
+                                                {"status", status},
                                                 {"the workspace", workspace}};
   for (const Named& per_row : std::span(outputs).subspan(1, 2)) {
     if (per_row.tensor.defined()) {
-      check_tensor(per_row, DType::f32, without_last(sizes.q), problem.device);
+      place.check(per_row, DType::f32, without_last(sizes.q));
     }
   }
   check_outputs(
@@ -228,7 +259,9 @@ Arguments bind(const Problem& problem, const Sizes& sizes, const Tensor& q, cons
   arguments.out = Rows::of(out, problem.ragged);
   arguments.lse = Rows::of(options.lse, problem.ragged);
   arguments.max_scores = Rows::of(options.max_scores, problem.ragged);
-  bind_values(problem, options, outputs, tables, arguments);
+  arguments.stream = options.stream.value_or(nullptr);
+  arguments.status = status.defined() ? status.data_as<std::int32_t>() : nullptr;
+  bind_values(problem, place, options, outputs, tables, arguments);
   return arguments;
 }
 

@@ -58,8 +58,10 @@ void set_mods(const ScoreMod& score_mod, const MaskMod& mask_mod, const BlockMas
 // tensors are skipped.
 void check_outputs(std::initializer_list<Named> outputs, std::initializer_list<Named> inputs);
 
-// Checks a run's tensors against the plan. `tables` has room for the score mod's.
+// Checks a run's tensors against the plan. `tables` has room for the score mod's. `normalized`
+// gives a device its definite index.
 Arguments bind(const Problem& problem, const Sizes& sizes, const Tensor& q, const KeyValues& kv,
-               const Tensor& out, const RunOptions& options, std::span<expr::Table> tables);
+               const Tensor& out, const RunOptions& options, std::span<expr::Table> tables,
+               Device (*normalized)(Device));
 
 }  // namespace flexattn::plan

@@ -1,0 +1,112 @@
+#include "cuda/backend.h"
+
+#include "core/check.h"
+#include "cuda/device.h"
+#include "cuda/driver.h"
+#include "cuda/executor.h"
+#include "cuda/nvrtc_library.h"
+#include "cuda/staging.h"
+
+namespace flexattn::cuda {
+namespace {
+
+constexpr int kOldestCapability = 80;
+
+// Puts the kernels' executor on the right GPU, and gives it what the caller did not.
+class Front final : public plan::Executor {
+ public:
+  void prepare(const plan::Problem& problem, const Execution& execution) override {
+    problem_ = &problem;
+    device_ = normalize_device(on_host() ? -1 : problem.device.index);
+    if (const DeviceProperties& gpu = properties(device_); gpu.capability < kOldestCapability) {
+      fail(ErrorCode::unsupported, "cuda:", device_, " (", gpu.name, ") has compute capability ",
+           gpu.capability / 10, ".", gpu.capability % 10, ", but the kernels need 8.0");
+    }
+    const DeviceGuard guard(device_);
+    if (on_host()) {
+      stage_problem(problem, device_, staged_);
+    }
+    kernels_->prepare(on_host() ? staged_ : problem, execution);
+  }
+
+  std::size_t workspace_bytes() const override {
+    const std::size_t bytes = on_host() ? 0 : kernels_->workspace_bytes();
+    return bytes > 0 ? bytes + kDeviceAlignment : 0;
+  }
+
+  void run(const plan::Arguments& arguments, std::byte* workspace) const override {
+    const DeviceGuard guard(device_);
+    if (on_host()) {
+      run_staged(*problem_, staged_, *kernels_, arguments);
+      return;
+    }
+    const std::size_t bytes = kernels_->workspace_bytes();
+    const Buffer own =
+        Buffer::temporary(device_, workspace == nullptr ? bytes : 0, arguments.stream);
+    void* start = workspace;
+    std::size_t space = workspace_bytes();
+    start = workspace == nullptr ? own.data() : std::align(kDeviceAlignment, bytes, start, space);
+    if (arguments.status != nullptr) {
+      FLEXATTN_CUDA(cuMemsetD32Async, address_of(arguments.status), 0, 1,
+                    stream_of(arguments.stream));
+    }
+    kernels_->run(arguments, static_cast<std::byte*>(start));
+  }
+
+  std::string explain() const override {
+    return concat("device: cuda:", device_, " (", properties(device_).name, ")",
+                  on_host() ? ", with copies of the host's tensors" : "", "\n",
+                  kernels_->explain());
+  }
+
+ private:
+  bool on_host() const { return problem_->device.type == DeviceType::cpu; }
+
+  const plan::Problem* problem_ = nullptr;
+  int device_ = 0;
+  plan::Problem staged_;
+  std::unique_ptr<plan::Executor> kernels_ = make_executor();
+};
+
+const char* unavailable() {
+  const std::string& failure = driver_failure().empty() ? nvrtc_failure() : driver_failure();
+  return failure.empty() ? nullptr : failure.c_str();
+}
+
+BackendInfo info() {
+  if (const char* reason = unavailable()) {
+    return {Backend::cuda, false, reason};
+  }
+  BackendInfo result{Backend::cuda, false, ""};
+  for (int device = 0; device < driver().devices; ++device) {
+    const DeviceProperties& gpu = properties(device);
+    const bool usable = gpu.capability >= kOldestCapability;
+    result.available = result.available || usable;
+    result.detail += concat("cuda:", device, " ", gpu.name, " (sm_", gpu.capability,
+                            usable ? "" : ", but the kernels need sm_80", ", ",
+                            gpu.memory_bytes >> 20, " MiB); ");
+  }
+  result.detail += concat("driver for CUDA ", driver().version / 1000, ".",
+                          driver().version % 1000 / 10, "; NVRTC ", nvrtc_version());
+  return result;
+}
+
+// Calls on the host that do not ask for a GPU never load the driver.
+const char* declines(const plan::Problem& problem, bool asked) {
+  return problem.device.type == DeviceType::cpu && !asked
+             ? "the tensors are on the host, and it was not asked for"
+             : unavailable();
+}
+
+}  // namespace
+
+const plan::BackendEntry& backend() {
+  static constexpr plan::BackendEntry kEntry = {
+      Backend::cuda, info, declines,
+      []() -> std::unique_ptr<plan::Executor> { return std::make_unique<Front>(); }};
+  return kEntry;
+}
+
+int current_device() { return driver_failure().empty() ? normalize_device(-1) : -1; }
+
+}  // namespace flexattn::cuda

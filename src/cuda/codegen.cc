@@ -1,0 +1,375 @@
+#include "cuda/codegen.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+#include "core/check.h"
+#include "core/scalar.h"
+#include "cuda/mod_fields.h"
+#include "cuda/precision.h"
+#include "expr/scalar_ops.h"
+
+namespace flexattn::cuda {
+namespace {
+
+using expr::Graph;
+using expr::Node;
+using expr::NodeId;
+using expr::Op;
+using expr::Type;
+using Kind = TableField::Kind;
+
+// How an operation is spelt: a function of mod_ops.cuh, or an operator. Null means the usual one.
+struct Spelling {
+  Op op;
+  const char* integer;
+  const char* usual = nullptr;
+  const char* exact = nullptr;
+  const char* rough = nullptr;
+};
+
+constexpr std::array<Spelling, 29> kSpellings = {{
+    {Op::neg, "neg", "-"},
+    {Op::abs, "magnitude", "fabsf"},
+    {Op::add, "add", "+", "__fadd_rn"},
+    {Op::sub, "sub", "-", "__fsub_rn"},
+    {Op::mul, "mul", "*", "__fmul_rn"},
+    {Op::floor_div, "floor_div", "float_floor_div"},
+    {Op::mod, "floor_mod", "float_mod"},
+    {Op::min, "least", "float_min", "exact_min"},
+    {Op::max, "greatest", "float_max", "exact_max"},
+    {Op::pow, "power", "float_pow", "exact_pow"},
+    {Op::bit_not, "~"},
+    {Op::bit_and, "&"},
+    {Op::bit_or, "|"},
+    {Op::bit_xor, "^"},
+    {Op::shift_left, "shift_left"},
+    {Op::shift_right, "shift_right"},
+    {Op::less, "<", "<"},
+    {Op::less_equal, "<=", "<="},
+    {Op::equal, "==", "=="},
+    {Op::not_equal, "!=", "!="},
+    {Op::floor, nullptr, "floorf"},
+    {Op::exp, nullptr, "expf", "exact_exp", "fast_exp"},
+    {Op::exp2, nullptr, "exp2f", "exact_exp2", "exp2_flushed"},
+    {Op::log, nullptr, "logf", "exact_log", "fast_log"},
+    {Op::log2, nullptr, "log2f", "exact_log2", "__log2f"},
+    {Op::tanh, nullptr, "tanhf", "exact_tanh", "fast_tanh"},
+    {Op::sigmoid, nullptr, "sigmoid", "exact_sigmoid", "fast_sigmoid"},
+    {Op::sin, nullptr, "float_sin", "exact_sin"},
+    {Op::cos, nullptr, "float_cos", "exact_cos"},
+}};
+
+// In the order of DType.
+constexpr std::array<const char*, 13> kElementTypes = {
+    "float", "BFloat16", "Float16",       "double",         "Boolean",  "signed char", "short",
+    "int",   "i64",      "unsigned char", "unsigned short", "unsigned", "Float8"};
+
+const char* element_type(const expr::Table& table) {
+  return kElementTypes.at(static_cast<std::size_t>(table.dtype));
+}
+
+const char* integer_type(bool wide) { return wide ? "i64" : "int"; }
+
+// Writes one statement per node, and one more for each that can fault. Operands are always put in
+// variables first, because each may add a field, and a call's arguments have no order.
+class Writer {
+ public:
+  Writer(const ModDescription& mod, const Precision& precision, ModFields& fields)
+      : mod_(mod), graph_(*mod.graph), precision_(precision), fields_(fields) {
+    for (NodeId id = 0; id <= graph_.result; ++id) {
+      write(id);
+    }
+    const std::string result = operand(graph_.result, false);
+    body_ += concat("    return {", result, ", ", fault(graph_.result), "};\n");
+  }
+
+  const std::string& body() const { return body_; }
+  bool can_fault() const { return !faults_[graph_.result].empty(); }
+
+ private:
+  std::string define(const char* type, const std::string& expression) {
+    std::string name = concat("v", variables_++);
+    body_ += concat("    ", type, " const ", name, " = ", expression, ";\n");
+    return name;
+  }
+
+  // An integer is widened if `wide`, which it must be if its node is.
+  std::string operand(NodeId id, bool wide) {
+    const Node& node = graph_.nodes[id];
+    if (node.op != Op::constant) {
+      return node.type == Type::int64 && wide && !precision_.wide[id]
+                 ? concat("i64{", values_[id], "}")
+                 : values_[id];
+    }
+    if (node.type == Type::boolean) {
+      return node.constant.i != 0 ? "true" : "false";
+    }
+    return node.type == Type::int64 ? fields_.integer(node.constant.i, wide)
+                                    : fields_.constant(static_cast<float>(node.constant.f));
+  }
+
+  std::string fault(NodeId id) const { return faults_[id].empty() ? "0" : faults_[id]; }
+
+  void add_fault(NodeId id, const std::string& status) {
+    if (!status.empty()) {
+      faults_[id] =
+          define("int", faults_[id].empty() ? status
+                                            : concat("greatest(", faults_[id], ", ", status, ")"));
+    }
+  }
+
+  void write(NodeId id) {
+    constexpr std::array<const char*, 6> kLeaves = {"score", "b", "h", "q", "kv", ""};
+    const Node& node = graph_.nodes[id];
+    faults_.emplace_back();
+    if (node.op <= Op::constant) {
+      values_.emplace_back(kLeaves.at(static_cast<std::size_t>(node.op)));
+      return;
+    }
+    inherit_faults(id);
+    const std::array<const char*, 4> types = {"bool", integer_type(precision_.wide[id]), "float",
+                                              "const char*"};
+    values_.push_back(define(types.at(static_cast<std::size_t>(node.type)), expression(id)));
+  }
+
+  // A fault counts only where its value is used, as in expr/fault.cc.
+  void inherit_faults(NodeId id) {
+    const Node& node = graph_.nodes[id];
+    if (std::ranges::all_of(node.operands(), [&](NodeId arg) { return faults_[arg].empty(); })) {
+      return;
+    }
+    if (node.op == Op::where) {
+      add_fault(id, faults_[node.args[0]]);
+      add_fault(id, concat(operand(node.args[0], false), " ? ", fault(node.args[1]), " : ",
+                           fault(node.args[2])));
+      return;
+    }
+    for (const NodeId arg : node.operands()) {
+      add_fault(id, faults_[arg]);
+    }
+    if (node.type == Type::boolean && (node.op == Op::bit_and || node.op == Op::bit_or)) {
+      const auto decides = [&](NodeId side) {
+        return concat("((", fault(side), " == 0) & ", node.op == Op::bit_and ? "!" : "",
+                      operand(side, false), ")");
+      };
+      faults_[id] = define("int", concat("(", decides(node.args[0]), " | ", decides(node.args[1]),
+                                         ") ? 0 : ", faults_[id]));
+    }
+  }
+
+  std::string expression(NodeId id) {
+    const Node& node = graph_.nodes[id];
+    const Accuracy accuracy = precision_.accuracy[id];
+    switch (node.op) {
+      case Op::row:
+        return address(id);
+      case Op::read: {
+        const expr::Table& table = mod_.tables[node.table];
+        const std::string at = address(id);
+        return table.has_elements() ? concat("load<", element_type(table), ">(", at, ")") : "0";
+      }
+      case Op::dot:
+        return dot(id);
+      case Op::cast:
+        return cast(id);
+      case Op::where: {
+        const std::string if_true = operand(node.args[1], precision_.wide[id]);
+        const std::string if_false = operand(node.args[2], precision_.wide[id]);
+        return concat(operand(node.args[0], false), " ? ", if_true, " : ", if_false);
+      }
+      case Op::sqrt:
+        return call(accuracy <= Accuracy::precise ? "__fsqrt_rn" : "fast_sqrt", id, false);
+      case Op::div:
+        return float_division(id);
+      default:
+        break;
+    }
+    if (expr::divides_integers(node.op, node.type)) {
+      return integer_division(id);
+    }
+    if (node.op == Op::bit_not && node.type == Type::boolean) {
+      return call("!", id, false);
+    }
+    const Spelling& spelling = *std::ranges::find(kSpellings, node.op, &Spelling::op);
+    if (graph_.nodes[node.args[0]].type != Type::float32) {
+      const auto is_wide = [&](NodeId other) -> bool { return precision_.wide[other]; };
+      return call(spelling.integer, id,
+                  is_wide(id) || std::ranges::any_of(node.operands(), is_wide));
+    }
+    const char* special = accuracy == Accuracy::exact   ? spelling.exact
+                          : accuracy == Accuracy::rough ? spelling.rough
+                                                        : nullptr;
+    return call(special != nullptr ? special : spelling.usual, id, false);
+  }
+
+  std::string call(std::string_view function, NodeId id, bool wide) {
+    const Node& node = graph_.nodes[id];
+    const std::string x = operand(node.args[0], wide);
+    if (node.arg_count == 1) {
+      return concat(function, "(", x, ")");
+    }
+    const std::string y = operand(node.args[1], wide);
+    const bool is_operator = function.size() <= 2;
+    return is_operator ? concat(x, " ", function, " ", y) : concat(function, "(", x, ", ", y, ")");
+  }
+
+  std::string cast(NodeId id) {
+    const NodeId source = graph_.nodes[id].args[0];
+    const std::string x = operand(source, precision_.wide[source]);
+    if (graph_.nodes[id].type == Type::int64 && graph_.nodes[source].type == Type::float32) {
+      return concat("to_integer<", integer_type(precision_.wide[id]), ">(", x, ")");
+    }
+    // The definition rounds twice, which shows past 2^53.
+    return graph_.nodes[id].exact && precision_.wide[source] ? concat("double(", x, ")") : x;
+  }
+
+  std::string float_division(NodeId id) {
+    const Node& node = graph_.nodes[id];
+    if (precision_.accuracy[id] <= Accuracy::precise) {
+      return call("__fdiv_rn", id, false);
+    }
+    const Node& divisor = graph_.nodes[node.args[1]];
+    const double size = std::abs(divisor.constant.f);
+    if (divisor.op == Op::constant && size >= 0x1p-126 && size <= 0x1p126) {
+      const std::string x = operand(node.args[0], false);
+      return concat(x, " * ", fields_.constant(static_cast<float>(1 / divisor.constant.f)));
+    }
+    return call("fast_div", id, false);
+  }
+
+  std::string integer_division(NodeId id) {
+    const Node& node = graph_.nodes[id];
+    const bool wide = precision_.wide[id];
+    const std::string x = operand(node.args[0], wide);
+    const Node& divisor = graph_.nodes[node.args[1]];
+    if (divisor.op != Op::constant || divisor.constant.i <= 0) {
+      const std::string y = operand(node.args[1], wide);
+      add_fault(id, concat(y, " == 0 ? ", plan::zero_divisor_status(mod_.kind), " : 0"));
+      return concat(node.op == Op::mod ? "floor_mod(" : "floor_div(", x, ", ", y, ")");
+    }
+    const auto d = static_cast<std::uint64_t>(divisor.constant.i);
+    const auto shift = static_cast<std::int32_t>(std::bit_width(d - 1));
+    const __uint128_t multiplier = ((__uint128_t{1} << ((wide ? 63 : 31) + shift)) + d - 1) / d;
+    const std::string factor = wide ? fields_.constant(static_cast<std::uint64_t>(multiplier))
+                                    : fields_.constant(static_cast<std::uint32_t>(multiplier));
+    std::string quotient =
+        concat("divide_by(", x, ", ", factor, ", ", fields_.constant(shift), ")");
+    return node.op == Op::floor_div
+               ? quotient
+               : concat("sub(", x, ", mul(", quotient, ", ", operand(node.args[1], wide), "))");
+  }
+
+  // Of a read or a row. The indices that change least often come first, so that their sum is
+  // shared, and the last takes one multiply-add.
+  std::string address(NodeId id) {
+    const Node& node = graph_.nodes[id];
+    const expr::Table& table = mod_.tables[node.table];
+    const auto pace = [&](int dim) {
+      const std::uint8_t uses = graph_.nodes[node.args[dim]].uses;
+      return (uses & expr::kUsesScore) != 0 ? 0xFF : uses & (expr::kUsesQ | expr::kUsesKv);
+    };
+    std::vector<int> dims(node.arg_count);
+    std::iota(dims.begin(), dims.end(), 0);
+    std::ranges::stable_sort(dims, {}, pace);
+
+    std::string sum = table.has_elements() ? fields_.table(Kind::data, node.table, 0) : "nullptr";
+    for (const int dim : dims) {
+      const bool wide =
+          precision_.wide[node.args[dim]] || !std::in_range<std::int32_t>(table.sizes[dim]);
+      const std::string index = operand(node.args[dim], wide);
+      const std::string arguments =
+          concat("(", index, ", ", fields_.integer(table.sizes[dim], wide), ")");
+      add_fault(id, concat("out_of_range", arguments, " ? ",
+                           plan::table_status(mod_.kind, node.table), " : 0"));
+      if (table.has_elements()) {
+        const bool small =
+            dim == dims.back() && std::in_range<std::int32_t>(byte_stride(table, dim));
+        sum += concat(" + i64{clamp_index", arguments, "} * ",
+                      fields_.table(small ? Kind::stride32 : Kind::stride64, node.table, dim));
+      }
+    }
+    return sum;
+  }
+
+  std::string dot(NodeId id) {
+    const Node& node = graph_.nodes[id];
+    std::string types;
+    std::string rows;
+    std::int64_t length = 0;
+    bool exact = node.exact;
+    for (const NodeId row : node.operands()) {
+      const std::int32_t index = graph_.nodes[row].table;
+      const expr::Table& table = mod_.tables[index];
+      if (!table.has_elements()) {
+        return "0";
+      }
+      const int last = table.sizes.size() - 1;
+      length = table.sizes[last];
+      exact = exact || table.dtype == DType::f64 || !is_float(table.dtype);
+      types += concat(types.empty() ? "" : ", ", element_type(table));
+      rows += concat(values_[row], ", ", fields_.table(Kind::stride64, index, last), ", ");
+    }
+    return concat(exact ? "exact_dot<" : "dot<", types, ">(", rows, fields_.constant(length), ")");
+  }
+
+  const ModDescription& mod_;
+  const Graph& graph_;
+  const Precision& precision_;
+  ModFields& fields_;
+  std::string body_;
+  int variables_ = 0;
+  // Per node, its variable and its status's. The latter is empty if it cannot fault.
+  std::vector<std::string> values_;
+  std::vector<std::string> faults_;
+};
+
+}  // namespace
+
+ModCode generate(const ModDescription& mod) {
+  const bool scores = mod.kind == ModKind::score;
+  ModCode code;
+  ModFields fields;
+  std::string body = scores ? "    return {score, 0};\n" : "    return {true, 0};\n";
+  Precision precision;
+  bool can_fault = false;
+  std::uint8_t uses = 0;
+  if (mod.graph != nullptr) {
+    precision = choose_precision(mod);
+    const Writer writer(mod, precision, fields);
+    body = concat("    using namespace mod_ops;\n",
+                  "    [[maybe_unused]] const Constants& c = constants();\n", writer.body());
+    can_fault = writer.can_fault();
+    uses = mod.graph->nodes[mod.graph->result].uses;
+  }
+  code.may_fault = can_fault && precision.may_fault;
+
+  const auto flag = [](const char* name, bool value) {
+    return concat("  static constexpr bool ", name, " = ", value ? "true" : "false", ";\n");
+  };
+  const char* const name = scores ? "ScoreMod" : "MaskMod";
+  const char* const result = scores ? "float" : "bool";
+  const char* const inlined = "  __device__ __forceinline__ ";
+  const std::string parameters =
+      concat(scores ? "(float score, " : "(", "Index b, Index h, Index q, Index kv) const {\n");
+  const std::string evaluate =
+      concat("    return evaluate(", scores ? "score, " : "", "b, h, q, kv)");
+  code.text =
+      concat("#include \"mod_ops.cuh\"\nstruct alignas(8) ", name,
+             " {\n  using Index = ", precision.wide_positions ? "long long" : "int", ";\n",
+             flag("kDefined", mod.graph != nullptr), flag("kCanFault", can_fault),
+             flag("kUsesB", (uses & expr::kUsesB) != 0), flag("kUsesH", (uses & expr::kUsesH) != 0),
+             flag("kUsesQ", (uses & expr::kUsesQ) != 0),
+             flag("kUsesKv", (uses & expr::kUsesKv) != 0), fields.finish(code));
+  code.text += concat(inlined, "mod_ops::Result<", result, "> evaluate", parameters, body, "  }\n");
+  code.text += concat(inlined, result, " value", parameters, evaluate, ".value;\n  }\n");
+  code.text += concat(inlined, "int fault", parameters, evaluate, ".fault;\n  }\n};\n");
+  code.text += concat("static_assert(sizeof(", name, ") == ", code.fields.size(), ");\n");
+  return code;
+}
+
+}  // namespace flexattn::cuda

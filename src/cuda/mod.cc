@@ -1,0 +1,150 @@
+#include "cuda/mod.h"
+
+#include <algorithm>
+#include <mutex>
+#include <optional>
+
+#include "expr/evaluate.h"
+
+namespace flexattn::cuda {
+namespace {
+
+// A row-major host tensor with a table's elements, broadcast ones once.
+Tensor packed(const expr::Table& table) {
+  Dims sizes = table.sizes;
+  for (int dim = 0; dim < sizes.size(); ++dim) {
+    sizes[dim] = table.strides[dim] == 0 ? std::min<std::int64_t>(sizes[dim], 1) : sizes[dim];
+  }
+  const Tensor view(table.data, table.dtype, sizes, {.strides = table.strides});
+  return view.is_contiguous() ? view : view.to(table.dtype);
+}
+
+std::span<const std::byte> bytes_of(const Tensor& tensor) {
+  return {static_cast<const std::byte*>(tensor.data()), tensor.numel() * size_of(tensor.dtype())};
+}
+
+// `table`, as it is in a copy of `elements`.
+expr::Table moved(expr::Table table, const Tensor& elements, const Buffer& copy) {
+  std::int64_t stride = 1;
+  for (int dim = elements.rank() - 1; dim >= 0; --dim) {
+    table.strides[dim] = elements.size(dim) > 1 ? stride : 0;
+    stride *= elements.size(dim);
+  }
+  table.data = copy.data();
+  table.summary = nullptr;
+  return table;
+}
+
+expr::Box box_of(const plan::Problem& problem) {
+  std::optional<expr::Box> box;
+  for (const plan::Request& request : problem.requests) {
+    if (request.q_len > 0 && request.kv_len > 0 && problem.heads > 0) {
+      const Span q = problem.query_positions(request, {0, request.q_len});
+      const Span kv = problem.key_positions(request, {0, request.kv_len});
+      box = {{0, std::ssize(problem.requests)},
+             Span{0, problem.heads}.shifted(problem.head_offset),
+             box ? hull(box->q, q) : q,
+             box ? hull(box->kv, kv) : kv};
+    }
+  }
+  return box.value_or(expr::Box{{0, 1}, {0, 1}, {0, 1}, {0, 1}});
+}
+
+bool is_live(const plan::Problem& problem) {
+  return problem.blocks() != nullptr && problem.blocks()->snapshot->live();
+}
+
+}  // namespace
+
+struct Mod::Snapshot {
+  std::vector<Buffer> buffers;
+  std::vector<expr::Table> tables;
+};
+
+std::shared_ptr<const Mod::Snapshot> Mod::upload_snapshot(const plan::Problem& problem) {
+  const int device = problem.device.index;
+  const auto upload_tables = [&] {
+    auto copy = std::make_shared<Snapshot>();
+    for (const expr::Table& table : problem.mask_tables()) {
+      const Tensor elements = packed(table);
+      copy->buffers.push_back(Buffer::copy_of(device, bytes_of(elements)));
+      copy->tables.push_back(moved(table, elements, copy->buffers.back()));
+    }
+    return copy;
+  };
+  if (problem.blocks() == nullptr) {
+    return upload_tables();
+  }
+
+  struct Entry {
+    std::weak_ptr<const expr::Snapshot> source;
+    int device;
+    std::shared_ptr<const Snapshot> copy;
+  };
+  struct Uploaded {
+    std::mutex mutex;
+    std::vector<Entry> entries;
+  };
+  // Never destroyed: the driver may shut down first.
+  static auto* const kUploaded = new Uploaded;
+  const std::scoped_lock lock(kUploaded->mutex);
+  std::vector<Entry>& entries = kUploaded->entries;
+  std::erase_if(entries, [](const Entry& entry) { return entry.source.expired(); });
+  const std::shared_ptr<const expr::Snapshot>& source = problem.blocks()->snapshot;
+  for (const Entry& entry : entries) {
+    if (entry.device == device && entry.source.lock() == source) {
+      return entry.copy;
+    }
+  }
+  entries.push_back({source, device, upload_tables()});
+  return entries.back().copy;
+}
+
+void Mod::prepare(const plan::Problem& problem, ModKind kind) {
+  problem_ = &problem;
+  kind_ = kind;
+  snapshot_.reset();
+  const expr::Graph* graph = kind == ModKind::score ? problem.score_graph() : problem.mask_graph();
+  std::vector<expr::Table> tables;
+  if (graph != nullptr && kind == ModKind::score) {
+    tables = expr::live_tables(*graph);
+  } else if (graph != nullptr) {
+    tables.assign(problem.mask_tables().begin(), problem.mask_tables().end());
+  }
+  code_ = generate({kind, graph, tables, box_of(problem), problem.dtype});
+  spilled_ = Buffer::copy_of(problem.device.index, code_.spilled);
+  if (kind == ModKind::mask && !tables.empty() && !is_live(problem)) {
+    snapshot_ = upload_snapshot(problem);
+  }
+}
+
+ModArgument Mod::bind(const plan::Arguments& arguments) const {
+  ModArgument argument;
+  const bool scores = kind_ == ModKind::score;
+  const expr::Graph* graph = scores ? problem_->score_graph() : problem_->mask_graph();
+  std::span<const expr::Table> tables;
+  std::vector<expr::Table> changed;
+  if (snapshot_ != nullptr) {
+    tables = snapshot_->tables;
+  } else if (graph != nullptr) {
+    tables = scores ? arguments.score_tables : problem_->mask_tables();
+    for (std::size_t index = 0; index < tables.size(); ++index) {
+      if (graph->captures[index].values().device().type != DeviceType::cpu) {
+        continue;
+      }
+      if (changed.empty()) {
+        changed.assign(tables.begin(), tables.end());
+        tables = changed;
+      }
+      const Tensor elements = packed(tables[index]);
+      const Buffer& copy = argument.uploads_.emplace_back(
+          Buffer::temporary(problem_->device.index, bytes_of(elements).size(), arguments.stream));
+      upload(copy.data(), bytes_of(elements), arguments.stream);
+      changed[index] = moved(tables[index], elements, copy);
+    }
+  }
+  code_.write(tables, spilled_.data(), argument.bytes_.data());
+  return argument;
+}
+
+}  // namespace flexattn::cuda

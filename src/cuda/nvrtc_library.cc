@@ -1,0 +1,209 @@
+#include "cuda/nvrtc_library.h"
+
+#include <dlfcn.h>
+#include <glob.h>
+#include <link.h>
+#include <nvrtc.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <vector>
+
+#include "core/check.h"
+#include "cuda/templates.h"
+
+namespace flexattn::cuda {
+namespace {
+
+// clang-format off
+#define FLEXATTN_NVRTC_FUNCTIONS(X) \
+  X(nvrtcVersion) X(nvrtcGetErrorString) X(nvrtcCreateProgram) X(nvrtcDestroyProgram) \
+  X(nvrtcCompileProgram) X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) \
+  X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN)
+// clang-format on
+
+constexpr int kOldestMajor = 12;
+constexpr int kNewestMajor = std::max(13, CUDA_VERSION / 1000);
+
+struct Nvrtc {
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a member's name.
+#define FLEXATTN_MEMBER(function) decltype(&::function) function = nullptr;
+  FLEXATTN_NVRTC_FUNCTIONS(FLEXATTN_MEMBER)
+#undef FLEXATTN_MEMBER
+
+  std::string version;
+  std::string failure;
+};
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+// Where Python's packages lie: around any loaded module, such as PyTorch's or ours, and in the
+// active environment.
+std::vector<std::string> site_packages() {
+  std::vector<const char*> loaded(4096);
+  auto rest = std::span(loaded);
+  // The callback must not throw, so it fills memory that is already there.
+  dl_iterate_phdr(
+      [](dl_phdr_info* info, std::size_t /*size*/, void* context) {
+        auto& room = *static_cast<std::span<const char*>*>(context);
+        room.front() = info->dlpi_name;
+        room = room.subspan(1);
+        return room.empty() ? 1 : 0;
+      },
+      &rest);
+  loaded.resize(loaded.size() - rest.size());
+  std::vector<std::string> folders;
+  constexpr std::string_view kMark = "-packages/";
+  for (const std::string_view path : loaded) {
+    if (const std::size_t at = path.find(kMark); at != std::string_view::npos) {
+      const std::string folder(path.substr(0, at + kMark.size()));
+      if (std::ranges::find(folders, folder) == folders.end()) {
+        folders.push_back(folder);
+      }
+    }
+  }
+  for (const char* name : {"VIRTUAL_ENV", "CONDA_PREFIX"}) {
+    const std::string root = variable(name);
+    glob_t found = {};
+    if (!root.empty() &&
+        glob((root + "/lib/python3*/site-packages/").c_str(), 0, nullptr, &found) == 0) {
+      folders.insert(folders.end(), found.gl_pathv, found.gl_pathv + found.gl_pathc);
+    }
+    globfree(&found);
+  }
+  return folders;
+}
+
+// Each ends in a slash, but for the first, which leaves the search to the dynamic loader.
+std::vector<std::string> folders_for(int major) {
+  std::vector<std::string> folders = {""};
+  for (const std::string& site : site_packages()) {
+    folders.push_back(concat(site, "nvidia/cu", major, "/lib/"));
+    folders.push_back(site + "nvidia/cuda_nvrtc/lib/");
+  }
+  for (const std::string& root :
+       {variable("CUDA_HOME"), variable("CUDA_PATH"), variable("CONDA_PREFIX"),
+        std::string(FLEXATTN_CUDA_TOOLKIT), std::string("/usr/local/cuda")}) {
+    if (!root.empty()) {
+      folders.push_back(root + "/lib64/");
+      folders.push_back(root + "/lib/");
+    }
+  }
+  return folders;
+}
+
+void* open_library(std::string& failure) {
+  if (const std::string path = variable("FLEXATTN_NVRTC"); !path.empty()) {
+    void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+    failure = library == nullptr ? concat("FLEXATTN_NVRTC does not load: ", dlerror()) : "";
+    return library;
+  }
+  // A driver runs the cubins of its own major version, and of older ones.
+  const int newest = driver_failure().empty() ? driver().version / 1000 : kNewestMajor;
+  for (int major = newest; major >= kOldestMajor; --major) {
+    for (const std::string& folder : folders_for(major)) {
+      const std::string path = concat(folder, "libnvrtc.so.", major);
+      if (void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) {
+        return library;
+      }
+    }
+  }
+  failure = concat("libnvrtc.so.", newest,
+                   " was not found: install NVRTC, or set FLEXATTN_NVRTC to the library's path");
+  return nullptr;
+}
+
+Nvrtc load() {
+  Nvrtc nvrtc;
+  void* const library = open_library(nvrtc.failure);
+  if (library == nullptr) {
+    return nvrtc;
+  }
+#define FLEXATTN_RESOLVE(function)                                                        \
+  nvrtc.function = reinterpret_cast<decltype(nvrtc.function)>(dlsym(library, #function)); \
+  if (nvrtc.function == nullptr) {                                                        \
+    nvrtc.failure = "the NVRTC library has no " #function;                                \
+    return nvrtc;                                                                         \
+  }
+  FLEXATTN_NVRTC_FUNCTIONS(FLEXATTN_RESOLVE)
+#undef FLEXATTN_RESOLVE
+  int major = 0;
+  int minor = 0;
+  nvrtc.nvrtcVersion(&major, &minor);
+  nvrtc.version = concat(major, ".", minor);
+
+  // NVRTC opens this by its bare name, which fails outside the loader's path unless it is loaded.
+  if (Dl_info info = {}; dladdr(reinterpret_cast<void*>(nvrtc.nvrtcVersion), &info) != 0) {
+    const std::string_view path = info.dli_fname;
+    const std::string builtins =
+        concat(path.substr(0, path.rfind('/') + 1), "libnvrtc-builtins.so.", nvrtc.version);
+    dlopen(builtins.c_str(), RTLD_NOW | RTLD_LOCAL);
+  }
+  return nvrtc;
+}
+
+const Nvrtc& loaded() {
+  static const Nvrtc* const kLoaded = new Nvrtc(load());
+  return *kLoaded;
+}
+
+const Nvrtc& usable() {
+  if (!loaded().failure.empty()) {
+    fail(ErrorCode::unsupported, "no GPU kernel can be compiled: ", loaded().failure);
+  }
+  return loaded();
+}
+
+void check_nvrtc(nvrtcResult result, const std::string& log = "") {
+  if (result != NVRTC_SUCCESS) {
+    fail(result == NVRTC_ERROR_OUT_OF_MEMORY ? ErrorCode::out_of_memory : ErrorCode::device_failure,
+         "compiling a GPU kernel failed: ", usable().nvrtcGetErrorString(result),
+         log.empty() ? "" : "\n", log);
+  }
+}
+
+}  // namespace
+
+const std::string& nvrtc_failure() { return loaded().failure; }
+
+std::string nvrtc_version() { return usable().version; }
+
+Compiled run_nvrtc(const Source& source) {
+  const Nvrtc& nvrtc = usable();
+  std::vector<const char*> names;
+  std::vector<const char*> texts;
+  for (const Template& file : templates()) {
+    names.push_back(file.name);
+    texts.push_back(file.text);
+  }
+  const std::string architecture = "--gpu-architecture=" + source.architecture;
+  std::vector<const char*> options = {architecture.c_str(), "--std=c++20", "-default-device"};
+  for (const std::string& option : source.options) {
+    options.push_back(option.c_str());
+  }
+
+  nvrtcProgram program = nullptr;
+  check_nvrtc(nvrtc.nvrtcCreateProgram(&program, source.text.c_str(), "kernel.cu",
+                                       static_cast<int>(names.size()), texts.data(), names.data()));
+  const std::unique_ptr<nvrtcProgram, decltype(nvrtc.nvrtcDestroyProgram)> owner(
+      &program, nvrtc.nvrtcDestroyProgram);
+  const nvrtcResult result =
+      nvrtc.nvrtcCompileProgram(program, static_cast<int>(options.size()), options.data());
+
+  Compiled compiled;
+  std::size_t size = 0;
+  check_nvrtc(nvrtc.nvrtcGetProgramLogSize(program, &size));
+  compiled.log.resize(size);
+  check_nvrtc(nvrtc.nvrtcGetProgramLog(program, compiled.log.data()));
+  std::erase(compiled.log, '\0');
+  check_nvrtc(result, compiled.log);
+  check_nvrtc(nvrtc.nvrtcGetCUBINSize(program, &size));
+  compiled.cubin.resize(size);
+  check_nvrtc(nvrtc.nvrtcGetCUBIN(program, compiled.cubin.data()));
+  return compiled;
+}
+
+}  // namespace flexattn::cuda

@@ -1,0 +1,229 @@
+#include "cuda/staging.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "cuda/device.h"
+#include "cuda/driver.h"
+#include "plan/status.h"
+
+namespace flexattn::cuda {
+namespace {
+
+using plan::Problem;
+using plan::Request;
+using plan::Rows;
+
+// Slots that no row fills hold this, which is NaN in every float dtype, so a stray read shows.
+constexpr std::byte kUnset{0xFF};
+
+void copy_row(std::byte* to, std::int64_t to_stride, const std::byte* from,
+              std::int64_t from_stride, std::int64_t count, DType dtype) {
+  const auto size = static_cast<std::int64_t>(size_of(dtype));
+  const std::int64_t piece = to_stride == 1 && from_stride == 1 ? count : 1;
+  for (std::int64_t i = 0; i < count; i += piece) {
+    std::memcpy(to + i * to_stride * size, from + i * from_stride * size, piece * size);
+  }
+}
+
+// A row-major copy of one tensor, on the host and on the GPU.
+class Mirror {
+ public:
+  enum class Side : std::uint8_t { queries, keys };
+
+  Mirror(const Problem& host, const Problem& staged, Side side, const Rows& rows, std::int64_t dim,
+         void* stream)
+      : host_(host), staged_(staged), side_(side), source_(rows), dim_(dim), stream_(stream) {
+    const bool keys = side == Side::keys;
+    const bool paged = keys && host.page_size > 0;
+    std::int64_t outer = host.ragged ? 1 : std::ssize(host.requests);
+    std::int64_t tokens = 0;
+    if (paged) {
+      outer = staged.pages.empty() ? 0 : std::ranges::max(staged.pages) + 1;
+      tokens = host.page_size;
+    } else {
+      for (const Request& request : host.requests) {
+        tokens = std::max(
+            tokens, keys ? request.kv_begin + request.kv_len : request.q_begin + request.q_len);
+      }
+      outer = keys && rows.request_step == 0 ? std::min<std::int64_t>(outer, 1) : outer;
+    }
+    const bool packed = host.ragged && !paged;
+    const std::int64_t heads = keys ? host.kv_heads : host.heads;
+    copy_ = Tensor::empty(rows.dtype, rows.data == nullptr ? Dims{0, 0, 0, 0}
+                                      : packed             ? Dims{tokens, heads, dim}
+                                                           : Dims{outer, heads, tokens, dim});
+    rows_ = Rows::of(copy_, packed);
+    std::ranges::fill(bytes(), kUnset);
+    device_ = Buffer::temporary(staged.device.index, bytes().size(), stream);
+  }
+
+  Rows upload() const {
+    for_each_row([&](std::byte* source, std::byte* copy) {
+      copy_row(copy, 1, source, source_.dim_stride, dim_, source_.dtype);
+    });
+    cuda::upload(device_.data(), bytes(), stream_);
+    return on_device();
+  }
+
+  Rows unwritten() const {
+    if (device_.size() > 0) {
+      FLEXATTN_CUDA(cuMemsetD8Async, address_of(device_.data()), static_cast<unsigned char>(kUnset),
+                    device_.size(), stream_of(stream_));
+    }
+    return on_device();
+  }
+
+  void download() const { cuda::download(bytes(), device_.data(), stream_); }
+
+  void scatter() const {
+    for_each_row([&](std::byte* source, std::byte* copy) {
+      copy_row(source, source_.dim_stride, copy, 1, dim_, source_.dtype);
+    });
+  }
+
+ private:
+  std::span<std::byte> bytes() const {
+    return {rows_.data, copy_.numel() * size_of(copy_.dtype())};
+  }
+
+  Rows on_device() const {
+    Rows rows = rows_;
+    rows.data = device_.data();
+    return rows;
+  }
+
+  // Visits only the rows that the call uses: the others may not be readable.
+  template <class Visit>
+  void for_each_row(const Visit& visit) const {
+    const bool keys = side_ == Side::keys;
+    for (std::int64_t b = 0; b < std::ssize(host_.requests) && copy_.numel() > 0; ++b) {
+      const Request& request = host_.requests[b];
+      const Span tokens = keys && request.q_len > 0 ? Span{request.first_key, request.kv_len}
+                                                    : Span{0, request.q_len};
+      for (std::int64_t head = 0; head < copy_.size(1); ++head) {
+        for (std::int64_t token = tokens.begin; token < tokens.end; ++token) {
+          if (keys) {
+            visit(host_.key_row(source_, b, head, token), staged_.key_row(rows_, b, head, token));
+          } else {
+            visit(host_.query_row(source_, b, head, token),
+                  staged_.query_row(rows_, b, head, token));
+          }
+        }
+      }
+    }
+  }
+
+  const Problem& host_;
+  const Problem& staged_;
+  Side side_;
+  Rows source_;
+  std::int64_t dim_;
+  void* stream_;
+  Tensor copy_;
+  Rows rows_;
+  Buffer device_;
+};
+
+Buffer upload_sinks(const Problem& staged, Rows& sinks, void* stream) {
+  if (sinks.data == nullptr) {
+    return {};
+  }
+  const auto size = static_cast<std::int64_t>(size_of(sinks.dtype));
+  std::vector<std::byte> copy(staged.heads * size);
+  copy_row(copy.data(), 1, sinks.data, sinks.head_step / size, staged.heads, sinks.dtype);
+  Buffer buffer = Buffer::temporary(staged.device.index, copy.size(), stream);
+  upload(buffer.data(), copy, stream);
+  sinks.data = buffer.data();
+  sinks.head_step = size;
+  return buffer;
+}
+
+}  // namespace
+
+void stage_problem(const Problem& host, int device, Problem& staged) {
+  staged = {.dtype = host.dtype,
+            .kv_dtype = host.kv_dtype,
+            .device = {DeviceType::cuda, device},
+            .heads = host.heads,
+            .kv_heads = host.kv_heads,
+            .qk_dim = host.qk_dim,
+            .v_dim = host.v_dim,
+            .requests = host.requests,
+            .kv_offset = host.kv_offset,
+            .head_offset = host.head_offset,
+            .ragged = host.ragged,
+            .page_size = host.page_size,
+            .pages = host.pages,
+            .window = host.window,
+            .trees = host.trees,
+            .new_tokens = host.new_tokens,
+            .prefixes = host.prefixes,
+            .prefix_members = host.prefix_members,
+            .score_mod = host.score_mod,
+            .mask_mod = host.mask_mod,
+            .block_mask = host.block_mask,
+            .mask_snapshot = {}};
+  if (const expr::Graph* mask = host.mask_graph(); mask != nullptr && host.blocks() == nullptr) {
+    const std::shared_ptr<const expr::Snapshot> borrowed(std::shared_ptr<void>(),
+                                                         &host.mask_snapshot);
+    staged.mask_snapshot = expr::Snapshot(borrowed, *mask, *mask);
+  }
+  // Only the pages in use are copied.
+  std::vector<std::int64_t> used = host.pages;
+  std::ranges::sort(used);
+  used.erase(std::ranges::unique(used).begin(), used.end());
+  for (std::int64_t& page : staged.pages) {
+    page = std::ranges::lower_bound(used, page) - used.begin();
+  }
+}
+
+void run_staged(const Problem& host, const Problem& staged, const plan::Executor& kernels,
+                const plan::Arguments& arguments) {
+  void* const stream = arguments.stream;
+  const int device = staged.device.index;
+  const auto queries = [&](const Rows& rows, std::int64_t dim) {
+    return Mirror(host, staged, Mirror::Side::queries, rows, dim, stream);
+  };
+  const auto keys = [&](const Rows& rows, std::int64_t dim) {
+    return Mirror(host, staged, Mirror::Side::keys, rows, dim, stream);
+  };
+  const Mirror q = queries(arguments.q, host.qk_dim);
+  const Mirror k = keys(arguments.k, host.qk_dim);
+  const Mirror v = keys(arguments.v, host.v_dim);
+  const Mirror k_scales = keys(arguments.k_scales, 1);
+  const Mirror v_scales = keys(arguments.v_scales, 1);
+  const Mirror out = queries(arguments.out, host.v_dim);
+  const Mirror lse = queries(arguments.lse, 1);
+  const Mirror max_scores = queries(arguments.max_scores, 1);
+  const Buffer workspace = Buffer::temporary(device, kernels.workspace_bytes(), stream);
+  const Buffer status = Buffer::temporary(device, sizeof(std::int32_t), stream);
+
+  plan::Arguments copies = arguments;
+  copies.q = q.upload();
+  copies.k = k.upload();
+  copies.v = v.upload();
+  copies.k_scales = k_scales.upload();
+  copies.v_scales = v_scales.upload();
+  copies.out = out.unwritten();
+  copies.lse = lse.unwritten();
+  copies.max_scores = max_scores.unwritten();
+  const Buffer sinks = upload_sinks(staged, copies.sinks, stream);
+  copies.status = reinterpret_cast<std::int32_t*>(status.data());
+  FLEXATTN_CUDA(cuMemsetD32Async, address_of(copies.status), 0, 1, stream_of(stream));
+  kernels.run(copies, workspace.data());
+
+  std::int32_t found = 0;
+  download(std::as_writable_bytes(std::span(&found, 1)), status.data(), stream);
+  plan::check_status(host, found);
+  // Nothing is written until nothing can fail.
+  for (const Mirror* result : {&out, &lse, &max_scores}) {
+    result->download();
+  }
+  for (const Mirror* result : {&out, &lse, &max_scores}) {
+    result->scatter();
+  }
+}
+
+}  // namespace flexattn::cuda

@@ -1,0 +1,238 @@
+#pragma once
+
+// The operations that generated mods are written in. src/expr/scalar_ops.cc defines what they mean,
+// and src/cuda/codegen.h says how they are put together.
+
+#include "mod_intrinsics.cuh"
+
+namespace mod_ops {
+
+using i64 = long long;
+using u64 = unsigned long long;
+
+template <class T>
+struct Result {
+  T value;
+  int fault;
+};
+
+// Integers. T is int or i64. With int, results are right wherever the 64-bit ones fit, and defined
+// everywhere else.
+
+__device__ __forceinline__ unsigned bits(int x) { return x; }
+__device__ __forceinline__ u64 bits(i64 x) { return x; }
+
+template <class T>
+inline constexpr int kSignBit = 8 * sizeof(T) - 1;
+
+template <class T>
+__device__ __forceinline__ T add(T x, T y) {
+  return bits(x) + bits(y);
+}
+template <class T>
+__device__ __forceinline__ T sub(T x, T y) {
+  return bits(x) - bits(y);
+}
+template <class T>
+__device__ __forceinline__ T mul(T x, T y) {
+  return bits(x) * bits(y);
+}
+template <class T>
+__device__ __forceinline__ T neg(T x) {
+  return sub<T>(0, x);
+}
+template <class T>
+__device__ __forceinline__ T magnitude(T x) {
+  return x < 0 ? neg(x) : x;
+}
+template <class T>
+__device__ __forceinline__ T least(T x, T y) {
+  return y < x ? y : x;
+}
+template <class T>
+__device__ __forceinline__ T greatest(T x, T y) {
+  return x < y ? y : x;
+}
+template <class T>
+__device__ __forceinline__ T shift_left(T x, T count) {
+  return bits(count) <= kSignBit<T> ? bits(x) << count : 0;
+}
+template <class T>
+__device__ __forceinline__ T shift_right(T x, T count) {
+  return x >> (bits(count) <= kSignBit<T> ? count : kSignBit<T>);
+}
+
+template <class T>
+__device__ __forceinline__ T floor_div(T x, T y) {
+  if (y == 0 || y == -1) {
+    return mul(x, y);
+  }
+  const T quotient = x / y;
+  return quotient - (quotient * y != x && (x ^ y) < 0);
+}
+template <class T>
+__device__ __forceinline__ T floor_mod(T x, T y) {
+  return y == 0 ? 0 : sub(x, mul(floor_div(x, y), y));
+}
+
+template <class T>
+__device__ __forceinline__ T power(T base, T exponent) {
+  if (exponent < 0 && base != 1 && base != -1) {
+    return 0;
+  }
+  T result = 1;
+  for (auto rest = bits(exponent); rest != 0; rest >>= 1) {
+    result = (rest & 1) != 0 ? mul(result, base) : result;
+    base = mul(base, base);
+  }
+  return result;
+}
+
+// floor(x / d) for a constant d > 0, given shift = ceil(log2(d)) and multiplier =
+// ceil(2^(kSignBit + shift) / d). A negative x is complemented, which turns truncation into floor.
+__device__ __forceinline__ int divide_by(int x, unsigned multiplier, int shift) {
+  const int sign = x >> 31;
+  return static_cast<int>((u64{bits(x ^ sign)} * multiplier) >> (31 + shift)) ^ sign;
+}
+__device__ __forceinline__ i64 divide_by(i64 x, u64 multiplier, int shift) {
+  const i64 sign = x >> 63;
+  return static_cast<i64>(__umul64hi(bits(x ^ sign) << 1, multiplier) >> shift) ^ sign;
+}
+
+// Truncates and saturates; NaN gives 0.
+template <class T>
+__device__ __forceinline__ T to_integer(float x) {
+  if constexpr (sizeof(T) == 4) {
+    return __float2int_rz(x);
+  } else {
+    return x != x ? 0 : __float2ll_rz(x);
+  }
+}
+
+// Floats.
+
+__device__ __forceinline__ float exact_min(float x, float y) { return y != y || y < x ? y : x; }
+__device__ __forceinline__ float exact_max(float x, float y) { return y != y || x < y ? y : x; }
+
+__device__ __forceinline__ bool signs_differ(double remainder, double divisor) {
+  return remainder != 0 && (remainder < 0) != (divisor < 0);
+}
+
+__device__ __noinline__ inline float float_mod(double x, double y) {
+  const double remainder = fmod(x, y);
+  if (remainder == 0) {
+    return copysign(0.0, y);
+  }
+  return signs_differ(remainder, y) ? remainder + y : remainder;
+}
+
+__device__ __noinline__ inline float float_floor_div(double x, double y) {
+  if (y == 0) {
+    return x / y;
+  }
+  const double remainder = fmod(x, y);
+  const double quotient = round((x - remainder) / y) - (signs_differ(remainder, y) ? 1 : 0);
+  return quotient == 0 ? copysign(0.0, x / y) : quotient;
+}
+
+// Rounded from float64, as exact nodes need. Inlined for each score of a tile, these would take
+// long to compile and spill its registers.
+#define FLEXATTN_EXACT(name, expression) \
+  __device__ __noinline__ inline float exact_##name(double x) { return expression; }
+FLEXATTN_EXACT(exp, exp(x))
+FLEXATTN_EXACT(exp2, exp2(x))
+FLEXATTN_EXACT(log, log(x))
+FLEXATTN_EXACT(log2, log2(x))
+FLEXATTN_EXACT(tanh, tanh(x))
+FLEXATTN_EXACT(sigmoid, 1 / (1 + exp(-x)))
+FLEXATTN_EXACT(sin, sin(x))
+FLEXATTN_EXACT(cos, cos(x))
+#undef FLEXATTN_EXACT
+__device__ __noinline__ inline float exact_pow(double x, double y) { return pow(x, y); }
+
+// The same holds for these, which are good to a few units in the last place.
+__device__ __noinline__ inline float float_sin(float x) { return sinf(x); }
+__device__ __noinline__ inline float float_cos(float x) { return cosf(x); }
+__device__ __noinline__ inline float float_pow(float x, float y) { return powf(x, y); }
+
+__device__ __forceinline__ float sigmoid(float x) { return fast_div(1, 1 + expf(-x)); }
+
+// Each is within 2^-21, or within a few roundings of its operand or result if that is more.
+// tanh.approx would be one instruction, but its 2^-11 times a softcap is far past the error bound.
+inline constexpr float kLog2E = 1.44269504088896340736f;
+__device__ __forceinline__ float fast_exp(float x) { return exp2_flushed(x * kLog2E); }
+__device__ __forceinline__ float fast_log(float x) { return __log2f(x) * 0.693147180559945309417f; }
+__device__ __forceinline__ float fast_sigmoid(float x) {
+  return reciprocal_flushed(1 + exp2_flushed(x * -kLog2E));
+}
+__device__ __forceinline__ float fast_tanh(float x) {
+  return fmaf(-2, reciprocal_flushed(1 + exp2_flushed(x * (2 * kLog2E))), 1);
+}
+
+// Tables.
+
+// The index counted from the start, or `size` or more if it is out of range.
+template <class T>
+__device__ __forceinline__ auto from_start(T index, T size) {
+  return least(bits(index), bits(index) + bits(size));
+}
+template <class T>
+__device__ __forceinline__ bool out_of_range(T index, T size) {
+  return from_start(index, size) >= bits(size);
+}
+// Every index out of range gives the last element: such a value is unused, or else a fault.
+template <class T>
+__device__ __forceinline__ T clamp_index(T index, T size) {
+  return least(from_start(index, size), bits(size) - 1);
+}
+
+struct Boolean {};
+struct BFloat16 {};
+struct Float16 {};
+struct Float8 {};
+
+template <class Element>
+__device__ __forceinline__ auto load(const char* address) {
+  return __ldg(reinterpret_cast<const Element*>(address));
+}
+template <>
+__device__ __forceinline__ auto load<Boolean>(const char* address) {
+  return load<unsigned char>(address) != 0;
+}
+template <>
+__device__ __forceinline__ auto load<BFloat16>(const char* address) {
+  return __uint_as_float(unsigned{load<unsigned short>(address)} << 16);
+}
+template <>
+__device__ __forceinline__ auto load<Float16>(const char* address) {
+  return half_to_float(load<unsigned short>(address));
+}
+// e4m3 is a half with one exponent bit fewer, and a single NaN in place of its largest number.
+template <>
+__device__ __forceinline__ auto load<Float8>(const char* address) {
+  const unsigned byte = load<unsigned char>(address);
+  const unsigned magnitude = byte & 0x7F;
+  return half_to_float(magnitude == 0x7F ? 0x7FFF : (byte & 0x80) << 8 | magnitude << 7) * 256;
+}
+
+// Strides are in bytes.
+template <class X, class Y>
+__device__ __noinline__ float dot(const char* x, i64 x_stride, const char* y, i64 y_stride,
+                                  i64 length) {
+  float sum = 0;
+  for (i64 i = 0; i < length; ++i) {
+    sum = fmaf(load<X>(x + i * x_stride), load<Y>(y + i * y_stride), sum);
+  }
+  return sum;
+}
+template <class X, class Y>
+__device__ __noinline__ float exact_dot(const char* x, i64 x_stride, const char* y, i64 y_stride,
+                                        i64 length) {
+  double sum = 0;
+  for (i64 i = 0; i < length; ++i) {
+    sum = __dadd_rn(sum, __dmul_rn(load<X>(x + i * x_stride), load<Y>(y + i * y_stride)));
+  }
+  return sum;
+}
+
+}  // namespace mod_ops
