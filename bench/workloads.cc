@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "bench/attention_case.h"
+#include "bench/freeze_case.h"
 #include "bench/inputs.h"
 #include "bench/linear_case.h"
 #include "bench/mask_case.h"
@@ -172,6 +173,17 @@ std::vector<Workload> registry() {
       block_mask("mask-document", {4096, document, short_documents}),
       block_mask("mask-million", {1 << 20, "(q >= kv) & (q - kv < 4096) & (doc[q] == doc[kv])",
                                   long_documents, 1 << 18}),
+
+      make_workload<FreezeCase>("freeze", "memory", {},
+                                FreezeProblem{{{2048, 2048},
+                                               {512, 2048},
+                                               {512, 2048},
+                                               {2048, 2048},
+                                               {8192, 2048},
+                                               {5632, 2048},
+                                               {2048, 5632},
+                                               {2999, 1111}},
+                                              10}),
   };
 }
 

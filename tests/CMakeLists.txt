@@ -1,7 +1,7 @@
 include(GoogleTest)
 
 # The tests that `make sanitize` builds and runs. `make check-full` runs the others that way too.
-set(sanitized_tests core io expr mask cache reference dispatch linear cli)
+set(sanitized_tests core io expr mask cache reference dispatch linear constants cli)
 add_custom_target(sanitize_tests)
 
 # flexattn_add_test(NAME SOURCE...) makes the GoogleTest program NAME_test. It is one CTest test,

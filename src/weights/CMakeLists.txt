@@ -10,3 +10,4 @@ if(FLEXATTN_SANITIZE)
     COMPILE_OPTIONS -fno-sanitize-address-use-after-scope
     -fno-sanitize=alignment,null,object-size,pointer-overflow,vptr)
 endif()
+target_sources(flexattn_objects PRIVATE constants.cc freeze_store.cc sharing.cc)
