@@ -6,6 +6,7 @@
 #include "bench/attention_case.h"
 #include "bench/freeze_case.h"
 #include "bench/inputs.h"
+#include "bench/layer_case.h"
 #include "bench/linear_case.h"
 #include "bench/mask_case.h"
 #include "bench/paged_case.h"
@@ -105,6 +106,12 @@ Workload frozen(const char* name, Targets targets, const LinearProblem& problem)
   return make_workload<LinearCase>(name, "weights", targets, problem);
 }
 
+Workload layer(const char* name, Targets targets, const LayerProblem& problem) {
+  Workload workload = make_workload<LayerCase>(name, "weights", targets, problem);
+  workload.paged = true;
+  return workload;
+}
+
 Workload block_mask(const char* name, const MaskProblem& problem) {
   return make_workload<MaskCase>(name, "masks", std::nullopt, problem);
 }
@@ -169,6 +176,8 @@ std::vector<Workload> registry() {
       frozen("linear-16", {0.65, 0.82}, {.rows = 16}),
       frozen("linear-512", {0.80, 0.90}, {.rows = 512}),
       frozen("linear-pruned", {0.60, 0.78}, {.rows = 512, .zero_percent = 75}),
+      layer("layer-decode", {0.72, 0.85},
+            {.width = 4096, .heads = 32, .dim = 128, .cached_keys = 2048}),
 
       block_mask("mask-document", {4096, document, short_documents}),
       block_mask("mask-million", {1 << 20, "(q >= kv) & (q - kv < 4096) & (doc[q] == doc[kv])",

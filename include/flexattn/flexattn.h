@@ -10,6 +10,7 @@
 #include "flexattn/execution.h"
 #include "flexattn/expr.h"
 #include "flexattn/kv_cache.h"
+#include "flexattn/layer.h"
 #include "flexattn/linear.h"
 #include "flexattn/masks.h"
 #include "flexattn/merge.h"

@@ -1,6 +1,8 @@
-set(vector_sources kernels.cc lines.cc)
+set(vector_sources head_loops.cc kernels.cc lines.cc)
 target_sources(flexattn_objects PRIVATE ${vector_sources}
   builtin.cc linear.cc pages.cc product.cc prune.cc source.cc strips.cc)
+target_sources(flexattn_objects PRIVATE
+  head_pass.cc layer.cc layer_load.cc layer_plan.cc layer_step.cc)
 
 # As for the kernels of src/cpu, which gives the reasons.
 set_source_files_properties(${vector_sources} TARGET_DIRECTORY flexattn_objects

@@ -23,25 +23,10 @@ std::shared_ptr<const weights::Packed> pack(const weights::Source& source, GemmP
   return weights::pack_builtin(source);
 }
 
-void check_activations(plan::Named named) {
-  weights::check_on_host(named);
-  require(is_compute_dtype(named.tensor.dtype()), named.name, " must be f32, bf16 or f16, but is ",
-          named.tensor.dtype());
-}
-
-bool same_view(const Tensor& a, const Tensor& b) {
-  bool same =
-      a.defined() && a.data() == b.data() && a.dtype() == b.dtype() && a.sizes() == b.sizes();
-  for (int dim = 0; same && dim < a.rank(); ++dim) {
-    same = a.size(dim) == 1 || a.stride(dim) == b.stride(dim);
-  }
-  return same;
-}
-
 weights::Product check_call(const Tensor& x, const weights::Description& weight, const Tensor& out,
                             const LinearOptions& options) {
-  check_activations({"x", x});
-  check_activations({"out", out});
+  weights::check_activations({"x", x});
+  weights::check_activations({"out", out});
   require(x.rank() > 0 && x.size(-1) == weight.in_features, "x must be [..., ", weight.in_features,
           "] for a weight of [", weight.out_features, ", ", weight.in_features, "], but has sizes ",
           x.sizes());
@@ -56,12 +41,13 @@ weights::Product check_call(const Tensor& x, const weights::Description& weight,
   }
 
   const Tensor none;
-  const bool out_is_x = same_view(x, out);
+  const bool out_is_x = weights::same_view(x, out);
   const Tensor workspace(options.workspace.data(), DType::u8, {std::ssize(options.workspace)});
-  plan::check_outputs({{"out", out}, {"the workspace", workspace}},
-                      {{"x", out_is_x ? none : x},
-                       {"bias", options.bias},
-                       {"residual", same_view(options.residual, out) ? none : options.residual}});
+  plan::check_outputs(
+      {{"out", out}, {"the workspace", workspace}},
+      {{"x", out_is_x ? none : x},
+       {"bias", options.bias},
+       {"residual", weights::same_view(options.residual, out) ? none : options.residual}});
   return {.rows = out.numel() / std::max<std::int64_t>(weight.out_features, 1),
           .x = weights::Matrix(x),
           .out = weights::Matrix(out),

@@ -1,0 +1,135 @@
+#include "weights/layer_step.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "core/scalar.h"
+#include "weights/head_pass.h"
+
+namespace flexattn {
+namespace weights {
+namespace {
+
+// Calls `visit(request, tokens, first_key)`: a request's new tokens, and the key of the first.
+template <class Visit>
+void for_each_request(const RaggedBatch& batch, const Visit& visit) {
+  const std::int64_t requests = batch.q_starts.size(0) - 1;
+  const plan::Integers starts({"q_starts", batch.q_starts}, requests + 1);
+  for (std::int64_t request = 0; request < requests; ++request) {
+    const Span tokens{starts[request], starts[request + 1]};
+    const std::int64_t keys = batch.kv_lens.defined()
+                                  ? plan::Integers({"kv_lens", batch.kv_lens}, requests)[request]
+                                  : tokens.size();
+    require(keys >= tokens.size(), "kv_lens[", request, "] is ", keys,
+            ", but must count the request's ", tokens.size(), " new tokens");
+    visit(request, tokens, keys - tokens.size());
+  }
+}
+
+std::int64_t page_at(const Tensor& table, std::int64_t request, std::int64_t index) {
+  return load_int(table.data(), table.dtype(),
+                  request * table.strides()[0] + index * table.strides()[1]);
+}
+
+// Calls `visit` with each number that says where a paged batch's keys are.
+template <class Visit>
+void describe_keys(const RaggedBatch& batch, std::int64_t page_size, const Visit& visit) {
+  visit(batch.window.value_or(0));
+  for_each_request(batch, [&](std::int64_t request, Span tokens, std::int64_t first_key) {
+    visit(tokens.size());
+    visit(first_key);
+    // Entries before the window may hold anything.
+    const std::int64_t begin =
+        batch.window ? std::max<std::int64_t>(first_key + 1 - *batch.window, 0) / page_size : 0;
+    const std::int64_t end = ceil_div(first_key + tokens.size(), page_size);
+    for (std::int64_t index = begin; index < end; ++index) {
+      visit(page_at(batch.page_table, request, index));
+    }
+  });
+}
+
+}  // namespace
+
+void StepTokens::take(const LayerStep& step, std::int64_t tokens) {
+  positions_.resize(tokens);
+  take_positions(step);
+  slots_.clear();
+  keys_.clear();
+  if (step.pages.k.defined()) {
+    slots_.resize(tokens);
+    take_slots(step);
+    describe_keys(step.batch, step.pages.k.size(2),
+                  [&](std::int64_t number) { keys_.push_back(number); });
+  }
+}
+
+void StepTokens::take_positions(const LayerStep& step) {
+  const RaggedBatch& batch = step.batch;
+  const std::int64_t count = std::ssize(positions_);
+  const plan::Named given = step.rotary_positions.defined()
+                                ? plan::Named{"rotary_positions", step.rotary_positions}
+                                : plan::Named{"positions", batch.positions};
+  if (given.tensor.defined()) {
+    const plan::Integers positions = checked_positions(given, count);
+    for (std::int64_t token = 0; token < count; ++token) {
+      positions_[token] = positions[token];
+    }
+    return;
+  }
+  for_each_request(batch, [&](std::int64_t, Span tokens, std::int64_t first_key) {
+    for (std::int64_t token = tokens.begin; token < tokens.end; ++token) {
+      const std::int64_t parent = batch.parents.defined()
+                                      ? plan::Integers({"parents", batch.parents}, count)[token]
+                                      : token - tokens.begin - 1;
+      positions_[token] = parent < 0 ? first_key : positions_[tokens.begin + parent] + 1;
+    }
+  });
+}
+
+void StepTokens::take_slots(const LayerStep& step) {
+  const std::int64_t pages = step.pages.k.size(0);
+  const std::int64_t page_size = step.pages.k.size(2);
+  if (step.slots.defined()) {
+    const plan::Integers slots({"slots", step.slots}, std::ssize(slots_));
+    for (std::int64_t token = 0; token < std::ssize(slots_); ++token) {
+      slots_[token] = slots[token];
+      require(slots[token] >= -1 && slots[token] < pages * page_size, "slots[", token, "] is ",
+              slots[token], ", but the pages have ", pages * page_size, " slots");
+    }
+  } else {
+    for_each_request(step.batch, [&](std::int64_t request, Span tokens, std::int64_t first_key) {
+      for (std::int64_t i = 0; i < tokens.size(); ++i) {
+        const std::int64_t index = (first_key + i) / page_size;
+        const std::int64_t page = page_at(step.batch.page_table, request, index);
+        require(page >= 0 && page < pages, "page_table[", request, ", ", index, "] is ", page,
+                ", but a new token needs a page in [0, ", pages, ")");
+        slots_[tokens.begin + i] = page * page_size + (first_key + i) % page_size;
+      }
+    });
+  }
+  sorted_slots_ = slots_;
+  std::ranges::sort(sorted_slots_);
+  const auto twice =
+      std::adjacent_find(std::ranges::lower_bound(sorted_slots_, 0), sorted_slots_.end());
+  if (twice != sorted_slots_.end()) {
+    fail(ErrorCode::invalid_argument, "two new tokens have the slot ", *twice);
+  }
+}
+
+bool StepTokens::has_keys_of(const RaggedBatch& batch, std::int64_t page_size) const {
+  std::size_t next = 0;
+  bool same = true;
+  describe_keys(batch, page_size, [&](std::int64_t number) {
+    same = same && next < keys_.size() && keys_[next++] == number;
+  });
+  return same && next == keys_.size();
+}
+
+}  // namespace weights
+
+LayerStep LayerStep::of(KvCache& cache, int layer) {
+  const int group = cache.group_of(layer);
+  return {.batch = cache.batch(group), .pages = cache.layer(layer), .slots = cache.slots(group)};
+}
+
+}  // namespace flexattn
