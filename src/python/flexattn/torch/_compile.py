@@ -1,0 +1,131 @@
+"""Calls under torch.compile. Importing this loads Dynamo, so it waits until Dynamo is running.
+
+Dynamo sees a mod run on tensors of rank 0, in a subgraph. It thus guards on whatever the mod
+reads, and lifts its tensors and symbolic sizes into inputs. When the subgraph is later run, by the
+compiler or eagerly, the mod's arguments are traced values instead: the same nodes then record a
+Program, and all that reaches the compiled code is one operator.
+"""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+from torch.overrides import TorchFunctionMode
+
+from . import _ops, _tracer
+from ._native import Problem
+from ._program import NO_PROGRAM, Program
+from ._tracer import Mod
+
+_RUNNING = contextvars.ContextVar("flexattn_subgraph_is_running", default=False)
+
+
+def _running(subgraph: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        token = _RUNNING.set(True)
+        try:
+            return subgraph(*args)
+        finally:
+            _RUNNING.reset(token)
+
+    return run
+
+
+@torch.compiler.allow_in_graph
+def _arguments(device: torch.device, with_score: bool) -> tuple[Any, ...]:
+    if _RUNNING.get():
+        return _tracer.arguments(device, with_score)
+    dtypes = [torch.float32] * with_score + [torch.int64] * 4
+    return tuple(torch.zeros((), dtype=dtype, device=device) for dtype in dtypes)
+
+
+@torch.compiler.allow_in_graph
+def _index(source: Any, index: Any) -> Any:
+    if _RUNNING.get():
+        return source[index]
+    # PyTorch would ask for the value of an index of rank 0. For the result's shape, any will do.
+    items = index if isinstance(index, tuple) else (index,)
+    return source[tuple(0 if _is_position(item) else item for item in items)]
+
+
+def _is_position(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.dim() == 0 and item.dtype is not torch.bool
+
+
+class _IndexByTensors(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__:
+            return _index(*args)
+        return func(*args, **(kwargs or {}))
+
+
+def _call_mod(mod: Mod, arguments: Sequence[Any]) -> Any:
+    with _IndexByTensors():
+        return mod(*arguments)
+
+
+def _apply(mod: Mod | None, device: torch.device, with_score: bool) -> Any:
+    """One of the mod's arguments, which knows the trace, and its result."""
+    if mod is None:
+        return None, None
+    arguments = _arguments(device, with_score)
+    # Dynamo counts entering a mode as a side effect, which a subgraph may not otherwise have.
+    result = _disable_side_effect_safety_checks_for_current_subtracer(_call_mod, mod, arguments)
+    return arguments[-1], result
+
+
+def _program(argument: Any, result: Any, with_score: bool) -> Program:
+    return NO_PROGRAM if argument is None else _tracer.finish(argument.trace, result, with_score)
+
+
+@torch.compiler.allow_in_graph
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, score: Any, mask: Any, rest: Any, max_scores: bool
+) -> tuple[Tensor, ...]:
+    if not _RUNNING.get():
+        # Autograd has to see which results need gradients.
+        tables = [score[1]] if isinstance(score[1], Tensor) else []
+        programs = Program("", tables), NO_PROGRAM
+    else:
+        programs = _program(score[0], score[1], True), _program(mask[0], mask[1], False)
+    return tuple(_ops.through_operator(Problem(query, key, value, *programs, *rest), max_scores))
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Mod | None,
+    mask_mod: Mod | None,
+    rest: tuple[Any, ...],
+    max_scores: bool,
+) -> tuple[Tensor, ...]:
+    """`rest` is the fields of a Problem that follow its programs."""
+
+    def subgraph(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+        score = _apply(score_mod, query.device, True)
+        mask = _apply(mask_mod, query.device, False)
+        return _attend(query, key, value, score, mask, rest, max_scores)
+
+    return dynamo_bypassing_wrapper(_running, subgraph, query, key, value)
+
+
+@torch.compiler.allow_in_graph
+def _build(mask: Any, sizes: Any, block_size: Any, device: torch.device) -> tuple[Tensor, ...]:
+    program = _program(mask[0], mask[1], False) if _RUNNING.get() else NO_PROGRAM
+    return tuple(_ops.lists_for(program, sizes, block_size, device))
+
+
+def build_lists(
+    mask_mod: Mod, sizes: Sequence[int], block_size: Sequence[int], device: torch.device
+) -> list[Tensor]:
+    def subgraph() -> tuple[Tensor, ...]:
+        return _build(_apply(mask_mod, device, False), sizes, block_size, device)
+
+    return list(dynamo_bypassing_wrapper(_running, subgraph))

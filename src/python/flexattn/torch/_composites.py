@@ -1,0 +1,226 @@
+"""PyTorch's elementwise operations that are made of several of the library's.
+
+Each is exact, or as accurate as the functions that it calls, over the whole range of its input.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from ._primitives import as_float, maximum, minimum, same_type, store, true_divide, where
+from ._program import TraceError, unsupported
+from ._values import ELEMENTWISE, FLOAT, KINDS, Function, Scalar, elementwise
+
+
+def _is_float(x: Scalar) -> bool:
+    return KINDS[x.dtype] == FLOAT
+
+
+def _truth(x: Any) -> Any:
+    return store(x, torch.bool) if type(x) is Scalar else bool(x)
+
+
+def _of_float(function: Function) -> Function:
+    return lambda input, *args, **kwargs: function(as_float(input), *args, **kwargs)
+
+
+def _rounding(function: Function) -> Function:
+    return lambda input: function(input) if _is_float(input) else input.copy()
+
+
+@elementwise("div", "divide")
+def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Scalar:
+    if rounding_mode is None:
+        return true_divide(input, other)
+    if rounding_mode == "floor":
+        return input // other
+    if rounding_mode != "trunc":
+        raise TraceError(f"rounding_mode must be None, 'floor' or 'trunc', not {rounding_mode!r}")
+    x, y = same_type(input, other)
+    if _is_float(x):
+        return (x / y).trunc()
+    quotient = x // y
+    return where((quotient < 0) & (x % y != 0), quotient + 1, quotient)
+
+
+@elementwise("fmod")
+def fmod(input: Any, other: Any) -> Scalar:
+    x, y = same_type(input, other)
+    if _is_float(x):
+        return copysign(abs(x) % abs(y), x)
+    rest = x % y
+    return where((rest != 0) & ((x < 0) != (y < 0)), rest - y, rest)
+
+
+@elementwise("clamp", "clip")
+def clamp(input: Scalar, min: Any = None, max: Any = None) -> Scalar:
+    if min is None and max is None:
+        raise TraceError("'clamp' needs min or max")
+    raised = input if min is None else maximum(input, min)
+    return raised if max is None else minimum(raised, max)
+
+
+@elementwise("round", "special_round")
+def round_to_even(input: Scalar, *, decimals: int = 0) -> Scalar:
+    if not _is_float(input):
+        return input.copy()
+    if decimals:
+        unit = 10.0 ** abs(decimals)
+        if decimals > 0:
+            return round_to_even(input * unit) / unit
+        return round_to_even(input / unit) * unit
+    below = input.floor()
+    excess = input - below
+    odd = (below * 0.5).floor() * 2 != below
+    return where((excess > 0.5) | ((excess == 0.5) & odd), below + 1, below)
+
+
+@elementwise("sign", "sgn")
+def sign(input: Scalar) -> Scalar:
+    if input.dtype is torch.bool:
+        return input.copy()
+    return store(input > 0, input.dtype) - store(input < 0, input.dtype)
+
+
+@elementwise("signbit")
+def signbit(input: Scalar) -> Scalar:
+    return (input < 0) | (1 / input < 0) if _is_float(input) else input < 0
+
+
+@elementwise("copysign")
+def copysign(input: Any, other: Any) -> Scalar:
+    x, y = map(as_float, same_type(input, other))
+    return where(signbit(y), -abs(x), abs(x))
+
+
+@elementwise("log1p", "special_log1p")
+@_of_float
+def log1p(x: Scalar) -> Scalar:
+    # Near 0, forming 1 + x would lose x's low bits. There, use the series of 2 atanh(x / (2 + x)).
+    s = x / (2 + x)
+    square = s * s
+    series = s * (2 + square * (2 / 3 + square * (2 / 5 + square * (2 / 7))))
+    return where(abs(x) < 0.25, series, (1 + x).log())
+
+
+@elementwise("expm1", "special_expm1")
+@_of_float
+def expm1(x: Scalar) -> Scalar:
+    half = (x * 0.5).tanh()
+    return where(abs(x) < 0.5, 2 * half / (1 - half), x.exp() - 1)
+
+
+def _half_exp(x: Scalar) -> Scalar:
+    """exp(|x|) / 2, which overflows no sooner than it must."""
+    root = (abs(x) * 0.5).exp()
+    return root * 0.5 * root
+
+
+@elementwise("cosh")
+@_of_float
+def cosh(x: Scalar) -> Scalar:
+    half = _half_exp(x)
+    return half + 0.25 / half
+
+
+@elementwise("logaddexp")
+def logaddexp(input: Any, other: Any) -> Scalar:
+    x, y = map(as_float, same_type(input, other))
+    # Equal infinities have no difference.
+    return maximum(x, y) + log1p(where(x == y, 0.0, -abs(x - y)).exp())
+
+
+@elementwise("softplus")
+@_of_float
+def softplus(x: Scalar, beta: Any = 1.0, threshold: Any = 20.0) -> Scalar:
+    scaled = x * beta
+    return where(scaled > threshold, x, log1p(scaled.exp()) / beta)
+
+
+@elementwise("gelu")
+@_of_float
+def gelu(x: Scalar, approximate: str = "none") -> Scalar:
+    if approximate != "tanh":
+        raise unsupported("'gelu' without approximate='tanh'")
+    return x * (math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)).sigmoid()
+
+
+@elementwise("logit", "special_logit")
+@_of_float
+def logit(x: Scalar, eps: Any = None) -> Scalar:
+    x = x if eps is None else clamp(x, eps, 1 - eps)
+    return (x / (1 - x)).log()
+
+
+@elementwise("nan_to_num")
+def nan_to_num(input: Scalar, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Scalar:
+    if not _is_float(input):
+        return input.copy()
+    largest = min(torch.finfo(input.dtype).max, torch.finfo(torch.float32).max)
+    result = where(input.isnan(), 0.0 if nan is None else nan, input)
+    result = where(input == math.inf, largest if posinf is None else posinf, result)
+    return where(input == -math.inf, -largest if neginf is None else neginf, result)
+
+
+@elementwise("masked_fill")
+def masked_fill(input: Scalar, mask: Scalar, value: Any) -> Scalar:
+    return store(where(mask, value, input), input.dtype)
+
+
+def _ignoring_nan(choose: Function) -> Function:
+    def function(input: Any, other: Any) -> Scalar:
+        x, y = same_type(input, other)
+        return where(x.isnan(), y, where(y.isnan(), x, choose(x, y)))
+
+    return function
+
+
+_ONE_LINERS: dict[str, Function] = {
+    "positive": lambda input: input,
+    "rsub": lambda input, other, *, alpha=1: other - input * alpha,
+    "square": lambda input: input**2,
+    "reciprocal": lambda input: 1 / input,
+    "rsqrt": lambda input: 1 / input.sqrt(),
+    "float_power": lambda input, exponent: store(input * 1.0, torch.float64) ** exponent,
+    "log10": lambda input: input.log2() * math.log10(2),
+    "tan": lambda input: input.sin() / input.cos(),
+    "sinh": lambda input: input.tanh() * cosh(input),
+    "atanh arctanh": lambda input: (log1p(input) - log1p(-as_float(input))) * 0.5,
+    "special_expit": lambda input: input.sigmoid(),
+    "ceil": _rounding(lambda x: -(-x).floor()),
+    "trunc fix": _rounding(lambda x: where(x < 0, x.ceil(), x.floor())),
+    "frac": lambda input: input - input.trunc(),
+    "clamp_min": lambda input, min: maximum(input, min),
+    "clamp_max": lambda input, max: minimum(input, max),
+    "fmin": _ignoring_nan(minimum),
+    "fmax": _ignoring_nan(maximum),
+    "logical_not": lambda input: ~_truth(input),
+    "logical_and": lambda input, other: _truth(input) & _truth(other),
+    "logical_or": lambda input, other: _truth(input) | _truth(other),
+    "logical_xor": lambda input, other: _truth(input) ^ _truth(other),
+    "isnan": lambda input: input != input,
+    "isinf": lambda input: abs(input) == math.inf,
+    "isfinite": lambda input: abs(input) < math.inf,
+    "isposinf": lambda input: input == math.inf,
+    "isneginf": lambda input: input == -math.inf,
+    "heaviside": lambda input, values: where(input == 0, values, store(input > 0, input.dtype)),
+    "lerp": lambda input, end, weight: input + weight * (end - input),
+    "addcmul": lambda input, tensor1, tensor2, *, value=1: input + value * tensor1 * tensor2,
+    "addcdiv": lambda input, tensor1, tensor2, *, value=1: input + value * tensor1 / tensor2,
+    "relu": lambda input: maximum(input, 0),
+    "relu6": lambda input: clamp(input, 0, 6),
+    "hardtanh": lambda input, min_val=-1.0, max_val=1.0: clamp(input, min_val, max_val),
+    "leaky_relu": lambda input, negative_slope=0.01: where(
+        input > 0, input, input * negative_slope
+    ),
+    "elu": lambda input, alpha=1.0: where(input > 0, input, alpha * expm1(input)),
+    "silu": lambda input: input * input.sigmoid(),
+    "mish": lambda input: input * softplus(input).tanh(),
+    "softsign": lambda input: input / (abs(input) + 1),
+    "log_sigmoid": lambda input: minimum(input, 0.0) - log1p((-abs(input)).exp()),
+}
+for _names, _function in _ONE_LINERS.items():
+    ELEMENTWISE.update(dict.fromkeys(_names.split(), _function))

@@ -1,0 +1,144 @@
+"""scaled_dot_product_attention: PyTorch's broadcasting rules around `attend`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._attend import attend, autocast
+from ._tracer import Mod
+
+
+def _leading_shape(*shapes: Sequence[int]) -> list[int]:
+    """What the dimensions before the last two broadcast to. The shapes have one rank."""
+    common = list(shapes[0][:-2])
+    for shape in shapes[1:]:
+        for dim in range(len(common)):
+            if common[dim] == 1:
+                common[dim] = shape[dim]
+            elif shape[dim] != 1 and shape[dim] != common[dim]:
+                raise RuntimeError(f"query, key and value do not broadcast: {shapes}")
+    return common
+
+
+def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+    return tensor if tensor.dim() == rank else tensor[(None,) * (rank - tensor.dim())]
+
+
+def _as_4d(tensor: Tensor, batch: list[int], heads: int) -> Tensor:
+    if tensor.shape[-3] != heads and tensor.shape[-3] != 1:
+        tensor = tensor.repeat_interleave(heads // tensor.shape[-3], -3)
+    shape = (*batch, heads, *tensor.shape[-2:])
+    if tensor.shape != shape:
+        tensor = tensor.expand(shape)
+    return tensor if len(batch) == 1 else tensor.flatten(0, -4)
+
+
+def _reader(mask: Tensor, scores: list[int]) -> Mod:
+    """Reads a mask that broadcasts to the shape `scores`, whose batch dimensions are flattened."""
+    table = _with_rank(mask, max(mask.dim(), len(scores)))
+    if table.dim() > len(scores) or any(
+        size != 1 and size != scores[dim] for dim, size in enumerate(table.shape)
+    ):
+        raise RuntimeError(f"attn_mask of shape {list(mask.shape)} does not broadcast to {scores}")
+    batch = scores[:-3]
+
+    def read(b: Any, h: Any, q: Any, kv: Any) -> Any:
+        outer = [b]
+        if len(batch) > 1:
+            outer = [b // math.prod(batch[d + 1 :]) % batch[d] for d in range(len(batch))]
+        index = [*outer, h, q, kv]
+        return table[tuple(0 if size == 1 else index[d] for d, size in enumerate(table.shape))]
+
+    return read
+
+
+def _causal(b: Any, h: Any, q: Any, kv: Any) -> Any:
+    return q >= kv
+
+
+def _mods(mask: Tensor | None, scores: list[int], causal: bool) -> tuple[Mod | None, Mod | None]:
+    if mask is None or 0 in scores:
+        return None, _causal if causal else None
+    read = _reader(mask, scores)
+    if mask.dtype is not torch.bool:
+        return lambda score, *at: score + read(*at), _causal if causal else None
+    return None, (lambda *at: _causal(*at) & read(*at)) if causal else read
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """torch.nn.functional.scaled_dot_product_attention, without dropout.
+
+    The tensors are `[..., heads, length, dim]`, of rank 2 or more, and broadcast. `attn_mask` is
+    boolean, true where a key is visible, or a float that is added to the scores. `is_causal`
+    aligns the first query with the first key.
+    """
+    if dropout_p != 0:
+        raise NotImplementedError(f"flexattn has no dropout, but dropout_p is {dropout_p}")
+    if query.is_nested or key.is_nested or value.is_nested:
+        raise NotImplementedError("scaled_dot_product_attention does not take nested tensors")
+    query, key, value = autocast(query, key, value)
+    if query.dtype is not key.dtype or query.dtype is not value.dtype:
+        raise RuntimeError(
+            f"query, key and value must have one dtype: {query.dtype}, {key.dtype}, {value.dtype}"
+        )
+    ranks = (query.dim(), key.dim(), value.dim())
+    if min(ranks) < 2:
+        raise RuntimeError(f"query, key and value must have 2 dimensions or more, not {ranks}")
+    rank = max(4, *ranks)
+    query, key, value = _with_rank(query, rank), _with_rank(key, rank), _with_rank(value, rank)
+
+    q, k, v = query.shape, key.shape, value.shape
+    if q[-1] != k[-1] or k[-2] != v[-2]:
+        raise RuntimeError(f"query, key and value do not fit together: {q}, {k} and {v}")
+    if enable_gqa:
+        if 0 in (k[-3], v[-3]) or q[-3] % k[-3] != 0 or q[-3] % v[-3] != 0:
+            raise RuntimeError(f"{k[-3]} key and {v[-3]} value heads must divide {q[-3]} heads")
+        batch, heads = _leading_shape(q[:-1], k[:-1], v[:-1]), q[-3]
+    else:
+        *batch, heads = _leading_shape(q, k, v)
+    kv_heads = k[-3] if k[-3] == v[-3] else heads
+    scores = [*batch, heads, q[-2], k[-2]]
+
+    causal_bias = _causal_bias(attn_mask)
+    if causal_bias is not None:
+        score_mod, mask_mod = None, causal_bias
+    else:
+        if attn_mask is not None and not (
+            attn_mask.dtype is torch.bool or attn_mask.is_floating_point()
+        ):
+            raise RuntimeError(f"attn_mask must be boolean or a float, not {attn_mask.dtype}")
+        score_mod, mask_mod = _mods(attn_mask, scores, is_causal)
+    out, _, _ = attend(
+        _as_4d(query, batch, heads),
+        _as_4d(key, batch, kv_heads),
+        _as_4d(value, batch, kv_heads),
+        score_mod=score_mod,
+        mask_mod=mask_mod,
+        scale=scale,
+    )
+    if max(ranks) == 4:
+        return out
+    return out.view([*batch, heads, q[-2], v[-1]][-max(ranks) :])
+
+
+def _causal_bias(mask: Any) -> Mod | None:
+    """The mod of a torch.nn.attention.bias.CausalBias, which is a tensor without values."""
+    if mask is None or type(mask).__name__ != "CausalBias":
+        return None
+    shift = mask.seq_len_kv - mask.seq_len_q if mask.variant.name == "LOWER_RIGHT" else 0
+    return lambda b, h, q, kv: q + shift >= kv

@@ -1,0 +1,121 @@
+"""CUDA tensors. These tests need a GPU, and a package built with FLEXATTN_WITH_CUDA."""
+
+import needs
+import pytest
+
+torch = needs.package("torch")
+
+import flexattn  # noqa: E402
+import torch.nn.attention.flex_attention as theirs  # noqa: E402
+from flexattn.torch import (  # noqa: E402
+    AuxRequest,
+    create_block_mask,
+    flex_attention,
+    scaled_dot_product_attention,
+)
+from torch_oracle import (  # noqa: E402
+    KV,
+    B,
+    H,
+    Q,
+    assert_near,
+    causal,
+    check,
+    mask_mods,
+    reference,
+    score_mods,
+    tensors,
+)
+
+pytestmark = pytest.mark.skipif(
+    not torch.cuda.is_available() or flexattn.torch._native.why_not_cuda() is not None,
+    reason="no GPU, or flexattn was built without CUDA",
+)
+
+
+@pytest.mark.parametrize("name", score_mods())
+def test_score_mods(name):
+    q, k, v = tensors(device="cuda")
+    mod = score_mods("cuda")[name]
+    check(flex_attention(q, k, v, mod), q, k, v, mod)
+
+
+@pytest.mark.parametrize("name", mask_mods())
+def test_mask_mods(name):
+    q, k, v = tensors(device="cuda")
+    mod = mask_mods("cuda")[name]
+    mask = create_block_mask(mod, B, H, Q, KV, BLOCK_SIZE=(16, 8))
+    check(flex_attention(q, k, v, block_mask=mask), q, k, v, None, mod)
+    assert mask.kv_indices.is_cuda
+    check(flex_attention(q, k, v, block_mask=mask), q, k, v, None, mod)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("q_len", [1, 300])
+def test_groups_and_statistics(dtype, q_len):
+    q, k, v = tensors(q_len, 333, 2, dtype, "cuda", dim=64)
+    mask, mod = create_block_mask(causal, None, None, q_len, 333), score_mods("cuda")["softcap"]
+    out, aux = flex_attention(q, k, v, mod, mask, None, True, return_aux=AuxRequest(True, True))
+    for actual, expected in zip((out, *aux), reference(q, k, v, mod, causal), strict=True):
+        assert_near(actual, expected, dtype)
+
+
+@pytest.mark.parametrize("make", [create_block_mask, theirs.create_block_mask])
+def test_live_tables_and_edited_lists(make):
+    q, k, v = tensors(q_len=1, device="cuda")
+    position = torch.tensor(KV - 1, device="cuda")
+    mask = make(lambda b, h, q, kv: kv <= position, None, None, 1, KV, "cuda", 16)
+    keys = torch.arange(KV, device="cuda")
+    for _ in range(2):
+        check(flex_attention(q, k, v, block_mask=mask), q, k, v, visible=keys <= position)
+        position -= 10
+    mask.kv_num_blocks.data.fill_(1)
+    check(flex_attention(q, k, v, block_mask=mask), q, k, v, visible=keys < 16)
+
+
+def test_work_goes_on_the_current_stream():
+    q, k, v = tensors(device="cuda")
+    late = torch.zeros_like(q)
+    flex_attention(late, k, v)
+    torch.cuda.synchronize()
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(200_000_000)
+        late.copy_(q)
+        out = flex_attention(late, k, v)
+    stream.synchronize()
+    check(out, q, k, v)
+
+
+def test_sdpa_and_autocast():
+    q, k, v = tensors(device="cuda")
+    visible = torch.rand(B, 1, Q, KV, device="cuda") < 0.5
+    for mask in (visible, visible.float().log()):
+        check(scaled_dot_product_attention(q, k, v, mask), q, k, v, visible=visible)
+    with torch.autocast("cuda", torch.float16):
+        out = scaled_dot_product_attention(q, k, v, is_causal=True)
+    check(out, q.half(), k.half(), v.half(), None, causal)
+
+
+def test_compiled():
+    q, k, v = tensors(device="cuda")
+    score_mod, mask_mod = score_mods("cuda")["dense"], mask_mods("cuda")["documents"]
+    compiled = torch.compile(flex_attention, backend="aot_eager", fullgraph=True)
+    out = compiled(q, k, v, score_mod, create_block_mask(mask_mod, None, None, Q, KV))
+    check(out, q, k, v, score_mod, mask_mod)
+
+
+def test_mixed_devices_are_named():
+    q, k, v = tensors(device="cuda")
+    with pytest.raises(flexattn.Error, match=r"cpu.*cuda|cuda.*cpu"):
+        flex_attention(q, k.cpu(), v)
+    with pytest.raises(flexattn.Error, match=r"cpu.*cuda|cuda.*cpu"):
+        flex_attention(q, k, v, score_mods("cpu")["dense"])
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="one GPU")
+def test_a_device_that_is_not_current():
+    q, k, v = tensors(device="cuda:1")
+    out, lse = flex_attention(q, k, v, return_lse=True)
+    assert (lse.device, torch.cuda.current_device()) == (q.device, 0)
+    check(out, q, k, v)
