@@ -7,7 +7,7 @@ target_link_libraries(flexattn_objects
   PRIVATE OpenMP::OpenMP_CXX hwy::hwy Eigen3::Eigen nlohmann_json::nlohmann_json)
 
 # A folder includes only from those before it.
-foreach(folder core io expr mask cache plan cpu cuda reference dispatch weights)
+foreach(folder core io expr mask cache plan cpu cuda reference dispatch weights capi)
   add_subdirectory(${folder})
 endforeach()
 
@@ -19,6 +19,15 @@ target_link_libraries(flexattn PRIVATE $<BUILD_INTERFACE:flexattn_objects>)
 target_include_directories(flexattn INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 # A project without C++ cannot be asked for a C++ standard.
 target_compile_features(flexattn INTERFACE $<$<BOOL:$<CXX_COMPILER_ID>>:cxx_std_20>)
+
+# What a C compiler leaves out when it links C++ objects.
+set(cxx_runtime ${CMAKE_CXX_IMPLICIT_LINK_LIBRARIES})
+list(FILTER cxx_runtime INCLUDE REGEX "^(stdc\\+\\+|c\\+\\+|c\\+\\+abi|m)$")
+list(REMOVE_DUPLICATES cxx_runtime)
+set(cxx_runtime ${cxx_runtime} PARENT_SCOPE)
+if(NOT BUILD_SHARED_LIBS)
+  target_link_libraries(flexattn INTERFACE "$<$<LINK_LANGUAGE:C>:${cxx_runtime}>")
+endif()
 
 # Before 1.0 a minor release may break the ABI.
 set(soversion ${PROJECT_VERSION_MAJOR})

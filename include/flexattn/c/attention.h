@@ -1,0 +1,154 @@
+#pragma once
+
+// Part of flexattn/c_api.h: attention, plans and merging.
+
+#include "flexattn/c/masks.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/// For the field `given`: each bit says that a zero in its option is meant, and is no default.
+enum {
+  FLEXATTN_GIVEN_SCALE = 1,
+  FLEXATTN_GIVEN_Q_OFFSET = 2,
+  FLEXATTN_GIVEN_KV_OFFSET = 4,
+  FLEXATTN_GIVEN_HEAD_OFFSET = 8,
+  FLEXATTN_GIVEN_STREAM = 16
+};
+
+typedef struct flexattn_attention_options {
+  uint64_t struct_size;
+  uint64_t given;
+  const flexattn_score_mod* score_mod;
+  const flexattn_mask_mod* mask_mod;  ///< Give this or `block_mask`, not both.
+  const flexattn_block_mask* block_mask;
+  const flexattn_execution* execution;
+  double scale;  ///< The default is 1 / sqrt(head size).
+  int64_t q_offset;
+  int64_t kv_offset;
+  int64_t head_offset;
+  flexattn_tensor sinks;
+  flexattn_tensor lse;         ///< Output.
+  flexattn_tensor max_scores;  ///< Output.
+  flexattn_tensor q_offsets;
+  flexattn_tensor kv_lens;
+  flexattn_tensor status;  ///< Output, one i32 on the GPU, for flexattn_plan_check_status.
+} flexattn_attention_options;
+
+/// One layer's keys and values, paged or packed.
+typedef struct flexattn_key_values {
+  uint64_t struct_size;
+  flexattn_tensor k;
+  flexattn_tensor v;
+  flexattn_tensor k_scales;
+  flexattn_tensor v_scales;
+} flexattn_key_values;
+
+typedef struct flexattn_ragged_batch {
+  uint64_t struct_size;
+  flexattn_tensor q_starts;
+  flexattn_tensor kv_starts;
+  flexattn_tensor kv_lens;
+  flexattn_tensor page_table;
+  flexattn_tensor parents;
+  flexattn_tensor positions;
+  int64_t window;           ///< By default there is none.
+  uint64_t share_prefixes;  ///< 0 or 1.
+} flexattn_ragged_batch;
+
+/// The tensors are `[batch, heads, length, dim]`.
+FLEXATTN_API flexattn_status flexattn_attention(const flexattn_tensor* q, const flexattn_tensor* k,
+                                                const flexattn_tensor* v,
+                                                const flexattn_tensor* out,
+                                                const flexattn_attention_options* options,
+                                                flexattn_error* error);
+/// `q` and `out` are `[tokens, heads, dim]`.
+FLEXATTN_API flexattn_status flexattn_attention_ragged(const flexattn_tensor* q,
+                                                       const flexattn_key_values* kv,
+                                                       const flexattn_tensor* out,
+                                                       const flexattn_ragged_batch* batch,
+                                                       const flexattn_attention_options* options,
+                                                       flexattn_error* error);
+
+typedef struct flexattn_plan flexattn_plan;
+
+/// The default of each field is the plan's.
+typedef struct flexattn_run_options {
+  uint64_t struct_size;
+  uint64_t given;
+  /// With at least the plan's `workspace_bytes`, and up to 32 captures, a run allocates nothing.
+  void* workspace;
+  uint64_t workspace_bytes;
+  /// Other values for the score mod's tables of these names.
+  const flexattn_capture* captures;
+  int64_t capture_count;
+  double scale;
+  void* stream;
+  flexattn_tensor sinks;
+  flexattn_tensor lse;
+  flexattn_tensor max_scores;
+  flexattn_tensor status;
+} flexattn_run_options;
+
+typedef struct flexattn_plan_info {
+  uint64_t struct_size;
+  uint64_t workspace_bytes;
+  uint64_t backend;
+} flexattn_plan_info;
+
+/// An empty plan.
+FLEXATTN_API flexattn_status flexattn_plan_create(flexattn_plan** plan, flexattn_error* error);
+/// Each plans a call, in the memory of the one before. If it fails, the plan is empty.
+FLEXATTN_API flexattn_status flexattn_plan_prepare(flexattn_plan* plan, const flexattn_tensor* q,
+                                                   const flexattn_tensor* k,
+                                                   const flexattn_tensor* v,
+                                                   const flexattn_attention_options* options,
+                                                   flexattn_error* error);
+FLEXATTN_API flexattn_status flexattn_plan_prepare_ragged(flexattn_plan* plan,
+                                                          const flexattn_tensor* q,
+                                                          const flexattn_key_values* kv,
+                                                          const flexattn_ragged_batch* batch,
+                                                          const flexattn_attention_options* options,
+                                                          flexattn_error* error);
+/// Many threads may run one plan at once.
+FLEXATTN_API flexattn_status flexattn_plan_run(const flexattn_plan* plan, const flexattn_tensor* q,
+                                               const flexattn_tensor* k, const flexattn_tensor* v,
+                                               const flexattn_tensor* out,
+                                               const flexattn_run_options* options,
+                                               flexattn_error* error);
+FLEXATTN_API flexattn_status flexattn_plan_run_ragged(
+    const flexattn_plan* plan, const flexattn_tensor* q, const flexattn_key_values* kv,
+    const flexattn_tensor* out, const flexattn_run_options* options, flexattn_error* error);
+/// Fails with the FLEXATTN_MOD_FAULT that a value read from `status` stands for, unless it is 0.
+FLEXATTN_API flexattn_status flexattn_plan_check_status(const flexattn_plan* plan, int32_t value,
+                                                        flexattn_error* error);
+FLEXATTN_API flexattn_status flexattn_plan_get_info(const flexattn_plan* plan,
+                                                    flexattn_plan_info* info,
+                                                    flexattn_error* error);
+FLEXATTN_API flexattn_status flexattn_plan_explain(const flexattn_plan* plan, char** text,
+                                                   flexattn_error* error);
+FLEXATTN_API void flexattn_plan_free(flexattn_plan* plan);
+
+/// Attention over some of the keys, in f32.
+typedef struct flexattn_attention_state {
+  flexattn_tensor out;
+  flexattn_tensor lse;
+} flexattn_attention_state;
+
+typedef struct flexattn_merge_options {
+  uint64_t struct_size;
+  const flexattn_execution* execution;
+  flexattn_tensor sinks;
+  flexattn_tensor lse;  ///< Output.
+} flexattn_merge_options;
+
+/// With up to 16 parts it allocates nothing.
+FLEXATTN_API flexattn_status flexattn_merge_states(const flexattn_attention_state* parts,
+                                                   int64_t part_count, const flexattn_tensor* out,
+                                                   const flexattn_merge_options* options,
+                                                   flexattn_error* error);
+
+#ifdef __cplusplus
+}
+#endif

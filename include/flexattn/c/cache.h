@@ -1,0 +1,135 @@
+#pragma once
+
+// Part of flexattn/c_api.h: the KV cache.
+
+#include "flexattn/c/attention.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/// For pages that the caller manages. Here and below, an optional `k` or `v` may be NULL.
+FLEXATTN_API flexattn_status flexattn_write_slots(
+    const flexattn_key_values* pages, const flexattn_tensor* slots, const flexattn_tensor* k,
+    const flexattn_tensor* v, const flexattn_execution* execution, flexattn_error* error);
+FLEXATTN_API flexattn_status flexattn_read_slots(const flexattn_key_values* pages,
+                                                 const flexattn_tensor* slots,
+                                                 const flexattn_tensor* k, const flexattn_tensor* v,
+                                                 const flexattn_execution* execution,
+                                                 flexattn_error* error);
+
+/// Calls that take it as const, and writes to different layers, may run at once.
+typedef struct flexattn_cache flexattn_cache;
+/// Names a sequence of one cache. It is never 0.
+typedef uint64_t flexattn_sequence;
+
+/// Layers that share a window, and so one pool of pages and one page table.
+typedef struct flexattn_layer_group {
+  uint64_t struct_size;
+  const int32_t* layers;
+  int64_t layer_count;
+  int64_t pages;
+  int64_t window;  ///< The default keeps every token.
+} flexattn_layer_group;
+
+typedef struct flexattn_cache_options {
+  uint64_t struct_size;
+  const flexattn_layer_group* groups;
+  int64_t group_count;
+  int64_t kv_heads;
+  int64_t qk_dim;
+  int64_t v_dim;      ///< The default is `qk_dim`.
+  uint32_t latent;    ///< 0 or 1.
+  uint32_t dtype;     ///< The default is bf16.
+  int64_t page_size;  ///< The default is 32.
+  void* memory;       ///< It must outlive the cache. By default the cache maps its own.
+  uint64_t memory_bytes;
+} flexattn_cache_options;
+
+typedef struct flexattn_cache_info {
+  uint64_t struct_size;
+  int32_t layers;
+  int32_t groups;
+  int64_t kv_heads;
+  int64_t qk_dim;
+  int64_t v_dim;
+  uint32_t latent;
+  uint32_t dtype;
+  int64_t page_size;
+} flexattn_cache_info;
+
+/// One request of a step.
+typedef struct flexattn_append {
+  flexattn_sequence sequence;
+  int64_t tokens;
+} flexattn_append;
+
+FLEXATTN_API flexattn_status flexattn_cache_bytes_needed(const flexattn_cache_options* options,
+                                                         uint64_t* bytes, flexattn_error* error);
+FLEXATTN_API flexattn_status flexattn_cache_create(const flexattn_cache_options* options,
+                                                   flexattn_cache** cache, flexattn_error* error);
+FLEXATTN_API void flexattn_cache_free(flexattn_cache* cache);
+FLEXATTN_API flexattn_status flexattn_cache_get_info(const flexattn_cache* cache,
+                                                     flexattn_cache_info* info,
+                                                     flexattn_error* error);
+FLEXATTN_API flexattn_status flexattn_cache_group_of(const flexattn_cache* cache, int32_t layer,
+                                                     int32_t* group, flexattn_error* error);
+
+FLEXATTN_API flexattn_status flexattn_cache_add(flexattn_cache* cache, flexattn_sequence* sequence,
+                                                flexattn_error* error);
+/// A new sequence of the first `length` tokens of `parent`, or of all of them if it is -1.
+FLEXATTN_API flexattn_status flexattn_cache_fork(flexattn_cache* cache, flexattn_sequence parent,
+                                                 int64_t length, flexattn_sequence* sequence,
+                                                 flexattn_error* error);
+FLEXATTN_API flexattn_status flexattn_cache_release(flexattn_cache* cache,
+                                                    flexattn_sequence sequence,
+                                                    flexattn_error* error);
+FLEXATTN_API flexattn_status flexattn_cache_truncate(flexattn_cache* cache,
+                                                     flexattn_sequence sequence, int64_t length,
+                                                     flexattn_error* error);
+/// Keeps the first `start` tokens, then those at start + accepted[i].
+FLEXATTN_API flexattn_status flexattn_cache_keep(flexattn_cache* cache, flexattn_sequence sequence,
+                                                 int64_t start, const int64_t* accepted,
+                                                 int64_t accepted_count, flexattn_error* error);
+FLEXATTN_API flexattn_status flexattn_cache_length(const flexattn_cache* cache,
+                                                   flexattn_sequence sequence, int64_t* length,
+                                                   flexattn_error* error);
+FLEXATTN_API flexattn_status flexattn_cache_first_held(const flexattn_cache* cache,
+                                                       flexattn_sequence sequence, int32_t group,
+                                                       int64_t* position, flexattn_error* error);
+FLEXATTN_API flexattn_status flexattn_cache_read(const flexattn_cache* cache,
+                                                 flexattn_sequence sequence, int32_t layer,
+                                                 int64_t begin, const flexattn_tensor* k,
+                                                 const flexattn_tensor* v,
+                                                 const flexattn_execution* execution,
+                                                 flexattn_error* error);
+
+FLEXATTN_API flexattn_status flexattn_cache_pages_free(const flexattn_cache* cache, int32_t group,
+                                                       int64_t* pages, flexattn_error* error);
+FLEXATTN_API flexattn_status flexattn_cache_pages_needed(flexattn_cache* cache,
+                                                         const flexattn_append* step,
+                                                         int64_t request_count, int32_t group,
+                                                         int64_t* pages, flexattn_error* error);
+/// Starts a step.
+FLEXATTN_API flexattn_status flexattn_cache_reserve(flexattn_cache* cache,
+                                                    const flexattn_append* step,
+                                                    int64_t request_count, flexattn_error* error);
+FLEXATTN_API flexattn_status flexattn_cache_write(flexattn_cache* cache, int32_t layer,
+                                                  const flexattn_tensor* k,
+                                                  const flexattn_tensor* v,
+                                                  const flexattn_execution* execution,
+                                                  flexattn_error* error);
+/// Views, with no owner, that hold as long as the cache.
+FLEXATTN_API flexattn_status flexattn_cache_layer(const flexattn_cache* cache, int32_t layer,
+                                                  flexattn_key_values* pages,
+                                                  flexattn_error* error);
+/// These two give views, with no owner, that hold until the step ends.
+FLEXATTN_API flexattn_status flexattn_cache_batch(const flexattn_cache* cache, int32_t group,
+                                                  flexattn_ragged_batch* batch,
+                                                  flexattn_error* error);
+FLEXATTN_API flexattn_status flexattn_cache_slots(const flexattn_cache* cache, int32_t group,
+                                                  flexattn_tensor* slots, flexattn_error* error);
+
+#ifdef __cplusplus
+}
+#endif

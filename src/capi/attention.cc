@@ -1,0 +1,243 @@
+// Attention, plans and merging.
+
+#include "flexattn/attention.h"
+
+#include <algorithm>
+#include <array>
+#include <memory_resource>
+
+#include "capi/convert.h"
+#include "expr/term.h"
+#include "flexattn/merge.h"
+#include "io/printable.h"
+
+using namespace flexattn;
+using namespace flexattn::capi;
+
+struct flexattn_plan {
+  Plan value;
+  // A failed call may not have reached `value`, which keeps its memory for the next.
+  bool ready = false;
+  std::shared_ptr<ThreadPool> pool = {};
+  std::shared_ptr<const std::vector<Captured>> captures = {};
+  // The same without their names, since copying a long name would allocate.
+  std::vector<Captured> nameless = {};
+};
+
+namespace {
+
+// A vector that allocates only for more than `kOnStack` elements.
+template <class T, std::size_t kOnStack>
+struct StackVector {
+  explicit StackVector(std::size_t capacity) { items.reserve(capacity); }
+
+  alignas(T) std::array<std::byte, kOnStack * sizeof(T)> memory;
+  std::pmr::monotonic_buffer_resource resource{memory.data(), memory.size()};
+  std::pmr::vector<T> items{&resource};
+};
+
+AttentionOptions to_options(const flexattn_attention_options& given) {
+  check_flags(given.given,
+              FLEXATTN_GIVEN_SCALE | FLEXATTN_GIVEN_Q_OFFSET | FLEXATTN_GIVEN_KV_OFFSET |
+                  FLEXATTN_GIVEN_HEAD_OFFSET,
+              "given");
+  const auto has = [&](std::uint64_t bit) { return (given.given & bit) != 0; };
+  return {.score_mod = value_or_none(given.score_mod, "score_mod"),
+          .mask_mod = value_or_none(given.mask_mod, "mask_mod"),
+          .block_mask = value_or_none(given.block_mask, "block_mask"),
+          .scale = unless_zero(given.scale, has(FLEXATTN_GIVEN_SCALE)),
+          .sinks = to_tensor(given.sinks, "sinks"),
+          .lse = to_tensor(given.lse, "lse"),
+          .max_scores = to_tensor(given.max_scores, "max_scores"),
+          .q_offset = unless_zero(given.q_offset, has(FLEXATTN_GIVEN_Q_OFFSET)),
+          .q_offsets = to_tensor(given.q_offsets, "q_offsets"),
+          .kv_offset = unless_zero(given.kv_offset, has(FLEXATTN_GIVEN_KV_OFFSET)),
+          .head_offset = unless_zero(given.head_offset, has(FLEXATTN_GIVEN_HEAD_OFFSET)),
+          .kv_lens = to_tensor(given.kv_lens, "kv_lens"),
+          .status = to_tensor(given.status, "status"),
+          .execution = to_execution(given.execution)};
+}
+
+RaggedBatch to_batch(const flexattn_ragged_batch* batch) {
+  const flexattn_ragged_batch given = read(batch, "batch");
+  return {.q_starts = to_tensor(given.q_starts, "q_starts"),
+          .kv_starts = to_tensor(given.kv_starts, "kv_starts"),
+          .kv_lens = to_tensor(given.kv_lens, "kv_lens"),
+          .page_table = to_tensor(given.page_table, "page_table"),
+          .window = unless_zero(given.window),
+          .parents = to_tensor(given.parents, "parents"),
+          .positions = to_tensor(given.positions, "positions"),
+          .share_prefixes = boolean(given.share_prefixes, "share_prefixes")};
+}
+
+template <class Replan>
+flexattn_status prepare(flexattn_plan* handle, const flexattn_attention_options* options,
+                        flexattn_error* error, const Replan& replan) {
+  return call(error, [&] {
+    flexattn_plan& plan = deref(handle, "plan");
+    plan.ready = false;
+    const flexattn_attention_options given = read_optional(options, "options");
+    replan(plan.value, to_options(given));
+    plan.pool = value_or_none(read_optional(given.execution, "execution").pool, "pool");
+    if (given.score_mod == nullptr || plan.captures != given.score_mod->captures) {
+      plan.captures = nullptr;
+      plan.nameless.clear();
+      if (given.score_mod != nullptr) {
+        for (const Captured& captured : *given.score_mod->captures) {
+          plan.nameless.push_back(expr::renamed(captured, {}));
+        }
+        plan.captures = given.score_mod->captures;
+      }
+    }
+    plan.ready = true;
+  });
+}
+
+const Plan& planned(const flexattn_plan* plan) {
+  require(deref(plan, "plan").ready, "the plan is empty");
+  return plan->value;
+}
+
+const Captured& find_capture(const flexattn_plan& plan, std::string_view name) {
+  for (std::size_t i = 0; i < plan.nameless.size(); ++i) {
+    if ((*plan.captures)[i].name() == name) {
+      return plan.nameless[i];
+    }
+  }
+  fail(ErrorCode::invalid_argument, "cannot bind ", io::quote(name),
+       ": the score mod does not capture it");
+}
+
+template <class Run>
+flexattn_status run(const flexattn_plan* handle, const flexattn_run_options* options,
+                    flexattn_error* error, const Run& body) {
+  return call(error, [&] {
+    const Plan& plan = planned(handle);
+    const flexattn_run_options given = read_optional(options, "options");
+    check_flags(given.given, FLEXATTN_GIVEN_SCALE | FLEXATTN_GIVEN_STREAM, "given");
+    const auto captures = array(given.captures, given.capture_count, "captures");
+    StackVector<Binding, 32> bindings(std::min(captures.size(), handle->nameless.size()));
+    for (const flexattn_capture& capture : captures) {
+      const Captured& captured = find_capture(*handle, string(capture.name, "a capture's name"));
+      require(std::ranges::count(bindings.items, captured, &Binding::captured) == 0, "'",
+              capture.name, "' is bound twice");
+      bindings.items.push_back({captured, required(&capture.values, capture.name)});
+    }
+    body(plan,
+         RunOptions{
+             .scale = unless_zero(given.scale, (given.given & FLEXATTN_GIVEN_SCALE) != 0),
+             .sinks = to_tensor(given.sinks, "sinks"),
+             .lse = to_tensor(given.lse, "lse"),
+             .max_scores = to_tensor(given.max_scores, "max_scores"),
+             .captures = bindings.items,
+             .workspace = buffer(given.workspace, given.workspace_bytes, "workspace"),
+             .status = to_tensor(given.status, "status"),
+             .stream = unless_zero(given.stream, (given.given & FLEXATTN_GIVEN_STREAM) != 0)});
+  });
+}
+
+}  // namespace
+
+flexattn_status flexattn_attention(const flexattn_tensor* q, const flexattn_tensor* k,
+                                   const flexattn_tensor* v, const flexattn_tensor* out,
+                                   const flexattn_attention_options* options,
+                                   flexattn_error* error) {
+  return call(error, [&] {
+    attention(required(q, "q"), required(k, "k"), required(v, "v"), required(out, "out"),
+              to_options(read_optional(options, "options")));
+  });
+}
+
+flexattn_status flexattn_attention_ragged(const flexattn_tensor* q, const flexattn_key_values* kv,
+                                          const flexattn_tensor* out,
+                                          const flexattn_ragged_batch* batch,
+                                          const flexattn_attention_options* options,
+                                          flexattn_error* error) {
+  return call(error, [&] {
+    attention(required(q, "q"), to_key_values(kv, "kv"), required(out, "out"), to_batch(batch),
+              to_options(read_optional(options, "options")));
+  });
+}
+
+flexattn_status flexattn_plan_create(flexattn_plan** plan, flexattn_error* error) {
+  return create(plan, error, [] { return Plan(); });
+}
+
+flexattn_status flexattn_plan_prepare(flexattn_plan* plan, const flexattn_tensor* q,
+                                      const flexattn_tensor* k, const flexattn_tensor* v,
+                                      const flexattn_attention_options* options,
+                                      flexattn_error* error) {
+  return prepare(plan, options, error, [&](Plan& value, const AttentionOptions& converted) {
+    value.replan(required(q, "q"), required(k, "k"), required(v, "v"), converted);
+  });
+}
+
+flexattn_status flexattn_plan_prepare_ragged(flexattn_plan* plan, const flexattn_tensor* q,
+                                             const flexattn_key_values* kv,
+                                             const flexattn_ragged_batch* batch,
+                                             const flexattn_attention_options* options,
+                                             flexattn_error* error) {
+  return prepare(plan, options, error, [&](Plan& value, const AttentionOptions& converted) {
+    value.replan(required(q, "q"), to_key_values(kv, "kv"), to_batch(batch), converted);
+  });
+}
+
+flexattn_status flexattn_plan_run(const flexattn_plan* plan, const flexattn_tensor* q,
+                                  const flexattn_tensor* k, const flexattn_tensor* v,
+                                  const flexattn_tensor* out, const flexattn_run_options* options,
+                                  flexattn_error* error) {
+  return run(plan, options, error, [&](const Plan& value, const RunOptions& converted) {
+    value.run(required(q, "q"), required(k, "k"), required(v, "v"), required(out, "out"),
+              converted);
+  });
+}
+
+flexattn_status flexattn_plan_run_ragged(const flexattn_plan* plan, const flexattn_tensor* q,
+                                         const flexattn_key_values* kv, const flexattn_tensor* out,
+                                         const flexattn_run_options* options,
+                                         flexattn_error* error) {
+  return run(plan, options, error, [&](const Plan& value, const RunOptions& converted) {
+    value.run(required(q, "q"), to_key_values(kv, "kv"), required(out, "out"), converted);
+  });
+}
+
+flexattn_status flexattn_plan_check_status(const flexattn_plan* plan, int32_t value,
+                                           flexattn_error* error) {
+  return call(error, [&] { planned(plan).check_status(value); });
+}
+
+flexattn_status flexattn_plan_get_info(const flexattn_plan* plan, flexattn_plan_info* info,
+                                       flexattn_error* error) {
+  return call(error, [&] {
+    write(info, "info",
+          {.struct_size = 0,
+           .workspace_bytes = planned(plan).workspace_bytes(),
+           .backend = static_cast<std::uint64_t>(planned(plan).backend())});
+  });
+}
+
+flexattn_status flexattn_plan_explain(const flexattn_plan* plan, char** text,
+                                      flexattn_error* error) {
+  return give(text, error, [&] { return new_string(planned(plan).explain()); });
+}
+
+void flexattn_plan_free(flexattn_plan* plan) { delete plan; }
+
+flexattn_status flexattn_merge_states(const flexattn_attention_state* parts, int64_t part_count,
+                                      const flexattn_tensor* out,
+                                      const flexattn_merge_options* options,
+                                      flexattn_error* error) {
+  return call(error, [&] {
+    const auto given_parts = array(parts, part_count, "parts");
+    StackVector<AttentionState, 16> states(given_parts.size());
+    for (const flexattn_attention_state& part : given_parts) {
+      states.items.push_back(
+          {to_tensor(part.out, "a part's out"), to_tensor(part.lse, "a part's lse")});
+    }
+    const flexattn_merge_options given = read_optional(options, "options");
+    merge_states(states.items, required(out, "out"),
+                 {.sinks = to_tensor(given.sinks, "sinks"),
+                  .lse = to_tensor(given.lse, "lse"),
+                  .execution = to_execution(given.execution)});
+  });
+}
