@@ -44,6 +44,7 @@ sanitize:
 
 # What is too slow for every change.
 check-full: test lint sanitize
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) cmake --build build --target check_subproject
 	cmake --build build-sanitize --parallel $(JOBS)
 	$(CTEST) --test-dir build-sanitize --label-exclude '^sanitize$$'
 	export CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS); tests/emulated/aarch64.sh && tests/emulated/avx512.sh

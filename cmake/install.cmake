@@ -14,11 +14,6 @@ if(NOT DEFINED CMAKE_INSTALL_RPATH_USE_LINK_PATH)
   set_target_properties(${installed} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 endif()
 
-# What a C compiler leaves out when it links C++ objects.
-set(cxx_runtime ${CMAKE_CXX_IMPLICIT_LINK_LIBRARIES})
-list(FILTER cxx_runtime INCLUDE REGEX "^(stdc\\+\\+|c\\+\\+|c\\+\\+abi|m)$")
-list(REMOVE_DUPLICATES cxx_runtime)
-
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/flexattn)
 set(generated ${PROJECT_BINARY_DIR}/package)
 if(PROJECT_VERSION_MAJOR EQUAL 0)
