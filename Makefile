@@ -8,14 +8,16 @@ PACKAGES := bash third_party/install_packages.sh
 CONFIGURE = CMAKE_GENERATOR=$${CMAKE_GENERATOR:-$$(command -v ninja >/dev/null && echo Ninja)} \
   cmake -S . --log-level=WARNING $(CMAKE_FLAGS)
 CONFIGURE_TESTS = $(CONFIGURE) -DFLEXATTN_BUILD_TOOL=ON -DFLEXATTN_BUILD_TESTS=ON
+PYTHON_ENV := bash tests/python/environment.sh
+CONFIGURE_PYTHON = $(CONFIGURE_TESTS) $(shell $(PYTHON_ENV) flags)
 CTEST = ctest --output-on-failure --no-tests=error --parallel $(JOBS)
 
-.PHONY: all bench peers test lint sanitize check-full clean
+.PHONY: all bench peers python-env test lint sanitize check-full clean
 .NOTPARALLEL:
 
 all:
 	@$(PACKAGES) build
-	@$(CONFIGURE) -B build -DFLEXATTN_BUILD_TOOL=ON
+	@$(CONFIGURE) -B build -DFLEXATTN_BUILD_TOOL=ON -DFLEXATTN_BUILD_PYTHON=OFF
 	cmake --build build --parallel $(JOBS) --target flexattn_tool
 
 bench: all
@@ -24,15 +26,22 @@ bench: all
 peers: all
 	bench/peers/run.sh $(ARGS)
 
-test:
-	@$(PACKAGES) build test
-	@$(CONFIGURE_TESTS) -B build
-	cmake --build build --parallel $(JOBS)
-	$(CTEST) --test-dir build
+python-env:
+	@$(PYTHON_ENV) base
 
-lint:
+# PyTorch downloads while the C++ compiles.
+test: python-env
+	@$(PACKAGES) build test
+	@$(CONFIGURE_PYTHON) -B build
+	@cmake --build build --parallel $(JOBS) & building=$$!; \
+	  trap 'kill $$building' INT TERM; \
+	  $(PYTHON_ENV) torch; installed=$$?; wait $$building && exit $$installed
+	$(CTEST) --test-dir build
+	@cat build/tests/python/skipped/* 2>/dev/null || true
+
+lint: python-env
 	@$(PACKAGES) build test lint
-	@$(CONFIGURE_TESTS) -B build
+	@$(CONFIGURE_PYTHON) -B build
 	JOBS=$(JOBS) bash .ci/lint
 
 # The tests labelled `sanitize`, under ASan and UBSan.
@@ -47,7 +56,8 @@ check-full: test lint sanitize
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) cmake --build build --target check_subproject
 	cmake --build build-sanitize --parallel $(JOBS)
 	$(CTEST) --test-dir build-sanitize --label-exclude '^sanitize$$'
+	PYTHONPATH=$$PWD/build/python .venv-test/bin/python -m pytest -m full
 	export CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS); tests/emulated/aarch64.sh && tests/emulated/avx512.sh
 
 clean:
-	rm -rf build build-sanitize build-aarch64 build-avx512 .venv-lint .mypy_cache .ruff_cache
+	rm -rf build build-sanitize build-aarch64 build-avx512 .venv-lint .venv-test .mypy_cache .ruff_cache

@@ -33,3 +33,22 @@ file(MAKE_DIRECTORY ${package})
 foreach(entry IN LISTS entries)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/flexattn/${entry} ${package}/${entry} SYMBOLIC)
 endforeach()
+
+set(component COMPONENT python EXCLUDE_FROM_ALL)
+install(TARGETS flexattn_python LIBRARY DESTINATION flexattn ${component})
+install(DIRECTORY flexattn DESTINATION . ${component} PATTERN __pycache__ EXCLUDE)
+
+# A header of each library that is compiled in, by which bundle.py finds its licence.
+set(headers)
+foreach(pair IN ITEMS "hwy::hwy;hwy/highway.h" "Eigen3::Eigen;Eigen/Core"
+    "nlohmann_json::nlohmann_json;nlohmann/json.hpp")
+  list(POP_FRONT pair target header)
+  get_target_property(folders ${target} INTERFACE_INCLUDE_DIRECTORIES)
+  unset(found)
+  find_file(found ${header} HINTS ${folders} NO_CACHE REQUIRED)
+  string(APPEND headers " [[${found}]]")
+endforeach()
+install(CODE "execute_process(COMMAND_ERROR_IS_FATAL ANY
+  COMMAND [[${Python_EXECUTABLE}]] [[${CMAKE_CURRENT_SOURCE_DIR}/bundle.py]]
+    [[$<TARGET_FILE:flexattn_python>]] \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/flexattn\" ${headers})"
+  ${component})

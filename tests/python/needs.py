@@ -8,6 +8,7 @@ import functools
 import importlib
 import importlib.util
 import os
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 import pytest
@@ -17,12 +18,19 @@ def _is_set(variable: str) -> bool:
     return os.environ.get(variable, "").lower() not in ("", "0", "false")
 
 
-def package(name: str) -> ModuleType:
-    """Imports `name`. If it is missing the test is skipped, but in CI it fails."""
-    if importlib.util.find_spec(name) is None:
+def find(name: str) -> ModuleSpec:
+    """If the package `name` is missing the test is skipped, but in CI it fails."""
+    spec = importlib.util.find_spec(name)
+    if spec is None:
         if _is_set("CI") or _is_set("FLEXATTN_REQUIRE_TORCH"):
             pytest.fail(f"{name} is not installed, and CI or FLEXATTN_REQUIRE_TORCH is set")
         pytest.skip(f"{name} is not installed", allow_module_level=True)
+    return spec
+
+
+def package(name: str) -> ModuleType:
+    """Finds and imports it."""
+    find(name)
     return importlib.import_module(name)
 
 
