@@ -43,7 +43,9 @@ def query(*command: str | Path) -> list[str]:
 
 def libraries_of(extension: Path) -> dict[str, Path]:
     found = {}
-    for name, path in re.findall(r"(?m)^\s*(\S+) => (.*?)(?: \(0x\w+\))?$", output_of("ldd", extension)):
+    for name, path in re.findall(
+        r"(?m)^\s*(\S+) => (.*?)(?: \(0x\w+\))?$", output_of("ldd", extension)
+    ):
         if SYSTEM.match(Path(name).name):
             continue
         if not Path(path).is_file():
@@ -60,7 +62,9 @@ def notices_of(file: Path) -> list[Path]:
         for line in query("dpkg-query", "--search", path)[-1:]:
             notice = Path("/usr/share/doc", re.split("[:,]", line)[0], "copyright")
             if notice.is_file():
-                named = re.findall(r"/usr/share/common-licenses/[\w.-]*\w", notice.read_text("utf-8"))
+                named = re.findall(
+                    r"/usr/share/common-licenses/[\w.-]*\w", notice.read_text("utf-8")
+                )
                 return [notice, *(Path(name) for name in set(named) if Path(name).is_file())]
     if listed := [Path(line) for line in query("rpm", "-qf", "--licensefiles", real)]:
         return [path for path in listed if path.is_file()]
@@ -71,12 +75,16 @@ def notices_of(file: Path) -> list[Path]:
                 folder = Path(package.get("extracted_package_dir", prefix), "info", "licenses")
                 return [path for path in folder.rglob("*") if path.is_file()]
     patterns = (f"share/{kind}/*{short_name(file)}*/LICEN[CS]E*" for kind in ("doc", "licenses"))
-    return [path for pattern in patterns for prefix in real.parents for path in prefix.glob(pattern)]
+    return [
+        path for pattern in patterns for prefix in real.parents for path in prefix.glob(pattern)
+    ]
 
 
 def short_name(file: Path) -> str:
     """ "dnnl" for libdnnl.so.2, and "hwy" for hwy/highway.h."""
-    return file.name.removeprefix("lib").partition(".")[0] if ".so" in file.name else file.parent.name
+    return (
+        file.name.removeprefix("lib").partition(".")[0] if ".so" in file.name else file.parent.name
+    )
 
 
 def copy_notices(files: list[Path], folder: Path) -> None:
@@ -112,7 +120,9 @@ def copy_libraries(libraries: dict[str, Path], extension: Path, folder: Path) ->
         names[name] = name if OPENMP.match(name) else name.replace(".so", f"-{digest}.so", 1)
 
     def relink(file: Path, search_path: str) -> None:
-        needed = [name for name in output_of(patchelf, "--print-needed", file).split() if name in names]
+        needed = [
+            name for name in output_of(patchelf, "--print-needed", file).split() if name in names
+        ]
         for name in needed:
             if names[name] != name:
                 output_of(patchelf, "--replace-needed", name, names[name], file)

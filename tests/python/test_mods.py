@@ -1,0 +1,267 @@
+"""Tracing. A function is checked by what NumPy makes of the same function on real positions."""
+
+import dataclasses
+import functools
+import math
+import types
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from oracle import assert_close, attend, normal, qkv
+
+import flexattn as fa
+
+Q, K, V = qkv(q_len=9, kv_len=11)
+TABLE = normal(4, 11)
+SCALAR = np.array(3)
+
+
+def check_score(traced, plain=None):
+    expected, expected_lse = attend(Q, K, V, plain or traced)
+    out, lse = fa.attention(Q, K, V, score_mod=traced, return_lse=True)
+    assert_close(out, expected, 1e-4)
+    assert_close(lse, expected_lse, 1e-4)
+
+
+EXPRESSIONS = """
+s + q - kv * 2 | 3 - s | 2 * s + (1 + q) | q / (kv + 1) | 5 / (kv + 1)
+(q - kv) // 3 | 7 // (kv + 1) | (q - kv) % 3 | 7 % (kv + 1) | (q % 3) ** 2 | 2.0 ** -h
+-s | +s | abs(s) | ~q | (q & 3) + (5 & kv) | (q ^ 3) + (5 ^ kv) | (q << 1) + (1 << h)
+(kv >> 1) + (9 >> h) | q < kv | q <= kv | q > kv | q >= kv | q == kv | q != kv | 4 < kv
+np.add(q, kv) | np.subtract(2, kv) | np.multiply(s, 2) | np.divide(kv, 2) | np.power(kv, 0.5)
+np.floor_divide(kv, 2) | np.remainder(kv, 4) | np.negative(s) | np.abs(s) | np.square(s)
+np.exp(s / 4) | np.exp2(s / 4) | np.log(kv + 1) | np.log2(kv + 1) | np.sqrt(kv) | np.tanh(s)
+np.sin(kv) | np.cos(kv) | np.floor(kv / 4) | np.ceil(kv / 4) | np.sign(q - kv)
+np.minimum(s, 0.5) | np.maximum(q, kv) | np.clip(s, -1, 0.5) | np.clip(s, a_min=0, a_max=None)
+np.where(q > kv, s, -1) | np.where(kv % 2, s, 1) | np.logical_and(q, kv) | np.logical_or(q, kv)
+np.logical_not(kv) | np.logical_xor(q, kv) | np.bitwise_or(q, kv) | np.invert(q > kv)
+(kv / 3).astype(int) | kv.astype(bool) | kv.astype(np.float32) / 2
+np.float32(2) * s | s * np.float64(2) | np.int64(4) > kv | s + np.True_ | SCALAR - kv | kv - SCALAR
+TABLE[h, kv] | TABLE[h, -1] | TABLE[1][kv] | (TABLE * 2).T[kv, h] | TABLE[h, q - kv // 2]
+TABLE.max() * s | s * len(TABLE) | TABLE[np.int32(1), kv] | TABLE[h, kv * SCALAR % 11]
+"""
+
+
+@pytest.mark.parametrize("text", EXPRESSIONS.strip().replace("\n", " | ").split(" | "))
+def test_numpy_means_the_same_traced(text):
+    check_score(eval(f"lambda s, b, h, q, kv: {text}"))
+
+
+@pytest.mark.parametrize(
+    "traced, text",
+    [
+        (
+            lambda q, kv: fa.where((q > kv) | (kv == 0), q, 0.5),
+            "where((q > kv) | (kv == 0), q, .5)",
+        ),
+        (lambda q, kv: (True | (q > 1)) & (4 | kv > 5), "(4 | kv) > 5"),
+        (lambda q, kv: fa.clamp(q, max=3) + fa.clamp(kv, 1, 2), "min(q, 3) + clamp(kv, 1, 2)"),
+        (lambda q, kv: fa.sigmoid(q) + fa.to_int(kv / 2), "sigmoid(q) + int(kv / 2)"),
+        (lambda q, kv: fa.to_bool(q) * fa.to_float(kv), "bool(q) * float(kv)"),
+        (lambda q, kv: math.floor(q / 2) + fa.Expr(2), "floor(q / 2) + 2"),
+    ],
+)
+def test_functions_give_the_mod_that_text_does(traced, text):
+    assert str(fa.ScoreMod(lambda s, b, h, q, kv: traced(q, kv))) == str(fa.ScoreMod(text))
+
+
+def test_chained_indices_and_rows():
+    left, right = normal(4, 9, 5), normal(11, 5)
+
+    def plain(s, b, h, q, kv):
+        return (left[h, q] * right[kv]).sum(-1) + left[h, q, 2]
+
+    check_score(lambda s, b, h, q, kv: fa.dot(left[h][q], right[kv]) + left[h][q][2], plain)
+    check_score(lambda s, b, h, q, kv: left[h, q, :] @ right[kv] + left[h][q, 2], plain)
+    check_score(lambda s, b, h, q, kv: np.dot(left[h, q], right[kv]) + left[h, q][2], plain)
+
+
+def read_global(h, kv):
+    return TABLE[h, kv]
+
+
+def with_table(table, s, b, h, q, kv):
+    return s + table[h, kv]
+
+
+class Model:
+    def __init__(self):
+        self.table = TABLE
+        self.calls = 0
+
+    def read(self, h, kv):
+        return self.table[h, kv]
+
+    def __call__(self, s, b, h, q, kv):
+        assert isinstance(self, Model)
+        self.calls += 1
+        return s + self.read(h, kv)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Slotted:
+    table: np.ndarray
+
+    @property
+    def same(self):
+        return self.table
+
+
+class Pair(NamedTuple):
+    table: np.ndarray
+    other: int
+
+
+def reaching_a_table():
+    table, model, slotted, pair = TABLE, Model(), Slotted(TABLE), Pair(TABLE, 1)
+    nested = {"layers": [types.SimpleNamespace(bias=TABLE)]}
+    module = types.ModuleType("settings")
+    module.table = TABLE
+
+    def recursive(s, b, h, q, kv, depth=2):
+        return s + table[h, kv] if depth == 0 else recursive(s, b, h, q, kv, depth - 1)
+
+    def passed_on(function):
+        return functools.wraps(function)(lambda *args: function(*args))
+
+    return {
+        "cell": lambda s, b, h, q, kv: s + table[h, kv],
+        "helper": lambda s, b, h, q, kv: s + read_global(h, kv),
+        "inner function": lambda s, b, h, q, kv: s + (lambda: TABLE[h, kv])(),
+        "default": lambda s, b, h, q, kv, t=TABLE: s + t[h, kv],
+        "keyword default": lambda s, b, h, q, kv, *, t=TABLE: s + t[h, kv],
+        "partial": functools.partial(with_table, TABLE),
+        "callable": model,
+        "method": model.__call__,
+        "called object": lambda *args: model(*args),
+        "attribute": lambda s, b, h, q, kv: s + model.table[h, kv],
+        "method of a cell": lambda s, b, h, q, kv: s + model.read(h, kv),
+        "slots": lambda s, b, h, q, kv: s + slotted.table[h, kv],
+        "property": lambda s, b, h, q, kv: s + slotted.same[h, kv],
+        "named tuple": lambda s, b, h, q, kv: s + pair.table[h, kv] * pair[1],
+        "containers": lambda s, b, h, q, kv: s + nested["layers"][0].bias[h, kv],
+        "module": lambda s, b, h, q, kv: s + module.table[h, kv],
+        "recursion": recursive,
+        "decorated": passed_on(lambda s, b, h, q, kv: s + table[h, kv]),
+    }
+
+
+@pytest.mark.parametrize("way", reaching_a_table())
+def test_arrays_are_found_without_wrapping(way):
+    check_score(reaching_a_table()[way], functools.partial(with_table, TABLE))
+
+
+def test_tracing_calls_once_and_leaves_the_users_objects_alone():
+    model = Model()
+    mod = fa.ScoreMod(model)
+    assert model.calls == 1 and model.table is TABLE
+    assert np.shares_memory(mod.captures["table"].values.numpy(), TABLE)
+
+
+def test_a_function_is_traced_at_each_call_and_a_mod_reads_live_values():
+    gain, table = 1.0, normal(4, 11)
+
+    def function(s, b, h, q, kv):
+        return gain * s + table[h, kv] + table[0, q]
+
+    mod = fa.ScoreMod(function)
+    assert list(mod.captures) == ["table"]
+    table *= 2
+    check_score(mod, function)
+    gain, table = 2.0, normal(4, 11, seed=5)
+    check_score(function)
+
+
+def test_text_round_trips_and_mods_nest():
+    mod = fa.ScoreMod("score + bias[h, kv]", {"bias": fa.Captured(TABLE, "other")})
+    check_score(fa.ScoreMod(str(mod), mod.captures), functools.partial(with_table, TABLE))
+    check_score(
+        lambda s, b, h, q, kv: mod(2 * s, b, 3 - h, q, kv),
+        lambda s, b, h, q, kv: 2 * s + TABLE[3 - h, kv],
+    )
+    at = fa.leaves()
+    assert repr(fa.MaskMod(at.q > at.kv)) == repr(fa.MaskMod("q > kv"))
+    assert [x.type for x in (at.score, at.q, at.q > 1)] == ["float32", "int64", "bool"]
+
+
+def make_array():
+    return np.arange(9)
+
+
+@pytest.mark.parametrize(
+    "function, words",
+    [
+        (lambda b, h, q, kv: True if q > kv else kv == 0, "where"),
+        (lambda b, h, q, kv: q >= kv and kv > 0, "where"),
+        (lambda b, h, q, kv: max(q, kv) > 0, "where"),
+        (lambda b, h, q, kv: math.tanh(q) > 0, "flexattn.tanh"),
+        (lambda b, h, q, kv: [1, 2][h] > 0, "Captured"),
+        (lambda b, h, q, kv: make_array()[q] > 0, "Captured"),
+        (lambda b, h, q, kv: np.arctan(q) > 0, "numpy.arctan"),
+        (lambda b, h, q, kv: np.cumsum(q) > 0, "numpy.cumsum"),
+        (lambda b, h, q, kv: np.add(q, 1, dtype="i1") > 0, "dtype"),
+        (lambda b, h, q, kv: q.astype(np.int8) > 0, "i8"),
+        (lambda b, h, q, kv: q > TABLE, r"index the array of shape \(4, 11\)"),
+        (lambda b, h, q, kv: TABLE[h] > 0, "TABLE.*2 indices"),
+        (lambda b, h, q, kv: TABLE[h, q][0] > 0, "cannot be indexed"),
+        (lambda b, h, q, kv: TABLE[h, 1:] > 0, "slice"),
+        (lambda b, h, q, kv: q > 2**63, "64 bits"),
+        (lambda b, h, q, kv: q - kv, "boolean"),
+        (lambda b, h, q, kv: None, "NoneType"),
+    ],
+)
+def test_what_cannot_be_traced_says_what_to_write(function, words):
+    with pytest.raises(fa.ExpressionError, match=words):
+        fa.MaskMod(function)
+
+
+def test_a_fault_names_the_variable():
+    short = normal(3)
+    with pytest.raises(fa.ModFaultError, match="short"):
+        fa.attention(Q, K, V, score_mod=lambda s, b, h, q, kv: s + short[h])
+
+
+IDS, LENGTHS, VISIBLE = np.arange(11) // 4, np.array([3, 7]), normal(9, 11) > 0
+
+
+@pytest.mark.parametrize(
+    "mod, plain",
+    [
+        (fa.masks.causal(), lambda b, q, kv: kv <= q),
+        (fa.masks.sliding_window(2), lambda b, q, kv: (kv <= q) & (kv > q - 2)),
+        (fa.masks.window(1, 3), lambda b, q, kv: (kv >= q - 1) & (kv <= q + 3)),
+        (fa.masks.prefix_lm(np.int64(4)), lambda b, q, kv: (kv <= q) | (kv < 4)),
+        (fa.masks.prefix_lm([3, 7]), lambda b, q, kv: (kv <= q) | (kv < LENGTHS[b])),
+        (fa.masks.document(IDS), lambda b, q, kv: IDS[q] == IDS[kv]),
+        (fa.masks.chunked(3), lambda b, q, kv: q // 3 == kv // 3),
+        (fa.masks.dilated(3), lambda b, q, kv: (q - kv) % 3 == 0),
+        (fa.masks.padding(LENGTHS), lambda b, q, kv: kv < LENGTHS[b]),
+        (fa.masks.neighborhood_2d(3, 4, 1, 4), lambda b, q, kv: q // 4 == kv // 4),
+        (fa.masks.dense(VISIBLE), lambda b, q, kv: VISIBLE[q, kv]),
+        (~fa.masks.causal() & "kv < 8", lambda b, q, kv: (kv > q) & (kv < 8)),
+        ((lambda b, h, q, kv: kv == 9) | fa.masks.causal(), lambda b, q, kv: (kv == 9) | (kv <= q)),
+    ],
+)
+def test_ready_made_masks(mod, plain):
+    expected, _ = attend(Q, K, V, mask_mod=lambda b, h, q, kv: plain(b, q, kv))
+    assert_close(fa.attention(Q, K, V, mask_mod=mod), expected)
+
+
+@pytest.mark.parametrize(
+    "mod, plain",
+    [
+        (fa.scores.alibi(4), lambda s, h, q, kv: s + 4.0 ** -(h + 1) * (kv - q)),
+        (fa.scores.alibi(TABLE[:, 0]), lambda s, h, q, kv: s + TABLE[h, 0] * (kv - q)),
+        (fa.scores.softcap(2), lambda s, h, q, kv: 2 * np.tanh(s / 2)),
+        (fa.scores.relative_position(), lambda s, h, q, kv: s + q - kv),
+        (
+            fa.scores.bias_table(TABLE, 2),
+            lambda s, h, q, kv: s + TABLE[h, np.clip(kv - q + 2, 0, 10)],
+        ),
+        (fa.scores.dense_bias(fa.Captured(TABLE[:, None])), lambda s, h, q, kv: s + TABLE[h, kv]),
+        (fa.scores.compose("score + kv", "score / 4"), lambda s, h, q, kv: (s + kv) / 4),
+    ],
+)
+def test_ready_made_scores(mod, plain):
+    check_score(mod, lambda s, b, h, q, kv: plain(s, h, q, kv))
