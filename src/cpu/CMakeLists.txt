@@ -1,7 +1,7 @@
 set(vector_sources decode.cc mod_loops.cc prefill.cc)
 target_sources(flexattn_objects PRIVATE ${vector_sources}
   backend.cc context.cc isa.cc key_stream.cc mod.cc mod_program.cc mod_runner.cc panels.cc
-  provider.cc visibility.cc)
+  onednn_tiles.cc provider.cc visibility.cc)
 
 if(FLEXATTN_HAS_ONEDNN)
   target_sources(flexattn_objects PRIVATE onednn.cc)

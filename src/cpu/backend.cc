@@ -7,6 +7,8 @@
 #include "core/threads.h"
 #include "cpu/isa.h"
 #include "cpu/kernels.h"
+#include "cpu/onednn_tiles.h"
+#include "cpu/provider.h"
 
 namespace flexattn::cpu {
 namespace {
@@ -41,11 +43,7 @@ class Executor final : public plan::Executor {
   void prepare(const Problem& problem, const Execution& execution) override {
     problem_ = &problem;
     pool_ = execution.pool;
-    isa_ = best_isa(execution.max_isa);
-    const bool native_bf16 =
-        isa_ == Isa::avx512_bf16 && problem.dtype == DType::bf16 && problem.kv_dtype == DType::bf16;
-    prefill_ = &prefill_kernel(isa_, native_bf16);
-    decode_ = &decode_kernel(isa_, native_bf16);
+    choose_kernels(execution);
     team_ = thread_count(execution);
 
     const std::int64_t row_bytes = 4 * (problem.qk_dim / prefill_->depth + problem.v_dim + 1);
@@ -59,9 +57,7 @@ class Executor final : public plan::Executor {
         static_cast<int>(std::max(1.0, std::min({static_cast<double>(team_), work / kWorkPerThread,
                                                  static_cast<double>(schedule_.items().size())})));
 
-    const bool consecutive = std::ranges::any_of(
-        problem.requests,
-        [](const plan::Request& request) { return request.q_len > plan::kFewQueries; });
+    const bool consecutive = std::ranges::any_of(problem.requests, plan::has_many_queries);
     mask_mod_.compile(problem.mask_graph(), consecutive, mod_loops(isa_));
     score_mod_.compile(problem.score_graph(), consecutive, mod_loops(isa_));
     box_ = box_of(problem);
@@ -69,7 +65,8 @@ class Executor final : public plan::Executor {
     sizes_ = {.panel_rows = prefill_->panel_rows,
               .depth = prefill_->depth,
               .rows = schedule_.most_rows(),
-              .mod_bytes = std::max(mask_mod_.scratch_bytes(), score_mod_.scratch_bytes())};
+              .mod_bytes = std::max(mask_mod_.scratch_bytes(), score_mod_.scratch_bytes()),
+              .onednn_bytes = uses_onednn_ ? onednn_.scratch_bytes() : 0};
     for (const plan::WorkItem& item : schedule_.items()) {
       sizes_.panels = std::max(sizes_.panels, count_panels(problem, item, sizes_.panel_rows));
     }
@@ -112,6 +109,7 @@ class Executor final : public plan::Executor {
     std::string text =
         concat("kernels: ", isa_, ", ", prefill_->depth == 2 ? "bf16" : "f32",
                " products, tiles of ", prefill_->panel_rows, " queries x ", kTileKeys, " keys\n");
+    text += uses_onednn_ ? concat("gemm: onednn (", onednn_.kernel(), ")\n") : "gemm: builtin\n";
     if (mask_mod_.graph() != nullptr) {
       text +=
           concat("mask mod: ", mask_mod_.element_steps(), " loops per pair in partial blocks\n");
@@ -134,6 +132,25 @@ class Executor final : public plan::Executor {
     float* partials;
     std::byte* threads;
   };
+
+  void choose_kernels(const Execution& execution) {
+    const Problem& problem = *problem_;
+    isa_ = best_isa(execution.max_isa);
+    const bool all_bf16 = problem.dtype == DType::bf16 && problem.kv_dtype == DType::bf16;
+    bool native_bf16 = all_bf16 && isa_ == Isa::avx512_bf16;
+    const GemmProvider provider =
+        choose_provider(execution.gemm, isa_, all_bf16 ? DType::bf16 : DType::f32);
+    uses_onednn_ = provider == GemmProvider::onednn && problem.qk_dim > 0 && problem.v_dim > 0;
+    if (uses_onednn_) {
+      const std::int64_t panel_rows = prefill_kernel(isa_, native_bf16).panel_rows;
+      native_bf16 = native_bf16 && onednn_.prepare(problem, panel_rows, 2);
+      if (!native_bf16) {
+        onednn_.prepare(problem, panel_rows, 1);
+      }
+    }
+    prefill_ = &prefill_kernel(isa_, native_bf16);
+    decode_ = &decode_kernel(isa_, native_bf16);
+  }
 
   SharedScratch shared_scratch(Arena& arena) const {
     const auto ranges = [&](const expr::Graph* graph) {
@@ -161,7 +178,7 @@ class Executor final : public plan::Executor {
 
   bool decodes(const plan::WorkItem& item) const {
     return item.rows() <= decode_->most_rows &&
-           problem_->requests[item.request].q_len <= plan::kFewQueries;
+           !plan::has_many_queries(problem_->requests[item.request]);
   }
 
   Context bind(const plan::Arguments& arguments, const SharedScratch& shared) const {
@@ -186,6 +203,7 @@ class Executor final : public plan::Executor {
     context.softmax_scale = context.rewrites_scores ? 1 : scale;
     context.shift_slack = problem.dtype == DType::f32 ? 1 / context.softmax_scale : 0;
     context.partials = shared.partials;
+    context.onednn = uses_onednn_ ? &onednn_ : nullptr;
     return context;
   }
 
@@ -196,6 +214,8 @@ class Executor final : public plan::Executor {
   Isa isa_ = Isa::portable;
   const PrefillKernel* prefill_ = nullptr;
   const DecodeKernel* decode_ = nullptr;
+  bool uses_onednn_ = false;
+  OnednnTiles onednn_;
   plan::Listing listing_;
   plan::Schedule schedule_;
   CompiledMod mask_mod_;

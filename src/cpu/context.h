@@ -14,6 +14,8 @@
 
 namespace flexattn::cpu {
 
+class OnednnTiles;
+
 inline std::int64_t padded_v_dim(const plan::Problem& problem) {
   return round_up(problem.v_dim, kRowPadding);
 }
@@ -38,6 +40,7 @@ struct Context {
   float softmax_scale = 1;
   float shift_slack = 0;      // How far the largest score may rise above the softmax's shift.
   float* partials = nullptr;  // The schedule's partial slots, each of partial_floats().
+  const OnednnTiles* onednn = nullptr;  // If set, it takes the place of prefill's micro-kernels.
 
   // The score mod, or the plain scale. `visible` is as in BoundMod.
   void rewrite_scores(const ModTile& tile, const std::uint64_t* visible, std::byte* scratch) const;

@@ -8,8 +8,7 @@ namespace {
 
 // How many of an item's rows are cut into panels at a time.
 std::int64_t stretch(const plan::Problem& problem, const plan::WorkItem& item) {
-  return problem.requests[item.request].q_len > plan::kFewQueries ? item.tokens.size()
-                                                                  : item.rows();
+  return plan::has_many_queries(problem.requests[item.request]) ? item.tokens.size() : item.rows();
 }
 
 void list_queries(const plan::Problem& problem, const plan::WorkItem& item, Query* queries) {
@@ -62,6 +61,7 @@ Scratch::Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes&
   scores = arena.take<float>((kTileKeys + kMostLanes) * sizes.panel_rows);
   rows = arena.take<float>(kMostLanes * v_words);
   mods = arena.take<std::byte>(sizes.mod_bytes);
+  onednn = arena.take<std::byte>(sizes.onednn_bytes);
 }
 
 std::int64_t count_panels(const plan::Problem& problem, const plan::WorkItem& item,
@@ -75,7 +75,7 @@ std::span<PanelState> start_panels(const Context& context, const plan::WorkItem&
   const plan::Problem& problem = context.problem;
   list_queries(problem, item, scratch.queries);
   const plan::Request& request = problem.requests[item.request];
-  const bool consecutive = request.q_len > plan::kFewQueries && !request.placed;
+  const bool consecutive = plan::has_many_queries(request) && !request.placed;
   const std::int64_t rows = stretch(problem, item);
   const std::int64_t per_stretch = ceil_div(rows, panel_rows);
   const std::span panels(scratch.panels, count_panels(problem, item, panel_rows));

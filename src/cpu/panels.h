@@ -37,6 +37,7 @@ struct ScratchSizes {
   std::int64_t rows = 0;
   std::int64_t panels = 0;
   std::int64_t mod_bytes = 0;
+  std::int64_t onednn_bytes = 0;
 };
 
 // One thread's memory. Sizes are in 32-bit words.
@@ -55,6 +56,7 @@ struct Scratch {
   float* scores;  // A panel against a tile, and a vector more of keys.
   float* rows;    // A vector's worth of finished rows.
   std::byte* mods;
+  std::byte* onednn;  // Laid out by OnednnTiles.
 
   Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes& sizes);
 };

@@ -2,6 +2,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/key_stream.h"
+#include "cpu/onednn_tiles.h"
 
 #include "templates/highway.h"
 
@@ -35,20 +36,30 @@ class PanelTile {
   }
 
   HWY_INLINE void attend(std::int64_t first_key) {
+    const OnednnTiles* onednn = context_.onednn;
+    if (onednn != nullptr) {
+      onednn->multiply_keys(scratch_, state_.queries, mask_);
+    }
     for (const Span keys : mask_.segments()) {
-      if (!context_.rewrites_scores && !mask_.hides && keys.size() % kRows == 0) {
-        multiply_keys<true>(keys);
-      } else {
+      if (onednn == nullptr) {
+        if (!context_.rewrites_scores && !mask_.hides && keys.size() % kRows == 0) {
+          multiply_keys<true>(keys);
+          continue;
+        }
         multiply_keys<false>(keys);
-        modify_scores(first_key, keys);
       }
+      modify_scores(first_key, keys);
     }
     if (context_.problem.dtype == DType::bf16) {
       weigh<true>();
     } else {
       weigh<false>();
     }
-    multiply_values();
+    if (onednn != nullptr) {
+      add_values(onednn->multiply_values(scratch_, mask_));
+    } else {
+      multiply_values();
+    }
   }
 
  private:
@@ -59,8 +70,7 @@ class PanelTile {
   template <bool kFinal>
   HWY_NOINLINE void multiply_keys(Span keys) {
     const std::int64_t steps = ceil_div(context_.problem.qk_dim, F::kDepth);
-    // A float32 sum's error grows with its length, so the precise dtypes sum in short chains.
-    const std::int64_t chain = context_.problem.dtype == DType::bf16 ? steps + 1 : 64;
+    const std::int64_t chain = context_.problem.dtype == DType::bf16 ? steps + 1 : kPreciseChain;
     const std::int64_t pitch = scratch_.key_pitch;
     const float* staged = scratch_.keys;
     const auto* queries = reinterpret_cast<const Stored*>(state_.queries);
@@ -157,6 +167,22 @@ class PanelTile {
     }
   }
 
+  // The same, given the product.
+  HWY_NOINLINE void add_values(const float* product) {
+    const std::int64_t lost_offset = scratch_.lost_offset;
+    const std::int64_t v_dim = context_.problem.v_dim;
+    const std::int64_t work = 1 + ceil_div(kTileKeys, v_dim);  // A row's share of both products.
+    for (std::int64_t d = 0; d < v_dim; ++d) {
+      ahead_.step(work);
+      unroll<kVectors>([&](auto v) FLEXATTN_INLINE {
+        const std::int64_t at = d * kPanelLanes + v * kLanes;
+        float* total = state_.weighted + at;
+        accumulate(load(product + at), rescale_[v], total,
+                   lost_offset != 0 ? total + lost_offset : nullptr);
+      });
+    }
+  }
+
   const Context& context_;
   const Scratch& scratch_;
   PanelState& state_;
@@ -215,6 +241,20 @@ void stage_tile(const Context& context, const KeyStream& stream, KeyTile tile,
   });
 }
 
+// oneDNN takes K as rows without gaps, and V^T likewise.
+HWY_NOINLINE void restage_for_onednn(const Context& context, Span seen, int depth,
+                                     const Scratch& scratch) {
+  context.onednn->take_keys(scratch, seen);
+  const std::int64_t pitch = kTileKeys / depth;
+  const std::int64_t first = round_down(seen.begin / depth, kLanes);
+  float* to = context.onednn->transposed_values(scratch) + first;
+  for (std::int64_t d = 0; d < round_up(context.problem.v_dim, kStripWords); d += kLanes) {
+    const float* strip = scratch.values + d / kStripWords * scratch.strip_step + d % kStripWords;
+    unpack_transposed(strip + first * kStripWords, kStripWords, ceil_div(seen.end, depth) - first,
+                      to + d * pitch, pitch);
+  }
+}
+
 void finish_panel(const Context& context, const plan::WorkItem& item, const PanelState& state,
                   float* rows) {
   const std::int64_t pitch = padded_v_dim(context.problem);
@@ -239,6 +279,9 @@ void prefill(const Context& context, const plan::WorkItem& item, const plan::Wor
   const std::int64_t work = std::ssize(panels) * (kTileKeys + context.problem.v_dim);  // GEMM rows.
   for (KeyTile tile; next_tile(context, item, panels, scratch.mods, tile);) {
     stage_tile<F>(context, stream, tile, scratch);
+    if (context.onednn != nullptr) {
+      restage_for_onednn(context, tile.seen, F::kDepth, scratch);
+    }
     Prefetcher ahead = stream.prefetch(tile, next, work);
     for (PanelState& state : panels) {
       if (state.mask_owner->mask.empty()) {

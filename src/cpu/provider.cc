@@ -35,7 +35,7 @@ ProviderFacts ProviderFacts::of_this_process() {
     const char* value = std::getenv("FLEXATTN_GEMM");
     return value != nullptr ? value : "";
   }();
-  return {onednn::available(), onednn::has_amx(), kVariable.c_str()};
+  return {onednn::available(), onednn::has_amx, kVariable.c_str()};
 }
 
 GemmProvider choose_provider(GemmProvider wanted, Isa isa, DType dtype,
@@ -44,7 +44,7 @@ GemmProvider choose_provider(GemmProvider wanted, Isa isa, DType dtype,
   switch (by_variable ? named_by(facts.variable) : wanted) {
     case GemmProvider::automatic:
       // Only bf16 reaches AMX's tiles, and every CPU that has them has AVX512_BF16.
-      return facts.has_amx && isa == Isa::avx512_bf16 && dtype == DType::bf16
+      return isa == Isa::avx512_bf16 && dtype == DType::bf16 && facts.has_amx()
                  ? GemmProvider::onednn
                  : GemmProvider::builtin;
     case GemmProvider::builtin:

@@ -12,7 +12,7 @@ namespace flexattn::cpu {
 // What the choice depends on, beside the call.
 struct ProviderFacts {
   bool has_onednn = false;
-  bool has_amx = false;
+  bool (*has_amx)() = nullptr;     // Asked last, since it requests AMX for the whole process.
   const char* variable = nullptr;  // FLEXATTN_GEMM
 
   static ProviderFacts of_this_process();

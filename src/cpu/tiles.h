@@ -16,6 +16,9 @@ inline constexpr std::int64_t kTileKeys = 128;
 // Within a tile, hidden keys are skipped in aligned groups of this many: a kernel's most rows.
 inline constexpr std::int64_t kKeyGroup = 8;
 
+// A float32 sum's error grows with its length, so f32 and f16 sum a score in chains of this many.
+inline constexpr std::int64_t kPreciseChain = 64;
+
 // A panel is the queries that one kernel call takes: one bit each in a 64-bit word.
 inline constexpr int kMostPanelRows = 64;
 

@@ -49,7 +49,7 @@ void Schedule::build(const Problem& problem, const Listing& listing, const Tilin
     }
     for (std::int64_t b = 0; b < std::ssize(problem.requests); ++b) {
       const Request& request = problem.requests[b];
-      if (request.q_len > kFewQueries) {
+      if (has_many_queries(request)) {
         add_many_queries(whole_head(b, heads));
       } else if (request.q_len > 0 && request.shared_keys == 0) {
         add_few_queries(whole_head(b, heads));
@@ -198,7 +198,7 @@ void Schedule::refine_tail() {
     const auto halve = [&](std::size_t at) {
       WorkItem& item = items_[at];
       const std::int64_t panels = ceil_div(item.tokens.size(), tiling_.panel_rows);
-      if (item.cost <= most || problem_->requests[item.request].q_len <= kFewQueries ||
+      if (item.cost <= most || !has_many_queries(problem_->requests[item.request]) ||
           item.heads.size() * panels == 1) {
         return false;
       }

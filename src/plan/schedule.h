@@ -16,6 +16,8 @@ namespace flexattn::plan {
 // tiles, and its keys may be split.
 inline constexpr std::int64_t kFewQueries = 64;
 
+inline bool has_many_queries(const Request& request) { return request.q_len > kFewQueries; }
+
 // Past this many rows, reading the keys again costs nothing next to the arithmetic.
 inline constexpr std::int64_t kMostFoldedRows = 1024;
 

@@ -177,9 +177,11 @@ TEST(Memory, ARunWithAWorkspaceAllocatesNothingAndIgnoresItsContent) {
                                   .max_scores = got.max_scores,
                                   .captures = bindings,
                                   .workspace = all.subspan(pool != nullptr ? 1 : 2, bytes)};
-      EXPECT_EQ(
-          count_allocations([&] { plan.run(problem.q, problem.k, problem.v, got.out, options); }),
-          0);
+      const auto allocations =
+          count_allocations([&] { plan.run(problem.q, problem.k, problem.v, got.out, options); });
+      if (never_allocates(execution)) {
+        EXPECT_EQ(allocations, 0);
+      }
       EXPECT_TRUE(same_bits(got, expected));
       EXPECT_EQ(all.front(), std::byte{0xFF});
       EXPECT_TRUE(pool == nullptr || all.back() == std::byte{0xFF});

@@ -356,7 +356,7 @@ TEST(Ragged, AllocatesNothingOnceWarm) {
         if (warm) {
           SCOPED_TRACE(plan.explain());
           EXPECT_EQ(planning, 0);
-          EXPECT_EQ(running, 0);
+          EXPECT_TRUE(running == 0 || !never_allocates(target.execution)) << running;
           EXPECT_TRUE(same_bits(outputs, call.run(target.execution)));
         }
       }

@@ -15,7 +15,11 @@ namespace {
 std::vector<Target> find_targets() {
   std::vector<Target> all;
   for (const Isa isa : system_info().isas) {
-    all.push_back({std::string(to_string(isa)), {.backend = Backend::cpu, .max_isa = isa}});
+    all.push_back({std::string(to_string(isa)),
+                   {.backend = Backend::cpu, .max_isa = isa, .gemm = GemmProvider::builtin}});
+  }
+  if (std::ranges::count(system_info().gemm_providers, GemmProvider::onednn) > 0) {
+    all.push_back({"onednn", {.backend = Backend::cpu, .gemm = GemmProvider::onednn}});
   }
   std::vector<Target> chosen;
   const char* names = std::getenv("FLEXATTN_TEST_TARGETS");

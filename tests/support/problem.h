@@ -58,6 +58,11 @@ struct Target {
   Execution execution;
 };
 
+// Whether a run with a plan and a workspace promises to allocate nothing. oneDNN allocates.
+inline bool never_allocates(const Execution& execution) {
+  return execution.gemm != GemmProvider::onednn;
+}
+
 // Every fast target of this machine. FLEXATTN_TEST_TARGETS, a list of names with commas, picks
 // some, and naming one that is missing is an error.
 const std::vector<Target>& targets();

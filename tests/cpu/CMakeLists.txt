@@ -1,0 +1,2 @@
+flexattn_add_test(cpu provider_test.cc)
+target_link_libraries(cpu_test PRIVATE flexattn_test_support OpenMP::OpenMP_CXX)
