@@ -1,6 +1,6 @@
 set(vector_sources head_loops.cc kernels.cc lines.cc)
 target_sources(flexattn_objects PRIVATE ${vector_sources}
-  builtin.cc linear.cc pages.cc product.cc prune.cc source.cc strips.cc)
+  builtin.cc linear.cc onednn.cc pages.cc product.cc prune.cc source.cc strips.cc)
 target_sources(flexattn_objects PRIVATE
   head_pass.cc layer.cc layer_load.cc layer_plan.cc layer_step.cc)
 

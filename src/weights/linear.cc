@@ -4,9 +4,11 @@
 
 #include "core/access.h"
 #include "core/threads.h"
+#include "cpu/provider.h"
 #include "dispatch/workspace.h"
 #include "weights/builtin.h"
 #include "weights/checks.h"
+#include "weights/onednn.h"
 
 namespace flexattn {
 namespace {
@@ -16,11 +18,12 @@ const weights::Packed& packed(const FrozenWeight& weight) {
   return *detail::Access::data(weight);
 }
 
-std::shared_ptr<const weights::Packed> pack(const weights::Source& source, GemmProvider provider) {
-  if (provider == GemmProvider::onednn) {
-    fail(ErrorCode::unsupported, "this build has no oneDNN");
-  }
-  return weights::pack_builtin(source);
+std::shared_ptr<const weights::Packed> pack(const weights::Source& source, GemmProvider wanted) {
+  const GemmProvider provider = cpu::choose_provider(wanted, source.isa(), source.dtype());
+  // Only our kernels can leave blocks out.
+  return provider == GemmProvider::onednn && !source.has_zero_blocks()
+             ? weights::pack_for_onednn(source)
+             : weights::pack_builtin(source);
 }
 
 weights::Product check_call(const Tensor& x, const weights::Description& weight, const Tensor& out,

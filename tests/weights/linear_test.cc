@@ -22,13 +22,15 @@ using Int = std::int64_t;
 constexpr std::initializer_list<DType> kFloats = {DType::f32, DType::bf16, DType::f16};
 constexpr std::initializer_list<DType> kStored = {DType::f32, DType::bf16, DType::f16, DType::i8};
 
-// Calls `test` for each stored dtype on each instruction set, with the built-in kernels.
+// Calls `test` for each stored dtype on each CPU target: our instruction sets, and oneDNN.
 void for_each_kernel(const std::function<void(const FreezeOptions&)>& test) {
   for (const Target& target : targets()) {
+    if (target.execution.backend != Backend::cpu) {
+      continue;
+    }
     for (const DType dtype : kStored) {
       SCOPED_TRACE(concat(target.name, ", ", dtype));
-      test({.dtype = dtype,
-            .execution = {.max_isa = target.execution.max_isa, .gemm = GemmProvider::builtin}});
+      test({.dtype = dtype, .execution = target.execution});
     }
   }
 }
@@ -139,6 +141,24 @@ TEST(Linear, OnePackedCopyGivesARowTheSameBitsInAnyCompany) {
   });
 }
 
+// Deeper than any provider takes in one piece, with rows of each dtype at each place in a tile.
+TEST(Linear, DeepWeightsStayOnTheirProviderAtTheirOwnSize) {
+  const Tensor weight = random_tensor(DType::bf16, {192, 2400}, 1);
+  const Tensor values = random_tensor(DType::f32, {2400}, 2);
+  for_each_kernel([&](const FreezeOptions& freezing) {
+    const FrozenWeight frozen = FrozenWeight::freeze(weight, freezing);
+    EXPECT_EQ(frozen.provider(), freezing.execution.gemm);
+    EXPECT_LE(frozen.bytes(), 1.02 * weight.numel() * size_of(frozen.dtype()));
+    const Tensor stored = frozen.unpack();
+    for (const DType dtype : {DType::f32, DType::bf16}) {
+      const Tensor x = values.to(dtype).expand({1, 2400});
+      const Tensor alone = product(x, frozen);
+      EXPECT_TRUE(within_bound(alone, x, stored));
+      EXPECT_TRUE(same_bits(product(x.expand({33, 2400}), frozen), alone.expand({33, 192})));
+    }
+  });
+}
+
 TEST(Linear, LongSumsKeepSmallTerms) {
   // One running float32 sum would stop at the first term, since each later one is half its ulp.
   constexpr Int kInputs = 1 << 14;
@@ -182,7 +202,8 @@ TEST(Linear, AllocatesNothingWithABoundedWorkspace) {
       const LinearOptions options{
           .workspace = std::span(static_cast<std::byte*>(memory.mutable_data()) + 1, bytes),
           .execution = {.pool = &pool}};
-      EXPECT_EQ(count_allocations([&] { linear(x, frozen, out, options); }), 0);
+      const auto allocations = count_allocations([&] { linear(x, frozen, out, options); });
+      EXPECT_TRUE(allocations == 0 || !never_allocates(freezing.execution)) << allocations;
       EXPECT_TRUE(same_bits(out, product(x, frozen)));
     }
     EXPECT_LT(frozen.workspace_bytes(std::numeric_limits<Int>::max(), {.threads = 2}), 2 << 20);
@@ -234,6 +255,7 @@ TEST(Freeze, ZeroBlocksAreNeitherStoredNorMultiplied) {
   });
   for_each_kernel([&](const FreezeOptions& freezing) {
     const FrozenWeight frozen = FrozenWeight::freeze(weight, freezing);
+    EXPECT_EQ(frozen.provider(), GemmProvider::builtin);
     EXPECT_EQ(frozen.sparsity(), 75);
     EXPECT_LT(frozen.bytes(), size_of(frozen.dtype()) * 3 * 64 * 64 + 2048);
     for (const Int rows : {1, 50}) {
@@ -255,16 +277,18 @@ TEST(Freeze, HoldsOneCopyAndGivesItBack) {
     return pages * static_cast<double>(sysconf(_SC_PAGESIZE));
   };
   const Tensor weight = random_tensor(DType::bf16, {1090}, 1).expand({1000, 1090});
-  const FreezeOptions freezing{.execution = {.threads = 1, .gemm = GemmProvider::builtin}};
-  std::vector<FrozenWeight> frozen(16, FrozenWeight::freeze(weight, freezing));
-  const double before = resident();
-  for (int i = 0; i < 16; ++i) {
-    frozen.push_back(FrozenWeight::freeze(weight, freezing));
+  for (const GemmProvider gemm : system_info().gemm_providers) {
+    const FreezeOptions freezing{.execution = {.threads = 1, .gemm = gemm}};
+    std::vector<FrozenWeight> frozen(16, FrozenWeight::freeze(weight, freezing));
+    const double before = resident();
+    for (int i = 0; i < 16; ++i) {
+      frozen.push_back(FrozenWeight::freeze(weight, freezing));
+    }
+    constexpr double kBytes = 16 * 1000 * 1090 * 2;
+    EXPECT_NEAR(resident() - before, kBytes, 0.05 * kBytes);
+    frozen.resize(1);
+    EXPECT_NEAR(resident() - before, 0, 0.05 * kBytes);
   }
-  constexpr double kBytes = 16 * 1000 * 1090 * 2;
-  EXPECT_NEAR(resident() - before, kBytes, 0.05 * kBytes);
-  frozen.resize(1);
-  EXPECT_NEAR(resident() - before, 0, 0.05 * kBytes);
 }
 #endif
 
