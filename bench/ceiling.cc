@@ -8,6 +8,7 @@
 #include "core/math.h"
 #include "core/memory.h"
 #include "core/threads.h"
+#include "cpu/provider.h"
 
 namespace flexattn::bench {
 namespace {
@@ -31,6 +32,10 @@ Isa isa_in_use(const Execution& execution) {
          " is not available here; these are: ", names);
   }
   return *execution.max_isa;
+}
+
+GemmProvider gemm_in_use(const Execution& execution) {
+  return cpu::choose_provider(execution.gemm, isa_in_use(execution), DType::bf16);
 }
 
 ComputeCeiling::ComputeCeiling(DType dtype, const Execution& execution)

@@ -15,6 +15,8 @@ namespace flexattn::bench {
 
 // The instruction set that `execution` runs on. Throws if it names one that this CPU lacks.
 Isa isa_in_use(const Execution& execution);
+// The provider that bf16 workloads run on.
+GemmProvider gemm_in_use(const Execution& execution);
 
 class ComputeCeiling {
  public:

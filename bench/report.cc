@@ -123,7 +123,8 @@ std::string to_json(std::span<const Result> results, const Execution& execution)
     add_fields(object, {{"runs", m.runs},
                         {"copies", m.copies},
                         {"threads", std::int64_t{thread_count(execution)}},
-                        {"isa", std::string(to_string(isa_in_use(execution)))}});
+                        {"isa", std::string(to_string(isa_in_use(execution)))},
+                        {"gemm", std::string(to_string(gemm_in_use(execution)))}});
     add_fields(object["problem"], result.description);
     list.push_back(std::move(object));
   }

@@ -9,6 +9,7 @@
 #include "bench/attention_case.h"
 #include "bench/ceiling.h"
 #include "bench/report.h"
+#include "cli/choice.h"
 #include "cli/tables.h"
 #include "core/check.h"
 #include "core/threads.h"
@@ -23,18 +24,6 @@ void print(std::FILE* file, const std::string& text) {
   if (std::fputs(text.c_str(), file) == EOF || std::fflush(file) != 0) {
     fail(ErrorCode::bad_file, "could not write the benchmark's output");
   }
-}
-
-template <class Enum>
-Enum parse_choice(const char* flag, const std::string& text, std::initializer_list<Enum> choices) {
-  std::string names;
-  for (const Enum choice : choices) {
-    if (to_string(choice) == text) {
-      return choice;
-    }
-    names += concat(names.empty() ? "" : ", ", choice);
-  }
-  fail(ErrorCode::invalid_argument, flag, " must be one of ", names, ", not ", io::quote(text));
 }
 
 // The tensors of the file that the problem's mods read.
@@ -112,7 +101,8 @@ void time_workloads(const std::vector<bench::Workload>& workloads,
                     const bench::MeasureOptions& options, bool json, std::FILE* out,
                     std::FILE* log) {
   const std::string machine = concat("instruction set ", bench::isa_in_use(options.execution),
-                                     ", threads ", thread_count(options.execution), "\n");
+                                     ", gemm ", bench::gemm_in_use(options.execution), ", threads ",
+                                     thread_count(options.execution), "\n");
   // On a terminal each progress line gives way to its result.
   const bool erase = !json && isatty(fileno(log)) != 0;
   std::vector<bench::Result> results;
@@ -143,7 +133,7 @@ void time_workloads(const std::vector<bench::Workload>& workloads,
 }  // namespace
 
 void bench_command(const BenchArguments& arguments, std::FILE* out, std::FILE* log) {
-  Execution execution{.threads = arguments.threads};
+  Execution execution{.threads = arguments.threads, .gemm = parse_gemm(arguments.gemm)};
   if (arguments.isa) {
     execution.max_isa =
         parse_choice("--isa", *arguments.isa,

@@ -38,6 +38,7 @@ struct BenchArguments {
   CustomProblem custom = {};
   int threads = 0;
   std::optional<std::string> isa = {};
+  std::optional<std::string> gemm = {};
   double seconds = 1;
   bool json = false;
   bool list = false;

@@ -20,6 +20,7 @@ struct RunArguments {
   std::optional<std::string> sinks;    // A tensor's name.
   std::optional<std::string> kv_lens;  // A tensor's name.
   int threads = 0;
+  std::optional<std::string> gemm;
   bool out_f32 = false;
   bool check = false;
   bool explain = false;

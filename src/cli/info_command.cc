@@ -10,7 +10,11 @@ std::string info_command() {
   for (std::size_t i = 0; i < info.isas.size(); ++i) {
     text += concat(i == 0 ? "" : i == 1 ? " (also " : ", ", info.isas[i]);
   }
-  text += concat(info.isas.size() > 1 ? ")" : "", "\nthreads: ", info.threads, "\nbackends:\n");
+  text += concat(info.isas.size() > 1 ? ")" : "", "\ngemm: ", info.gemm_providers.front());
+  for (std::size_t i = 1; i < info.gemm_providers.size(); ++i) {
+    text += concat(" (also ", info.gemm_providers[i], ")");
+  }
+  text += concat("\nthreads: ", info.threads, "\nbackends:\n");
   for (const BackendInfo& backend : info.backends) {
     text += concat("  ", backend.backend,
                    backend.available ? ": " : ": not available: ", backend.detail, "\n");

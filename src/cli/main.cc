@@ -24,6 +24,8 @@ namespace {
 constexpr int kFailure = 1;
 constexpr int kBadUsage = 2;
 
+constexpr const char* kGemmHelp = "The GEMM provider: automatic (default), builtin or onednn";
+
 constexpr const char* kExamples = R"(Examples:
   flexattn bench
   flexattn mask '(q >= kv) & (q - kv < 512)' --len 2048
@@ -143,6 +145,7 @@ void add_bench_command(CLI::App& app) {
   bench.add_flag("--json", args->json, "Print JSON in place of a table");
   add_number(bench, "--threads", args->threads, Limits<int>{0, 4096}, "Threads (default: 0, all)");
   add_text(bench, "--isa", "ISA", args->isa, "portable, neon, avx2, avx512 or avx512_bf16");
+  add_text(bench, "--gemm", "NAME", args->gemm, kGemmHelp);
   add_number(bench, "--seconds", args->seconds, Limits<double>{0, 3600},
              "Time spent on each workload (default: 1)");
   add_text(bench, "--export", "DIR", args->export_folder,
@@ -167,6 +170,7 @@ void add_run_command(CLI::App& app) {
   add_text(run, "--sinks", "TENSOR", args->sinks, "One more logit for each head");
   add_text(run, "--kv-lens", "TENSOR", args->kv_lens, "How many keys each batch entry has");
   add_number(run, "--threads", args->threads, Limits<int>{0, 4096}, "Threads (default: 0, all)");
+  add_text(run, "--gemm", "NAME", args->gemm, kGemmHelp);
   run.add_flag("--out-f32", args->out_f32, "Write out in f32, not in q's dtype");
   run.add_flag("--check", args->check, "Compare with the float64 reference, which is slow");
   run.add_flag("--explain", args->explain, "Show the backend, kernels and schedule");

@@ -1,4 +1,5 @@
 #include "cli/accuracy.h"
+#include "cli/choice.h"
 #include "cli/commands.h"
 #include "cli/tables.h"
 #include "core/check.h"
@@ -26,6 +27,7 @@ AttentionOptions options_for(const RunArguments& arguments, const SafetensorsFil
   options.scale = arguments.scale;
   options.q_offset = arguments.q_offset;
   options.execution.threads = arguments.threads;
+  options.execution.gemm = parse_gemm(arguments.gemm);
   return options;
 }
 

@@ -98,6 +98,10 @@ TEST_F(Tool, DescribesItself) {
   EXPECT_TRUE(has(output_of("info"), concat("instruction set: ", info.isas.front())));
   EXPECT_TRUE(has(output_of("info"), "\n  reference: "));
   EXPECT_TRUE(has(output_of("info", "FLEXATTN_MAX_ISA=portable"), "instruction set: portable\n"));
+  for (const GemmProvider gemm : info.gemm_providers) {
+    EXPECT_TRUE(has(output_of("info", concat("FLEXATTN_GEMM=", gemm)), concat("gemm: ", gemm)));
+  }
+  expect_refusal("info", "FLEXATTN_GEMM is 'mkl'", "FLEXATTN_GEMM=mkl");
 }
 
 TEST_F(Tool, RunAppliesEachOption) {
@@ -155,6 +159,9 @@ TEST_F(Tool, RunPassesItsCheckInEveryDtype) {
     const std::string text = output_of(run + " --check --explain");
     EXPECT_TRUE(has(text, "check passed: relative L2 error"));
     EXPECT_TRUE(has(text, concat(system_info().isas.front())));
+    const GemmProvider gemm = system_info().gemm_providers.back();
+    EXPECT_TRUE(
+        has(output_of(concat(run, " --check --explain --gemm ", gemm)), concat("gemm: ", gemm)));
     EXPECT_EQ(result("out").dtype(), dtype);
     EXPECT_EQ(result("out").sizes(), Dims({2, 4, 150, 16}));
     output_of(run + " --out-f32");
@@ -329,6 +336,7 @@ TEST_F(Tool, BenchRefusesBadArguments) {
       {"--len 2000000000 --batch 2000000000", "the tensors need"},
       {"--dtype i8", "one of bf16, f16, f32, not 'i8'"},
       {"--order lbhd", "bhld or blhd"},
+      {"--gemm mkl", "--gemm must be one of"},
       {"--isa sse2", "--isa must be one of"},
       {"--seconds -1", "--seconds needs"},
       {"--mask 'q >= '", "column"},
