@@ -3,16 +3,9 @@ if(NOT FLEXATTN_WITH_CUDA)
   return()
 endif()
 
-set(runtime_sources codegen.cc compiler.cc device.cc disk_cache.cc driver.cc mod.cc mod_fields.cc
-  nvrtc_library.cc precision.cc staging.cc)
-set(kernel_sources)
-
-# The backend can be offered only together with an executor for it to wrap.
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/executor.h)
-  list(APPEND runtime_sources backend.cc)
-else()
-  list(APPEND runtime_sources disabled.cc)
-endif()
+set(runtime_sources backend.cc codegen.cc compiler.cc device.cc disk_cache.cc driver.cc mod.cc
+  mod_fields.cc nvrtc_library.cc precision.cc staging.cc)
+set(kernel_sources executor.cc kernels.cc resident.cc tensor_maps.cc work_lists.cc)
 
 # The kernels' sources become strings in the library, for NVRTC.
 file(GLOB templates CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/templates/cuda/*.cuh)

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/access.h"
+#include "core/attachments.h"
 #include "core/check.h"
 #include "mask/block_mask_data.h"
 #include "mask/build.h"
@@ -99,7 +100,7 @@ BlockMask BlockMask::create(const MaskMod& mod, const BlockMaskOptions& options)
     }
     check_row_count(data);
     set_mod(data, mod);
-    data.rows = std::make_shared<const mask::RunRows>(mask::build_rows(data, options.execution));
+    data.rows = make_attachable<const mask::RunRows>(mask::build_rows(data, options.execution));
     return handle_of(std::move(data));
   });
 }
@@ -110,7 +111,7 @@ BlockMask BlockMask::from_indices(const BlockIndices& indices, const MaskMod& mo
     BlockMaskData data = checked_shape(options);
     mask::import_planes(indices, data);
     check_row_count(data);
-    data.rows = std::make_shared<const mask::RunRows>(mask::import_rows(indices, data));
+    data.rows = make_attachable<const mask::RunRows>(mask::import_rows(indices, data));
     set_mod(data, mod);
     return handle_of(std::move(data));
   });
@@ -138,7 +139,7 @@ BlockMask BlockMask::slice(std::int64_t begin, std::int64_t end) const {
         rows.end_row();
       }
     }
-    part.rows = std::make_shared<const mask::RunRows>(std::move(rows));
+    part.rows = make_attachable<const mask::RunRows>(std::move(rows));
 
     if (whole.mod.defined() && queries.begin != 0) {
       part.mod = MaskMod([&](const Expr& b, const Expr& h, const Expr& q, const Expr& kv) {

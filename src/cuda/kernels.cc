@@ -1,0 +1,170 @@
+#include "cuda/kernels.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "core/check.h"
+#include "templates/cuda/launch.cuh"
+
+namespace flexattn::cuda {
+namespace {
+
+constexpr int kHopper = 90;
+// Beside the tiles: the keys' scales, and Hopper's items and barriers.
+constexpr int kPortableOverhead = 256;
+constexpr int kHopperOverhead = 3072;
+// A mod with more nodes is not unrolled over a tile, which bounds the time to compile it.
+constexpr std::int64_t kMostUnrolledNodes = 48;
+
+// The fewest equal pieces of at most `most` that cover `dim`, rounded up to `grain`.
+int width_for(std::int64_t dim, int most, int grain) {
+  const std::int64_t columns = std::max<std::int64_t>(dim, 1);
+  return static_cast<int>(round_up(ceil_div(columns, ceil_div(columns, most)), grain));
+}
+
+// Tensor cores need one 16-bit type that holds both the queries and the keys exactly.
+DType element_of(const plan::Problem& problem) {
+  return problem.kv_dtype == problem.dtype || size_of(problem.kv_dtype) == 1 ? problem.dtype
+                                                                             : DType::f32;
+}
+
+// At most 64 KB, which fits every GPU from 8.0 on.
+KernelShape portable_shape(const plan::Problem& problem, const char* reason) {
+  KernelShape shape{.kernel = CudaKernel::portable, .reason = reason};
+  shape.element = element_of(problem);
+  const int widest = shape.element == DType::f32 ? 128 : 256;
+  shape.qk_width = width_for(problem.qk_dim, widest, 32);
+  shape.v_width = width_for(problem.v_dim, widest, 32);
+  shape.keys =
+      shape.element != DType::f32 && std::max(shape.qk_width, shape.v_width) <= 128 ? 64 : 32;
+  return shape;
+}
+
+// The largest tiles that fit, and then the most of them.
+std::optional<KernelShape> hopper_shape(const plan::Problem& problem, int shared_bytes) {
+  struct Choice {
+    int slabs;
+    int keys;
+    int stages;
+    int query_stages;
+  };
+  constexpr Choice kChoices[] = {{2, 128, 4, 2}, {2, 128, 2, 2}, {2, 128, 2, 1}, {2, 64, 2, 2},
+                                 {2, 64, 2, 1},  {1, 64, 2, 1},  {1, 32, 2, 1}};
+  for (const Choice& choice : kChoices) {
+    const KernelShape shape{
+        .kernel = CudaKernel::hopper,
+        .element = problem.dtype,
+        .slabs = choice.slabs,
+        .keys = choice.keys,
+        .qk_width = static_cast<int>(round_up(std::max<std::int64_t>(problem.qk_dim, 1), 32)),
+        .v_width = width_for(problem.v_dim, 256, 64),
+        .stages = choice.stages,
+        .query_stages = choice.query_stages};
+    // A thread holds half of v_width sums, and three quarters of `keys` scores and weights.
+    const bool fits_registers = shape.v_width / 2 + shape.keys * 3 / 4 <= 176;
+    if (fits_registers && shape.shared_bytes() <= shared_bytes) {
+      return shape;
+    }
+  }
+  return std::nullopt;
+}
+
+const char* type_name(DType dtype) {
+  switch (dtype) {
+    case DType::bf16:
+      return "Bf16";
+    case DType::f16:
+      return "F16";
+    case DType::i8:
+      return "I8";
+    case DType::fp8_e4m3:
+      return "Fp8";
+    default:
+      return "float";
+  }
+}
+
+bool is_small(const expr::Graph* graph) {
+  return graph == nullptr || graph->result < kMostUnrolledNodes;
+}
+
+}  // namespace
+
+int KernelShape::rows() const { return slabs * kernel::kSlabRows; }
+
+int KernelShape::threads() const { return 128 * (slabs + (kernel == CudaKernel::hopper ? 1 : 0)); }
+
+int KernelShape::shared_bytes() const {
+  const auto row_bytes = [&](int width) {
+    return static_cast<int>(
+        round_up(width * static_cast<std::int64_t>(size_of(element)), kernel::kPanelBytes));
+  };
+  return query_stages * rows() * row_bytes(qk_width) +
+         stages * keys * (row_bytes(qk_width) + row_bytes(v_width)) +
+         (kernel == CudaKernel::hopper ? kHopperOverhead : kPortableOverhead);
+}
+
+KernelShape choose_kernel(const plan::Problem& problem, const DeviceProperties& gpu,
+                          CudaKernel wanted) {
+  if (wanted == CudaKernel::portable) {
+    return portable_shape(problem, "it was asked for");
+  }
+  if (gpu.capability != kHopper) {
+    if (wanted == CudaKernel::hopper) {
+      fail(ErrorCode::unsupported, "the hopper kernel needs compute capability 9.0, but ",
+           problem.device, " (", gpu.name, ") has ", gpu.capability / 10, ".", gpu.capability % 10);
+    }
+    return portable_shape(problem, "the GPU is not a Hopper");
+  }
+  if (element_of(problem) == DType::f32) {
+    return portable_shape(problem, "the products need float32, which wgmma lacks");
+  }
+  std::optional<KernelShape> shape = hopper_shape(problem, gpu.shared_bytes_per_block);
+  if (!shape) {
+    return portable_shape(problem, "whole heads of this size do not fit in shared memory");
+  }
+  shape->reason = wanted == CudaKernel::hopper ? "it was asked for" : "it is the fastest here";
+  return *shape;
+}
+
+Source kernel_source(const plan::Problem& problem, const KernelShape& shape, int capability,
+                     const std::string& mods) {
+  const bool hopper = shape.kernel == CudaKernel::hopper;
+  std::string text = concat(mods, "\n#include \"elements.cuh\"\n#define FLEXATTN_OPERANDS \"",
+                            shape.element == DType::f16 ? "f16.f16" : "bf16.bf16",
+                            "\"\nnamespace flexattn::cuda::kernel {\nstruct Config {\n");
+  const auto type = [&](const char* name, DType dtype) {
+    text += concat("  using ", name, " = ", type_name(dtype), ";\n");
+  };
+  const auto number = [&](const char* name, int value) {
+    text += concat("  static constexpr int ", name, " = ", value, ";\n");
+  };
+  const auto flag = [&](const char* name, bool value) {
+    text += concat("  static constexpr bool ", name, value ? " = true;\n" : " = false;\n");
+  };
+  type("Element", shape.element);
+  type("Query", problem.dtype);
+  type("Storage", problem.kv_dtype);
+  number("kSlabs", shape.slabs);
+  number("kKeys", shape.keys);
+  number("kQkWidth", shape.qk_width);
+  number("kVWidth", shape.v_width);
+  number("kStages", shape.stages);
+  number("kQueryStages", shape.query_stages);
+  number("kSharedBytes", shape.shared_bytes());
+  flag("kPieces", problem.qk_dim > shape.qk_width);
+  flag("kPaged", problem.page_size > 0);
+  flag("kNewTokens", !problem.new_tokens.empty());
+  flag("kSmallScore", is_small(problem.score_graph()));
+  flag("kSmallMask", is_small(problem.mask_graph()));
+  number("kCopyUnroll", hopper ? 1 : 4);
+  number("kResidentBlocks", shape.element != DType::f32 && shape.v_width <= 128 ? 3 : 2);
+  number("kProducerRegisters", shape.v_width > 128 ? 40 : size_of(problem.kv_dtype) == 1 ? 72 : 56);
+  flag("kTurns", true);
+  text += concat("};\n}\n#include \"", shape.kernel, ".cuh\"\n");
+  return {.text = std::move(text),
+          .architecture = concat("sm_", capability, hopper ? "a" : ""),
+          .kernels = {"attend", "merge_parts"}};
+}
+
+}  // namespace flexattn::cuda

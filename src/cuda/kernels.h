@@ -1,0 +1,43 @@
+#pragma once
+
+// Which kernel takes a problem, in what shape, and its source. It needs no GPU.
+
+#include <string>
+
+#include "cuda/compiler.h"
+#include "cuda/device.h"
+#include "flexattn/execution.h"
+#include "plan/problem.h"
+
+namespace flexattn::cuda {
+
+// It depends on the dtypes, the head sizes and the GPU: never on lengths or strides.
+struct KernelShape {
+  CudaKernel kernel = CudaKernel::portable;  // Never `automatic`.
+  const char* reason = "";                   // Why it is that one.
+  DType element = DType::f32;                // What the products multiply.
+  int slabs = 1;                             // Of 64 rows, in a band.
+  int keys = 0;                              // In a tile.
+  int qk_width = 0;                          // Wider heads are taken in pieces, one after another.
+  int v_width = 0;                           // Wider values are cut among blocks of threads.
+  int stages = 1;                            // Tiles of K, and of V, in shared memory.
+  int query_stages = 1;
+
+  int rows() const;
+  int threads() const;
+  int shared_bytes() const;
+};
+
+// Throws unsupported if `wanted` is hopper and the GPU is not one.
+KernelShape choose_kernel(const plan::Problem& problem, const DeviceProperties& gpu,
+                          CudaKernel wanted);
+
+// Indices into the source's kernels.
+inline constexpr std::size_t kAttendKernel = 0;
+inline constexpr std::size_t kMergeKernel = 1;
+
+// `mods` is the text of both mods' structs.
+Source kernel_source(const plan::Problem& problem, const KernelShape& shape, int capability,
+                     const std::string& mods);
+
+}  // namespace flexattn::cuda

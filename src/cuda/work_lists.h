@@ -1,0 +1,45 @@
+#pragma once
+
+// Cuts a problem into the bands, tiles and works of templates/cuda/launch.cuh. It needs no GPU.
+
+#include <cstdint>
+#include <vector>
+
+#include "plan/problem.h"
+#include "templates/cuda/launch.cuh"
+
+namespace flexattn::cuda {
+
+struct Tiling {
+  std::int64_t rows = 0;     // The most in a band.
+  std::int64_t keys = 0;     // In a tile.
+  std::int64_t columns = 0;  // Of V, in a work.
+  std::int64_t multiprocessors = 1;
+  std::int64_t cache_bytes = 0;
+};
+
+struct WorkCounts {
+  std::int64_t works = 0;
+  std::int64_t split_requests = 0;
+  std::int64_t most_split_rows = 0;  // Of one request.
+  std::int64_t partial_slots = 0;
+  std::int64_t tiles = 0;  // Over all works.
+  std::int64_t checked_tiles = 0;
+};
+
+// Every row is in one band for each part of its request's keys. Where the parts begin depends on
+// the request alone.
+struct WorkLists {
+  std::vector<kernel::Work> works;  // In the order in which they should start.
+  std::vector<kernel::Band> bands;
+  std::vector<kernel::Stretch> stretches;
+  std::vector<kernel::Request> requests;
+  std::vector<kernel::NewToken> new_tokens;
+  std::vector<int> split_requests;
+  WorkCounts counts;
+};
+
+// Throws limit_exceeded if a list would have more than 2^30 entries.
+WorkLists list_work(const plan::Problem& problem, const Tiling& tiling);
+
+}  // namespace flexattn::cuda

@@ -1,0 +1,211 @@
+#pragma once
+
+// The Hopper kernel's shared memory, and the warpgroup that fills it.
+//
+// The producer takes Works from a counter and turns them into one stream of steps, a tile each.
+// TMA copies a tile if it can. Otherwise the producer's threads do, into the same layout: for odd
+// strides, quantized or tiny pages, folded heads, and tiles that reach past a request's keys.
+
+#include "hopper_ops.cuh"
+#include "staging.cuh"
+
+namespace flexattn::cuda::kernel {
+
+inline constexpr int kGroupThreads = 128;
+inline constexpr int kConsumers = Config::kSlabs;
+inline constexpr int kProducerBarrier = 1;
+
+// More bits of a step's `checks`.
+inline constexpr int kFirst = 16;    // Of its item.
+inline constexpr int kLast = 32;     // Of its item.
+inline constexpr int kStop = 64;     // No tile: there are no more items. It is also kFirst.
+inline constexpr int kStaged = 128;  // Threads, not TMA, wrote Q, K or the last step's V.
+inline constexpr int kTileChecks = kFirst - 1;
+
+// Buffers that the producer fills and the consumers drain in turn. Uses count from 0.
+template <int kStages>
+struct Queue {
+  Barrier full[kStages];
+  Barrier empty[kStages];
+
+  static __forceinline__ u32 stage(u32 use) { return use % kStages; }
+
+  __forceinline__ void init() {
+#pragma unroll
+    for (int i = 0; i < kStages; ++i) {
+      full[i].init(kGroupThreads / 32);
+      empty[i].init(kConsumers * kGroupThreads / 32);
+    }
+  }
+  __forceinline__ Barrier& acquire(u32 use) {
+    empty[stage(use)].wait(use / kStages % 2 ^ 1);
+    return full[stage(use)];
+  }
+  __forceinline__ void await(u32 use) { full[stage(use)].wait(use / kStages % 2); }
+  __forceinline__ void release(u32 use) { empty[stage(use)].arrive(); }
+};
+
+// The queue of queries keeps the producer within four items of the oldest that is still in use.
+inline constexpr int kItemSlots = 8;
+
+struct Shared {
+  char queries[Config::kQueryStages][kConsumers][tile_bytes(kSlabRows, kQkWidth)];
+  char keys[Config::kStages][tile_bytes(kKeys, kQkWidth)];
+  char values[Config::kStages][tile_bytes(kKeys, kVWidth)];
+  float key_scales[Config::kStages][kQuantized ? kKeys : 2];
+  Tile steps[Config::kStages];  // They travel with the keys.
+  Item items[kItemSlots];
+  Queue<Config::kQueryStages> query_queue;
+  Queue<Config::kStages> key_queue;
+  Queue<Config::kStages> value_queue;
+};
+
+class Producer {
+ public:
+  __forceinline__ Producer(const Launch& launch, const TensorMaps& maps, Shared& shared)
+      : launch_(launch), maps_(maps), shared_(shared) {}
+
+  // A step has a tile's keys and the last tile's values, so the first step's values are no data.
+  __forceinline__ void run() {
+    int ticket = static_cast<int>(blockIdx.x - gridDim.x);
+    const Item* last_item = nullptr;
+    int last_key = 0;
+    u32 step = 0;
+    for (u32 count = 0;; ++count) {
+      Item& item = shared_.items[count % kItemSlots];
+      if (threadIdx.x == 0) {
+        const u32 index = gridDim.x + ticket;
+        if (index < launch_.work_count) {
+          item = Item::fetch(launch_, index);
+        } else {
+          item.band = {};
+        }
+      }
+      sync_named(kProducerBarrier, kGroupThreads);
+      const bool stop = item.band.rows == 0;
+      int flags = stop ? kFirst | kStop : kFirst | load_queries(item, count);
+      Walk walk(item.band);
+      do {
+        Tile tile = stop ? Tile{} : walk.take(launch_);
+        if (walk.done()) {
+          flags |= kLast;
+          // Late enough to balance the blocks, and early enough to hide the latency.
+          if (threadIdx.x == 0 && !stop) {
+            ticket = launch_.counter != nullptr ? atomicAdd(launch_.counter, 1) : 0;
+          }
+        } else {
+          prefetch_tile<kGroupThreads>(launch_, item, tile.key + kKeys);
+        }
+        if (step > 0 && !by_tma(maps_.v, *last_item, last_key)) {
+          flags |= kStaged;
+        }
+        tile.checks |= flags;
+        load_keys(item, tile, step);
+        if (step > 0) {
+          load_values(*last_item, last_key, step);
+        }
+        shared_.value_queue.full[shared_.value_queue.stage(step)].arrive();
+        last_item = &item;
+        last_key = tile.key;
+        flags = 0;
+        ++step;
+      } while (!walk.done());
+      if (stop) {
+        asm volatile("cp.async.wait_all;" : : : "memory");
+        return;
+      }
+    }
+  }
+
+ private:
+  template <int kRows, int kWidth>
+  static __forceinline__ void copy_panels(char* to, const TensorMap& map, BoxOrigin at,
+                                          Barrier& full) {
+    full.expect_bytes(tile_bytes(map.box_rows, kWidth));
+#pragma unroll
+    for (int panel = 0; panel < panels_of(kWidth); ++panel) {
+      copy_box(to + panel * kRows * kPanelBytes, map, at, full);
+      at.column += kPanelElements;
+    }
+  }
+
+  // Returns kStaged or 0.
+  __forceinline__ int load_queries(const Item& item, u32 use) {
+    Barrier& full = shared_.query_queue.acquire(use);
+    const bool staged = maps_.q.box_rows == 0 || item.band.heads > 1;
+#pragma unroll 1
+    for (int row = 0; row < item.band.rows; row += kSlabRows) {
+      char* to = shared_.queries[shared_.query_queue.stage(use)][row / kSlabRows];
+      if (staged) {
+        stage_queries<kSlabRows, kGroupThreads>(launch_, item, row, 0, to);
+        full.expect_copies();
+      } else if (threadIdx.x == 0) {
+        const int token = static_cast<int>(item.request.q_begin) + item.band.token + row;
+        copy_panels<kSlabRows, kQkWidth>(to, maps_.q, {0, token, item.head, item.b}, full);
+      }
+    }
+    full.arrive();
+    return staged ? kStaged : 0;
+  }
+
+  // Only if every row of the tile is a key of the request, or lies past the map.
+  static __forceinline__ bool by_tma(const TensorMap& map, const Item& item, int key) {
+    const Request& request = item.request;
+    return !kQuantized && map.box_rows > 0 && item.has_key(key) &&
+           (request.kv_len - key >= kKeys ||
+            (!Config::kPaged && request.kv_begin + request.kv_len == map.tokens));
+  }
+
+  // A thread for each box, which is a page or a part of one.
+  template <int kWidth>
+  __forceinline__ void copy_tile(Queue<Config::kStages>& queue, u32 use, char* to,
+                                 const TensorMap& map, const Item& item, int key, int column) {
+    const u32 row = threadIdx.x * map.box_rows;
+    const bool copies = Config::kPaged ? row < kKeys : threadIdx.x == 0;
+    const Item::Slot slot = copies ? item.slot(launch_, key + row) : Item::Slot{};
+    Barrier& full = queue.acquire(use);
+    if (copies) {
+      copy_panels<kKeys, kWidth>(
+          to + row * kPanelBytes, map,
+          {column, static_cast<int>(slot.token), item.kv_head, static_cast<int>(slot.outer)}, full);
+    }
+  }
+
+  __forceinline__ void load_keys(const Item& item, Tile tile, u32 use) {
+    auto& queue = shared_.key_queue;
+    const u32 stage = queue.stage(use);
+    if ((tile.checks & kStop) != 0) {
+      queue.acquire(use);
+    } else if (by_tma(maps_.k, item, tile.key)) {
+      copy_tile<kQkWidth>(queue, use, shared_.keys[stage], maps_.k, item, tile.key, 0);
+    } else {
+      Barrier& full = queue.acquire(use);
+      stage_keys<kGroupThreads>(launch_, item, tile.key, 0, shared_.keys[stage],
+                                shared_.key_scales[stage]);
+      full.expect_copies();
+      tile.checks |= kStaged;
+    }
+    if (threadIdx.x == 0) {
+      shared_.steps[stage] = tile;
+    }
+    queue.full[stage].arrive();
+  }
+
+  __forceinline__ void load_values(const Item& item, int key, u32 use) {
+    auto& queue = shared_.value_queue;
+    const u32 stage = queue.stage(use);
+    if (by_tma(maps_.v, item, key)) {
+      copy_tile<kVWidth>(queue, use, shared_.values[stage], maps_.v, item, key, item.column);
+    } else {
+      Barrier& full = queue.acquire(use);
+      stage_values<kGroupThreads>(launch_, item, key, shared_.values[stage]);
+      full.expect_copies();
+    }
+  }
+
+  const Launch& launch_;
+  const TensorMaps& maps_;
+  Shared& shared_;
+};
+
+}  // namespace flexattn::cuda::kernel

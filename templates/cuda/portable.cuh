@@ -1,0 +1,92 @@
+#pragma once
+
+// The kernel for compute capability 8.0 and later. A block takes one Work, and each warp 16 of its
+// rows. A tile of V arrives while the scores are made, and the next tile of K while V is used.
+
+#include "epilogue.cuh"
+#include "warp_products.cuh"
+
+namespace flexattn::cuda::kernel {
+
+inline constexpr int kRows = Config::kSlabs * kSlabRows;
+inline constexpr int kThreads = 2 * kRows;
+
+struct Shared {
+  char queries[tile_bytes(kRows, kQkWidth)];
+  char keys[tile_bytes(kKeys, kQkWidth)];
+  char values[tile_bytes(kKeys, kVWidth)];
+  float key_scales[kKeys];
+};
+static_assert(sizeof(Shared) <= Config::kSharedBytes);
+
+__forceinline__ void await_tiles() {
+  asm volatile("cp.async.wait_all;" : : : "memory");
+  __syncthreads();
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, Config::kResidentBlocks)
+    attend(const __grid_constant__ Launch launch, const __grid_constant__ ScoreMod score_mod,
+           const __grid_constant__ MaskMod mask_mod) {
+  extern __shared__ __align__(128) char memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const Context context = {launch, score_mod, mask_mod};
+  const Item item = Item::fetch(launch, static_cast<int>(blockIdx.x));
+  const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / 32), 0);
+  const bool active = 16 * warp < item.band.rows;
+  const RowPair rows = RowPair::of(launch, item, warp);
+
+  // A head wider than kQkWidth comes in pieces, and then the queries cannot stay.
+  const auto stage_piece = [&](int key, int column, bool with_queries) {
+    if (with_queries) {
+      stage_queries<kRows, kThreads>(launch, item, 0, column, shared.queries);
+    }
+    stage_keys<kThreads>(launch, item, key, column, shared.keys, shared.key_scales);
+  };
+
+  Softmax softmax;
+  WarpProducts<kPrecise> products;
+  Walk walk(item.band);
+  for (bool first = true;; first = false) {
+    const bool done = walk.done();
+    Tile tile = {};
+    if (!done) {
+      tile = walk.take(launch);
+      stage_piece(tile.key, 0, first || Config::kPieces);
+      prefetch_tile<kThreads>(launch, item, walk.done() ? item.request.kv_len : tile.key + kKeys);
+    }
+    if (active && !first) {
+      products.add_values(shared.values);
+    }
+    if (done) {
+      break;
+    }
+    await_tiles();
+    stage_values<kThreads>(launch, item, tile.key, shared.values);
+    Scores scores = {};
+    for (int column = kQkWidth;; column += kQkWidth) {
+      if (active) {
+        products.add_scores<kRows>(shared.queries, warp, shared.keys, scores);
+      }
+      if (!Config::kPieces || column >= launch.qk_dim) {
+        break;
+      }
+      __syncthreads();
+      stage_piece(tile.key, column, true);
+      await_tiles();
+    }
+    if (active) {
+      if constexpr (kQuantized) {
+        scale_by_keys(scores, shared.key_scales);
+      }
+      modify(context, item, rows, tile, find_visible(context, item, rows, tile), scores);
+      const Rescaling rescaling = softmax.weigh(launch, scores);
+      products.take(scores, rescaling);
+    }
+    await_tiles();
+  }
+  if (active) {
+    finish(launch, item, warp, softmax, products.sums);
+  }
+}
+
+}  // namespace flexattn::cuda::kernel
