@@ -12,7 +12,7 @@ PYTHON_ENV := bash tests/python/environment.sh
 CONFIGURE_PYTHON = $(CONFIGURE_TESTS) $(shell $(PYTHON_ENV) flags)
 CTEST = ctest --output-on-failure --no-tests=error --parallel $(JOBS)
 
-.PHONY: all bench peers python-env test lint sanitize check-full clean
+.PHONY: all bench peers python-env test test-gpu lint sanitize check-full clean
 .NOTPARALLEL:
 
 all:
@@ -50,6 +50,14 @@ sanitize:
 	@$(CONFIGURE_TESTS) -B build-sanitize -DFLEXATTN_SANITIZE=ON
 	cmake --build build-sanitize --parallel $(JOBS) --target sanitize_tests
 	$(CTEST) --test-dir build-sanitize --label-regex '^sanitize$$'
+
+# The tests that need a GPU, compute-sanitizer included.
+test-gpu:
+	@$(PACKAGES) build test
+	@bash third_party/install_cuda.sh
+	@$(CONFIGURE_TESTS) -B build -DFLEXATTN_WITH_CUDA=ON
+	cmake --build build --parallel $(JOBS) --target dispatch_test cuda_gpu_test
+	bash tests/cuda/run_gpu.sh $(ARGS) build
 
 # What is too slow for every change.
 check-full: test lint sanitize

@@ -1,5 +1,5 @@
 # The backend-neutral attention suite. It uses the public API alone.
-#   FLEXATTN_TEST_TARGETS    runs only these, for example "avx2,portable"
+#   FLEXATTN_TEST_TARGETS    runs only these, for example "avx2,portable" or "cuda-hopper"
 #   FLEXATTN_TEST_PROBLEMS   how many random problems to run
 #   FLEXATTN_TEST_SEED       the first one's seed
 flexattn_add_test(dispatch

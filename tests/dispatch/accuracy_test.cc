@@ -6,52 +6,10 @@
 #include "support/oracle.h"
 #include "support/random.h"
 #include "support/random_mod.h"
+#include "support/ready_made.h"
 
 namespace flexattn::test {
 namespace {
-
-struct Variant {
-  std::string name;
-  MaskMod mask = {};
-  ScoreMod score = {};
-};
-
-// Tables have exactly the shape's sizes, and end at guard pages.
-std::vector<Variant> ready_made_masks(const Shape& s) {
-  Random random(1);
-  const Tensor ids =
-      tabulate(DType::i32, {s.batch, std::max(s.q_len, s.kv_len)},
-               [&](const Dims& i) { return i[1] * i[1] * (9 - 6 * i[0]) / (s.kv_len * s.kv_len); });
-  const Tensor pattern =
-      tabulate(DType::boolean, {s.batch, s.heads, s.q_len, s.kv_len}, [&](const Dims& i) {
-        return i[3] < s.kv_len / 2 ? i[2] < 130 + 128 * i[1] : random.one_in(3);
-      });
-  return {{"everything", MaskMod::parse("kv >= 0")},
-          {"causal", masks::causal()},
-          {"sliding_window", masks::sliding_window(150)},
-          {"window", masks::window(33, 70)},
-          {"prefix_lm", masks::prefix_lm(135)},
-          {"prefix_lm per entry", masks::prefix_lm(integers({3, 260}))},
-          {"document", masks::document(ids)},
-          {"chunked", masks::chunked(130)},
-          {"dilated", masks::dilated(3)},
-          {"padding", masks::padding(integers({257, 70}))},
-          {"neighborhood_2d", masks::neighborhood_2d({14, 22, 5, 7})},
-          {"dense", masks::dense(pattern)},
-          {"combined", (masks::causal() & ~masks::sliding_window(140)) | masks::chunked(7)}};
-}
-
-// The mask gives each block size empty, partial and full blocks.
-std::vector<Variant> ready_made_scores(const Shape& s) {
-  const MaskMod mask = masks::prefix_lm(256) & masks::window(260, 300);
-  const Tensor dense = random_tensor(DType::bf16, {s.batch, s.heads, s.q_len, s.kv_len}, 1);
-  return {{"alibi", mask, scores::alibi(s.heads)},
-          {"softcap", mask, scores::softcap(2)},
-          {"relative_position", mask, scores::relative_position()},
-          {"bias_table", mask, scores::bias_table(random_tensor(DType::f32, {s.heads, 257}, 2))},
-          {"dense_bias", mask, scores::dense_bias(dense)},
-          {"composed", mask, compose(scores::alibi(s.heads), scores::softcap(30))}};
-}
 
 void check_every_block_size(const Shape& shape, const std::vector<Variant>& variants) {
   const std::vector<std::pair<int, int>> blocks = {{128, 128}, {256, 256}, {128, 256}, {256, 128},
@@ -59,6 +17,9 @@ void check_every_block_size(const Shape& shape, const std::vector<Variant>& vari
   for (const DType dtype : kDTypes) {
     Problem problem(dtype, shape);
     for (const Variant& variant : variants) {
+      if (!takes_turn()) {
+        continue;
+      }
       SCOPED_TRACE(variant.name);
       problem.options = {.score_mod = variant.score, .mask_mod = variant.mask};
       const Oracle oracle(problem);
@@ -310,6 +271,9 @@ TEST(Accuracy, RandomProblems) {
   const std::int64_t first = setting("FLEXATTN_TEST_SEED", 0);
   const std::int64_t count = setting("FLEXATTN_TEST_PROBLEMS", 120);
   for (std::int64_t seed = first; seed < first + count; ++seed) {
+    if (!takes_turn()) {
+      continue;
+    }
     SCOPED_TRACE(concat("FLEXATTN_TEST_SEED=", seed));
     const Problem problem = random_problem(seed);
     const AttentionOptions& options = problem.options;

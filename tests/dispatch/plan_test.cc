@@ -30,10 +30,11 @@ std::vector<Problem> busy_problems(DType dtype) {
 }
 
 // Like on_every_target, without the reference.
-void on_busy_problems(const std::function<void(const Problem&, const Execution&)>& test) {
+void on_busy_problems(const std::function<void(const Problem&, const Execution&)>& test,
+                      const std::vector<Target>& chosen = targets()) {
   for (const DType dtype : kDTypes) {
     for (const Problem& problem : busy_problems(dtype)) {
-      for (const Target& target : targets()) {
+      for (const Target& target : chosen) {
         SCOPED_TRACE(problem.describe() + " on " + target.name);
         test(problem, target.execution);
       }
@@ -46,7 +47,9 @@ TEST(Dispatch, RunsOnTheTargetThatItIsGiven) {
   for (const Target& target : targets()) {
     const Plan plan = make_plan(problem, target.execution);
     EXPECT_EQ(plan.backend(), target.execution.backend);
-    EXPECT_NE(plan.explain().find(target.name), std::string::npos) << plan.explain();
+    const std::string name =
+        plan.backend() == Backend::cuda ? concat(target.execution.cuda_kernel) : target.name;
+    EXPECT_NE(plan.explain().find(name), std::string::npos) << plan.explain();
   }
   EXPECT_EQ(make_plan(problem, reference().execution).backend(), Backend::reference);
 
@@ -56,24 +59,42 @@ TEST(Dispatch, RunsOnTheTargetThatItIsGiven) {
   EXPECT_TRUE(same_bits(run(problem, {}), run(problem, {.max_isa = info.isas.front()})));
 }
 
+TEST(Dispatch, SaysWhyNoGpuTakesACall) {
+  const std::vector<BackendInfo> backends = system_info().backends;
+  const BackendInfo& cuda = *std::ranges::find(backends, Backend::cuda, &BackendInfo::backend);
+  if (cuda.available) {
+    GTEST_SKIP() << "there is a GPU";
+  }
+  ASSERT_FALSE(cuda.detail.empty());
+  Problem problem(DType::bf16, {.q_len = 3, .kv_len = 3});
+  EXPECT_TRUE(fails_with(ErrorCode::unsupported, {cuda.detail},
+                         [&] { run(problem, {.backend = Backend::cuda}); }));
+  EXPECT_TRUE(Oracle(problem).accepts(run(problem, {})));
+  problem.q = problem.k = problem.v =
+      Tensor(problem.q.data(), DType::bf16, problem.q.sizes(), {.device = {DeviceType::cuda}});
+  EXPECT_TRUE(fails_with(ErrorCode::unsupported, {cuda.detail}, [&] { make_plan(problem, {}); }));
+}
+
 TEST(SameBits, OnAnyThreadsAndPools) {
-  on_busy_problems([](const Problem& problem, Execution execution) {
-    execution.threads = 1;
-    const Outputs alone = run(problem, execution);
-    SerialPool serial(64);
-    SpawningPool spawning(3);
-    const std::vector<std::pair<int, ThreadPool*>> choices = {
-        {2, nullptr}, {5, &serial}, {0, &serial}, {0, &spawning}};
-    for (const auto& [threads, pool] : choices) {
-      execution.threads = threads;
-      execution.pool = pool;
-      EXPECT_TRUE(same_bits(run(problem, execution), alone)) << threads << " threads";
-      if (threads == 5) {
-        EXPECT_GT(serial.most_tasks(), 1);
-        EXPECT_LE(serial.most_tasks(), 5);
-      }
-    }
-  });
+  on_busy_problems(
+      [](const Problem& problem, Execution execution) {
+        execution.threads = 1;
+        const Outputs alone = run(problem, execution);
+        SerialPool serial(64);
+        SpawningPool spawning(3);
+        const std::vector<std::pair<int, ThreadPool*>> choices = {
+            {2, nullptr}, {5, &serial}, {0, &serial}, {0, &spawning}};
+        for (const auto& [threads, pool] : choices) {
+          execution.threads = threads;
+          execution.pool = pool;
+          EXPECT_TRUE(same_bits(run(problem, execution), alone)) << threads << " threads";
+          if (threads == 5) {
+            EXPECT_GT(serial.most_tasks(), 1);
+            EXPECT_LE(serial.most_tasks(), 5);
+          }
+        }
+      },
+      cpu_targets());
 }
 
 TEST(SameBits, WhateverTheBatchMates) {
@@ -158,35 +179,38 @@ TEST(Memory, TheCounterSeesAllocations) {
 }
 
 TEST(Memory, ARunWithAWorkspaceAllocatesNothingAndIgnoresItsContent) {
-  on_busy_problems([](Problem problem, Execution execution) {
-    problem.k = guarded_copy(problem.k, problem.k.dtype(), Layout::transposed);
-    const Outputs expected = run(problem, execution);
-    const Captured slopes = problem.options.score_mod.captures().at(0);
-    const std::vector<Binding> bindings = {{slopes, slopes.values().to(slopes.values().dtype())}};
-    SerialPool serial(3);
-    for (ThreadPool* pool : std::vector<ThreadPool*>{nullptr, &serial}) {
-      execution.pool = pool;
-      const Plan plan = make_plan(problem, execution);
-      // One ends at a guard page. The other is as badly aligned as can be.
-      const std::size_t bytes = plan.workspace_bytes();
-      const Tensor memory = poisoned(DType::u8, {static_cast<std::int64_t>(bytes) + 2},
-                                     pool != nullptr ? Layout::after_guard : Layout::row_major);
-      const std::span all(static_cast<std::byte*>(memory.mutable_data()), bytes + 2);
-      const Outputs got(problem);
-      const RunOptions options = {.lse = got.lse,
-                                  .max_scores = got.max_scores,
-                                  .captures = bindings,
-                                  .workspace = all.subspan(pool != nullptr ? 1 : 2, bytes)};
-      const auto allocations =
-          count_allocations([&] { plan.run(problem.q, problem.k, problem.v, got.out, options); });
-      if (never_allocates(execution)) {
-        EXPECT_EQ(allocations, 0);
-      }
-      EXPECT_TRUE(same_bits(got, expected));
-      EXPECT_EQ(all.front(), std::byte{0xFF});
-      EXPECT_TRUE(pool == nullptr || all.back() == std::byte{0xFF});
-    }
-  });
+  on_busy_problems(
+      [](Problem problem, Execution execution) {
+        problem.k = guarded_copy(problem.k, problem.k.dtype(), Layout::transposed);
+        const Outputs expected = run(problem, execution);
+        const Captured slopes = problem.options.score_mod.captures().at(0);
+        const std::vector<Binding> bindings = {
+            {slopes, slopes.values().to(slopes.values().dtype())}};
+        SerialPool serial(3);
+        for (ThreadPool* pool : std::vector<ThreadPool*>{nullptr, &serial}) {
+          execution.pool = pool;
+          const Plan plan = make_plan(problem, execution);
+          // One ends at a guard page. The other is as badly aligned as can be.
+          const std::size_t bytes = plan.workspace_bytes();
+          const Tensor memory = poisoned(DType::u8, {static_cast<std::int64_t>(bytes) + 2},
+                                         pool != nullptr ? Layout::after_guard : Layout::row_major);
+          const std::span all(static_cast<std::byte*>(memory.mutable_data()), bytes + 2);
+          const Outputs got(problem);
+          const RunOptions options = {.lse = got.lse,
+                                      .max_scores = got.max_scores,
+                                      .captures = bindings,
+                                      .workspace = all.subspan(pool != nullptr ? 1 : 2, bytes)};
+          const auto allocations = count_allocations(
+              [&] { plan.run(problem.q, problem.k, problem.v, got.out, options); });
+          if (never_allocates(execution)) {
+            EXPECT_EQ(allocations, 0);
+          }
+          EXPECT_TRUE(same_bits(got, expected));
+          EXPECT_EQ(all.front(), std::byte{0xFF});
+          EXPECT_TRUE(pool == nullptr || all.back() == std::byte{0xFF});
+        }
+      },
+      cpu_targets());
 }
 
 TEST(Memory, TheWorkspaceGrowsAtMostWithTheLength) {

@@ -338,7 +338,7 @@ TEST(Ragged, AllocatesNothingOnceWarm) {
   const Call steps[] = {Call(mixed_batch({})), Call(windowed),
                         Call(drafts, {.share_prefixes = true}),
                         Call(mixed_batch({}), {.page_size = 0})};
-  for (const Target& target : targets()) {
+  for (const Target& target : cpu_targets()) {
     Plan plan;
     std::vector<std::byte> workspace;
     for (const bool warm : {false, true}) {

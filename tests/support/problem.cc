@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <cstdio>
 #include <cstdlib>
 #include <sstream>
 
@@ -11,6 +12,25 @@
 
 namespace flexattn::test {
 namespace {
+
+Target gpu_target(CudaKernel kernel) {
+  const std::vector<BackendInfo> backends = system_info().backends;
+  const BackendInfo& cuda = *std::ranges::find(backends, Backend::cuda, &BackendInfo::backend);
+  if (!cuda.available ||
+      (kernel == CudaKernel::hopper && cuda.detail.find("sm_90") == std::string::npos)) {
+    std::printf("Skipped: no GPU for the %s kernel: %s\n", concat(kernel).c_str(),
+                cuda.detail.c_str());
+    std::exit(77);
+  }
+  return {concat("cuda-", kernel), {.backend = Backend::cuda, .cuda_kernel = kernel}};
+}
+
+// Finds the targets before any test runs.
+class TargetFinder : public testing::Environment {
+  void SetUp() override { targets(); }
+};
+// NOLINTNEXTLINE(cert-err58-cpp): this is how GoogleTest takes set-up without a main().
+const testing::Environment* const kFinder = testing::AddGlobalTestEnvironment(new TargetFinder);
 
 std::vector<Target> find_targets() {
   std::vector<Target> all;
@@ -25,6 +45,9 @@ std::vector<Target> find_targets() {
   const char* names = std::getenv("FLEXATTN_TEST_TARGETS");
   std::istringstream list(names != nullptr ? names : "");
   for (std::string name; std::getline(list, name, ',');) {
+    if (name == "cuda-portable" || name == "cuda-hopper") {
+      all.push_back(gpu_target(name == "cuda-hopper" ? CudaKernel::hopper : CudaKernel::portable));
+    }
     const auto found = std::ranges::find(all, name, &Target::name);
     require(found != all.end(), "FLEXATTN_TEST_TARGETS names ", name, ", which is not available");
     chosen.push_back(*found);
@@ -106,6 +129,13 @@ const std::vector<Target>& targets() {
   return found;
 }
 
+std::vector<Target> cpu_targets() {
+  std::vector<Target> found = targets();
+  std::erase_if(found,
+                [](const Target& target) { return target.execution.backend != Backend::cpu; });
+  return found;
+}
+
 const Target& reference() {
   static const Target target = {"reference", {.backend = Backend::reference}};
   return target;
@@ -160,6 +190,11 @@ Outputs run(const Plan& plan, const Problem& problem, RunOptions options) {
   options.max_scores = outputs.max_scores;
   plan.run(problem.q, problem.k, problem.v, outputs.out, options);
   return collect(outputs);
+}
+
+bool takes_turn() {
+  static std::int64_t turn = 0;
+  return turn++ % setting("FLEXATTN_TEST_PARTS", 1) == setting("FLEXATTN_TEST_PART", 0);
 }
 
 std::int64_t setting(const char* name, std::int64_t otherwise) {

@@ -63,9 +63,12 @@ inline bool never_allocates(const Execution& execution) {
   return execution.gemm != GemmProvider::onednn;
 }
 
-// Every fast target of this machine. FLEXATTN_TEST_TARGETS, a list of names with commas, picks
-// some, and naming one that is missing is an error.
+// Every fast target of this machine's CPU. FLEXATTN_TEST_TARGETS, a list of names with commas,
+// picks some, and naming one that is missing is an error. It can also name cuda-portable and
+// cuda-hopper; without a GPU for them the program exits with 77, which CTest reports as a skip.
 const std::vector<Target>& targets();
+// Those of them that run on the CPU, for tests of its threads and memory.
+std::vector<Target> cpu_targets();
 const Target& reference();
 
 // Calls `test` for each dtype on each target and on the reference, naming them in any failure.
@@ -88,6 +91,10 @@ Plan make_plan(const Problem& problem, const Execution& execution);
 // These return row-major copies, and fail the test if a byte between two elements was written.
 Outputs run(const Problem& problem, const Execution& execution);
 Outputs run(const Plan& plan, const Problem& problem, RunOptions options = {});
+
+// Long loops ask this for each case. With FLEXATTN_TEST_PARTS=n and FLEXATTN_TEST_PART=i it is
+// true every n-th time, so that n processes share one test. Otherwise it is always true.
+bool takes_turn();
 
 // The environment variable's value, or `otherwise`.
 std::int64_t setting(const char* name, std::int64_t otherwise);

@@ -1,0 +1,255 @@
+// Devices, streams, memory and the compile cache, through the public API and a fake driver. The
+// kernels are really compiled, but do not run.
+
+#include <gtest/gtest.h>
+
+#include "core/check.h"
+#include "cuda/compiler.h"
+#include "cuda/fake_driver.h"
+#include "cuda/on_gpu.h"
+#include "support/errors.h"
+#include "support/oracle.h"
+#include "support/ready_made.h"
+
+namespace flexattn::test {
+namespace {
+
+// One structure serves most tests, since each takes seconds to compile. `n` changes all the rest.
+Problem busy(std::int64_t q_len = 300, std::int64_t kv_len = 300, std::int64_t n = 1) {
+  const std::int64_t length = std::max<std::int64_t>({q_len, kv_len, 1});
+  const Tensor ids = tabulate(DType::i32, {length}, [&](const Dims& i) { return i[0] / (70 * n); });
+  const MaskMod mask = masks::document(ids) & masks::sliding_window(100 * n);
+  return {DType::bf16,
+          {2, 4, 2, q_len, kv_len, 64},
+          {.score_mod = compose(scores::alibi(random_tensor(DType::f32, {4}, n)),
+                                scores::softcap(30.0 + static_cast<double>(n))),
+           .block_mask = BlockMask::create(mask, {.q_len = q_len, .kv_len = kv_len}),
+           .scale = 0.1 * static_cast<double>(n),
+           .sinks = random_tensor(DType::f32, {4}, n)}};
+}
+
+class Devices : public testing::Test {
+ protected:
+  void SetUp() override { driver_.current = 0; }
+  void TearDown() override {
+    EXPECT_EQ(driver_.misuses, std::vector<std::string>());
+    driver_.allocations_left = -1;
+    driver_.capturing = false;
+  }
+
+  // What `work` asks of the driver. The caller's GPU must be current afterwards.
+  std::vector<DriverCall> calls_of(const std::function<void()>& work) {
+    const int before = driver_.current;
+    driver_.calls.clear();
+    work();
+    EXPECT_EQ(driver_.current, before);
+    return driver_.calls;
+  }
+
+  static std::int64_t count(const std::vector<DriverCall>& calls, const std::string& name) {
+    return std::ranges::count(calls, name, &DriverCall::name);
+  }
+
+  static void expect_on(int device, const std::vector<DriverCall>& calls) {
+    for (const DriverCall& call : calls) {
+      EXPECT_EQ(call.device, device) << call.name;
+    }
+  }
+
+  FakeDriver& driver_ = fake_driver();
+};
+
+TEST_F(Devices, AreListed) {
+  const std::vector<BackendInfo> backends = system_info().backends;
+  const BackendInfo& cuda = *std::ranges::find(backends, Backend::cuda, &BackendInfo::backend);
+  EXPECT_TRUE(cuda.available);
+  EXPECT_NE(cuda.detail.find("cuda:1 Fake 1 (sm_90"), std::string::npos) << cuda.detail;
+  EXPECT_TRUE(calls_of([] { run(busy(), {}); }).empty()) << "a host call went to the GPU";
+}
+
+TEST_F(Devices, EverythingHappensOnTheTensorsGpu) {
+  for (const int current : {0, -1}) {
+    for (const auto& [q_len, kv_len] : {std::pair(300, 300), {1, 5000}, {0, 300}, {300, 0}}) {
+      SCOPED_TRACE(concat(q_len, " x ", kv_len, " while ", current, " is current"));
+      driver_.current = current;
+      GpuCall call(busy(q_len, kv_len), {}, 1);
+      call.options.status = to_gpu(integers({7}), 1);
+      // Masks that earlier tests dropped are freed by the next plan, on their own GPU.
+      GpuCall(busy(), {}, 1).plan();
+      const std::vector<DriverCall> calls = calls_of([&] { call.call(); });
+      expect_on(1, calls);
+      EXPECT_EQ(count(calls, "launch") > 0, q_len > 0);
+      EXPECT_GT(count(calls, "allocate"), 0);
+      EXPECT_EQ(*call.options.status.data_as<std::int32_t>(), 0);
+    }
+  }
+}
+
+TEST_F(Devices, NoIndexMeansTheCurrentGpu) {
+  GpuCall call(busy(), {}, 1);
+  for (Tensor* tensor : {&call.q, &call.options.lse}) {
+    *tensor = Tensor(tensor->mutable_data(), tensor->dtype(), tensor->sizes(),
+                     {.device = {DeviceType::cuda}, .owner = tensor->owner()});
+  }
+  EXPECT_TRUE(is_refused({"k is on cuda:1", "q is on cuda:0"}, [&] { call.call(); }));
+  driver_.current = 1;
+  const Plan plan = call.plan();
+  EXPECT_NE(plan.explain().find("on cuda:1"), std::string::npos) << plan.explain();
+  expect_on(1, calls_of([&] { call.run(plan); }));
+  driver_.current = 0;
+  EXPECT_TRUE(is_refused({"cuda:0", "cuda:1"}, [&] { call.run(plan); }));
+}
+
+TEST_F(Devices, TensorsOnDifferentOnesAreNamed) {
+  const Problem problem = busy();
+  const GpuCall other(problem, {}, 0);
+  const std::vector<std::pair<std::string, std::function<void(GpuCall&)>>> mistakes = {
+      {"v is on cuda:0", [&](GpuCall& c) { c.v = other.v; }},
+      {"out is on cuda:0", [&](GpuCall& c) { c.out = other.out; }},
+      {"lse is on cpu", [&](GpuCall& c) { c.options.lse = c.host.lse; }},
+      {"sinks is on cpu", [&](GpuCall& c) { c.options.sinks = problem.options.sinks; }},
+      {"status is on cpu", [&](GpuCall& c) { c.options.status = integers({0}); }},
+      {"slopes is on cuda:0", [&](GpuCall& c) { c.options.score_mod = other.options.score_mod; }}};
+  for (const auto& [words, spoil] : mistakes) {
+    GpuCall call(problem, {}, 1);
+    spoil(call);
+    driver_.calls.clear();
+    EXPECT_TRUE(is_refused({words, "q is on cuda:1"}, [&] { call.call(); }));
+    EXPECT_EQ(count(driver_.calls, "launch"), 0);
+    EXPECT_EQ(driver_.current, 0);
+  }
+  const Tensor nowhere(other.q.data(), DType::bf16, other.q.sizes(),
+                       {.device = {DeviceType::cuda, 2}});
+  EXPECT_TRUE(is_refused({"cuda:2", "2 GPUs"}, [&] { Plan(nowhere, nowhere, nowhere); }));
+  EXPECT_TRUE(fails_with(ErrorCode::unsupported, {"not on the host"}, [&] {
+    Plan(other.q, other.k, other.v, {.execution = {.backend = Backend::cpu}});
+  }));
+}
+
+TEST_F(Devices, EachAllocationMayFailAndTheNextCallWorks) {
+  const std::vector<std::function<void(const Problem&, const GpuCall&)>> forms = {
+      [](const Problem& /*problem*/, const GpuCall& call) { call.call(); },
+      [](const Problem& problem, const GpuCall& call) {
+        AttentionOptions options = problem.options;
+        options.execution.backend = Backend::cuda;
+        attention(problem.q, problem.k, problem.v, call.host.out, options);
+      }};
+  for (const auto& form : forms) {
+    std::int64_t allowed = 0;
+    for (bool failed = true; failed; ++allowed) {
+      const Problem problem = busy(1, 2000);
+      const GpuCall call(problem, {}, 1);
+      driver_.allocations_left = allowed;
+      const testing::AssertionResult result =
+          fails_with(ErrorCode::out_of_memory, {"cuda:", "bytes"}, [&] { form(problem, call); });
+      failed = static_cast<bool>(result);
+      EXPECT_TRUE(failed || result.message() == std::string("nothing was thrown"))
+          << result.message();
+      EXPECT_EQ(driver_.current, 0);
+      driver_.allocations_left = -1;
+      EXPECT_GT(count(calls_of([&] { form(problem, call); }), "launch"), 0);
+      const std::size_t held = driver_.allocations.size();
+      form(problem, call);
+      EXPECT_EQ(driver_.allocations.size(), held);
+    }
+    EXPECT_GT(allowed, 1);
+  }
+}
+
+TEST_F(Devices, RunsStayOnTheCallersStreamAndDoNotWait) {
+  int first = 0;
+  int second = 0;
+  GpuCall call(busy(1, 5000), {.stream = &first}, 1);
+  call.options.status = to_gpu(integers({0}), 1);
+  const Plan plan = call.plan();
+  for (void* const stream : {&first, &second}) {
+    const std::vector<DriverCall> calls = calls_of(
+        [&] { call.run(plan, stream == &first ? RunOptions() : RunOptions{.stream = stream}); });
+    EXPECT_GT(count(calls, "launch"), 0);
+    EXPECT_EQ(count(calls, "wait"), 0);
+    for (const DriverCall& made : calls) {
+      EXPECT_TRUE(made.has_stream && made.stream == stream) << made.name;
+    }
+  }
+}
+
+TEST_F(Devices, ARunWithAWorkspaceNeitherAllocatesNorCopies) {
+  const GpuCall call(busy(1, 5000), {}, 1);
+  const Plan plan = call.plan();
+  const std::size_t bytes = plan.workspace_bytes();
+  ASSERT_GT(bytes, 0U);
+  const cuda::Buffer memory = cuda::Buffer::lasting(1, bytes + 1);
+  driver_.capturing = true;
+  const std::vector<DriverCall> calls =
+      calls_of([&] { call.run(plan, {.workspace = {memory.data() + 1, bytes}}); });
+  EXPECT_EQ(count(calls, "allocate") + count(calls, "upload"), 0);
+  EXPECT_TRUE(is_refused({concat(bytes)},
+                         [&] { call.run(plan, {.workspace = {memory.data(), bytes - 1}}); }));
+}
+
+TEST_F(Devices, HostScoreTablesAreUploadedByEachRun) {
+  const Problem problem = busy();
+  GpuCall call(problem, {}, 1);
+  call.options.score_mod = problem.options.score_mod;
+  const Plan plan = call.plan();
+  for (int round = 0; round < 2; ++round) {
+    EXPECT_EQ(count(calls_of([&] { call.run(plan); }), "upload"), 1);
+  }
+  driver_.capturing = true;
+  EXPECT_TRUE(fails_with(ErrorCode::unsupported, {"graph"}, [&] { call.run(plan); }));
+}
+
+TEST_F(Devices, ABlockMasksTablesAreUploadedOncePerGpu) {
+  const Problem problem = busy();
+  for (const int device : {0, 1}) {
+    const GpuCall call(problem, {}, device);
+    const std::int64_t first = count(calls_of([&] { call.plan(); }), "upload");
+    EXPECT_LT(count(calls_of([&] { call.plan(); }), "upload"), first);
+  }
+}
+
+TEST_F(Devices, AStatusIsExplained) {
+  const Plan plan = GpuCall(busy(), {}, 1).plan();
+  const auto explains = [&](std::int32_t status, const std::vector<std::string>& words) {
+    return fails_with(ErrorCode::mod_fault, words, [&] { plan.check_status(status); });
+  };
+  EXPECT_NO_THROW(plan.check_status(0));
+  EXPECT_TRUE(explains(5, {"score mod", "zero"}));
+  EXPECT_TRUE(explains(9, {"score mod", "'slopes'", "[4]"}));
+  EXPECT_TRUE(explains(10, {"mask mod", "[300]"}));
+  EXPECT_TRUE(is_refused({"13"}, [&] { plan.check_status(13); }));
+}
+
+TEST_F(Devices, NewLengthsValuesAndConstantsCompileNothing) {
+  GpuCall(busy(), {}, 0).call();
+  const std::int64_t before = cuda::compilations();
+  ASSERT_GT(before, 0);
+  GpuCall(busy(301, 777, 2), {}, 0).call();
+  GpuCall(busy(2046, 2046, 3), {}, 1).call();
+  GpuCall(busy(4096, 4096, 4), {}, 1).call();
+  EXPECT_EQ(cuda::compilations(), before);
+}
+
+// Each mask and each score mod is in one kernel. The kernels and dtypes take turns.
+TEST_F(Devices, EveryReadyMadeModCompiles) {
+  const Shape shape = {.batch = 2, .heads = 2, .q_len = 283, .kv_len = 301, .qk_dim = 64};
+  const std::vector<Variant> masks = ready_made_masks(shape);
+  const std::vector<Variant> scores = ready_made_scores(shape);
+  for (std::size_t i = 0; i < scores.size(); ++i) {
+    MaskMod mask;
+    for (std::size_t j = i; j < masks.size(); j += scores.size()) {
+      mask = mask & masks[j].mask;
+    }
+    const Problem problem(kDTypes.at((i + 1) % 3), shape,
+                          {.score_mod = scores[i].score, .mask_mod = mask});
+    const bool hopper = i % 2 == 0 && problem.q.dtype() != DType::f32;
+    const GpuCall call(problem,
+                       {.cuda_kernel = hopper ? CudaKernel::hopper : CudaKernel::portable});
+    const std::vector<DriverCall> calls = calls_of([&] { call.call(); });
+    EXPECT_GT(count(calls, "load"), 0) << scores[i].name;
+    EXPECT_GT(count(calls, "launch"), 0) << scores[i].name;
+  }
+}
+
+}  // namespace
+}  // namespace flexattn::test

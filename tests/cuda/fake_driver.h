@@ -1,0 +1,40 @@
+#pragma once
+
+// A stand-in for libcuda.so.1 with two Hopper GPUs. Their memory is the host's, and kernels do
+// nothing. It is for one thread.
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace flexattn::test {
+
+// An allocation, a release, a copy, a load or a launch.
+struct DriverCall {
+  std::string name;
+  int device = -1;  // The one that was current.
+  void* stream = nullptr;
+  bool has_stream = false;
+};
+
+struct FakeDriver {
+  struct Allocation {
+    std::size_t bytes = 0;
+    int device = 0;
+  };
+
+  int current = -1;  // -1 is no context.
+  std::vector<DriverCall> calls;
+  std::map<std::uintptr_t, Allocation> allocations;
+  // This many more allocations succeed. -1 is no limit.
+  std::int64_t allocations_left = -1;
+  bool capturing = false;
+  // Uses of memory, a pool or a kernel outside its bounds or from another GPU.
+  std::vector<std::string> misuses;
+};
+
+FakeDriver& fake_driver();
+
+}  // namespace flexattn::test

@@ -1,0 +1,277 @@
+// Calls on tensors that lie on a real GPU, for each target that FLEXATTN_TEST_TARGETS names.
+// run_gpu.sh also runs `Sanitized` under compute-sanitizer, and `Alone` beside no other process.
+
+#include <gtest/gtest.h>
+
+#include "core/check.h"
+#include "cuda/on_gpu.h"
+#include "support/errors.h"
+#include "support/oracle.h"
+#include "support/ready_made.h"
+
+namespace flexattn::test {
+namespace {
+
+using cuda::driver;
+
+void on_gpu_targets(const std::function<void(const Execution&)>& test) {
+  if (!cpu_targets().empty()) {
+    GTEST_SKIP() << "set FLEXATTN_TEST_TARGETS to cuda-portable or cuda-hopper";
+  }
+  for (const Target& target : targets()) {
+    SCOPED_TRACE(target.name);
+    test(target.execution);
+  }
+}
+
+Outputs run_on_gpu(const Problem& problem, const Execution& execution) {
+  const GpuCall call(problem, execution);
+  call.call();
+  return call.take();
+}
+
+// It does not wait for the default stream, nor that for it.
+class Stream {
+ public:
+  Stream() { FLEXATTN_CUDA(cuStreamCreate, &stream_, CU_STREAM_NON_BLOCKING); }
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream() { destroy_(stream_); }
+  CUstream get() const { return stream_; }
+
+ private:
+  cuda::DeviceGuard guard_{0};
+  decltype(&cuStreamDestroy) destroy_ = driver().cuStreamDestroy;
+  CUstream stream_ = nullptr;
+};
+
+// Prefill, and few queries over split keys. No length divides by a tile.
+std::vector<Problem> busy_problems(DType dtype, std::int64_t dim = 64) {
+  std::vector<Problem> problems;
+  for (const auto& [q_len, kv_len] : {std::pair(333, 397), {2, 2503}}) {
+    const Tensor ids = tabulate(DType::i32, {kv_len}, [](const Dims& i) { return i[0] > 170; });
+    const std::vector<Captured> tables = {Captured(random_tensor(DType::bf16, {kv_len}, 1), "bias"),
+                                          Captured(random_tensor(DType::f32, {4}, 2), "gain")};
+    problems.emplace_back(
+        dtype, Shape{2, 4, 2, q_len, kv_len, dim},
+        AttentionOptions{
+            .score_mod = ScoreMod::parse("score + gain[h] * bias[q] * bias[kv]", tables),
+            .block_mask = BlockMask::create(masks::causal() & masks::document(ids),
+                                            {.q_len = kv_len, .kv_len = kv_len}),
+            .sinks = random_tensor(DType::f32, {4}, 3),
+            .q_offset = kv_len - q_len});
+  }
+  return problems;
+}
+
+void copy_on(CUstream stream, const Tensor& to, const Tensor& from) {
+  FLEXATTN_CUDA(cuMemcpyDtoDAsync, cuda::address_of(to.data()), cuda::address_of(from.data()),
+                bytes_of(from).size(), stream);
+}
+
+TEST(Gpu, IsThere) {
+  on_gpu_targets([](const Execution& /*execution*/) {
+    const Tensor values = integers({1, 2, 3});
+    const Tensor back = poisoned(DType::i32, {3});
+    copy_back(back, to_gpu(values));
+    EXPECT_TRUE(same_bits(back, values));
+  });
+}
+
+TEST(Gpu, EveryScoreModBlockSizeAndDType) {
+  on_gpu_targets([](const Execution& execution) {
+    const Shape shape = {.heads = 2, .q_len = 523, .kv_len = 601, .qk_dim = 128};
+    for (const DType dtype : kDTypes) {
+      for (const Variant& variant : ready_made_scores(shape)) {
+        if (!takes_turn()) {
+          continue;
+        }
+        Problem problem(dtype, shape, {.score_mod = variant.score, .mask_mod = variant.mask});
+        const Oracle oracle(problem);
+        for (const auto& [rows, keys] : {std::pair(128, 128), {256, 256}, {128, 256}, {256, 128}}) {
+          problem.options = {.score_mod = variant.score,
+                             .block_mask = BlockMask::create(
+                                 variant.mask, {{}, {}, shape.q_len, shape.kv_len, rows, keys})};
+          const GpuCall call(problem, execution);
+          const Plan plan = call.plan();
+          EXPECT_LT(plan.workspace_bytes(), bytes_of(problem.q).size() * 8);
+          call.run(plan);
+          EXPECT_TRUE(oracle.accepts(call.take())) << variant.name << ", " << problem.describe();
+        }
+      }
+    }
+  });
+}
+
+// The scores alone would take 275 GB.
+TEST(Gpu, ALongSequenceRunsInBoundedMemory) {
+  on_gpu_targets([](const Execution& execution) {
+    constexpr std::int64_t kLength = 1 << 18;
+    Problem problem(DType::bf16, {.q_len = kLength, .kv_len = kLength, .qk_dim = 64},
+                    {.score_mod = scores::softcap(30), .mask_mod = masks::causal()});
+    const GpuCall call(problem, execution);
+    const Plan plan = call.plan();
+    EXPECT_LT(plan.workspace_bytes(), bytes_of(problem.q).size() * 8);
+    call.run(plan);
+    problem.q = problem.q.slice(2, kLength - 2, kLength);
+    problem.options.q_offset = kLength - 2;
+    EXPECT_TRUE(Oracle(problem).accepts(call.take().slice(2, kLength - 2, kLength)));
+  });
+}
+
+TEST(Gpu, TensorsOfAnyLayout) {
+  on_gpu_targets([](const Execution& execution) {
+    for (const Problem& plain : busy_problems(DType::f16)) {
+      const Oracle oracle(plain);
+      for (const Layout layout : kLayouts) {
+        Problem problem = plain;
+        for (Tensor* tensor : {&problem.q, &problem.k, &problem.v}) {
+          *tensor = guarded_copy(*tensor, tensor->dtype(), layout);
+        }
+        problem.out_layout = layout;
+        EXPECT_TRUE(oracle.accepts(run_on_gpu(problem, execution))) << problem.describe();
+      }
+    }
+  });
+}
+
+TEST(Gpu, TwentyRunsGiveTheSameBits) {
+  on_gpu_targets([](const Execution& execution) {
+    for (const DType dtype : kDTypes) {
+      for (const Problem& problem : busy_problems(dtype)) {
+        const GpuCall call(problem, execution);
+        const Plan plan = call.plan();
+        call.run(plan);
+        const Outputs first = call.take();
+        EXPECT_TRUE(Oracle(problem).accepts(first)) << problem.describe();
+        for (int round = 1; round < 20; ++round) {
+          call.run(plan);
+          ASSERT_TRUE(same_bits(call.take(), first)) << "run " << round << problem.describe();
+        }
+      }
+    }
+  });
+}
+
+// The queries arrive on the stream, behind slow work: a kernel anywhere else would read zeros.
+TEST(Gpu, WorkGoesOnTheCallersStream) {
+  on_gpu_targets([](Execution execution) {
+    const Stream stream;
+    execution.stream = stream.get();
+    const cuda::Buffer ballast = cuda::Buffer::lasting(0, std::size_t{1} << 28);
+    for (const Problem& problem : busy_problems(DType::bf16)) {
+      GpuCall call(problem, execution);
+      const Tensor queries = call.q;
+      call.q = to_gpu(Tensor::zeros(DType::bf16, queries.sizes()));
+      const Plan plan = call.plan();
+      for (int round = 0; round < 100; ++round) {
+        FLEXATTN_CUDA(cuMemsetD8Async, cuda::address_of(ballast.data()), 0, ballast.size(),
+                      stream.get());
+      }
+      copy_on(stream.get(), call.q, queries);
+      call.run(plan);
+      EXPECT_TRUE(Oracle(problem).accepts(call.take(stream.get())));
+    }
+  });
+}
+
+TEST(Gpu, APlannedRunIsCapturedAndReplayed) {
+  on_gpu_targets([](const Execution& execution) {
+    const Stream stream;
+    for (Problem problem : busy_problems(DType::bf16)) {
+      for (const bool own_workspace : {true, false}) {
+        const GpuCall call(problem, execution);
+        const Plan plan = call.plan();
+        const cuda::Buffer workspace =
+            cuda::Buffer::lasting(0, own_workspace ? plan.workspace_bytes() : 0);
+        const Tensor status = to_gpu(integers({-1}));
+        CUgraph graph = nullptr;
+        FLEXATTN_CUDA(cuStreamBeginCapture, stream.get(), CU_STREAM_CAPTURE_MODE_GLOBAL);
+        EXPECT_NO_THROW(call.run(plan, {.workspace = {workspace.data(), workspace.size()},
+                                        .status = status,
+                                        .stream = stream.get()}));
+        FLEXATTN_CUDA(cuStreamEndCapture, stream.get(), &graph);
+        EXPECT_TRUE(is_all(call.take().out, kNan)) << "capturing ran something";
+
+        CUgraphExec replay = nullptr;
+        FLEXATTN_CUDA(cuGraphInstantiateWithFlags, &replay, graph, 0);
+        for (const std::uint64_t seed : {11, 12}) {
+          problem.q = random_tensor(DType::bf16, problem.q.sizes(), seed);
+          const Tensor queries = to_gpu(problem.q);
+          copy_on(stream.get(), call.q, queries);
+          FLEXATTN_CUDA(cuGraphLaunch, replay, stream.get());
+          EXPECT_TRUE(Oracle(problem).accepts(call.take(stream.get()))) << problem.describe();
+        }
+        FLEXATTN_CUDA(cuGraphExecDestroy, replay);
+        FLEXATTN_CUDA(cuGraphDestroy, graph);
+      }
+    }
+  });
+}
+
+TEST(Gpu, TheStatusNamesTheTableAndIsClearedByTheNextRun) {
+  on_gpu_targets([](const Execution& execution) {
+    const std::vector<Captured> tables = {Captured(integers({0}), "shift"),
+                                          Captured(random_tensor(DType::f32, {200}, 1), "bias")};
+    for (const std::int64_t q_len : {1, 150}) {
+      const Problem problem(DType::bf16, {.q_len = q_len, .kv_len = 200, .qk_dim = 64},
+                            {.score_mod = ScoreMod::parse("score + bias[kv + shift[0]]", tables)});
+      GpuCall call(problem, execution);
+      call.options.status = to_gpu(integers({-1}));
+      const Plan plan = call.plan();
+      const auto check = [&](const RunOptions& options) {
+        call.run(plan, options);
+        const Tensor status = integers({-1});
+        copy_back(status, call.options.status);
+        plan.check_status(*status.data_as<std::int32_t>());
+      };
+      const std::vector<Captured> captures = call.options.score_mod.captures();
+      const std::vector<Binding> past_the_end = {
+          {*std::ranges::find(captures, "shift", &Captured::name), to_gpu(integers({1}))}};
+      EXPECT_TRUE(fails_with(ErrorCode::mod_fault, {"score mod", "'bias'"},
+                             [&] { check({.captures = past_the_end}); }));
+      EXPECT_NO_THROW(check({}));
+      EXPECT_TRUE(Oracle(problem).accepts(call.take()));
+    }
+  });
+}
+
+TEST(Alone, AfterRunningOutOfMemoryTheNextCallWorks) {
+  on_gpu_targets([](const Execution& execution) {
+    const Problem small(DType::bf16, {.q_len = 100, .kv_len = 100, .qk_dim = 64});
+    const Outputs before = run(small, execution);
+    // Its queries and its output take 512 MB each.
+    const Tensor q = small.q.slice(2, 0, 1).expand({1, 1, 1 << 22, 64});
+    const Tensor out = sparse_zeros(DType::bf16, q.sizes());
+    {
+      const cuda::DeviceGuard guard(0);
+      std::size_t free = 0;
+      std::size_t total = 0;
+      FLEXATTN_CUDA(cuMemGetInfo, &free, &total);
+      const cuda::Buffer hog = cuda::Buffer::lasting(0, free - (std::size_t{256} << 20));
+      EXPECT_TRUE(fails_with(ErrorCode::out_of_memory, {"cuda:0"}, [&] {
+        attention(q, small.k, small.v, out, {.execution = execution});
+      }));
+      EXPECT_TRUE(same_bits(run(small, execution), before));
+    }
+    EXPECT_TRUE(Oracle(small).accepts(run(small, execution)));
+  });
+}
+
+// Every tensor and table has an allocation of exactly its size.
+TEST(Sanitized, RaggedLengthsAndExactTables) {
+  on_gpu_targets([](const Execution& execution) {
+    for (const auto& [dtype, dim] :
+         {std::pair(DType::bf16, 128), {DType::f16, 80}, {DType::f32, 24}}) {
+      for (const Problem& problem : busy_problems(dtype, dim)) {
+        if (takes_turn()) {
+          EXPECT_TRUE(Oracle(problem).accepts(run_on_gpu(problem, execution)))
+              << problem.describe();
+        }
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace flexattn::test
