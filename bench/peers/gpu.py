@@ -1,0 +1,286 @@
+"""Times flexattn's CUDA backend beside compiled FlexAttention and cuDNN, on one card.
+
+All run in one process and take turns. Each call starts with a cold L2 cache and is timed by CUDA
+events, with the host running ahead, so the medians hold GPU time alone. Block masks and plans are
+made apart. Every result is checked against float64 on sampled rows.
+"""
+
+import argparse
+import json
+import math
+import multiprocessing
+import os
+import statistics
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from gpu_library import KERNELS, Library, Plan
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+DEVICE = "cuda"
+CAUSAL = "q >= kv"
+DOCUMENTS = [700, 90, 1311, 256, 33, 1024, 682] * 2
+ERROR_LIMIT = 3e-3
+# A peer past this is wrong, and its time does not count.
+PEER_ERROR_LIMIT = 1e-2
+SAMPLED_ROWS = 256
+ROUNDS, CALLS_PER_ROUND = 5, 10
+FLUSH_BYTES = 256 << 20
+# The GPU spins this long before a round, while the host queues it.
+HEAD_START_CYCLES = 10_000_000
+
+Call = Callable[[], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Workload:
+    batch: int
+    heads: int
+    kv_heads: int
+    q_len: int
+    kv_len: int
+    dim: int
+    mask: str = ""
+    score: str = ""
+
+
+# The same as the group `gpu` in bench/workloads.cc.
+WORKLOADS = {
+    "gpu-single-head": Workload(1, 1, 1, 2048, 2048, 128),
+    "gpu-full": Workload(4, 16, 16, 4096, 4096, 128),
+    "gpu-causal": Workload(4, 32, 8, 4096, 4096, 128, CAUSAL),
+    "gpu-window": Workload(4, 16, 16, 8192, 8192, 128, "(q >= kv) & (q - kv < 1024)"),
+    "gpu-document": Workload(4, 16, 16, 8192, 8192, 64, "(q >= kv) & (doc[q] == doc[kv])"),
+    "gpu-softcap": Workload(4, 16, 16, 4096, 4096, 128, CAUSAL, "50 * tanh(score / 50)"),
+    "gpu-decode": Workload(32, 32, 8, 1, 8192, 128),
+}
+
+# FlexAttention's kernel options, of which the fastest counts. They are listed here because its own
+# autotuner would time them while other processes compile on the same card.
+PREFILL_SETUPS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "128x128": {"BLOCK_M": 128, "BLOCK_N": 128, "num_warps": 8, "num_stages": 2},
+    "64x64": {"BLOCK_M": 64, "BLOCK_N": 64, "num_warps": 4, "num_stages": 3},
+    "tma": {"USE_TMA": True},
+}
+DECODE_SETUPS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "128 keys": {"BLOCK_N": 128, "num_warps": 4, "num_stages": 3},
+}
+
+
+def flex_setups(workload: Workload, *, quick: bool) -> dict[str, dict[str, Any]]:
+    if quick:
+        return {"default": {}}
+    return DECODE_SETUPS if workload.q_len == 1 else PREFILL_SETUPS
+
+
+class Problem:
+    def __init__(self, workload: Workload) -> None:
+        self.workload = w = workload
+        torch.manual_seed(0)
+        sizes = [(w.heads, w.q_len), (w.kv_heads, w.kv_len), (w.kv_heads, w.kv_len)]
+        self.inputs = [
+            torch.randn(w.batch, heads, length, w.dim, dtype=torch.bfloat16, device=DEVICE)
+            for heads, length in sizes
+        ]
+        self.doc = torch.repeat_interleave(torch.tensor(DOCUMENTS)).int()
+        # The text of a mod is a Python expression.
+        scope = {"__name__": "mod", "tanh": torch.tanh, "doc": self.doc.to(DEVICE)}
+        self.mask_mod = eval(f"lambda b, h, q, kv: {w.mask}", scope) if w.mask else None
+        self.score_mod = eval(f"lambda score, b, h, q, kv: {w.score}", scope) if w.score else None
+
+    def ours(self, library: Library, kernel: str) -> Plan:
+        w, mods = self.workload, {}
+        if w.mask:
+            mods["block_mask"] = library.block_mask(w.mask, self.doc, w.q_len, w.kv_len)
+        if w.score:
+            mods["score_mod"] = library.score_mod(w.score)
+        return Plan(library, self.inputs, kernel, mods)
+
+    def flex(self, kernel_options: dict[str, Any]) -> Call:
+        w = self.workload
+        torch._dynamo.config.recompile_limit = 1000
+        options = {
+            "score_mod": self.score_mod,
+            "enable_gqa": w.heads != w.kv_heads,
+            "kernel_options": kernel_options or None,
+        }
+        if self.mask_mod:
+            mask = create_block_mask(self.mask_mod, None, None, w.q_len, w.kv_len, device=DEVICE)
+            options["block_mask"] = mask
+        compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
+        return lambda: compiled(*self.inputs, **options)
+
+    def cudnn(self) -> torch.Tensor:
+        w = self.workload
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return scaled_dot_product_attention(
+                *self.inputs, is_causal=w.mask == CAUSAL, enable_gqa=w.heads != w.kv_heads
+            )
+
+    def checker(self) -> Callable[[torch.Tensor], float]:
+        """Gives an output's relative L2 error."""
+        w = self.workload
+        queries, keys, values = self.inputs
+        b, h, q = (torch.randint(n, (SAMPLED_ROWS,)).tolist() for n in (w.batch, w.heads, w.q_len))
+        kv = torch.arange(w.kv_len, device=DEVICE)
+        rows = []
+        for at in zip(b, h, q, strict=True):
+            plane = (at[0], at[1] // (w.heads // w.kv_heads))
+            scores = keys[plane].double() @ queries[at].double() / math.sqrt(w.dim)
+            if self.score_mod:
+                scores = self.score_mod(scores, *at, kv)
+            if self.mask_mod:
+                scores = torch.where(self.mask_mod(*at, kv), scores, -math.inf)
+            rows.append(scores.softmax(0) @ values[plane].double())
+        expected = torch.stack(rows)
+        return lambda out: float((out[b, h, q].double() - expected).norm() / expected.norm())
+
+
+def fill_compile_cache(workload: Workload, kernel_options: dict[str, Any]) -> None:
+    Problem(workload).flex(kernel_options)()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+
+
+def compile_in_parallel(options: argparse.Namespace) -> None:
+    """Inductor caches on disk. A set-up that fails here fails again when timed, and is reported."""
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        for name in options.names:
+            for setup in flex_setups(WORKLOADS[name], quick=options.quick).values():
+                pool.submit(fill_compile_cache, WORKLOADS[name], setup)
+
+
+def median_times(calls: dict[str, Call]) -> dict[str, float]:
+    """In milliseconds. The first round is a warm-up."""
+    flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device=DEVICE)
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(ROUNDS + 1):
+        for name, call in calls.items():
+            events = [
+                [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+                for _ in range(CALLS_PER_ROUND)
+            ]
+            torch.cuda._sleep(HEAD_START_CYCLES)
+            for start, end in events:
+                flush.zero_()
+                start.record()
+                call()
+                end.record()
+            torch.cuda.synchronize()
+            times[name] += [start.elapsed_time(end) for start, end in events]
+    return {name: statistics.median(found[CALLS_PER_ROUND:]) for name, found in times.items()}
+
+
+def measure(name: str, library: Library | None, options: argparse.Namespace) -> dict[str, Any]:
+    problem = Problem(workload := WORKLOADS[name])
+    result: dict[str, Any] = {"name": name, "failures": {}}
+    calls: dict[str, Call] = {}
+    peers: dict[str, Call] = {}
+    if library:
+        calls["flexattn"] = plan = problem.ours(library, options.kernel)
+        result["plan"] = plan.explain()
+    if "flex" in options.peers:
+        for setup, kernel_options in flex_setups(workload, quick=options.quick).items():
+            peers[f"flex {setup}"] = problem.flex(kernel_options)
+    if "cudnn" in options.peers and workload.mask in ("", CAUSAL) and not workload.score:
+        peers["cudnn"] = problem.cudnn
+    for peer, call in peers.items():
+        try:
+            call()
+            calls[peer] = call
+        except Exception as error:  # A compiler can raise anything.
+            result["failures"][peer] = str(error).strip()[:300]
+
+    result["ms"] = median_times(calls)
+    error_of = problem.checker()
+    result["errors"] = {who: error_of(call()) for who, call in calls.items()}
+    right = {
+        who: ms for who, ms in result["ms"].items() if result["errors"][who] <= PEER_ERROR_LIMIT
+    }
+    result["flex_setup"] = min(
+        (w for w in right if w.startswith("flex ")), key=right.__getitem__, default=None
+    )
+    result["flex_ms"], result["cudnn_ms"] = right.get(result["flex_setup"]), right.get("cudnn")
+    result["flexattn_ms"] = ours = result["ms"].get("flexattn")
+    result["speedup"] = result["flex_ms"] / ours if ours and result["flex_ms"] else None
+    result["correct"] = result["errors"].get("flexattn", 0) <= ERROR_LIMIT
+    return result
+
+
+def table_row(result: dict[str, Any]) -> str:
+    def cell(value: float | None, form: str) -> str:
+        return "" if value is None else format(value, form)
+
+    cells = [result["name"]]
+    cells += [cell(result[key], ".3f") for key in ("flexattn_ms", "flex_ms", "cudnn_ms")]
+    cells += [cell(result["speedup"], ".2f"), cell(result["errors"].get("flexattn"), ".1e")]
+    cells[-1] += "" if result["correct"] else " WRONG"
+    cells += [(result["flex_setup"] or "").removeprefix("flex ")]
+    return f"| {' | '.join(cells)} |"
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(WORKLOADS))
+    parser.add_argument("--library", type=Path, help="libflexattn.so; without it, only the peers")
+    parser.add_argument("--kernel", choices=list(KERNELS), default="automatic")
+    parser.add_argument("--peers", default="flex,cudnn", help="flex, cudnn, both (default) or none")
+    parser.add_argument("--quick", action="store_true", help="only Flex's default set-up")
+    parser.add_argument(
+        "--jobs", type=int, default=min(os.cpu_count() or 1, 14), help="processes that compile Flex"
+    )
+    parser.add_argument("--json", type=Path, help="where to write every figure")
+    options = parser.parse_args()
+    options.names = options.names or list(WORKLOADS)
+    options.peers = set(options.peers.split(",")) - {"none"}
+    if unknown := (set(options.names) - set(WORKLOADS)) | (options.peers - {"flex", "cudnn"}):
+        parser.error(f"unknown workload or peer: {', '.join(sorted(unknown))}")
+    if not torch.cuda.is_available():
+        parser.error("PyTorch finds no GPU")
+    return options
+
+
+def main() -> int:
+    options = parse_arguments()
+    library = Library(options.library) if options.library else None
+    if "flex" in options.peers:
+        compile_in_parallel(options)
+    results: list[dict[str, Any]] = []
+    report = {
+        "card": torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "cudnn": torch.backends.cudnn.version(),
+        "results": results,
+    }
+    print(f"{report['card']}, PyTorch {report['torch']}, cuDNN {report['cudnn']}; median ms\n")
+    print("| Workload | flexattn | Flex | cuDNN | Speed over Flex | Error | Flex's set-up |")
+    print("|---|---|---|---|---|---|---|")
+    for name in options.names:
+        results.append(measure(name, library, options))
+        print(table_row(results[-1]), flush=True)
+        speedups = [result["speedup"] for result in results if result["speedup"]]
+        report["geometric_mean"] = statistics.geometric_mean(speedups) if speedups else None
+        # After each workload, so that a run that is cut short leaves what it has.
+        if options.json:
+            options.json.write_text(json.dumps(report, indent=2) + "\n")
+    if speedups:
+        mean, least = report["geometric_mean"], min(speedups)
+        print(f"\nSpeed over Flex: geometric mean {mean:.2f} of {len(speedups)}, least {least:.2f}")
+    for result in results:
+        for peer, reason in result["failures"].items():
+            print(f"{result['name']}: {peer} did not run: {reason}", file=sys.stderr)
+    return 0 if all(result["correct"] for result in results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
