@@ -3,6 +3,8 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+
 #include "core/check.h"
 #include "cuda/compiler.h"
 #include "cuda/fake_driver.h"
