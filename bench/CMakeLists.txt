@@ -7,3 +7,9 @@ target_link_libraries(flexattn_bench
   PRIVATE hwy::hwy nlohmann_json::nlohmann_json)
 # A ceiling must not drop with the build type.
 set_source_files_properties(ceiling_loops.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
+
+target_sources(flexattn_bench PRIVATE gpu_case.cc)
+if(FLEXATTN_WITH_CUDA)
+  set_source_files_properties(gpu_case.cc PROPERTIES
+    COMPILE_DEFINITIONS FLEXATTN_WITH_CUDA COMPILE_OPTIONS "${FLEXATTN_CUDA_FLAGS}")
+endif()

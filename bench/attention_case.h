@@ -44,6 +44,9 @@ class AttentionCase final : public Case {
   Fields extra_figures() const override;
   NamedTensors tensors() const override;
 
+  const AttentionOptions& options() const { return options_; }
+  // Q, K and V of the first copy.
+  std::vector<Tensor> inputs() const { return {q_.select(0, 0), k_.select(0, 0), v_.select(0, 0)}; }
   const Tensor& output() const { return out_; }
 
  private:

@@ -116,6 +116,10 @@ Workload block_mask(const char* name, const MaskProblem& problem) {
   return make_workload<MaskCase>(name, "masks", std::nullopt, problem);
 }
 
+Workload gpu(const char* name, const AttentionProblem& problem) {
+  return make_workload<AttentionCase>(name, "gpu", std::nullopt, problem);
+}
+
 // Published figures refer to these: add workloads freely, and change none.
 std::vector<Workload> registry() {
   const char* const causal = "q >= kv";
@@ -193,6 +197,15 @@ std::vector<Workload> registry() {
                                                {2048, 5632},
                                                {2999, 1111}},
                                               10}),
+
+      gpu("gpu-single-head", {{1, 1, 1, 2048, 2048, 128}}),
+      gpu("gpu-full", {{4, 16, 16, 4096, 4096, 128}}),
+      gpu("gpu-causal", {{4, 32, 8, 4096, 4096, 128}, causal}),
+      gpu("gpu-window", {{4, 16, 16, 8192, 8192, 128}, "(q >= kv) & (q - kv < 1024)"}),
+      gpu("gpu-document",
+          {{4, 16, 16, 8192, 8192, 64}, document, "", [] { return short_documents(8192); }}),
+      gpu("gpu-softcap", {{4, 16, 16, 4096, 4096, 128}, causal, "50 * tanh(score / 50)"}),
+      gpu("gpu-decode", {{32, 32, 8, 1, 8192, 128}}),
   };
 }
 
@@ -218,7 +231,8 @@ std::vector<Workload> select_workloads(std::span<const std::string> names) {
   for (const std::string& name : names.empty() ? std::span(quick) : names) {
     bool found = false;
     for (const Workload& workload : known) {
-      if (name == workload.name || name == workload.group || name == "all") {
+      if (name == workload.name || name == workload.group ||
+          (name == "all" && workload.group != "gpu")) {
         found = true;
         if (std::ranges::count(selected, workload.name, &Workload::name) == 0) {
           selected.push_back(workload);

@@ -39,8 +39,8 @@ Workload make_workload(std::string name, std::string group, std::optional<Target
           }};
 }
 
-// Each name is a workload, a group or "all". No names give the quick bf16 set. A workload that is
-// named twice comes once.
+// Each name is a workload, a group or "all", which leaves out the group "gpu". No names give the
+// quick bf16 set. A workload that is named twice comes once.
 std::vector<Workload> select_workloads(std::span<const std::string> names);
 
 }  // namespace flexattn::bench

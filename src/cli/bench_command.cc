@@ -8,8 +8,10 @@
 
 #include "bench/attention_case.h"
 #include "bench/ceiling.h"
+#include "bench/gpu_case.h"
 #include "bench/report.h"
 #include "cli/choice.h"
+#include "cli/device.h"
 #include "cli/tables.h"
 #include "core/check.h"
 #include "core/threads.h"
@@ -77,8 +79,25 @@ std::vector<bench::Workload> choose_workloads(const BenchArguments& arguments) {
             "give workload names or the flags of a custom problem, not both");
     return {custom_workload(arguments.custom)};
   }
+  if (arguments.names.empty() && arguments.device == "cuda") {
+    return bench::select_workloads(std::vector<std::string>{"gpu"});
+  }
   const std::vector<std::string> all = {"all"};
   return bench::select_workloads(arguments.list && arguments.names.empty() ? all : arguments.names);
+}
+
+// The workloads' targets are for the CPU.
+void place_workloads(Backend backend, std::vector<bench::Workload>& workloads) {
+  for (bench::Workload& workload : workloads) {
+    require(backend == Backend::cuda || workload.group != "gpu", workload.name,
+            " needs --device cuda");
+    if (backend == Backend::cuda) {
+      workload.targets.reset();
+      workload.make_case = [make = workload.make_case](const Execution& execution) {
+        return bench::on_gpu(make(execution));
+      };
+    }
+  }
 }
 
 void export_workload(const bench::Workload& workload, const std::string& folder,
@@ -139,7 +158,7 @@ void bench_command(const BenchArguments& arguments, std::FILE* out, std::FILE* l
         parse_choice("--isa", *arguments.isa,
                      {Isa::portable, Isa::neon, Isa::avx2, Isa::avx512, Isa::avx512_bf16});
   }
-  const std::vector<bench::Workload> workloads = choose_workloads(arguments);
+  std::vector<bench::Workload> workloads = choose_workloads(arguments);
   if (arguments.list) {
     print(out, bench::list_workloads(workloads, arguments.json));
   } else if (arguments.export_folder) {
@@ -147,6 +166,7 @@ void bench_command(const BenchArguments& arguments, std::FILE* out, std::FILE* l
       export_workload(workload, *arguments.export_folder, execution, out);
     }
   } else {
+    place_workloads(backend_of_device(arguments.device), workloads);
     time_workloads(workloads, {.execution = execution, .seconds = arguments.seconds},
                    arguments.json, out, log);
   }

@@ -43,6 +43,7 @@ struct BenchArguments {
   bool json = false;
   bool list = false;
   std::optional<std::string> export_folder = {};
+  std::optional<std::string> device = {};
 };
 
 // Writes results to `out` and progress to `log`. Throws if a result is wrong, after writing all.

@@ -24,6 +24,7 @@ struct RunArguments {
   bool out_f32 = false;
   bool check = false;
   bool explain = false;
+  std::optional<std::string> device;
 };
 
 struct MaskArguments {

@@ -150,6 +150,8 @@ void add_bench_command(CLI::App& app) {
              "Time spent on each workload (default: 1)");
   add_text(bench, "--export", "DIR", args->export_folder,
            "Write the inputs to DIR/NAME.safetensors, and time nothing");
+  add_text(bench, "--device", "DEVICE", args->device,
+           "cpu (default), or cuda, whose default workloads are the group gpu");
   add_custom_problem(bench, args->custom);
   bench.footer(kBenchExamples);
   bench.callback([args] { bench_command(*args, stdout, stderr); });
@@ -174,6 +176,7 @@ void add_run_command(CLI::App& app) {
   run.add_flag("--out-f32", args->out_f32, "Write out in f32, not in q's dtype");
   run.add_flag("--check", args->check, "Compare with the float64 reference, which is slow");
   run.add_flag("--explain", args->explain, "Show the backend, kernels and schedule");
+  add_text(run, "--device", "DEVICE", args->device, "cpu (default), or cuda to compute on a GPU");
   run.footer(kRunExamples);
   run.callback([args] { print(run_command(*args), args->output); });
 }

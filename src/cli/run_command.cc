@@ -1,6 +1,7 @@
 #include "cli/accuracy.h"
 #include "cli/choice.h"
 #include "cli/commands.h"
+#include "cli/device.h"
 #include "cli/tables.h"
 #include "core/check.h"
 #include "flexattn/attention.h"
@@ -24,6 +25,7 @@ AttentionOptions options_for(const RunArguments& arguments, const SafetensorsFil
   options.score_mod = arguments.score ? tables.parse_score(*arguments.score) : ScoreMod();
   options.sinks = arguments.sinks ? file.read(*arguments.sinks) : Tensor();
   options.kv_lens = arguments.kv_lens ? file.read(*arguments.kv_lens) : Tensor();
+  options.execution.backend = backend_of_device(arguments.device);
   options.scale = arguments.scale;
   options.q_offset = arguments.q_offset;
   options.execution.threads = arguments.threads;

@@ -247,6 +247,20 @@ TEST_F(Tool, RefusesBadInputInOneLineAndWritesNothing) {
   EXPECT_EQ(files_.read("in"), whole);
 }
 
+TEST_F(Tool, SaysWhyItCannotUseAGpu) {
+  const std::string hidden = "CUDA_VISIBLE_DEVICES=";
+  const std::string info = output_of("info", hidden);
+  const std::string mark = "cuda: not available: ";
+  ASSERT_TRUE(has(info, mark));
+  const std::string reason = info.substr(info.find(mark) + mark.size(), 20);
+  save_safetensors(files_.path("in"), positions({4, 1}));
+  expect_refusal("run in -o out --device cuda", reason, hidden);
+  expect_refusal("bench --device cuda", reason, hidden);
+  expect_refusal("run in -o out --device tpu", "cpu or cuda");
+  expect_refusal("bench gpu-full", "needs --device cuda");
+  EXPECT_TRUE(has(output_of("bench --device cuda --list"), "gpu-softcap"));
+}
+
 TEST_F(Tool, MaskDrawsBlocks) {
   EXPECT_EQ(output_of("mask 'q >= kv' --len 384"),
             "  0 ░░· · \n"
