@@ -133,7 +133,7 @@ class Writer {
     }
     inherit_faults(id);
     const std::array<const char*, 4> types = {"bool", integer_type(precision_.wide[id]), "float",
-                                              "const char*"};
+                                              "[[maybe_unused]] const char*"};
     values_.push_back(define(types.at(static_cast<std::size_t>(node.type)), expression(id)));
   }
 
