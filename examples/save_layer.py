@@ -200,7 +200,9 @@ def main() -> None:
     recording.set_defaults(action=record_layer)
     for command, models in (saving, MODELS), (recording, MODELS[:1]):
         command.add_argument("file", type=Path)
-        command.add_argument("--model", help=f"a name or folder (default: {', else '.join(models)})")
+        command.add_argument(
+            "--model", help=f"a name or folder (default: {', else '.join(models)})"
+        )
         command.add_argument("--layer", type=int, default=5, help="from 0 (default: 5)")
         command.add_argument("--text", type=Path, help="a text file (default: a short story)")
 

@@ -91,7 +91,7 @@ void stage_weight(const HeadJob& job, float* to) {
   }
 }
 
-// A float32 angle would be off by up to 0.03 at position 2^20.
+// A float32 angle would be off by up to 0.03 at position 10^6.
 Turns turns_at(const Rotary& rotary, std::int64_t position, const WorkerRows& rows) {
   const Tensor& frequencies = rotary.frequencies;
   const Turns turns{rows.cos, rows.sin, frequencies.size(0),

@@ -5,6 +5,7 @@
 #include "bench/attention_case.h"
 #include "bench/ceiling_loops.h"
 #include "bench/inputs.h"
+#include "bench/layer_case.h"
 #include "bench/mask_case.h"
 #include "bench/measure.h"
 #include "bench/paged_case.h"
@@ -139,6 +140,15 @@ TEST(Measurement, RotatesUnlessWarm) {
     EXPECT_EQ(m.copies, warm ? 1 : 6);
     EXPECT_TRUE(m.accuracy.passed()) << m.accuracy.error;
   }
+}
+
+TEST(Check, PassesALayerOnlyOnceItHasRun) {
+  LayerCase subject({.width = 96, .heads = 2, .dim = 32, .cached_keys = 70}, {});
+  EXPECT_EQ(subject.work().bytes, 2 * (96 + 4 * 96 * 64 + 2 * 70 * 64));
+  subject.set_up(2);
+  EXPECT_FALSE(subject.check().passed());
+  subject.run(1);
+  EXPECT_TRUE(subject.check().passed()) << subject.check().error;
 }
 
 TEST(Check, FindsAWrongOutput) {
