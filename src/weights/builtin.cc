@@ -24,14 +24,14 @@ constexpr std::int64_t kChunkBlocks = 4;
 // An item's totals then take 128 KB of L2.
 constexpr std::int64_t kMostItemRows = 512;
 // From here on, widening a chunk once costs less than widening it in every tile.
-constexpr std::int64_t kLeastRowsToReuse = 48;
+constexpr std::int64_t kLeastRowsToReuse = 20;
 // Rows are not split between threads into fewer than this, as each part reads the whole group.
 constexpr std::int64_t kLeastSplitRows = 24;
 // Fewer products than this are not worth waking another thread.
 constexpr std::int64_t kWorkerProducts = std::int64_t{1} << 18;
 
 // Even tiles of that many rows are one of the two tallest, and have time to fetch a chunk.
-static_assert(kLeastRowsToReuse >= std::int64_t{kMostTileRows} * (kMostTileRows - 1));
+static_assert(kLeastRowsToReuse >= std::int64_t{kMostTileRows - 2} * (kMostTileRows - 1));
 
 // A pass stages at most 16 MB, unless a few rows are more than that.
 std::int64_t most_pass_rows(std::int64_t in_features) {
@@ -199,11 +199,26 @@ class Pass {
       const Span part = share(step.rows.size(), index, tiles);
       tile.x = scratch_.x() + (step.rows.begin + part.begin) * row_words_;
       tile.sums = scratch_.totals(worker) + part.begin * kBlock;
+      if (step.last) {
+        fetch_outputs(part.shifted(step.rows.begin), step.features);
+      }
       kernels[part.size() - 1].run(tile);
       if (step.last) {
         write(part.shifted(step.rows.begin), step.features, tile.sums);
       }
       tile.ahead += tiles > 1 ? portion : 0;
+    }
+  }
+
+  // The rows lie too far apart for the processor to foresee.
+  void fetch_outputs(Span rows, Span features) const {
+    for (const Matrix* matrix : {&product_.out, &product_.residual}) {
+      for (std::int64_t row = rows.begin; matrix->defined() && row < rows.end; ++row) {
+        for (const std::int64_t at :
+             {features.begin, features.begin + features.size() / 2, features.end - 1}) {
+          __builtin_prefetch(matrix->row(rows_.begin + row, at).data);
+        }
+      }
     }
   }
 

@@ -21,12 +21,15 @@ using weights::kQuad;
 using weights::kStrip;
 
 // The register budget. A tile's width divides kBlock, which attention's 24 lanes on AVX2 do not.
-//   AVX2, 16 registers:         6 x 2 sums + 2 + 1, and bf16's mask
+//   AVX2, 16 registers:         6 x 2 sums + 2 + 1
 //   AVX-512, 32:                6 x 4 + 4 + 1; each vector is a strip
 //   NEON and portable:          as for attention
 constexpr int kTileRows = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3 ? 6 : 4;
 constexpr int kTileVectors = HWY_TARGET == HWY_AVX2 ? 2 : kPanelVectors;
 constexpr int kTileLanes = kTileVectors * kLanes;
+
+// As __builtin_prefetch names it. L1 has no room for a chunk that is not yet needed.
+constexpr int kIntoL2 = 2;
 
 // Short tiles run side by side, which keeps enough sums independent and reads several strips at
 // once, as memory likes.
@@ -45,15 +48,17 @@ struct WidenedPairs : F32 {
     if (word == 0) {
       return as_floats(hn::ShiftLeft<16>(as_ints(hn::LoadU(kF32, words))));
     }
-    Floats upper = as_floats(splat_int(-0x10000));
+    const Floats mask = as_floats(splat_int(-0x10000));
 #if HWY_TARGET == HWY_AVX2
-    // The compiler would keep the first word's load in a register, and there is none to spare.
-    asm volatile("vandps %2, %1, %0"
-                 : "=x"(upper.raw)
-                 : "x"(upper.raw), "m"(*reinterpret_cast<const float(*)[kLanes]>(words)));
+    // There is no register to spare for the first word's load, which the compiler would keep, nor
+    // in the tallest tile for the mask.
+    Floats upper;
+    asm volatile("vmovups %2, %0; vandps %1, %0, %0"
+                 : "=&x"(upper.raw)
+                 : "xm"(mask.raw), "m"(*reinterpret_cast<const float(*)[kLanes]>(words)));
     return upper;
 #else
-    return hn::And(upper, hn::LoadU(kF32, words));
+    return hn::And(mask, hn::LoadU(kF32, words));
 #endif
   }
 };
@@ -73,6 +78,10 @@ HWY_INLINE void multiply_lanes(const weights::Tile& tile, std::int64_t first) {
   constexpr int kAbreast = tiles_abreast(kRows);
   constexpr int kWidth = kAbreast * kTileLanes;
   constexpr std::int64_t kRowWords = kBlock * F::kWords / F::kDepth;
+  // The passes over the lanes share the fetching of the next tile's rows between them.
+  constexpr std::int64_t kShare = kTileRows * kRowWords * kWidth / kBlock;
+  constexpr std::int64_t kQuadShare = kShare * kQuad / kBlock;
+  constexpr std::int64_t kLineWords = kCacheLine / sizeof(float);
 
   Sums<kRows, kTileVectors> sums[kAbreast];
   LaneOperand<Stored> lanes[kAbreast];
@@ -86,22 +95,30 @@ HWY_INLINE void multiply_lanes(const weights::Tile& tile, std::int64_t first) {
   const std::int64_t ahead_step = tile.ahead_step;
   const std::byte* ahead = tile.ahead + first / kStrip * ahead_strip;
 
+  float* const to = tile.sums + first;
+  if constexpr (kFetchesRows) {
+    unroll<kRows>([&](auto row) FLEXATTN_INLINE {
+      unroll<ceil_div(kWidth, kLineWords)>([&](auto line) FLEXATTN_INLINE {
+        __builtin_prefetch(to + row * kBlock + line * kLineWords);
+      });
+    });
+  }
+
   std::int64_t depth = tile.weight.depth;
   for (const std::int32_t column : tile.weight.columns) {
     const float* x = tile.x + column * tile.x_block_step;
-    if constexpr (kFetchesRows) {
-      // The passes over the lanes share the next tile's rows between them.
-      constexpr std::int64_t kLine = kCacheLine / sizeof(float);
-      constexpr std::int64_t kShare = kTileRows * kRowWords * kWidth / kBlock;
-      const float* next = x + kRows * kRowWords + first / kWidth * kShare;
-      unroll<kShare / kLine>([&](auto i) FLEXATTN_INLINE { __builtin_prefetch(next + i * kLine); });
-    }
+    const float* next = x + (kFetchesRows ? kRows * kRowWords + first / kWidth * kShare : 0);
     const float* const end = x + std::min(depth, kBlock) * F::kWords / F::kDepth;
     depth -= kBlock;
     do {
+      if constexpr (kFetchesRows) {
+        unroll<ceil_div(kQuadShare, kLineWords)>(
+            [&](auto line) FLEXATTN_INLINE { __builtin_prefetch(next + line * kLineWords); });
+        next += kQuadShare;
+      }
       unroll<kFetches>([&](auto) FLEXATTN_INLINE {
         unroll<ceil_div(kWidth, kStrip)>([&](auto strip) FLEXATTN_INLINE {
-          __builtin_prefetch(ahead + strip * ahead_strip, 0, 2);
+          __builtin_prefetch(ahead + strip * ahead_strip, 0, kIntoL2);
         });
         ahead += ahead_step;
       });
@@ -115,7 +132,6 @@ HWY_INLINE void multiply_lanes(const weights::Tile& tile, std::int64_t first) {
     } while (x != end);
   }
 
-  float* const to = tile.sums + first;
   const auto each = [&](const auto& body) FLEXATTN_INLINE {
     unroll<kAbreast>([&](auto i) FLEXATTN_INLINE {
       sums[i].each([&](int row, int vector, Floats& sum) FLEXATTN_INLINE {

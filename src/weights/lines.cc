@@ -52,15 +52,54 @@ HWY_NOINLINE void read_piece(const Line& line, std::int64_t at, std::int64_t cou
   }
 }
 
-// Writes `count` of kPiece floats to the elements from `at` on.
-HWY_NOINLINE void write_piece(const float* from, const Line& line, std::int64_t at,
-                              std::int64_t count) {
-  with_element(line.dtype, [&]<class T>(T*) FLEXATTN_INLINE {
-    const Row<T> row{static_cast<T*>(line.data) + at * line.stride, line.stride, count};
-    for (std::int64_t i = 0; i < count; i += kLanes) {
-      row.write(i, load(from + i));
+// Writes `count` elements from `at` on, of which `values(i)` gives a vector from number i on.
+template <class T, class Values>
+HWY_INLINE void write_piece(const Line& line, std::int64_t at, std::int64_t count,
+                            const Values& values) {
+  T* const start = static_cast<T*>(line.data) + at * line.stride;
+  const bool whole = line.stride == 1 && count == kPiece;
+  T spare[kPiece];
+  T* const to = whole ? start : spare;
+  for (std::int64_t i = 0; i < kPiece; i += kLanes) {
+    narrow(values(i), to + i);
+  }
+  for (std::int64_t i = 0; !whole && i < count; ++i) {
+    start[i * line.stride] = spare[i];
+  }
+}
+
+// The columns from `at` on of finish's rectangle.
+template <class T>
+HWY_NOINLINE void finish_piece(const weights::Product& product, const weights::Totals& totals,
+                               std::int64_t at) {
+  const std::int64_t size = std::min(kPiece, totals.columns.end - at);
+  const bool scaled = totals.scales != nullptr;
+  const bool biased = product.bias.defined();
+  const bool added = product.residual.defined();
+  float scales[kPiece];
+  float bias[kPiece];
+  float residual[kPiece];
+  float spare[kPiece];
+  if (scaled) {
+    read_piece({const_cast<float*>(totals.scales)}, at, size, scales);
+  }
+  if (biased) {
+    read_piece(product.bias.row(0), at, size, bias);
+  }
+  for (std::int64_t row = totals.rows.begin; row < totals.rows.end; ++row) {
+    const Row<const float> all{totals.sums + (row - totals.rows.begin) * totals.pitch, 1,
+                               totals.columns.size()};
+    const float* sums = all.read(at - totals.columns.begin, spare);
+    if (added) {
+      read_piece(product.residual.row(row), at, size, residual);
     }
-  });
+    write_piece<T>(product.out.row(row), at, size, [&](std::int64_t i) FLEXATTN_INLINE {
+      Floats value = load(sums + i);
+      value = scaled ? hn::Mul(value, load(scales + i)) : value;
+      value = biased ? hn::Add(value, load(bias + i)) : value;
+      return added ? hn::Add(value, load(residual + i)) : value;
+    });
+  }
 }
 
 }  // namespace
@@ -84,7 +123,10 @@ void convert_line(const Line& from, std::int64_t count, DType dtype, void* to) {
       } else {
         float piece[kPiece];
         read_piece(from, at, size, piece);
-        write_piece(piece, {to, dtype}, at, size);
+        with_element(dtype, [&]<class T>(T*) FLEXATTN_INLINE {
+          write_piece<T>({to, dtype}, at, size,
+                         [&](std::int64_t i) FLEXATTN_INLINE { return load(piece + i); });
+        });
       }
     }
   }
@@ -121,40 +163,9 @@ void quantize_line(const Line& from, std::int64_t count, float scale, std::int8_
 }
 
 void finish_totals(const weights::Product& product, const weights::Totals& totals) {
-  float scales[kPiece];
-  float bias[kPiece];
-  float residual[kPiece];
-  float piece[kPiece];
   for (std::int64_t at = totals.columns.begin; at < totals.columns.end; at += kPiece) {
-    const std::int64_t size = std::min(kPiece, totals.columns.end - at);
-    if (totals.scales != nullptr) {
-      read_piece({const_cast<float*>(totals.scales)}, at, size, scales);
-    }
-    if (product.bias.defined()) {
-      read_piece(product.bias.row(0), at, size, bias);
-    }
-    for (std::int64_t row = totals.rows.begin; row < totals.rows.end; ++row) {
-      const Row<const float> sums{
-          totals.sums + (row - totals.rows.begin) * totals.pitch + (at - totals.columns.begin), 1,
-          size};
-      if (product.residual.defined()) {
-        read_piece(product.residual.row(row), at, size, residual);
-      }
-      for (std::int64_t i = 0; i < size; i += kLanes) {
-        Floats value = sums.floats(i);
-        if (totals.scales != nullptr) {
-          value = hn::Mul(value, load(scales + i));
-        }
-        if (product.bias.defined()) {
-          value = hn::Add(value, load(bias + i));
-        }
-        if (product.residual.defined()) {
-          value = hn::Add(value, load(residual + i));
-        }
-        store(value, piece + i);
-      }
-      write_piece(piece, product.out.row(row), at, size);
-    }
+    with_element(product.out.dtype(),
+                 [&]<class T>(T*) FLEXATTN_INLINE { finish_piece<T>(product, totals, at); });
   }
 }
 

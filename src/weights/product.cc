@@ -23,17 +23,4 @@ Matrix::Matrix(const Tensor& tensor) : defined_(tensor.defined()) {
   }
 }
 
-Line Matrix::row(std::int64_t index, std::int64_t column) const {
-  std::int64_t offset = column * first_.stride;
-  for (int dim = 0; dim + 1 < sizes_.size(); ++dim) {
-    offset += index % sizes_[dim] * strides_[dim];
-    index /= sizes_[dim];
-  }
-  if (!sizes_.empty()) {
-    offset += index * strides_[sizes_.size() - 1];
-  }
-  return {static_cast<std::byte*>(first_.data) + offset * element_bytes_, first_.dtype,
-          first_.stride};
-}
-
 }  // namespace flexattn::weights

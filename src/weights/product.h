@@ -26,7 +26,18 @@ class Matrix {
   std::int64_t row_stride() const { return sizes_.empty() ? 0 : strides_[0]; }
 
   // Row `index`, from `column` on. Both are in range.
-  Line row(std::int64_t index, std::int64_t column = 0) const;
+  Line row(std::int64_t index, std::int64_t column = 0) const {
+    std::int64_t offset = column * first_.stride;
+    for (int dim = 0; dim + 1 < sizes_.size(); ++dim) {
+      offset += index % sizes_[dim] * strides_[dim];
+      index /= sizes_[dim];
+    }
+    if (!sizes_.empty()) {
+      offset += index * strides_[sizes_.size() - 1];
+    }
+    return {static_cast<std::byte*>(first_.data) + offset * element_bytes_, first_.dtype,
+            first_.stride};
+  }
 
  private:
   Line first_;

@@ -130,7 +130,7 @@ TEST(Linear, OnePackedCopyGivesARowTheSameBitsInAnyCompany) {
     ASSERT_TRUE(within_bound(together.slice(0, 0, 1030, 7), all.slice(0, 0, 1030, 7), stored));
     SerialPool many(7);
     SpawningPool three(3);
-    for (const Int rows : {8, 1, 500, 2, 3, 4, 5, 6, 47, 48, 49}) {
+    for (const Int rows : {8, 1, 500, 2, 3, 4, 5, 6, 19, 20, 25, 49}) {
       const Execution execution{.pool = rows % 2 == 0 ? static_cast<ThreadPool*>(&many) : &three};
       EXPECT_TRUE(
           same_bits(product(all.slice(0, 1030 - rows, 1030), frozen, {.execution = execution}),
