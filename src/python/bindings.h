@@ -18,6 +18,7 @@
 #include "core/check.h"
 #include "flexattn/attention.h"
 #include "flexattn/kv_cache.h"
+#include "flexattn/linear.h"
 #include "python/gil.h"
 
 namespace flexattn::python {
@@ -30,6 +31,7 @@ void bind_tensors(nb::module_& module);
 void bind_mods(nb::module_& module);
 void bind_attention(nb::module_& module);
 void bind_weights(nb::module_& module);
+void bind_layer(nb::module_& module);
 
 // Views an array, and keeps it alive. None is no tensor. `name` is for errors.
 Tensor to_tensor(nb::handle array, std::string_view name);
@@ -86,8 +88,6 @@ class Fields {
   static void convert(nb::handle value, const char* name, T& field) {
     if constexpr (std::is_same_v<T, Tensor>) {
       field = to_tensor(value, name);
-    } else if constexpr (std::is_same_v<T, nb::handle>) {
-      field = value;
     } else if constexpr (std::is_same_v<T, void*>) {
       std::uintptr_t address = 0;
       convert(value, name, address);
@@ -107,6 +107,7 @@ class Fields {
 };
 
 Execution to_execution(const nb::dict& fields);
+FreezeOptions to_freeze_options(const nb::dict& fields);
 KeyValues to_key_values(const nb::dict& fields);
 RaggedBatch to_ragged_batch(const nb::dict& fields);
 

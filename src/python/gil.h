@@ -38,16 +38,25 @@ class Shared {
   template <class Function>
   auto read(const Function& function) const {
     const WithoutGil released;
+    return read_released(function);
+  }
+  template <class Function>
+  auto write(const Function& function) {
+    const WithoutGil released;
+    return write_released(function);
+  }
+
+  // The same for a caller that has released the GIL.
+  template <class Function>
+  auto read_released(const Function& function) const {
     // Waiting its turn keeps a stream of readers from starving a writer.
     std::unique_lock turn(turnstile_);
     const std::shared_lock lock(mutex_);
     turn.unlock();
     return function(value_);
   }
-
   template <class Function>
-  auto write(const Function& function) {
-    const WithoutGil released;
+  auto write_released(const Function& function) {
     const std::lock_guard turn(turnstile_);
     const std::lock_guard lock(mutex_);
     return function(value_);

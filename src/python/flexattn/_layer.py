@@ -1,0 +1,299 @@
+"""A whole attention layer on frozen weights, and its steps. Every array is on the host."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from flexattn import _core
+from flexattn._arrays import Array, ArrayLike, ArrayT, DTypeLike, NumpyArray, Tensor, shape_of
+from flexattn._attention import compute
+from flexattn._block_mask import BlockMask
+from flexattn._cache import KvCache
+from flexattn._errors import InvalidArgumentError
+from flexattn._mods import MaskModLike, ScoreModLike
+from flexattn._options import Execution, KeyValues, RaggedBatch, fields_of
+from flexattn._safetensors import Path, SafetensorsFile
+from flexattn._weights import (
+    Constants,
+    FreezeOptions,
+    FrozenWeight,
+    freeze_fields,
+    handle_of_weight,
+)
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    class OutputOptions(Execution, total=False):
+        out: Array | None
+        out_dtype: DTypeLike
+
+
+@dataclass(frozen=True)
+class RmsNorm:
+    eps: float = 1e-6
+    one_plus_weight: bool = False
+    """Multiplies by 1 + weight, as Gemma does."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    frequencies: ArrayLike
+    """`[n]`: radians per position. The elements of a head after the first 2n do not change."""
+    layout: Literal["half_split", "interleaved"] = "half_split"
+    """Frequency i turns elements i and i + n, as in Llama, or 2i and 2i + 1, as in GPT-J."""
+    factor: float = 1.0
+    """Multiplies the sines and cosines, as YaRN's attention factor does."""
+
+    def _fields(self) -> dict[str, object]:
+        if self.layout not in ("half_split", "interleaved"):
+            raise InvalidArgumentError(f"layout is {self.layout!r}, not half_split or interleaved")
+        interleaved = self.layout == "interleaved"
+        return {"frequencies": self.frequencies, "interleaved": interleaved, "factor": self.factor}
+
+
+def rms_norm(
+    x: ArrayT,
+    weight: ArrayLike | None = None,
+    norm: RmsNorm | None = None,
+    **options: Unpack[OutputOptions],
+) -> ArrayT:
+    """x / sqrt(mean(x^2) + eps) * weight, for `[tokens, heads, dim]` or `[tokens, dim]`.
+
+    The mean is over each head, or over all of a token's heads if `weight` is `[heads * dim]`.
+    """
+    fields = dict(options)
+    return compute(
+        x,
+        lambda: shape_of(x, "x"),
+        fields,
+        False,
+        lambda out: _core.rms_norm(x, weight, out, vars(norm or RmsNorm()), fields),
+    )
+
+
+def rotary_frequencies(dim: int, base: float = 10000.0) -> NumpyArray:
+    """base^(-2i / dim), which turn the first `dim` elements of a head."""
+    return Tensor(_core.rotary_frequencies(dim, base)).numpy()
+
+
+def rotary(
+    x: ArrayT, positions: ArrayLike, embedding: Rotary, **options: Unpack[OutputOptions]
+) -> ArrayT:
+    """Turns pairs of elements of `x`, which is as for `rms_norm`, by position * frequency."""
+    fields = dict(options)
+    return compute(
+        x,
+        lambda: shape_of(x, "x"),
+        fields,
+        False,
+        lambda out: _core.rotary(x, positions, out, embedding._fields(), fields),
+    )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LayerConfig:
+    """What a model's configuration says of a layer. Give a decoder's layer a causal mask."""
+
+    heads: int
+    qk_dim: int
+    kv_heads: int | None = None
+    v_dim: int | None = None
+    norm: RmsNorm = RmsNorm()
+    """For those of Q and K that have a norm weight."""
+    rotary: Rotary | None = None
+    score_mod: ScoreModLike | None = None
+    mask_mod: MaskModLike | None = None
+    block_mask: BlockMask | None = None
+    scale: float | None = None
+
+    def _fields(self) -> dict[str, object]:
+        parts = {"norm": vars(self.norm), "rotary": self.rotary and self.rotary._fields()}
+        return fields_of(vars(self) | parts, None)
+
+
+class LayerStep:
+    """A step's requests, and where one layer's keys and values go.
+
+    With `pages`, `batch.kv_lens` counts the new tokens, and `slots` defaults to where the page
+    table puts them. Without, nothing is cached. `rotary_positions` is what the rotary embedding
+    alone sees.
+    """
+
+    def __init__(
+        self,
+        batch: RaggedBatch,
+        pages: KeyValues | None = None,
+        *,
+        slots: ArrayLike | None = None,
+        rotary_positions: ArrayLike | None = None,
+    ) -> None:
+        self._fields: dict[str, Any] = {
+            "batch": vars(batch),
+            "pages": None if pages is None else vars(pages),
+            "slots": slots,
+            "rotary_positions": rotary_positions,
+        }
+
+    @staticmethod
+    def of(
+        cache: KvCache,
+        layer: int,
+        *,
+        parents: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
+        share_prefixes: bool = False,
+        rotary_positions: ArrayLike | None = None,
+    ) -> LayerStep:
+        """Whichever step `cache` is in when this is used, for one of its layers."""
+        batch = RaggedBatch([], parents=parents, positions=positions, share_prefixes=share_prefixes)
+        step = LayerStep(batch, rotary_positions=rotary_positions)
+        step._fields |= {"cache": cache._handle, "index": layer}
+        return step
+
+
+class AttentionLayer:
+    """QKV projection, Q and K norm, rotary embedding, cache write, attention, output projection.
+
+    `qkv` holds all of Q's rows, then K's, then V's. The other arrays are copied. Immutable.
+    """
+
+    def __init__(
+        self,
+        config: LayerConfig,
+        qkv: FrozenWeight,
+        output: FrozenWeight,
+        *,
+        qkv_bias: ArrayLike | None = None,
+        output_bias: ArrayLike | None = None,
+        q_norm: ArrayLike | None = None,
+        k_norm: ArrayLike | None = None,
+        sinks: ArrayLike | None = None,
+    ) -> None:
+        arrays = {
+            "qkv_bias": qkv_bias,
+            "output_bias": output_bias,
+            "q_norm": q_norm,
+            "k_norm": k_norm,
+            "sinks": sinks,
+        }
+        weights = handle_of_weight(qkv, "qkv"), handle_of_weight(output, "output")
+        self._adopt(_core.AttentionLayer.make(config._fields(), *weights, arrays), config)
+
+    def _adopt(self, handle: _core.AttentionLayer, config: LayerConfig) -> None:
+        self._handle = handle
+        self.config = config
+        self.qkv, self.output = map(FrozenWeight, handle.projections())
+
+    @classmethod
+    def load(
+        cls,
+        source: Constants | SafetensorsFile | Path | Sequence[SafetensorsFile | Path],
+        prefix: str,
+        config: LayerConfig,
+        *,
+        names: Mapping[str, str] | None = None,
+        ignore_unused: bool = False,
+        **freeze: Unpack[FreezeOptions],
+    ) -> AttentionLayer:
+        """Reads the tensors whose names start with `prefix`, such as "model.layers.5.self_attn.",
+        from a checkpoint's files or a store.
+
+        `names` replaces what follows the prefix for any of q, k, v, qkv, output, q_norm, k_norm
+        and sinks. Without `ignore_unused`, a tensor that the layer would not use is an error.
+        """
+        found: _core.Constants | list[_core.SafetensorsFile]
+        if isinstance(source, Constants):
+            found = source._handle
+        else:
+            files = (
+                [source]
+                if isinstance(source, SafetensorsFile | str | bytes | os.PathLike)
+                else source
+            )
+            found = [
+                (file if isinstance(file, SafetensorsFile) else SafetensorsFile(file))._handle
+                for file in files
+            ]
+        handle = _core.AttentionLayer.load(
+            found, prefix, config._fields(), dict(names or {}), freeze_fields(freeze), ignore_unused
+        )
+        layer = cls.__new__(cls)
+        layer._adopt(handle, config)
+        return layer
+
+    def _shape_for(self, x: Array) -> tuple[int, int]:
+        return shape_of(x, "x", 2)[0], self.output.shape[0]
+
+    def __call__(
+        self,
+        x: ArrayT,
+        step: LayerStep | None = None,
+        *,
+        residual: Array | None = None,
+        **options: Unpack[OutputOptions],
+    ) -> ArrayT:
+        """Runs the layer on `[tokens, width]`, and stores the new keys and values. Without a step
+        the tokens are one request, and nothing is cached."""
+        step = step or LayerStep(RaggedBatch([0, self._shape_for(x)[0]]))
+        fields = {**options, "residual": residual}
+        return compute(
+            x,
+            lambda: self._shape_for(x),
+            fields,
+            False,
+            lambda out: self._handle.forward(x, step._fields, out, fields),
+        )
+
+
+class LayerPlan:
+    """A checked and scheduled step, to be run for each layer that shares its page table.
+
+    It serves every layer with the same heads, head sizes and mods.
+    """
+
+    def __init__(
+        self, layer: AttentionLayer, x: Array, step: LayerStep, **execution: Unpack[Execution]
+    ) -> None:
+        self._handle = _core.LayerPlan()
+        self.replan(layer, x, step, **execution)
+
+    def replan(
+        self, layer: AttentionLayer, x: Array, step: LayerStep, **execution: Unpack[Execution]
+    ) -> None:
+        """Plans another step in this plan's memory."""
+        self._handle.replan(layer._handle, x, step._fields, execution)
+
+    def run(
+        self,
+        layer: AttentionLayer,
+        x: ArrayT,
+        pages: KvCache | KeyValues | None = None,
+        index: int | None = None,
+        *,
+        residual: Array | None = None,
+        out: Array | None = None,
+        out_dtype: DTypeLike = None,
+    ) -> ArrayT:
+        """Runs `layer` on its pages, or on layer `index` of a cache that is in the planned step."""
+        if isinstance(pages, KvCache) != (index is not None):
+            raise TypeError("give an index with a KvCache, and only with one")
+        step: dict[str, object] = {"index": index}
+        if isinstance(pages, KvCache):
+            step["cache"] = pages._handle
+        elif pages is not None:
+            step["pages"] = vars(pages)
+        fields = {"residual": residual, "out": out, "out_dtype": out_dtype}
+        return compute(
+            x,
+            lambda: layer._shape_for(x),
+            fields,
+            False,
+            lambda result: self._handle.run(layer._handle, x, step, result, fields),
+        )
+
+    def explain(self) -> str:
+        return self._handle.explain()
