@@ -151,6 +151,10 @@ void bind_plan(nb::module_& module) {
       .def("replan_ragged", replan_ragged)
       .def("run", run, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("run_ragged", run_ragged)
+      .def("check_status",
+           [](const SharedPlan& self, std::int32_t status) {
+             self.read([&](const Plan& plan) { plan.check_status(status); });
+           })
       .def("backend",
            [](const SharedPlan& self) { return to_string(self.read(std::mem_fn(&Plan::backend))); })
       .def("workspace_bytes",

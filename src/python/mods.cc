@@ -64,6 +64,10 @@ void bind_expressions(nb::module_& module) {
       .def("type", [](const Expr& self) { return static_cast<int>(self.type()); });
   module.def("call", call, nb::arg("name"), nb::arg("x"), nb::arg("y") = nb::none(),
              nb::arg("z") = nb::none());
+  // Without defaults, nanobind takes its quick way.
+  module.def("call_binary", [](std::string_view name, const Expr& x, const Expr& y) {
+    return call(name, x, &y, nullptr);
+  });
   module.def("leaves", [] {
     const detail::Leaves at = detail::leaves();
     return std::vector<Expr>{at.score, at.b, at.h, at.q, at.kv};

@@ -171,3 +171,11 @@ def test_merge_counts_the_sink_once():
     assert_close(lse, expected_lse)
     assert fa.merge_states(parts, out=parts[0][0], lse=parts[0][1]) is parts[0][0]
     assert_close(parts[0][0], attend(Q, K, V)[0])
+
+
+def test_a_status_is_explained():
+    table = normal(53)
+    plan = fa.Plan(Q, K, V, score_mod=lambda s, b, h, q, kv: s + table[kv])
+    plan.check_status(0)
+    with pytest.raises(fa.InvalidArgumentError, match="12345"):
+        plan.check_status(12345)

@@ -93,7 +93,7 @@ def export(array: Any) -> object:
         return sys.modules["torch"].utils.dlpack.to_dlpack(array)
     if isinstance(array, Tensor):
         return array._handle
-    if isinstance(array, list | tuple | range | np.generic):
+    if isinstance(array, (list, tuple, range, np.generic)):
         copy = np.array(array, dtype=None if np.size(array) else np.int64)
         copy.flags.writeable = False  # As an output it would be lost.
         return export(copy)
@@ -106,9 +106,10 @@ def export(array: Any) -> object:
 
 
 def shape_of(array: Any, name: str, rank: int | None = None) -> tuple[int, ...]:
-    if not hasattr(array, "shape"):
-        raise TypeError(f"{name}: {type(array).__name__} is not an array")
-    shape = tuple(array.shape)
+    try:
+        shape = tuple(array.shape)
+    except AttributeError:
+        raise TypeError(f"{name}: {type(array).__name__} is not an array") from None
     if rank is not None and len(shape) != rank:
         raise InvalidArgumentError(f"{name} must have {rank} dimensions, not sizes {list(shape)}")
     return shape
@@ -127,8 +128,9 @@ def empty_like(model: Any, shape: tuple[int, ...], dtype: DTypeLike = None) -> A
     if isinstance(model, np.ndarray):
         return np.empty(shape, model.dtype if name is None else _numpy_dtype(name))
     if is_torch(model):
-        torch_dtype = name and getattr(sys.modules["torch"], _COMMON_NAMES[name])
-        return model.new_empty(shape, dtype=torch_dtype)
+        if name is None:
+            return model.new_empty(shape)
+        return model.new_empty(shape, dtype=getattr(sys.modules["torch"], _COMMON_NAMES[name]))
     view = Tensor(model)
     if view.device == "cpu":
         return Tensor.empty(shape, name or view.dtype)

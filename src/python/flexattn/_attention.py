@@ -180,7 +180,7 @@ class Plan:
         v: Array | RaggedBatch,
         **options: Unpack[AttentionOptions],
     ) -> None:
-        """Plans another call in this plan's memory. If that fails, it cannot run until replanned."""
+        """Plans another call in this plan's memory. If that fails, replan it before it runs."""
         fields = fields_of(options, q)
         with self._replanning:
             if isinstance(k, KeyValues) and isinstance(v, RaggedBatch):

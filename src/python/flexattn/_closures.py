@@ -33,7 +33,7 @@ _NO_NAMES: _Names = frozenset()
 class _Table(np.ndarray[Any, np.dtype[Any]]):
     def __getitem__(self, index: Any) -> Any:
         for item in index if isinstance(index, tuple) else (index,):
-            if isinstance(item, Expr | Captured):
+            if isinstance(item, (Expr, Captured)):
                 return capture(self)[index]
         return super().__getitem__(index)
 

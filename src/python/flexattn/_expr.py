@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn, TypeAlias
 import numpy as np
 
 from flexattn import _core
-from flexattn._arrays import Array, ArrayLike, Tensor, dtype_name, is_torch
+from flexattn._arrays import Array, ArrayLike, Tensor, dtype_name
 from flexattn._errors import ExpressionError
 
 ExprType: TypeAlias = Literal["bool", "int64", "float32", "row"]
@@ -22,7 +22,7 @@ Operand: TypeAlias = "Expr | Captured | bool | int | float | np.generic | Array"
 def handle_of(value: object) -> _core.Expr:
     if isinstance(value, Expr):
         return value._handle
-    if isinstance(value, int | float):
+    if isinstance(value, (int, float)):
         return _core.Expr(value)
     if isinstance(value, np.generic) and isinstance(number := value.item(), int | float):
         return _core.Expr(number)
@@ -47,11 +47,25 @@ def _unary(name: str) -> Callable[[Operand], Expr]:
 
 
 def _binary(name: str) -> Callable[[Operand, Operand], Expr]:
-    return lambda x, y: Expr(_core.call(name, handle_of(x), handle_of(y)))
+    # A function that is passed as a mod is traced at each call, so this saves Python calls.
+    def record(x: Operand, y: Operand) -> Expr:
+        result = object.__new__(Expr)
+        result._handle = _core.call_binary(
+            name,
+            x._handle if type(x) is Expr else handle_of(x),
+            y._handle if type(y) is Expr else handle_of(y),
+        )
+        return result
+
+    return record
 
 
 def _reflected(name: str) -> Callable[[Operand, Operand], Expr]:
-    return lambda y, x: Expr(_core.call(name, handle_of(x), handle_of(y)))
+    record = _binary(name)
+    return lambda y, x: record(x, y)
+
+
+_equal, _not_equal = _binary("equal"), _binary("not_equal")
 
 
 class _Operators:
@@ -77,11 +91,11 @@ class _Operators:
     __neg__, __abs__, __invert__ = _unary("neg"), _unary("abs"), _unary("bit_not")
     __floor__ = _unary("floor")
 
-    def __eq__(self, other: object) -> Expr:  # type: ignore[override]
-        return apply("equal", self, other)
+    def __eq__(self: Any, other: Any) -> Expr:  # type: ignore[override]
+        return _equal(self, other)
 
-    def __ne__(self, other: object) -> Expr:  # type: ignore[override]
-        return apply("not_equal", self, other)
+    def __ne__(self: Any, other: Any) -> Expr:  # type: ignore[override]
+        return _not_equal(self, other)
 
     def __pos__(self) -> Expr:
         return Expr(handle_of(self))
@@ -106,7 +120,7 @@ class _Operators:
 
     def __index__(self) -> NoReturn:
         raise ExpressionError(
-            "a traced value cannot index a list or count a loop: read from flexattn.Captured(values)"
+            "a traced value cannot index a list or count a loop: index flexattn.Captured(values)"
         )
 
     def __iter__(self) -> NoReturn:
@@ -129,9 +143,9 @@ class _Operators:
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), options: Any = None
     ) -> Expr:
-        name = function.__name__.strip("_")
-        if name == "getitem" and is_torch(args[0]):
+        if function.__name__ == "__getitem__":
             return capture(args[0])[args[1]]
+        name = function.__name__.strip("_")
         if name in _TORCH_REFLECTED:
             name, args = name[1:], args[::-1]
         return _call_foreign("torch", name, args, options or {})
@@ -216,6 +230,8 @@ class Captured(_Operators):
         return Expr(self._handle.read([handle_of(index) for index in indices]))
 
     def __getitem__(self, index: Operand | tuple[Operand, ...]) -> Expr:
+        if type(index) is Expr and self.ndim == 1:
+            return Expr(self._handle.read((index._handle,)))
         indices = index if isinstance(index, tuple) else (index,)
         while indices and isinstance(indices[-1], slice) and indices[-1] == slice(None):
             indices = indices[:-1]
@@ -230,9 +246,10 @@ def capture(array: Any) -> Captured:
     known = TRACING.tables
     if known is None:
         return Captured(array)
-    if id(array) not in known:
-        known[id(array)] = array, Captured(array, TRACING.names.get(id(array), ""))
-    return known[id(array)][1]
+    key = id(array)
+    if key not in known:
+        known[key] = array, Captured(array, TRACING.names.get(key, ""))
+    return known[key][1]
 
 
 class _Tracing(threading.local):

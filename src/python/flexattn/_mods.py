@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -31,30 +32,39 @@ def leaves() -> Leaves:
     return _LEAVES
 
 
-def _compile(kind: Any, source: object, tables: Tables | None, arguments: tuple[Expr, ...]) -> Any:
+_MASK_LEAVES = _LEAVES[1:]
+
+
+@functools.lru_cache(maxsize=128)
+def _parse(kind: Any, text: str) -> Any:
+    return kind.parse(text, [])
+
+
+def compile_mod(kind: Any, source: object, tables: Tables | None = None) -> Any:
+    """The extension's mod of class `kind` for whatever stands for one."""
     if isinstance(source, str):
-        return kind.parse(
-            source,
-            [
-                table._handle.renamed(name)
-                if isinstance(table, Captured)
-                else _core.Captured(table, name)
-                for name, table in (tables or {}).items()
-            ],
-        )
+        if not tables:
+            return _parse(kind, source)
+        captures = [
+            table._handle.renamed(name)
+            if isinstance(table, Captured)
+            else _core.Captured(table, name)
+            for name, table in tables.items()
+        ]
+        return kind.parse(source, captures)
     if tables is not None:
         raise TypeError("tables go with text: a function reads the arrays that it closes over")
-    if isinstance(source, MaskMod | ScoreMod):
+    if isinstance(source, (MaskMod, ScoreMod)):
         if not isinstance(source._handle, kind):
             raise TypeError(f"expected a {kind.__name__}, not a {type(source).__name__}")
         return source._handle
-    if isinstance(source, kind):
-        return source
+    if callable(source):
+        return kind(trace(source, _LEAVES if kind is _core.ScoreMod else _MASK_LEAVES))
     if isinstance(source, Expr):
         return kind(source._handle)
-    if not callable(source):
+    if not isinstance(source, kind):
         raise TypeError(f"a {kind.__name__} is a function or text, not {type(source).__name__}")
-    return kind(trace(source, arguments))
+    return source
 
 
 class MaskMod:
@@ -70,7 +80,7 @@ class MaskMod:
     def __init__(
         self, source: MaskModLike | Expr | _core.MaskMod, tables: Tables | None = None
     ) -> None:
-        self._handle: _core.MaskMod = _compile(_core.MaskMod, source, tables, _LEAVES[1:])
+        self._handle: _core.MaskMod = compile_mod(_core.MaskMod, source, tables)
 
     def __call__(self, b: Operand, h: Operand, q: Operand, kv: Operand) -> Expr:
         """This mask at other positions, for use inside another mod."""
@@ -82,16 +92,16 @@ class MaskMod:
         return {table.name(): Captured(table) for table in self._handle.captures()}
 
     def __and__(self, other: MaskModLike) -> MaskMod:
-        return MaskMod(self(*_LEAVES[1:]) & MaskMod(other)(*_LEAVES[1:]))
+        return MaskMod(self(*_MASK_LEAVES) & MaskMod(other)(*_MASK_LEAVES))
 
     def __or__(self, other: MaskModLike) -> MaskMod:
-        return MaskMod(self(*_LEAVES[1:]) | MaskMod(other)(*_LEAVES[1:]))
+        return MaskMod(self(*_MASK_LEAVES) | MaskMod(other)(*_MASK_LEAVES))
 
     __rand__ = __and__
     __ror__ = __or__
 
     def __invert__(self) -> MaskMod:
-        return MaskMod(~self(*_LEAVES[1:]))
+        return MaskMod(~self(*_MASK_LEAVES))
 
     def __bool__(self) -> bool:
         raise TypeError("masks combine with `&`, `|` and `~`, not with `and`, `or` and `not`")
@@ -114,7 +124,7 @@ class ScoreMod:
     def __init__(
         self, source: ScoreModLike | Expr | _core.ScoreMod, tables: Tables | None = None
     ) -> None:
-        self._handle: _core.ScoreMod = _compile(_core.ScoreMod, source, tables, _LEAVES)
+        self._handle: _core.ScoreMod = compile_mod(_core.ScoreMod, source, tables)
 
     def __call__(self, score: Operand, b: Operand, h: Operand, q: Operand, kv: Operand) -> Expr:
         """This mod on another score or at other positions, for use inside another mod."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypedDict
 
+from flexattn import _core
 from flexattn._arrays import Array, ArrayLike, current_stream
 from flexattn._block_mask import BlockMask
-from flexattn._mods import MaskMod, MaskModLike, ScoreMod, ScoreModLike
+from flexattn._mods import MaskModLike, ScoreModLike, compile_mod
 
 Backend: TypeAlias = Literal["automatic", "cpu", "reference", "cuda"]
 Isa: TypeAlias = Literal["portable", "neon", "avx2", "avx512", "avx512_bf16"]
@@ -101,9 +102,9 @@ def fields_of(given: Any, data: object) -> dict[str, Any]:
     """Turns keyword arguments into the extension's fields, in place, for a call on `data`."""
     options: dict[str, Any] = given
     if (score_mod := options.get("score_mod")) is not None:
-        options["score_mod"] = ScoreMod(score_mod)._handle
+        options["score_mod"] = compile_mod(_core.ScoreMod, score_mod)
     if (mask_mod := options.get("mask_mod")) is not None:
-        options["mask_mod"] = MaskMod(mask_mod)._handle
+        options["mask_mod"] = compile_mod(_core.MaskMod, mask_mod)
     if isinstance(block_mask := options.get("block_mask"), BlockMask):
         options["block_mask"] = block_mask._handle
     if options.get("stream") is None and (stream := current_stream(data)) is not None:
