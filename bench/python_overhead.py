@@ -65,10 +65,10 @@ def repeated(convert: Convert, options: dict[str, Any]) -> tuple[float, float]:
     """The C++ time of a decode step, and what the package adds. The former is that of the
     extension's own function on views, an output and mods that were all made beforehand."""
     q, k, v = inputs(convert, 1, 128)
-    views = [_core.Tensor(x) for x in (q, k, v, fa.attention(q, k, v))]
-    kinds = {"score_mod": fa.ScoreMod, "mask_mod": fa.MaskMod}
+    queries, keys, values, out = map(_core.Tensor, (q, k, v, fa.attention(q, k, v)))
+    kinds: dict[str, Any] = {"score_mod": fa.ScoreMod, "mask_mod": fa.MaskMod}
     fields = {key: kinds[key](mod)._handle for key, mod in options.items()}
-    bare = partial(_core.attention, *views, {**fields, "q_offset": 127})
+    bare = partial(_core.attention, queries, keys, values, out, {**fields, "q_offset": 127})
     whole = partial(fa.attention, q, k, v, q_offset=127, **options)
     # In turns, so that both see the same load.
     pairs = [(microseconds(bare), microseconds(whole)) for _ in range(ROUNDS)]

@@ -10,6 +10,7 @@
 #include "flexattn/scores.h"
 #include "mask/drawing.h"
 #include "python/bindings.h"
+#include "python/mod_cache.h"
 
 namespace flexattn::python {
 namespace {
@@ -88,10 +89,7 @@ void bind_expressions(nb::module_& module) {
 template <class Mod>
 void bind_mod(nb::module_& module, const char* name) {
   nb::class_<Mod>(module, name)
-      .def("__init__",
-           [](Mod* self, const Expr& result) {
-             new (self) Mod([&](const auto&...) { return result; });
-           })
+      .def("__init__", [](Mod* self, const Expr& result) { new (self) Mod(mod_of<Mod>(result)); })
       .def_static("parse", &Mod::parse)
       .def("call", &Mod::operator())
       .def("captures", &Mod::captures)

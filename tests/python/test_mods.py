@@ -173,6 +173,30 @@ def test_a_function_is_traced_at_each_call_and_a_mod_reads_live_values():
     check_score(function)
 
 
+def test_similar_functions_are_not_taken_for_each_other():
+    """The same operations on other constants, table sizes, types and patterns of sharing."""
+
+    def function_of(first, second, gain):
+        return lambda s, b, h, q, kv: s + gain * first[kv] - second[kv] + (first[-1] > second[-1])
+
+    one, other = normal(11), normal(11, seed=1)
+    for arguments in [
+        (one, one, 1),
+        (one, other, 1),
+        (other, one, 1),
+        (one, other, 0),
+        (one, other, 2),
+        (one, other, 2.5),
+        (normal(20), other, 1),
+        (np.arange(11) % 3, other, 1),
+    ] * 2:
+        check_score(function_of(*arguments))
+    with pytest.raises(fa.ModFaultError, match="first"):
+        fa.attention(Q, K, V, score_mod=function_of(normal(5), other, 1))
+    for steps in (300, 301):
+        check_score(lambda s, b, h, q, kv, n=steps: s + sum(kv * i for i in range(n)) % 5)
+
+
 def test_text_round_trips_and_mods_nest():
     mod = fa.ScoreMod("score + bias[h, kv]", {"bias": fa.Captured(TABLE, "other")})
     check_score(fa.ScoreMod(str(mod), mod.captures), functools.partial(with_table, TABLE))

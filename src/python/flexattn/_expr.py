@@ -282,44 +282,45 @@ tanh, sigmoid, sin, cos = _unary("tanh"), _unary("sigmoid"), _unary("sin"), _una
 to_bool, to_int, to_float = _unary("to_bool"), _unary("to_int"), _unary("to_float")
 
 # The functions of NumPy and PyTorch, and the operators of their arrays, by their names there.
-_FOREIGN: dict[str, Callable[..., Expr]] = {
-    alias: function
-    for aliases, function in {
-        "add": _binary("add"),
-        "subtract sub": _binary("sub"),
-        "multiply mul": _binary("mul"),
-        "divide true_divide div truediv": _binary("true_div"),
-        "floor_divide floordiv": _binary("floor_div"),
-        "remainder mod": _binary("mod"),
-        "power pow": _binary("pow"),
-        "bitwise_and and": _binary("bit_and"),
-        "bitwise_or or": _binary("bit_or"),
-        "bitwise_xor xor": _binary("bit_xor"),
-        "left_shift lshift": _binary("shift_left"),
-        "right_shift rshift": _binary("shift_right"),
-        "less lt": _binary("less"),
-        "less_equal le": _binary("less_equal"),
-        "greater gt": _binary("greater"),
-        "greater_equal ge": _binary("greater_equal"),
-        "equal eq": _binary("equal"),
-        "not_equal ne": _binary("not_equal"),
-        "negative neg": _unary("neg"),
-        "absolute abs": _unary("abs"),
-        "invert bitwise_not": _unary("bit_not"),
-        "positive": Expr,
-        "square": lambda x: apply("mul", x, x),
-        "ceil": lambda x: Expr(x).__ceil__(),
-        "sign": lambda x: where(Expr(x) > 0, 1, where(Expr(x) < 0, -1, x)),
-        "logical_xor": lambda x, y: to_bool(x) ^ to_bool(y),
-        "where": lambda condition, x, y: where(to_bool(condition), x, y),
-        "clip clamp": clamp,
-        "dot matmul": dot,
-    }.items()
-    for alias in aliases.split()
+_BY_ALIASES: dict[str, Callable[..., Expr]] = {
+    "add": _binary("add"),
+    "subtract sub": _binary("sub"),
+    "multiply mul": _binary("mul"),
+    "divide true_divide div truediv": _binary("true_div"),
+    "floor_divide floordiv": _binary("floor_div"),
+    "remainder mod": _binary("mod"),
+    "power pow": _binary("pow"),
+    "bitwise_and and": _binary("bit_and"),
+    "bitwise_or or": _binary("bit_or"),
+    "bitwise_xor xor": _binary("bit_xor"),
+    "left_shift lshift": _binary("shift_left"),
+    "right_shift rshift": _binary("shift_right"),
+    "less lt": _binary("less"),
+    "less_equal le": _binary("less_equal"),
+    "greater gt": _binary("greater"),
+    "greater_equal ge": _binary("greater_equal"),
+    "equal eq": _binary("equal"),
+    "not_equal ne": _binary("not_equal"),
+    "negative neg": _unary("neg"),
+    "absolute abs": _unary("abs"),
+    "invert bitwise_not": _unary("bit_not"),
+    "positive": Expr,
+    "square": lambda x: apply("mul", x, x),
+    "ceil": lambda x: Expr(x).__ceil__(),
+    "sign": lambda x: where(Expr(x) > 0, 1, where(Expr(x) < 0, -1, x)),
+    "logical_xor": lambda x, y: to_bool(x) ^ to_bool(y),
+    "where": lambda condition, x, y: where(to_bool(condition), x, y),
+    "clip clamp": clamp,
+    "dot matmul": dot,
+    "minimum": minimum,
+    "maximum": maximum,
+    "logical_and": logical_and,
+    "logical_or": logical_or,
+    "sigmoid expit": sigmoid,
+    **{name: _unary(name) for name in ("floor", "sqrt", "exp", "exp2", "log", "log2")},
+    **{name: _unary(name) for name in ("tanh", "sin", "cos", "logical_not")},
 }
-_FOREIGN |= {name: globals()[name] for name in ("minimum", "maximum", "floor", "sqrt", "sigmoid")}
-_FOREIGN |= {name: globals()[name] for name in ("exp", "exp2", "log", "log2", "tanh", "sin", "cos")}
-_FOREIGN |= {name: globals()[name] for name in ("logical_and", "logical_or", "logical_not")}
+_FOREIGN = {name: function for names, function in _BY_ALIASES.items() for name in names.split()}
 _TORCH_REFLECTED = {"rsub", "rdiv", "rtruediv", "rfloordiv", "rmod", "rpow"}
 
 
