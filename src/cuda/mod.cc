@@ -1,9 +1,10 @@
 #include "cuda/mod.h"
 
 #include <algorithm>
-#include <mutex>
 #include <optional>
 
+#include "core/attachments.h"
+#include "cuda/resident.h"
 #include "expr/evaluate.h"
 
 namespace flexattn::cuda {
@@ -72,32 +73,9 @@ std::shared_ptr<const Mod::Snapshot> Mod::upload_snapshot(const plan::Problem& p
     }
     return copy;
   };
-  if (problem.blocks() == nullptr) {
-    return upload_tables();
-  }
-
-  struct Entry {
-    std::weak_ptr<const expr::Snapshot> source;
-    int device;
-    std::shared_ptr<const Snapshot> copy;
-  };
-  struct Uploaded {
-    std::mutex mutex;
-    std::vector<Entry> entries;
-  };
-  // Never destroyed: the driver may shut down first.
-  static auto* const kUploaded = new Uploaded;
-  const std::scoped_lock lock(kUploaded->mutex);
-  std::vector<Entry>& entries = kUploaded->entries;
-  std::erase_if(entries, [](const Entry& entry) { return entry.source.expired(); });
-  const std::shared_ptr<const expr::Snapshot>& source = problem.blocks()->snapshot;
-  for (const Entry& entry : entries) {
-    if (entry.device == device && entry.source.lock() == source) {
-      return entry.copy;
-    }
-  }
-  entries.push_back({source, device, upload_tables()});
-  return entries.back().copy;
+  return problem.blocks() != nullptr
+             ? attached<Snapshot>(problem.blocks()->snapshot, device, upload_tables)
+             : upload_tables();
 }
 
 void Mod::prepare(const plan::Problem& problem, ModKind kind) {
@@ -112,7 +90,10 @@ void Mod::prepare(const plan::Problem& problem, ModKind kind) {
     tables.assign(problem.mask_tables().begin(), problem.mask_tables().end());
   }
   code_ = generate({kind, graph, tables, box_of(problem), problem.dtype});
-  spilled_ = Buffer::copy_of(problem.device.index, code_.spilled);
+  spilled_ =
+      code_.spilled.empty()
+          ? nullptr
+          : std::make_shared<const Buffer>(Buffer::copy_of(problem.device.index, code_.spilled));
   if (kind == ModKind::mask && !tables.empty() && !is_live(problem)) {
     snapshot_ = upload_snapshot(problem);
   }
@@ -143,7 +124,11 @@ ModArgument Mod::bind(const plan::Arguments& arguments) const {
       changed[index] = moved(tables[index], elements, copy);
     }
   }
-  code_.write(tables, spilled_.data(), argument.bytes_.data());
+  if ((snapshot_ != nullptr || spilled_ != nullptr) && is_capturing(arguments.stream)) {
+    keep_for_good(snapshot_);
+    keep_for_good(spilled_);
+  }
+  code_.write(tables, spilled_ != nullptr ? spilled_->data() : nullptr, argument.bytes_.data());
   return argument;
 }
 

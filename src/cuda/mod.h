@@ -40,7 +40,7 @@ class Mod {
   bool may_fault() const { return code_.may_fault; }
 
   // Needs a guard. Tables that are read at call time and lie on the host are uploaded on the run's
-  // stream. Otherwise it allocates nothing and calls no driver function.
+  // stream. Otherwise it allocates nothing, unless the stream is being captured.
   ModArgument bind(const plan::Arguments& arguments) const;
 
  private:
@@ -50,7 +50,7 @@ class Mod {
   const plan::Problem* problem_ = nullptr;
   ModKind kind_ = ModKind::score;
   ModCode code_;
-  Buffer spilled_;
+  std::shared_ptr<const Buffer> spilled_;
   std::shared_ptr<const Snapshot> snapshot_;
 };
 

@@ -71,7 +71,7 @@ void set_mod(BlockMaskData& data, const MaskMod& mod) {
   data.mod = mod;
   data.snapshot = nullptr;
   if (mod.defined()) {
-    auto snapshot = std::make_shared<expr::Snapshot>();
+    auto snapshot = make_attachable<expr::Snapshot>();
     snapshot->take_and_summarize_borrowed(*Access::graph(mod));
     data.snapshot = std::move(snapshot);
   }
@@ -145,7 +145,7 @@ BlockMask BlockMask::slice(std::int64_t begin, std::int64_t end) const {
       part.mod = MaskMod([&](const Expr& b, const Expr& h, const Expr& q, const Expr& kv) {
         return whole.mod(b, h, q + queries.begin, kv);
       });
-      part.snapshot = std::make_shared<const expr::Snapshot>(
+      part.snapshot = make_attachable<const expr::Snapshot>(
           whole.snapshot, *Access::graph(whole.mod), *Access::graph(part.mod));
     }
     return handle_of(std::move(part));
@@ -166,7 +166,7 @@ BlockMask BlockMask::with_live_mask_mod(const MaskMod& mod) const {
     data.mod = mod;
     data.snapshot = nullptr;
     if (mod.defined()) {
-      auto views = std::make_shared<expr::Snapshot>();
+      auto views = make_attachable<expr::Snapshot>();
       views->borrow(*Access::graph(mod));
       data.snapshot = std::move(views);
     }

@@ -9,6 +9,10 @@
 #include "cuda/compiler.h"
 #include "cuda/fake_driver.h"
 #include "cuda/on_gpu.h"
+#include "cuda/staging.h"
+#include "dispatch/dispatcher.h"
+#include "plan/dense.h"
+#include "plan/ragged.h"
 #include "support/errors.h"
 #include "support/oracle.h"
 #include "support/ready_made.h"
@@ -20,7 +24,7 @@ namespace {
 Problem busy(std::int64_t q_len = 300, std::int64_t kv_len = 300, std::int64_t n = 1) {
   const std::int64_t length = std::max<std::int64_t>({q_len, kv_len, 1});
   const Tensor ids = tabulate(DType::i32, {length}, [&](const Dims& i) { return i[0] / (70 * n); });
-  const MaskMod mask = masks::document(ids) & masks::sliding_window(100 * n);
+  const MaskMod mask = masks::document(ids) & masks::window(100 * n, 90 * n);
   return {DType::bf16,
           {2, 4, 2, q_len, kv_len, 64},
           {.score_mod = compose(scores::alibi(random_tensor(DType::f32, {4}, n)),
@@ -29,6 +33,9 @@ Problem busy(std::int64_t q_len = 300, std::int64_t kv_len = 300, std::int64_t n
            .scale = 0.1 * static_cast<double>(n),
            .sinks = random_tensor(DType::f32, {4}, n)}};
 }
+
+// Its keys are split, so it needs a workspace.
+Problem decode() { return busy(1, 5000, 100); }
 
 class Devices : public testing::Test {
  protected:
@@ -74,10 +81,8 @@ TEST_F(Devices, EverythingHappensOnTheTensorsGpu) {
     for (const auto& [q_len, kv_len] : {std::pair(300, 300), {1, 5000}, {0, 300}, {300, 0}}) {
       SCOPED_TRACE(concat(q_len, " x ", kv_len, " while ", current, " is current"));
       driver_.current = current;
-      GpuCall call(busy(q_len, kv_len), {}, 1);
+      GpuCall call(q_len == 1 ? decode() : busy(q_len, kv_len), {}, 1);
       call.options.status = to_gpu(integers({7}), 1);
-      // Masks that earlier tests dropped are freed by the next plan, on their own GPU.
-      GpuCall(busy(), {}, 1).plan();
       const std::vector<DriverCall> calls = calls_of([&] { call.call(); });
       expect_on(1, calls);
       EXPECT_EQ(count(calls, "launch") > 0, q_len > 0);
@@ -139,7 +144,7 @@ TEST_F(Devices, EachAllocationMayFailAndTheNextCallWorks) {
   for (const auto& form : forms) {
     std::int64_t allowed = 0;
     for (bool failed = true; failed; ++allowed) {
-      const Problem problem = busy(1, 2000);
+      const Problem problem = decode();
       const GpuCall call(problem, {}, 1);
       driver_.allocations_left = allowed;
       const testing::AssertionResult result =
@@ -161,7 +166,7 @@ TEST_F(Devices, EachAllocationMayFailAndTheNextCallWorks) {
 TEST_F(Devices, RunsStayOnTheCallersStreamAndDoNotWait) {
   int first = 0;
   int second = 0;
-  GpuCall call(busy(1, 5000), {.stream = &first}, 1);
+  GpuCall call(decode(), {.stream = &first}, 1);
   call.options.status = to_gpu(integers({0}), 1);
   const Plan plan = call.plan();
   for (void* const stream : {&first, &second}) {
@@ -176,7 +181,7 @@ TEST_F(Devices, RunsStayOnTheCallersStreamAndDoNotWait) {
 }
 
 TEST_F(Devices, ARunWithAWorkspaceNeitherAllocatesNorCopies) {
-  const GpuCall call(busy(1, 5000), {}, 1);
+  const GpuCall call(decode(), {}, 1);
   const Plan plan = call.plan();
   const std::size_t bytes = plan.workspace_bytes();
   ASSERT_GT(bytes, 0U);
@@ -201,13 +206,15 @@ TEST_F(Devices, HostScoreTablesAreUploadedByEachRun) {
   EXPECT_TRUE(fails_with(ErrorCode::unsupported, {"graph"}, [&] { call.run(plan); }));
 }
 
-TEST_F(Devices, ABlockMasksTablesAreUploadedOncePerGpu) {
-  const Problem problem = busy();
+TEST_F(Devices, ABlockMaskIsUploadedOncePerGpuAndFreedWithIt) {
+  Problem problem = busy();
   for (const int device : {0, 1}) {
     const GpuCall call(problem, {}, device);
-    const std::int64_t first = count(calls_of([&] { call.plan(); }), "upload");
-    EXPECT_LT(count(calls_of([&] { call.plan(); }), "upload"), first);
+    EXPECT_GT(count(calls_of([&] { call.plan(); }), "upload"), 0);
+    EXPECT_EQ(count(calls_of([&] { call.plan(); }), "upload"), 0);
   }
+  // Its runs and its table, on each GPU.
+  EXPECT_EQ(count(calls_of([&] { problem.options = {}; }), "free"), 4);
 }
 
 TEST_F(Devices, AStatusIsExplained) {
@@ -230,6 +237,77 @@ TEST_F(Devices, NewLengthsValuesAndConstantsCompileNothing) {
   GpuCall(busy(2046, 2046, 3), {}, 1).call();
   GpuCall(busy(4096, 4096, 4), {}, 1).call();
   EXPECT_EQ(cuda::compilations(), before);
+}
+
+// The fake GPU's memory is the host's, so the reference can stand in for the kernels.
+void stage(const plan::Problem& problem, const plan::Sizes& sizes, const Tensor& q,
+           const KeyValues& kv, const Outputs& outputs, const Tensor& sinks) {
+  plan::Problem staged;
+  cuda::stage_problem(problem, 1, staged);
+  const auto kernels = dispatch::choose_backend(problem, Backend::reference).make_executor();
+  kernels->prepare(staged, {});
+  const cuda::DeviceGuard guard(1);
+  cuda::run_staged(
+      problem, staged, *kernels,
+      plan::bind(problem, sizes, q, kv, outputs.out,
+                 {.sinks = sinks, .lse = outputs.lse, .max_scores = outputs.max_scores}, {},
+                 [](Device device) { return device; }));
+}
+
+TEST_F(Devices, HostTensorsOfAnyLayoutAreStaged) {
+  bool shared = false;
+  for (const Layout layout : kLayouts) {
+    shared = !shared;
+    Problem problem(
+        DType::bf16, {3, 4, 2, 5, 9, 6, 7, shared},
+        {.mask_mod = masks::padding(integers({9, 3, 4})),
+         .sinks = guarded_copy(random_tensor(DType::f32, {4}, 1), DType::f16, Layout::reversed),
+         .kv_lens = integers({8, 0, 5})});
+    for (Tensor* tensor : {&problem.q, &problem.k, &problem.v}) {
+      *tensor = guarded_copy(*tensor, tensor->dtype(), layout);
+    }
+    problem.out_layout = layout;
+    plan::Problem described;
+    const plan::Sizes sizes =
+        plan::describe_dense(problem.q, problem.k, problem.v, problem.options, described);
+    const Outputs outputs(problem);
+    stage(described, sizes, problem.q, {problem.k, problem.v}, outputs, problem.options.sinks);
+    EXPECT_TRUE(same_bits(outputs, run(problem, reference().execution))) << problem.describe();
+    poison(outputs.out);
+    EXPECT_TRUE(is_poisoned(outputs.out));
+  }
+}
+
+TEST_F(Devices, PagedAndPackedKeysAreStaged) {
+  const Tensor q = random_tensor(DType::f32, {5, 4, 6}, 1);
+  const auto keys = [](const Dims& sizes, const Dims& rows) {
+    return KeyValues{random_tensor(DType::i8, sizes, 2, 9), random_tensor(DType::i8, sizes, 3, 9),
+                     random_tensor(DType::f32, rows, 4, 0.1), random_tensor(DType::f32, rows, 5)};
+  };
+  const Tensor starts = integers({0, 2, 2, 5});
+  const std::vector<std::pair<KeyValues, RaggedBatch>> forms = {
+      {keys({20, 2, 6}, {20, 2}), {.q_starts = starts, .kv_starts = integers({0, 7, 11, 20})}},
+      {keys({30, 2, 4, 6}, {30, 2, 4}),
+       {.q_starts = starts,
+        .kv_lens = integers({11, 4, 6}),
+        .page_table = integers({-1, 29, 3, -1, -1, -1, 17, 29, -1}).view({3, 3}),
+        .window = 5}}};
+  for (const auto& [kv, batch] : forms) {
+    const auto outputs = [&] {
+      return Outputs(poisoned(DType::f32, q.sizes()), poisoned(DType::f32, {5, 4}),
+                     poisoned(DType::f32, {5, 4}));
+    };
+    const Outputs expected = outputs();
+    attention(q, kv, expected.out, batch,
+              {.lse = expected.lse,
+               .max_scores = expected.max_scores,
+               .execution = reference().execution});
+    plan::Problem described;
+    const plan::Sizes sizes = plan::describe_ragged(q, kv, batch, {}, described);
+    const Outputs got = outputs();
+    stage(described, sizes, q, kv, got, {});
+    EXPECT_TRUE(same_bits(got, expected));
+  }
 }
 
 // Each mask and each score mod is in one kernel. The kernels and dtypes take turns.

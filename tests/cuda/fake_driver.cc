@@ -99,6 +99,11 @@ CUresult touch(const char* name, CUdeviceptr address, std::size_t bytes, CUstrea
 
 // NOLINTBEGIN(readability-*): the names are the driver's.
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
+// NVRTC asks for the driver's own cache of kernels.
+CUresult cuGetExportTable(const void** table, const CUuuid*) {
+  *table = nullptr;
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
 CUresult cuDriverGetVersion(int* version) { return give(version, CUDA_VERSION); }
 CUresult cuDeviceGetCount(int* count) { return give(count, gpus.size()); }
 CUresult cuDeviceGet(CUdevice* device, int index) { return give(device, index); }
