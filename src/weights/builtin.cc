@@ -33,6 +33,8 @@ constexpr std::int64_t kWorkerProducts = std::int64_t{1} << 18;
 // Even tiles of that many rows are one of the two tallest, and have time to fetch a chunk.
 static_assert(kLeastRowsToReuse >= std::int64_t{kMostTileRows - 2} * (kMostTileRows - 1));
 
+alignas(kCacheLine) constexpr float kZeros[kMostTileRows * kBlock] = {};
+
 // A pass stages at most 16 MB, unless a few rows are more than that.
 std::int64_t most_pass_rows(std::int64_t in_features) {
   return std::clamp<std::int64_t>((1 << 22) / std::max<std::int64_t>(in_features, 1), kMostTileRows,
@@ -175,10 +177,7 @@ class Pass {
 
   void run_step(const Step& step, int worker) const {
     const bool reuse = step.rows.size() >= kLeastRowsToReuse;
-    Tile tile{.x_block_step = block_step_,
-              .weight = step.chunk,
-              .features = step.features.size(),
-              .add = !step.first};
+    Tile tile{.x_block_step = block_step_, .weight = step.chunk, .features = step.features.size()};
     if (reuse && kernels_.widen != nullptr) {
       kernels_.widen(step.chunk, tile.features, scratch_.widened(worker));
       tile.weight.data = reinterpret_cast<const std::byte*>(scratch_.widened(worker));
@@ -198,13 +197,14 @@ class Pass {
     for (std::int64_t index = 0; index < tiles; ++index) {
       const Span part = share(step.rows.size(), index, tiles);
       tile.x = scratch_.x() + (step.rows.begin + part.begin) * row_words_;
-      tile.sums = scratch_.totals(worker) + part.begin * kBlock;
+      tile.after = scratch_.totals(worker) + part.begin * kBlock;
+      tile.before = step.first ? kZeros : tile.after;
       if (step.last) {
         fetch_outputs(part.shifted(step.rows.begin), step.features);
       }
       kernels[part.size() - 1].run(tile);
       if (step.last) {
-        write(part.shifted(step.rows.begin), step.features, tile.sums);
+        write(part.shifted(step.rows.begin), step.features, tile.after);
       }
       tile.ahead += tiles > 1 ? portion : 0;
     }

@@ -28,13 +28,17 @@ constexpr int kTileRows = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3 ? 6 :
 constexpr int kTileVectors = HWY_TARGET == HWY_AVX2 ? 2 : kPanelVectors;
 constexpr int kTileLanes = kTileVectors * kLanes;
 
+// Emulated vectors take long to compile, so their loops stay small.
+constexpr bool kEmulated = HWY_TARGET == HWY_EMU128;
+constexpr int kUnroll = kEmulated ? 1 : kQuad;
+
 // As __builtin_prefetch names it. L1 has no room for a chunk that is not yet needed.
 constexpr int kIntoL2 = 2;
 
 // Short tiles run side by side, which keeps enough sums independent and reads several strips at
 // once, as memory likes.
 constexpr int tiles_abreast(int rows) {
-  return std::min<int>(rows == 1 ? 4 : rows == 2 ? 2 : 1, kBlock / kTileLanes);
+  return kEmulated ? 1 : std::min<int>(rows == 1 ? 4 : rows == 2 ? 2 : 1, kBlock / kTileLanes);
 }
 
 // A is f32, and B is pairs of bf16 that are widened as they are loaded.
@@ -42,23 +46,26 @@ struct WidenedPairs : F32 {
   using Stored = Bf16Pair;
   static constexpr int kDepth = 2;
   static constexpr int kWords = 2;
+  static constexpr std::int32_t kUpper = -0x10000;
 
   static HWY_INLINE Floats load(const Bf16Pair* b, int word) {
     const auto* words = reinterpret_cast<const float*>(b);
     if (word == 0) {
       return as_floats(hn::ShiftLeft<16>(as_ints(hn::LoadU(kF32, words))));
     }
-    const Floats mask = as_floats(splat_int(-0x10000));
 #if HWY_TARGET == HWY_AVX2
-    // There is no register to spare for the first word's load, which the compiler would keep, nor
-    // in the tallest tile for the mask.
+    // The compiler would keep the first word's load and the mask in registers, and the tallest tile
+    // has none to spare.
+    using Vector = std::int32_t[kLanes];
+    alignas(Floats) static constexpr Vector kMasks = {kUpper, kUpper, kUpper, kUpper,
+                                                      kUpper, kUpper, kUpper, kUpper};
     Floats upper;
     asm volatile("vmovups %2, %0; vandps %1, %0, %0"
                  : "=&x"(upper.raw)
-                 : "xm"(mask.raw), "m"(*reinterpret_cast<const float(*)[kLanes]>(words)));
+                 : "m"(kMasks), "m"(*reinterpret_cast<const Vector*>(words)));
     return upper;
 #else
-    return hn::And(mask, hn::LoadU(kF32, words));
+    return hn::And(as_floats(splat_int(kUpper)), hn::LoadU(kF32, words));
 #endif
   }
 };
@@ -95,11 +102,11 @@ HWY_INLINE void multiply_lanes(const weights::Tile& tile, std::int64_t first) {
   const std::int64_t ahead_step = tile.ahead_step;
   const std::byte* ahead = tile.ahead + first / kStrip * ahead_strip;
 
-  float* const to = tile.sums + first;
+  const float* const before = tile.before + first;
   if constexpr (kFetchesRows) {
     unroll<kRows>([&](auto row) FLEXATTN_INLINE {
       unroll<ceil_div(kWidth, kLineWords)>([&](auto line) FLEXATTN_INLINE {
-        __builtin_prefetch(to + row * kBlock + line * kLineWords);
+        __builtin_prefetch(before + row * kBlock + line * kLineWords);
       });
     });
   }
@@ -122,28 +129,24 @@ HWY_INLINE void multiply_lanes(const weights::Tile& tile, std::int64_t first) {
         });
         ahead += ahead_step;
       });
-      unroll<kQuad / F::kDepth>([&](auto) FLEXATTN_INLINE {
+#pragma GCC unroll kUnroll
+      for (int step = 0; step < kQuad / F::kDepth; ++step) {
         unroll<kAbreast>([&](auto i) FLEXATTN_INLINE {
           BroadcastOperand rows{x, kRowWords, 1};
           multiply_step<F>(sums[i], rows, lanes[i]);
         });
         x += F::kWords;
-      });
+      }
     } while (x != end);
   }
 
-  const auto each = [&](const auto& body) FLEXATTN_INLINE {
-    unroll<kAbreast>([&](auto i) FLEXATTN_INLINE {
-      sums[i].each([&](int row, int vector, Floats& sum) FLEXATTN_INLINE {
-        body(sum, to + row * kBlock + i * kTileLanes + vector * kLanes);
-      });
+  float* const after = tile.after + first;
+  unroll<kAbreast>([&](auto i) FLEXATTN_INLINE {
+    sums[i].each([&](int row, int vector, Floats& sum) FLEXATTN_INLINE {
+      const std::int64_t at = row * kBlock + i * kTileLanes + vector * kLanes;
+      store(hn::Add(sum, load(before + at)), after + at);
     });
-  };
-  if (tile.add) {
-    each([](Floats sum, float* at) FLEXATTN_INLINE { store(hn::Add(sum, load(at)), at); });
-  } else {
-    each([](Floats sum, float* at) FLEXATTN_INLINE { store(sum, at); });
-  }
+  });
 }
 
 template <Format F, int kRows, int kFetches, bool kFetchesRows>

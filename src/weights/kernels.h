@@ -20,8 +20,9 @@ struct Tile {
   std::int64_t x_block_step = 0;  // In 32-bit words.
   Blocks weight;
   std::int64_t features = 0;  // Of the group. The kernel may compute all kBlock.
-  float* sums = nullptr;      // [row][kBlock]
-  bool add = false;           // To what `sums` holds.
+  // after = before + the products. Both are [row][kBlock], and may be the same.
+  const float* before = nullptr;
+  float* after = nullptr;
 
   // What to request from memory meanwhile: Kernel::fetches times per kQuad input features, the
   // kernel fetches `ahead` in each strip and moves on by `ahead_step` bytes.
