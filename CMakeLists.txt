@@ -1,6 +1,14 @@
 cmake_minimum_required(VERSION 3.22)
+set(parent_version "${CMAKE_PROJECT_VERSION}")
 project(flexattn VERSION 0.1.0 LANGUAGES CXX
   DESCRIPTION "FlexAttention for CPU servers: programmable, fused, block-sparse attention")
+
+# CMake gives a parent that has no version ours, and the parent's packages would then carry it.
+if(NOT PROJECT_IS_TOP_LEVEL AND parent_version STREQUAL "")
+  foreach(part "" _MAJOR _MINOR _PATCH _TWEAK)
+    unset(CMAKE_PROJECT_VERSION${part} CACHE)
+  endforeach()
+endif()
 
 option(FLEXATTN_BUILD_TOOL "Build the flexattn command-line tool" ${PROJECT_IS_TOP_LEVEL})
 option(FLEXATTN_BUILD_TESTS "Build the tests and examples" OFF)

@@ -30,7 +30,7 @@ check() {
   cache=$(<"$method/CMakeCache.txt")
   reject "the parent's cache" "$cache" \
     '^(CMAKE_BUILD_TYPE:STRING=.|BUILD_SHARED_LIBS:BOOL|BUILD_TESTING|CPACK_|CMAKE_CXX_FLAGS:.*=.)'
-  expect "the parent's cache" "$cache" '^CMAKE_PROJECT_VERSION:STATIC=7\.0$'
+  reject "the parent's cache" "$cache" '^CMAKE_PROJECT_VERSION.*=.'
   reject "the parent's build tree" "$(ls "$method")" 'compile_commands|CPack|CTest'
   quietly diff <(sort "$method/targets.txt" | grep -v '^flexattn') \
     <(printf '%s\n' bench consumer options tests)

@@ -1,6 +1,6 @@
 # A user's project in one LANGUAGE, C or CXX, that gets the library by one METHOD.
 cmake_minimum_required(VERSION 3.22)
-project(consumer VERSION 7.0 LANGUAGES ${LANGUAGE})
+project(consumer LANGUAGES ${LANGUAGE})
 
 # The names that a parent may well use too.
 add_library(options INTERFACE)
