@@ -142,8 +142,8 @@ std::vector<Case> edge_cases() {
           "small[kv % 5] // small[q % 5] % 13", "(small[kv % 5] == small[q % 5]) + t[b, q]",
           "t[kv, h] + where(kv > 0, none[q, 1] + dot(none[q], t[b]), dot(t[b], t[-1]))",
           "int(kv / h) % 1000 + int(log(kv)) % 7", "floor(kv / 7) + kv / 4 % 1.5 + (kv / 3) // 2.5",
-          "(sin(kv) < cos(h)) + (exp(kv) < exp2(h)) + (tanh(kv) < sigmoid(h)) + (sqrt(kv) < "
-          "log2(h)) + (pow(1.5, kv) < max(h / 3, min(kv / 2, 0.5)))"}) {
+          "(sin(kv) < cos(h)) + (exp(kv) < exp2(h)) + (tanh(kv) < sigmoid(h))",
+          "(sqrt(kv) < log2(h)) + (pow(1.5, kv) < max(h / 3, min(kv / 2, 0.5)))"}) {
       cases.emplace_back(ScoreMod::parse(concat("score + (", text, ")"), tables), box);
     }
   }
@@ -163,7 +163,7 @@ TEST(Codegen, EdgeCasesMatchTheGraph) { expect_right(edge_cases()); }
 TEST(Codegen, NvrtcTakesItWithoutWarnings) {
   std::vector<Case> cases = random_cases(6);
   const std::vector<Case> edges = edge_cases();
-  cases.insert(cases.end(), edges.begin(), edges.begin() + 14);
+  cases.insert(cases.end(), edges.begin(), edges.begin() + 15);
   const auto program = cuda::compile({source_of(cases, "__global__"), "sm_80", {"mod0"}});
   EXPECT_TRUE(program->cubin().starts_with("\177ELF"));
   EXPECT_EQ(program->log(), "");
