@@ -29,13 +29,11 @@ peers: all
 python-env:
 	@$(PYTHON_ENV) base
 
-# PyTorch downloads while the C++ compiles.
+# PyTorch downloads while the C++ compiles. Unlike `&`, a pipeline lets Ctrl-C stop both.
 test: python-env
 	@$(PACKAGES) build test
 	@$(CONFIGURE_PYTHON) -B build
-	@cmake --build build --parallel $(JOBS) & building=$$!; \
-	  trap 'kill $$building' INT TERM; \
-	  $(PYTHON_ENV) torch; installed=$$?; wait $$building && exit $$installed
+	bash -o pipefail -c '$(PYTHON_ENV) torch >&2 | cmake --build build --parallel $(JOBS)'
 	$(CTEST) --test-dir build
 	@cat build/tests/python/skipped/* 2>/dev/null || true
 

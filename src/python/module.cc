@@ -8,7 +8,7 @@
 namespace flexattn::python {
 namespace {
 
-void raise(ErrorCode code, std::string_view message) {
+void raise(ErrorCode code, const std::string& message) {
   const nb::object kind =
       nb::module_::import_("flexattn._errors").attr("BY_CODE")[nb::int_(static_cast<int>(code))];
   // A message may quote bytes of a file or a path.

@@ -12,7 +12,7 @@ cd "$(dirname "$0")/../.."
 venv=$PWD/.venv-test
 python=${PYTHON:-python3}
 
-is_set() { [[ ! ${1,,} =~ ^(|0|false)$ ]]; }
+is_set() { [[ -n $1 && ! $1 =~ ^(0|[Ff]alse|FALSE)$ ]]; }
 
 # A copy of a requirements file in the environment says that it is installed.
 is_installed() { cmp -s "tests/python/$1" "$venv/$1" && "$venv/bin/python" -c '' 2>/dev/null; }
@@ -33,7 +33,7 @@ can_build() {
   "$python" - 2>/dev/null <<'END'
 import ensurepip, os, sys, sysconfig
 header = os.path.join(sysconfig.get_path("include"), "Python.h")
-sys.exit(sys.version_info < (3, 10) or not os.path.exists(header))
+sys.exit(sys.platform != "linux" or sys.version_info < (3, 10) or not os.path.exists(header))
 END
 }
 
@@ -58,7 +58,7 @@ torch() {
 case ${1:-} in
   flags)
     if is_installed requirements.txt; then
-      echo "-DFLEXATTN_BUILD_PYTHON=ON -DPython_EXECUTABLE=${venv@Q}/bin/python"
+      echo "-DFLEXATTN_BUILD_PYTHON=ON -DPython_EXECUTABLE='$venv/bin/python'"
     else
       echo -DFLEXATTN_BUILD_PYTHON=OFF
     fi
