@@ -1,22 +1,21 @@
 """flex_attention and scaled_dot_product_attention, called eagerly."""
 
+import functools
 import inspect
 import math
+import re
 import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import needs
 import pytest
 
 torch = needs.package("torch")
 
-import flexattn  # noqa: E402
-import flexattn.torch as ours  # noqa: E402
 import torch.nn.attention.flex_attention as theirs  # noqa: E402
-from flexattn.torch import AuxRequest, create_block_mask, flex_attention  # noqa: E402
-from flexattn.torch import scaled_dot_product_attention as sdpa  # noqa: E402
 from torch.nn.attention.bias import causal_lower_right  # noqa: E402
 from torch_oracle import (  # noqa: E402
     KV,
@@ -31,6 +30,11 @@ from torch_oracle import (  # noqa: E402
     score_mods,
     tensors,
 )
+
+import flexattn  # noqa: E402
+import flexattn.torch as ours  # noqa: E402
+from flexattn.torch import AuxRequest, create_block_mask, flex_attention  # noqa: E402
+from flexattn.torch import scaled_dot_product_attention as sdpa  # noqa: E402
 
 
 def parameters(function):
@@ -56,11 +60,20 @@ def test_names_and_signatures():
     ]
 
 
+def test_the_manuals_examples_run():
+    page = (Path(__file__).resolve().parents[2] / "docs/pytorch.md").read_text("utf-8")
+    blocks = re.findall(r"```python\n(.*?)```", page, re.S)
+    assert len(blocks) >= 3
+    exec("\n".join(blocks), {"__name__": "__main__"})
+
+
 @pytest.mark.parametrize("name", score_mods())
 def test_score_mods(name):
     q, k, v = tensors()
     mod = score_mods()[name]
-    check(flex_attention(q, k, v, mod), q, k, v, mod)
+    out = flex_attention(q, k, v, mod)
+    check(out, q, k, v, mod)
+    assert torch.equal(flex_attention(q, k, v, mod), out)
 
 
 @pytest.mark.parametrize("name", mask_mods())
@@ -107,7 +120,8 @@ def test_the_output_has_the_layout_of_the_query():
     check(out, q, k, v)
 
 
-def test_empty_tensors():
+def test_empty_and_meta_tensors():
+    assert flex_attention(*tensors(device="meta")).shape == (B, H, Q, 16)
     assert flex_attention(*tensors(q_len=0)).shape == (B, H, 0, 16)
     mask = create_block_mask(causal, None, None, Q, 0, "cpu")
     assert not flex_attention(*tensors(kv_len=0), block_mask=mask).any()
@@ -130,6 +144,64 @@ def test_each_call_sees_current_values():
             slopes = torch.arange(H + 1)
         else:
             state["gain"] = -2
+
+
+GAIN = 1.0
+TABLE = torch.ones(KV)
+
+
+def test_no_change_hides_behind_a_repeated_call(monkeypatch):
+    q, k, v = tensors()
+    number, table, other, pair = 0.0, torch.ones(KV), torch.ones(KV), (1, 2)
+    items, layer = [1.0], torch.nn.Module()
+    layer.max = 1.0
+
+    def inner(s, factor=1.0):
+        return s * factor
+
+    def counting(s, b, h, q, kv):
+        nonlocal calls
+        calls += 1
+        return s
+
+    mods = [
+        lambda s, b, h, q, kv: s * torch.copysign(s, number) + number * s,
+        lambda s, b, h, q, kv: s * GAIN * TABLE[kv],
+        lambda s, b, h, q, kv: s * table[kv] + other[kv] * table.shape[0] % 7,
+        lambda s, b, h, q, kv: s * (table * 2)[kv],
+        lambda s, b, h, q, kv: s * table.max() + table[0] * s,
+        lambda s, b, h, q, kv: s * float(table[0]),
+        lambda s, b, h, q, kv: s if table[0] == 1 else -s,
+        lambda s, b, h, q, kv: s * items[0],
+        lambda s, b, h, q, kv: s * layer.max,
+        lambda s, b, h, q, kv: s * torch.is_grad_enabled(),
+        lambda s, b, h, q, kv: inner(s) * pair[1],
+        functools.partial(lambda s, b, h, q, kv, gain: s * gain, gain=1.0),
+    ]
+
+    def check_all():
+        for mod in mods * 2:
+            check(flex_attention(q, k, v, mod), q, k, v, mod)
+
+    check_all()
+    number, pair, items[0], layer.max = -0.0, (1, 3), 2.0, 2.0
+    table.numpy()[:] = 0.5
+    mods[-1].keywords["gain"] = 2.0
+    monkeypatch.setitem(globals(), "GAIN", 2.0)
+    check_all()
+    other = table
+    inner.__defaults__ = (0.5,)
+    monkeypatch.setitem(globals(), "TABLE", torch.arange(KV) % 3)
+    with torch.no_grad():
+        check_all()
+    other = torch.rand(KV)
+    table.data = torch.rand(KV + 1)
+    inner.__code__ = (lambda s, factor: s.abs()).__code__
+    check_all()
+    calls = 0
+    for _ in range(3):
+        flex_attention(q, k, v, counting)
+    assert calls == 3
 
 
 def test_a_call_keeps_no_tensor_alive():

@@ -9,10 +9,11 @@ import pytest
 torch = needs.package("torch")
 
 import torch.nn.attention.flex_attention as theirs  # noqa: E402
-from flexattn.torch import BlockMask, create_block_mask, flex_attention  # noqa: E402
 from torch.nn.attention.experimental._paged_attention import PagedAttention  # noqa: E402
 from torch.utils import _pytree  # noqa: E402
 from torch_oracle import KV, B, H, Q, causal, check, mask_mods, score_mods, tensors  # noqa: E402
+
+from flexattn.torch import BlockMask, create_block_mask, flex_attention  # noqa: E402
 
 LISTS = [
     f"{full}{side}_{what}"

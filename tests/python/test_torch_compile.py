@@ -6,14 +6,6 @@ import pytest
 torch = needs.package("torch")
 
 import torch.nn.attention.flex_attention as theirs  # noqa: E402
-from flexattn.torch import (  # noqa: E402
-    AuxRequest,
-    TraceError,
-    and_masks,
-    create_block_mask,
-    flex_attention,
-    scaled_dot_product_attention,
-)
 from torch._dynamo.testing import CompileCounterWithBackend  # noqa: E402
 from torch_oracle import (  # noqa: E402
     KV,
@@ -27,6 +19,15 @@ from torch_oracle import (  # noqa: E402
     reference,
     score_mods,
     tensors,
+)
+
+from flexattn.torch import (  # noqa: E402
+    AuxRequest,
+    TraceError,
+    and_masks,
+    create_block_mask,
+    flex_attention,
+    scaled_dot_product_attention,
 )
 
 
@@ -69,9 +70,10 @@ def test_tensors_and_masks_are_inputs(counter, make):
 def test_rebound_numbers(counter):
     compiled = torch.compile(flex_attention, backend=counter, fullgraph=True)
     q, k, v = tensors()
-    mod = lambda s, b, h, q, kv: s * gain + kv % period  # noqa: E731
-    for gain, period in [(0.5, 3), (2.0, 4), (-1.0, 5)]:  # noqa: B007
-        check(compiled(q, k, v, mod), q, k, v, mod)
+    mod = lambda s, b, h, q, kv: max(s, -s) * gain + torch.as_tensor(kv % period)  # noqa: E731
+    for gain, period in [(0.5, 3), (2.0, 4), (-1.0, 5)]:
+        expected = lambda s, b, h, q, kv: s.abs() * gain + kv % period  # noqa: B023, E731
+        check(compiled(q, k, v, mod), q, k, v, expected)
 
 
 def test_dynamic_shapes(counter):
@@ -149,14 +151,15 @@ def test_a_graph_break_in_a_mod_falls_back_to_an_eager_call(counter):
         compiled(q, k, v, lambda s, b, h, q, kv: s if q > kv else -s)
 
 
-def test_export():
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(strict):
     class Layer(torch.nn.Module):
         def forward(self, q, k, v, slopes):
             mask = create_block_mask(causal, None, None, Q, KV, "cpu")
             return flex_attention(q, k, v, lambda s, b, h, q, kv: s * slopes[h], mask)
 
     q, k, v = tensors()
-    exported = torch.export.export(Layer(), (q, k, v, torch.ones(H))).module()
+    exported = torch.export.export(Layer(), (q, k, v, torch.ones(H)), strict=strict).module()
     slopes = torch.randn(H)
     check(exported(q, k, v, slopes), q, k, v, lambda s, b, h, q, kv: s * slopes[h], causal)
 

@@ -5,14 +5,7 @@ import pytest
 
 torch = needs.package("torch")
 
-import flexattn  # noqa: E402
 import torch.nn.attention.flex_attention as theirs  # noqa: E402
-from flexattn.torch import (  # noqa: E402
-    AuxRequest,
-    create_block_mask,
-    flex_attention,
-    scaled_dot_product_attention,
-)
 from torch_oracle import (  # noqa: E402
     KV,
     B,
@@ -25,6 +18,14 @@ from torch_oracle import (  # noqa: E402
     reference,
     score_mods,
     tensors,
+)
+
+import flexattn  # noqa: E402
+from flexattn.torch import (  # noqa: E402
+    AuxRequest,
+    create_block_mask,
+    flex_attention,
+    scaled_dot_product_attention,
 )
 
 pytestmark = pytest.mark.skipif(
@@ -109,8 +110,12 @@ def test_mixed_devices_are_named():
     q, k, v = tensors(device="cuda")
     with pytest.raises(flexattn.Error, match=r"cpu.*cuda|cuda.*cpu"):
         flex_attention(q, k.cpu(), v)
-    with pytest.raises(flexattn.Error, match=r"cpu.*cuda|cuda.*cpu"):
-        flex_attention(q, k, v, score_mods("cpu")["dense"])
+
+
+def test_tables_on_the_host_are_uploaded():
+    q, k, v = tensors(device="cuda")
+    out = flex_attention(q, k, v, score_mods("cpu")["table first"])
+    check(out, q, k, v, score_mods("cuda")["table first"])
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="one GPU")

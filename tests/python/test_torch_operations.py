@@ -10,9 +10,10 @@ import pytest
 torch = needs.package("torch")
 
 import numpy as np  # noqa: E402
+from torch.nn import functional  # noqa: E402
+
 from flexattn import ModFaultError  # noqa: E402
 from flexattn.torch import AuxRequest, TraceError, create_block_mask, flex_attention  # noqa: E402
-from torch.nn import functional  # noqa: E402
 
 FINITE = [-0.0, 0.0, 1e-20, -1e-6, 0.01, 0.24, -0.26, 0.49999997, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5]
 FINITE += [-3.5, 7.25, -19.0, 21.0, 60.0, 8388609.0]
@@ -58,9 +59,9 @@ def check(function, x, y=None, from_score=False):
     torch.testing.assert_close(actual, expected.float(), rtol=2e-5, atol=1e-30, equal_nan=True)
 
 
-UNARY = """abs neg sign signbit square reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sinh
+UNARY = """abs neg sign signbit square reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p
 cosh tanh sigmoid floor ceil trunc round relu isnan isinf isfinite isneginf isposinf logical_not
-atanh""".split()  # noqa: SIM905
+sinh atanh""".split()  # noqa: SIM905
 
 
 @pytest.mark.parametrize("name", UNARY)
@@ -167,6 +168,18 @@ def test_an_operator_on_a_real_tensor_rebinds_it():
         return total
 
     assert largest_scores(mod, 1, torch.zeros(3)).tolist() == [[1, 2, 3]]
+
+
+def test_builtins_and_constructors_that_pytorchs_compiler_accepts():
+    def clipped(x):
+        return min(max(x, -1), 2, max(3, 4))
+
+    def mod(s, b, h, q, kv):
+        pair = torch.tensor([q, 7]) + torch.full((), q)
+        return clipped(s) + 10 * torch.as_tensor(pair.sum(), dtype=s.dtype)
+
+    assert largest_scores(mod, 1, torch.tensor([-5.0, 0.5, 9.0])).tolist() == [[69, 100.5, 132]]
+    check(lambda x: torch.take(INTEGERS.view(2, 7), x), torch.arange(14))
 
 
 def lost_update(s, b, h, q, kv):

@@ -132,6 +132,10 @@ def score_mods(device="cpu"):
         "norm": lambda s, b, h, q, kv: s - (points[q] + 1).norm() * points[kv].mean(),
         "bucketize": lambda s, b, h, q, kv: s + buckets[torch.bucketize(kv - q, edges), h],
         "functional": lambda s, b, h, q, kv: functional.softplus(s) + functional.relu(s) ** 2,
+        "embedding": lambda s, b, h, q, kv: s + functional.embedding(abs(q - kv) % 16, buckets)[h],
+        "gather": lambda s, b, h, q, kv: (
+            s * slopes.gather(0, h[None])[0] + buckets.index_select(0, (kv % 16).view(1))[0, h]
+        ),
         "bucketed": bucketed,
         "in place": in_place,
         "unpacked": unpacked,

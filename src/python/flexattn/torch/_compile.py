@@ -9,6 +9,7 @@ Program, and all that reaches the compiled code is one operator.
 from __future__ import annotations
 
 import contextvars
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from . import _ops, _tracer
 from ._native import Problem
 from ._program import NO_PROGRAM, Program
+from ._rescue import Constructors
 from ._tracer import Mod
 
 _RUNNING = contextvars.ContextVar("flexattn_subgraph_is_running", default=False)
@@ -30,7 +32,8 @@ def _running(subgraph: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         token = _RUNNING.set(True)
         try:
-            return subgraph(*args)
+            with Constructors():
+                return subgraph(*args)
         finally:
             _RUNNING.reset(token)
 
@@ -60,7 +63,7 @@ def _is_position(item: Any) -> bool:
 
 class _IndexByTensors(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__getitem__:
+        if func is Tensor.__getitem__ or func is operator.getitem:
             return _index(*args)
         return func(*args, **(kwargs or {}))
 

@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 
+from ._dtypes import FLOAT, KINDS
 from ._primitives import as_float, maximum, minimum, same_type, store, true_divide, where
 from ._program import TraceError, unsupported
-from ._values import ELEMENTWISE, FLOAT, KINDS, Function, Scalar, elementwise
+from ._registry import ELEMENTWISE, Function, elementwise
+from ._values import Scalar
 
 
 def _is_float(x: Scalar) -> bool:

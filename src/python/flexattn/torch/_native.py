@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from flexattn import _core
 from flexattn._errors import InvalidArgumentError, ModFaultError, UnsupportedError
 
+from ._parsing import parse
 from ._program import Program, table_name
 
 LIST_NAMES = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
@@ -38,23 +39,6 @@ class Problem(NamedTuple):
     block_size: Sequence[int]
     scale: float | None
     sinks: Tensor | None
-
-
-def _parse(kind: Any, text: str, tables: Sequence[Tensor], device: torch.device) -> Any:
-    if not tables:
-        return _parse_plain(kind, text)
-    captures = []
-    for index, table in enumerate(tables):
-        # PyTorch lets a host tensor of rank 0 stand beside tensors on any device.
-        if table.device != device and (table.dim() == 0 or device == _HOST):
-            table = table.to(device)
-        captures.append(_core.Captured(table, table_name(index)))
-    return kind.parse(text, captures)
-
-
-@functools.lru_cache(maxsize=256)
-def _parse_plain(kind: Any, text: str) -> Any:
-    return kind.parse(text, [])
 
 
 def _explain(error: ModFaultError, **programs: Program) -> ModFaultError:
@@ -95,12 +79,12 @@ def build_blocks(mask: Program, sizes: Sequence[int], block_size: Sequence[int])
         "kv_block": block_size[1],
         "threads": torch.get_num_threads(),
     }
-    mod = _parse(_core.MaskMod, f"({text})&(q<{q_len})&(kv<{kv_len})", mask.tables, _HOST)
+    mod = parse(_core.MaskMod, f"({text})&(q<{q_len})&(kv<{kv_len})", mask.tables, _HOST)
     try:
         blocks = _core.BlockMask.create(mod, options)
     except ModFaultError as error:
         raise _explain(error, mask=mask) from None
-    return blocks.with_mask_mod(_parse_plain(_core.MaskMod, "True"), True)
+    return blocks.with_mask_mod(parse(_core.MaskMod, "True", (), _HOST), True)
 
 
 def lists_of(blocks: _core.BlockMask, device: torch.device) -> list[Tensor]:
@@ -244,8 +228,8 @@ def run(problem: Problem, lse: bool, max_scores: bool) -> tuple[Tensor, Any, Any
     if sinks is not None:
         options["sinks"] = sinks
     if score.text:
-        options["score_mod"] = _parse(_core.ScoreMod, score.text, score.tables, device)
-    mod = _parse(_core.MaskMod, mask.text or "True", mask.tables, device)
+        options["score_mod"] = parse(_core.ScoreMod, score.text, score.tables, device)
+    mod = parse(_core.MaskMod, mask.text or "True", mask.tables, device)
     if blocks or (mask.tables and not on_host):
         # On a GPU, only a block mask's mod can read tables that lie there.
         listed = _blocks_for(problem) if blocks else _one_partial_block(query.size(2), key.size(2))

@@ -16,13 +16,13 @@ from torch.autograd import forward_ad
 from flexattn._errors import UnsupportedError
 
 from . import _native
+from ._dtypes import PLAIN_TENSORS
 from ._native import Problem
 from ._program import Program
 
 _LIBRARY = torch.library.Library("flexattn", "DEF")
 # Block lists pass through the host, which a CUDA graph cannot replay.
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe)
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def _define(schema: str, real: Any, fake: Any) -> Any:
@@ -89,12 +89,33 @@ def _save_for_backward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]
     ctx.no_gradients = ([None] * len(mask_tables), [None] * len(blocks), *[None] * len(inputs[7:]))
 
 
-def _backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor, _: Tensor) -> tuple[Any, ...]:
-    needed = [*ctx.needs_input_grad[:4], *ctx.needs_input_grad[4]]
+def _gradients(ctx: Any, needed: Sequence[bool], grad_out: Tensor, grad_lse: Tensor) -> list[Any]:
+    """One for each saved tensor: query, key, value, sinks, and the score mod's tables."""
     wanted = [tensor for tensor, need in zip(ctx.saved_tensors, needed, strict=True) if need]
     found = iter(_attention_backward(grad_out, grad_lse, wanted))
-    grads = [next(found) if need else None for need in needed]
+    return [next(found) if need else None for need in needed]
+
+
+def _backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor, _: Tensor) -> tuple[Any, ...]:
+    needed = [*ctx.needs_input_grad[:4], *ctx.needs_input_grad[4]]
+    grads = _gradients(ctx, needed, grad_out, grad_lse)
     return *grads[:4], grads[4:], *ctx.no_gradients
+
+
+class _EagerAttention(torch.autograd.Function):
+    """The operator's autograd, without the dispatcher's cost of a few hundred microseconds."""
+
+    @staticmethod
+    def forward(ctx: Any, problem: Problem, max_scores: bool, *tensors: Tensor | None) -> Any:
+        ctx.save_for_backward(*tensors)
+        results = _native.run(problem, True, max_scores)
+        if max_scores:
+            ctx.mark_non_differentiable(results[2])
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor, _: Any) -> tuple[Any, ...]:
+        return None, None, *_gradients(ctx, ctx.needs_input_grad[2:], grad_out, grad_lse)
 
 
 torch.library.register_autograd(
@@ -149,18 +170,6 @@ def is_recorded() -> bool:
     )
 
 
-def _needs_operator(tensors: Sequence[Tensor]) -> bool:
-    if forward_ad._current_level >= 0 and any(
-        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
-    ):
-        raise UnsupportedError("flexattn.torch has no forward-mode derivatives")
-    gradients = torch.is_grad_enabled()
-    for tensor in tensors:
-        if (gradients and tensor.requires_grad) or type(tensor) not in _PLAIN_TYPES:
-            return True
-    return is_recorded()
-
-
 def through_operator(problem: Problem, max_scores: bool) -> tuple[Tensor, Tensor, Tensor]:
     query, key, value, score, mask, blocks, block_size, scale, sinks = problem
     mask_tables = [table.detach() for table in mask.tables]
@@ -170,9 +179,17 @@ def through_operator(problem: Problem, max_scores: bool) -> tuple[Tensor, Tensor
 
 def run(problem: Problem, lse: bool, max_scores: bool) -> tuple[Tensor, Any, Any]:
     """The output, lse and largest scores. Those not asked for are meaningless."""
-    tensors = [problem.query, problem.key, problem.value, *problem.score.tables]
-    if problem.sinks is not None:
-        tensors.append(problem.sinks)
-    if _needs_operator(tensors):
+    tensors = (problem.query, problem.key, problem.value, problem.sinks, *problem.score.tables)
+    plain, needs_gradient = not problem.query.is_meta, False
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise UnsupportedError("flexattn.torch has no forward-mode derivatives")
+        plain &= type(tensor) in PLAIN_TENSORS
+        needs_gradient |= tensor.requires_grad
+    if not plain or is_recorded():
         return through_operator(problem, max_scores)
+    if needs_gradient and torch.is_grad_enabled():
+        return _EagerAttention.apply(problem, max_scores, *tensors)
     return _native.run(problem, lse, max_scores)

@@ -6,35 +6,27 @@ computed as float32, as compiled PyTorch does for narrow ones; only a cast round
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 import torch
 
+from ._dtypes import BOOLEAN, FLOAT, INTEGER, KINDS, NUMBER_DTYPES, kind_of, literal
 from ._program import Trace, TraceError, unsupported
-from ._values import (
-    BOOLEAN,
-    FLOAT,
-    INTEGER,
-    KINDS,
-    NUMBER_DTYPES,
-    Function,
-    Scalar,
-    elementwise,
-    kind_of,
-    literal,
-    own,
-)
+from ._registry import Function, elementwise
+from ._values import Scalar, own
 
 _LEAVES = ("b", "h", "q", "kv")
 _LARGE_CONSTANT = 2**24
+_promote_types = functools.cache(torch.promote_types)
 
 
 def _operand(trace: Trace, value: Any, dtype: torch.dtype) -> tuple[str, torch.dtype]:
     """The text of `value`, and the dtype of an operation between it and a `dtype`."""
     if type(value) is Scalar:
         other = own(trace, value).dtype
-        return value.text, dtype if other is dtype else torch.promote_types(dtype, other)
+        return value.text, _promote_types(dtype, other)
     if type(value) not in NUMBER_DTYPES:
         raise unsupported(f"an operand of type {type(value).__name__}")
     other = NUMBER_DTYPES[type(value)]
@@ -42,11 +34,14 @@ def _operand(trace: Trace, value: Any, dtype: torch.dtype) -> tuple[str, torch.d
 
 
 def unify(x: Any, y: Any) -> tuple[Trace, str, str, torch.dtype]:
-    if type(x) is Scalar:
-        text, dtype = _operand(x.trace, y, x.dtype)
-        return x.trace, x.text, text, dtype
-    text, dtype = _operand(y.trace, x, y.dtype)
-    return y.trace, text, y.text, dtype
+    """The trace, the text of both operands, and the dtype of an operation between them."""
+    if type(x) is not Scalar:
+        text, dtype = _operand(y.trace, x, y.dtype)
+        return y.trace, text, y.text, dtype
+    if type(y) is Scalar and y.dtype is x.dtype and y.trace is x.trace:
+        return x.trace, x.text, y.text, x.dtype
+    text, dtype = _operand(x.trace, y, x.dtype)
+    return x.trace, x.text, text, dtype
 
 
 def constant(trace: Trace, number: Any) -> Scalar:

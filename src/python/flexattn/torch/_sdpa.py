@@ -40,19 +40,17 @@ def _as_4d(tensor: Tensor, batch: list[int], heads: int) -> Tensor:
 
 def _reader(mask: Tensor, scores: list[int]) -> Mod:
     """Reads a mask that broadcasts to the shape `scores`, whose batch dimensions are flattened."""
-    table = _with_rank(mask, max(mask.dim(), len(scores)))
-    if table.dim() > len(scores) or any(
-        size != 1 and size != scores[dim] for dim, size in enumerate(table.shape)
+    rank = mask.dim()
+    if rank > len(scores) or any(
+        size != 1 and size != scores[dim - rank] for dim, size in enumerate(mask.shape)
     ):
         raise RuntimeError(f"attn_mask of shape {list(mask.shape)} does not broadcast to {scores}")
-    batch = scores[:-3]
+    batch = tuple(scores[:-3]) if len(scores) > 4 else ()
 
     def read(b: Any, h: Any, q: Any, kv: Any) -> Any:
-        outer = [b]
-        if len(batch) > 1:
-            outer = [b // math.prod(batch[d + 1 :]) % batch[d] for d in range(len(batch))]
-        index = [*outer, h, q, kv]
-        return table[tuple(0 if size == 1 else index[d] for d, size in enumerate(table.shape))]
+        outer = [b // math.prod(batch[d + 1 :]) % size for d, size in enumerate(batch)]
+        index = [*outer, h, q, kv] if batch else [b, h, q, kv]
+        return mask[tuple(0 if n == 1 else index[d - rank] for d, n in enumerate(mask.shape))]
 
     return read
 
@@ -64,6 +62,12 @@ def _causal(b: Any, h: Any, q: Any, kv: Any) -> Any:
 def _mods(mask: Tensor | None, scores: list[int], causal: bool) -> tuple[Mod | None, Mod | None]:
     if mask is None or 0 in scores:
         return None, _causal if causal else None
+    # A torch.nn.attention.bias.CausalBias is a tensor without values. Its module is slow to import.
+    if type(mask).__name__ == "CausalBias":
+        shift = mask.seq_len_kv - mask.seq_len_q if mask.variant.name == "LOWER_RIGHT" else 0
+        return None, lambda b, h, q, kv: q + shift >= kv
+    if mask.dtype is not torch.bool and not mask.is_floating_point():
+        raise RuntimeError(f"attn_mask must be boolean or a float, not {mask.dtype}")
     read = _reader(mask, scores)
     if mask.dtype is not torch.bool:
         return lambda score, *at: score + read(*at), _causal if causal else None
@@ -114,15 +118,7 @@ def scaled_dot_product_attention(
     kv_heads = k[-3] if k[-3] == v[-3] else heads
     scores = [*batch, heads, q[-2], k[-2]]
 
-    causal_bias = _causal_bias(attn_mask)
-    if causal_bias is not None:
-        score_mod, mask_mod = None, causal_bias
-    else:
-        if attn_mask is not None and not (
-            attn_mask.dtype is torch.bool or attn_mask.is_floating_point()
-        ):
-            raise RuntimeError(f"attn_mask must be boolean or a float, not {attn_mask.dtype}")
-        score_mod, mask_mod = _mods(attn_mask, scores, is_causal)
+    score_mod, mask_mod = _mods(attn_mask, scores, is_causal)
     out, _, _ = attend(
         _as_4d(query, batch, heads),
         _as_4d(key, batch, kv_heads),
@@ -134,11 +130,3 @@ def scaled_dot_product_attention(
     if max(ranks) == 4:
         return out
     return out.view([*batch, heads, q[-2], v[-1]][-max(ranks) :])
-
-
-def _causal_bias(mask: Any) -> Mod | None:
-    """The mod of a torch.nn.attention.bias.CausalBias, which is a tensor without values."""
-    if mask is None or type(mask).__name__ != "CausalBias":
-        return None
-    shift = mask.seq_len_kv - mask.seq_len_q if mask.variant.name == "LOWER_RIGHT" else 0
-    return lambda b, h, q, kv: q + shift >= kv

@@ -16,23 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._dtypes import FLOAT, KINDS
 from ._primitives import cast, constant, maximum, minimum, store, where
 from ._program import Trace, TraceError, unsupported
-from ._values import (
-    FLOAT,
-    KINDS,
-    STRUCTURAL,
-    Array,
-    Function,
-    Scalar,
-    Traced,
-    broadcast,
-    index_text,
-    lift,
-    structural,
-    trace_of,
-    view,
-)
+from ._registry import STRUCTURAL, Function, structural
+from ._values import Array, Scalar, Traced, broadcast, index_text, lift, trace_of, view
 
 MAX_UNROLLED = 1024
 
@@ -59,8 +47,6 @@ def _expand_index(items: list[Any], rank: int) -> list[Any]:
 def getitem(source: Any, index: Any) -> Any:
     items = list(index) if isinstance(index, tuple) else [index]
     trace = trace_of((source, *items))
-    if type(source) is Tensor and len(items) == source.dim() and {*map(type, items)} == {Scalar}:
-        return view(trace, source, items)
     if isinstance(index, list):
         raise unsupported("a list as an index")
     source = lift(trace, source)
@@ -77,8 +63,8 @@ def getitem(source: Any, index: Any) -> Any:
         if any(item is None or type(item) is slice for item in items):
             raise unsupported("a slice beside an index tensor of rank 1 or more")
         return broadcast(lambda *at: source.at(at), items, {})
-    if type(source) is Array and source.view and all(item is not None for item in items):
-        return _index_view(trace, *source.view, items)
+    if type(source) is Array and source.origin and all(item is not None for item in items):
+        return _index_view(trace, *source.origin, items)
     return _index_lazily(source.copy(), items)
 
 
@@ -87,13 +73,13 @@ STRUCTURAL["index"] = lambda source, indices: getitem(
 )
 
 
-def _index_view(trace: Trace, tensor: Tensor, fixed: list[Any], items: list[Any]) -> Any:
-    given = iter(items)
+def _index_view(trace: Trace, tensor: Tensor, fixed: Sequence[str | None], items: list[Any]) -> Any:
+    given = (item if type(item) is slice else index_text(trace, item) for item in items)
     indices = [next(given) if index is None else index for index in fixed]
-    slices = [index if type(index) is slice else slice(None) for index in indices]
+    slices = [index if isinstance(index, slice) else slice(None) for index in indices]
     if any(part != slice(None) for part in slices):
         tensor = tensor[tuple(slices)]
-    return view(trace, tensor, [None if type(index) is slice else index for index in indices])
+    return view(trace, tensor, tuple(None if isinstance(i, slice) else i for i in indices))
 
 
 def _index_lazily(source: Any, items: list[Any]) -> Any:
@@ -119,15 +105,15 @@ def _index_lazily(source: Any, items: list[Any]) -> Any:
             elif type(i := next(given)) is int:
                 inner.append(step[i])
             else:
-                inner.append(view(source.trace, _positions(step, source.device), [i]))
+                inner.append(_position(step, i))
         return source.at(inner)
 
     return _tensor(source.trace, shape, source.dtype, at)
 
 
-def _positions(steps: range, device: torch.device) -> Tensor:
-    """A table to index through, which counts from the end and checks the range as any does."""
-    return torch.arange(steps.start, steps.stop, steps.step, device=device)
+def _position(steps: range, index: Scalar) -> Any:
+    """`steps[index]`. Reading a table counts from the end and checks the range, as it should."""
+    return torch.arange(steps.start, steps.stop, steps.step, device=index.device)[index]
 
 
 @structural("stack")
@@ -143,7 +129,7 @@ def stack(tensors: Sequence[Any], dim: int = 0) -> Array:
         which, rest = index[dim], [*index[:dim], *index[dim + 1 :]]
         if type(which) is int:
             return store(parts[which].at(rest), dtype)
-        which = view(trace, _positions(range(len(parts)), trace.device), [which])
+        which = _position(range(len(parts)), which)
         result = parts[0].at(rest)
         for i, part in enumerate(parts[1:], 1):
             result = where(which == i, part.at(rest), result)
@@ -160,6 +146,30 @@ def unbind(input: Any, dim: int = 0) -> tuple[Any, ...]:
 @structural("select")
 def select(input: Any, dim: int, index: Any) -> Any:
     return getitem(input, (*[slice(None)] * (dim % input.ndim), index))
+
+
+@structural("embedding")
+def embedding(input: Any, weight: Any, max_norm: Any = None, **_: Any) -> Any:
+    if max_norm is not None or input.ndim != 0:
+        raise unsupported("an 'embedding' with max_norm, or of several indices")
+    return getitem(weight, input)
+
+
+@structural("take")
+def take(input: Any, index: Any) -> Any:
+    return getitem(input if input.ndim == 1 else input.flatten(), index)
+
+
+@structural("index_select")
+def index_select(input: Any, dim: int, index: Any) -> Any:
+    return unsqueeze(select(input, dim, reshape(index, ())), dim % input.ndim)
+
+
+@structural("gather")
+def gather(input: Any, dim: int, index: Any) -> Any:
+    if input.ndim != 1 or dim not in (0, -1):
+        raise unsupported(f"'gather' along dimension {dim} of a tensor of rank {input.ndim}")
+    return getitem(input, index)
 
 
 @structural("unsqueeze")
@@ -235,14 +245,16 @@ _reduction("amax", maximum, None)
 
 def _dot_of_rows(product: Any) -> Scalar | None:
     rows = product.factors if type(product) is Array and product.ndim == 1 else ()
-    if not rows or not all(type(r) is Array and r.view and r.shape == product.shape for r in rows):
+    if not rows or not all(
+        type(r) is Array and r.origin and r.shape == product.shape for r in rows
+    ):
         return None
     trace, texts = product.trace, []
     for row in rows:
-        tensor, indices = row.view
+        tensor, indices = row.origin
         open_dim = next(dim for dim, index in enumerate(indices) if index is None)
         name = trace.capture(tensor if indices[-1] is None else tensor.movedim(open_dim, -1))
-        fixed = [index_text(trace, index) for index in indices if index is not None]
+        fixed = [index for index in indices if index is not None]
         texts.append(f"{name}[{','.join(fixed)}]" if fixed else name)
     return Scalar(trace, trace.emit(f"dot({texts[0]},{texts[1]})"), product.dtype)
 

@@ -6,63 +6,22 @@ import functools
 import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from ._dtypes import (
+    INDEX_DTYPES,
+    KINDS,
+    NUMBER_DTYPES,
+    PLAIN_TENSORS,
+    SYMBOL_DTYPES,
+    kind_of,
+    literal,
+)
 from ._program import Trace, TraceError, unsupported
-
-Function = Callable[..., Any]
-
-# By PyTorch's name. ELEMENTWISE functions take Scalars and Python numbers; STRUCTURAL ones take
-# their arguments as the mod gave them.
-ELEMENTWISE: dict[str, Function] = {}
-STRUCTURAL: dict[str, Function] = {}
-
-
-def _registrar(table: dict[str, Function]) -> Callable[..., Callable[[Function], Function]]:
-    def names(*aliases: str) -> Callable[[Function], Function]:
-        def register(function: Function) -> Function:
-            table.update(dict.fromkeys(aliases, function))
-            return function
-
-        return register
-
-    return names
-
-
-elementwise = _registrar(ELEMENTWISE)
-structural = _registrar(STRUCTURAL)
-
-# The library's three types, in the order of promotion.
-BOOLEAN, INTEGER, FLOAT = range(3)
-KINDS: dict[torch.dtype, int] = {
-    torch.bool: BOOLEAN,
-    **dict.fromkeys((torch.int8, torch.int16, torch.int32, torch.int64), INTEGER),
-    **dict.fromkeys((torch.uint8, torch.uint16, torch.uint32), INTEGER),
-    **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32, torch.float64), FLOAT),
-    torch.float8_e4m3fn: FLOAT,
-}
-NUMBER_DTYPES: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float32}
-_SYMBOL_DTYPES = {
-    torch.SymBool: torch.bool,
-    torch.SymInt: torch.int64,
-    torch.SymFloat: torch.float32,
-}
-
-
-def kind_of(dtype: torch.dtype) -> int:
-    if dtype not in KINDS:
-        raise unsupported(f"the dtype {dtype}")
-    return KINDS[dtype]
-
-
-def literal(number: float) -> str:
-    if number == -(2**63) and type(number) is int:
-        return f"({number + 1}-1)"
-    text = repr(number)
-    return f"({text})" if text[0] == "-" else text
+from ._registry import ELEMENTWISE, STRUCTURAL, Function, custom_op_body, name_of
 
 
 def _refusal(what: str, advice: str) -> Callable[..., NoReturn]:
@@ -74,10 +33,13 @@ def _refusal(what: str, advice: str) -> Callable[..., NoReturn]:
 
 def _operator(name: str, reflected: bool = False) -> Function:
     def method(self: Traced, other: Any) -> Any:
-        operands = (other, self) if reflected else (self, other)
-        if type(self) is Scalar and (type(other) is Scalar or type(other) in NUMBER_DTYPES):
-            return ELEMENTWISE[name](*operands)
-        return call(name, operands, {})
+        if type(self) is Scalar:
+            if type(other) in PLAIN_TENSORS and other.dim() == 0:
+                other = _read(self.trace, other, ())
+            if type(other) in _SIMPLE:
+                function = ELEMENTWISE[name]
+                return function(other, self) if reflected else function(self, other)
+        return call(name, (other, self) if reflected else (self, other), {})
 
     return method
 
@@ -88,7 +50,7 @@ def _operators(name: str) -> tuple[Function, Function, Function]:
 
 
 def _method(name: str) -> Function:
-    return lambda *arguments: call(name, arguments, {})
+    return lambda *args, **kwargs: call(name, args, kwargs)
 
 
 class Traced:
@@ -131,7 +93,7 @@ class Traced:
     __setitem__ = _method("setitem")
 
     __bool__ = _refusal(
-        "a data-dependent `if` (or `and`, `or`, `not`, `in`, or Python's min and max)",
+        "a data-dependent `if` (or `and`, `or`, `not` or `in`)",
         "use torch.where, `&`, `|`, `~`, torch.isin, torch.minimum or torch.maximum",
     )
     __int__ = __index__ = _refusal(
@@ -148,22 +110,22 @@ class Traced:
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        # An operator overload is named like "add.Tensor".
-        name = func.__name__.partition(".")[0]
-        if (getattr(func, "__module__", None) or "").startswith("torch._ops."):
-            namespace = func.__module__.rpartition(".")[2]
-            if namespace not in ("aten", "prims"):
-                return _custom_op_body(f"{namespace}::{name}")(*args, **(kwargs or {}))
-        if func is Tensor.where:
-            name = "Tensor.where"
-        return call(_TENSOR_OPERATORS.get(name, name), args, kwargs or {})
+        # Mods run on every call, so the commonest operations take the shortest way.
+        if func is _GETITEM and type(args[0]) in PLAIN_TENSORS:
+            tensor, index = args
+            items = index if type(index) is tuple else (index,)
+            if (found := _index_leading(tensor, (), items)) is not None:
+                return found
+        name = name_of(func)
+        if "::" in name:
+            return custom_op_body(name)(*args, **(kwargs or {}))
+        if not kwargs and name in ELEMENTWISE and _SIMPLE.issuperset(map(type, args)):
+            return _checked(name, ELEMENTWISE[name], *args)
+        return call(name, args, kwargs or {})
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ELEMENTWISE or name in STRUCTURAL or name[:-1] in ELEMENTWISE:
-            return lambda *args, **kwargs: call(name, (self, *args), kwargs)
-        if not name.startswith("_") and hasattr(Tensor, name):
-            raise unsupported(f"the operation '{name}'")
-        raise AttributeError(f"a traced tensor has no attribute '{name}'")
+    if TYPE_CHECKING:  # See `add_methods`.
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def __len__(self) -> int:
         if not self.shape:
@@ -225,11 +187,11 @@ class Scalar(Traced):
 class Array(Traced):
     """A traced tensor of higher rank, whose elements are computed when they are asked for.
 
-    `at` takes one index per dimension, each an int or a Scalar. `view` is set if the array is part
+    `at` takes one index per dimension, each an int or a Scalar. `origin` is set if the array is part
     of a real tensor, and `factors` if it is a product: both let a sum become a `dot`.
     """
 
-    __slots__ = ("at", "factors", "shape", "view")
+    __slots__ = ("at", "factors", "origin", "shape")
 
     def __init__(
         self,
@@ -239,49 +201,50 @@ class Array(Traced):
         at: Callable[[Sequence[Any]], Scalar],
     ) -> None:
         self.trace = trace
-        self.shape = torch.Size(shape)
+        self.shape = shape if type(shape) is torch.Size else torch.Size(shape)
         self.dtype = dtype
         self.at = at
-        # The tensor, and for each of its dimensions the index, or None while it is open.
-        self.view: tuple[Tensor, list[Any]] | None = None
+        # The tensor, and for each dimension the text of its index, or None while it is open.
+        self.origin: tuple[Tensor, tuple[str | None, ...]] | None = None
         self.factors: Sequence[Any] = ()
+
+    def __getitem__(self, index: Any) -> Any:
+        if self.origin is not None:
+            tensor, indices = self.origin
+            fixed: Any = indices[: len(indices) - len(self.shape)]
+            items = index if type(index) is tuple else (index,)
+            if (
+                None not in fixed
+                and (found := _index_leading(tensor, fixed, items, self.trace)) is not None
+            ):
+                return found
+        return call("getitem", (self, index), {})
 
     def copy(self) -> Array:
         other = Array(self.trace, self.shape, self.dtype, self.at)
-        other.view, other.factors = self.view, self.factors
+        other.origin, other.factors = self.origin, self.factors
         return other
 
 
-# The names under which a real tensor's operators arrive, when the other operand is traced.
-_TENSOR_OPERATORS = {"__getitem__": "getitem", "__setitem__": "setitem"}
-for _symbol, _name in {
-    "and": "bitwise_and",
-    "or": "bitwise_or",
-    "xor": "bitwise_xor",
-    "lshift": "bitwise_left_shift",
-    "rshift": "bitwise_right_shift",
-    "floordiv": "floor_divide",
-    "mod": "remainder",
-    "truediv": "div",
-    **{same: same for same in ("add", "sub", "mul", "pow", "matmul")},
-    **{same: same for same in ("eq", "ne", "lt", "le", "gt", "ge")},
-}.items():
-    _TENSOR_OPERATORS[f"__{_symbol}__"] = _name
-    _TENSOR_OPERATORS[f"__i{_symbol}__"] = f"{_name}_"
+_GETITEM = Tensor.__getitem__
+_SIMPLE = frozenset((Scalar, *NUMBER_DTYPES))
 
 
-def _custom_op_body(name: str) -> Function:
-    """The Python function behind a `torch.library.custom_op`, which is traced like any other."""
-    definition = torch._library.custom_ops.OPDEFS.get(name)
-    if definition is None:
-        raise unsupported(f"the operator '{name}'")
-    return definition._init_fn
+def add_methods() -> None:
+    """Gives traced values a tensor's public attributes, once the operations are registered.
+
+    A `__getattr__` would make the access to every attribute slow.
+    """
+    for name in {*dir(Tensor)} - {*dir(Scalar), *dir(Array)}:
+        if not name.startswith("_"):
+            method = _method(name)
+            setattr(Traced, name, method if callable(getattr(Tensor, name)) else property(method))
 
 
 def index_text(trace: Trace, index: Any) -> str:
     if type(index) is int:
         return literal(index)
-    if KINDS[index.dtype] != INTEGER or index.dtype is torch.uint8:
+    if index.dtype not in INDEX_DTYPES:
         raise unsupported(f"an index of dtype {index.dtype}")
     return own(trace, index).text
 
@@ -292,23 +255,53 @@ def own(trace: Trace, value: Scalar) -> Scalar:
     return value
 
 
-def view(trace: Trace, tensor: Tensor, indices: list[Any]) -> Scalar | Array:
-    """`tensor` at one index per dimension, of which those that are None stay open."""
-    shape = [tensor.shape[dim] for dim, index in enumerate(indices) if index is None]
-    if not shape:
-        kind_of(tensor.dtype)
-        text = trace.capture(tensor)
-        if indices:
-            text = trace.emit(f"{text}[{','.join([index_text(trace, i) for i in indices])}]")
-        return Scalar(trace, text, tensor.dtype)
+def view(trace: Trace, tensor: Tensor, indices: tuple[str | None, ...]) -> Scalar | Array:
+    """`tensor` at the text of one index per dimension. Those that are None stay open."""
+    if None not in indices:
+        return _read(trace, tensor, indices)
+    shape = [size for size, index in zip(tensor.shape, indices, strict=True) if index is None]
+    return _open_view(trace, tensor, indices, shape)
 
-    def at(rest: Sequence[Any]) -> Any:
-        given = iter(rest)
-        return view(trace, tensor, [next(given) if i is None else i for i in indices])
+
+def _read(trace: Trace, tensor: Tensor, indices: Any) -> Scalar:
+    dtype = tensor.dtype
+    kind_of(dtype)
+    text = trace.capture(tensor)
+    return Scalar(trace, trace.emit(f"{text}[{','.join(indices)}]") if indices else text, dtype)
+
+
+def _open_view(
+    trace: Trace, tensor: Tensor, indices: tuple[str | None, ...], shape: Sequence[int]
+) -> Array:
+    def at(rest: Sequence[Any]) -> Scalar:
+        given = (index_text(trace, index) for index in rest)
+        return _read(trace, tensor, [next(given) if i is None else i for i in indices])
 
     array = Array(trace, shape, tensor.dtype, at)
-    array.view = (tensor, indices)
+    array.origin = (tensor, indices)
     return array
+
+
+def _index_leading(
+    tensor: Tensor, fixed: tuple[str, ...], items: Sequence[Any], trace: Any = None
+) -> Scalar | Array | None:
+    """Indexes the dimensions that follow the `fixed` ones, if all items are plain integers."""
+    for item in items:
+        if type(item) is int:
+            fixed += (literal(item),)
+            continue
+        if type(item) is not Scalar or item.dtype not in INDEX_DTYPES:
+            return None
+        trace = trace or item.trace
+        if item.trace is not trace:
+            return None
+        fixed += (item.text,)
+    left = tensor.dim() - len(fixed)
+    if left == 0:
+        return _read(trace, tensor, fixed)
+    if left < 0:
+        return None
+    return _open_view(trace, tensor, (*fixed, *[None] * left), tensor.shape[-left:])
 
 
 def lift(trace: Trace, value: Any) -> Any:
@@ -319,9 +312,9 @@ def lift(trace: Trace, value: Any) -> Any:
     if kind in NUMBER_DTYPES or value is None:
         return value
     if isinstance(value, Tensor):
-        return view(trace, value, [None] * value.dim())
-    if kind in _SYMBOL_DTYPES:
-        return view(trace, torch.scalar_tensor(value, dtype=_SYMBOL_DTYPES[kind]), [])
+        return view(trace, value, (None,) * value.dim())
+    if kind in SYMBOL_DTYPES:
+        return view(trace, torch.scalar_tensor(value, dtype=SYMBOL_DTYPES[kind]), ())
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if kind.__module__ == "numpy" and value.ndim == 0:
@@ -400,7 +393,7 @@ def _in_place(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if type(target) is Scalar:
         target.text = result.text
     elif type(target) is Array:
-        target.at, target.view, target.factors = result.at, None, ()
+        target.at, target.origin, target.factors = result.at, None, ()
     elif type(result) is Scalar:
         result = Scalar(result.trace, result.trace.emit(result.text), result.dtype)
         result.trace.rebound.append(result.text)
@@ -419,14 +412,18 @@ def call(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if kwargs.pop("out", None) is not None:
             raise unsupported(f"the argument 'out' of '{name}'")
         name += "_" if kwargs.pop("inplace", False) else ""
+    if name in STRUCTURAL:
+        return _checked(name, STRUCTURAL[name], *args, **kwargs)
+    if name in ELEMENTWISE:
+        return _checked(name, broadcast, ELEMENTWISE[name], args, kwargs)
+    if name.endswith("_") and name[:-1] in ELEMENTWISE:
+        return _checked(name, _in_place, name[:-1], args, kwargs)
+    raise unsupported(f"the operation '{name}'")
+
+
+def _checked(name: str, function: Function, /, *args: Any, **kwargs: Any) -> Any:
     try:
-        if name in STRUCTURAL:
-            return STRUCTURAL[name](*args, **kwargs)
-        if name in ELEMENTWISE:
-            return broadcast(ELEMENTWISE[name], args, kwargs)
-        if name.endswith("_") and name[:-1] in ELEMENTWISE:
-            return _in_place(name[:-1], args, kwargs)
+        return function(*args, **kwargs)
     except TypeError as error:
         # A tensor's operator would turn a TypeError into NotImplemented, and lose the message.
         raise TraceError(f"'{name}' does not take these arguments in a mod: {error}") from error
-    raise unsupported(f"the operation '{name}'")
