@@ -55,10 +55,10 @@ def test_methods_equal_pytorchs():
     )
     assert mask.sparsity() == pytest.approx(expected.sparsity())
     assert torch.equal(mask.to_dense(), expected.to_dense())
-    for index in (1, (0, -1), (slice(None), slice(None), 2), (0, 1, torch.tensor([2, 0]))):
-        assert_same(mask[index], expected[index])
     assert mask.to("meta").kv_indices.is_meta
     assert mask._kv is None, "none of these needs the mask's own tensors"
+    for index in (1, (0, -1), (slice(None), slice(None), 2), (0, 1, torch.tensor([2, 0]))):
+        assert_same(mask[index], expected[index])
     assert_same(mask._adjust(20, 40), expected._adjust(20, 40))
     assert_same(BlockMask.from_kv_blocks(*mask.as_tuple()[2:6], 16), expected)
     assert mask.to("meta").q_indices.is_meta

@@ -110,7 +110,7 @@ def test_decoding_slices_a_mask_inside(counter):
 
     for position in (3, 16, 69):
         check(step(torch.tensor([position])), q, k, v, visible=torch.arange(KV) <= position)
-    assert counter.frame_count == 1
+    assert counter.frame_count == 2, "before and after the mask has its tensors"
 
 
 def test_a_compiled_create_block_mask(counter):

@@ -107,6 +107,7 @@ class BlockMask(TorchBlockMask):
         return (*grid[:-2], *self.seq_lengths)
 
     def __getitem__(self, index: Any) -> BlockMask:
+        self._kv_lists()  # A decode loop slices at every step, so the tensors are kept.
         whole = self._twin()
         lazy = whole._q is None and whole.dq_write_order is None
         if lazy:

@@ -187,8 +187,8 @@ class Scalar(Traced):
 class Array(Traced):
     """A traced tensor of higher rank, whose elements are computed when they are asked for.
 
-    `at` takes one index per dimension, each an int or a Scalar. `origin` is set if the array is part
-    of a real tensor, and `factors` if it is a product: both let a sum become a `dot`.
+    `at` takes one index per dimension, each an int or a Scalar. `origin` is set if the array is
+    part of a real tensor, and `factors` if it is a product: both let a sum become a `dot`.
     """
 
     __slots__ = ("at", "factors", "origin", "shape")
