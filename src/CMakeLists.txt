@@ -42,7 +42,7 @@ if(BUILD_SHARED_LIBS AND NOT APPLE)
 endif()
 
 if(FLEXATTN_HAS_ONEDNN)
-  target_link_libraries(flexattn_objects PRIVATE ${ONEDNN_LIBRARY})
+  target_link_libraries(flexattn_objects PRIVATE ${FLEXATTN_ONEDNN_LINKS})
 endif()
 
 if(FLEXATTN_BUILD_PYTHON)
