@@ -1,13 +1,28 @@
-# A project of its own: it needs oneDNN 3, whichever version flexattn is built with.
+# A project of its own: it needs oneDNN 3, whichever version flexattn is built with, and compiles
+# for this very CPU.
 cmake_minimum_required(VERSION 3.22)
 project(flexattn_peers LANGUAGES CXX)
 
-find_package(dnnl 3.8 REQUIRED CONFIG)
+option(WITH_ONEDNN "Build oneDNN's programs" ON)
 
-add_executable(onednn_sdpa onednn_sdpa.cc)
-target_compile_features(onednn_sdpa PRIVATE cxx_std_20)
-target_compile_options(onednn_sdpa PRIVATE -Wall -Wextra)
-target_link_libraries(onednn_sdpa PRIVATE DNNL::dnnl)
-# conda-forge's oneDNN needs the C++ library that lies beside it, which may be newer than the
-# system's.
-target_link_options(onednn_sdpa PRIVATE LINKER:--allow-shlib-undefined)
+function(add_peer name)
+  add_executable(${name} ${name}.cc)
+  target_compile_features(${name} PRIVATE cxx_std_20)
+  target_compile_options(${name} PRIVATE -Wall -Wextra)
+  target_link_libraries(${name} PRIVATE ${ARGN})
+endfunction()
+
+find_package(Eigen3 REQUIRED CONFIG)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+add_peer(eigen_linear Eigen3::Eigen OpenMP::OpenMP_CXX)
+target_compile_options(eigen_linear PRIVATE -march=native)
+
+if(WITH_ONEDNN)
+  find_package(dnnl 3.8 REQUIRED CONFIG)
+  foreach(name onednn_sdpa onednn_linear)
+    add_peer(${name} DNNL::dnnl)
+    # conda-forge's oneDNN needs the C++ library that lies beside it, which may be newer than the
+    # system's.
+    target_link_options(${name} PRIVATE LINKER:--allow-shlib-undefined)
+  endforeach()
+endif()

@@ -7,29 +7,40 @@ import platform
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import linear_peers
 import report
 import torch
 from onednn_peer import onednn_setups, time_onednn
-from problem import Problem
+from problem import Setup, load_problem
 from results import PEERS, Results, Row, Timing, plain_form
 from torch_peers import flex_setups, sdpa_setups, time_flex, time_sdpa
-from trial import Trial, run_trial
+from trial import Peer, Trial, run_trial
 
-RUNNERS = {
-    "flex": (flex_setups, time_flex),
-    "sdpa": (sdpa_setups, time_sdpa),
-    "onednn": (onednn_setups, time_onednn),
+# For each kind of problem, each peer's set-ups and what times one.
+RUNNERS: dict[str, dict[str, tuple[Callable[[Any], list[Setup]], Peer]]] = {
+    "attention": {
+        "flex": (flex_setups, time_flex),
+        "sdpa": (sdpa_setups, time_sdpa),
+        "onednn": (onednn_setups, time_onednn),
+    },
+    "mask": {"flex": (flex_setups, time_flex)},
+    "linear": {
+        "onednn": (linear_peers.onednn_setups, linear_peers.time_onednn),
+        "eigen": (linear_peers.eigen_setups, linear_peers.time_eigen),
+    },
 }
+DEFAULT_NAMES = ["prefill", "serving", "weights", "mask-document"]
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="bench/peers/run.sh", description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", default=["prefill", "serving", "mask-document"], metavar="NAME",
-        help="workloads or groups (default: prefill serving mask-document)")  # fmt: skip
+    add("names", nargs="*", default=DEFAULT_NAMES, metavar="NAME",
+        help=f"workloads or groups (default: {' '.join(DEFAULT_NAMES)})")  # fmt: skip
     add("--peers", default=",".join(PEERS), help="which to time (default: %(default)s)")
     add("--threads", type=int, default=len(os.sched_getaffinity(0)), help="default: every CPU")
     add("--seconds", type=float, default=1.0, help="time spent on each set-up (default: 1)")
@@ -39,14 +50,15 @@ def parse_arguments() -> argparse.Namespace:
     add("--update", action="store_true", help="keep what OUTPUT.json has of the rest")
     add("--tool", type=Path, required=True, help=argparse.SUPPRESS)
     add("--work", type=Path, required=True, help=argparse.SUPPRESS)
-    add("--onednn", type=Path, help=argparse.SUPPRESS)
+    add("--without-onednn", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    options.programs = options.work / "programs"
     options.peers = options.peers.split(",")
     if unknown := [peer for peer in options.peers if peer not in PEERS]:
         parser.error(f"no peer is named {unknown[0]!r}; choose from {', '.join(PEERS)}")
     if options.threads < 1 or not options.seconds >= 0 or not options.limit > 0:
         parser.error("--threads and --limit must be positive, and --seconds not negative")
-    if options.onednn is None:
+    if options.without_onednn:
         options.peers = [peer for peer in options.peers if peer != "onednn"]
     return options
 
@@ -75,8 +87,9 @@ def describe_machine(options: argparse.Namespace) -> dict[str, str]:
         "instruction set": tiny["isa"],
         "PyTorch": str(torch.__version__),
     }
-    if options.onednn:
-        machine["oneDNN"] = output_of(options.onednn, "version")
+    if not options.without_onednn:
+        machine["oneDNN"] = output_of(options.programs / "onednn_sdpa", "version")
+    machine["Eigen"] = output_of(options.programs / "eigen_linear", "version")
     return machine
 
 
@@ -96,16 +109,14 @@ def time_flexattn(name: str, options: argparse.Namespace) -> dict[str, Any]:
 
 def time_peers(name: str, ours: dict[str, Any], options: argparse.Namespace) -> dict[str, Any]:
     timings: dict[str, list[Timing]] = {}
-    peers = [peer for peer in RUNNERS if peer in options.peers]
-    if not peers:
+    if options.peers == ["flexattn"]:
         return timings
     with tempfile.TemporaryDirectory(dir=options.work) as folder:
         path = Path(bench(options, "--export", folder, name))
-        problem = Problem(path)
-        for peer in peers:
-            if problem.fields["kind"] == "mask" and peer != "flex":
+        problem = load_problem(path)
+        for peer, (setups, runner) in RUNNERS.get(problem.fields["kind"], {}).items():
+            if peer not in options.peers:
                 continue
-            setups, runner = RUNNERS[peer]
             for setup in setups(problem):
                 trial = Trial(
                     path=path,
@@ -116,7 +127,7 @@ def time_peers(name: str, ours: dict[str, Any], options: argparse.Namespace) -> 
                     rotate=ours.get("copies", 1) > 1,
                     sparsity=ours.get("sparsity", 0.0),
                     compile_only=options.compile_only,
-                    onednn=options.onednn,
+                    programs=options.programs,
                 )
                 timing = run_trial(runner, trial)
                 log(name, peer, timing)
@@ -155,8 +166,11 @@ def main() -> None:
     for workload in workloads:
         name = workload["name"]
         ours = time_flexattn(name, options)
-        dtype = ours["problem"].get("dtype", "")
-        row = results.rows.setdefault(name, Row(workload["group"], dtype, paged=workload["paged"]))
+        problem = ours["problem"]
+        linear = problem["kind"] == "linear"
+        dtype = problem["storage"] if linear else problem.get("dtype", "")
+        new = Row(workload["group"], dtype, paged=workload["paged"], linear=linear)
+        row = results.rows.setdefault(name, new)
         if "flexattn" in options.peers:
             row.timings["flexattn"] = [Timing(dtype, dtype, ours["seconds"], error=ours["error"])]
             log(name, "flexattn", row.timings["flexattn"][0])

@@ -1,28 +1,20 @@
 // Times oneDNN's graph SDPA for onednn_peer.py, which writes its arguments and inputs.
 //
-//   onednn_sdpa version
 //   onednn_sdpa FOLDER SECONDS COPIES SOFTCAP CAUSAL TENSOR...
 //
 // The tensors are q, k, v and optionally mask, each given as "bf16,1,8,2048,64" and stored
 // row-major in FOLDER/NAME. A float mask is added to the scores, and a bool one marks hidden pairs.
-// It prints "ready" once the graph is compiled, runs once, writes FOLDER/out, and prints that run's
-// seconds; then it runs for SECONDS and prints the best. It exits with kUnsupported if oneDNN
-// cannot run the graph.
 
 #include <oneapi/dnnl/dnnl_graph.hpp>
 
-#include <algorithm>
-#include <chrono>
 #include <cmath>
-#include <cstdlib>
-#include <fstream>
-#include <iostream>
 #include <limits>
 #include <map>
 #include <sstream>
-#include <stdexcept>
 #include <string>
 #include <vector>
+
+#include "program.h"
 
 namespace {
 
@@ -31,12 +23,7 @@ using Logical = dg::logical_tensor;
 using Type = Logical::data_type;
 using Kind = dg::op::kind;
 
-constexpr int kUnsupported = 3;
 constexpr float kHidden = -std::numeric_limits<float>::infinity();
-
-struct Unsupported : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
 
 struct Operand {
   Type type = Type::f32;
@@ -59,9 +46,9 @@ Operand parse_operand(const std::string& text) {
 // The graph, and the memory of its inputs and its output.
 class Attention {
  public:
-  Attention(std::string folder, int copies, float softcap, bool causal,
-            const std::vector<Operand>& operands)
-      : folder_(std::move(folder)), copies_(copies) {
+  Attention(peers::Job job, float softcap, bool causal, const std::vector<Operand>& operands)
+      : job_(std::move(job)) {
+    const int copies = job_.copies;
     const Operand& q = operands.at(0);
     const auto rank = std::ssize(q.sizes);
     Logical::dims scores = q.sizes;
@@ -109,11 +96,9 @@ class Attention {
     stream_.wait();
   }
 
-  void save_output() const {
-    std::ofstream file(folder_ + "/out", std::ios::binary);
-    file.exceptions(std::ios::failbit | std::ios::badbit);
-    file.write(static_cast<const char*>(memory_.at(out_.get_id()).front().get_data_handle()),
-               static_cast<std::streamsize>(out_.get_mem_size()));
+  void time() {
+    job_.time([&](int copy) { run(copy); }, memory_.at(out_.get_id()).front().get_data_handle(),
+              out_.get_mem_size());
   }
 
  private:
@@ -134,10 +119,7 @@ class Attention {
   Logical load(const std::string& name, const Operand& operand, int copies) {
     const Logical logical = declare(operand);
     for (int copy = 0; copy < copies; ++copy) {
-      std::ifstream file(folder_ + "/" + name, std::ios::binary);
-      file.exceptions(std::ios::failbit | std::ios::badbit);
-      file.read(static_cast<char*>(allocate(logical).get_data_handle()),
-                static_cast<std::streamsize>(logical.get_mem_size()));
+      job_.read(name, allocate(logical).get_data_handle(), logical.get_mem_size());
     }
     return logical;
   }
@@ -163,12 +145,12 @@ class Attention {
     graph_.finalize();
     for (const dg::partition& partition : graph_.get_partitions()) {
       if (!partition.is_supported()) {
-        throw Unsupported("no kernel for this dtype or pattern on this CPU");
+        throw peers::Unsupported("no kernel for this dtype or pattern on this CPU");
       }
       const std::vector<Logical> inputs = partition.get_input_ports();
       const std::vector<Logical> outputs = partition.get_output_ports();
       Stage stage{partition.compile(inputs, outputs, engine_), {}, {}};
-      for (int copy = 0; copy < copies_; ++copy) {
+      for (int copy = 0; copy < job_.copies; ++copy) {
         std::vector<dg::tensor>& tensors = stage.inputs.emplace_back();
         for (const Logical& input : inputs) {
           const std::vector<dg::tensor>& all = memory_.at(input.get_id());
@@ -182,8 +164,7 @@ class Attention {
     }
   }
 
-  std::string folder_;
-  int copies_;
+  peers::Job job_;
   dnnl::engine engine_{dnnl::engine::kind::cpu, 0};
   dnnl::stream stream_{engine_};
   dg::graph graph_{dnnl::engine::kind::cpu};
@@ -193,54 +174,18 @@ class Attention {
   std::vector<Stage> stages_;
 };
 
-double now() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
-
-void time_attention(const std::vector<std::string>& arguments) {
+void time_attention(const peers::Job& job) {
   std::vector<Operand> operands;
-  for (std::size_t i = 5; i < arguments.size(); ++i) {
-    operands.push_back(parse_operand(arguments[i]));
+  for (std::size_t i = 2; i < job.arguments.size(); ++i) {
+    operands.push_back(parse_operand(job.arguments[i]));
   }
-  const double seconds = std::stod(arguments.at(1));
-  const int copies = std::stoi(arguments.at(2));
-  Attention attention(arguments[0], copies, std::stof(arguments.at(3)), arguments.at(4) == "1",
-                      operands);
-  std::cout << "ready\n" << std::flush;
-
-  int runs = 0;
-  const auto timed_run = [&] {
-    const double start = now();
-    attention.run(runs++ % copies);
-    return now() - start;
-  };
-  double best = timed_run();
-  attention.save_output();
-  std::cout << best << '\n' << std::flush;
-  const double end = now() + seconds;
-  do {
-    best = std::min(best, timed_run());
-  } while (now() < end);
-  std::cout << best << '\n';
+  Attention(job, std::stof(job.arguments.at(0)), job.arguments.at(1) == "1", operands).time();
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
-  try {
-    const std::vector<std::string> arguments(argv + 1, argv + argc);
-    if (arguments.at(0) == "version") {
-      const dnnl_version_t& version = *dnnl_version();
-      std::cout << version.major << '.' << version.minor << '.' << version.patch << '\n';
-    } else {
-      time_attention(arguments);
-    }
-    return EXIT_SUCCESS;
-  } catch (const Unsupported& error) {
-    std::cerr << error.what() << '\n';
-    return kUnsupported;
-  } catch (const std::exception& error) {
-    std::cerr << error.what() << '\n';
-    return EXIT_FAILURE;
-  }
+  const dnnl_version_t& version = *dnnl_version();
+  return peers::run_program(argc, argv, {version.major, version.minor, version.patch},
+                            time_attention);
 }

@@ -32,7 +32,7 @@ class Setup:
     # "grouped": K and V as they are. "expanded": repeated for each query head. "folded": see above.
     heads: str = ""
     # "causal": the peer's own causal mask. "additive", "boolean": a tensor.
-    # For a mask workload, "eager" or "compiled".
+    # For a mask workload, "eager" or "compiled". For a linear one, see linear_peers.py.
     form: str = ""
 
     def __str__(self) -> str:
@@ -44,10 +44,39 @@ def require_memory(size: float, what: str) -> None:
         raise CannotRunError(f"{what} would need {size / 1e9:.0f} GB")
 
 
-class Problem:
+class Exported:
     def __init__(self, path: Path) -> None:
         self._file: Any = safe_open(path, "pt")
         self.fields: dict[str, Any] = json.loads(self._file.metadata()["problem"])
+
+    def tensor(self, name: str) -> torch.Tensor:
+        # The clone is aligned, as a view of the file need not be.
+        tensor: torch.Tensor = self._file.get_tensor(name).clone()
+        return tensor
+
+    def out_rows(self, out: torch.Tensor) -> torch.Tensor:
+        """A flat output, with the rows that `check.rows` counts as its last dimension but one."""
+        return out.reshape(self.fields["rows"], -1)
+
+    def error(self, out: torch.Tensor) -> float:
+        """The relative L2 error on the rows that flexattn itself is checked on."""
+        expected = self.tensor("check.expected").double()
+        rows = self.out_rows(out)[..., self.tensor("check.rows"), :]
+        return float((rows.double() - expected).norm() / expected.norm())
+
+
+class LinearProblem(Exported):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.storage: str = self.fields["storage"]
+        self.sizes: list[int] = [self.fields[n] for n in ("rows", "out_features", "in_features")]
+
+
+class Problem(Exported):
+    """Attention, or a block mask."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
         self.mask: str = self.fields["mask"]
         self.score: str = self.fields.get("score", "")
         self.q_len: int = self.fields["q_len"]
@@ -55,11 +84,6 @@ class Problem:
         self.batch: int = self.fields.get("batch", 1)
         self.heads: int = self.fields.get("heads", 1)
         self.group: int = self.heads // self.fields.get("kv_heads", 1)
-
-    def tensor(self, name: str) -> torch.Tensor:
-        # The clone is aligned, as a view of the file need not be.
-        tensor: torch.Tensor = self._file.get_tensor(name).clone()
-        return tensor
 
     def _function(self, parameters: str, text: str) -> Mod:
         """The text of a mod is a Python expression."""
@@ -125,11 +149,12 @@ class Problem:
             bias = bias.reshape(bias.shape[0], -1, self.group * self.q_len, self.kv_len)
         return bias.contiguous()
 
-    def error(self, out: torch.Tensor) -> float:
-        """The relative L2 error on the rows that flexattn itself is checked on."""
-        expected = self.tensor("check.expected").double()
-        rows = out.reshape(self.batch, self.heads * self.q_len, -1)[:, self.tensor("check.rows")]
-        return float((rows.double() - expected).norm() / expected.norm())
+    def out_rows(self, out: torch.Tensor) -> torch.Tensor:
+        return out.reshape(self.batch, self.heads * self.q_len, -1)
+
+
+def load_problem(path: Path) -> Exported:
+    return LinearProblem(path) if Exported(path).fields["kind"] == "linear" else Problem(path)
 
 
 def copies_to_rotate(inputs: list[torch.Tensor]) -> int:

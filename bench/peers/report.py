@@ -9,7 +9,14 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from results import PEERS, Results, Row, Timing
 
 OTHERS = [peer for peer in PEERS if peer != "flexattn"]
-STYLES = {"flex": ("#0072b2", "o"), "sdpa": ("#e69f00", "s"), "onednn": ("#009e73", "D")}
+ATTENTION_PEERS = ["flexattn", "flex", "sdpa", "onednn"]
+LINEAR_PEERS = ["flexattn", "onednn", "eigen"]
+STYLES = {
+    "flex": ("#0072b2", "o"),
+    "sdpa": ("#e69f00", "s"),
+    "onednn": ("#009e73", "D"),
+    "eigen": ("#cc79a7", "^"),
+}
 
 
 def _figure(value: float) -> str:
@@ -64,12 +71,17 @@ def _table(header: list[str], rows: list[list[str]]) -> list[str]:
     return ["| " + " | ".join(cells) + " |" for cells in [header, rule, *rows]]
 
 
+def _times(rows: dict[str, Row], peers: list[str]) -> list[str]:
+    return _table(
+        ["Workload", *(PEERS[peer] for peer in peers), "Fastest peer / flexattn"],
+        [[name, *(_cell(row, p) for p in peers), _closest(row)] for name, row in rows.items()],
+    )
+
+
 def markdown(results: Results) -> str:
-    times = [
-        [name, *(_cell(row, peer) for peer in PEERS), _closest(row)]
-        for name, row in results.rows.items()
-    ]
-    bf16 = [row for row in results.rows.values() if row.dtype == "bf16" and not row.paged]
+    linear = {name: row for name, row in results.rows.items() if row.linear}
+    attention = {name: row for name, row in results.rows.items() if not row.linear}
+    bf16 = [row for row in attention.values() if row.dtype == "bf16" and not row.paged]
     groups = {row.group: [r for r in bf16 if r.group == row.group] for row in bf16}
     if len(groups) > 1:
         groups["all"] = bf16
@@ -88,7 +100,7 @@ def markdown(results: Results) -> str:
         "The peers run on plain tensors: a `-paged` row repeats their times from its plain form,",
         "and the means leave out every workload that reads a paged cache.",
         "",
-        *_table(["Workload", *PEERS.values(), "Fastest peer / flexattn"], times),
+        *_times(attention, ATTENTION_PEERS),
         "",
         "FlexAttention's time over flexattn's, as a geometric mean:",
         "",
@@ -96,6 +108,14 @@ def markdown(results: Results) -> str:
             ["bf16 workloads", "FlexAttention in bf16", "In the faster of bf16 and f32"], means
         ),
     ]
+    if linear:
+        lines += [
+            "",
+            "Frozen weights, beside oneDNN's matmul with prepacked weights and Eigen's product.",
+            "The dtype is the weight's. The peers multiply a pruned weight's zeros too.",
+            "",
+            *_times(linear, LINEAR_PEERS),
+        ]
     if gaps := _gaps(results):
         lines += ["", "Not timed:", "", *dict.fromkeys(gaps)]
     return "\n".join(lines) + "\n"

@@ -4,7 +4,13 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-PEERS = {"flexattn": "flexattn", "flex": "FlexAttention", "sdpa": "SDPA", "onednn": "oneDNN"}
+PEERS = {
+    "flexattn": "flexattn",
+    "flex": "FlexAttention",
+    "sdpa": "SDPA",
+    "onednn": "oneDNN",
+    "eigen": "Eigen",
+}
 
 
 def plain_form(name: str) -> str:
@@ -29,9 +35,10 @@ class Row:
     """One workload."""
 
     group: str
-    dtype: str  # Empty for a mask workload.
+    dtype: str  # Empty for a mask workload. For a linear one, the weight's.
     timings: dict[str, list[Timing]] = field(default_factory=dict)
     paged: bool = False  # Only flexattn runs it.
+    linear: bool = False
 
     def best(self, peer: str, dtype: str | None = None) -> Timing | None:
         """The peer's fastest set-up, in one dtype or in any."""
@@ -69,5 +76,5 @@ class Results:
         results = Results(stored["machine"])
         for name, row in stored["rows"].items():
             timings = {peer: [Timing(**t) for t in ts] for peer, ts in row["timings"].items()}
-            results.rows[name] = Row(row["group"], row["dtype"], timings, row.get("paged", False))
+            results.rows[name] = Row(**row | {"timings": timings})
         return results

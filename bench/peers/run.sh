@@ -41,16 +41,17 @@ if [[ -z ${ONEDNN_ROOT:-} ]]; then
   fi
 fi
 
-onednn=()
-if [[ -n ${ONEDNN_ROOT:-} ]]; then
-  # -U forgets an installation that an earlier run found.
-  cmake -S "$here" -B "$work/onednn-build" -DCMAKE_BUILD_TYPE=Release -Udnnl_DIR \
-    -DCMAKE_PREFIX_PATH="$ONEDNN_ROOT" >/dev/null
-  cmake --build "$work/onednn-build" >&2
-  onednn=(--onednn "$work/onednn-build/onednn_sdpa")
-else
+with_onednn=ON
+without=()
+if [[ -z ${ONEDNN_ROOT:-} ]]; then
   say "leaving oneDNN out: install micromamba, or set ONEDNN_ROOT"
+  with_onednn=OFF
+  without=(--without-onednn)
 fi
+# -U forgets an installation that an earlier run found.
+cmake -S "$here" -B "$work/programs" -DCMAKE_BUILD_TYPE=Release -DWITH_ONEDNN=$with_onednn \
+  -Udnnl_DIR -DCMAKE_PREFIX_PATH="${ONEDNN_ROOT:-}" >/dev/null
+cmake --build "$work/programs" >&2
 
 export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-$work/inductor}
-exec "$PYTHON" "$here/compare.py" --tool "$build/flexattn" --work "$work" "${onednn[@]}" "$@"
+exec "$PYTHON" "$here/compare.py" --tool "$build/flexattn" --work "$work" "${without[@]}" "$@"

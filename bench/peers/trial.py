@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from problem import CannotRunError, Problem, Setup
+from problem import CannotRunError, Setup, load_problem
 from results import Timing
 
 SET_UP_LIMIT_SECONDS = 900
@@ -32,7 +32,7 @@ class Trial:
     rotate: bool
     sparsity: float  # Of flexattn's mask, for a mask workload.
     compile_only: bool
-    onednn: Path | None
+    programs: Path  # The folder of the peers that are programs.
 
 
 class Reporter:
@@ -68,7 +68,8 @@ class Reporter:
         self.result(best, error_of(out))
 
 
-Peer = Callable[[Problem, Trial, Reporter], None]
+# The first argument is the kind of problem that the peer is listed for.
+Peer = Callable[[Any, Trial, Reporter], None]
 
 
 def _child(peer: Peer, trial: Trial, connection: "Connection[Any, Any]") -> None:
@@ -76,7 +77,7 @@ def _child(peer: Peer, trial: Trial, connection: "Connection[Any, Any]") -> None
     torch.set_num_threads(trial.threads)
     try:
         with torch.no_grad():
-            peer(Problem(trial.path), trial, Reporter(connection))
+            peer(load_problem(trial.path), trial, Reporter(connection))
     except CannotRunError as error:
         connection.send(str(error))
     except Exception as error:  # A peer's failure is a result, not the end.
@@ -106,6 +107,8 @@ def _follow(trial: Trial, connection: "Connection[Any, Any]") -> Timing:
         # The first call of a compiled function includes its compilation; `elapsed` does not.
         timing.seconds = min(message[0], time.monotonic() - start) if turn == 0 else message[0]
         timing.error = message[1]
+        if not message[1] <= ERROR_LIMIT:
+            break
 
     if timing.error is None:
         timing.seconds, timing.stopped = trial.limit, True
@@ -118,8 +121,12 @@ def _follow(trial: Trial, connection: "Connection[Any, Any]") -> Timing:
 def run_trial(peer: Peer, trial: Trial) -> Timing:
     # A killed child leaves its semaphores to the resource tracker, which frees them and complains.
     os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
+    # In Python 3.11 the server ignores our path, and each child would import PyTorch anew.
+    here = str(Path(__file__).resolve().parent)
+    if here not in (paths := os.environ.get("PYTHONPATH", "").split(os.pathsep)):
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [here, *paths]))
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch_peers", "onednn_peer"])
+    context.set_forkserver_preload(["torch_peers", "onednn_peer", "linear_peers", "report"])
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_child, args=(peer, trial, sender))
     process.start()
