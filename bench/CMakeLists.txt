@@ -1,6 +1,6 @@
 # What `flexattn bench` runs. Programs that link it also link flexattn_objects.
 add_library(flexattn_bench STATIC
-  attention_case.cc ceiling.cc ceiling_loops.cc inputs.cc mask_case.cc measure.cc paged_case.cc
+  attention_case.cc backward_case.cc ceiling.cc ceiling_loops.cc inputs.cc mask_case.cc measure.cc paged_case.cc
   freeze_case.cc layer_case.cc linear_case.cc report.cc visible.cc workloads.cc)
 target_link_libraries(flexattn_bench
   PUBLIC flexattn_options

@@ -12,7 +12,7 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr std::size_t kNameWidth = 21;
+constexpr std::size_t kNameWidth = 23;
 
 std::string number(const char* format, double value) {
   char text[64];
@@ -38,7 +38,7 @@ std::string duration(double seconds) {
 
 std::string target_cells(const std::optional<Targets>& targets) {
   return right(targets ? number("%.2f", targets->first) : "-", 7) +
-         right(targets ? number("%.2f", targets->tuned) : "-", 7);
+         right(targets && targets->tuned ? number("%.2f", *targets->tuned) : "-", 7);
 }
 
 void add_fields(Json& object, const Fields& fields) {
@@ -49,7 +49,7 @@ void add_fields(Json& object, const Fields& fields) {
 
 void add_targets(Json& object, const std::optional<Targets>& targets) {
   object["first"] = targets ? Json(targets->first) : Json();
-  object["tuned"] = targets ? Json(targets->tuned) : Json();
+  object["tuned"] = targets && targets->tuned ? Json(*targets->tuned) : Json();
 }
 
 std::string dump(const Json& json) {
@@ -139,7 +139,7 @@ std::string to_json(const Fields& fields) {
 
 std::string list_workloads(std::span<const Workload> workloads, bool json) {
   Json list = Json::array();
-  std::string table = left("workload", kNameWidth) + left("group", 8) + right("first", 7) +
+  std::string table = left("workload", kNameWidth) + left("group", 9) + right("first", 7) +
                       right("tuned", 7) +
                       "  batch, heads/KV heads, queries x keys, head size, dtype; mods\n";
   for (const Workload& workload : workloads) {
@@ -149,7 +149,7 @@ std::string list_workloads(std::span<const Workload> workloads, bool json) {
     add_targets(object, workload.targets);
     object["paged"] = workload.paged;
     list.push_back(std::move(object));
-    table += left(workload.name, kNameWidth) + left(workload.group, 8) +
+    table += left(workload.name, kNameWidth) + left(workload.group, 9) +
              target_cells(workload.targets) + "  " + workload.summary + "\n";
   }
   return json ? dump(list) : table;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "bench/attention_case.h"
+#include "bench/backward_case.h"
 #include "bench/freeze_case.h"
 #include "bench/inputs.h"
 #include "bench/layer_case.h"
@@ -73,6 +74,10 @@ Workload prefill(const char* name, Targets targets, const AttentionProblem& prob
   return make_workload<AttentionCase>(name, "prefill", targets, problem);
 }
 
+Workload backward(const char* name, double first, const AttentionProblem& problem) {
+  return make_workload<BackwardCase>(name, "backward", Targets{first}, problem);
+}
+
 Workload serving(const char* name, std::optional<Targets> targets,
                  const AttentionProblem& problem) {
   return make_workload<AttentionCase>(name, "serving", targets, problem);
@@ -125,10 +130,14 @@ std::vector<Workload> registry() {
   const char* const causal = "q >= kv";
   const char* const document = "(q >= kv) & (doc[q] == doc[kv])";
   // A shape is batch, heads, KV heads, queries, keys, head size.
+  const AttentionProblem llama{{1, 32, 8, 2048, 2048, 128}, causal};
+  const AttentionProblem bert{{8, 12, 12, 384, 384, 64}};
+  const AttentionProblem relative_bias{
+      {2, 12, 12, 1000, 1000, 64}, "", "score + table[h, kv - q + 999]", bias_table};
   return {
       prefill("single-head", {0.70, 0.85}, {{1, 1, 1, 2048, 2048, 128}}),
-      prefill("llama", {0.70, 0.85}, {{1, 32, 8, 2048, 2048, 128}, causal}),
-      prefill("bert", {0.62, 0.77}, {{8, 12, 12, 384, 384, 64}}),
+      prefill("llama", {0.70, 0.85}, llama),
+      prefill("bert", {0.62, 0.77}, bert),
       prefill("vit", {0.52, 0.65}, {{8, 12, 12, 197, 197, 64}}),
       prefill("window", {0.60, 0.75}, {{1, 8, 8, 4096, 4096, 128}, "(q >= kv) & (q - kv < 512)"}),
       prefill("document", {0.52, 0.68},
@@ -137,8 +146,7 @@ std::vector<Workload> registry() {
               {{1, 16, 16, 2048, 2048, 64}, causal, "score + slopes[h] * (kv - q)", alibi_slopes}),
       prefill("softcap", {0.60, 0.76},
               {{1, 8, 4, 2048, 2048, 256}, causal, "50 * tanh(score / 50)"}),
-      prefill("relative-bias", {0.52, 0.68},
-              {{2, 12, 12, 1000, 1000, 64}, "", "score + table[h, kv - q + 999]", bias_table}),
+      prefill("relative-bias", {0.52, 0.68}, relative_bias),
       prefill("user-mod", {0.42, 0.60},
               {{1, 8, 4, 2000, 2000, 128},
                "(abs(q // 50 - kv // 50) <= 6) | (kv < 40)",
@@ -147,6 +155,10 @@ std::vector<Workload> registry() {
       prefill("long", {0.65, 0.83}, {{1, 4, 1, 32768, 32768, 128}, causal}),
       prefill("causal-f32", {0.68, 0.80}, {{1, 8, 8, 2048, 2048, 64}, causal, "", {}, DType::f32}),
       prefill("causal-f16", {0.65, 0.78}, {{1, 8, 8, 2048, 2048, 64}, causal, "", {}, DType::f16}),
+
+      backward("llama-backward", 0.60, llama),
+      backward("bert-backward", 0.50, bert),
+      backward("relative-bias-backward", 0.35, relative_bias),
 
       serving("decode-mha", Targets{0.78, 0.90}, {{1, 32, 32, 1, 8192, 128}}),
       serving("decode-gqa", Targets{0.75, 0.88}, {{8, 32, 8, 1, 8192, 128}}),

@@ -17,7 +17,7 @@ namespace flexattn::bench {
 // Fractions of the ceiling: what a feature must reach when it is new, and once it is tuned.
 struct Targets {
   double first = 0;
-  double tuned = 0;
+  std::optional<double> tuned = {};
 };
 
 struct Workload {

@@ -9,6 +9,7 @@
 #include "flexattn/error.h"
 #include "flexattn/execution.h"
 #include "flexattn/expr.h"
+#include "flexattn/gradients.h"
 #include "flexattn/kv_cache.h"
 #include "flexattn/layer.h"
 #include "flexattn/linear.h"

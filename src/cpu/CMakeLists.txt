@@ -1,4 +1,4 @@
-set(vector_sources decode.cc mod_loops.cc prefill.cc)
+set(vector_sources backward_loops.cc decode.cc mod_loops.cc prefill.cc)
 target_sources(flexattn_objects PRIVATE ${vector_sources}
   backend.cc context.cc isa.cc key_stream.cc mod.cc mod_program.cc mod_runner.cc panels.cc
   onednn_tiles.cc provider.cc visibility.cc)
@@ -24,3 +24,5 @@ if(FLEXATTN_SANITIZE)
     COMPILE_OPTIONS -fno-sanitize-address-use-after-scope
     -fno-sanitize=alignment,null,object-size,pointer-overflow,vptr)
 endif()
+target_sources(flexattn_objects PRIVATE backward.cc backward_item.cc backward_schedule.cc mod_backward.cc
+  table_gradients.cc)

@@ -5,10 +5,12 @@
 
 #include "core/check.h"
 #include "core/threads.h"
+#include "cpu/backward.h"
 #include "cpu/isa.h"
 #include "cpu/kernels.h"
 #include "cpu/onednn_tiles.h"
 #include "cpu/provider.h"
+#include "plan/box.h"
 
 namespace flexattn::cpu {
 namespace {
@@ -22,21 +24,6 @@ constexpr std::int64_t kMostItemRows = 512;
 
 // Waking a thread takes about as long as this many multiply-adds.
 constexpr double kWorkPerThread = 1 << 17;
-
-// Every position that a mod can see in the call.
-expr::Box box_of(const Problem& problem) {
-  expr::Box box{.b = {0, std::ssize(problem.requests)},
-                .h = Span{0, problem.heads}.shifted(problem.head_offset),
-                .q = {4 * kMaxPosition, -4 * kMaxPosition},
-                .kv = Span{0, 1}.shifted(problem.kv_offset)};
-  for (const plan::Request& request : problem.requests) {
-    if (request.q_len > 0) {
-      box.q = hull(box.q, problem.query_positions(request, {0, request.q_len}));
-      box.kv = hull(box.kv, problem.key_positions(request, {0, request.kv_len}));
-    }
-  }
-  return box;
-}
 
 class Executor final : public plan::Executor {
  public:
@@ -60,7 +47,7 @@ class Executor final : public plan::Executor {
     const bool consecutive = std::ranges::any_of(problem.requests, plan::has_many_queries);
     mask_mod_.compile(problem.mask_graph(), consecutive, mod_loops(isa_));
     score_mod_.compile(problem.score_graph(), consecutive, mod_loops(isa_));
-    box_ = box_of(problem);
+    box_ = plan::box_of(problem);
 
     sizes_ = {.panel_rows = prefill_->panel_rows,
               .depth = prefill_->depth,
@@ -236,7 +223,8 @@ const plan::BackendEntry& backend() {
       },
       .make_executor = []() -> std::unique_ptr<plan::Executor> {
         return std::make_unique<Executor>();
-      }};
+      },
+      .backward = run_backward};
   return kEntry;
 }
 

@@ -78,6 +78,34 @@ void ModRunner::to_bits(std::uint64_t* bits) {
   });
 }
 
+IntegerTile ModRunner::to_integers(std::int64_t* room) {
+  const Step& result = steps_.back();
+  std::int64_t* next = room;
+  const auto collect = [&](std::int64_t rows) {
+    const Operand values = operand(result, result.phase);
+    for (int row = 0; row < rows; ++row) {
+      for (int lane = 0, lanes = lanes_in(result.phase); lane < lanes; ++lane) {
+        *next++ = values.get(row, lane).i;
+      }
+    }
+  };
+  for_each_chunk([&] { collect(result.phase == Phase::element ? chunk_.size() : 0); });
+  collect(result.phase == Phase::element ? 0 : 1);
+  const std::span<const std::int64_t> values(room, next);
+  const std::array<IntegerTile, kPhases> layouts = {{{values, 0, 0, 0},
+                                                     {values, 0, 0, 1},
+                                                     {values, 0, 1, 0},
+                                                     {values, keys_ - 1, -1, 1},
+                                                     {values, 0, lanes_, 1}}};
+  return layouts[static_cast<int>(result.phase)];
+}
+
+int ModRunner::lanes_in(Phase phase) const {
+  const std::array<int, kPhases> lanes = {1, tile_.panel.rows, keys_, tile_.panel.rows + keys_ - 1,
+                                          lanes_};
+  return lanes[static_cast<int>(phase)];
+}
+
 bool ModRunner::is_wide(const Step& step) const {
   const Type type = inputs_.graph->nodes[step.node].type;
   return type == Type::row || (type == Type::int64 && !inputs_.ranges[step.node].fits_int32());
@@ -114,11 +142,9 @@ void ModRunner::run(const Step& step) {
   if (step.kind != Step::Kind::node && step.kind != Step::Kind::fused) {
     return;
   }
-  const std::array<int, kPhases> lanes = {1, tile_.panel.rows, keys_, tile_.panel.rows + keys_ - 1,
-                                          lanes_};
   LoopArgs args;
   args.rows = step.phase == Phase::element ? static_cast<int>(chunk_.size()) : 1;
-  args.lanes = lanes[static_cast<int>(step.phase)];
+  args.lanes = lanes_in(step.phase);
   args.out = operand(step, step.phase).values;
   bool narrow = !is_wide(step);
   for (int i = 0; i < step.inputs; ++i) {

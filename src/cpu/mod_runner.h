@@ -33,6 +33,16 @@ struct ModTile {
   bool keys_are_lanes = false;
 };
 
+// An integer for each pair of a tile, each stored once for all the pairs that must share it.
+struct IntegerTile {
+  std::span<const std::int64_t> values = {};
+  int first = 0;
+  int key_step = 0;
+  int query_step = 0;  // 0 or 1.
+
+  int index(int key, int query) const { return first + key * key_step + query * query_step; }
+};
+
 class ModRunner {
  public:
   // `scratch` has the program's scratch_bytes(), aligned to a cache line.
@@ -44,6 +54,9 @@ class ModRunner {
 
   // Runs a boolean program. Gives a word per key with a bit per query, above which is junk.
   void to_bits(std::uint64_t* bits);
+
+  // Runs an integer program on a tile whose lanes are queries. `room` has a place for each pair.
+  IntegerTile to_integers(std::int64_t* room);
 
  private:
   // A step's values as one of its users sees them.
@@ -58,6 +71,7 @@ class ModRunner {
 
   template <class Body>
   void for_each_chunk(const Body& body);
+  int lanes_in(Phase phase) const;
   bool is_wide(const Step& step) const;
   Operand operand(const Step& step, Phase user) const;
   void run(const Step& step);

@@ -1,4 +1,4 @@
 target_sources(flexattn_objects PRIVATE
-  builder.cc compile.cc evaluate.cc fault.cc lexer.cc masks.cc mods.cc names.cc parse.cc print.cc
+  builder.cc compile.cc differentiate.cc evaluate.cc fault.cc lexer.cc masks.cc mods.cc names.cc parse.cc print.cc
   promote.cc scalar_ops.cc scope.cc scores.cc simplify.cc term.cc)
 target_sources(flexattn_objects PRIVATE ranges.cc ranges_float.cc snapshot.cc table_summary.cc)

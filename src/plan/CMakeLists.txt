@@ -1,2 +1,2 @@
 target_sources(flexattn_objects PRIVATE checks.cc dense.cc listing.cc prefixes.cc problem.cc ragged.cc
-  schedule.cc status.cc)
+  backward.cc schedule.cc status.cc)

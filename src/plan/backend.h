@@ -29,12 +29,17 @@ class Executor {
   virtual std::string explain() const = 0;
 };
 
+struct Backward;
+
 struct BackendEntry {
   Backend backend;
   BackendInfo (*info)();
   // Why it will not take the problem, or null if it will. `asked` says that the caller named it.
   const char* (*declines)(const Problem& problem, bool asked);
   std::unique_ptr<Executor> (*make_executor)();
+  // Null if it computes no gradients.
+  void (*backward)(const Problem& problem, const Backward& call,
+                   const Execution& execution) = nullptr;
 };
 
 }  // namespace flexattn::plan

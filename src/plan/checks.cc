@@ -14,20 +14,6 @@ void check_device(std::string_view name, Device found, Device device) {
   require(found == device, name, " is on ", found, ", but q is on ", device);
 }
 
-// The device of a plan, where its runs' tensors must be.
-struct Place {
-  Device device;
-  Device (*normalized)(Device);
-
-  void check(Named named) const {
-    check_device(named.name, normalized(named.tensor.device()), device);
-  }
-  void check(Named named, DType dtype, const Dims& sizes) const {
-    check_tensor(named, dtype, sizes, named.tensor.device());
-    check(named);
-  }
-};
-
 bool on_host(const Tensor& tensor) { return tensor.device().type == DeviceType::cpu; }
 
 void check_apart(std::initializer_list<Named> outputs, Named input) {
@@ -150,6 +136,15 @@ void check_tensor(Named named, DType dtype, const Dims& sizes, Device device) {
           tensor.sizes());
   require(tensor.dtype() == dtype, named.name, " must be ", dtype, ", but is ", tensor.dtype());
   check_device(named.name, tensor.device(), device);
+}
+
+void Place::check(Named named) const {
+  check_device(named.name, normalized(named.tensor.device()), device);
+}
+
+void Place::check(Named named, DType dtype, const Dims& sizes) const {
+  check_tensor(named, dtype, sizes, named.tensor.device());
+  check(named);
 }
 
 Integers::Integers(Named named, std::int64_t count) : tensor_(named.tensor) {

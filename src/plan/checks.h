@@ -36,6 +36,15 @@ void check_limit(std::string_view what, std::int64_t value, std::int64_t limit);
 void check_rank(Named named, int rank, std::string_view layout);
 void check_tensor(Named named, DType dtype, const Dims& sizes, Device device);
 
+// The device of a plan, where its runs' tensors must be.
+struct Place {
+  Device device;
+  Device (*normalized)(Device);
+
+  void check(Named named) const;
+  void check(Named named, DType dtype, const Dims& sizes) const;
+};
+
 // A one-dimensional host tensor of integers, such as lengths.
 class Integers {
  public:

@@ -1,1 +1,1 @@
-target_sources(flexattn_objects PRIVATE backend.cc)
+target_sources(flexattn_objects PRIVATE backend.cc backward.cc row.cc)

@@ -61,8 +61,9 @@ Dims index_of(std::int64_t element, Dims sizes) {
   return sizes;
 }
 
-// `tolerance` takes an element's number in row-major order.
-AssertionResult compare(const char* name, const Tensor& actual, const Tensor& expected,
+}  // namespace
+
+AssertionResult compare(const std::string& name, const Tensor& actual, const Tensor& expected,
                         const std::function<double(std::int64_t)>& tolerance) {
   if (actual.sizes() != expected.sizes()) {
     return AssertionFailure() << concat(name, " is ", actual.sizes(), ", not ", expected.sizes());
@@ -88,8 +89,6 @@ AssertionResult compare(const char* name, const Tensor& actual, const Tensor& ex
 double unit_roundoff(DType dtype) {
   return dtype == DType::f32 ? 0x1p-24 : dtype == DType::f16 ? 0x1p-11 : 0x1p-8;
 }
-
-}  // namespace
 
 Oracle::Oracle(const Problem& problem, DType precision)
     : unit_roundoff_(unit_roundoff(precision)),

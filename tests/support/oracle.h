@@ -35,6 +35,13 @@ class Oracle {
   std::vector<double> magnitudes_;  // S
 };
 
+double unit_roundoff(DType dtype);
+
+// `tolerance` takes an element's number in row-major order. Infinities and NaNs must match.
+testing::AssertionResult compare(const std::string& name, const Tensor& actual,
+                                 const Tensor& expected,
+                                 const std::function<double(std::int64_t)>& tolerance);
+
 testing::AssertionResult matches_reference(const Problem& problem);
 
 // Whether each element is within `tolerance` of `value`. A NaN matches a NaN.

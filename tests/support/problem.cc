@@ -57,16 +57,8 @@ std::vector<Target> find_targets() {
   return chosen.empty() ? all : chosen;
 }
 
-Tensor collect(const Tensor& output) {
-  Tensor copy = output.to(output.dtype());
-  poison(output);
-  EXPECT_TRUE(is_poisoned(output))
-      << "written between the elements of an output with strides " << to_string(output.strides());
-  return copy;
-}
-
 Outputs collect(const Outputs& outputs) {
-  return {collect(outputs.out), collect(outputs.lse), collect(outputs.max_scores)};
+  return {take_output(outputs.out), take_output(outputs.lse), take_output(outputs.max_scores)};
 }
 
 Tensor output(const Problem& problem, DType dtype, std::optional<std::int64_t> columns = {}) {
@@ -167,6 +159,14 @@ Outputs Outputs::slice(int dim, std::int64_t begin, std::int64_t end) const {
 
 bool Outputs::untouched() const {
   return is_poisoned(out) && is_poisoned(lse) && is_poisoned(max_scores);
+}
+
+Tensor take_output(const Tensor& output) {
+  Tensor copy = output.to(output.dtype());
+  poison(output);
+  EXPECT_TRUE(is_poisoned(output))
+      << "written between the elements of an output with strides " << to_string(output.strides());
+  return copy;
 }
 
 Plan make_plan(const Problem& problem, const Execution& execution) {

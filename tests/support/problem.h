@@ -87,6 +87,10 @@ struct Outputs {
   bool untouched() const;
 };
 
+// A row-major copy of a poisoned tensor that was written. It fails the test if a byte between two
+// elements was.
+Tensor take_output(const Tensor& output);
+
 Plan make_plan(const Problem& problem, const Execution& execution);
 // These return row-major copies, and fail the test if a byte between two elements was written.
 Outputs run(const Problem& problem, const Execution& execution);

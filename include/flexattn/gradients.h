@@ -1,0 +1,46 @@
+#pragma once
+
+// The backward pass.
+
+#include <vector>
+
+#include "flexattn/attention.h"
+#include "flexattn/export.h"
+
+namespace flexattn {
+
+/// Where to put the gradient of a float tensor that the score mod captures.
+struct CapturedGradient {
+  Captured captured;
+  Tensor gradient;  ///< With its sizes, as f32, bf16, f16 or f64.
+};
+
+/// The gradients of a loss, each with the sizes of the tensor that it is named after. Set the
+/// fields by name: later releases add more.
+struct Gradients {
+  /// Given: `out` in the output's dtype, and `lse` as f32 if the loss depends on the lse.
+  Tensor out = {};
+  Tensor lse = {};
+
+  /// Computed where they are set, in q's dtype or f32. They are overwritten, not added to. That of
+  /// a broadcast `k` or `v` is summed over the batch.
+  Tensor q = {};
+  Tensor k = {};
+  Tensor v = {};
+  Tensor sinks = {};  ///< As f32, bf16, f16 or f64.
+  std::vector<CapturedGradient> captures = {};
+};
+
+/// Takes the arguments of an earlier `attention` call, and reads the `out` and `options.lse` that
+/// it wrote. Hidden keys and empty rows get zero gradients. Any strides work. What it computes must
+/// overlap neither its inputs nor each other.
+FLEXATTN_API void attention_backward(const Tensor& q, const Tensor& k, const Tensor& v,
+                                     const Tensor& out, const Gradients& gradients,
+                                     const AttentionOptions& options);
+
+/// The same for a ragged batch whose keys and values are packed, not paged, and of q's dtype.
+FLEXATTN_API void attention_backward(const Tensor& q, const KeyValues& kv, const Tensor& out,
+                                     const RaggedBatch& batch, const Gradients& gradients,
+                                     const AttentionOptions& options);
+
+}  // namespace flexattn

@@ -1,0 +1,305 @@
+#include "cpu/backward_loops.h"
+
+#include "templates/highway.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/backward_loops.cc"
+#include <hwy/foreach_target.h>
+// Only after foreach_target.h.
+#include <hwy/highway.h>
+
+#include "templates/gemm-inl.h"
+#include "templates/math-inl.h"
+#include "templates/pack-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace flexattn::cpu::HWY_NAMESPACE {
+namespace {
+
+// Calls `body` with the rows as a RowList of their element type.
+template <int kDepth, class Body>
+HWY_INLINE void with_rows(const TableRows& rows, const Body& body) {
+  const auto typed = [&]<class T>(T*) FLEXATTN_INLINE {
+    body(RowList<T>{rows.starts, rows.count, rows.size, rows.stride});
+  };
+  if constexpr (kDepth == 2) {
+    typed(static_cast<BFloat16*>(nullptr));
+  } else {
+    with_element(rows.dtype, typed);
+  }
+}
+
+template <int kDepth>
+void pack_panel(const TableRows& rows, float* to) {
+  with_rows<kDepth>(
+      rows, [&](auto list) FLEXATTN_INLINE { pack_transposed<kDepth>(list, to, kPanelLanes); });
+}
+
+template <int kDepth>
+void pack_keys(const TableRows& rows, Matrix to) {
+  with_rows<kDepth>(rows,
+                    [&](auto list) FLEXATTN_INLINE { pack_rows<kDepth>(list, to.data, to.pitch); });
+}
+
+template <int kDepth>
+void pack_summed_keys(const TableRows& rows, Matrix to) {
+  with_rows<kDepth>(
+      rows, [&](auto list) FLEXATTN_INLINE { pack_strips<kDepth>(list, to.data, to.pitch); });
+}
+
+template <int kDepth>
+void pack_summed_rows(const TableRows& rows, Matrix to) {
+  if constexpr (kDepth == 1) {
+    pack_keys<1>(rows, to);
+  } else {
+    // The strips of two rows, side by side, are one row of pairs.
+    for (int row = 0; row < rows.count; row += 2) {
+      TableRows two = rows;
+      two.starts += row;
+      two.count = std::min(rows.count - row, 2);
+      pack_summed_keys<2>(two, {to.data + row / 2 * to.pitch, kStripWords});
+    }
+  }
+}
+
+void dot_rows(const TableRows& a, const TableRows& b, float* out) {
+  with_rows<1>(a, [&](auto left) FLEXATTN_INLINE {
+    const decltype(left) right{b.starts, b.count, b.size, b.stride};
+    for (int row = 0; row < a.count; ++row) {
+      Floats sum = hn::Zero(kF32);
+      for (std::int64_t at = 0; at < a.size; at += kLanes) {
+        sum = hn::MulAdd(left[row].floats(at), right[row].floats(at), sum);
+      }
+      out[row] = hn::GetLane(hn::SumOfLanes(kF32, sum));
+    }
+  });
+}
+
+template <class Body>
+HWY_INLINE void with_width(std::int64_t lanes, const Body& body) {
+  with_constant<kPanelVectors>(static_cast<int>(ceil_div(lanes, kLanes)), body);
+}
+
+template <int kRows, int kVectors>
+HWY_INLINE void store_sums(Sums<kRows, kVectors>& sums, Matrix to, bool add) {
+  const auto at = [&](int row, int v) FLEXATTN_INLINE {
+    return to.data + row * to.pitch + std::int64_t{v} * kLanes;
+  };
+  if (add) {
+    sums.each([&](int row, int v, Floats& sum)
+                  FLEXATTN_INLINE { sum = hn::Add(sum, load(at(row, v))); });
+  }
+  sums.each([&](int row, int v, Floats sum) FLEXATTN_INLINE { store(sum, at(row, v)); });
+}
+
+template <Format F>
+void multiply_keys(const TileMask& mask, int queries, Matrix keys, const float* panel,
+                   std::int64_t dim, float* tile) {
+  // A float32 sum's error grows with its length.
+  constexpr std::int64_t kChain = 128;
+  const std::int64_t steps = ceil_div(dim, F::kDepth);
+  const auto* lanes = reinterpret_cast<const typename F::Stored*>(panel);
+  with_width(queries, [&](auto width) FLEXATTN_INLINE {
+    constexpr int kRows = kernel_rows(width);
+    for (std::int64_t at = 0; at == 0 || at < steps; at += kChain) {
+      for (const Span segment : mask.segments()) {
+        for (std::int64_t key = segment.begin; key < segment.end; key += kRows) {
+          Sums<kRows, width> sums;
+          sums.clear();
+          multiply<F>(sums, {keys.data + key * keys.pitch + at, keys.pitch, 1},
+                      {lanes + at * kPanelLanes, kPanelLanes}, std::min(kChain, steps - at));
+          store_sums(sums, {tile + key * kPanelLanes, kPanelLanes}, at > 0);
+        }
+      }
+    }
+  });
+}
+
+// One column of vectors, four keys at a time.
+template <bool kHides>
+HWY_INLINE void weigh_lanes(const TileMask& mask, Span keys, int lane, const PanelSoftmax& softmax,
+                            float* scores, float* gradients) {
+  const Floats scale = splat(softmax.scale);
+  const Floats lse = load(softmax.lse + lane);
+  const Floats delta = load(softmax.delta + lane);
+  const auto bit = hn::Shl(hn::Set(kU32, 1), hn::Iota(kU32, 0));
+  for (std::int64_t key = keys.begin; key < keys.end; key += 4) {
+    const std::int64_t at = key * kPanelLanes + lane;
+    Floats weights[4];
+    unroll<4>([&](auto i) FLEXATTN_INLINE {
+      // A huge score may round to more than the lse.
+      const Floats below = hn::NegMulAdd(load(scores + at + i * kPanelLanes), scale, lse);
+      weights[i] = hn::Mul(at_least(0, below), splat(-kLog2E));
+      if constexpr (kHides) {
+        const auto shown = static_cast<std::uint32_t>(mask.visible[key + i] >> lane);
+        weights[i] = hn::IfThenElse(hn::RebindMask(kF32, hn::TestBit(hn::Set(kU32, shown), bit)),
+                                    weights[i], splat(-kInfinity));
+      }
+    });
+    exp2_weights<false>(weights);
+    unroll<4>([&](auto i) FLEXATTN_INLINE {
+      float* gradient = gradients + at + i * kPanelLanes;
+      store(weights[i], scores + at + i * kPanelLanes);
+      store(hn::IfThenZeroElse(hn::Eq(weights[i], hn::Zero(kF32)),
+                               hn::Mul(weights[i], hn::Sub(load(gradient), delta))),
+            gradient);
+    });
+  }
+}
+
+void weigh(const TileMask& mask, int queries, const PanelSoftmax& softmax, float* scores,
+           float* gradients) {
+  for (const Span keys : mask.segments()) {
+    for (int lane = 0; lane < queries; lane += kLanes) {
+      if (mask.hides) {
+        weigh_lanes<true>(mask, keys, lane, softmax, scores, gradients);
+      } else {
+        weigh_lanes<false>(mask, keys, lane, softmax, scores, gradients);
+      }
+    }
+  }
+  const std::int64_t end = mask.hull().end;
+  for (float* tile : {scores, gradients}) {
+    std::fill(tile + end * kPanelLanes, tile + round_up(end, kKeyGroup) * kPanelLanes, 0);
+  }
+}
+
+template <Format F>
+void add_to_queries(const TileMask& mask, int queries, Matrix keys, const float* tile,
+                    std::int64_t dim, float* total) {
+  const auto* lanes = reinterpret_cast<const typename F::Stored*>(tile);
+  with_width(queries, [&](auto width) FLEXATTN_INLINE {
+    constexpr int kRows = kernel_rows(width);
+    for (std::int64_t d = 0; d < dim; d += kRows) {
+      const float* strip = keys.data + d / kStripWords * keys.pitch + d % kStripWords;
+      Sums<kRows, width> sums;
+      sums.clear();
+      for (const Span segment : mask.segments()) {
+        const std::int64_t first = segment.begin / F::kDepth;
+        multiply<F>(sums, {strip + first * kStripWords, 1, kStripWords},
+                    {lanes + first * kPanelLanes, kPanelLanes},
+                    ceil_div(segment.size(), F::kDepth));
+      }
+      store_sums(sums, {total + d * kPanelLanes, kPanelLanes}, true);
+    }
+  });
+}
+
+// Here the head size is the lanes, and the weights are broadcast.
+template <Format F>
+void add_to_keys(std::span<const PanelTerm> terms, std::int64_t row_pitch, std::int64_t dim,
+                 Matrix total) {
+  std::uint32_t groups = 0;
+  for (const PanelTerm& term : terms) {
+    groups |= term.key_groups;
+  }
+  for (std::int64_t column = 0; column < dim;) {
+    // Two kernels of middling width beat a full one and one of a single vector.
+    const std::int64_t left = ceil_div(dim - column, kLanes);
+    const std::int64_t vectors =
+        left == kPanelVectors + 1 ? ceil_div(left, 2) : std::min<std::int64_t>(left, kPanelVectors);
+    with_width(vectors * kLanes, [&](auto width) FLEXATTN_INLINE {
+      constexpr int kRows = kernel_rows(width);
+      for (std::int64_t key = 0; key < kTileKeys; key += kRows) {
+        const std::uint32_t group = 1U << (key / kKeyGroup);
+        if ((groups & group) == 0) {
+          continue;
+        }
+        Sums<kRows, width> sums;
+        sums.clear();
+        for (const PanelTerm& term : terms) {
+          if ((term.key_groups & group) != 0) {
+            multiply<F>(
+                sums, {term.weights + key * kPanelLanes, kPanelLanes, 1},
+                {reinterpret_cast<const typename F::Stored*>(term.rows) + column, row_pitch},
+                (term.queries + F::kDepth - 1) / F::kDepth);
+          }
+        }
+        store_sums(sums, {total.data + key * total.pitch + column, total.pitch}, true);
+      }
+    });
+    column += vectors * kLanes;
+  }
+}
+
+void unpack_queries(const float* sums, std::int64_t dim, Matrix to) {
+  unpack_transposed(sums, kPanelLanes, dim, to.data, to.pitch);
+}
+
+void write_row(const float* sums, float scale, std::int64_t dim, const plan::Rows& rows,
+               std::byte* to) {
+  with_element(rows.dtype, [&]<class T>(T*) FLEXATTN_INLINE {
+    const Row<T> row{reinterpret_cast<T*>(to), rows.dim_stride, dim};
+    for (std::int64_t at = 0; at < dim; at += kLanes) {
+      row.write(at, hn::Mul(load(sums + at), splat(scale)));
+    }
+  });
+}
+
+#if FLEXATTN_HAS_NATIVE_BF16
+void pair_tile(const TileMask& mask, float* tile, float* key_pairs) {
+  for (const Span keys : mask.segments()) {
+    for (std::int64_t key = keys.begin; key < keys.end; key += 2) {  // Zeros need no pairing.
+      float* rows = tile + key * kPanelLanes;
+      Floats values[2][kPanelVectors];
+      unroll<kPanelVectors>([&](auto v) FLEXATTN_INLINE {
+        values[0][v] = load(rows + v * kLanes);
+        values[1][v] = load(rows + kPanelLanes + v * kLanes);
+        if (key_pairs != nullptr) {
+          store(make_pairs(values[0][v], values[1][v]),
+                key_pairs + key / 2 * kPanelLanes + v * kLanes);
+        }
+      });
+      unroll<kPanelVectors>([&](auto i) FLEXATTN_INLINE {
+        constexpr int kRow = i / (kPanelVectors / 2);
+        constexpr int kPair = i % (kPanelVectors / 2);
+        store(concat_as_bf16(values[kRow][2 * kPair], values[kRow][2 * kPair + 1]),
+              rows + std::int64_t{kRow} * kPanelLanes + std::int64_t{kPair} * kLanes);
+      });
+    }
+  }
+}
+#endif
+
+template <Format F>
+constexpr BackwardLoops loops_of(decltype(BackwardLoops::make_pairs) pair) {
+  return {kLanes,
+          kPanelLanes,
+          F::kDepth,
+          pack_panel<F::kDepth>,
+          pack_summed_rows<F::kDepth>,
+          pack_keys<F::kDepth>,
+          pack_summed_keys<F::kDepth>,
+          dot_rows,
+          multiply_keys<F>,
+          weigh,
+          pair,
+          add_to_queries<F>,
+          add_to_keys<F>,
+          unpack_queries,
+          write_row};
+}
+
+}  // namespace
+
+const BackwardLoops& choose_backward([[maybe_unused]] bool native_bf16) {
+#if FLEXATTN_HAS_NATIVE_BF16
+  static constexpr BackwardLoops kNative = loops_of<NativePairs>(pair_tile);
+  if (native_bf16) {
+    return kNative;
+  }
+#endif
+  static constexpr BackwardLoops kWidened = loops_of<F32>(nullptr);
+  return kWidened;
+}
+
+}  // namespace flexattn::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace flexattn::cpu {
+const BackwardLoops& backward_loops(Isa isa, bool native_bf16) {
+  return FLEXATTN_FOR_ISA(isa, choose_backward)(native_bf16);
+}
+}  // namespace flexattn::cpu
+#endif

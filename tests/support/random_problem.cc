@@ -1,0 +1,80 @@
+#include "support/random_problem.h"
+
+#include <utility>
+
+#include "support/random.h"
+#include "support/random_mod.h"
+
+namespace flexattn::test {
+namespace {
+
+Shape random_shape(Random& random) {
+  Shape shape = {.batch = random.between(1, 3), .kv_heads = random.between(1, 2)};
+  shape.heads = shape.kv_heads * random.pick({1, 1, 2, 3, 5});
+  shape.q_len = random.between(1, random.pick({1, 8, 70, 200}));
+  const std::int64_t rows = shape.batch * shape.heads * shape.q_len;
+  shape.kv_len = random.between(
+      1, std::min<std::int64_t>(random.pick({20, 300, 300, 7000}), 20 + 150000 / rows));
+  shape.qk_dim = random.pick<std::int64_t>({random.between(1, 40), 16, 64});
+  shape.v_dim = random.one_in(2) ? shape.qk_dim : random.between(1, 70);
+  shape.shared_kv = random.one_in(5);
+  return shape;
+}
+
+}  // namespace
+
+Problem random_problem(std::uint64_t seed) {
+  Random random(seed);
+  const Shape shape = random_shape(random);
+  const DType dtype = kDTypes[seed % kDTypes.size()];
+  Problem problem(dtype, shape, {}, seed);
+  for (Tensor* input : {&problem.q, &problem.k, &problem.v}) {
+    *input = guarded_copy(*input, dtype, random.pick(kLayouts));
+  }
+  problem.out_layout = random.pick(kLayouts);
+  problem.out_dtype = random.pick({dtype, DType::f32});
+
+  AttentionOptions& options = problem.options;
+  const auto per_entry = [&](std::int64_t most) {
+    return tabulate(random.pick({DType::i32, DType::i64}), {shape.batch},
+                    [&](const Dims& /*index*/) { return random.between(0, most); });
+  };
+  BlockMaskOptions extent = {shape.batch, shape.heads, shape.q_len, shape.kv_len};
+  if (random.one_in(3)) {
+    extent.q_len += options.q_offset.emplace(random.between(0, shape.kv_len));
+  }
+  if (random.one_in(4)) {
+    options.q_offsets = per_entry(150);
+    extent.q_len += 150;
+  }
+  if (random.one_in(4)) {
+    extent.kv_len += options.kv_offset.emplace(random.between(0, 150));
+  }
+  if (random.one_in(4)) {
+    *extent.heads += options.head_offset.emplace(random.between(0, 3));
+  }
+  if (random.one_in(3)) {
+    options.kv_lens = per_entry(shape.kv_len);
+  }
+  if (random.one_in(3)) {
+    options.sinks = random_tensor(random.pick({dtype, DType::f32}), {shape.heads}, seed, 3);
+  }
+  if (random.one_in(4)) {
+    options.scale = random.bell() / 2;
+  }
+  RandomMods mods(seed, {.batch = shape.batch,
+                         .heads = *extent.heads,
+                         .q_len = extent.q_len,
+                         .kv_len = extent.kv_len,
+                         .depth = random.pick({1, 2, 3})});
+  options.score_mod = random.one_in(3) ? ScoreMod() : mods.score();
+  options.mask_mod = random.one_in(5) ? MaskMod() : mods.mask();
+  if (options.mask_mod.defined() && random.one_in(2)) {
+    extent.q_block = random.pick<std::int64_t>({16, 64, 128, 256, random.between(16, 300)});
+    extent.kv_block = random.pick<std::int64_t>({16, 64, 128, 256, random.between(16, 300)});
+    options.block_mask = BlockMask::create(std::exchange(options.mask_mod, {}), extent);
+  }
+  return problem;
+}
+
+}  // namespace flexattn::test
