@@ -112,7 +112,7 @@ def markdown(results: Results) -> str:
         lines += [
             "",
             "Frozen weights, beside oneDNN's matmul with prepacked weights and Eigen's product.",
-            "The dtype is the weight's. The peers multiply a pruned weight's zeros too.",
+            "The dtype is the weight's; x may be f32. The peers multiply a pruned weight's zeros.",
             "",
             *_times(linear, LINEAR_PEERS),
         ]
