@@ -1,0 +1,15 @@
+"""Importing this makes `attn_implementation="flexattn"` available to Hugging Face transformers."""
+
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from . import _paged
+from ._attention import attention_forward
+from ._mask import make_mask
+
+__all__ = ["attention_forward", "make_mask"]
+
+for _name in _paged.NAMES:
+    AttentionInterface.register(_name, attention_forward)
+    # Without this, transformers makes no mask at all for an implementation.
+    AttentionMaskInterface.register(_name, make_mask)
+_paged.install()

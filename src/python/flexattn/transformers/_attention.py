@@ -1,0 +1,162 @@
+"""The attention interface: finds the mask of a layer's call, and the quickest way to run it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flexattn._errors import InvalidArgumentError, UnsupportedError
+from flexattn.torch._attend import attend, autocast
+from flexattn.torch._block_mask import TorchBlockMask
+from flexattn.torch._program import NO_PROGRAM, Program, table_name
+
+from . import _arguments, _paged
+from ._call import Call, Plans, both, fit, read, run_operator
+from ._mask import FunctionMask, program_of, values_of
+
+
+def _band(q: str, causal: bool, window: int | None) -> str:
+    """The mask of a call that was given none, where `q` is a query's position among the keys."""
+    terms = [f"({q}>=kv)"] if causal else []
+    if window is not None:
+        terms.append(f"({q}-kv<{window})" if causal else f"(abs({q}-kv)<{window})")
+    return "&".join(terms)
+
+
+def _within_sequences(call: Call, mask: Program, starts: Any, band: Any) -> Program:
+    """Keeps the sequences of a packed row apart. `band` is `(causal, window)`, or None."""
+    q_starts, kv_starts = (x.to(call.query.device, torch.int64) for x in starts)
+    if call.query.shape[0] != 1 or q_starts.dim() != 1 or q_starts.shape != kv_starts.shape:
+        raise InvalidArgumentError(
+            "cu_seq_lens_q and cu_seq_lens_k must be vectors of one length, for a batch of 1, but "
+            f"are {list(q_starts.shape)} and {list(kv_starts.shape)} for {call.query.shape[0]}"
+        )
+    queries = torch.arange(call.query.shape[2], device=q_starts.device)
+    # Padding after the last sequence has an empty range of keys.
+    after = torch.searchsorted(q_starts, queries, right=True)
+    following = after.clamp(max=q_starts.shape[0] - 1)
+    begins, ends = kv_starts[after - 1], kv_starts[following]
+    tables = [begins, ends, queries + ends - q_starts[following]]
+    begin, end, position = (f"{table_name(len(mask.tables) + i)}[q]" for i in range(3))
+    text = f"(kv>={begin})&(kv<{end})"
+    if band is not None and (inside := _band(position, *band)):
+        text += "&" + inside
+    return both(mask, text, tables)
+
+
+def _without_mask(call: Call, causal: bool, window: int | None) -> Tensor:
+    q_len, kv_len = call.query.shape[2], call.key.shape[2]
+    # As with SDPA, several causal queries start at the first key, and a single one is the last.
+    shift = 0 if causal and q_len > 1 else kv_len - q_len
+    if call.is_plain():
+        return Plans(mask_mod=_band("q", causal, window) or None, q_offset=shift).run(call)
+    if window is None:
+        return run_operator(call, Program(_band("q", causal and q_len > 1, None), []))
+    offset = torch.full((), shift, device=call.query.device)
+    return run_operator(call, Program(_band(f"q+{table_name(0)}", causal, window), [offset]))
+
+
+def _with_block_mask(call: Call, mask: TorchBlockMask) -> Tensor:
+    lengths = (call.query.shape[2], call.key.shape[2])
+    if tuple(mask.seq_lengths) != lengths:
+        raise InvalidArgumentError(
+            f"the block mask is for lengths {tuple(mask.seq_lengths)}, but the call has {lengths}"
+        )
+    softcap = call.softcap
+    biases = [bias.expand(*call.query.shape[:3], -1) for bias in call.biases]
+
+    def score_mod(score: Any, b: Any, h: Any, q: Any, kv: Any) -> Any:
+        if softcap is not None:
+            score = softcap * torch.tanh(score / softcap)
+        for bias in biases:
+            score = score + bias[b, h, q, 0 if bias.shape[3] == 1 else kv]
+        return score
+
+    tensors = (call.query, call.key, call.value)
+    out = attend(*tensors, score_mod=score_mod, block_mask=mask, scale=call.scale, sinks=call.sinks)
+    return out[0].transpose(1, 2).contiguous()
+
+
+def _with_mask(call: Call, mask: Any, starts: Any) -> Tensor:
+    if isinstance(mask, TorchBlockMask):
+        if starts is not None:
+            raise UnsupportedError("cu_seq_lens_q does not go with a BlockMask or torch.compile")
+        return _with_block_mask(call, mask)
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"attention_mask must be a tensor or BlockMask, not {type(mask).__name__}")
+    if isinstance(mask, FunctionMask):
+        batch, _, q_len, _ = call.query.shape
+        if mask.dense is not None or mask.shape != (batch, 1, q_len, call.key.shape[2]):
+            return _with_mask(call, values_of(mask), starts)
+        if starts is None and call.is_plain() and mask.plans is not None:
+            return mask.plans.run(call)
+        program = program_of(mask)
+        if not torch.compiler.is_compiling() and (used := mask.used_keys) < mask.shape[3]:
+            call = call._replace(key=call.key[:, :, :used], value=call.value[:, :, :used])
+    elif mask.dtype is torch.bool:
+        table = fit(mask, call)
+        program = Program(read(table, 0), [table])
+    elif mask.is_floating_point():
+        call, program = call._replace(biases=(*call.biases, fit(mask, call))), NO_PROGRAM
+    else:
+        raise InvalidArgumentError(f"attention_mask must be boolean or a float, not {mask.dtype}")
+    if starts is not None:
+        program = _within_sequences(call, program, starts, None)
+    return run_operator(call, program)
+
+
+def attention_forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    dropout: float | None = 0.0,
+    scaling: float | None = None,
+    *,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    **rest: Any,
+) -> tuple[Tensor, None]:
+    """Attention on `[batch, heads, length, dim]` tensors, as `[batch, length, heads, dim]`.
+
+    `attention_mask` is from `make_mask`, a BlockMask, or a boolean or additive tensor. Only if it
+    is None do `is_causal`, which defaults to the module's, and `sliding_window` apply. `s_aux` is
+    the sinks: one more logit per head.
+    """
+    _arguments.check(module, dropout, rest)
+    query, key, value = autocast(query, key, value)
+    call = Call(query, key, value, scaling, softcap or None, s_aux, ())
+    if position_bias is not None:
+        call = call._replace(biases=(fit(position_bias, call),))
+    causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
+
+    starts = None
+    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        if not isinstance(cu_seq_lens_q, Tensor) or not isinstance(cu_seq_lens_k, Tensor):
+            raise UnsupportedError(
+                f"{type(module).__name__} passes a {type(cu_seq_lens_q).__name__} and a "
+                f"{type(cu_seq_lens_k).__name__} as cu_seq_lens_q and cu_seq_lens_k, not tensors. "
+                "In continuous batching, every layer must have a cache of its own"
+            )
+        starts = (cu_seq_lens_q, cu_seq_lens_k)
+        sliding_window = rest.get(_paged.WINDOW, sliding_window)
+        if (layer := rest.get(_paged.LAYER)) is not None:
+            if attention_mask is None and causal and call.is_plain():
+                return _paged.attend(call, layer, *starts), None
+            if layer.slots is not None:
+                raise _paged.changed_midway(layer)
+
+    if attention_mask is not None:
+        return _with_mask(call, attention_mask, starts), None
+    if starts is None:
+        return _without_mask(call, causal, sliding_window), None
+    program = _within_sequences(call, NO_PROGRAM, starts, (causal, sliding_window))
+    return run_operator(call, program), None
