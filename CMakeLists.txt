@@ -17,7 +17,7 @@ option(FLEXATTN_BUILD_PYTHON "Build the Python package, with nanobind" OFF)
 option(FLEXATTN_ENABLE_INSTALL "Add install rules, and at the top level packaging"
   ${PROJECT_IS_TOP_LEVEL})
 option(FLEXATTN_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
-option(FLEXATTN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+set(FLEXATTN_SANITIZE OFF CACHE STRING "Build with ASan and UBSan: OFF, ON or QUICK")
 
 if(PROJECT_IS_TOP_LEVEL)
   option(BUILD_SHARED_LIBS "Build a shared library in place of a static one" OFF)
@@ -42,12 +42,7 @@ target_compile_options(flexattn_options INTERFACE -Wall -Wextra -Wshadow -ffp-co
 target_include_directories(flexattn_options INTERFACE
   ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR})
 
-if(FLEXATTN_SANITIZE)
-  # -g1 gives reports their line numbers, without the bulk of full debug information.
-  set(sanitizers -fsanitize=address,undefined,float-cast-overflow)
-  add_compile_options(${sanitizers} -fno-sanitize-recover=all -fno-omit-frame-pointer -O1 -g1)
-  add_link_options(${sanitizers})
-endif()
+include(cmake/sanitizers.cmake)
 
 add_subdirectory(src)
 if(FLEXATTN_BUILD_TOOL)

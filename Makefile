@@ -10,7 +10,8 @@ CONFIGURE = CMAKE_GENERATOR=$${CMAKE_GENERATOR:-$$(command -v ninja >/dev/null &
 CONFIGURE_TESTS = $(CONFIGURE) -DFLEXATTN_BUILD_TOOL=ON -DFLEXATTN_BUILD_TESTS=ON
 PYTHON_ENV := bash tests/python/environment.sh
 CONFIGURE_PYTHON = $(CONFIGURE_TESTS) $(shell $(PYTHON_ENV) flags)
-CTEST = ctest --output-on-failure --no-tests=error --parallel $(JOBS)
+# Tests run side by side, so their idle threads must not spin.
+CTEST = OMP_WAIT_POLICY=passive ctest --output-on-failure --no-tests=error --parallel $(JOBS)
 
 .PHONY: all bench peers python-env test test-gpu lint sanitize check-full clean
 .NOTPARALLEL:
@@ -45,7 +46,7 @@ lint: python-env
 # The tests labelled `sanitize`, under ASan and UBSan.
 sanitize:
 	@$(PACKAGES) build test
-	@$(CONFIGURE_TESTS) -B build-sanitize -DFLEXATTN_SANITIZE=ON
+	@$(CONFIGURE_TESTS) -B build-sanitize -DFLEXATTN_SANITIZE=QUICK -DFLEXATTN_WITH_CUDA=OFF
 	cmake --build build-sanitize --parallel $(JOBS) --target sanitize_tests
 	$(CTEST) --test-dir build-sanitize --label-regex '^sanitize$$'
 
@@ -58,12 +59,14 @@ test-gpu:
 	bash tests/cuda/run_gpu.sh $(ARGS) build
 
 # What is too slow for every change.
-check-full: test lint sanitize
+check-full: test lint
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) cmake --build build --target check_subproject
-	cmake --build build-sanitize --parallel $(JOBS)
-	$(CTEST) --test-dir build-sanitize --label-exclude '^sanitize$$'
+	@$(CONFIGURE_TESTS) -B build-sanitize-all -DFLEXATTN_SANITIZE=ON
+	cmake --build build-sanitize-all --parallel $(JOBS)
+	$(CTEST) --test-dir build-sanitize-all
 	PYTHONPATH=$$PWD/build/python .venv-test/bin/python -m pytest -m full
 	export CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS); tests/emulated/aarch64.sh && tests/emulated/avx512.sh
 
 clean:
-	rm -rf build build-sanitize build-aarch64 build-avx512 .venv-lint .venv-test .mypy_cache .ruff_cache
+	rm -rf build build-sanitize build-sanitize-all build-aarch64 build-avx512
+	rm -rf .venv-lint .venv-test .cuda .mypy_cache .ruff_cache

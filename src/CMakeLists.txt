@@ -6,6 +6,14 @@ target_link_libraries(flexattn_objects
   PUBLIC flexattn_options
   PRIVATE OpenMP::OpenMP_CXX hwy::hwy Eigen3::Eigen nlohmann_json::nlohmann_json)
 
+# Adds sources that Highway compiles for each target. Kernels keep floats, integers and pairs of
+# bf16 in the same buffers.
+function(flexattn_add_vector_sources)
+  target_sources(flexattn_objects PRIVATE ${ARGN})
+  set_property(SOURCE ${ARGN} TARGET_DIRECTORY flexattn_objects
+    PROPERTY COMPILE_OPTIONS -fno-strict-aliasing ${FLEXATTN_SKIP_DEAR_CHECKS})
+endfunction()
+
 # A folder includes only from those before it.
 foreach(folder core io expr mask cache plan cpu cuda reference dispatch weights capi)
   add_subdirectory(${folder})

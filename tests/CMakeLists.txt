@@ -1,7 +1,7 @@
 include(GoogleTest)
 
-# The tests that `make sanitize` builds and runs. `make check-full` runs the others that way too.
-set(sanitized_tests core io expr mask cache reference dispatch linear constants cli)
+# The tests that `make sanitize` builds and runs. `make check-full` runs them all that way.
+set(sanitized_tests core io expr mask cache dispatch gradients linear constants layer capi)
 add_custom_target(sanitize_tests)
 
 # flexattn_add_test(NAME SOURCE...) makes the GoogleTest program NAME_test. It is one CTest test,
@@ -11,11 +11,15 @@ function(flexattn_add_test name)
   target_link_libraries(${name}_test PRIVATE flexattn_objects GTest::gmock GTest::gtest_main)
   target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   # Test code spends its time in the compiler, not in running.
-  target_compile_options(${name}_test PRIVATE -O1)
+  target_compile_options(${name}_test PRIVATE -O1 ${FLEXATTN_JUDGE_OPTIONS})
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
   if(name IN_LIST sanitized_tests)
     set_tests_properties(${name} PROPERTIES LABELS sanitize)
     add_dependencies(sanitize_tests ${name}_test)
+  endif()
+  if(FLEXATTN_SANITIZED_TARGETS)
+    set_tests_properties(${name} PROPERTIES
+      ENVIRONMENT FLEXATTN_TEST_TARGETS=${FLEXATTN_SANITIZED_TARGETS})
   endif()
 endfunction()
 

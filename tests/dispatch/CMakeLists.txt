@@ -1,4 +1,4 @@
-# The backend-neutral attention suite. It uses the public API alone.
+# The backend-neutral suites of the forward and the backward pass.
 #   FLEXATTN_TEST_TARGETS    runs only these, for example "avx2,portable" or "cuda-hopper"
 #   FLEXATTN_TEST_PROBLEMS   how many random problems to run
 #   FLEXATTN_TEST_SEED       the first one's seed

@@ -3,4 +3,4 @@ add_library(flexattn_test_support STATIC allocations.cc guarded.cc oracle.cc pro
   gradients.cc random_problem.cc)
 target_link_libraries(flexattn_test_support PUBLIC flexattn_options GTest::gtest)
 target_include_directories(flexattn_test_support PUBLIC ${PROJECT_SOURCE_DIR}/tests)
-target_compile_options(flexattn_test_support PRIVATE -O1)
+target_compile_options(flexattn_test_support PRIVATE -O1 ${FLEXATTN_JUDGE_OPTIONS})

@@ -87,9 +87,9 @@ TEST(Constants, KeepsWhatAnythingElseShares) {
   Constants store;
   const Dims sizes{12, 10};
   const Names weights{"tied", "sliced", "viewed", "scored", "masked", "blocked", "held", "alone"};
-  std::vector<std::weak_ptr<const void>> memory;
+  std::vector<std::weak_ptr<const void>> memory(weights.size());
   for (std::size_t i = 0; i < weights.size(); ++i) {
-    memory.push_back(add(store, weights[i], integers(sizes, i)));
+    memory[i] = add(store, weights[i], integers(sizes, i));
   }
   store.set("embedding", store.tensor("tied"));
   store.set("rows", store.tensor("sliced").slice(0, 2, 5));

@@ -1,0 +1,31 @@
+# FLEXATTN_SANITIZE=ON checks everything. QUICK builds in a third of the time: it checks the library
+# alone, on one instruction set, and leaves out the checks that take longest to compile.
+
+# These keep every inlined lambda and vector in memory, which makes the kernels take many minutes to
+# compile. Without them, out-of-bounds accesses and integer overflow are still found.
+set(FLEXATTN_SKIP_DEAR_CHECKS "")
+# For code that only judges the library: the tests and the reference backend.
+set(FLEXATTN_JUDGE_OPTIONS "")
+if(NOT FLEXATTN_SANITIZE)
+  return()
+endif()
+
+# -g1 gives reports their line numbers, without the bulk of full debug information.
+set(sanitizers -fsanitize=address,undefined,float-cast-overflow)
+add_compile_options(${sanitizers} -fno-sanitize-recover=all -fno-omit-frame-pointer -O1 -g1)
+add_link_options(${sanitizers})
+set(FLEXATTN_SKIP_DEAR_CHECKS -fno-sanitize-address-use-after-scope
+  -fno-sanitize=alignment,null,object-size,pointer-overflow,vptr)
+
+if(FLEXATTN_SANITIZE STREQUAL "QUICK")
+  add_compile_options(${FLEXATTN_SKIP_DEAR_CHECKS})
+  # The macro tells the tests that ASan still owns malloc.
+  set(FLEXATTN_JUDGE_OPTIONS -fno-sanitize=all -g0 -D__SANITIZE_ADDRESS__)
+  if(EXISTS /proc/cpuinfo)
+    file(STRINGS /proc/cpuinfo avx2 REGEX "^flags.* avx2" LIMIT_COUNT 1)
+  endif()
+  if(avx2)
+    add_compile_options(-march=haswell -maes -DHWY_COMPILE_ONLY_STATIC)
+    set(FLEXATTN_SANITIZED_TARGETS avx2)
+  endif()
+endif()
