@@ -138,9 +138,9 @@ void add_custom_problem(CLI::App& app, CustomProblem& problem) {
 void add_bench_command(CLI::App& app) {
   const auto args = std::make_shared<BenchArguments>();
   CLI::App& bench = *app.add_subcommand("bench", "Time workloads against the hardware's limits");
-  bench.add_option(
-      "NAME", args->names,
-      "Workloads, or the groups prefill, serving, weights, masks and all (default: a quick set)");
+  bench.add_option("NAME", args->names,
+                   "Workloads, or the groups prefill, serving, weights, backward, masks and all "
+                   "(default: a quick set)");
   bench.add_flag("--list", args->list, "Show the workloads, and time nothing");
   bench.add_flag("--json", args->json, "Print JSON in place of a table");
   add_number(bench, "--threads", args->threads, Limits<int>{0, 4096}, "Threads (default: 0, all)");
