@@ -1,6 +1,7 @@
 #include "cuda/backend.h"
 
 #include "core/check.h"
+#include "core/threads.h"
 #include "cuda/device.h"
 #include "cuda/driver.h"
 #include "cuda/executor.h"
@@ -16,6 +17,7 @@ constexpr int kOldestCapability = 80;
 class Front final : public plan::Executor {
  public:
   void prepare(const plan::Problem& problem, const Execution& execution) override {
+    thread_count(execution);  // Unused here, but every backend refuses a bad one.
     problem_ = &problem;
     device_ = normalize_device(on_host() ? -1 : problem.device.index);
     if (const DeviceProperties& gpu = properties(device_); gpu.capability < kOldestCapability) {

@@ -77,8 +77,8 @@ class Executor final : public plan::Executor {
                   shape_.shared_bytes(), stream, parameters.data(), nullptr);
     if (counts.split_requests > 0) {
       FLEXATTN_CUDA(cuLaunchKernel, merge_, counts.split_requests,
-                    std::min(counts.most_split_rows, kMostGridRows), 1, kernel::kMostParts, 1, 1, 0,
-                    stream, parameters.data(), nullptr);
+                    std::min(counts.most_split_rows, kMostGridRows), 1, kernel::kMergeThreads, 1, 1,
+                    0, stream, parameters.data(), nullptr);
     }
   }
 
@@ -89,9 +89,8 @@ class Executor final : public plan::Executor {
                                                           : "mma.sync";
     return concat("kernels: ", shape_.kernel, " on ", properties(problem_->device.index).name,
                   ", since ", shape_.reason, "; ", products, ", tiles of ", shape_.rows(), " x ",
-                  shape_.keys, ", ", shape_.shared_bytes(),
-                  " bytes of shared memory\nschedule: ", counts.works, " items on ", grid_,
-                  " blocks, ", counts.tiles, " tiles (", counts.checked_tiles, " masked), ",
+                  shape_.keys, "\nschedule: ", counts.works, " items on ", grid_, " blocks, ",
+                  counts.tiles, " tiles (", counts.checked_tiles, " masked), ",
                   counts.split_requests, " requests with split keys\n");
   }
 

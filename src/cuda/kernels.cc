@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/check.h"
+#include "expr/scalar_ops.h"
 #include "templates/cuda/launch.cuh"
 
 namespace flexattn::cuda {
@@ -13,8 +14,9 @@ constexpr int kHopper = 90;
 // Beside the tiles: the keys' scales, and Hopper's items and barriers.
 constexpr int kPortableOverhead = 256;
 constexpr int kHopperOverhead = 3072;
-// A mod with more nodes is not unrolled over a tile, which bounds the time to compile it.
-constexpr std::int64_t kMostUnrolledNodes = 48;
+// A mod with more instructions for each pair is not unrolled over a tile, which bounds the time to
+// compile it.
+constexpr int kMostUnrolledInstructions = 56;
 
 // The fewest equal pieces of at most `most` that cover `dim`, rounded up to `grain`.
 int width_for(std::int64_t dim, int most, int grain) {
@@ -84,8 +86,30 @@ const char* type_name(DType dtype) {
   }
 }
 
+// Roughly. What is the same for all the keys of a row is computed once.
+int instructions(const expr::Graph& graph, const expr::Node& node) {
+  using expr::Op;
+  if (node.op <= Op::constant || (node.uses & (expr::kUsesKv | expr::kUsesScore)) == 0) {
+    return 0;
+  }
+  if (expr::divides_integers(node.op, node.type)) {
+    const expr::Node& divisor = graph.nodes[node.args[1]];
+    return divisor.op == Op::constant && divisor.constant.i > 0 ? 4 : 60;
+  }
+  if (node.op == Op::read || node.op == Op::row) {
+    return 4 + node.arg_count;
+  }
+  const bool function = node.op >= Op::div && node.op <= Op::cos && node.op != Op::floor;
+  return node.op == Op::pow || node.op == Op::dot ? 30 : function ? 8 : 1;
+}
+
 bool is_small(const expr::Graph* graph) {
-  return graph == nullptr || graph->result < kMostUnrolledNodes;
+  int total = 0;
+  for (expr::NodeId id = 0; graph != nullptr && id <= graph->result; ++id) {
+    total += instructions(*graph, graph->nodes[id]);
+  }
+  return total <= kMostUnrolledInstructions &&
+         (graph == nullptr || graph->result < 4 * kMostUnrolledInstructions);
 }
 
 }  // namespace
@@ -157,10 +181,8 @@ Source kernel_source(const plan::Problem& problem, const KernelShape& shape, int
   flag("kNewTokens", !problem.new_tokens.empty());
   flag("kSmallScore", is_small(problem.score_graph()));
   flag("kSmallMask", is_small(problem.mask_graph()));
-  number("kCopyUnroll", hopper ? 1 : 4);
   number("kResidentBlocks", shape.element != DType::f32 && shape.v_width <= 128 ? 3 : 2);
-  number("kProducerRegisters", shape.v_width > 128 ? 40 : size_of(problem.kv_dtype) == 1 ? 72 : 56);
-  flag("kTurns", true);
+  number("kProducerRegisters", shape.v_width > 128 ? 40 : size_of(problem.kv_dtype) == 1 ? 88 : 56);
   text += concat("};\n}\n#include \"", shape.kernel, ".cuh\"\n");
   return {.text = std::move(text),
           .architecture = concat("sm_", capability, hopper ? "a" : ""),

@@ -3,6 +3,7 @@
 // Element types, their conversions, and small helpers.
 
 #include "launch.cuh"
+#include "mod_ops.cuh"
 
 namespace flexattn::cuda::kernel {
 
@@ -24,37 +25,35 @@ inline constexpr bool kSame = false;
 template <class A>
 inline constexpr bool kSame<A, A> = true;
 
+using mod_ops::exp2_flushed;
+
 inline constexpr u32 kAllLanes = 0xffffffff;
 
 __forceinline__ float infinity() { return __int_as_float(0x7f800000); }
 
-// Within 2 ulp. Results below 2^-126 are 0.
-__forceinline__ float power_of_2(float x) {
-  float y;
-  asm volatile("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
-
 __forceinline__ float widen(float x) { return x; }
 __forceinline__ float widen(Bf16 x) { return __uint_as_float(u32{x.bits} << 16); }
-__forceinline__ float widen(F16 x) {
-  float y;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
-  return y;
-}
-// Through the mantissa of 2^23, since the conversion instruction has an eighth of the rate.
-__forceinline__ float widen(I8 x) { return __uint_as_float(x.bits ^ 0x4b000080U) - 8388736.0F; }
-__forceinline__ float widen(Fp8 x) {
+__forceinline__ float widen(F16 x) { return mod_ops::half_to_float(x.bits); }
+
+// Byte `index` of a word of I8 or Fp8.
+template <class T>
+__forceinline__ float widen_byte(u32 word, int index) {
+  if constexpr (kSame<T, I8>) {
+    // Through the mantissa of 2^23, since the conversion instruction has an eighth of the rate.
+    return __uint_as_float(__byte_perm(word ^ 0x80808080, 0x4b000000, 0x7440 + index)) - 8388736.0F;
+  }
 #if __CUDA_ARCH__ >= 890
   u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<unsigned short>(x.bits)));
-  return widen(F16{static_cast<unsigned short>(pair)});
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
+      : "=r"(pair)
+      : "h"(static_cast<unsigned short>(word >> index / 2 * 16)));
+  return widen(F16{static_cast<unsigned short>(pair >> index % 2 * 16)});
 #else
-  const u32 magnitude = x.bits & 0x7fU;
-  const u32 bits = magnitude == 0x7f ? 0x7fc00000 : magnitude << 20;
-  return __uint_as_float(bits | (x.bits & 0x80U) << 24) * 0x1p120F;
+  return mod_ops::fp8_to_float(word >> 8 * index & 0xff);
 #endif
 }
+__forceinline__ float widen(I8 x) { return widen_byte<I8>(x.bits, 0); }
+__forceinline__ float widen(Fp8 x) { return widen_byte<Fp8>(x.bits, 0); }
 
 // Two 16-bit elements, rounded to nearest even.
 template <class T>
@@ -67,6 +66,21 @@ __forceinline__ u32 pack(float low, float high) {
   }
   return pair;
 }
+
+// A copy of registers in local memory, where a rare path can loop over them without unrolling. As a
+// bare array it would share its place with other arrays of its size, and drag them into memory.
+template <int kCount>
+struct Indexed {
+  float values[kCount];
+
+  __forceinline__ explicit Indexed(const float (&registers)[kCount]) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = registers[i];
+    }
+  }
+  __forceinline__ float operator[](int i) const { return values[i]; }
+};
 
 template <class T>
 __forceinline__ T load(const char* address) {

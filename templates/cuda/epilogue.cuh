@@ -62,9 +62,13 @@ __forceinline__ i64 first_slot(const Request& request, const Row& row) {
   return request.first_slot + (i64{row.head} * request.q_len + row.token) * request.parts;
 }
 
-// The whole warp calls this. It spoils `sums`.
-__forceinline__ void finish(const Launch& launch, const Item& item, int warp,
-                            const Softmax& softmax, Sums& sums) {
+// The whole warp calls this. If `archived`, the archive holds all the item's epochs. It spoils
+// the sums and the archive.
+__forceinline__ void finish(const Launch& launch, const Item& item, int warp, Softmax& softmax,
+                            Sums& sums, Archive& archive, bool archived) {
+  if (archived) {
+    archive.restore(softmax, sums);
+  }
   const RowPair rows = RowPair::of(launch, item, warp);
   const bool split = item.request.parts > 1;
   char* targets[2];
@@ -84,7 +88,7 @@ __forceinline__ void finish(const Launch& launch, const Item& item, int warp,
       targets[r] = item.query_row(launch.out, rows[r]);
       factor = conclude(launch, item, rows[r], totals, writes);
     }
-    columns[r] = rows[r].real ? launch.v_dim - item.column : 0;
+    columns[r] = !rows[r].real ? 0 : (split ? launch.partial_step : launch.v_dim) - item.column;
 #pragma unroll
     for (int n = 0; n < kVWidth / 4; ++n) {
       float& sum = sums[element_of(n, r)];
@@ -119,11 +123,7 @@ __forceinline__ void finish(const Launch& launch, const Item& item, int warp,
       }
     }
   } else {
-    Sums indexed;  // In local memory, which keeps this rare path short.
-#pragma unroll
-    for (int i = 0; i < kVWidth / 2; ++i) {
-      indexed[i] = sums[i];
-    }
+    const volatile float* indexed = archive.copy(sums);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
 #pragma unroll 1
@@ -134,56 +134,102 @@ __forceinline__ void finish(const Launch& launch, const Item& item, int warp,
   }
 }
 
-// Block (x, y) takes rows y, y + gridDim.y, ... of the x-th split request. It adds the parts in key
-// order, in float64, so that their number adds no error.
-extern "C" __global__ void __launch_bounds__(kMostParts)
+inline constexpr int kMergeWarps = kMergeThreads / 32;
+inline constexpr int kLaneParts = kMostParts / 32;
+
+template <class T, class Combine>
+__forceinline__ T fold_warp(T x, const Combine& combine) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    x = combine(x, __shfl_xor_sync(kAllLanes, x, distance));
+  }
+  return x;
+}
+
+// Lane l has the parts l, l + 32, ... Returns the totals over all, and sets each part's weight.
+__forceinline__ Totals merge_totals(const Launch& launch, const Totals* parts, int count,
+                                    float* weights) {
+  const int lane = static_cast<int>(threadIdx.x % 32);
+  const auto larger = [](float a, float b) { return fmaxf(a, b); };
+  const Totals none = {-infinity(), 0, -infinity()};
+  Totals own[kLaneParts];
+  Totals all = none;
+#pragma unroll
+  for (int i = 0; i < kLaneParts; ++i) {
+    own[i] = lane + 32 * i < count ? parts[lane + 32 * i] : none;
+    all = {larger(all.shift, own[i].shift), 0, larger(all.max, own[i].max)};
+  }
+  all = {fold_warp(all.shift, larger), 0, fold_warp(all.max, larger)};
+#pragma unroll
+  for (int i = 0; i < kLaneParts; ++i) {
+    const float weight = own[i].shift == -infinity()
+                             ? 0
+                             : exp2_flushed((own[i].shift - all.shift) * launch.log2_unit);
+    weights[lane + 32 * i] = weight;
+    all.sum = fmaf(weight, own[i].sum, all.sum);
+  }
+  all.sum = fold_warp(all.sum, [](float a, float b) { return a + b; });
+  __syncwarp();
+  return all;
+}
+
+// Block (x, y) takes rows y, y + gridDim.y, ... of the x-th split request. Each warp adds some
+// consecutive parts, and then their sums are added: all in key order, and no sum is long.
+extern "C" __global__ void __launch_bounds__(kMergeThreads)
     merge_parts(const __grid_constant__ Launch launch) {
-  __shared__ Totals parts[kMostParts];
-  __shared__ float weights[kMostParts];
+  constexpr int kBatch = 8;
+  constexpr int kColumns = 4 * 32;
+  __shared__ float weights[kMergeWarps][kMostParts];
+  __shared__ __align__(16) float sums[kMergeWarps][kColumns];
   const int thread = static_cast<int>(threadIdx.x);
+  const int warp = thread / 32;
   Item item = {};
   item.b = launch.split_requests[blockIdx.x];
   item.request = launch.requests[item.b];
   const int count = item.request.parts;
+  const int share = (count + kMergeWarps - 1) / kMergeWarps;
+  const int end = min(count, (warp + 1) * share);
 #pragma unroll 1
   for (int index = blockIdx.y; index < launch.heads * item.request.q_len; index += gridDim.y) {
     const Row row = {index / item.request.q_len, index % item.request.q_len};
     const i64 slot = first_slot(item.request, row);
-    if (thread < count) {
-      parts[thread] = launch.partial_totals[slot + thread];
-    }
-    __syncthreads();
-    Totals totals = {-infinity(), 0, -infinity()};
-#pragma unroll 4
-    for (int part = 0; part < count; ++part) {
-      totals.shift = fmaxf(totals.shift, parts[part].shift);
-      totals.max = fmaxf(totals.max, parts[part].max);
-    }
-    if (thread < count) {
-      const float shift = parts[thread].shift;
-      weights[thread] =
-          shift == -infinity() ? 0 : power_of_2((shift - totals.shift) * launch.log2_unit);
-    }
-    __syncthreads();
-    double sum = 0;
-#pragma unroll 4
-    for (int part = 0; part < count; ++part) {
-      sum += double{weights[part]} * parts[part].sum;
-    }
-    totals.sum = static_cast<float>(sum);
+    const Totals totals = merge_totals(launch, launch.partial_totals + slot, count, weights[warp]);
     const float factor = conclude(launch, item, row, totals, thread == 0);
 #pragma unroll 1
-    for (int column = thread; column < launch.v_dim; column += kMostParts) {
+    for (int first = 0; first < launch.v_dim; first += kColumns) {
+      const int column = first + thread % 32 * 4;
       const float* values = launch.partial_rows + slot * launch.partial_step + column;
-      double value = 0;
-#pragma unroll 8
-      for (int part = 0; part < count; ++part) {
-        value += double{weights[part]} * values[part * launch.partial_step];
+      float4 sum = {};
+#pragma unroll 1
+      for (int part = warp * share; part < end && column < launch.v_dim; part += kBatch) {
+        float4 x[kBatch];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          if (part + i < end) {
+            x[i] = *reinterpret_cast<const float4*>(values + (part + i) * launch.partial_step);
+          }
+        }
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          if (part + i < end) {
+            const float w = weights[warp][part + i];
+            sum = {fmaf(w, x[i].x, sum.x), fmaf(w, x[i].y, sum.y), fmaf(w, x[i].z, sum.z),
+                   fmaf(w, x[i].w, sum.w)};
+          }
+        }
       }
-      store_output(launch.out, item.query_row(launch.out, row), column,
-                   static_cast<float>(value * factor));
+      *reinterpret_cast<float4*>(&sums[warp][column - first]) = sum;
+      __syncthreads();
+      if (thread < kColumns && first + thread < launch.v_dim) {
+        float value = 0;
+#pragma unroll
+        for (int from = 0; from < kMergeWarps; ++from) {
+          value += sums[from][thread];
+        }
+        store_output(launch.out, item.query_row(launch.out, row), first + thread, value * factor);
+      }
+      __syncthreads();
     }
-    __syncthreads();
   }
 }
 

@@ -51,111 +51,158 @@ __forceinline__ void start_values(const PackedWeights& weights, const char* valu
 }
 
 __forceinline__ void await_turn(int consumer) {
-  if constexpr (kConsumers == 2 && Config::kTurns) {
+  if constexpr (kConsumers == 2) {
     sync_named(kFirstTurnBarrier + consumer, 2 * kGroupThreads);
   }
 }
 __forceinline__ void pass_turn(int consumer) {
-  if constexpr (kConsumers == 2 && Config::kTurns) {
+  if constexpr (kConsumers == 2) {
     arrive_named(kFirstTurnBarrier + (consumer ^ 1), 2 * kGroupThreads);
   }
 }
 
-// `warp` counts the consumers' warps.
-__forceinline__ void consume(const Context& context, Shared& shared, int warp) {
-  const Launch& launch = context.launch;
-  const int consumer = warp / 4;
-  Sums sums = {};
-  PackedWeights weights = {};
-  Softmax softmax;
-  RowPair rows = {};
-  u32 count = ~0U;      // Of the item.
-  bool active = false;  // The item has rows for this consumer.
-  bool adds = false;    // The last step was not the first of its item.
-  if (consumer == 1) {
-    pass_turn(consumer);
-  }
-  for (u32 step = 0;; ++step) {
-    const u32 stage = shared.key_queue.stage(step);
-    shared.key_queue.await(step);
-    const int flags = __shfl_sync(kAllLanes, shared.steps[stage].checks, 0);
-    const Tile tile = {shared.steps[stage].key, flags & kTileChecks};
-    const bool first = (flags & kFirst) != 0;
-    const bool stop = (flags & kStop) != 0;
-    const bool pending = active;  // `weights` await their values.
-    count += first ? 1 : 0;
-    const Item& item = shared.items[count % kItemSlots];
-    if (first) {
-      active = __any_sync(kAllLanes, consumer * kSlabRows < item.band.rows);
-      if (!stop) {
-        shared.query_queue.await(count);
-        rows = RowPair::of(launch, item, warp);
-      }
-    }
-    const auto fence_if_staged = [&] {
-      if ((flags & kStaged) != 0) {
-        fence_async();
-      }
-    };
-    const auto take_values = [&] {
-      fence_if_staged();
-      start_values(weights, shared.values[stage], adds, sums);
-    };
-    const auto release_keys = [&] {
-      shared.key_queue.release(step);
-      if ((flags & kLast) != 0) {
-        shared.query_queue.release(count);
-      }
-    };
+class Consumer {
+ public:
+  // `warp` counts the consumers' warps.
+  __forceinline__ Consumer(const Context& context, Shared& shared, int warp)
+      : context_(context), shared_(shared), warp_(warp) {}
 
-    const Softmax finished = softmax;
-    await_turn(consumer);
-    if (active) {
-      Scores scores;
-      fence_if_staged();
-      start_scores(shared.queries[shared.query_queue.stage(count)][consumer], shared.keys[stage],
-                   scores);
-      shared.value_queue.await(step);
-      // Even with nothing pending, when the result is dropped: the compiler serializes all the
-      // products if one that overlaps another is under a condition.
-      take_values();
-      pass_turn(consumer);
-      const Visible visible = find_visible(context, item, rows, tile);
-      await_products<1>(scores);
-      if constexpr (kQuantized) {
-        scale_by_keys(scores, shared.key_scales[stage]);
+  __forceinline__ void run() {
+    Archive archive;
+    bool archived = false;
+    if (slab() == 1) {
+      pass_turn(slab());
+    }
+    for (bool stop = false; !stop; ++step_) {
+      Tile tile = next_tile();
+      // Most steps are in the middle of an item and need no mask. A copy of the code without any
+      // of the branches is faster, since only two warps share a scheduler. A score mod is never
+      // copied: the two might be rounded differently.
+      if (!ScoreMod::kDefined && !kQuantized && active_) {
+        for (; tile.checks == 0; ++step_, tile = next_tile()) {
+          multiply({tile.key, 0});
+        }
       }
-      release_keys();
-      modify(context, item, rows, tile, visible, scores);
+      const bool first = (tile.checks & kFirst) != 0;
+      const bool fresh = (tile.checks & kFresh) != 0;
+      const bool pending = active_;  // The weights await their values.
+      Softmax finished = softmax_;
+      stop = (tile.checks & kStop) != 0;
       if (first) {
-        softmax = {};
+        begin_item(stop);
+      } else if (fresh) {
+        softmax_.begin_epoch();
       }
-      const Rescaling rescaling = softmax.weigh(launch, scores);
-      await_products<0>(sums);
-      shared.value_queue.release(step);
-      weights.set(scores);
-      if (!first) {
-        rescaling.apply(sums);
+      if (active_) {
+        multiply(tile);
+      } else {
+        stand_by(tile, pending);
       }
-    } else {
-      pass_turn(consumer);
-      release_keys();
-      shared.value_queue.await(step);
-      if (pending) {
-        take_values();
-        await_products<0>(sums);
+      if (fresh && pending) {
+        if (archived || !first) {
+          archive.add(context_.launch, archived, finished, sums_);
+        }
+        if (first) {
+          finish(context_.launch, item(count_ - 1), warp_, finished, sums_, archive, archived);
+        }
+        archived = !first;
       }
-      shared.value_queue.release(step);
-    }
-    if (first && pending) {
-      finish(launch, shared.items[(count - 1) % kItemSlots], warp, finished, sums);
-    }
-    adds = !first;
-    if (stop) {
-      return;
     }
   }
-}
+
+ private:
+  __forceinline__ int slab() const { return warp_ / 4; }
+  __forceinline__ u32 stage() const { return shared_.key_queue.stage(step_); }
+  __forceinline__ const Item& item(u32 count) const { return shared_.items[count % kItemSlots]; }
+
+  __forceinline__ Tile next_tile() {
+    shared_.key_queue.await(step_);
+    const Tile tile = shared_.steps[stage()];
+    return {tile.key, __shfl_sync(kAllLanes, tile.checks, 0)};
+  }
+
+  __forceinline__ void begin_item(bool stop) {
+    ++count_;
+    softmax_ = {};
+    active_ = __any_sync(kAllLanes, slab() * kSlabRows < item(count_).band.rows);
+    if (!stop) {
+      shared_.query_queue.await(count_);
+      rows_ = RowPair::of(context_.launch, item(count_), warp_);
+    }
+  }
+
+  static __forceinline__ void fence_if_staged(Tile tile) {
+    if ((tile.checks & kStaged) != 0) {
+      fence_async();
+    }
+  }
+
+  __forceinline__ void take_values(Tile tile) {
+    fence_if_staged(tile);
+    start_values(weights_, shared_.values[stage()], adds_, sums_);
+  }
+
+  __forceinline__ void release_keys(Tile tile) {
+    shared_.key_queue.release(step_);
+    if ((tile.checks & kLast) != 0) {
+      shared_.query_queue.release(count_);
+    }
+  }
+
+  // The product with values starts even if no weights are pending, and is then dropped. Under a
+  // condition, it would make the compiler serialize all the products.
+  __forceinline__ void multiply(Tile tile) {
+    const Tile checked = {tile.key, tile.checks & kTileChecks};
+    Scores scores;
+    await_turn(slab());
+    fence_if_staged(tile);
+    start_scores(shared_.queries[shared_.query_queue.stage(count_)][slab()], shared_.keys[stage()],
+                 scores);
+    shared_.value_queue.await(step_);
+    take_values(tile);
+    pass_turn(slab());
+    const Visible visible = find_visible(context_, item(count_), rows_, checked);
+    await_products<1>(scores);
+    if constexpr (kQuantized) {
+      scale_by_keys(scores, shared_.key_scales[stage()]);
+    }
+    release_keys(tile);
+    modify(context_, item(count_), rows_, checked, visible, scores);
+    const Rescaling rescaling = softmax_.weigh(context_.launch, scores);
+    await_products<0>(sums_);
+    shared_.value_queue.release(step_);
+    weights_.set(scores);
+    adds_ = (tile.checks & kFresh) == 0;
+    if (adds_) {
+      rescaling.apply(sums_);
+    }
+  }
+
+  // The step of an item that has no rows in this slab.
+  __forceinline__ void stand_by(Tile tile, bool pending) {
+    await_turn(slab());
+    pass_turn(slab());
+    release_keys(tile);
+    shared_.value_queue.await(step_);
+    if (pending) {
+      take_values(tile);
+      await_products<0>(sums_);
+    }
+    shared_.value_queue.release(step_);
+  }
+
+  const Context& context_;
+  Shared& shared_;
+  int warp_;
+  u32 step_ = 0;
+  u32 count_ = ~0U;      // Of the item.
+  bool active_ = false;  // The item has rows in this slab.
+  bool adds_ = false;    // The sums hold earlier tiles of the weights' item and epoch.
+  RowPair rows_ = {};
+  Softmax softmax_;
+  PackedWeights weights_ = {};
+  Sums sums_ = {};
+};
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     attend(const __grid_constant__ Launch launch, const __grid_constant__ ScoreMod score_mod,
@@ -181,7 +228,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     if constexpr (kConsumers == 2) {
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(kConsumerRegisters));
     }
-    consume({launch, score_mod, mask_mod}, shared, warp - 4);
+    Consumer({launch, score_mod, mask_mod}, shared, warp - 4).run();
   }
 }
 

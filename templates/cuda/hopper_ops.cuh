@@ -13,12 +13,8 @@ class Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(address()), "r"(arrivals));
   }
 
-  // One arrival for the whole warp.
   __forceinline__ void arrive() {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) {
-      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(address()) : "memory");
-    }
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(address()) : "memory");
   }
 
   __forceinline__ void expect_bytes(int bytes) {
@@ -103,8 +99,8 @@ __forceinline__ void commit_products() {
 template <int kCount>
 __forceinline__ void pin(float (&registers)[kCount]) {
 #pragma unroll
-  for (float& x : registers) {
-    asm volatile("" : "+f"(x) : : "memory");
+  for (int i = 0; i < kCount; ++i) {
+    asm volatile("" : "+f"(registers[i]) : : "memory");
   }
 }
 
@@ -116,12 +112,12 @@ __forceinline__ void await_products(float (&results)[kCount]) {
 }
 
 // clang-format off
-#define FLEXATTN_SUMS_4(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define FLEXATTN_SUMS_16(d, i) \
-  FLEXATTN_SUMS_4(d, i), FLEXATTN_SUMS_4(d, i + 4), FLEXATTN_SUMS_4(d, i + 8), \
-  FLEXATTN_SUMS_4(d, i + 12)
-#define FLEXATTN_SUMS_32(d, i) FLEXATTN_SUMS_16(d, i), FLEXATTN_SUMS_16(d, i + 16)
-#define FLEXATTN_SUMS_64(d, i) FLEXATTN_SUMS_32(d, i), FLEXATTN_SUMS_32(d, i + 32)
+#define FLEXATTN_SUMS_4(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3])
+#define FLEXATTN_SUMS_16(c, i) \
+  FLEXATTN_SUMS_4(c, i), FLEXATTN_SUMS_4(c, i + 4), FLEXATTN_SUMS_4(c, i + 8), \
+  FLEXATTN_SUMS_4(c, i + 12)
+#define FLEXATTN_SUMS_32(c, i) FLEXATTN_SUMS_16(c, i), FLEXATTN_SUMS_16(c, i + 16)
+#define FLEXATTN_SUMS_64(c, i) FLEXATTN_SUMS_32(c, i), FLEXATTN_SUMS_32(c, i + 32)
 #define FLEXATTN_LIST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define FLEXATTN_LIST_32 FLEXATTN_LIST_16 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -133,20 +129,22 @@ __forceinline__ void await_products(float (&results)[kCount]) {
   "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." FLEXATTN_OPERANDS \
   " {" list "}, " operands ", adds, 1, 1, " layouts "; }"
 
-// d[64 x kColumns] = a[64 x 16] b[kColumns x 16]^T, plus d if `adds`.
-template <int kColumns>
-__forceinline__ void multiply_tiles(float* d, unsigned long long a, unsigned long long b, int adds) {
-  if constexpr (kColumns == 128) {
-    asm volatile(FLEXATTN_WGMMA(128, FLEXATTN_LIST_64, "%64, %65", "%66", "0, 0")
-                 : FLEXATTN_SUMS_64(d, 0) : "l"(a), "l"(b), "r"(adds));
-  } else if constexpr (kColumns == 64) {
-    asm volatile(FLEXATTN_WGMMA(64, FLEXATTN_LIST_32, "%32, %33", "%34", "0, 0")
-                 : FLEXATTN_SUMS_32(d, 0) : "l"(a), "l"(b), "r"(adds));
-  } else {
-    static_assert(kColumns == 32);
-    asm volatile(FLEXATTN_WGMMA(32, FLEXATTN_LIST_16, "%16, %17", "%18", "0, 0")
-                 : FLEXATTN_SUMS_16(d, 0) : "l"(a), "l"(b), "r"(adds));
+#define FLEXATTN_MULTIPLY_TILES(columns, count, operands) \
+  if (kColumns == columns && adds) { \
+    asm volatile(FLEXATTN_WGMMA(columns, FLEXATTN_LIST_##count, operands, "1", "0, 0") \
+                 : FLEXATTN_SUMS_##count("+f", 0) : "l"(a), "l"(b)); \
+  } else if (kColumns == columns) { \
+    asm volatile(FLEXATTN_WGMMA(columns, FLEXATTN_LIST_##count, operands, "0", "0, 0") \
+                 : FLEXATTN_SUMS_##count("=f", 0) : "l"(a), "l"(b)); \
   }
+
+// d[64 x kColumns] = a[64 x 16] b[kColumns x 16]^T, plus d if `adds`, which is a constant.
+template <int kColumns>
+__forceinline__ void multiply_tiles(float* d, unsigned long long a, unsigned long long b, bool adds) {
+  static_assert(kColumns == 32 || kColumns == 64 || kColumns == 128);
+  FLEXATTN_MULTIPLY_TILES(32, 16, "%16, %17")
+  FLEXATTN_MULTIPLY_TILES(64, 32, "%32, %33")
+  FLEXATTN_MULTIPLY_TILES(128, 64, "%64, %65")
 }
 
 // d[64 x kColumns] = a[64 x 16] b[16 x kColumns], plus d if `adds`, with `a` in registers.
@@ -154,12 +152,12 @@ template <int kColumns>
 __forceinline__ void multiply_weights(float* d, const u32* a, unsigned long long b, int adds) {
   if constexpr (kColumns == 128) {
     asm volatile(FLEXATTN_WGMMA(128, FLEXATTN_LIST_64, "{%64, %65, %66, %67}, %68", "%69", "1")
-                 : FLEXATTN_SUMS_64(d, 0)
+                 : FLEXATTN_SUMS_64("+f", 0)
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds));
   } else {
     static_assert(kColumns == 64);
     asm volatile(FLEXATTN_WGMMA(64, FLEXATTN_LIST_32, "{%32, %33, %34, %35}, %36", "%37", "1")
-                 : FLEXATTN_SUMS_32(d, 0)
+                 : FLEXATTN_SUMS_32("+f", 0)
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds));
   }
 }

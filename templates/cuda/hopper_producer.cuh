@@ -20,6 +20,7 @@ inline constexpr int kFirst = 16;    // Of its item.
 inline constexpr int kLast = 32;     // Of its item.
 inline constexpr int kStop = 64;     // No tile: there are no more items. It is also kFirst.
 inline constexpr int kStaged = 128;  // Threads, not TMA, wrote Q, K or the last step's V.
+inline constexpr int kFresh = 256;   // The sums start anew: it is kFirst, or begins an epoch.
 inline constexpr int kTileChecks = kFirst - 1;
 
 // Buffers that the producer fills and the consumers drain in turn. Uses count from 0.
@@ -33,8 +34,8 @@ struct Queue {
   __forceinline__ void init() {
 #pragma unroll
     for (int i = 0; i < kStages; ++i) {
-      full[i].init(kGroupThreads / 32);
-      empty[i].init(kConsumers * kGroupThreads / 32);
+      full[i].init(kGroupThreads);
+      empty[i].init(kConsumers * kGroupThreads);
     }
   }
   __forceinline__ Barrier& acquire(u32 use) {
@@ -99,6 +100,9 @@ class Producer {
         if (step > 0 && !by_tma(maps_.v, *last_item, last_key)) {
           flags |= kStaged;
         }
+        if ((flags & kFirst) != 0 || crosses_epoch(last_key, tile.key)) {
+          flags |= kFresh;
+        }
         tile.checks |= flags;
         load_keys(item, tile, step);
         if (step > 0) {
@@ -156,17 +160,18 @@ class Producer {
             (!Config::kPaged && request.kv_begin + request.kv_len == map.tokens));
   }
 
-  // A thread for each box, which is a page or a part of one.
+  // A thread for each box, which is a page or a part of one. A warp's threads take turns, so the
+  // boxes are dealt out among the warps.
   template <int kWidth>
   __forceinline__ void copy_tile(Queue<Config::kStages>& queue, u32 use, char* to,
                                  const TensorMap& map, const Item& item, int key, int column) {
-    const u32 row = threadIdx.x * map.box_rows;
+    const u32 row = (threadIdx.x % 32 * 4 + threadIdx.x / 32) * map.box_rows;
     const bool copies = Config::kPaged ? row < kKeys : threadIdx.x == 0;
     const Item::Slot slot = copies ? item.slot(launch_, key + row) : Item::Slot{};
     Barrier& full = queue.acquire(use);
     if (copies) {
       copy_panels<kKeys, kWidth>(
-          to + row * kPanelBytes, map,
+          to + (Config::kPaged ? row * kPanelBytes : 0), map,
           {column, static_cast<int>(slot.token), item.kv_head, static_cast<int>(slot.outer)}, full);
     }
   }

@@ -136,6 +136,13 @@ struct Tile {
   int checks;
 };
 
+// Tensor cores round their sums towards zero, which over some 100,000 keys would add up to more
+// than the error bound. So sums start anew in each epoch of keys; see Archive.
+__forceinline__ bool crosses_epoch(int last_key, int key) {
+  constexpr int kEpochKeys = 1 << 15;
+  return !kPrecise && (last_key ^ key) >= kEpochKeys;
+}
+
 // The tiles of a band, in ascending order. There is at least one.
 class Walk {
  public:

@@ -14,8 +14,9 @@ using u32 = unsigned;
 
 // Rows that four warps take together.
 inline constexpr int kSlabRows = 64;
-// The most parts that a request's keys are split into. A block of the merge has a thread for each.
+// The most parts that a request's keys are split into.
 inline constexpr int kMostParts = 128;
+inline constexpr int kMergeThreads = 128;
 // Bytes in a row of a tile in shared memory. Wider tiles are panels of this width, side by side.
 inline constexpr int kPanelBytes = 128;
 

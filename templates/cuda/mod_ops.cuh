@@ -208,11 +208,13 @@ __device__ __forceinline__ auto load<Float16>(const char* address) {
   return half_to_float(load<unsigned short>(address));
 }
 // e4m3 is a half with one exponent bit fewer, and a single NaN in place of its largest number.
-template <>
-__device__ __forceinline__ auto load<Float8>(const char* address) {
-  const unsigned byte = load<unsigned char>(address);
+__device__ __forceinline__ float fp8_to_float(unsigned byte) {
   const unsigned magnitude = byte & 0x7F;
   return half_to_float(magnitude == 0x7F ? 0x7FFF : (byte & 0x80) << 8 | magnitude << 7) * 256;
+}
+template <>
+__device__ __forceinline__ auto load<Float8>(const char* address) {
+  return fp8_to_float(load<unsigned char>(address));
 }
 
 // Strides are in bytes.

@@ -45,10 +45,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, Config::kResidentBlocks)
 
   Softmax softmax;
   WarpProducts<kPrecise> products;
+  Archive archive;
+  bool archived = false;
   Walk walk(item.band);
+  Tile tile = {};
   for (bool first = true;; first = false) {
     const bool done = walk.done();
-    Tile tile = {};
+    const int last_key = tile.key;
     if (!done) {
       tile = walk.take(launch);
       stage_piece(tile.key, 0, first || Config::kPieces);
@@ -56,6 +59,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, Config::kResidentBlocks)
     }
     if (active && !first) {
       products.add_values(shared.values);
+      if (!kPrecise && (done ? archived : crosses_epoch(last_key, tile.key))) {
+        archive.add(launch, archived, softmax, products.sums);
+        archived = true;
+        softmax.begin_epoch();
+#pragma unroll
+        for (int i = 0; i < kVWidth / 2; ++i) {
+          products.sums[i] = 0;
+        }
+      }
     }
     if (done) {
       break;
@@ -85,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, Config::kResidentBlocks)
     await_tiles();
   }
   if (active) {
-    finish(launch, item, warp, softmax, products.sums);
+    finish(launch, item, warp, softmax, products.sums, archive, archived);
   }
 }
 

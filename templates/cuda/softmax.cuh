@@ -34,16 +34,12 @@ __forceinline__ void modify(const Context& context, const Item& item, const RowP
   const Launch& launch = context.launch;
   if (ScoreMod::kDefined || launch.scales_first) {
 #pragma unroll
-    for (float& score : scores) {
-      score *= launch.scale;
+    for (int i = 0; i < kKeys / 2; ++i) {
+      scores[i] = __fmul_rn(scores[i], launch.scale);
     }
   }
   if (ScoreMod::kCanFault && launch.check_score) {
-    Scores indexed;  // In local memory, unless the fault does not depend on the score.
-#pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) {
-      indexed[i] = scores[i];
-    }
+    const Indexed indexed(scores);  // No copy is made unless the fault depends on the score.
     report_faults(launch, rows, visible, [&](int n, int r) {
       return at_pair<ScoreMod>(
           launch, item, rows[r], i64{tile.key} + column_of(n),
@@ -109,7 +105,7 @@ class Softmax {
       top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 1));
       max_[r] = fmaxf(fmaxf(max_[r], top), __shfl_xor_sync(kAllLanes, top, 2));
       const float rise = (max_[r] - shift_[r]) * launch.log2_unit;
-      rescaling.factors[r] = power_of_2(rise > kSlack ? -rise : 0);
+      rescaling.factors[r] = exp2_flushed(rise > kSlack ? -rise : 0);
       shift_[r] = rise > kSlack ? max_[r] : shift_[r];
       bases[r] = shift_[r] == -infinity() ? 0 : shift_[r];
       coarse[r] = kPrecise || fabsf(bases[r] * launch.log2_unit) > kMostFoldedShift;
@@ -126,7 +122,7 @@ class Softmax {
     }
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
-      scores[i] = power_of_2(fmaf(scores[i], launch.log2_unit, bases[i / 2 % 2]));
+      scores[i] = exp2_flushed(fmaf(scores[i], launch.log2_unit, bases[i / 2 % 2]));
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -149,7 +145,11 @@ class Softmax {
     return {shift_[r], sum, max_[r]};
   }
 
+  __forceinline__ void begin_epoch() { sum_[0] = sum_[1] = 0; }
+
  private:
+  friend class Archive;
+
   // In two chains, so that neither waits for its last step.
   template <class Combine>
   static __forceinline__ float fold(const Scores& scores, int r, const Combine& combine) {
@@ -165,6 +165,59 @@ class Softmax {
   float max_[2] = {-infinity(), -infinity()};
   float sum_[2] = {};  // Of the thread's own columns.
   float carry_[2] = {};
+};
+
+// The sums of earlier epochs. Few rows have any, so they stay in local memory.
+class Archive {
+ public:
+  // Adds an epoch to the kept ones, if there are `any`.
+  __forceinline__ void add(const Launch& launch, bool any, const Softmax& softmax,
+                           const Sums& sums) {
+    if (!any) {
+#pragma unroll 1
+      for (int i = 0; i < kVWidth / 2 + 2; ++i) {
+        kept_[i] = 0;
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float shift = any ? kept_[kShifts + r] : softmax.shift_[r];
+      const float factor = shift == softmax.shift_[r]
+                               ? 1
+                               : exp2_flushed((shift - softmax.shift_[r]) * launch.log2_unit);
+      kept_[kShifts + r] = softmax.shift_[r];
+      kept_[kWeights + r] = fmaf(kept_[kWeights + r], factor, softmax.sum_[r]);
+#pragma unroll
+      for (int n = 0; n < kVWidth / 4; ++n) {
+        kept_[element_of(n, r)] = fmaf(kept_[element_of(n, r)], factor, sums[element_of(n, r)]);
+      }
+    }
+  }
+
+  // Replaces the last epoch, which has been added, with all of them.
+  __forceinline__ void restore(Softmax& softmax, Sums& sums) const {
+    softmax.sum_[0] = kept_[kWeights];
+    softmax.sum_[1] = kept_[kWeights + 1];
+#pragma unroll
+    for (int i = 0; i < kVWidth / 2; ++i) {
+      sums[i] = kept_[i];
+    }
+  }
+
+  // A copy that a loop can index, in the memory of an item that is finished.
+  __forceinline__ const volatile float* copy(const Sums& sums) {
+#pragma unroll
+    for (int i = 0; i < kVWidth / 2; ++i) {
+      kept_[i] = sums[i];
+    }
+    return kept_;
+  }
+
+ private:
+  static constexpr int kWeights = kVWidth / 2;
+  static constexpr int kShifts = kWeights + 2;
+
+  volatile float kept_[kShifts + 2];
 };
 
 // Weights as the first operand of a product on tensor cores: four registers for each 16 keys.

@@ -44,114 +44,145 @@ __forceinline__ void store_chunk(char* to, const float (&x)[kChunkElements]) {
   *reinterpret_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]};
 }
 
-// Eight threads share a row, so each has one chunk of each panel.
+// Past the L1 cache, which should keep the page table.
+__forceinline__ uint2 stream_chunk(const char* from) {
+  uint2 bytes = {};
+  if constexpr (kChunkElements == 4) {
+    asm volatile("ld.global.nc.L1::no_allocate.b32 %0, [%1];" : "=r"(bytes.x) : "l"(from));
+  } else {
+    asm volatile("ld.global.nc.L1::no_allocate.v2.b32 {%0, %1}, [%2];"
+                 : "=r"(bytes.x), "=r"(bytes.y)
+                 : "l"(from));
+  }
+  return bytes;
+}
+
+// Each warp takes an equal share of the rows. Its lanes find one row each, all at once, and then
+// copy four rows in a pass: eight lanes share a row, so each has one chunk of each panel.
 template <class Source, int kRows, int kWidth, int kThreads>
 class Stager {
  public:
   // Takes the columns [first, first + kWidth) of rows that have `dim`.
   __forceinline__ Stager(char* tile, const View& view, int first, int dim)
-      : tile_(tile + chunk_offset<kRows>(first_row(), threadIdx.x % 8)),
+      : tile_(tile),
         view_(view),
         column_(first + static_cast<int>(threadIdx.x % 8) * kChunkElements),
         dim_(dim) {}
 
-  // The copies may be asynchronous.
-  template <class LineAt>
-  __forceinline__ void stage(const LineAt& line_at) const {
+  // The row whose Line this thread gives.
+  static __forceinline__ int own_row() { return first_row() + threadIdx.x % kWarpRows; }
+  // Several lanes may have the same row. This is true for one of them.
+  static __forceinline__ bool leads() { return threadIdx.x % 32 < kWarpRows; }
+
+  // Whole warps call this. The copies may be asynchronous.
+  template <bool kScaled>
+  __forceinline__ void stage(const Line& own) const {
     if constexpr (kSame<Source, Element>) {
       if (view_.vectors) {
-        return copy(line_at);
+        return copy(own);
       }
     } else if constexpr (sizeof(Source) == 1) {
       if (view_.vectors && dim_ % kChunkElements == 0) {
-        return expand(line_at);
+        return expand<kScaled>(own);
       }
     }
-    convert(line_at);
+    convert<kScaled>(own);
   }
 
  private:
   static constexpr int kPanels = panels_of(kWidth);
-  static constexpr int kRowStep = kThreads / 8;
-  static constexpr int kPasses = kRows / kRowStep;
-  static_assert(kRows % kRowStep == 0 && kRowStep % 8 == 0);
+  static constexpr int kWarpRows = kRows / (kThreads / 32);
+  static constexpr int kPasses = kWarpRows / 4;
+  static_assert(kWarpRows % 8 == 0 && kWarpRows <= 32);
 
-  static __forceinline__ int first_row() { return static_cast<int>(threadIdx.x % kThreads / 8); }
+  static __forceinline__ int first_row() { return threadIdx.x % kThreads / 32 * kWarpRows; }
+  static __forceinline__ int lane_of(int pass) { return 4 * pass + threadIdx.x % 32 / 8; }
+
+  static __forceinline__ const char* row_in(int pass, const Line& own) {
+    const auto address = reinterpret_cast<unsigned long long>(own.data);
+    return reinterpret_cast<const char*>(__shfl_sync(kAllLanes, address, lane_of(pass)));
+  }
+  template <bool kScaled>
+  static __forceinline__ float scale_in(int pass, const Line& own) {
+    return kScaled ? __shfl_sync(kAllLanes, own.scale, lane_of(pass)) : 1;
+  }
 
   __forceinline__ char* target(int pass, int panel) const {
-    return tile_ + (panel * kRows + pass * kRowStep) * kPanelBytes;
+    return tile_ + chunk_offset<kRows>(first_row() + lane_of(pass % 2), threadIdx.x % 8) +
+           (panel * kRows + pass / 2 * 8) * kPanelBytes;
   }
   __forceinline__ int column(int panel) const { return column_ + panel * kPanelElements; }
-  __forceinline__ int present(const Line& line, int panel) const {
-    return line.data != nullptr ? max(min(dim_ - column(panel), kChunkElements), 0) : 0;
+  __forceinline__ int present(const char* row, int panel) const {
+    const int count = max(min(dim_ - column(panel), kChunkElements), 0);
+    return row != nullptr ? count : 0;
   }
 
-  template <class LineAt>
-  __forceinline__ void copy(const LineAt& line_at) const {
-#pragma unroll(Config::kCopyUnroll)
+  __forceinline__ void copy(const Line& own) const {
+#pragma unroll(kPanels <= 2 ? 4 : 1)
     for (int pass = 0; pass < kPasses; ++pass) {
-      const Line line = line_at(first_row() + pass * kRowStep);
+      const char* row = row_in(pass, own);
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        const int bytes = present(line, panel) * sizeof(Source);
+        // It reads as many bytes as its last operand says, and fills the rest with zeros.
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                      :
                      : "r"(shared_address(target(pass, panel))),
-                       "l"(bytes > 0 ? line.data + column(panel) * sizeof(Source) : view_.data),
-                       "r"(bytes)
+                       "l"(row + column_ * sizeof(Source) + panel * kPanelBytes),
+                       "r"(present(row, panel) * static_cast<int>(sizeof(Source)))
                      : "memory");
       }
     }
   }
 
-  // Bytes pass through registers, so several rows are requested before the first is used.
-  template <class LineAt>
-  __forceinline__ void expand(const LineAt& line_at) const {
-    constexpr int kMost = kPanels <= 2 ? 4 : kPanels <= 4 ? 2 : 1;
+  // Bytes pass through registers, so many rows are requested before the first is used.
+  template <bool kScaled>
+  __forceinline__ void expand(const Line& own) const {
+    constexpr int kMost = kPanels <= 2 ? 8 : kPanels <= 4 ? 2 : 1;
     constexpr int kBatch = kPasses < kMost ? kPasses : kMost;
 #pragma unroll 1
-    for (int pass = 0; pass < kPasses; pass += kBatch) {
+    for (int first = 0; first < kPasses; first += kBatch) {
       uint2 bytes[kBatch][kPanels] = {};
-      float scales[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const Line line = line_at(first_row() + (pass + i) * kRowStep);
-        scales[i] = line.scale;
+        const char* row = row_in(first + i, own);
 #pragma unroll
         for (int panel = 0; panel < kPanels; ++panel) {
-          if (present(line, panel) > 0) {
-            const char* from = line.data + column(panel);
-            bytes[i][panel] = kPrecise ? uint2{load<u32>(from), 0} : load<uint2>(from);
+          const char* from = row + column_ + panel * kPanelElements;
+          if (present(row, panel) > 0) {
+            bytes[i][panel] = stream_chunk(from);
           }
         }
       }
 #pragma unroll
-      for (int i = 0; i < kBatch * kPanels; ++i) {
-        const uint2 words = bytes[i / kPanels][i % kPanels];
-        float x[kChunkElements];
+      for (int i = 0; i < kBatch; ++i) {
+        const float scale = scale_in<kScaled>(first + i, own);
 #pragma unroll
-        for (int j = 0; j < kChunkElements; ++j) {
-          const u32 word = j < 4 ? words.x : words.y;
-          x[j] = widen(Source{static_cast<unsigned char>(word >> j % 4 * 8)}) * scales[i / kPanels];
+        for (int panel = 0; panel < kPanels; ++panel) {
+          float x[kChunkElements];
+#pragma unroll
+          for (int j = 0; j < kChunkElements; ++j) {
+            x[j] = widen_byte<Source>(j < 4 ? bytes[i][panel].x : bytes[i][panel].y, j % 4) * scale;
+          }
+          store_chunk(target(first + i, panel), x);
         }
-        store_chunk(target(pass + i / kPanels, i % kPanels), x);
       }
     }
   }
 
-  template <class LineAt>
-  __forceinline__ void convert(const LineAt& line_at) const {
+  template <bool kScaled>
+  __forceinline__ void convert(const Line& own) const {
 #pragma unroll 1
     for (int pass = 0; pass < kPasses; ++pass) {
-      const Line line = line_at(first_row() + pass * kRowStep);
+      const char* row = row_in(pass, own);
+      const float scale = scale_in<kScaled>(pass, own);
 #pragma unroll 1
       for (int panel = 0; panel < kPanels; ++panel) {
-        const int count = present(line, panel);
-        const char* from = line.data + column(panel) * view_.dim_step;
+        const int count = present(row, panel);
+        const char* from = row + column(panel) * view_.dim_step;
         float x[kChunkElements];
 #pragma unroll
         for (int j = 0; j < kChunkElements; ++j, from += view_.dim_step) {
-          x[j] = j < count ? widen(load<Source>(from)) * line.scale : 0;
+          x[j] = j < count ? widen(load<Source>(from)) * scale : 0;
         }
         store_chunk(target(pass, panel), x);
       }
@@ -168,44 +199,37 @@ class Stager {
 template <int kRows, int kThreads>
 __forceinline__ void stage_queries(const Launch& launch, const Item& item, int first_row,
                                    int column, char* tile) {
-  Stager<Query, kRows, kQkWidth, kThreads>(tile, launch.q, column, launch.qk_dim)
-      .stage([&](int index) {
-        const Row row = item.row(launch, first_row + index);
-        return row.real ? Line{item.query_row(launch.q, row)} : Line{};
-      });
+  const Stager<Query, kRows, kQkWidth, kThreads> stager(tile, launch.q, column, launch.qk_dim);
+  const Row row = item.row(launch, first_row + stager.own_row());
+  stager.template stage<false>({row.real ? item.query_row(launch.q, row) : nullptr});
+}
+
+__forceinline__ Line key_line(const Launch& launch, const Item& item, u32 key, const View& rows,
+                              const View& scales) {
+  if (!item.has_key(key)) {
+    return {};
+  }
+  const Item::Slot slot = item.slot(launch, key);
+  return {item.key_row(rows, slot), kQuantized ? load<float>(item.key_row(scales, slot)) : 1};
 }
 
 // Quantized keys are exact as Elements. Their scales go to `scales`, to be applied to the scores.
 template <int kThreads>
 __forceinline__ void stage_keys(const Launch& launch, const Item& item, u32 key, int column,
                                 char* tile, float* scales) {
-  const u32 own = threadIdx.x % kThreads;
-  float scale = 0;
-  if (kQuantized && own < kKeys && item.has_key(key + own)) {
-    scale = load<float>(item.key_row(launch.k_scales, item.slot(launch, key + own)));
-  }
-  Stager<Storage, kKeys, kQkWidth, kThreads>(tile, launch.k, column, launch.qk_dim)
-      .stage([&](int index) {
-        return item.has_key(key + index)
-                   ? Line{item.key_row(launch.k, item.slot(launch, key + index))}
-                   : Line{};
-      });
-  if (kQuantized && own < kKeys) {
-    scales[own] = scale;
+  const Stager<Storage, kKeys, kQkWidth, kThreads> stager(tile, launch.k, column, launch.qk_dim);
+  const Line line = key_line(launch, item, key + stager.own_row(), launch.k, launch.k_scales);
+  stager.template stage<false>(line);
+  if (kQuantized && stager.leads()) {
+    scales[stager.own_row()] = line.scale;
   }
 }
 
 template <int kThreads>
 __forceinline__ void stage_values(const Launch& launch, const Item& item, u32 key, char* tile) {
-  Stager<Storage, kKeys, kVWidth, kThreads>(tile, launch.v, item.column, launch.v_dim)
-      .stage([&](int index) {
-        if (!item.has_key(key + index)) {
-          return Line{};
-        }
-        const Item::Slot slot = item.slot(launch, key + index);
-        return Line{item.key_row(launch.v, slot),
-                    kQuantized ? load<float>(item.key_row(launch.v_scales, slot)) : 1};
-      });
+  const Stager<Storage, kKeys, kVWidth, kThreads> stager(tile, launch.v, item.column, launch.v_dim);
+  stager.template stage<kQuantized>(
+      key_line(launch, item, key + stager.own_row(), launch.v, launch.v_scales));
 }
 
 // Quantized rows are not copied asynchronously, so the next tile is called into the L2 cache.

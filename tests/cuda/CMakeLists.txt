@@ -3,7 +3,8 @@ if(NOT FLEXATTN_WITH_CUDA)
 endif()
 
 # These two need NVRTC, but no GPU.
-flexattn_add_test(cuda_codegen codegen_test.cc)
+flexattn_add_test(cuda_codegen codegen_test.cc work_lists_test.cc)
+target_link_libraries(cuda_codegen_test PRIVATE flexattn_test_support)
 set_source_files_properties(codegen_test.cc PROPERTIES COMPILE_DEFINITIONS
   "FLEXATTN_HOST_COMPILER=\"${CMAKE_CXX_COMPILER}\";FLEXATTN_ROOT=\"${PROJECT_SOURCE_DIR}\"")
 

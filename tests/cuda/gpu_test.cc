@@ -7,6 +7,7 @@
 
 #include "core/check.h"
 #include "cuda/on_gpu.h"
+#include "dispatch/ragged_batch.h"
 #include "support/errors.h"
 #include "support/oracle.h"
 #include "support/ready_made.h"
@@ -121,6 +122,23 @@ TEST(Gpu, ALongSequenceRunsInBoundedMemory) {
   });
 }
 
+// Tensor cores truncate their sums, so these would drift downwards, by 15 roundings of f16.
+TEST(Gpu, AMillionValuesOfOneSignStayWithinTheBound) {
+  on_gpu_targets([](const Execution& execution) {
+    Problem problem(DType::f16, {.q_len = 66, .kv_len = (1 << 20) + 5, .qk_dim = 8},
+                    {.mask_mod = MaskMod::parse("(kv < 1000) | (kv > 40000 * (q // 64))")});
+    fill(problem.v, 1.3);
+    const Outputs all = run_on_gpu(problem, execution);
+    // The last rows get the same bits in a band that visits other tiles.
+    problem.q = problem.q.slice(2, 1, 66);
+    problem.options.q_offset = 1;
+    EXPECT_TRUE(same_bits(run_on_gpu(problem, execution), all.slice(2, 1, 66)));
+    problem.q = problem.q.slice(2, 62, 65);
+    problem.options.q_offset = 63;
+    EXPECT_TRUE(Oracle(problem).accepts(all.slice(2, 63, 66)));
+  });
+}
+
 TEST(Gpu, TensorsOfAnyLayout) {
   on_gpu_targets([](const Execution& execution) {
     for (const Problem& plain : busy_problems(DType::f16)) {
@@ -150,6 +168,58 @@ TEST(Gpu, TwentyRunsGiveTheSameBits) {
           call.run(plan);
           ASSERT_TRUE(same_bits(call.take(), first)) << "run " << round << problem.describe();
         }
+      }
+    }
+  });
+}
+
+// Each size is at the edge of a tile shape, or comes in pieces.
+TEST(Gpu, HeadSizesOfEveryTileShape) {
+  on_gpu_targets([](const Execution& execution) {
+    std::size_t round = 0;
+    for (const auto& [qk_dim, v_dim] : {std::pair(32, 256),
+                                        {160, 160},
+                                        {192, 128},
+                                        {256, 256},
+                                        {256, 40},
+                                        {320, 328},
+                                        {576, 512},
+                                        {1000, 600}}) {
+      const DType dtype = ++round % 2 == 0 ? DType::bf16 : DType::f16;
+      for (const auto& [q_len, kv_len] : {std::pair(150, 281), {3, 700}}) {
+        const Problem problem(dtype, {2, 2, 1, q_len, kv_len, qk_dim, v_dim},
+                              {.mask_mod = masks::causal(), .q_offset = kv_len - q_len});
+        EXPECT_TRUE(Oracle(problem).accepts(run_on_gpu(problem, execution))) << problem.describe();
+      }
+    }
+  });
+}
+
+// More items than the GPU runs at once, so each block of the Hopper kernel takes many in a row:
+// short and long, with one slab of rows and with two, copied by TMA and by threads.
+Batch crowded_batch(const Model& model, Int requests) {
+  Random random(1);
+  std::vector<Lengths> lengths;
+  for (Int r = 0; r < requests; ++r) {
+    const Int q_len = random.pick({1, 1, 1, 2, 40, 65, 130});
+    lengths.push_back({q_len, q_len + random.between(0, q_len < 3 ? 1500 : 150)});
+  }
+  return {model, lengths, {.mask_mod = masks::causal()}};
+}
+
+TEST(Gpu, ManyItemsOfEveryKindFollowEachOther) {
+  on_gpu_targets([](const Execution& execution) {
+    for (const auto& [storage, dim] :
+         {std::pair(DType::bf16, 64), {DType::bf16, 128}, {DType::bf16, 256}, {DType::i8, 128}}) {
+      if (!takes_turn()) {
+        continue;
+      }
+      const Batch batch = crowded_batch({DType::bf16, storage, 16, 8, dim}, 40);
+      const Outputs first = Call(batch, {.page_size = 0}).run(execution);
+      EXPECT_TRUE(BatchOracle(batch).accepts(first)) << dim;
+      for (const Int page_size : {1, 16, 24, 256}) {
+        EXPECT_TRUE(same_bits(Call(batch, {.page_size = page_size}).run(execution), first))
+            << "head size " << dim << ", pages of " << page_size;
       }
     }
   });
@@ -271,6 +341,27 @@ TEST(Sanitized, RaggedLengthsAndExactTables) {
               << problem.describe();
         }
       }
+    }
+  });
+}
+
+TEST(Sanitized, PagesTreesAndWindows) {
+  on_gpu_targets([](const Execution& execution) {
+    for (const auto& [storage, page_size] :
+         {std::pair(DType::bf16, 16), {DType::bf16, 3}, {DType::fp8_e4m3, 32}}) {
+      if (!takes_turn()) {
+        continue;
+      }
+      Batch batch = crowded_batch({DType::bf16, storage, 8, 4, 72}, 24);
+      if (page_size == 3) {
+        batch.window = 300;
+        for (Sequence& sequence : batch.sequences) {
+          for (Int token = 0; token < sequence.q_len; ++token) {
+            sequence.parents.push_back((token + 1) / 2 - 1);
+          }
+        }
+      }
+      EXPECT_TRUE(BatchOracle(batch).accepts(Call(batch, {.page_size = page_size}).run(execution)));
     }
   });
 }

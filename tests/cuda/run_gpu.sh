@@ -64,7 +64,9 @@ jobs_of() {
       esac
       # These call takes_turn().
       case $test in
-        Accuracy.ReadyMade* | Accuracy.RandomProblems | Gpu.EveryScoreMod* | Sanitized.*) parts=6 ;;
+        Accuracy.ReadyMade* | Accuracy.RandomProblems | Gpu.EveryScoreMod*) parts=6 ;;
+        Ragged.RandomBatches* | Mods.IntegersFollow*) parts=6 ;;
+        Gpu.ManyItems* | Sanitized.*) parts=3 ;;
         *) parts=1 ;;
       esac
       for target in "${usable[@]}"; do

@@ -94,6 +94,9 @@ TEST(Mods, IntegersFollowPythonIn64Bits) {
   on_every_target([&](DType dtype, const Execution& execution) {
     for (const std::int64_t base : {std::int64_t{0}, (std::int64_t{1} << 40) - 2}) {
       for (const Case& c : cases) {
+        if (!takes_turn()) {
+          continue;
+        }
         const Problem problem = mean_position(dtype, {.q_len = 5, .kv_len = 1},
                                               {.score_mod = ScoreMod::parse(c.text, {table}),
                                                .q_offset = base,

@@ -126,6 +126,9 @@ Batch random_batch(std::uint64_t seed, Random& random) {
 TEST(Ragged, RandomBatchesMatchDenseCopies) {
   const Int first = setting("FLEXATTN_TEST_SEED", 0);
   for (Int seed = first; seed < first + setting("FLEXATTN_TEST_PROBLEMS", 90); ++seed) {
+    if (!takes_turn()) {
+      continue;
+    }
     Random random(seed);
     const Batch batch = random_batch(seed, random);
     const auto layout = [&] {
