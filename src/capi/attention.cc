@@ -1,4 +1,4 @@
-// Attention, plans and merging.
+// Attention, its gradients, plans and merging.
 
 #include "flexattn/attention.h"
 
@@ -8,6 +8,7 @@
 
 #include "capi/convert.h"
 #include "expr/term.h"
+#include "flexattn/gradients.h"
 #include "flexattn/merge.h"
 #include "io/printable.h"
 
@@ -68,6 +69,34 @@ RaggedBatch to_batch(const flexattn_ragged_batch* batch) {
           .parents = to_tensor(given.parents, "parents"),
           .positions = to_tensor(given.positions, "positions"),
           .share_prefixes = boolean(given.share_prefixes, "share_prefixes")};
+}
+
+const Captured& find_learned(const flexattn_score_mod* mod, std::string_view name) {
+  if (mod != nullptr) {
+    const std::vector<Captured>& captures = *deref(mod, "score_mod").captures;
+    if (const auto found = std::ranges::find(captures, name, &Captured::name);
+        found != captures.end()) {
+      return *found;
+    }
+  }
+  fail(ErrorCode::invalid_argument, "there is no gradient of ", io::quote(name),
+       ": the score mod does not capture it");
+}
+
+Gradients to_gradients(const flexattn_gradients* gradients, const flexattn_score_mod* mod) {
+  const flexattn_gradients given = read(gradients, "gradients");
+  Gradients result{.out = required(&given.out, "gradients.out"),
+                   .lse = to_tensor(given.lse, "gradients.lse"),
+                   .q = to_tensor(given.q, "gradients.q"),
+                   .k = to_tensor(given.k, "gradients.k"),
+                   .v = to_tensor(given.v, "gradients.v"),
+                   .sinks = to_tensor(given.sinks, "gradients.sinks")};
+  for (const flexattn_capture& capture :
+       array(given.captures, given.capture_count, "gradients.captures")) {
+    const Captured& captured = find_learned(mod, string(capture.name, "a capture's name"));
+    result.captures.push_back({captured, required(&capture.values, capture.name)});
+  }
+  return result;
 }
 
 template <class Replan>
@@ -156,6 +185,30 @@ flexattn_status flexattn_attention_ragged(const flexattn_tensor* q, const flexat
   return call(error, [&] {
     attention(required(q, "q"), to_key_values(kv, "kv"), required(out, "out"), to_batch(batch),
               to_options(read_optional(options, "options")));
+  });
+}
+
+flexattn_status flexattn_attention_backward(const flexattn_tensor* q, const flexattn_tensor* k,
+                                            const flexattn_tensor* v, const flexattn_tensor* out,
+                                            const flexattn_gradients* gradients,
+                                            const flexattn_attention_options* options,
+                                            flexattn_error* error) {
+  return call(error, [&] {
+    const flexattn_attention_options given = read(options, "options");
+    attention_backward(required(q, "q"), required(k, "k"), required(v, "v"), required(out, "out"),
+                       to_gradients(gradients, given.score_mod), to_options(given));
+  });
+}
+
+flexattn_status flexattn_attention_backward_ragged(
+    const flexattn_tensor* q, const flexattn_key_values* kv, const flexattn_tensor* out,
+    const flexattn_ragged_batch* batch, const flexattn_gradients* gradients,
+    const flexattn_attention_options* options, flexattn_error* error) {
+  return call(error, [&] {
+    const flexattn_attention_options given = read(options, "options");
+    attention_backward(required(q, "q"), to_key_values(kv, "kv"), required(out, "out"),
+                       to_batch(batch), to_gradients(gradients, given.score_mod),
+                       to_options(given));
   });
 }
 

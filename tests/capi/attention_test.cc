@@ -1,4 +1,4 @@
-// The C API's conventions, attention, plans and block masks.
+// The C API's conventions, attention, gradients, plans and block masks.
 
 #include <cmath>
 #include <cstddef>
@@ -9,6 +9,7 @@
 #include "cache/failing_new.h"
 #include "capi/helpers.h"
 #include "support/allocations.h"
+#include "support/gradients.h"
 
 namespace flexattn::test {
 namespace {
@@ -63,6 +64,77 @@ TEST(CApi, DenseAttentionTakesEveryOption) {
     OK(attend, p, outputs, &options);
     EXPECT_TRUE(Oracle(p).accepts(outputs));
   }
+}
+
+flexattn_gradients c_gradients(const Gradients& places) {
+  auto gradients = sized<flexattn_gradients>();
+  gradients.out = View(places.out);
+  gradients.lse = View(places.lse);
+  gradients.q = View(places.q);
+  gradients.k = View(places.k);
+  gradients.v = View(places.v);
+  gradients.sinks = View(places.sinks);
+  return gradients;
+}
+
+TEST(CApi, GradientsOfDenseAndRaggedCalls) {
+  const Tensor slopes = random_tensor(DType::f32, {4}, 1, 0.1);
+  const flexattn_capture capture{"slopes", View(slopes)};
+  const char* const text = "score + slopes[h] * abs(kv - q)";
+  CScoreMod score;
+  OK(flexattn_score_mod_parse, text, &capture, 1, score.reset());
+  const Problem p(DType::bf16, {.heads = 4, .kv_heads = 2, .q_len = 70, .kv_len = 70},
+                  {.score_mod = ScoreMod::parse(text, {Captured(slopes, "slopes")}),
+                   .sinks = random_tensor(DType::f32, {4}, 2)});
+  const Loss loss(p);
+  const GradientOracle oracle(p, loss);
+  const Outputs outputs(p);
+  Options options = writing(outputs);
+  options.score_mod = score;
+  options.sinks = View(p.options.sinks);
+  OK(attend, p, outputs, &options);
+
+  Gradients places = make_gradients(p, loss);
+  flexattn_gradients gradients = c_gradients(places);
+  flexattn_capture learned[] = {{"slopes", View(places.captures[0].gradient)}, {}};
+  gradients.captures = learned;
+  gradients.capture_count = 1;
+  const auto backward = [&](const Options* given, flexattn_error* to) {
+    return flexattn_attention_backward(View(p.q), View(p.k), View(p.v), View(outputs.out),
+                                       &gradients, given, to);
+  };
+  OK(backward, &options);
+  EXPECT_TRUE(oracle.accepts(take_gradients(places)));
+
+  INVALID("options is NULL", backward, nullptr);
+  gradients.capture_count = 2;
+  INVALID("a capture's name is NULL", backward, &options);
+  learned[1] = {"other", learned[0].values};
+  INVALID("no gradient of 'other'", backward, &options);
+  learned[1].name = "slopes";
+  INVALID("asked for twice", backward, &options);
+  gradients.out = {};
+  INVALID("gradients.out is not defined", backward, &options);
+
+  // The same memory, as one request.
+  const auto packed = [](const Tensor& dense) { return dense.select(0, 0).transpose(0, 1); };
+  places = make_gradients(p, loss);
+  gradients = c_gradients({packed(places.out), packed(places.lse), packed(places.q),
+                           packed(places.k), packed(places.v), places.sinks});
+  learned[0].values = View(places.captures[0].gradient);
+  gradients.captures = learned;
+  gradients.capture_count = 1;
+  options.lse = View(packed(outputs.lse));
+  options.max_scores = {};
+  auto kv = sized<flexattn_key_values>();
+  kv.k = View(packed(p.k));
+  kv.v = View(packed(p.v));
+  const Tensor starts = integers({0, 70});
+  auto batch = sized<flexattn_ragged_batch>();
+  batch.q_starts = View(starts);
+  OK(flexattn_attention_backward_ragged, View(packed(p.q)), &kv, View(packed(outputs.out)), &batch,
+     &gradients, &options);
+  EXPECT_TRUE(oracle.accepts(take_gradients(places)));
 }
 
 TEST(CApi, ZeroIsTheDefaultUnlessGiven) {

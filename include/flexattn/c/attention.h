@@ -1,6 +1,6 @@
 #pragma once
 
-// Part of flexattn/c_api.h: attention, plans and merging.
+// Part of flexattn/c_api.h: attention, its gradients, plans and merging.
 
 #include "flexattn/c/masks.h"
 
@@ -70,6 +70,32 @@ FLEXATTN_API flexattn_status flexattn_attention_ragged(const flexattn_tensor* q,
                                                        const flexattn_ragged_batch* batch,
                                                        const flexattn_attention_options* options,
                                                        flexattn_error* error);
+
+/// The gradients of a loss, each with the sizes of the tensor that it is named after. `out` must be
+/// given. The outputs are computed where they are set, and are overwritten, not added to.
+typedef struct flexattn_gradients {
+  uint64_t struct_size;
+  flexattn_tensor out;    ///< Given, in the output's dtype.
+  flexattn_tensor lse;    ///< Given, as f32, if the loss depends on the lse.
+  flexattn_tensor q;      ///< Output, in q's dtype or f32.
+  flexattn_tensor k;      ///< Output, likewise.
+  flexattn_tensor v;      ///< Output, likewise.
+  flexattn_tensor sinks;  ///< Output, as f32, bf16, f16 or f64.
+  /// Outputs, like `sinks`, for the score mod's float tables of these names.
+  const flexattn_capture* captures;
+  int64_t capture_count;
+} flexattn_gradients;
+
+/// Each takes the arguments of an earlier attention call, and reads the `out` and `options->lse`
+/// that it wrote. A ragged batch's keys and values must be packed, and of q's dtype.
+FLEXATTN_API flexattn_status flexattn_attention_backward(
+    const flexattn_tensor* q, const flexattn_tensor* k, const flexattn_tensor* v,
+    const flexattn_tensor* out, const flexattn_gradients* gradients,
+    const flexattn_attention_options* options, flexattn_error* error);
+FLEXATTN_API flexattn_status flexattn_attention_backward_ragged(
+    const flexattn_tensor* q, const flexattn_key_values* kv, const flexattn_tensor* out,
+    const flexattn_ragged_batch* batch, const flexattn_gradients* gradients,
+    const flexattn_attention_options* options, flexattn_error* error);
 
 typedef struct flexattn_plan flexattn_plan;
 
