@@ -118,6 +118,9 @@ def test_generate(kind, cache, no_dense_mask):
 def test_a_model_that_computes_with_its_mask():
     model = tiny("doge")
     assert_same(model, lambda: model(IDS, LEFT).logits[LEFT])
+    model.set_attn_implementation("flexattn")
+    with pytest.raises(RuntimeError, match="computes with its attention mask"):
+        torch.compile(model.forward, fullgraph=True, backend="eager")(IDS, LEFT)
 
 
 @pytest.mark.parametrize("by", ["positions", "lengths"])

@@ -14,7 +14,7 @@ from flexattn.torch._program import NO_PROGRAM, Program, table_name
 
 from . import _arguments, _paged
 from ._call import Call, Plans, both, fit, read, run_operator
-from ._mask import FunctionMask, program_of, values_of
+from ._mask import FunctionMask, GraphMask, program_of, values_of
 
 
 def _band(q: str, causal: bool, window: int | None) -> str:
@@ -80,6 +80,8 @@ def _with_block_mask(call: Call, mask: TorchBlockMask) -> Tensor:
 
 
 def _with_mask(call: Call, mask: Any, starts: Any) -> Tensor:
+    if isinstance(mask, GraphMask):
+        mask = mask.blocks
     if isinstance(mask, TorchBlockMask):
         if starts is not None:
             raise UnsupportedError("cu_seq_lens_q does not go with a BlockMask or torch.compile")

@@ -20,6 +20,28 @@ from flexattn.torch._tracer import Mod, trace_mod
 
 from ._call import Plans, both, substitute
 
+_NO_VALUES = (
+    "this model computes with its attention mask, which it cannot do under torch.compile with "
+    "attn_implementation='flexattn'"
+)
+
+
+class GraphMask:
+    """A mask that is made under torch.compile.
+
+    It is not itself a BlockMask, since a model that computes with its mask may take one of those
+    as a sign that flex_attention is in use, and drop it.
+    """
+
+    ndim = 4
+
+    def __init__(self, blocks: Any, shape: Sequence[int]) -> None:
+        self.blocks, self.shape = blocks, shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        raise UnsupportedError(_NO_VALUES)
+
 
 class FunctionMask(Tensor):
     """An additive `[batch, 1, q_len, kv_len]` mask that has no storage.
@@ -75,10 +97,7 @@ def program_of(mask: FunctionMask) -> Program:
 def values_of(mask: FunctionMask) -> Tensor:
     if mask.dense is None:
         if mask.make_values is None:
-            raise UnsupportedError(
-                "this model computes with its attention mask, which it cannot do under "
-                "torch.compile with attn_implementation='flexattn'"
-            )
+            raise UnsupportedError(_NO_VALUES)
         mask.dense = mask.make_values().contiguous()
     return mask.dense
 
@@ -109,7 +128,7 @@ def _dense(originals: list[Tensor], copies: list[Tensor], **arguments: Any) -> T
 
 def _in_graph(
     function: Mod, padding: Tensor | None, shape: Sequence[int], offsets: Any, device: Any
-) -> Any:
+) -> GraphMask:
     """Under torch.compile values are unknown, so the offsets stay tensors."""
     q_offset, kv_offset = (x.clone() if isinstance(x, Tensor) else x for x in offsets)
     if padding is not None:
@@ -119,7 +138,7 @@ def _in_graph(
         visible = function(b, h * 0, q + q_offset, kv + kv_offset)
         return visible if padding is None else visible & padding[b, kv + kv_offset]
 
-    return create_block_mask(mask_mod, shape[0], None, shape[2], shape[3], device)
+    return GraphMask(create_block_mask(mask_mod, shape[0], None, shape[2], shape[3], device), shape)
 
 
 def make_mask(
@@ -142,6 +161,8 @@ def make_mask(
     `attention_mask` is `[batch, positions]`, false for padding; positions past its end are hidden.
     The result keeps the present values of the offsets and of every tensor that the mask reads.
     """
+    if isinstance(attention_mask, GraphMask):  # An outer model has made it already.
+        return attention_mask
     shape = (batch_size, 1, q_length, kv_length)
     may_skip = (
         allow_is_bidirectional_skip and mask_function is masking_utils.bidirectional_mask_function
