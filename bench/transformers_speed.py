@@ -27,9 +27,26 @@ def timed(model: Any, name: str, ids: torch.Tensor, cache: Any) -> tuple[float, 
     return time.perf_counter() - start, logits
 
 
-def filled(cache: Any, source: Any) -> Any:
+def prefill(model: Any, ids: torch.Tensor, rounds: int) -> Any:
+    """Reports the speeds, and returns the last cache. An empty dynamic cache is SDPA's best case:
+    it needs no mask."""
+    times: dict[str, list[float]] = {name: [] for name in IMPLEMENTATIONS}
+    logits = {}
+    for name in IMPLEMENTATIONS * rounds:
+        cache = transformers.DynamicCache(config=model.config)
+        seconds, logits[name] = timed(model, name, ids, cache)
+        times[name].append(seconds)
+    for name in IMPLEMENTATIONS:
+        print(f"prefill  {name:9} {ids.numel() / statistics.median(times[name]):8.1f} tokens/s")
+    print(f"largest difference of logits: {(logits['sdpa'] - logits['flexattn']).abs().max():.1e}")
+    return cache
+
+
+def filled(cache: Any, source: Any, tokens: int) -> Any:
+    """Gives `cache` that many tokens, by repeating those of `source` if it has fewer."""
     for number, layer in enumerate(source.layers):
-        cache.update(layer.keys, layer.values, number)
+        index = torch.arange(tokens) % layer.keys.shape[2]
+        cache.update(layer.keys[:, :, index], layer.values[:, :, index], number)
     return cache
 
 
@@ -40,6 +57,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=12, help="decode steps for each set-up")
     parser.add_argument("--rounds", type=int, default=1, help="prefills for each implementation")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+    parser.add_argument("--decode-only", action="store_true", help="repeat a short prompt's keys")
     options = parser.parse_args()
     if min(options.tokens, options.steps, options.rounds) < 1:
         parser.error("--tokens, --steps and --rounds must be at least 1")
@@ -54,18 +72,11 @@ def main() -> None:
     print(f"{options.model}, {options.dtype}, {options.tokens} tokens, ", end="")
     print(f"{torch.get_num_threads()} threads")
 
-    # An empty dynamic cache is SDPA's best case for prefill: it needs no mask.
-    prefills: dict[str, list[float]] = {name: [] for name in IMPLEMENTATIONS}
-    logits = {}
     for name in IMPLEMENTATIONS:
-        timed(model, name, ids[:, :64], None)
-    for name in IMPLEMENTATIONS * options.rounds:
         prompt = transformers.DynamicCache(config=config)
-        seconds, logits[name] = timed(model, name, ids, prompt)
-        prefills[name].append(seconds)
-    for name, times in prefills.items():
-        print(f"prefill  {name:9} {options.tokens / statistics.median(times):8.1f} tokens/s")
-    print(f"largest difference of logits: {(logits['sdpa'] - logits['flexattn']).abs().max():.1e}")
+        timed(model, name, ids[:, :64], prompt)
+    if not options.decode_only:
+        prompt = prefill(model, ids, options.rounds)
 
     needed = options.tokens + WARM_UP_STEPS + options.steps
     for label, room in (("dynamic", None), ("static, full", needed), ("static, half", 2 * needed)):
@@ -75,6 +86,7 @@ def main() -> None:
                 if room is None
                 else transformers.StaticCache(config=config, max_cache_len=room),
                 prompt,
+                options.tokens,
             )
             for name in IMPLEMENTATIONS
         }

@@ -1,5 +1,8 @@
 """Pretrained models in f32 give SDPA's logits and greedy tokens."""
 
+import re
+from pathlib import Path
+
 import needs
 import pytest
 
@@ -72,3 +75,14 @@ def test_vit(monkeypatch):
     model, _ = load(transformers.AutoModelForImageClassification, "google/vit-base-patch16-224")
     image = torch.rand(1, 3, 224, 224, generator=torch.Generator().manual_seed(0)) * 2 - 1
     assert_same_as_sdpa(model, lambda: model(image).logits, monkeypatch)
+
+
+def test_the_manuals_examples():
+    needs.package("psutil")
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    manual = (Path(__file__).resolve().parents[2] / "docs/transformers.md").read_text("utf-8")
+    blocks = re.findall(r"```python\n(.*?)```", manual, re.S)
+    names = {}
+    exec("\n".join(blocks).replace(name, needs.model(name)), names)
+    assert "Paris" in names["tokenizer"].decode(names["tokens"][0])
+    assert len(names["results"]) == 2
