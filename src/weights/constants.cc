@@ -1,5 +1,6 @@
 #include "flexattn/constants.h"
 
+#include <atomic>
 #include <utility>
 
 #include "core/check.h"
@@ -7,6 +8,11 @@
 
 namespace flexattn {
 namespace weights {
+
+std::uint64_t next_serial() {
+  static std::atomic<std::uint64_t> last{0};
+  return ++last;
+}
 
 ConstantKind Constant::kind() const {
   if (std::holds_alternative<FrozenWeight>(other)) {

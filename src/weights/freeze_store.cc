@@ -1,5 +1,6 @@
 // Freezes the weights of a store, and frees their originals.
 
+#include <algorithm>
 #include <set>
 #include <utility>
 
@@ -58,7 +59,22 @@ class Freezer {
   bool needs_packing(const FreezeRequest& request) const {
     return request.parts.empty()
                ? find_constant(store_, request.name).kind() == ConstantKind::tensor
-               : !store_.contains(request.name);
+               : !store_.contains(request.name) || replaced_part(request) != nullptr;
+  }
+
+  // A part that was set anew after this very request was packed, or null.
+  const std::string* replaced_part(const FreezeRequest& request) const {
+    const auto stack = store_.find(request.name);
+    if (stack == store_.end() || stack->second.parts != request.parts) {
+      return nullptr;
+    }
+    for (std::size_t i = 0; i < request.parts.size(); ++i) {
+      const auto part = store_.find(request.parts[i]);
+      if (part != store_.end() && part->second.serial != stack->second.part_serials[i]) {
+        return &request.parts[i];
+      }
+    }
+    return nullptr;
   }
 
   template <class Body>
@@ -79,6 +95,13 @@ class Freezer {
               "cannot stack a weight called '", request.name,
               "': that name holds a constant of kind ", constant.kind());
       return;
+    }
+    if (const std::string* replaced = replaced_part(request)) {
+      for (const std::string& name : request.parts) {
+        require(store_.contains(name) && find_constant(store_, name).tensor.defined(), "'",
+                *replaced, "' was replaced after '", request.name, "' was frozen from it, but '",
+                name, "' is no longer a tensor: set all of the parts again");
+      }
     }
     for_each_read(request, [&](const std::string& name) {
       find_tensor(store_, name);
@@ -113,11 +136,16 @@ class Freezer {
     report_.packed_bytes += weight.bytes();
     std::vector<std::string> parts = request.parts;
     std::vector<std::string> marks(sources_of(request).size(), request.name);
+    std::vector<std::uint64_t> serials(parts.size());
+    std::ranges::transform(parts, serials.begin(), [&](const std::string& name) {
+      return find_constant(store_, name).serial;
+    });
     Constant& target = store_[request.name];
 
     // From here on nothing throws.
     target.other = std::move(weight);
     target.parts = std::move(parts);
+    target.part_serials = std::move(serials);
     for (std::size_t i = 0; i < marks.size(); ++i) {
       Constant& source = store_.find(sources_of(request)[i])->second;
       // A weight's own mark outlasts that of a stack which it is a part of.

@@ -96,7 +96,8 @@ class Selector {
     return entry != nullptr && entry->kind == kind;
   }
 
-  std::string take(const std::string& name, const std::vector<Sizes>& choices) {
+  std::string take(const std::string& name, const std::vector<Sizes>& choices,
+                   bool any_dtype = false) {
     std::string whole = concat(prefix_, name);
     const Entry* entry = find(name);
     require(entry != nullptr, "there is no tensor ", quoted(whole));
@@ -113,16 +114,16 @@ class Selector {
     require(fits, "for ", shape_, ", ", quoted(whole), " must have sizes ", wanted, ", but has ",
             show(entry->sizes));
     // Fewer bits would need scales, which checkpoints store in no one way.
-    require(
-        entry->kind == ConstantKind::frozen || (entry->dtype && is_compute_dtype(*entry->dtype)),
-        quoted(whole), " must be f32, bf16 or f16, but is ", io::printable(entry->dtype_name));
+    require(any_dtype || entry->kind == ConstantKind::frozen ||
+                (entry->dtype && is_compute_dtype(*entry->dtype)),
+            quoted(whole), " must be f32, bf16 or f16, but is ", io::printable(entry->dtype_name));
     used_.insert(whole);
     return whole;
   }
 
-  std::string matrix(const std::string& name, const Sizes& sizes) {
+  std::string matrix(const std::string& name, const Sizes& sizes, bool any_dtype = false) {
     require(!name.empty(), "a projection that the layer needs has an empty name");
-    return take(name + ".weight", {sizes});
+    return take(name + ".weight", {sizes}, any_dtype);
   }
   std::string bias(const std::string& name, std::int64_t features) {
     return has(name, ".bias") ? take(name + ".bias", {{features}}) : "";
@@ -135,28 +136,31 @@ class Selector {
     const LayerNames& names = options_.names;
     const std::pair<const std::string&, std::int64_t> parts[] = {
         {names.q, shape_.q_width()}, {names.k, shape_.k_width()}, {names.v, shape_.v_width()}};
-    // Three originals beside a frozen weight may be newer than it.
-    const bool originals = std::ranges::all_of(
-        parts, [&](const auto& part) { return has_weight(part.first, ConstantKind::tensor); });
+    const auto is_original = [&](const auto& part) {
+      return has_weight(part.first, ConstantKind::tensor);
+    };
     const bool frozen = has_weight(names.qkv, ConstantKind::frozen);
-    const bool fused =
-        !originals && (frozen || (has(names.qkv, ".weight") && !has(names.q, ".weight")));
-    if (fused) {
+    const bool fused = frozen || (has(names.qkv, ".weight") && !has(names.q, ".weight"));
+    if (fused && !(frozen && std::ranges::any_of(parts, is_original))) {
       found.qkv_parts = {matrix(names.qkv, {shape_.qkv_width(), kAny})};
-    }
-    std::int64_t width = kAny;
-    for (const auto& [name, features] : parts) {
-      if (!fused) {
-        found.qkv_parts.push_back(matrix(name, {features, width}));
+    } else {
+      std::int64_t width = kAny;
+      for (const auto& [name, features] : parts) {
+        // The store knows whether originals beside a frozen weight are its own or newer.
+        if (frozen && !has_weight(name, ConstantKind::tensor)) {
+          found.qkv_parts.push_back(concat(prefix_, name, ".weight"));
+          continue;
+        }
+        found.qkv_parts.push_back(matrix(name, {features, width}, frozen));
         width = catalog_.at(found.qkv_parts.back()).sizes[1];
         require(!has_weight(name, ConstantKind::frozen), quoted(found.qkv_parts.back()),
                 " is frozen on its own, but a layer needs Q, K and V as one weight");
-      } else if (frozen) {
-        used_.insert(concat(prefix_, name, ".weight"));
       }
     }
     if (frozen) {
-      used_.insert(concat(prefix_, names.qkv, ".weight"));
+      for (const std::string& name : {names.q, names.k, names.v, names.qkv}) {
+        used_.insert(concat(prefix_, name, ".weight"));
+      }
     }
 
     if (fused && has(names.qkv, ".bias")) {
@@ -287,9 +291,6 @@ AttentionLayer AttentionLayer::load(Constants& constants, std::string_view prefi
     std::vector<FreezeRequest> requests = {{.name = qkv}, {.name = found.output}};
     if (found.qkv_parts.size() > 1) {
       requests[0].parts = found.qkv_parts;
-      if (constants.contains(qkv) && constants.kind(qkv) == ConstantKind::frozen) {
-        constants.erase(qkv);
-      }
     }
     constants.freeze(requests, options.freeze);
     held.qkv = constants.weight(qkv);

@@ -2,6 +2,7 @@
 
 // What a Constants holds.
 
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <string>
@@ -13,6 +14,8 @@
 
 namespace flexattn::weights {
 
+std::uint64_t next_serial();
+
 struct Constant {
   // Defined for a tensor, and for a frozen weight whose original was kept.
   Tensor tensor = {};
@@ -21,6 +24,9 @@ struct Constant {
   std::string packed_into = {};
   // For a stacked weight, the entries that it was made from.
   std::vector<std::string> parts = {};
+  // Tells what is set under a name from whatever had that name before. Freezing keeps it.
+  std::uint64_t serial = next_serial();
+  std::vector<std::uint64_t> part_serials = {};
 
   ConstantKind kind() const;
 };

@@ -185,10 +185,18 @@ TEST(Constants, StacksPartsThatSeveralWeightsUse) {
   EXPECT_TRUE(is_refused({"'a' was pruned", "'ab'"}, [&] { store.tensor("a"); }));
   EXPECT_TRUE(is_refused({"'a' was pruned", "'ab'"}, [&] { store.weight("a"); }));
 
-  // New values under a part's name are in no weight, so the same requests must leave them.
-  store.set("a", integers({5, 8}, 2));
-  EXPECT_EQ(store.freeze(requests).freed_bytes, 0);
-  EXPECT_EQ(values_of(store.tensor("a")), values_of(integers({5, 8}, 2)));
+  EXPECT_EQ(store.freeze(requests).packed_bytes, 0);
+
+  // New values under a part's name are in no weight, and the old ones must not pass for them.
+  const Tensor newer = integers({15, 8}, 2);
+  store.set("a", newer.slice(0, 0, 5).to(DType::f32));
+  EXPECT_TRUE(is_refused({"'a' was replaced", "'ab'", "'b'"}, [&] { store.freeze(requests); }));
+  expect_product(store.weight("ab"), whole.slice(0, 0, 9));
+  store.set("b", newer.slice(0, 5, 9).to(DType::f32));
+  store.set("c", newer.slice(0, 9, 15).to(DType::f32));
+  EXPECT_EQ(store.freeze(requests).freed_bytes, 15 * 8 * 4);
+  expect_product(store.weight("ab"), newer.slice(0, 0, 9));
+  expect_product(store.weight("bc"), newer.slice(0, 5, 15));
 }
 
 TEST(Constants, KeepsAPartWhoseWeightWasErased) {

@@ -9,6 +9,7 @@
 #include "io/scratch_folder.h"
 #include "support/allocations.h"
 #include "support/errors.h"
+#include "support/oracle.h"
 #include "support/pools.h"
 #include "weights/layer_model.h"
 
@@ -412,10 +413,42 @@ TEST(LayerLoad, FreezesInAStore) {
   EXPECT_TRUE(matches(model));
 
   const Model newer = family(4, kF32, 1);
+  constants.set("l.k_proj.weight", newer.tensors.at("k_proj.weight"));
+  EXPECT_TRUE(is_refused({"'l.k_proj.weight' was replaced"}, [&] { matches(model); }));
   for (const auto& [name, tensor] : newer.tensors) {
     constants.set("l." + name, tensor);
   }
+  // Packing fails here, and the store still has its weight.
+  EXPECT_TRUE(is_refused({"i32"}, [&] {
+    AttentionLayer::load(constants, "l.", model.config, {.freeze = {.dtype = DType::i32}});
+  }));
+  EXPECT_TRUE(constants.contains("l.qkv_proj.weight"));
   EXPECT_TRUE(matches(newer));
+}
+
+TEST(LayerLoad, UsesAFrozenWeightWhoseOriginalsWereKept) {
+  for (const DType stored : {kF32, DType::i8}) {
+    const Model model = family(2);
+    Constants constants = model.store("l.");
+    FreezeRequest request{"l.qkv_proj.weight",
+                          {"l.q_proj.weight", "l.k_proj.weight", "l.v_proj.weight"}};
+    std::vector<Tensor> held;
+    std::int64_t features = 0;
+    for (const std::string& name : request.parts) {
+      held.push_back(constants.tensor(name).to(stored));
+      constants.set(name, held.back());
+      features += held.back().size(0);
+    }
+    if (stored == DType::i8) {
+      request.scales = "scales";
+      constants.set("scales", random_tensor(kF32, {features}, 1));
+    }
+    constants.freeze({&request, 1}, {.dtype = DType::i8});
+    const Tensor values = constants.weight(request.name).unpack();
+    const FrozenWeight used = AttentionLayer::load(constants, "l.", model.config).weights().qkv;
+    EXPECT_EQ(used.dtype(), DType::i8);
+    EXPECT_TRUE(same_bits(used.unpack(), values));
+  }
 }
 
 TEST(LayerLoad, NamesTheTensorAtFault) {
