@@ -100,7 +100,7 @@ class Pass {
     const VectorXd d_out = input(call_.d_out, problem_.v_dim);
     const double d_lse = call_.d_lse.data != nullptr ? input(call_.d_lse, 1)[0] : 0;
     const auto weight_of = [&](double score) {
-      return score == -kInfinity ? 0 : std::exp(score - row.lse);
+      return score == -kInfinity ? 0 : std::exp(score - row.shift) / row.sum;
     };
 
     // What every logit's gradient has in common.

@@ -133,18 +133,17 @@ Row attend(const Problem& problem, const Arguments& arguments, const Head& head,
   for (const Logit& logit : row.logits) {
     row.max_score = max_keeping_nan(row.max_score, logit.score);
   }
-  row.lse = row.sink;
+  row.shift = max_keeping_nan(row.max_score, row.sink);
   if (row.max_score != -kInfinity) {
-    const double shift = max_keeping_nan(row.max_score, row.sink);
-    double sum = std::exp(row.sink - shift);
+    row.sum = std::exp(row.sink - row.shift);
     for (const Logit& logit : row.logits) {
-      const double weight = std::exp(logit.score - shift);
-      sum += weight;
+      const double weight = std::exp(logit.score - row.shift);
+      row.sum += weight;
       row.out += weight * head.values.col(logit.column);
     }
-    row.out /= sum;
-    row.lse = shift + std::log(sum);
+    row.out /= row.sum;
   }
+  row.lse = row.shift + std::log(row.sum);
   return row;
 }
 

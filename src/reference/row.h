@@ -41,6 +41,9 @@ struct Row {
   double max_score = -kInfinity;
   double sink = -kInfinity;
   double lse = -kInfinity;
+  // A logit's weight is exp(score - shift) / sum. Beside a huge shift, `lse` has lost the sum.
+  double shift = -kInfinity;
+  double sum = 1;
   Eigen::VectorXd out;
 };
 

@@ -133,5 +133,14 @@ TEST(ReferenceGradients, MatchFiniteDifferences) {
   }
 }
 
+// The lse of such a row is the bias alone, even in float64.
+TEST(ReferenceGradients, WeightsSumToOneUnderAHugeBias) {
+  const Problem problem = mean_position(DType::f32, {.q_len = 1, .kv_len = 4, .qk_dim = 1},
+                                        {.score_mod = ScoreMod::parse("score - 3e38")});
+  Loss loss(problem, false);
+  fill(loss.d_out, 1);
+  EXPECT_TRUE(is_all(differentiate(problem, loss, reference().execution).at("v"), 0.25));
+}
+
 }  // namespace
 }  // namespace flexattn::test
