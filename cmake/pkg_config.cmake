@@ -1,12 +1,16 @@
 # Writes and installs flexattn.pc.
 
-# Adds linker flags for libraries, given by name or by file, to `libs`.
+# Adds libraries, given by name or by file, and linker flags to `libs`.
 function(flexattn_append_libs)
   foreach(library IN LISTS ARGN)
+    if(library MATCHES "^-")
+      string(APPEND libs " ${library}")
+      continue()
+    endif()
     if(IS_ABSOLUTE ${library})
       cmake_path(GET library PARENT_PATH folder)
       if(NOT folder IN_LIST CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES)
-        string(APPEND libs " -L${folder}")
+        string(APPEND libs " -L${folder} -Wl,-rpath,${folder}")
       endif()
       cmake_path(GET library STEM library)
       string(REGEX REPLACE "^lib" "" library ${library})
@@ -22,7 +26,7 @@ set(requires "")
 if(NOT BUILD_SHARED_LIBS)
   set(requires "libhwy >= ${hwy_VERSION}")
   if(FLEXATTN_HAS_ONEDNN)
-    flexattn_append_libs(${ONEDNN_LIBRARY})
+    flexattn_append_libs(${FLEXATTN_ONEDNN_LINKS})
   endif()
   flexattn_append_libs(${OpenMP_CXX_LIBRARIES} ${CMAKE_DL_LIBS} ${cxx_runtime})
 endif()
