@@ -3,6 +3,9 @@
 The names that involve no kernel are PyTorch's own objects, so the two modules mix freely.
 """
 
+from typing import TYPE_CHECKING
+
+import torch.nn.attention.flex_attention as _theirs
 from torch.nn.attention.flex_attention import (
     _DEFAULT_SPARSE_BLOCK_SIZE as _DEFAULT_SPARSE_BLOCK_SIZE,
 )
@@ -38,3 +41,14 @@ __all__ = [
     "or_masks",
     "scaled_dot_product_attention",
 ]
+
+if not TYPE_CHECKING:  # A type checker would take any name for one of this module's.
+
+    def __getattr__(name: str) -> object:
+        """PyTorch's private helpers, such as `_vmap_for_bhqkv`, which ported code imports too."""
+        found = getattr(_theirs, name, None)
+        if getattr(found, "__module__", None) == _theirs.__name__ or (
+            name.isupper() and type(found) is int
+        ):
+            return found
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
