@@ -1,5 +1,6 @@
 """Tracing. A function is checked by what NumPy makes of the same function on real positions."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -289,3 +290,29 @@ def test_ready_made_masks(mod, plain):
 )
 def test_ready_made_scores(mod, plain):
     check_score(mod, lambda s, b, h, q, kv: plain(s, h, q, kv))
+
+
+def test_a_model_that_holds_mods_can_be_deep_copied():
+    table, weight = TABLE.copy(), fa.FrozenWeight.freeze(TABLE)
+    model = types.SimpleNamespace(
+        score=fa.ScoreMod(lambda s, b, h, q, kv: s + table[h, kv]),
+        mask=fa.masks.causal(),
+        blocks=fa.BlockMask.create("q >= kv", 9, 11),
+        captured=fa.Captured(table),
+        tensor=fa.Tensor(table),
+        weight=weight,
+    )
+    twin = copy.deepcopy(model)
+    table *= 2
+    expected, _ = attend(
+        Q,
+        K,
+        V,
+        score_mod=lambda s, b, h, q, kv: s + table[h, kv],
+        mask_mod=lambda b, h, q, kv: q >= kv,
+    )
+    assert_close(fa.attention(Q, K, V, score_mod=twin.score, block_mask=twin.blocks), expected)
+    assert_close(fa.attention(Q, K, V, score_mod=twin.score, mask_mod=twin.mask), expected)
+    np.testing.assert_array_equal(twin.captured.values, table)
+    np.testing.assert_array_equal(twin.tensor, TABLE)
+    np.testing.assert_array_equal(twin.weight.unpack(), TABLE)

@@ -22,6 +22,7 @@ class Array(Protocol):
 
 
 ArrayT = TypeVar("ArrayT", bound=Array)
+_Self = TypeVar("_Self")
 ArrayLike: TypeAlias = Array | Sequence[Any]
 """An input that is small enough to be given as a list, too."""
 NumpyArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -156,6 +157,15 @@ def current_stream(array: Any) -> int | None:
     return None
 
 
+class Immutable:
+    """Its deep copy is itself, as a function's is: both read the same arrays."""
+
+    __slots__ = ()
+
+    def __deepcopy__(self: _Self, memo: object) -> _Self:
+        return self
+
+
 class _Memory:
     """Shows NumPy a tensor's memory, and keeps it alive."""
 
@@ -220,6 +230,9 @@ class Tensor:
                 "PyTorch has no read-only tensors and no negative strides: copy it with to()"
             )
         return importlib.import_module("torch").from_dlpack(self.__dlpack__())
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.to(self.dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NumpyArray:
         return np.asarray(self.numpy(), dtype=dtype, copy=copy)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Literal, TypeAlias
 
 from flexattn import _core
-from flexattn._arrays import ArrayLike, NumpyArray, Tensor
+from flexattn._arrays import ArrayLike, Immutable, NumpyArray, Tensor
 from flexattn._mods import MaskMod, MaskModLike
 
 BlockKind: TypeAlias = Literal["empty", "partial", "full"]
@@ -27,7 +27,7 @@ def _options(
     return {**lengths, "batch": batch, "heads": heads, "threads": threads}
 
 
-class BlockMask:
+class BlockMask(Immutable):
     """Which blocks of the positions [0, q_len) x [0, kv_len) are empty, partial or full, with the
     mod that decides the partial ones. It is a snapshot of the mod's arrays. Immutable.
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn, TypeAlias
 import numpy as np
 
 from flexattn import _core
-from flexattn._arrays import Array, ArrayLike, Tensor, dtype_name
+from flexattn._arrays import Array, ArrayLike, Immutable, Tensor, dtype_name
 from flexattn._errors import ExpressionError
 
 ExprType: TypeAlias = Literal["bool", "int64", "float32", "row"]
@@ -68,7 +68,7 @@ def _reflected(name: str) -> Callable[[Operand, Operand], Expr]:
 _equal, _not_equal = _binary("equal"), _binary("not_equal")
 
 
-class _Operators:
+class _Operators(Immutable):
     """Python's operators, with Python's meaning: `/` gives a float, and `//` and `%` round down."""
 
     __slots__ = ()

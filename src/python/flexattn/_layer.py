@@ -8,7 +8,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from flexattn import _core
-from flexattn._arrays import Array, ArrayLike, ArrayT, DTypeLike, NumpyArray, Tensor, shape_of
+from flexattn._arrays import (
+    Array,
+    ArrayLike,
+    ArrayT,
+    DTypeLike,
+    Immutable,
+    NumpyArray,
+    Tensor,
+    shape_of,
+)
 from flexattn._attention import compute
 from flexattn._block_mask import BlockMask
 from flexattn._cache import KvCache
@@ -155,7 +164,7 @@ class LayerStep:
         return step
 
 
-class AttentionLayer:
+class AttentionLayer(Immutable):
     """QKV projection, Q and K norm, rotary embedding, cache write, attention, output projection.
 
     `qkv` holds all of Q's rows, then K's, then V's. The other arrays are copied. Immutable.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from flexattn import _core
-from flexattn._arrays import ArrayLike
+from flexattn._arrays import ArrayLike, Immutable
 from flexattn._closures import trace
 from flexattn._expr import Captured, Expr, Operand, handle_of
 
@@ -67,7 +67,7 @@ def compile_mod(kind: Any, source: object, tables: Tables | None = None) -> Any:
     return source
 
 
-class MaskMod:
+class MaskMod(Immutable):
     """Says whether query `q` of batch entry `b` and head `h` sees key `kv`. Immutable.
 
     `source` is a function of `(b, h, q, kv)`, which is called once with traced values; an
@@ -113,7 +113,7 @@ class MaskMod:
         return f"MaskMod({str(self)!r})"
 
 
-class ScoreMod:
+class ScoreMod(Immutable):
     """Changes a score before the softmax. Immutable, but it reads its arrays at each call.
 
     `source` is a function of `(score, b, h, q, kv)`, an expression or text, as for MaskMod.

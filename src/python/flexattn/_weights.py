@@ -13,6 +13,7 @@ from flexattn._arrays import (
     ArrayT,
     DTypeLike,
     DTypeName,
+    Immutable,
     NumpyArray,
     Tensor,
     dtype_name,
@@ -43,7 +44,7 @@ def freeze_fields(options: FreezeOptions) -> dict[str, object]:
     return {**options, "dtype": None if dtype is None else dtype_name(dtype)}
 
 
-class FrozenWeight:
+class FrozenWeight(Immutable):
     """A weight in the layout of the kernels that multiply it: one copy, for any number of rows.
     Blocks that hold only zeros are neither stored nor multiplied. Immutable.
 
