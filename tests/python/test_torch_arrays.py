@@ -47,3 +47,15 @@ def test_what_dlpack_cannot_describe_is_refused():
             fa.Tensor(tensor)
     with pytest.raises(fa.InvalidArgumentError, match="negative strides"):
         fa.Tensor(normal(3)[::-1]).torch()
+
+
+def test_a_view_keeps_memory_that_its_tensor_gives_up():
+    layer = torch.nn.Linear(1000, 1)
+    before = layer.weight.tolist()
+    storage = torch.multiprocessing.reductions.StorageWeakRef(layer.weight.untyped_storage())
+    view = fa.Tensor(layer.weight)
+    layer.bfloat16()
+    assert not storage.expired()
+    assert view.numpy().tolist() == before
+    del view
+    assert storage.expired()

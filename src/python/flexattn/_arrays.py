@@ -90,8 +90,9 @@ def export(array: Any) -> object:
     if is_torch(array):
         if array.is_neg():
             raise BufferError("it is a lazily negated view: call resolve_neg()")
-        # Unlike __dlpack__, this takes parameters, and waits for no stream.
-        return sys.modules["torch"].utils.dlpack.to_dlpack(array)
+        # Unlike __dlpack__, this takes parameters, and waits for no stream. The capsule holds the
+        # tensor and not its memory, which `Module.to` would free by assigning to `data`.
+        return sys.modules["torch"].utils.dlpack.to_dlpack(array.detach())
     if isinstance(array, Tensor):
         return array._handle
     if isinstance(array, (list, tuple, range, np.generic)):
