@@ -31,8 +31,25 @@ def neighborhood(b: Any, h: Any, q: Any, kv: Any) -> Any:
     return rows & (((q % 16).clamp(3, 12) - kv % 16).abs() <= 3)
 
 
+class Grid(torch.nn.Module):
+    width, radius = 16, 3
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bias = torch.rand(HEADS, 2 * self.radius + 1, 2 * self.radius + 1)
+
+    def step(self, x: Any, y: Any) -> Any:
+        return (x - y).clamp(-self.radius, self.radius) + self.radius
+
+    def score_mod(self, score: Any, b: Any, h: Any, q: Any, kv: Any) -> Any:
+        row = self.step(q // self.width, kv // self.width)
+        column = self.step(q % self.width, kv % self.width)
+        return 50 * torch.tanh(score / 50) + self.bias[h, row, column]
+
+
 CASES: dict[str, tuple[Any, Any]] = {
     "alibi, from a module": (lambda s, b, h, q, kv: s + layer.slopes[h] * (kv - q), None),
+    "softcap and 2D bias, a method": (Grid().score_mod, None),
     "2D neighborhood": (None, neighborhood),
     "softcap": (lambda s, b, h, q, kv: 50 * torch.tanh(s / 50), None),
     "alibi": (lambda s, b, h, q, kv: s + slopes[h] * (kv - q), None),

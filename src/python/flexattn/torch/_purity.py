@@ -212,7 +212,7 @@ def describe(root: Any, description: list[Any], inputs: list[Tensor]) -> bool:
 
     Returns whether that is a whole description of what it does.
     """
-    pending = [root if type(root) is FunctionType else _as_method(root)]
+    pending: list[Any] = [root if type(root) is FunctionType else _as_method(root)]
     for value in pending:
         kind = type(value)
         parts: Any = ()
