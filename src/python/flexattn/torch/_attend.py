@@ -10,6 +10,7 @@ from torch import Tensor
 from . import _ops
 from ._block_mask import TorchBlockMask, operands_of
 from ._native import Problem
+from ._steps import with_bare_mask
 from ._tracer import Mod, trace_mod
 
 
@@ -57,4 +58,4 @@ def attend(
     device = query.device
     score, mask = trace_mod(score_mod, device, True), trace_mod(mask_mod, device, False)
     problem = Problem(query, key, value, score, mask, blocks, block_size, scale, sinks)
-    return _ops.run(problem, lse, max_scores)
+    return _ops.run(with_bare_mask(problem), lse, max_scores)
