@@ -93,7 +93,7 @@ class Problem:
         ]
         self.doc = torch.repeat_interleave(torch.tensor(DOCUMENTS)).int()
         # The text of a mod is a Python expression.
-        scope = {"__name__": "mod", "tanh": torch.tanh, "doc": self.doc.to(DEVICE)}
+        scope = {"tanh": torch.tanh, "doc": self.doc.to(DEVICE)}
         self.mask_mod = eval(f"lambda b, h, q, kv: {w.mask}", scope) if w.mask else None
         self.score_mod = eval(f"lambda score, b, h, q, kv: {w.score}", scope) if w.score else None
 

@@ -61,6 +61,7 @@ class Executor final : public plan::Executor {
       return;
     }
     if (is_capturing(arguments.stream)) {
+      keep_for_good(blocks_);
       keep_for_good(lists_);
       keep_for_good(program_);
     }

@@ -42,6 +42,22 @@ KernelShape portable_shape(const plan::Problem& problem, const char* reason) {
   return shape;
 }
 
+// With narrow heads the softmax takes most of the time, and a third consumer hides more of it. But
+// it leaves no registers for a mod or pages, and bands of 192 rows straddle a mask's blocks.
+bool suits_three_slabs(const plan::Problem& problem) {
+  return std::max(problem.qk_dim, problem.v_dim) <= 64 && problem.kv_dtype == problem.dtype &&
+         problem.page_size == 0 && problem.new_tokens.empty() && problem.blocks() == nullptr &&
+         problem.mask_graph() == nullptr && problem.score_graph() == nullptr;
+}
+
+// The consumers get the rest.
+int producer_registers(const plan::Problem& problem, const KernelShape& shape) {
+  if (shape.slabs == 3 || shape.v_width > 128) {
+    return shape.slabs == 3 ? 32 : 40;
+  }
+  return size_of(problem.kv_dtype) == 1 ? 88 : 56;
+}
+
 // The largest tiles that fit, and then the most of them.
 std::optional<KernelShape> hopper_shape(const plan::Problem& problem, int shared_bytes) {
   struct Choice {
@@ -56,7 +72,7 @@ std::optional<KernelShape> hopper_shape(const plan::Problem& problem, int shared
     const KernelShape shape{
         .kernel = CudaKernel::hopper,
         .element = problem.dtype,
-        .slabs = choice.slabs,
+        .slabs = suits_three_slabs(problem) ? 3 : choice.slabs,
         .keys = choice.keys,
         .qk_width = static_cast<int>(round_up(std::max<std::int64_t>(problem.qk_dim, 1), 32)),
         .v_width = width_for(problem.v_dim, 256, 64),
@@ -143,6 +159,9 @@ KernelShape choose_kernel(const plan::Problem& problem, const DeviceProperties& 
   if (element_of(problem) == DType::f32) {
     return portable_shape(problem, "the products need float32, which wgmma lacks");
   }
+  if (wanted == CudaKernel::automatic && size_of(problem.kv_dtype) == 1) {
+    return portable_shape(problem, "all its warps widen quantized keys, which decodes faster");
+  }
   std::optional<KernelShape> shape = hopper_shape(problem, gpu.shared_bytes_per_block);
   if (!shape) {
     return portable_shape(problem, "whole heads of this size do not fit in shared memory");
@@ -182,7 +201,7 @@ Source kernel_source(const plan::Problem& problem, const KernelShape& shape, int
   flag("kSmallScore", is_small(problem.score_graph()));
   flag("kSmallMask", is_small(problem.mask_graph()));
   number("kResidentBlocks", shape.element != DType::f32 && shape.v_width <= 128 ? 3 : 2);
-  number("kProducerRegisters", shape.v_width > 128 ? 40 : size_of(problem.kv_dtype) == 1 ? 88 : 56);
+  number("kProducerRegisters", producer_registers(problem, shape));
   text += concat("};\n}\n#include \"", shape.kernel, ".cuh\"\n");
   return {.text = std::move(text),
           .architecture = concat("sm_", capability, hopper ? "a" : ""),

@@ -127,6 +127,7 @@ class ListCache {
     const std::scoped_lock lock(mutex_);
     if (entries_.size() >= kMostCachedLists || (bytes_ > kMostCachedBytes && !entries_.empty())) {
       std::vector<std::uint64_t> uses;
+      uses.reserve(entries_.size());
       for (const auto& [old_key, entry] : entries_) {
         uses.push_back(entry.last_use);
       }

@@ -79,10 +79,13 @@ kernel::TensorMap TensorMapper::map(const kernel::View& view, const Extent& exte
                                          static_cast<cuuint32_t>(extent.box_rows), 1, 1};
   const std::array<cuuint32_t, 4> every = {1, 1, 1, 1};
   CUtensorMap encoded;
-  FLEXATTN_CUDA(cuTensorMapEncodeTiled, &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(),
-                view.data, sizes.data(), strides.data(), box.data(), every.data(),
-                CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (driver().cuTensorMapEncodeTiled(
+          &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), view.data, sizes.data(),
+          strides.data(), box.data(), every.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+          CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
+    return {};
+  }
   kernel::TensorMap map{.opaque = {},
                         .tokens = extent.tokens,
                         .box_rows = extent.box_rows,

@@ -4,9 +4,8 @@
 // warpgroup and a consumer warpgroup for each slab of 64 rows.
 //
 // In each step a consumer starts this tile's scores and the last tile's weighted values, and does
-// the softmax while they run. The steps of successive items follow each other without a gap. Two
-// consumers take turns on the tensor cores, so that one's softmax hides behind the other's
-// products.
+// the softmax while they run. The steps of successive items follow each other without a gap. The
+// consumers take turns on the tensor cores, so that one's softmax hides behind another's products.
 
 #include "epilogue.cuh"
 #include "hopper_producer.cuh"
@@ -51,13 +50,13 @@ __forceinline__ void start_values(const PackedWeights& weights, const char* valu
 }
 
 __forceinline__ void await_turn(int consumer) {
-  if constexpr (kConsumers == 2) {
+  if constexpr (kConsumers > 1) {
     sync_named(kFirstTurnBarrier + consumer, 2 * kGroupThreads);
   }
 }
 __forceinline__ void pass_turn(int consumer) {
-  if constexpr (kConsumers == 2) {
-    arrive_named(kFirstTurnBarrier + (consumer ^ 1), 2 * kGroupThreads);
+  if constexpr (kConsumers > 1) {
+    arrive_named(kFirstTurnBarrier + (consumer + 1) % kConsumers, 2 * kGroupThreads);
   }
 }
 
@@ -70,7 +69,7 @@ class Consumer {
   __forceinline__ void run() {
     Archive archive;
     bool archived = false;
-    if (slab() == 1) {
+    if (slab() == kConsumers - 1) {
       pass_turn(slab());
     }
     for (bool stop = false; !stop; ++step_) {
@@ -218,14 +217,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   __syncthreads();
   const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / 32), 0);
   // With one consumer there are registers enough for all.
-  constexpr int kConsumerRegisters = (504 - Config::kProducerRegisters) / 2;
+  constexpr int kRegisters = 65536 / kThreads / 8 * 8 * (1 + kConsumers);
+  constexpr int kConsumerRegisters = (kRegisters - Config::kProducerRegisters) / kConsumers;
   if (warp < 4) {
-    if constexpr (kConsumers == 2) {
+    if constexpr (kConsumers > 1) {
       asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(Config::kProducerRegisters));
     }
     Producer(launch, maps, shared).run();
   } else {
-    if constexpr (kConsumers == 2) {
+    if constexpr (kConsumers > 1) {
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(kConsumerRegisters));
     }
     Consumer({launch, score_mod, mask_mod}, shared, warp - 4).run();

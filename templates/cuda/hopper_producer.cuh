@@ -94,8 +94,6 @@ class Producer {
           if (threadIdx.x == 0 && !stop) {
             ticket = launch_.counter != nullptr ? atomicAdd(launch_.counter, 1) : 0;
           }
-        } else {
-          prefetch_tile<kGroupThreads>(launch_, item, tile.key + kKeys);
         }
         if (step > 0 && !by_tma(maps_.v, *last_item, last_key)) {
           flags |= kStaged;

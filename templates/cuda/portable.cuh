@@ -55,7 +55,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, Config::kResidentBlocks)
     if (!done) {
       tile = walk.take(launch);
       stage_piece(tile.key, 0, first || Config::kPieces);
-      prefetch_tile<kThreads>(launch, item, walk.done() ? item.request.kv_len : tile.key + kKeys);
     }
     if (active && !first) {
       products.add_values(shared.values);

@@ -232,23 +232,4 @@ __forceinline__ void stage_values(const Launch& launch, const Item& item, u32 ke
       key_line(launch, item, key + stager.own_row(), launch.v, launch.v_scales));
 }
 
-// Quantized rows are not copied asynchronously, so the next tile is called into the L2 cache.
-template <int kThreads>
-__forceinline__ void prefetch_tile(const Launch& launch, const Item& item, u32 key) {
-  const u32 own = threadIdx.x % kThreads;
-  if (kQuantized && own < kKeys && item.has_key(key + own)) {
-    const Item::Slot slot = item.slot(launch, key + own);
-    const auto prefetch = [&](const View& view, int bytes) {
-#pragma unroll 1
-      for (int at = 0; at < bytes; at += 128) {
-        asm volatile("prefetch.global.L2 [%0];" : : "l"(item.key_row(view, slot) + at));
-      }
-    };
-    prefetch(launch.k, launch.k.vectors ? launch.qk_dim : 0);
-    prefetch(launch.v, launch.v.vectors ? launch.v_dim : 0);
-    prefetch(launch.k_scales, 1);
-    prefetch(launch.v_scales, 1);
-  }
-}
-
 }  // namespace flexattn::cuda::kernel

@@ -196,7 +196,7 @@ TEST(Gpu, HeadSizesOfEveryTileShape) {
 }
 
 // More items than the GPU runs at once, so each block of the Hopper kernel takes many in a row:
-// short and long, with one slab of rows and with two, copied by TMA and by threads.
+// short and long, with one slab of rows and with more, copied by TMA and by threads.
 Batch crowded_batch(const Model& model, Int requests) {
   Random random(1);
   std::vector<Lengths> lengths;
@@ -204,7 +204,8 @@ Batch crowded_batch(const Model& model, Int requests) {
     const Int q_len = random.pick({1, 1, 1, 2, 40, 65, 130});
     lengths.push_back({q_len, q_len + random.between(0, q_len < 3 ? 1500 : 150)});
   }
-  return {model, lengths, {.mask_mod = masks::causal()}};
+  // Narrow heads without a mask have three slabs.
+  return {model, lengths, {.mask_mod = model.qk_dim > 64 ? masks::causal() : MaskMod()}};
 }
 
 TEST(Gpu, ManyItemsOfEveryKindFollowEachOther) {
@@ -244,6 +245,32 @@ TEST(Gpu, WorkGoesOnTheCallersStream) {
       call.run(plan);
       EXPECT_TRUE(Oracle(problem).accepts(call.take(stream.get())));
     }
+  });
+}
+
+// The kernel waits behind slow work while its mask goes, and other masks ask for memory.
+TEST(Gpu, AMaskMayBeDroppedWhileItsKernelIsQueued) {
+  on_gpu_targets([](Execution execution) {
+    const Stream stream;
+    execution.stream = stream.get();
+    const cuda::Buffer ballast = cuda::Buffer::lasting(0, std::size_t{1} << 28);
+    const auto documents = [](std::int64_t length) {
+      const Tensor ids = tabulate(DType::i32, {333}, [&](const Dims& i) { return i[0] / length; });
+      return BlockMask::create(masks::document(ids), {{}, {}, 333, 333, 50, 50});
+    };
+    const Problem problem(DType::bf16, {.q_len = 333, .kv_len = 333},
+                          {.block_mask = documents(90)});
+    GpuCall call(problem, execution);
+    call.options.block_mask = documents(90);
+    const Plan compiled = GpuCall(problem, execution).plan();
+    for (int round = 0; round < 500; ++round) {
+      FLEXATTN_CUDA(cuMemsetD8Async, cuda::address_of(ballast.data()), 0, ballast.size(),
+                    stream.get());
+    }
+    call.call();
+    call.options.block_mask = documents(70);
+    const Plan other = call.plan();
+    EXPECT_TRUE(Oracle(problem).accepts(call.take(stream.get())));
   });
 }
 
@@ -348,11 +375,11 @@ TEST(Sanitized, RaggedLengthsAndExactTables) {
 TEST(Sanitized, PagesTreesAndWindows) {
   on_gpu_targets([](const Execution& execution) {
     for (const auto& [storage, page_size] :
-         {std::pair(DType::bf16, 16), {DType::bf16, 3}, {DType::fp8_e4m3, 32}}) {
+         {std::pair(DType::bf16, 16), {DType::bf16, 3}, {DType::fp8_e4m3, 32}, {DType::bf16, 0}}) {
       if (!takes_turn()) {
         continue;
       }
-      Batch batch = crowded_batch({DType::bf16, storage, 8, 4, 72}, 24);
+      Batch batch = crowded_batch({DType::bf16, storage, 8, 4, page_size > 0 ? 72 : 40}, 24);
       if (page_size == 3) {
         batch.window = 300;
         for (Sequence& sequence : batch.sequences) {

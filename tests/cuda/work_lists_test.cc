@@ -170,7 +170,7 @@ TEST(KernelShapes, FitTheirGpusAtEveryHeadSize) {
 
 // Either would leave the results right and the kernel much slower.
 TEST(KernelShapes, CompileWithoutSpillsOrSerializedProducts) {
-  for (const auto& [capability, storage] : {std::pair(90, DType::bf16), {80, DType::fp8_e4m3}}) {
+  for (const auto& [capability, storage] : {std::pair(90, DType::bf16), {80, DType::bf16}}) {
     plan::Problem problem;
     problem.dtype = DType::bf16;
     problem.kv_dtype = storage;
