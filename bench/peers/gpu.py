@@ -92,10 +92,15 @@ class Problem:
             for heads, length in sizes
         ]
         self.doc = torch.repeat_interleave(torch.tensor(DOCUMENTS)).int()
-        # The text of a mod is a Python expression.
-        scope = {"tanh": torch.tanh, "doc": self.doc.to(DEVICE)}
-        self.mask_mod = eval(f"lambda b, h, q, kv: {w.mask}", scope) if w.mask else None
-        self.score_mod = eval(f"lambda score, b, h, q, kv: {w.score}", scope) if w.score else None
+        self.mask_mod = self.function("b, h, q, kv", w.mask)
+        self.score_mod = self.function("score, b, h, q, kv", w.score)
+
+    def function(self, parameters: str, text: str) -> Any:
+        """The text of a mod is a Python expression. It is a closure, as Dynamo imports globals."""
+        if not text:
+            return None
+        bind = eval(f"lambda tanh, doc: lambda {parameters}: {text}")
+        return bind(torch.tanh, self.doc.to(DEVICE))
 
     def ours(self, library: Library, kernel: str) -> Plan:
         w, mods = self.workload, {}

@@ -337,14 +337,12 @@ ModCode generate(const ModDescription& mod) {
   std::string body = scores ? "    return {score, 0};\n" : "    return {true, 0};\n";
   Precision precision;
   bool can_fault = false;
-  std::uint8_t uses = 0;
   if (mod.graph != nullptr) {
     precision = choose_precision(mod);
     const Writer writer(mod, precision, fields);
     body = concat("    using namespace mod_ops;\n",
                   "    [[maybe_unused]] const Constants& c = constants();\n", writer.body());
     can_fault = writer.can_fault();
-    uses = mod.graph->nodes[mod.graph->result].uses;
   }
   code.may_fault = can_fault && precision.may_fault;
 
@@ -358,13 +356,10 @@ ModCode generate(const ModDescription& mod) {
       concat(scores ? "(float score, " : "(", "Index b, Index h, Index q, Index kv) const {\n");
   const std::string evaluate =
       concat("    return evaluate(", scores ? "score, " : "", "b, h, q, kv)");
-  code.text =
-      concat("#include \"mod_ops.cuh\"\nstruct alignas(8) ", name,
-             " {\n  using Index = ", precision.wide_positions ? "long long" : "int", ";\n",
-             flag("kDefined", mod.graph != nullptr), flag("kCanFault", can_fault),
-             flag("kUsesB", (uses & expr::kUsesB) != 0), flag("kUsesH", (uses & expr::kUsesH) != 0),
-             flag("kUsesQ", (uses & expr::kUsesQ) != 0),
-             flag("kUsesKv", (uses & expr::kUsesKv) != 0), fields.finish(code));
+  code.text = concat("#include \"mod_ops.cuh\"\nstruct alignas(8) ", name,
+                     " {\n  using Index = ", precision.wide_positions ? "long long" : "int", ";\n",
+                     flag("kDefined", mod.graph != nullptr), flag("kCanFault", can_fault),
+                     fields.finish(code));
   code.text += concat(inlined, "mod_ops::Result<", result, "> evaluate", parameters, body, "  }\n");
   code.text += concat(inlined, result, " value", parameters, evaluate, ".value;\n  }\n");
   code.text += concat(inlined, "int fault", parameters, evaluate, ".fault;\n  }\n};\n");

@@ -10,7 +10,6 @@
 //     using Index = int;                       // Or long long, if the positions need it.
 //     static constexpr bool kDefined = true;   // False if the call has no such mod.
 //     static constexpr bool kCanFault = true;  // False if fault() is always 0.
-//     static constexpr bool kUsesB = false, kUsesH = true, kUsesQ = true, kUsesKv = true;
 //     ...fields...
 //     __device__ __forceinline__ float value(float score, Index b, Index h, Index q, Index kv)
 //     const;
