@@ -10,6 +10,7 @@ root=$(cd "$here/../.." && pwd)
 export small_tests='Dispatch.*:Accuracy.TileEdges:Accuracy.SmallProblemsWithMods'
 small_tests+=':Mods.EveryFloatOperation:Mods.IntegersFollowPythonIn64Bits'
 small_tests+=':Ragged.IgnoresUnusedSlotsAndFreedPages'
+export small_gradient_tests='Gradients.TileEdges*:Gradients.KnownValues:Gradients.EmptyRows*'
 
 # need GROUP: installs that group of packages as `make test` does.
 need() { bash "$root/third_party/install_packages.sh" build test "$1"; }
@@ -41,11 +42,11 @@ unpack() {
   rm -rf "$temp"
 }
 
-# build FOLDER CMAKE_OPTION...: builds the attention suite as FOLDER/tests/dispatch/dispatch_test.
+# build FOLDER CMAKE_OPTION...: builds the test programs of the kernels under FOLDER/tests.
 build() {
   local folder=$1
   shift
   cmake -S "$root" -B "$folder" -G Ninja --log-level=WARNING -DFLEXATTN_BUILD_TESTS=ON \
-    -DFLEXATTN_BUILD_TOOL=OFF "$@"
-  cmake --build "$folder" --target dispatch_test
+    -DFLEXATTN_BUILD_TOOL=OFF -DFLEXATTN_WITH_ONEDNN=OFF "$@"
+  cmake --build "$folder" --target dispatch_test gradients_test linear_test layer_test
 }
