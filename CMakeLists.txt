@@ -13,6 +13,7 @@ endif()
 option(FLEXATTN_BUILD_TOOL "Build the flexattn command-line tool" ${PROJECT_IS_TOP_LEVEL})
 option(FLEXATTN_BUILD_TESTS "Build the tests and examples" OFF)
 option(FLEXATTN_WITH_CUDA "Build the CUDA backend" OFF)
+option(FLEXATTN_WITH_MPI "Build flexattn::mpi, which shards a context over MPI ranks" OFF)
 option(FLEXATTN_BUILD_PYTHON "Build the Python package, with nanobind" OFF)
 option(FLEXATTN_ENABLE_INSTALL "Add install rules, and at the top level packaging"
   ${PROJECT_IS_TOP_LEVEL})

@@ -67,6 +67,15 @@ check-full: test lint
 	PYTHONPATH=$$PWD/build/python .venv-test/bin/python -m pytest -m full
 	export CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS); tests/emulated/aarch64.sh && tests/emulated/avx512.sh
 
+.PHONY: check-mpi
+check-full: check-mpi
+check-mpi:
+	@$(PACKAGES) build test mpi
+	@$(CONFIGURE_TESTS) -B build -DFLEXATTN_WITH_MPI=ON
+	cmake --build build --parallel $(JOBS) --target mpi_test example_long_context
+	$(CTEST) --test-dir build -R '^mpi_'
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) cmake --build build --target check_mpi_large check_mpi_installed
+
 clean:
 	rm -rf build build-sanitize build-sanitize-all build-aarch64 build-avx512
 	rm -rf .venv-lint .venv-test .cuda .mypy_cache .ruff_cache

@@ -24,7 +24,7 @@ function(flexattn_add_test name)
 endfunction()
 
 foreach(folder support core io expr mask cache plan cpu reference dispatch weights capi cuda bench cli
-    docs package python)
+    mpi docs package python)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()

@@ -1,0 +1,245 @@
+#include "mpi/channel.h"
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cstdio>
+#include <limits>
+#include <utility>
+
+#include "mpi/hash.h"
+
+namespace flexattn::mpi {
+namespace {
+
+// Messages about errors have a fixed size, so that passing them needs no free memory.
+using Text = std::array<char, 8192>;
+
+constexpr int kTag = 0;
+constexpr std::chrono::microseconds kPollInterval{200};
+
+bool mpi_is_running() {
+  int initialized = 0;
+  int finalized = 0;
+  MPI_Initialized(&initialized);
+  MPI_Finalized(&finalized);
+  return initialized != 0 && finalized == 0;
+}
+
+std::string_view take_line(std::string_view& text) {
+  const std::string_view line = text.substr(0, text.find('\n'));
+  text.remove_prefix(std::min(line.size() + 1, text.size()));
+  return line;
+}
+
+}  // namespace
+
+Channel::Channel(MPI_Comm communicator) {
+  require(mpi_is_running(), "a group must be made between MPI_Init and MPI_Finalize");
+  require(communicator != MPI_COMM_NULL, "the communicator is MPI_COMM_NULL");
+  int inter = 0;
+  check(MPI_Comm_test_inter(communicator, &inter));
+  require(inter == 0, "a group cannot be made of an intercommunicator");
+  int level = 0;
+  check(MPI_Query_thread(&level));
+  any_thread_may_call_ = level == MPI_THREAD_MULTIPLE;
+  check(MPI_Comm_rank(communicator, &rank_));
+  check(MPI_Comm_size(communicator, &size_));
+  check(MPI_Comm_dup(communicator, &communicator_));
+  check(MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN));
+}
+
+Channel::Channel(Channel&& other) noexcept
+    : options(other.options),
+      communicator_(std::exchange(other.communicator_, MPI_COMM_NULL)),
+      rank_(other.rank_),
+      size_(other.size_),
+      any_thread_may_call_(other.any_thread_may_call_) {}
+
+Channel::~Channel() {
+  if (communicator_ != MPI_COMM_NULL && !broken_ && mpi_is_running()) {
+    MPI_Comm_free(&communicator_);
+  }
+}
+
+void Channel::check(int result) {
+  if (result != MPI_SUCCESS) {
+    broken_ = true;
+    if (!requests_.empty()) {
+      // Never freed, since transfers that cannot be waited for may still touch it.
+      [[maybe_unused]] const Tensor* abandoned = new (std::nothrow) Tensor(memory_);
+    }
+    std::array<char, MPI_MAX_ERROR_STRING> text{};
+    int length = 0;
+    MPI_Error_string(result, text.data(), &length);
+    fail(ErrorCode::device_failure, "MPI failed on rank ", rank_, ": ", text.data());
+  }
+}
+
+void Channel::agree(const std::exception_ptr& failure, const Signature& signature) {
+  if (broken_) {
+    fail(ErrorCode::device_failure, "MPI failed in an earlier call of this group");
+  }
+  require(mpi_is_running(), "MPI_Finalize has been called");
+  // The least hash and the least complement give the greatest hash too.
+  const auto hash = static_cast<std::int64_t>(hash_bytes(signature.text()));
+  std::array<std::int64_t, 3> least = {failure ? rank_ : size_, hash, ~hash};
+  check(MPI_Allreduce(MPI_IN_PLACE, least.data(), 3, MPI_INT64_T, MPI_MIN, communicator_));
+  if (least[0] < size_) {
+    release();
+    raise(static_cast<int>(least[0]), failure);
+  }
+  if (least[1] != ~least[2]) {
+    compare(signature);
+  }
+}
+
+void Channel::raise(int first, const std::exception_ptr& failure) {
+  struct {
+    ErrorCode code = ErrorCode::invalid_argument;
+    Text message{};
+  } report;
+  const auto describe = [&](const char* what) {
+    std::snprintf(report.message.data(), report.message.size(), "rank %d: %s", first, what);
+  };
+  if (rank_ == first) {
+    try {
+      std::rethrow_exception(failure);
+    } catch (const Error& error) {
+      report.code = error.code();
+      describe(error.what());
+    } catch (const std::exception& error) {  // From the caller's thread pool.
+      describe(error.what());
+    } catch (...) {
+      describe("an unknown exception");
+    }
+  }
+  check(MPI_Bcast(&report, sizeof(report), MPI_BYTE, first, communicator_));
+  throw Error(report.code, report.message.data());
+}
+
+void Channel::compare(const Signature& signature) {
+  Text first{};
+  signature.text().copy(first.data(), first.size() - 1);
+  check(MPI_Bcast(first.data(), sizeof(first), MPI_CHAR, 0, communicator_));
+  together([&] {
+    std::string_view mine = signature.text();
+    std::string_view theirs = first.data();
+    while (!mine.empty() || !theirs.empty()) {
+      const std::string_view here = take_line(mine);
+      const std::string_view there = take_line(theirs);
+      require(here == there, "the ranks disagree: ", here, ", but on rank 0 ", there);
+    }
+  });
+}
+
+void Channel::sum(std::span<std::uint64_t> values) {
+  check(MPI_Allreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), MPI_UINT64_T,
+                      MPI_SUM, communicator_));
+}
+
+void Channel::maximum(std::span<std::int32_t> values) {
+  check(MPI_Allreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), MPI_INT32_T,
+                      MPI_MAX, communicator_));
+}
+
+std::vector<Ranges> Channel::gather(const Ranges& mine) {
+  static_assert(sizeof(Range) == 2 * sizeof(std::int64_t));
+  std::vector<int> counts;
+  std::vector<int> starts;
+  together([&] { counts.resize(size_); });
+  const int count = 2 * static_cast<int>(mine.size());
+  check(MPI_Allgather(&count, 1, MPI_INT, counts.data(), 1, MPI_INT, communicator_));
+
+  Ranges all;
+  std::vector<Ranges> by_rank;
+  together([&] {
+    std::int64_t total = 0;
+    for (const int numbers : counts) {
+      starts.push_back(static_cast<int>(total));
+      total += numbers;
+      if (total > std::numeric_limits<int>::max()) {
+        fail(ErrorCode::limit_exceeded, "the ranks have 2^30 ranges or more in all");
+      }
+      by_rank.emplace_back(numbers / 2);
+    }
+    all.resize(total / 2);
+  });
+  check(MPI_Allgatherv(mine.data(), count, MPI_INT64_T, all.data(), counts.data(), starts.data(),
+                       MPI_INT64_T, communicator_));
+  for (int rank = 0; rank < size_; ++rank) {
+    std::copy_n(all.begin() + starts[rank] / 2, counts[rank] / 2, by_rank[rank].begin());
+  }
+  return by_rank;
+}
+
+void Channel::reserve(const Tensor& memory, std::int64_t transfers, std::int64_t bytes) {
+  const std::int64_t messages = transfers + bytes / options.max_message_bytes;
+  if (messages > std::numeric_limits<int>::max()) {
+    fail(ErrorCode::limit_exceeded, messages, " messages at once are past the limit of 2^31 - 1");
+  }
+  requests_.reserve(messages);
+  memory_ = memory;
+}
+
+void Channel::send(const void* data, std::int64_t bytes, int to, Counters& counters) {
+  for (std::int64_t done = 0; done < bytes; done += options.max_message_bytes) {
+    check(MPI_Isend(static_cast<const std::byte*>(data) + done,
+                    static_cast<int>(std::min(bytes - done, options.max_message_bytes)), MPI_BYTE,
+                    to, kTag, communicator_, &requests_.emplace_back()));
+  }
+  counters.bytes_sent += bytes;
+}
+
+void Channel::receive(void* data, std::int64_t bytes, int from, Counters& counters) {
+  for (std::int64_t done = 0; done < bytes; done += options.max_message_bytes) {
+    check(MPI_Irecv(static_cast<std::byte*>(data) + done,
+                    static_cast<int>(std::min(bytes - done, options.max_message_bytes)), MPI_BYTE,
+                    from, kTag, communicator_, &requests_.emplace_back()));
+  }
+  counters.bytes_received += bytes;
+}
+
+// Whether there is nothing left to move. A failure is kept for `wait`.
+bool Channel::test() {
+  int done = 0;
+  if (test_result_ == MPI_SUCCESS) {
+    test_result_ = MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &done,
+                               MPI_STATUSES_IGNORE);
+  }
+  return done != 0 || test_result_ != MPI_SUCCESS;
+}
+
+void Channel::progress_in_background() {
+  if (!options.progress_thread || !any_thread_may_call_ || test()) {
+    return;
+  }
+  stop_ = false;
+  // If no thread can be had, `poll` does its work.
+  std::exception_ptr ignored;
+  attempt(ignored, [&] {
+    progress_ = std::thread([this] {
+      while (!stop_ && !test()) {
+        std::this_thread::sleep_for(kPollInterval);
+      }
+    });
+  });
+}
+
+void Channel::poll() {
+  if (!progress_.joinable()) {
+    test();
+  }
+}
+
+void Channel::wait() {
+  if (progress_.joinable()) {
+    stop_ = true;
+    progress_.join();
+  }
+  check(test_result_);
+  check(MPI_Waitall(static_cast<int>(requests_.size()), requests_.data(), MPI_STATUSES_IGNORE));
+  requests_.clear();
+}
+
+}  // namespace flexattn::mpi

@@ -1,0 +1,47 @@
+if(NOT FLEXATTN_WITH_MPI)
+  return()
+endif()
+
+# Ranks of this machine alone, as any user, on however few cores. Other MPIs ignore these.
+set(environment OMP_NUM_THREADS=1
+  OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+  OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+  OMPI_MCA_hwloc_base_binding_policy=none OMPI_MCA_mpi_yield_when_idle=1
+  OMPI_MCA_plm=isolated OMPI_MCA_oob_tcp_if_include=lo
+  OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_osc=sm
+  # Containers often forbid one process to read another's memory.
+  OMPI_MCA_btl_vader_single_copy_mechanism=none
+  # Open MPI keeps memory past MPI_Finalize.
+  ASAN_OPTIONS=detect_leaks=0)
+set(launch ${CMAKE_COMMAND} -E env ${environment} ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG})
+
+add_executable(mpi_test mpi_test.cc ../cache/failing_new.cc)
+target_link_libraries(mpi_test PRIVATE flexattn_objects flexattn::mpi flexattn_test_support)
+target_compile_options(mpi_test PRIVATE -O0 ${FLEXATTN_JUDGE_OPTIONS})
+foreach(ranks 2 3 4)
+  add_test(NAME mpi_${ranks}_ranks
+    COMMAND ${launch} ${ranks} $<TARGET_FILE:mpi_test> --gtest_brief=1 --gtest_filter=-Large.*)
+  set_tests_properties(mpi_${ranks}_ranks PROPERTIES TIMEOUT 180 PROCESSORS ${ranks})
+endforeach()
+set_tests_properties(mpi_3_ranks PROPERTIES ENVIRONMENT FLEXATTN_TEST_MPI_THREADS=1)
+set_tests_properties(mpi_2_ranks PROPERTIES ENVIRONMENT FLEXATTN_TEST_ALLOCATION_STRIDE=1)
+
+set(example ${PROJECT_SOURCE_DIR}/examples/mpi/long_context.cc)
+add_executable(example_long_context ${example})
+target_link_libraries(example_long_context PRIVATE flexattn::mpi)
+target_compile_options(example_long_context PRIVATE -O0 -Wall)
+add_test(NAME mpi_example
+  COMMAND ${CMAKE_COMMAND} "-DPROGRAM=${launch};2;$<TARGET_FILE:example_long_context>"
+    -DSOURCE=${example} -P ${PROJECT_SOURCE_DIR}/tests/docs/run_example.cmake)
+add_test(NAME mpi_docs COMMAND ${CMAKE_COMMAND} -DPAGE=${PROJECT_SOURCE_DIR}/docs/mpi.md
+  -DSOURCE=${example} -P ${CMAKE_CURRENT_SOURCE_DIR}/excerpts.cmake)
+set_tests_properties(mpi_example mpi_docs PROPERTIES TIMEOUT 60)
+
+# The slow checks, for `make check-full`.
+add_custom_target(check_mpi_large USES_TERMINAL VERBATIM
+  COMMAND ${launch} 2 $<TARGET_FILE:mpi_test> --gtest_filter=Large.*)
+add_custom_target(check_mpi_installed USES_TERMINAL VERBATIM DEPENDS flexattn
+  COMMAND ${CMAKE_COMMAND} -E env BUILD=${PROJECT_BINARY_DIR} CMAKE_GENERATOR=${CMAKE_GENERATOR}
+    ONEDNN=$<BOOL:${FLEXATTN_HAS_ONEDNN}>
+    OBJECTS=${PROJECT_BINARY_DIR}/tests/package/objects-$<CONFIG>.txt
+    bash ${CMAKE_CURRENT_SOURCE_DIR}/installed.sh ${launch} 2)

@@ -1,0 +1,499 @@
+// Every rank runs every test, so none may return early on some ranks alone.
+
+#include "flexattn/mpi.h"
+
+#include <thread>
+
+#include "cache/failing_new.h"
+#include "mpi/sharding.h"
+#include "support/errors.h"
+
+namespace {
+
+// What the library really asked of MPI, seen through the profiling interface.
+struct Traffic {
+  std::int64_t bytes_sent = 0;
+  int longest = 0;
+  bool in_flight = false;
+  std::int64_t polls = 0;
+  std::int64_t polls_by_other_threads = 0;
+  std::int64_t collective_numbers = 0;
+  std::thread::id caller = std::this_thread::get_id();
+} traffic;
+
+}  // namespace
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+int MPI_Isend(const void* data, int count, MPI_Datatype type, int to, int tag, MPI_Comm comm,
+              MPI_Request* request) {
+  traffic.bytes_sent += count;
+  traffic.longest = std::max(traffic.longest, count);
+  traffic.in_flight = true;
+  return PMPI_Isend(data, count, type, to, tag, comm, request);
+}
+int MPI_Testall(int count, MPI_Request* requests, int* done, MPI_Status* statuses) {
+  ++traffic.polls;
+  traffic.polls_by_other_threads += std::this_thread::get_id() != traffic.caller ? 1 : 0;
+  const int result = PMPI_Testall(count, requests, done, statuses);
+  *done = 0;  // As on a slow network.
+  return result;
+}
+int MPI_Waitall(int count, MPI_Request* requests, MPI_Status* statuses) {
+  traffic.in_flight = false;
+  return PMPI_Waitall(count, requests, statuses);
+}
+int MPI_Allreduce(const void* in, void* out, int count, MPI_Datatype type, MPI_Op op,
+                  MPI_Comm comm) {
+  traffic.collective_numbers += count;
+  return PMPI_Allreduce(in, out, count, type, op, comm);
+}
+int MPI_Allgatherv(const void* in, int count, MPI_Datatype type, void* out, const int* counts,
+                   const int* starts, MPI_Datatype out_type, MPI_Comm comm) {
+  traffic.collective_numbers += count;
+  return PMPI_Allgatherv(in, count, type, out, counts, starts, out_type, comm);
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
+
+namespace flexattn::test {
+namespace {
+
+using mpi::Counters;
+using mpi::Group;
+
+constexpr std::int64_t kLength = 150;
+
+// Each needs positions in the whole context.
+std::vector<AttentionOptions> variants(std::int64_t batch) {
+  const Tensor ids = tabulate(DType::i32, {kLength}, [](const Dims& at) {
+    return std::floor(static_cast<double>(at[0]) / 41);
+  });
+  const Captured bias(random_tensor(DType::f32, {5, 2 * kLength}, 1));
+  const ScoreMod relative = [&](auto score, auto b, auto h, auto q, auto kv) {
+    return score + bias(h, q - kv + kLength) * (b + 1);
+  };
+  const MaskMod by_head = [](auto b, auto h, auto q, auto kv) {
+    return (kv >= 30 * h + b) & (kv < q);
+  };
+  const BlockMaskOptions grid{.batch = batch,
+                              .heads = 4,
+                              .q_len = kLength,
+                              .kv_len = kLength,
+                              .q_block = 16,
+                              .kv_block = 8};
+  const Tensor sinks = random_tensor(DType::f32, {4}, 2);
+  const BlockMask documents = BlockMask::create(masks::document(ids), grid);
+  fill(ids, 0);  // The block mask is a snapshot.
+  return {
+      {.scale = 0.1},
+      {.score_mod = relative, .mask_mod = masks::causal(), .sinks = sinks},
+      {.score_mod = relative, .mask_mod = by_head, .head_offset = 1},
+      {.mask_mod = masks::sliding_window(20)},
+      {.block_mask = documents, .sinks = sinks},
+      {.block_mask = BlockMask::create(by_head, grid).with_mask_mod(masks::dilated(3))},
+  };
+}
+
+TEST(Prefill, MatchesTheReference) {
+  Group group(MPI_COMM_WORLD, {.piece_length = 32, .max_message_bytes = 1000});
+  int turn = 0;
+  for (const AttentionOptions& options : variants(2)) {
+    for (const Split split : {Split::zigzag, Split::uneven, Split::scattered}) {
+      SCOPED_TRACE(++turn);
+      Problem problem(kDTypes[turn / 2 % 3], {2, 4, 2, kLength, kLength, 16, 9, turn % 4 == 0},
+                      options, turn);
+      problem.out_dtype = turn % 2 == 0 ? DType::f32 : problem.out_dtype;
+      if (turn % 5 == 0) {
+        problem.options.kv_lens = integers({100, 0});
+      }
+      const mpi::Shard shard{ranges(split, kLength, turn), ranges(split, kLength, turn + 1)};
+      const Problem mine = part_of(problem, shard, kLayouts.begin()[turn % kLayouts.size()]);
+      const Outputs outputs(mine);
+      traffic = {};
+      const Counters counters =
+          group.prefill(mine.q, mine.k, mine.v, outputs.out, shard, writing(mine, outputs));
+      EXPECT_EQ(counters.bytes_sent, traffic.bytes_sent);
+      EXPECT_LE(traffic.longest, 1000);
+      EXPECT_EQ(counters.pairs_computed + counters.pairs_skipped, mine.q.size(2) * kLength);
+      EXPECT_TRUE(is_right(problem, assembled(outputs, shard.queries, kLength)));
+    }
+  }
+}
+
+Counters count_prefill(Group& group, const Ranges& held, const AttentionOptions& options) {
+  const Tensor x = random_tensor(DType::f32, {1, 1, count(held), 4}, 0);
+  return group.prefill(x, x, x, Tensor::empty(DType::f32, x.sizes()), {held, held}, options);
+}
+
+TEST(Prefill, BalancesAndSkips) {
+  constexpr std::int64_t kChunk = 16;
+  constexpr std::int64_t kChunkBytes = kChunk * 2 * 4 * sizeof(float);
+  const std::int64_t n = ranks();
+  const std::int64_t length = 2 * n * kChunk;
+  const bool last = rank() == n - 1;
+  Group group(MPI_COMM_WORLD, {.piece_length = kChunk});
+  const Ranges zigzag = mpi::zigzag(length, rank(), ranks());
+  const Ranges in_order = {{2 * kChunk * rank(), 2 * kChunk * (rank() + 1)}};
+
+  Counters counters = count_prefill(group, zigzag, {});
+  EXPECT_EQ(counters.pairs_skipped, 0);
+  EXPECT_EQ(counters.bytes_sent, 2 * (n - 1) * kChunkBytes);
+  EXPECT_EQ(counters.bytes_received, 2 * (n - 1) * kChunkBytes);
+
+  const auto both_forms = [&](const MaskMod& mod) {
+    const BlockMaskOptions grid{.q_len = length, .kv_len = length, .q_block = 8, .kv_block = 4};
+    return std::vector<AttentionOptions>{{.mask_mod = mod},
+                                         {.block_mask = BlockMask::create(mod, grid)}};
+  };
+  for (const AttentionOptions& causal : both_forms(masks::causal())) {
+    EXPECT_EQ(count_prefill(group, zigzag, causal).pairs_computed, (2 * n + 1) * kChunk * kChunk);
+    counters = count_prefill(group, in_order, causal);
+    EXPECT_EQ(counters.pairs_computed, (4 * rank() + 3) * kChunk * kChunk);
+    EXPECT_EQ(counters.bytes_sent, last ? 0 : 2 * (rank() + 1) * kChunkBytes);
+  }
+  for (const AttentionOptions& window : both_forms(masks::sliding_window(5))) {
+    counters = count_prefill(group, in_order, window);
+    EXPECT_EQ(counters.pairs_computed, (rank() == 0 ? 3 : 4) * kChunk * kChunk);
+    EXPECT_EQ(counters.bytes_sent, last ? 0 : kChunkBytes);
+  }
+}
+
+TEST(Prefill, ComputesWhileKeysTravel) {
+  struct Watcher : ThreadPool {
+    int threads() const override { return 1; }
+    void run(int /*count*/, Task task, void* context) override {
+      task(context, 0);
+      if (traffic.in_flight) {
+        ++overlapped;
+        std::this_thread::sleep_for(std::chrono::milliseconds(overlapped == 1 ? 300 : 0));
+      }
+    }
+    int overlapped = 0;
+  };
+  int level = 0;
+  MPI_Query_thread(&level);
+  Group group(MPI_COMM_WORLD, {.piece_length = 8});
+  Watcher pool;
+  traffic = {};
+  count_prefill(group, mpi::zigzag(16 * ranks(), rank(), ranks()), {.execution = {.pool = &pool}});
+  EXPECT_GE(pool.overlapped, 4 * (ranks() - 1));
+  if (level == MPI_THREAD_MULTIPLE) {
+    EXPECT_GT(traffic.polls_by_other_threads, 0);
+  } else {
+    EXPECT_EQ(traffic.polls_by_other_threads, 0);
+    EXPECT_GE(traffic.polls, 4 * (ranks() - 1));
+  }
+}
+
+// Each of two ranks holds over 2 GiB, so the target check_mpi_large runs it.
+TEST(Large, PiecePasses2GiB) {
+  constexpr std::int64_t kKeys = (1 << 18) + 1;
+  constexpr std::int64_t kDim = 1024;
+  Group group(MPI_COMM_WORLD, {.piece_length = kKeys});
+  const std::int64_t keys = rank() == 0 ? kKeys : 0;
+  const std::int64_t queries = rank() == 1 ? 1 : 0;
+  const Tensor q = Tensor::zeros(DType::f32, {1, 1, queries, kDim});
+  const Tensor k = sparse_zeros(DType::f32, {1, 1, kKeys, kDim});
+  fill(k.select(2, kKeys - 1), 7);
+  const Tensor out = Tensor::empty(DType::f32, q.sizes());
+  const Counters counters = group.prefill(q, k.slice(2, 0, keys), k.slice(2, 0, keys), out,
+                                          {{{kKeys - 1, kKeys - 1 + queries}}, {{0, keys}}},
+                                          {.mask_mod = masks::sliding_window(2)});
+  if (rank() == 1) {
+    EXPECT_GT(counters.bytes_received, std::int64_t{1} << 31);
+    EXPECT_TRUE(is_all(out, 3.5, 1e-6));
+  }
+}
+
+TEST(Decode, MatchesTheReference) {
+  Group group(MPI_COMM_WORLD, {.max_message_bytes = 100});
+  int turn = 0;
+  for (const AttentionOptions& options : variants(2)) {
+    for (const Split split : {Split::uneven, Split::scattered}) {
+      SCOPED_TRACE(++turn);
+      Problem problem(kDTypes[turn % 3], {2, 4, 2, 1 + turn % 4, kLength, 16, 9}, options, turn);
+      problem.options.q_offsets = integers({kLength - 4, turn % 3 == 0 ? 0 : 70});
+      problem.options.kv_lens = integers({kLength, turn % 4 == 0 ? 0 : 74});
+      const Ranges keys = ranges(split, kLength, turn);
+      const Problem mine =
+          part_of(problem, {{{0, problem.q.size(2)}}, keys}, kLayouts.begin()[turn % 8]);
+      const Outputs outputs(mine);
+      group.decode(mine.q, mine.k, mine.v, outputs.out, keys, writing(mine, outputs));
+      EXPECT_TRUE(is_right(problem, outputs));
+      EXPECT_TRUE(is_same_everywhere(outputs.out));
+      EXPECT_TRUE(is_same_everywhere(outputs.lse));
+    }
+  }
+}
+
+TEST(Decode, ReadsEachRanksPages) {
+  constexpr std::int64_t kQueries = 2;
+  const std::vector<std::int64_t> lengths = {kLength, 3, 77};
+  Group group(MPI_COMM_WORLD);
+  int turn = 0;
+  for (const AttentionOptions& options : variants(3)) {
+    for (const Split split : {Split::uneven, Split::scattered, Split::dealt}) {
+      SCOPED_TRACE(++turn);
+      const bool windowed = turn % 2 == 0 && !options.block_mask.defined();
+      Problem problem(kDTypes[turn / 2 % 3], {3, 4, 2, kQueries, kLength, 16, 9}, options, turn);
+      std::vector<Ranges> keys;
+      for (const std::int64_t length : lengths) {
+        keys.push_back(ranges(split, length, turn + static_cast<int>(length)));
+      }
+      const auto window = windowed ? std::optional<std::int64_t>(30) : std::nullopt;
+      const Pages pages = pages_of(problem, keys, lengths, window);
+      const auto tokens = [](const Tensor& dense) {
+        Dims sizes = {3 * kQueries, 4};
+        if (dense.rank() == 4) {
+          sizes.push_back(dense.size(3));
+        }
+        return dense.transpose(1, 2).view(sizes);
+      };
+      problem.q = guarded_copy(problem.q, problem.q.dtype(), Layout::token_major);
+      problem.out_layout = Layout::token_major;
+      const Outputs outputs(problem);
+      const Outputs ragged(tokens(outputs.out), tokens(outputs.lse), tokens(outputs.max_scores));
+      group.decode(tokens(problem.q), pages.kv, ragged.out, pages.batch, keys,
+                   writing(problem, ragged));
+
+      problem.options.kv_lens = integers(lengths);
+      problem.options.q_offsets = integers(lengths);
+      problem.options.q_offset = -kQueries;
+      if (windowed) {
+        problem.options.mask_mod = options.mask_mod & masks::window(29, kLength);
+      }
+      EXPECT_TRUE(is_right(problem, outputs));
+      EXPECT_TRUE(is_same_everywhere(outputs.out));
+    }
+  }
+}
+
+TEST(Decode, FollowsACacheOnEachRank) {
+  constexpr std::int64_t kWindow = 9;
+  Group group(MPI_COMM_WORLD);
+  // Too few pages for a rank's share of the tokens, so the window must free some.
+  KvCache cache({.groups = {{.layers = {0}, .pages = 7, .window = kWindow}},
+                 .kv_heads = 1,
+                 .qk_dim = 4,
+                 .dtype = DType::i8,
+                 .page_size = 2});
+  const SequenceId sequence = cache.add();
+  const Tensor q = Tensor::zeros(DType::f32, {1, 2, 4});
+  const Tensor out = Tensor::empty(DType::f32, q.sizes());
+  for (std::int64_t position = 0; position < 70; ++position) {
+    const Append append{sequence, position / 8 % ranks() == rank() ? 1 : 0};
+    const Tensor token = Tensor(&position, {}).expand({append.tokens, 1, 4}).to(DType::f32);
+    cache.reserve({&append, 1});
+    cache.write(0, token, token);
+    RaggedBatch batch = cache.batch(0);
+    batch.q_starts = integers({0, 1});
+    group.decode(q, cache.layer(0), out, batch, {ranges(Split::dealt, position + 1, 0)});
+    const std::int64_t first = std::max<std::int64_t>(position - kWindow + 1, 0);
+    EXPECT_TRUE(is_all(out, static_cast<double>(first + position) / 2, 1e-4)) << position;
+  }
+}
+
+TEST(Decode, AndPrefillTakeSizesOfZero) {
+  Group group(MPI_COMM_WORLD);
+  for (const Shape& shape :
+       {Shape{0, 2, 1, 5, 5}, Shape{1, 0, 1, 5, 5}, Shape{1, 2, 1, 0, 5}, Shape{1, 2, 1, 5, 0},
+        Shape{1, 2, 1, 5, 5, 0, 3}, Shape{1, 2, 1, 5, 5, 3, 0}}) {
+    const Problem problem(DType::bf16, shape, {.mask_mod = masks::causal()});
+    const mpi::Shard shard{ranges(Split::zigzag, shape.q_len, 0),
+                           ranges(Split::zigzag, shape.kv_len, 0)};
+    const Problem mine = part_of(problem, shard, Layout::row_major);
+    const Outputs prefilled(mine);
+    group.prefill(mine.q, mine.k, mine.v, prefilled.out, shard, writing(mine, prefilled));
+    EXPECT_TRUE(is_right(problem, assembled(prefilled, shard.queries, shape.q_len)));
+    const Outputs decoded(problem);
+    group.decode(problem.q, mine.k, mine.v, decoded.out, shard.keys, writing(problem, decoded));
+    EXPECT_TRUE(is_right(problem, decoded));
+  }
+}
+
+TEST(Decode, TrafficDoesNotGrowWithTheContext) {
+  Group group(MPI_COMM_WORLD);
+  std::vector<std::int64_t> numbers;
+  for (const std::int64_t length : {0, 40, 4000}) {
+    const Ranges keys = ranges(Split::dealt, length, 0);
+    const Tensor q = random_tensor(DType::bf16, {1, 12, 1, 8}, 0);
+    const Tensor k = random_tensor(DType::bf16, {1, 1, count(keys), 8}, 1);
+    const Tensor out = Tensor::empty(DType::bf16, q.sizes());
+    traffic = {};
+    const Counters dense = group.decode(q, k, k, out, keys);
+    const Tensor packed = k.select(0, 0).transpose(0, 1);
+    const Counters ragged = group.decode(
+        q.select(2, 0), {packed, packed}, out.select(2, 0),
+        {.q_starts = integers({0, 1}), .kv_starts = integers({0, count(keys)})}, {keys});
+    const std::int64_t bytes = 12 / ranks() * (ranks() - 1) * ((8 + 8 * 4) + (8 + 8 * 2));
+    EXPECT_EQ(dense.bytes_sent, bytes);
+    EXPECT_EQ(ragged.bytes_received, bytes);
+    EXPECT_EQ(traffic.bytes_sent, 2 * bytes);
+    numbers.push_back(traffic.collective_numbers);
+    EXPECT_EQ(numbers.back(), numbers.front());
+    EXPECT_EQ(length == 0, static_cast<bool>(is_all(out, 0)));
+  }
+}
+
+// A small call of each kind, which one rank may spoil.
+struct Calls {
+  Ranges held = {{8 * rank(), 8 * rank() + 8}};
+  Tensor q = random_tensor(DType::f32, {1, 2, 8, 4}, 0);
+  Tensor k = random_tensor(DType::f32, {1, 2, 8, 4}, 1 + rank());
+  Tensor out = poisoned(DType::f32, {1, 2, 8, 4});
+  AttentionOptions options = {.mask_mod = masks::window(4, 100)};
+  RaggedBatch batch = {.q_starts = integers({0, 8})};
+  std::vector<Ranges> per_request = {held};
+  mpi::Shard shard = {held, held};
+
+  void hold(const Ranges& keys) { held = per_request[0] = shard.keys = keys; }
+  void run(Group& group, int kind) const {
+    const auto tokens = [](const Tensor& dense) { return dense.select(0, 0).transpose(0, 1); };
+    if (kind == 0) {
+      group.prefill(q, k, k, out, shard, options);
+    } else if (kind == 1) {
+      group.decode(q, k, k, out, held, options);
+    } else {
+      group.decode(tokens(q), {tokens(k), tokens(k)}, tokens(out), batch, per_request, options);
+    }
+  }
+};
+
+TEST(Errors, AreTheSameOnEveryRank) {
+  using Spoil = void (*)(Calls&);
+  const std::pair<const char*, Spoil> cases[] = {
+      {"head size", [](Calls& c) { c.q = c.q.slice(3, 0, 3); }},
+      {"out must have sizes", [](Calls& c) { c.out = c.out.slice(3, 0, 3); }},
+      {"out overlaps q", [](Calls& c) { c.q = c.out; }},
+      {"lse must have sizes", [](Calls& c) { c.options.lse = Tensor::empty(DType::f32, {1}); }},
+      {"kv_offset", [](Calls& c) { c.options.kv_offset = 0; }},
+      {"scale", [](Calls& c) { c.options.scale = kNan; }},
+      {"hold 7 positions", [](Calls& c) { c.hold({{0, 7}}); }},
+      {"backwards", [](Calls& c) { c.hold({{8, 0}}); }},
+      {"overlap: rank 0 holds [0, 8)", [](Calls& c) { c.hold({{7, 15}}); }},
+      {"kv_heads = 1, but on rank 0 kv_heads = 2", [](Calls& c) { c.k = c.k.slice(1, 0, 1); }},
+      {"dtype = f16", [](Calls& c) { c.q = c.k = c.k.to(DType::f16); }},
+      {"disagree: mask_mod", [](Calls& c) { c.options.mask_mod = masks::window(5, 100); }},
+      {"disagree: sinks", [](Calls& c) { c.options.sinks = std::vector{1.0F, 2.0F}; }},
+  };
+  Group group(MPI_COMM_WORLD);
+  for (int kind = 0; kind < 3; ++kind) {
+    const auto expect_error = [&](const Calls& calls, int call, ErrorCode code, const char* words) {
+      EXPECT_TRUE(fails_with(code, {words}, [&] { calls.run(group, call); })) << kind;
+      EXPECT_TRUE(is_poisoned(calls.out));
+    };
+    const Calls good;
+    good.run(group, kind);
+    const bool spoils = rank() == ranks() - 1;
+    for (const auto& [words, spoil] : cases) {
+      Calls calls;
+      if (spoils) {
+        spoil(calls);
+      }
+      expect_error(calls, kind, ErrorCode::invalid_argument, words);
+    }
+    expect_error({}, spoils ? (kind + 1) % 3 : kind, ErrorCode::invalid_argument, "the call = ");
+
+    Calls calls;
+    const Captured table(std::vector<float>(8 * ranks() - 1, spoils ? 1.0F : 0.0F), "short_table");
+    calls.options.score_mod = ScoreMod::parse("score + short_table[kv]", {table});
+    expect_error(calls, kind, ErrorCode::invalid_argument, "tables of score_mod");
+    fill(table.values(), 1);
+    expect_error(calls, kind, ErrorCode::mod_fault, "short_table");
+    calls.options = {.mask_mod = MaskMod::parse("short_table[kv] > 0", {table})};
+    expect_error(calls, kind, ErrorCode::mod_fault, "short_table");
+    calls.options = {.block_mask = BlockMask::create(masks::causal(), {.q_len = 8, .kv_len = 8})};
+    expect_error(calls, kind, ErrorCode::invalid_argument, "the block mask is for 8 x 8");
+    if (kind == 2) {
+      calls.options = {};
+      calls.hold({{8 * rank() + 1, 8 * rank() + 9}});
+      expect_error(calls, kind, ErrorCode::invalid_argument, "no rank holds [0, 1)");
+    }
+
+    const Calls again;
+    again.run(group, kind);
+    EXPECT_TRUE(same_bits(again.out, good.out));
+  }
+  EXPECT_TRUE(is_refused({"rank 1: piece_length is 0"},
+                         [] { Group(MPI_COMM_WORLD, {.piece_length = rank() == 1 ? 0 : 1}); }));
+  EXPECT_TRUE(
+      is_refused({"disagree"}, [] { Group(MPI_COMM_WORLD, {.piece_length = 1 + rank()}); }));
+  EXPECT_TRUE(is_refused({"MPI_COMM_NULL"}, [] { Group(MPI_COMM_NULL, {}); }));
+}
+
+TEST(Errors, AFailedAllocationReachesEveryRank) {
+  const std::int64_t stride = setting("FLEXATTN_TEST_ALLOCATION_STRIDE", 7);
+  for (int kind = 0; kind < 3; ++kind) {
+    const Calls calls;
+    int failures = 0;
+    // The thread is optional, so one failure is survived. Two successes in a row are the end.
+    for (std::int64_t successes = 0, survived = 0; survived < 2; successes += stride) {
+      poison(calls.out);
+      int code = 0;
+      try {
+        const FailingNew failing(rank() == 1 ? successes + ranks() % stride : -1);
+        Group group(MPI_COMM_WORLD);
+        calls.run(group, kind);
+      } catch (const Error& error) {
+        code = static_cast<int>(error.code());
+      }
+      EXPECT_TRUE(is_same_everywhere(Tensor(&code, {1})));
+      EXPECT_TRUE(code == 0 || code == static_cast<int>(ErrorCode::out_of_memory)) << code;
+      EXPECT_EQ(is_poisoned(calls.out), code != 0);
+      survived = code == 0 ? survived + 1 : 0;
+      failures += code != 0 ? 1 : 0;
+    }
+    EXPECT_GT(failures, 5);
+  }
+}
+
+TEST(Group, LeavesTheCallersMessagesAlone) {
+  int received = -1;
+  MPI_Request request = MPI_REQUEST_NULL;
+  MPI_Irecv(&received, 1, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD, &request);
+  Group group(MPI_COMM_WORLD);
+  for (int kind = 0; kind < 3; ++kind) {
+    Calls().run(group, kind);
+  }
+  const int sent = rank();
+  MPI_Send(&sent, 1, MPI_INT, (rank() + 1) % ranks(), 0, MPI_COMM_WORLD);
+  MPI_Wait(&request, MPI_STATUS_IGNORE);
+  EXPECT_EQ(received, (rank() + ranks() - 1) % ranks());
+}
+
+TEST(Group, OfOneRankSendsNothing) {
+  Group alone(MPI_COMM_SELF);
+  const Problem problem(DType::f32, {1, 2, 1, 5, 9});
+  const Outputs prefilled(problem);
+  const Outputs decoded(problem);
+  traffic = {};
+  alone.prefill(problem.q, problem.k, problem.v, prefilled.out, {{{0, 5}}, {{0, 9}}},
+                writing(problem, prefilled));
+  // Positions may have gaps.
+  alone.decode(problem.q, problem.k, problem.v, decoded.out, {{50, 54}, {2, 7}},
+               writing(problem, decoded));
+  EXPECT_TRUE(is_right(problem, prefilled));
+  EXPECT_TRUE(is_right(problem, decoded));
+  EXPECT_EQ(traffic.bytes_sent, 0);
+}
+
+TEST(Zigzag, CutsEvenly) {
+  EXPECT_EQ(mpi::zigzag(10, 0, 2), (Ranges{{0, 3}, {8, 10}}));
+  EXPECT_EQ(mpi::zigzag(10, 1, 2), (Ranges{{3, 6}, {6, 8}}));
+  EXPECT_EQ(mpi::zigzag(1000, 0, 2, 128), (Ranges{{0, 256}, {768, 1000}}));
+  EXPECT_EQ(mpi::zigzag(1, 1, 3), (Ranges{{1, 1}, {1, 1}}));
+  EXPECT_TRUE(is_refused({"rank 2"}, [] { mpi::zigzag(10, 2, 2); }));
+}
+
+}  // namespace
+}  // namespace flexattn::test
+
+int main(int argc, char** argv) {
+  const bool threads = flexattn::test::setting("FLEXATTN_TEST_MPI_THREADS", 0) != 0;
+  int level = 0;
+  MPI_Init_thread(&argc, &argv, threads ? MPI_THREAD_MULTIPLE : MPI_THREAD_FUNNELED, &level);
+  testing::InitGoogleTest(&argc, argv);
+  const flexattn::mpi::Group outlives_mpi(MPI_COMM_WORLD);
+  const int result = RUN_ALL_TESTS();
+  MPI_Finalize();
+  return result;
+}
