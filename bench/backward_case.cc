@@ -121,6 +121,9 @@ NamedTensors BackwardCase::tensors() const {
                                  {"check.d_q", expected.q},
                                  {"check.d_k", expected.k},
                                  {"check.d_v", expected.v}});
+  for (const auto& [table, gradient] : expected.captures) {
+    tensors.push_back({"check.d_" + table.name(), gradient});
+  }
   return tensors;
 }
 

@@ -17,7 +17,7 @@ import torch
 from onednn_peer import onednn_setups, time_onednn
 from problem import Setup, load_problem
 from results import PEERS, Results, Row, Timing, plain_form
-from torch_peers import flex_setups, sdpa_setups, time_flex, time_sdpa
+from torch_peers import flex_setups, sdpa_setups, time_flex, time_sdpa, time_sdpa_backward
 from trial import Peer, Trial, run_trial
 
 # For each kind of problem, each peer's set-ups and what times one.
@@ -27,13 +27,14 @@ RUNNERS: dict[str, dict[str, tuple[Callable[[Any], list[Setup]], Peer]]] = {
         "sdpa": (sdpa_setups, time_sdpa),
         "onednn": (onednn_setups, time_onednn),
     },
+    "backward": {"sdpa": (sdpa_setups, time_sdpa_backward)},
     "mask": {"flex": (flex_setups, time_flex)},
     "linear": {
         "onednn": (linear_peers.onednn_setups, linear_peers.time_onednn),
         "eigen": (linear_peers.eigen_setups, linear_peers.time_eigen),
     },
 }
-DEFAULT_NAMES = ["prefill", "serving", "weights", "mask-document"]
+DEFAULT_NAMES = ["prefill", "backward", "serving", "weights", "mask-document"]
 
 
 def parse_arguments() -> argparse.Namespace:

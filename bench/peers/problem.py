@@ -4,7 +4,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -84,6 +84,8 @@ class Problem(Exported):
         self.batch: int = self.fields.get("batch", 1)
         self.heads: int = self.fields.get("heads", 1)
         self.group: int = self.heads // self.fields.get("kv_heads", 1)
+        names = sorted(set(self._file.keys()) - {"q", "k", "v", "d_out"})
+        self.tables = {name: self.tensor(name) for name in names if name.isidentifier()}
 
     def _function(self, parameters: str, text: str) -> Mod:
         """The text of a mod is a Python expression."""
@@ -93,8 +95,7 @@ class Problem(Exported):
             "tanh": torch.tanh,
             "max": torch.clamp_min,
         }
-        tables = set(self._file.keys()) - {"q", "k", "v"}
-        scope |= {name: self.tensor(name) for name in tables if name.isidentifier()}
+        scope |= self.tables
         function: Mod = eval(f"lambda {parameters}: {text}", scope)
         return function
 
@@ -153,8 +154,32 @@ class Problem(Exported):
         return out.reshape(self.batch, self.heads * self.q_len, -1)
 
 
+class BackwardProblem(Problem):
+    """The backward pass of attention. The reference has the last KV head and its query heads."""
+
+    def learned_tables(self) -> dict[str, torch.Tensor]:
+        return {n: x for n, x in self.tables.items() if f"{n}[" in self.score and x.is_floating_point()}
+
+    def gradient_error(self, gradients: Sequence[torch.Tensor]) -> float:
+        """The largest relative L2 error of the gradients of q, k, v and the learned tables."""
+        q, k, v, *tables = (gradient.double() for gradient in gradients)
+        shared = self.group if k.shape[1] == self.heads else 1  # K and V may have been expanded.
+        found = {
+            "q": q[:, -self.group :],
+            "k": k[:, -shared:].sum(1, keepdim=True),
+            "v": v[:, -shared:].sum(1, keepdim=True),
+        }
+        expected = {name: self.tensor(f"check.d_{name}") for name in found}
+        for name, table in zip(self.learned_tables(), tables, strict=True):
+            found[name] = table[-self.group :]
+            expected[name] = self.tensor(f"check.d_{name}")[-self.group :]
+        errors = [(found[name] - x).norm() / x.norm() for name, x in expected.items()]
+        return float(torch.stack(errors).max())
+
+
 def load_problem(path: Path) -> Exported:
-    return LinearProblem(path) if Exported(path).fields["kind"] == "linear" else Problem(path)
+    kinds: dict[str, type[Exported]] = {"linear": LinearProblem, "backward": BackwardProblem}
+    return kinds.get(Exported(path).fields["kind"], Problem)(path)
 
 
 def copies_to_rotate(inputs: list[torch.Tensor]) -> int:

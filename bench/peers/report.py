@@ -10,6 +10,7 @@ from results import PEERS, Results, Row, Timing
 
 OTHERS = [peer for peer in PEERS if peer != "flexattn"]
 ATTENTION_PEERS = ["flexattn", "flex", "sdpa", "onednn"]
+BACKWARD_PEERS = ["flexattn", "sdpa"]
 LINEAR_PEERS = ["flexattn", "onednn", "eigen"]
 STYLES = {
     "flex": ("#0072b2", "o"),
@@ -80,7 +81,8 @@ def _times(rows: dict[str, Row], peers: list[str]) -> list[str]:
 
 def markdown(results: Results) -> str:
     linear = {name: row for name, row in results.rows.items() if row.linear}
-    attention = {name: row for name, row in results.rows.items() if not row.linear}
+    backward = {name: row for name, row in results.rows.items() if row.group == "backward"}
+    attention = {name: row for name, row in results.rows.items() if name not in linear | backward}
     bf16 = [row for row in attention.values() if row.dtype == "bf16" and not row.paged]
     groups = {row.group: [r for r in bf16 if r.group == row.group] for row in bf16}
     if len(groups) > 1:
@@ -108,6 +110,14 @@ def markdown(results: Results) -> str:
             ["bf16 workloads", "FlexAttention in bf16", "In the faster of bf16 and f32"], means
         ),
     ]
+    if backward:
+        lines += [
+            "",
+            "The backward pass alone, with the gradient of the score mod's table if there is one.",
+            "FlexAttention has no backward pass on the CPU.",
+            "",
+            *_times(backward, BACKWARD_PEERS),
+        ]
     if linear:
         lines += [
             "",

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from problem import Problem, Setup, copies_to_rotate, require_memory
+from problem import BackwardProblem, Problem, Setup, copies_to_rotate, require_memory
 from torch._inductor.compile_fx import compile_fx
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
@@ -119,3 +119,20 @@ def time_sdpa(problem: Problem, trial: Trial, reporter: Reporter) -> None:
 
     reporter.ready()
     reporter.time_calls(trial, call, problem.error)
+
+
+def time_sdpa_backward(problem: BackwardProblem, trial: Trial, reporter: Reporter) -> None:
+    """Only the backward pass is timed. Like flexattn's, it gives the gradients of the tables."""
+    leaves = [*problem.inputs(trial.setup), *problem.learned_tables().values()]
+    q, k, v = [leaf.requires_grad_() for leaf in leaves][:3]
+    causal, grouped = trial.setup.form == "causal", trial.setup.heads == "grouped"
+    with torch.enable_grad():
+        bias = problem.bias(trial.setup) if trial.setup.form == "additive" else None
+        out = scaled_dot_product_attention(q, k, v, bias, is_causal=causal, enable_gqa=grouped)
+    grad_out = problem.tensor("d_out").to(out.dtype)
+    reporter.ready()
+    reporter.time_calls(
+        trial,
+        lambda _: torch.autograd.grad(out, leaves, grad_out, retain_graph=True),
+        problem.gradient_error,
+    )
