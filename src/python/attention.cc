@@ -1,7 +1,8 @@
-// Attention, plans, merging and the KV cache.
+// Attention, its gradients, plans, merging and the KV cache.
 
 #include <functional>
 
+#include "flexattn/gradients.h"
 #include "flexattn/merge.h"
 #include "python/bindings.h"
 
@@ -86,6 +87,48 @@ void attend_ragged(nb::handle q, const nb::dict& kv, const nb::dict& requests, n
   const AttentionOptions options = to_attention_options(fields);
   const WithoutGil released;
   attention(queries, pages, output, batch, options);
+}
+
+Gradients to_gradients(const nb::dict& given) {
+  Gradients gradients;
+  std::vector<std::pair<Captured, nb::object>> captures;
+  Fields(given)
+      .read("grad_out", gradients.out)
+      .read("grad_lse", gradients.lse)
+      .read("q", gradients.q)
+      .read("k", gradients.k)
+      .read("v", gradients.v)
+      .read("sinks", gradients.sinks)
+      .read("captures", captures)
+      .finish();
+  for (const auto& [captured, gradient] : captures) {
+    gradients.captures.push_back({captured, to_tensor(gradient, "a table's gradient")});
+  }
+  return gradients;
+}
+
+void backward(nb::handle q, nb::handle k, nb::handle v, nb::handle out, const nb::dict& places,
+              const nb::dict& fields) {
+  const Tensor queries = to_tensor(q, "q");
+  const Tensor keys = to_tensor(k, "k");
+  const Tensor values = to_tensor(v, "v");
+  const Tensor output = to_tensor(out, "out");
+  const Gradients gradients = to_gradients(places);
+  const AttentionOptions options = to_attention_options(fields);
+  const WithoutGil released;
+  attention_backward(queries, keys, values, output, gradients, options);
+}
+
+void backward_ragged(nb::handle q, const nb::dict& kv, const nb::dict& requests, nb::handle out,
+                     const nb::dict& places, const nb::dict& fields) {
+  const Tensor queries = to_tensor(q, "q");
+  const KeyValues packed = to_key_values(kv);
+  const RaggedBatch batch = to_ragged_batch(requests);
+  const Tensor output = to_tensor(out, "out");
+  const Gradients gradients = to_gradients(places);
+  const AttentionOptions options = to_attention_options(fields);
+  const WithoutGil released;
+  attention_backward(queries, packed, output, batch, gradients, options);
 }
 
 void merge(const std::vector<std::pair<nb::object, nb::object>>& parts, nb::handle out,
@@ -382,6 +425,7 @@ RaggedBatch to_ragged_batch(const nb::dict& fields) {
 
 void bind_attention(nb::module_& module) {
   module.def("attention", attend).def("ragged_attention", attend_ragged).def("merge_states", merge);
+  module.def("attention_backward", backward).def("ragged_attention_backward", backward_ragged);
   bind_plan(module);
   bind_cache(module);
 }

@@ -51,6 +51,7 @@ from flexattn._expr import (
     to_int,
     where,
 )
+from flexattn._gradients import Gradients, attention_backward, ragged_attention_backward
 from flexattn._layer import (
     AttentionLayer,
     LayerConfig,
@@ -95,6 +96,7 @@ __all__ = [
     "FreezeReport",
     "FreezeRequest",
     "FrozenWeight",
+    "Gradients",
     "InvalidArgumentError",
     "KeyValues",
     "KvCache",
@@ -119,6 +121,7 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "attention",
+    "attention_backward",
     "clamp",
     "cos",
     "dot",
@@ -139,6 +142,7 @@ __all__ = [
     "minimum",
     "prune_blocks",
     "ragged_attention",
+    "ragged_attention_backward",
     "read_slots",
     "rms_norm",
     "rotary",

@@ -100,7 +100,7 @@ def attention(
     The result is `out`, or a new array of q's kind and of `out_dtype`. The other keywords are
     those of AttentionOptions: score_mod, mask_mod, block_mask, scale, sinks, lse, max_scores,
     q_offset, q_offsets, kv_offset, head_offset, kv_lens, status, threads, backend, max_isa, gemm,
-    cuda_kernel and stream. No gradient is recorded.
+    cuda_kernel and stream. No gradient is recorded: see `attention_backward`.
     """
     fields = fields_of(options, q)
     return compute(
