@@ -240,21 +240,6 @@ def test_bad_arguments(change, error, message):
         flex_attention(**{**arguments, **change})
 
 
-@pytest.mark.parametrize("which", range(4))
-def test_backward_is_an_error(which):
-    q, k, v, slopes = inputs = [*tensors(), torch.randn(H)]
-    inputs[which].requires_grad_()
-    mod = lambda s, b, h, q, kv: s * slopes[h]  # noqa: E731
-    mask = create_block_mask(causal, None, None, Q, KV, "cpu")
-    out, lse = flex_attention(q, k, v, mod, mask, return_lse=True)
-    check(out, q, k, v, mod, causal)
-    for result in (out, lse):
-        with pytest.raises(NotImplementedError, match="no backward pass"):
-            result.sum().backward(retain_graph=True)
-    with torch.no_grad():
-        assert not flex_attention(q, k, v, mod).requires_grad
-
-
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_forward_derivatives_are_an_error():
     q, k, v = tensors()
@@ -370,8 +355,6 @@ def test_sdpa_refusals():
         sdpa(q, k[:, :2], v[:, :2])
     with pytest.raises(RuntimeError, match="one dtype"):
         sdpa(q, k.half(), v)
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        sdpa(q, k, v, torch.zeros(Q, KV, requires_grad=True)).sum().backward()
 
 
 @pytest.mark.skipif(ours._native.why_not_cuda() is None, reason="CUDA works")

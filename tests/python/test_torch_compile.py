@@ -128,16 +128,6 @@ def test_sdpa_under_autocast_and_inference_mode(counter):
     check(out, q.bfloat16(), k.bfloat16(), v.bfloat16(), visible=visible)
 
 
-def test_backward_is_an_error_only_when_it_runs(counter):
-    q, k, v = tensors()
-    slopes = torch.randn(H, requires_grad=True)
-    mod = lambda s, b, h, q, kv: s * slopes[h]  # noqa: E731
-    out = torch.compile(flex_attention, backend=counter, fullgraph=True)(q, k, v, mod)
-    check(out, q, k, v, mod)
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        out.sum().backward()
-
-
 def test_a_graph_break_in_a_mod_falls_back_to_an_eager_call(counter):
     compiled = torch.compile(flex_attention, backend=counter)
     q, k, v = tensors()

@@ -7,13 +7,18 @@ torch = needs.package("torch")
 
 import torch.nn.attention.flex_attention as theirs  # noqa: E402
 from torch_oracle import (  # noqa: E402
+    DIFFERENTIABLE,
     KV,
     B,
     H,
     Q,
     assert_near,
+    attend,
     causal,
     check,
+    check_gradients,
+    check_mod_gradients,
+    learning,
     mask_mods,
     reference,
     score_mods,
@@ -124,3 +129,42 @@ def test_a_device_that_is_not_current():
     out, lse = flex_attention(q, k, v, return_lse=True)
     assert (lse.device, torch.cuda.current_device()) == (q.device, 0)
     check(out, q, k, v)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_gradients_of_score_mods(name):
+    check_mod_gradients(flex_attention, name, "cuda")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("make", [create_block_mask, theirs.create_block_mask])
+def test_gradients_with_groups_and_masks(dtype, make):
+    inputs = q, k, v = learning(*tensors(300, 333, 2, dtype, "cuda", dim=64))
+    mask = make(causal, None, None, 300, 333, "cuda")
+    results = flex_attention(q, k, v, None, mask, enable_gqa=True, return_lse=True)
+    check_gradients(results, attend(q, k, v, None, causal), inputs, dtype)
+
+
+def test_gradients_when_compiled():
+    compiled = torch.compile(flex_attention, backend="aot_eager", fullgraph=True)
+    check_mod_gradients(compiled, "parameter", "cuda")
+
+
+def test_the_gradient_of_a_table_on_the_host():
+    inputs = q, k, v, gain = learning(*tensors(device="cuda"), torch.tensor(0.7))
+    out = flex_attention(q, k, v, lambda s, *_: s * gain)
+    check_gradients([out], attend(q, k, v, lambda s, *_: s * gain.cuda()), inputs)
+
+
+def test_gradients_go_on_the_forward_calls_stream():
+    inputs = q, k, v = learning(*tensors(device="cuda"))
+    weights = torch.randn_like(q)
+    expected = torch.autograd.grad(flex_attention(q, k, v), inputs, weights)
+    late = torch.zeros_like(q)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        out = flex_attention(q, k, v)
+        torch.cuda._sleep(200_000_000)
+        found = torch.autograd.grad(out, inputs, late.copy_(weights))
+    torch.cuda.synchronize()
+    torch.testing.assert_close(found, expected)

@@ -3,8 +3,8 @@
 import math
 
 import torch
-from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 B, H, Q, KV = 2, 4, 45, 70
 TOLERANCES = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -16,26 +16,70 @@ def tensors(q_len=Q, kv_len=KV, kv_heads=H, dtype=torch.float32, device="cpu", b
     return [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
 
 
+class IndexByTensors(TorchFunctionMode):
+    """Keeps indexing from asking for the value of an index, which vmap could not give."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.Tensor.__getitem__:
+            items = args[1] if isinstance(args[1], tuple) else (args[1],)
+            if all(isinstance(item, torch.Tensor) for item in items):
+                return torch.ops.aten.index(args[0], items)
+        return func(*args, **(kwargs or {}))
+
+
 def evaluate(mod, shape, device, *scores):
     """`mod` at every position of `shape`."""
     for dim in reversed(range(4)):
         mod = torch.vmap(mod, (*[0] * len(scores), *[0 if d == dim else None for d in range(4)]))
-    with TransformGetItemToIndex():
+    with IndexByTensors():
         return mod(*scores, *(torch.arange(size, device=device) for size in shape))
 
 
-def reference(q, k, v, score_mod=None, mask_mod=None, scale=None, visible=None):
-    """The output, the lse and the largest scores."""
-    q, k, v = (t.detach().double() for t in (q, k, v))
+def attend(q, k, v, score_mod=None, mask_mod=None, scale=None, visible=None, sinks=None):
+    """The output, the lse and the largest scores, with their graph."""
+    q, k, v = (t.double() for t in (q, k, v))
     k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     if score_mod is not None:
-        scores = evaluate(score_mod, scores.shape, q.device, scores).double().detach()
+        scores = evaluate(score_mod, scores.shape, q.device, scores).double()
     if mask_mod is not None:
         visible = evaluate(mask_mod, scores.shape, q.device)
     if visible is not None:
         scores = scores.masked_fill(~visible, -math.inf)
-    return scores.softmax(-1).nan_to_num(0) @ v, scores.logsumexp(-1), scores.amax(-1)
+    logits = scores
+    if sinks is not None:
+        logits = torch.cat([scores, sinks.view(-1, 1, 1).expand(*scores.shape[:3], 1)], -1)
+    empty = (logits == -math.inf).all(-1, keepdim=True)
+    logits = logits.masked_fill(empty, 0)
+    weights = logits.softmax(-1).masked_fill(empty, 0)[..., : k.shape[2]]
+    return weights @ v, logits.logsumexp(-1).masked_fill(empty[..., 0], -math.inf), scores.amax(-1)
+
+
+@torch.no_grad()
+def reference(*arguments, **options):
+    return attend(*arguments, **options)
+
+
+def learning(*inputs):
+    return [tensor.requires_grad_() for tensor in inputs]
+
+
+def check_gradients(actual, expected, inputs, dtype=torch.float32):
+    """Compares the gradients of one seeded weighted sum of each list of results."""
+    generator = torch.Generator().manual_seed(2)
+    weights = [torch.randn(x.shape, generator=generator).to(x) for x in actual]
+
+    def gradients(results, keep):
+        pairs = zip(results, weights, strict=False)
+        loss = sum((x.nan_to_num(neginf=0) * w).sum() for x, w in pairs)
+        loss = loss + 0 * inputs[0].sum()
+        return torch.autograd.grad(loss, inputs, retain_graph=keep, materialize_grads=True)
+
+    # The two may share the graph of their inputs.
+    for wanted, found in zip(gradients(expected, True), gradients(actual, False), strict=True):
+        tolerance = TOLERANCES[dtype if found.itemsize > 2 else found.dtype]
+        scale = max(1, wanted.abs().max().item())
+        torch.testing.assert_close(found, wanted, rtol=tolerance, atol=tolerance * scale)
 
 
 def assert_near(actual, expected, dtype=None):
@@ -74,17 +118,23 @@ class Squash(torch.autograd.Function):
         return torch.tanh(x), 0
 
 
-def score_mods(device="cpu"):
+def score_mods(device="cpu", parameters=None):
+    """If `parameters` is a list, the mods' float tensors require gradients, and are added to it."""
     generator = torch.Generator().manual_seed(1)
 
     def normal(*shape):
-        return torch.randn(shape, generator=generator).to(device)
+        tensor = torch.randn(shape, generator=generator).to(device)
+        if parameters is not None:
+            parameters.append(tensor.requires_grad_())
+        return tensor
 
     slopes, bias, gain, wide = normal(H), normal(B, H, Q, KV), normal(), normal(KV, 3, 2 * Q)
     q_rows, k_rows = normal(B, H, Q, 8), normal(B, 1, KV, 8)
     points, buckets = normal(KV, 3), normal(16, H)
     half_bias, edges = bias.bfloat16(), torch.tensor([-20, -3, 0, 1, 9], device=device)
-    learned = torch.nn.Parameter(normal(H, Q + KV), requires_grad=False)
+    learned = torch.nn.Parameter(normal(H, Q + KV), requires_grad=parameters is not None)
+    if parameters is not None:
+        parameters.append(learned)
 
     def bucketed(score, b, h, q, kv):
         distance = (kv - q).abs()
@@ -140,6 +190,17 @@ def score_mods(device="cpu"):
         "in place": in_place,
         "unpacked": unpacked,
     }
+
+
+# Those whose gradients PyTorch gives. A distance of zero has none, nor has Squash a backward.
+DIFFERENTIABLE = [name for name in score_mods() if name not in ("distance", "custom op")]
+
+
+def check_mod_gradients(attention, name, device="cpu"):
+    inputs = q, k, v = learning(*tensors(device=device))
+    mod = score_mods(device, inputs)[name]
+    dtype = torch.bfloat16 if name == "narrow table" else torch.float32
+    check_gradients(attention(q, k, v, mod, return_lse=True), attend(q, k, v, mod), inputs, dtype)
 
 
 def mask_mods(device="cpu"):

@@ -28,7 +28,20 @@ from ._tracer import Mod
 _RUNNING = contextvars.ContextVar("flexattn_subgraph_is_running", default=False)
 
 
+def _replace_data_reads(subgraph: Any) -> None:
+    """Dynamo records `x.data` as a function that takes no traced value, unlike `x.detach()`."""
+    if not isinstance(subgraph, torch.fx.GraphModule):
+        return
+    reads = [n for n in subgraph.graph.nodes if n.target is torch._C._autograd._get_data_attr]
+    for node in reads:
+        node.op, node.target = "call_method", "detach"
+    if reads:
+        subgraph.recompile()
+
+
 def _running(subgraph: Callable[..., Any]) -> Callable[..., Any]:
+    _replace_data_reads(subgraph)
+
     def run(*args: Any) -> Any:
         token = _RUNNING.set(True)
         try:
@@ -41,11 +54,15 @@ def _running(subgraph: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @torch.compiler.allow_in_graph
-def _arguments(device: torch.device, with_score: bool) -> tuple[Any, ...]:
+def _arguments(device: torch.device, with_score: bool, learns: bool) -> tuple[Any, ...]:
     if _RUNNING.get():
         return _tracer.arguments(device, with_score)
-    dtypes = [torch.float32] * with_score + [torch.int64] * 4
-    return tuple(torch.zeros((), dtype=dtype, device=device) for dtype in dtypes)
+    positions = tuple(torch.zeros((), dtype=torch.int64, device=device) for _ in range(4))
+    if not with_score:
+        return positions
+    # Dynamo would drop the backward of an autograd.Function whose input needs no gradient.
+    score = torch.zeros((), dtype=torch.float32, device=device, requires_grad=learns)
+    return score.clone(), *positions
 
 
 @torch.compiler.allow_in_graph
@@ -73,11 +90,11 @@ def _call_mod(mod: Mod, arguments: Sequence[Any]) -> Any:
         return mod(*arguments)
 
 
-def _apply(mod: Mod | None, device: torch.device, with_score: bool) -> Any:
+def _apply(mod: Mod | None, device: torch.device, with_score: bool, learns: bool = False) -> Any:
     """One of the mod's arguments, which knows the trace, and its result."""
     if mod is None:
         return None, None
-    arguments = _arguments(device, with_score)
+    arguments = _arguments(device, with_score, learns)
     # Dynamo counts entering a mode as a side effect, which a subgraph may not otherwise have.
     result = _disable_side_effect_safety_checks_for_current_subtracer(_call_mod, mod, arguments)
     return arguments[-1], result
@@ -112,7 +129,7 @@ def attend(
     """`rest` is the fields of a Problem that follow its programs."""
 
     def subgraph(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-        score = _apply(score_mod, query.device, True)
+        score = _apply(score_mod, query.device, True, query.requires_grad or key.requires_grad)
         mask = _apply(mask_mod, query.device, False)
         return _attend(query, key, value, score, mask, rest, max_scores)
 

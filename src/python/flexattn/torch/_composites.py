@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ._derivatives import SHARES, tracked
 from ._dtypes import FLOAT, KINDS
 from ._primitives import as_float, maximum, minimum, same_type, store, true_divide, where
 from ._program import TraceError, unsupported
@@ -52,17 +53,32 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Scalar:
 def fmod(input: Any, other: Any) -> Scalar:
     x, y = same_type(input, other)
     if _is_float(x):
-        return copysign(abs(x) % abs(y), x)
+        return where(signbit(x), -(-x % abs(y)), x % abs(y))
     rest = x % y
     return where((rest != 0) & ((x < 0) != (y < 0)), rest - y, rest)
+
+
+def _choose(choose: Function, x: Any, y: Any, share: float) -> Scalar:
+    """`minimum` or `maximum`. At a tie `x` gets `share` of the gradient, and `y` the rest."""
+    if share == 0.5 or not tracked(x, y):
+        return choose(x, y)
+    return where(x == y, x if share else y, choose(x, y))
+
+
+def _bounded(x: Scalar, low: Any, high: Any, share: float) -> Scalar:
+    raised = x if low is None else _choose(maximum, x, low, share)
+    return raised if high is None else _choose(minimum, raised, high, share)
+
+
+def _share(name: str, *others: Any) -> float:
+    return SHARES[name, Scalar in map(type, others)]
 
 
 @elementwise("clamp", "clip")
 def clamp(input: Scalar, min: Any = None, max: Any = None) -> Scalar:
     if min is None and max is None:
         raise TraceError("'clamp' needs min or max")
-    raised = input if min is None else maximum(input, min)
-    return raised if max is None else minimum(raised, max)
+    return _bounded(input, min, max, _share("clamp", min, max))
 
 
 @elementwise("round", "special_round")
@@ -153,7 +169,7 @@ def gelu(x: Scalar, approximate: str = "none") -> Scalar:
 @elementwise("logit", "special_logit")
 @_of_float
 def logit(x: Scalar, eps: Any = None) -> Scalar:
-    x = x if eps is None else clamp(x, eps, 1 - eps)
+    x = x if eps is None else _bounded(x, eps, 1 - eps, 1)
     return (x / (1 - x)).log()
 
 
@@ -172,10 +188,10 @@ def masked_fill(input: Scalar, mask: Scalar, value: Any) -> Scalar:
     return store(where(mask, value, input), input.dtype)
 
 
-def _ignoring_nan(choose: Function) -> Function:
+def _ignoring_nan(name: str, choose: Function) -> Function:
     def function(input: Any, other: Any) -> Scalar:
         x, y = same_type(input, other)
-        return where(x.isnan(), y, where(y.isnan(), x, choose(x, y)))
+        return where(x.isnan(), y, where(y.isnan(), x, _choose(choose, x, y, _share(name, y))))
 
     return function
 
@@ -195,10 +211,10 @@ _ONE_LINERS: dict[str, Function] = {
     "ceil": _rounding(lambda x: -(-x).floor()),
     "trunc fix": _rounding(lambda x: where(x < 0, x.ceil(), x.floor())),
     "frac": lambda input: input - input.trunc(),
-    "clamp_min": lambda input, min: maximum(input, min),
-    "clamp_max": lambda input, max: minimum(input, max),
-    "fmin": _ignoring_nan(minimum),
-    "fmax": _ignoring_nan(maximum),
+    "clamp_min": lambda input, min: _bounded(input, min, None, _share("clamp_min", min)),
+    "clamp_max": lambda input, max: _bounded(input, None, max, _share("clamp_max", max)),
+    "fmin": _ignoring_nan("fmin", minimum),
+    "fmax": _ignoring_nan("fmax", maximum),
     "logical_not": lambda input: ~_truth(input),
     "logical_and": lambda input, other: _truth(input) & _truth(other),
     "logical_or": lambda input, other: _truth(input) | _truth(other),
@@ -212,9 +228,9 @@ _ONE_LINERS: dict[str, Function] = {
     "lerp": lambda input, end, weight: input + weight * (end - input),
     "addcmul": lambda input, tensor1, tensor2, *, value=1: input + value * tensor1 * tensor2,
     "addcdiv": lambda input, tensor1, tensor2, *, value=1: input + value * tensor1 / tensor2,
-    "relu": lambda input: maximum(input, 0),
-    "relu6": lambda input: clamp(input, 0, 6),
-    "hardtanh": lambda input, min_val=-1.0, max_val=1.0: clamp(input, min_val, max_val),
+    "relu": lambda input: _bounded(input, 0, None, 0),
+    "relu6": lambda input: _bounded(input, 0, 6, 0),
+    "hardtanh": lambda input, min_val=-1.0, max_val=1.0: _bounded(input, min_val, max_val, 0),
     "leaky_relu": lambda input, negative_slope=0.01: where(
         input > 0, input, input * negative_slope
     ),

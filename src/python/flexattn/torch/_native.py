@@ -17,9 +17,10 @@ from flexattn import _core
 from flexattn._errors import InvalidArgumentError, ModFaultError, UnsupportedError
 
 from ._parsing import parse
-from ._program import Program, table_name
+from ._program import Program, check_derivative, table_name
 
 LIST_NAMES = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
+_SOURCE_NAMES = ("q", "k", "v", "sinks")
 _HOST = torch.device("cpu")
 
 
@@ -104,7 +105,8 @@ def make_handle(blocks: _core.BlockMask) -> Tensor:
     """A tensor that stands for `blocks` and keeps them alive, so they can be a graph's input."""
     # A random number means nothing in another process, where a saved graph might take it.
     number = secrets.randbits(63)
-    handle = torch.tensor([number], device=_HOST)
+    with torch.inference_mode(False):  # A backward pass may have to save it.
+        handle = torch.tensor([number], device=_HOST)
     handle.flexattn_owner = _OWNERS[number] = _Owner(blocks)
     return handle
 
@@ -176,6 +178,13 @@ def _blocks_for(problem: Problem) -> _core.BlockMask:
     return _import_lists(lists, layout) if lists[1].is_cpu else _import_gpu_lists(lists, layout)
 
 
+def with_fixed_blocks(problem: Problem) -> Problem:
+    """The same problem, which later edits of its block lists do not reach."""
+    if len(problem.blocks) < 2:
+        return problem
+    return problem._replace(blocks=[make_handle(_blocks_for(problem))])
+
+
 @functools.lru_cache(maxsize=16)
 def _one_partial_block(q_len: int, kv_len: int) -> _core.BlockMask:
     lists = (torch.ones(1, dtype=torch.int32, device=_HOST), torch.tensor([[0]], device=_HOST))
@@ -216,9 +225,8 @@ def empty_statistic(query: Tensor) -> Tensor:
     return query.new_empty(query.shape[:3], dtype=torch.float32)
 
 
-def run(problem: Problem, lse: bool, max_scores: bool) -> tuple[Tensor, Any, Any]:
-    """The output, and the lse and the largest scores or None."""
-    query, key, value, score, mask, blocks, _, scale, sinks = problem
+def _options_of(problem: Problem) -> dict[str, Any]:
+    query, key, _, score, mask, blocks, _, scale, sinks = problem
     device, on_host = query.device, query.is_cpu
     options: dict[str, Any] = {"threads": torch.get_num_threads()}
     if not on_host:
@@ -237,6 +245,13 @@ def run(problem: Problem, lse: bool, max_scores: bool) -> tuple[Tensor, Any, Any
         options["kv_offset"] = 0  # With an offset, the padded mask need only cover the tensors.
     elif mask.text:
         options["mask_mod"] = mod
+    return options
+
+
+def run(problem: Problem, lse: bool, max_scores: bool) -> tuple[Tensor, Any, Any]:
+    """The output, and the lse and the largest scores or None."""
+    query, key, value, score, mask = problem[:5]
+    options = _options_of(problem)
     if lse:
         options["lse"] = empty_statistic(query)
     if max_scores:
@@ -247,3 +262,50 @@ def run(problem: Problem, lse: bool, max_scores: bool) -> tuple[Tensor, Any, Any
     except ModFaultError as error:
         raise _explain(error, score=score, mask=mask) from None
     return out, options.get("lse"), options.get("max_scores")
+
+
+def sources_of(problem: Problem) -> tuple[Any, ...]:
+    """The tensors that can have gradients. The sinks may be None."""
+    return problem.query, problem.key, problem.value, problem.sinks, *problem.score.tables
+
+
+def _readable(gradient: Tensor) -> Tensor:
+    """Autograd may hand over a lazy negation, or zeros that have no memory."""
+    return gradient.clone() if gradient._is_zerotensor() else gradient.resolve_neg()
+
+
+def run_backward(
+    problem: Problem, results: Sequence[Tensor], given: Sequence[Any], wanted: Sequence[int]
+) -> list[Tensor]:
+    """The gradients of the `wanted` ones of `sources_of(problem)`, each laid out by `empty_like`.
+
+    `results` are the output and the lse. `given` are their gradients, of which the lse's may be
+    None.
+    """
+    query, key, value, score, mask = problem[:5]
+    check_derivative(score)
+    options = _options_of(problem) | {"lse": results[1]}
+    # A table that cannot change the score, as in `where(False, t[h], score)`, is not among these.
+    read = {c.name(): c for c in options["score_mod"].captures()} if score.text else {}
+    places: dict[str, Any] = {
+        "grad_out": _readable(given[0]),
+        "grad_lse": None if given[1] is None else _readable(given[1]),
+        "captures": [],
+    }
+    sources, gradients = sources_of(problem), []
+    for index in wanted:
+        source = sources[index]
+        dtype = torch.float32 if source.dtype.itemsize == 1 else source.dtype
+        gradient = torch.empty_like(source, dtype=dtype, device=query.device)
+        if index < len(_SOURCE_NAMES):
+            places[_SOURCE_NAMES[index]] = gradient
+        elif (name := table_name(index - len(_SOURCE_NAMES))) in read:
+            places["captures"].append((read[name], gradient))
+        else:
+            gradient.zero_()
+        gradients.append(gradient)
+    try:
+        _core.attention_backward(query, key, value, results[0], places, options)
+    except ModFaultError as error:
+        raise _explain(error, score=score, mask=mask) from None
+    return [gradient.to(sources[i]) for i, gradient in zip(wanted, gradients, strict=True)]

@@ -18,7 +18,7 @@ from flexattn._errors import UnsupportedError
 from . import _native
 from ._dtypes import PLAIN_TENSORS
 from ._native import Problem
-from ._program import Program
+from ._program import Program, traced_without_grad
 
 _LIBRARY = torch.library.Library("flexattn", "DEF")
 # Block lists pass through the host, which a CUDA graph cannot replay.
@@ -32,24 +32,31 @@ def _define(schema: str, real: Any, fake: Any) -> Any:
     return getattr(torch.ops.flexattn, name).default
 
 
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    sinks: Tensor | None,
-    score_tables: list[Tensor],
-    mask_tables: list[Tensor],
-    blocks: list[Tensor],
-    score_text: str,
-    mask_text: str,
-    block_size: Sequence[int],
-    scale: float | None,
-    max_scores: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
+# The operands that describe a Problem, in both operators.
+_PROBLEM = (
+    "Tensor query, Tensor key, Tensor value, Tensor? sinks, Tensor[] score_tables, "
+    "Tensor[] mask_tables, Tensor[] blocks, str score_text, str mask_text, SymInt[] block_size, "
+    "float? scale"
+)
+
+
+def _operands_of(problem: Problem) -> tuple[Any, ...]:
+    query, key, value, score, mask, blocks, block_size, scale, sinks = problem
+    mask_tables = [table.detach() for table in mask.tables]
+    tensors = (query, key, value, sinks, score.tables, mask_tables, list(blocks))
+    return *tensors, score.text, mask.text, block_size, scale
+
+
+def _problem_of(operands: Sequence[Any]) -> Problem:
+    query, key, value, sinks, score_tables, mask_tables, blocks = operands[:7]
+    score_text, mask_text, block_size, scale = operands[7:]
     score, mask = Program(score_text, score_tables), Program(mask_text, mask_tables)
-    problem = Problem(query, key, value, score, mask, blocks, block_size, scale, sinks)
-    out, lse, largest = _native.run(problem, True, max_scores)
-    return out, lse, largest if max_scores else lse.new_empty(0)
+    return Problem(query, key, value, score, mask, blocks, block_size, scale, sinks)
+
+
+def _attention(*operands: Any) -> tuple[Tensor, Tensor, Tensor]:
+    out, lse, largest = _native.run(_problem_of(operands[:-1]), True, operands[-1])
+    return out, lse, lse.new_empty(0) if largest is None else largest
 
 
 def _fake_attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, ...]:
@@ -59,44 +66,75 @@ def _fake_attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tu
 
 
 _attention_op = _define(
-    "attention(Tensor query, Tensor key, Tensor value, Tensor? sinks, Tensor[] score_tables, "
-    "Tensor[] mask_tables, Tensor[] blocks, str score_text, str mask_text, SymInt[] block_size, "
-    "float? scale, bool max_scores) -> (Tensor, Tensor, Tensor)",
+    f"attention({_PROBLEM}, bool max_scores) -> (Tensor, Tensor, Tensor)",
     _attention,
     _fake_attention,
 )
 
 
-def _refuse_gradients(*_: Any) -> list[Tensor]:
-    raise UnsupportedError(
-        "flexattn.torch has no backward pass: it is for inference. Detach the inputs and the "
-        "tensors that the score mod reads if no gradient is to flow through attention"
-    )
+def _attention_backward(*operands: Any) -> list[Tensor]:
+    out, lse, grad_out, grad_lse, wanted = operands[-5:]
+    problem = _problem_of(operands[:-5])
+    return _native.run_backward(problem, (out, lse), (grad_out, grad_lse), wanted)
 
 
-# An operator of its own, since torch.compile traces the backward pass even if it never runs.
-_attention_backward = _define(
-    "attention_backward(Tensor grad_out, Tensor grad_lse, Tensor[] wanted) -> Tensor[]",
-    _refuse_gradients,
-    lambda grad_out, grad_lse, wanted: [torch.empty_like(tensor) for tensor in wanted],
+def _fake_backward(*operands: Any) -> list[Tensor]:
+    sources = _native.sources_of(_problem_of(operands[:-5]))
+    return [torch.empty_like(sources[index]) for index in operands[-1]]
+
+
+_backward_op = _define(
+    f"attention_backward({_PROBLEM}, Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, "
+    "int[] wanted) -> Tensor[]",
+    _attention_backward,
+    _fake_backward,
 )
 
 
-def _save_for_backward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    query, key, value, sinks, score_tables, mask_tables, blocks = inputs[:7]
-    ctx.save_for_backward(query, key, value, sinks, *score_tables)
-    ctx.mark_non_differentiable(output[2])
-    ctx.no_gradients = ([None] * len(mask_tables), [None] * len(blocks), *[None] * len(inputs[7:]))
+def _refuse_second_derivatives(*_: Any) -> None:
+    raise UnsupportedError(
+        "flexattn.torch has no double backward: the gradients of attention have no gradients"
+    )
 
 
-def _gradients(ctx: Any, needed: Sequence[bool], grad_out: Tensor, grad_lse: Tensor) -> list[Any]:
-    """One for each saved tensor: query, key, value, sinks, and the score mod's tables."""
-    wanted = [tensor for tensor, need in zip(ctx.saved_tensors, needed, strict=True) if need]
-    found = iter(_attention_backward(grad_out, grad_lse, wanted))
+def _save(ctx: Any, problem: Problem, results: Sequence[Tensor], blocks: Sequence[Tensor]) -> None:
+    """Every tensor that could change goes through autograd, which then notices if it has."""
+    mask_tables = [table.detach() for table in problem.mask.tables]
+    tensors = (*results[:2], *_native.sources_of(problem), *mask_tables, *blocks)
+    # A tensor made under inference_mode has no version counter.
+    ctx.save_for_backward(*(t.clone() if t is not None and t.is_inference() else t for t in tensors))
+    ctx.counts = len(problem.score.tables), len(mask_tables)
+    ctx.constants = problem.score.text, problem.mask.text, problem.block_size, problem.scale
+    ctx.fixed_blocks = [] if blocks else problem.blocks
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, needed: Sequence[bool], grad_out: Any, grad_lse: Any) -> list[Any]:
+    """One for each of `sources_of` the problem."""
+    out, lse, query, key, value, sinks, *rest = ctx.saved_tensors
+    middle, end = ctx.counts[0], sum(ctx.counts)
+    tables = rest[:middle], rest[middle:end], [*rest[end:], *ctx.fixed_blocks]
+    if grad_out is None:
+        grad_out = torch.zeros_like(out)
+    wanted = [index for index, need in enumerate(needed) if need]
+    tensors = (query, key, value, sinks, *tables[0], out, grad_out, grad_lse)
+    # With create_graph, the operator leaves a node that refuses to be differentiated.
+    direct = not torch.is_grad_enabled() and _are_plain(tensors) and not is_recorded()
+    call = _attention_backward if direct else _backward_op
+    operands = (query, key, value, sinks, *tables, *ctx.constants)
+    found = iter(call(*operands, out, lse, grad_out, grad_lse, wanted))
     return [next(found) if need else None for need in needed]
 
 
-def _backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor, _: Tensor) -> tuple[Any, ...]:
+def _save_for_backward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    problem = _problem_of(inputs[:-1])
+    _save(ctx, problem, output, problem.blocks)
+    ctx.mark_non_differentiable(output[2])
+    lists = ([None] * len(problem.mask.tables), [None] * len(problem.blocks))
+    ctx.no_gradients = (*lists, *[None] * len(inputs[7:]))
+
+
+def _backward(ctx: Any, grad_out: Any, grad_lse: Any, _: Any) -> tuple[Any, ...]:
     needed = [*ctx.needs_input_grad[:4], *ctx.needs_input_grad[4]]
     grads = _gradients(ctx, needed, grad_out, grad_lse)
     return *grads[:4], grads[4:], *ctx.no_gradients
@@ -106,20 +144,24 @@ class _EagerAttention(torch.autograd.Function):
     """The operator's autograd, without the dispatcher's cost of a few hundred microseconds."""
 
     @staticmethod
-    def forward(ctx: Any, problem: Problem, max_scores: bool, *tensors: Tensor | None) -> Any:
-        ctx.save_for_backward(*tensors)
+    def forward(ctx: Any, problem: Problem, max_scores: bool, *sources: Tensor | None) -> Any:
+        problem = _native.with_fixed_blocks(problem)
         results = _native.run(problem, True, max_scores)
+        _save(ctx, problem, results, ())
         if max_scores:
             ctx.mark_non_differentiable(results[2])
         return results
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor, _: Any) -> tuple[Any, ...]:
+    def backward(ctx: Any, grad_out: Any, grad_lse: Any, _: Any) -> tuple[Any, ...]:
         return None, None, *_gradients(ctx, ctx.needs_input_grad[2:], grad_out, grad_lse)
 
 
 torch.library.register_autograd(
     "flexattn::attention", _backward, setup_context=_save_for_backward, lib=_LIBRARY
+)
+torch.library.register_autograd(
+    "flexattn::attention_backward", _refuse_second_derivatives, lib=_LIBRARY
 )
 
 
@@ -170,16 +212,20 @@ def is_recorded() -> bool:
     )
 
 
+def _are_plain(tensors: Sequence[Tensor | None]) -> bool:
+    return all(t is None or (type(t) in PLAIN_TENSORS and not t.is_meta) for t in tensors)
+
+
 def through_operator(problem: Problem, max_scores: bool) -> tuple[Tensor, Tensor, Tensor]:
-    query, key, value, score, mask, blocks, block_size, scale, sinks = problem
-    mask_tables = [table.detach() for table in mask.tables]
-    tensors = (query, key, value, sinks, score.tables, mask_tables, list(blocks))
-    return _attention_op(*tensors, score.text, mask.text, block_size, scale, max_scores)
+    if not torch.is_grad_enabled():
+        # The graph may run with gradients later, but the text then lacks what detach() did.
+        problem = problem._replace(score=traced_without_grad(problem.score))
+    return _attention_op(*_operands_of(problem), max_scores)
 
 
 def run(problem: Problem, lse: bool, max_scores: bool) -> tuple[Tensor, Any, Any]:
     """The output, lse and largest scores. Those not asked for are meaningless."""
-    tensors = (problem.query, problem.key, problem.value, problem.sinks, *problem.score.tables)
+    tensors = _native.sources_of(problem)
     plain, needs_gradient = not problem.query.is_meta, False
     for tensor in tensors:
         if tensor is None:

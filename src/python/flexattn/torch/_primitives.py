@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ._derivatives import with_gradient_of
 from ._dtypes import BOOLEAN, FLOAT, INTEGER, KINDS, NUMBER_DTYPES, kind_of, literal
 from ._program import Trace, TraceError, unsupported
 from ._registry import Function, elementwise
@@ -129,7 +130,7 @@ def cast(x: Scalar, dtype: torch.dtype) -> Scalar:
     least = max(round(math.log2(limits.tiny)), fraction_bits - 126)
     step = (abs(result).log2().floor().clamp(least, 127) - fraction_bits).exp2()
     rounded = (result / step).round() * step
-    return where(abs(rounded) > limits.max, result * math.inf, rounded)
+    return with_gradient_of(where(abs(rounded) > limits.max, result * math.inf, rounded), result)
 
 
 @elementwise("add")

@@ -69,3 +69,8 @@ def custom_op_body(name: str) -> Function:
     if definition is None:
         raise unsupported(f"the operator '{name}'")
     return definition._init_fn
+
+
+def has_backward(name: str) -> bool:
+    """Whether a custom operator has a derivative of its own."""
+    return getattr(torch._library.custom_ops.OPDEFS.get(name), "_backward_fn", None) is not None

@@ -14,16 +14,24 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ._composites import clamp
+from ._derivatives import detach
 from ._primitives import maximum, minimum
 from ._structure import new_full, stack, to
 from ._values import Traced, broadcast
 
 
-def _extremum(builtin: Callable[..., Any], choose: Callable[..., Any]) -> Callable[..., Any]:
+def _extremum(
+    builtin: Callable[..., Any], choose: Callable[..., Any], bound: str
+) -> Callable[..., Any]:
     def pair(x: Any, y: Any) -> Any:
-        if isinstance(x, Traced) or isinstance(y, Traced):
-            return broadcast(choose, (x, y), {})
-        return builtin(x, y)
+        if not isinstance(x, Traced) and not isinstance(y, Traced):
+            return builtin(x, y)
+        # PyTorch's compiler clamps by a number, which shows in the gradient at a tie.
+        for value, limit in ((x, y), (y, x)):
+            if isinstance(limit, int | float):
+                return broadcast(clamp, (value,), {bound: limit})
+        return broadcast(choose, (x, y), {})
 
     def function(*args: Any, **options: Any) -> Any:
         values = list(args[0] if len(args) == 1 else args)
@@ -34,7 +42,7 @@ def _extremum(builtin: Callable[..., Any], choose: Callable[..., Any]) -> Callab
     return function
 
 
-_BUILTINS = {"min": _extremum(min, minimum), "max": _extremum(max, maximum)}
+_BUILTINS = {"min": _extremum(min, minimum, "max"), "max": _extremum(max, maximum, "min")}
 
 
 def with_traced_builtins(value: Any, copies: dict[int, Any]) -> Any:
@@ -86,7 +94,9 @@ class Constructors(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in (torch.tensor, torch.as_tensor, torch.asarray) and _holds_traced(args[:1]):
-            return _tensor(*args, **kwargs)
+            result = _tensor(*args, **kwargs)
+            keeps_gradient = func is not torch.tensor and isinstance(args[0], Traced)
+            return result if keeps_gradient else detach(result)
         if func is torch.full and _holds_traced(args[1:]):
             return _full(*args, **kwargs)
         return func(*args, **kwargs)

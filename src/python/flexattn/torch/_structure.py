@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._derivatives import detach, shared_evenly, tracked
 from ._dtypes import FLOAT, KINDS
 from ._primitives import cast, constant, maximum, minimum, store, where
 from ._program import Trace, TraceError, unsupported
@@ -149,10 +150,20 @@ def select(input: Any, dim: int, index: Any) -> Any:
 
 
 @structural("embedding")
-def embedding(input: Any, weight: Any, max_norm: Any = None, **_: Any) -> Any:
-    if max_norm is not None or input.ndim != 0:
-        raise unsupported("an 'embedding' with max_norm, or of several indices")
-    return getitem(weight, input)
+def embedding(
+    input: Any,
+    weight: Any,
+    padding_idx: int | None = None,
+    max_norm: Any = None,
+    scale_grad_by_freq: bool = False,
+    **_: Any,
+) -> Any:
+    if max_norm is not None or scale_grad_by_freq or input.ndim != 0:
+        raise unsupported("an 'embedding' with max_norm, scale_grad_by_freq or several indices")
+    row = getitem(weight, input)
+    if padding_idx is None or not row.trace.differentiable:
+        return row
+    return broadcast(where, (input == padding_idx % len(weight), detach(row), row), {})
 
 
 @structural("take")
@@ -207,11 +218,15 @@ def _fold(name: str, combine: Function, empty: Any, x: Any, dim: Any, keepdim: b
         for inner in itertools.product(*ranges):
             place = dict(zip(kept, index, strict=True)) | dict(zip(dims, inner, strict=True))
             values.append(x.at([place[d] for d in range(x.ndim)]))
+        operands = values
         # Pairs keep the chain of operations short.
         while len(values) > 1:
             odd = values[-1:] if len(values) % 2 else []
             values = [*map(combine, values[0::2], values[1::2]), *odd]
-        return values[0].copy() if values else store(constant(x.trace, empty), x.dtype)
+        if not values:
+            return store(constant(x.trace, empty), x.dtype)
+        result = values[0].copy()
+        return shared_evenly(result, operands) if combine in (minimum, maximum) else result
 
     return _tensor(x.trace, [1 if d in dims else x.shape[d] for d in kept], x.dtype, at)
 
@@ -281,7 +296,14 @@ def norm(input: Any, p: Any = None, dim: Any = None, keepdim: bool = False, **op
         raise unsupported(f"a 'norm' of order {order!r} of {input!r}")
     if order == math.inf:
         return abs(input).amax(dim, keepdim)
-    return total(abs(input), dim, keepdim) if order == 1 else (input**2).sum(dim, keepdim).sqrt()
+    if order == 1:
+        return total(abs(input), dim, keepdim)
+    return broadcast(_length, ((input**2).sum(dim, keepdim),), {})
+
+
+def _length(squares: Scalar) -> Scalar:
+    """Unlike a square root, a norm has the derivative 0 at 0."""
+    return where(squares == 0, 0.0, squares.sqrt()) if tracked(squares) else squares.sqrt()
 
 
 def _extremum(name: str, choose: Function) -> None:
@@ -362,7 +384,7 @@ for _name, _dtype in {
 }.items():
     STRUCTURAL[_name] = functools.partial(to, dtype=_dtype)
 
-structural("cpu", "cuda", "contiguous", "detach", "alias")(lambda input, *_, **__: input)
+structural("cpu", "cuda", "contiguous", "alias")(lambda input, *_, **__: input)
 structural("clone")(lambda input, **_: input.copy())
 structural("view_as", "reshape_as", "expand_as")(lambda input, other: reshape(input, other.shape))
 structural("is_floating_point")(lambda input: input.is_floating_point())
@@ -374,7 +396,7 @@ def new_full(like: Any, size: Sequence[int], fill_value: Any, dtype: Any = None,
     dtype = dtype or like.dtype
     value = lift(trace, fill_value)
     if type(value) is Scalar:
-        value = cast(value, dtype)
+        value = cast(detach(value), dtype)
     elif dtype is torch.bool:
         value = constant(trace, bool(value))
     else:

@@ -24,7 +24,7 @@ add_methods()
 
 def arguments(device: torch.device, with_score: bool) -> tuple[Scalar, ...]:
     """What a mod is called with, on a new trace."""
-    trace = Trace(device)
+    trace = Trace(device, with_score and torch.is_grad_enabled())
     positions = (
         Scalar(trace, "b", torch.int64),
         Scalar(trace, "h", torch.int64),
@@ -72,7 +72,7 @@ def trace_mod(mod: Mod | None, device: torch.device, with_score: bool) -> Progra
     """Runs the mod, unless it is sure to record what it did before."""
     if mod is None:
         return NO_PROGRAM
-    description: list[Any] = [device, with_score]
+    description: list[Any] = [device, with_score, torch.is_grad_enabled()]
     inputs: list[Tensor] = []
     if not describe(mod, description, inputs):
         return _run(mod, device, with_score)

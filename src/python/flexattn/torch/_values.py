@@ -21,7 +21,7 @@ from ._dtypes import (
     literal,
 )
 from ._program import Trace, TraceError, unsupported
-from ._registry import ELEMENTWISE, STRUCTURAL, Function, custom_op_body, name_of
+from ._registry import ELEMENTWISE, STRUCTURAL, Function, custom_op_body, has_backward, name_of
 
 
 def _refusal(what: str, advice: str) -> Callable[..., NoReturn]:
@@ -118,7 +118,7 @@ class Traced:
                 return found
         name = name_of(func)
         if "::" in name:
-            return custom_op_body(name)(*args, **(kwargs or {}))
+            return _call_custom_op(name, args, kwargs or {})
         if not kwargs and name in ELEMENTWISE and _SIMPLE.issuperset(map(type, args)):
             return _checked(name, ELEMENTWISE[name], *args)
         return call(name, args, kwargs or {})
@@ -173,6 +173,8 @@ class Scalar(Traced):
     shape = torch.Size()
 
     def __init__(self, trace: Trace, text: str, dtype: torch.dtype) -> None:
+        if trace.differentiable and not torch.is_grad_enabled() and dtype.is_floating_point:
+            text = trace.made_without_grad(text)
         self.trace = trace
         self.text = text
         self.dtype = dtype
@@ -203,7 +205,7 @@ class Array(Traced):
         self.trace = trace
         self.shape = shape if type(shape) is torch.Size else torch.Size(shape)
         self.dtype = dtype
-        self.at = at
+        self.at = _without_grad(at) if _is_paused(trace) else at
         # The tensor, and for each dimension the text of its index, or None while it is open.
         self.origin: tuple[Tensor, tuple[str | None, ...]] | None = None
         self.factors: Sequence[Any] = ()
@@ -222,8 +224,27 @@ class Array(Traced):
 
     def copy(self) -> Array:
         other = Array(self.trace, self.shape, self.dtype, self.at)
-        other.origin, other.factors = self.origin, self.factors
+        if not _is_paused(self.trace):
+            other.origin, other.factors = self.origin, self.factors
         return other
+
+
+def _is_paused(trace: Trace) -> bool:
+    """Whether the mod has disabled gradients."""
+    return trace.differentiable and not torch.is_grad_enabled()
+
+
+def _without_grad(at: Callable[[Sequence[Any]], Scalar]) -> Callable[[Sequence[Any]], Scalar]:
+    """An array's elements are computed later, when gradients may be enabled again."""
+    return torch.no_grad()(lambda index: at(index).copy())
+
+
+def _call_custom_op(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if has_backward(name):
+        trace = trace_of((*args, *kwargs.values()))
+        if not _is_paused(trace):
+            trace.note_own_backward("score")
+    return custom_op_body(name)(*args, **kwargs)
 
 
 _GETITEM = Tensor.__getitem__
@@ -278,7 +299,7 @@ def _open_view(
         return _read(trace, tensor, [next(given) if i is None else i for i in indices])
 
     array = Array(trace, shape, tensor.dtype, at)
-    array.origin = (tensor, indices)
+    array.origin = (tensor.detach() if _is_paused(trace) else tensor, indices)
     return array
 
 
@@ -359,7 +380,7 @@ def broadcast(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -
 
     shape = _common_shape([array.shape for array in arrays])
     result = Array(trace, shape, at([0] * len(shape)).dtype, at)
-    if function is ELEMENTWISE["mul"]:
+    if function is ELEMENTWISE["mul"] and not _is_paused(trace):
         result.factors = held
     return result
 
@@ -383,8 +404,18 @@ def _common_shape(shapes: list[Sequence[int]]) -> list[int]:
     return common
 
 
+def _keeps_gradient(value: Traced) -> bool:
+    if not value.is_floating_point() or not torch._C._is_fwd_grad_enabled():
+        return False
+    with torch.enable_grad():
+        return value.trace.carries_gradient(value.at([0] * value.ndim).text)
+
+
 def _in_place(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     target = args[0]
+    if isinstance(target, Traced) and _is_paused(target.trace) and _keeps_gradient(target):
+        # PyTorch would change the value and keep its derivative.
+        raise unsupported(f"'{name}_' under no_grad, on a value that has a gradient,")
     result = broadcast(ELEMENTWISE[name], args, kwargs)
     if KINDS[result.dtype] > kind_of(target.dtype) or result.ndim != target.ndim:
         raise TraceError(f"the result of '{name}_', {result!r}, does not fit its target")
