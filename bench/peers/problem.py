@@ -158,7 +158,9 @@ class BackwardProblem(Problem):
     """The backward pass of attention. The reference has the last KV head and its query heads."""
 
     def learned_tables(self) -> dict[str, torch.Tensor]:
-        return {n: x for n, x in self.tables.items() if f"{n}[" in self.score and x.is_floating_point()}
+        return {
+            n: x for n, x in self.tables.items() if f"{n}[" in self.score and x.is_floating_point()
+        }
 
     def gradient_error(self, gradients: Sequence[torch.Tensor]) -> float:
         """The largest relative L2 error of the gradients of q, k, v and the learned tables."""

@@ -32,7 +32,9 @@ def check(function, arity=1, *, theirs=None, attention=flex_attention):
     operands = [x.clone().requires_grad_() for x in grid.view(-1, arity).T]
     wide = [x.double() for x in operands]
     expected = torch.stack([(theirs or function)(*row) for row in zip(*wide, strict=True)])
-    slopes = torch.autograd.grad(expected.sum() + 0 * wide[0].sum(), operands, materialize_grads=True)
+    slopes = torch.autograd.grad(
+        expected.sum() + 0 * wide[0].sum(), operands, materialize_grads=True
+    )
     usable = expected.isfinite() & torch.stack(slopes).isfinite().all(0)
     assert usable.sum() >= 5
 

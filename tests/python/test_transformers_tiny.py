@@ -136,16 +136,16 @@ def test_packed_sequences_stay_apart(kind, by, no_dense_mask):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss"])
-def test_the_result_is_part_of_the_autograd_graph(kind):
+@pytest.mark.parametrize("kind", [*MODELS, "doge"])
+def test_gradients(kind):
     model = tiny(kind)
-    _, expected = both_ways(model, lambda: model(IDS, LEFT).logits[LEFT])
-    model.set_attn_implementation("flexattn")
-    seen = []
-    output = model.model.layers[0].self_attn.o_proj
-    with output.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].requires_grad)):
-        torch.testing.assert_close(model(IDS, LEFT).logits[LEFT], expected, rtol=1e-4, atol=1e-4)
-    assert seen == [True]
+
+    @torch.enable_grad()
+    def gradients():
+        loss = torch.nn.functional.cross_entropy(model(IDS, LEFT).logits[LEFT], IDS.flip(1)[LEFT])
+        return loss, torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+
+    assert_same(model, gradients)
 
 
 def test_position_bias_and_cross_attention(no_dense_mask):

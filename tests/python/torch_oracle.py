@@ -55,9 +55,8 @@ def attend(q, k, v, score_mod=None, mask_mod=None, scale=None, visible=None, sin
     return weights @ v, logits.logsumexp(-1).masked_fill(empty[..., 0], -math.inf), scores.amax(-1)
 
 
-@torch.no_grad()
 def reference(*arguments, **options):
-    return attend(*arguments, **options)
+    return [result.detach() for result in attend(*arguments, **options)]
 
 
 def learning(*inputs):

@@ -44,7 +44,9 @@ def with_gradient_of(value: Scalar, source: Scalar) -> Scalar:
         return value
     fixed = detach(value)
     # Subtracting the zero keeps the sign of a zero value.
-    text = f"where({source.isfinite().text},{(fixed - (detach(source) - source)).text},{fixed.text})"
+    text = (
+        f"where({source.isfinite().text},{(fixed - (detach(source) - source)).text},{fixed.text})"
+    )
     return Scalar(value.trace, value.trace.emit(text), value.dtype)
 
 

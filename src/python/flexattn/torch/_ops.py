@@ -102,7 +102,9 @@ def _save(ctx: Any, problem: Problem, results: Sequence[Tensor], blocks: Sequenc
     mask_tables = [table.detach() for table in problem.mask.tables]
     tensors = (*results[:2], *_native.sources_of(problem), *mask_tables, *blocks)
     # A tensor made under inference_mode has no version counter.
-    ctx.save_for_backward(*(t.clone() if t is not None and t.is_inference() else t for t in tensors))
+    ctx.save_for_backward(
+        *(t.clone() if t is not None and t.is_inference() else t for t in tensors)
+    )
     ctx.counts = len(problem.score.tables), len(mask_tables)
     ctx.constants = problem.score.text, problem.mask.text, problem.block_size, problem.scale
     ctx.fixed_blocks = [] if blocks else problem.blocks
