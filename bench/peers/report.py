@@ -10,7 +10,6 @@ from results import PEERS, Results, Row, Timing
 
 OTHERS = [peer for peer in PEERS if peer != "flexattn"]
 ATTENTION_PEERS = ["flexattn", "flex", "sdpa", "onednn"]
-BACKWARD_PEERS = ["flexattn", "sdpa"]
 LINEAR_PEERS = ["flexattn", "onednn", "eigen"]
 STYLES = {
     "flex": ("#0072b2", "o"),
@@ -79,6 +78,18 @@ def _times(rows: dict[str, Row], peers: list[str]) -> list[str]:
     )
 
 
+def _backward_times(rows: dict[str, Row]) -> list[str]:
+    def cells(row: Row) -> list[str]:
+        theirs = [row.best("sdpa", dtype) for dtype in (row.dtype, "f32")]
+        ratios = [_figure(ratio) if (ratio := row.ratio(t)) else "-" for t in theirs]
+        return [*map(_milliseconds, (row.best("flexattn"), *theirs)), *ratios]
+
+    return _table(
+        ["Workload", "flexattn", "SDPA", "SDPA in f32", "SDPA / flexattn", "In f32 / flexattn"],
+        [[name, *cells(row)] for name, row in rows.items()],
+    )
+
+
 def markdown(results: Results) -> str:
     linear = {name: row for name, row in results.rows.items() if row.linear}
     backward = {name: row for name, row in results.rows.items() if row.group == "backward"}
@@ -116,7 +127,7 @@ def markdown(results: Results) -> str:
             "The backward pass alone, with the gradient of the score mod's table if there is one.",
             "FlexAttention has no backward pass on the CPU.",
             "",
-            *_times(backward, BACKWARD_PEERS),
+            *_backward_times(backward),
         ]
     if linear:
         lines += [
