@@ -17,9 +17,8 @@ function(flexattn_add_test name)
     set_tests_properties(${name} PROPERTIES LABELS sanitize)
     add_dependencies(sanitize_tests ${name}_test)
   endif()
-  if(FLEXATTN_SANITIZED_TARGETS)
-    set_tests_properties(${name} PROPERTIES
-      ENVIRONMENT FLEXATTN_TEST_TARGETS=${FLEXATTN_SANITIZED_TARGETS})
+  if(FLEXATTN_TEST_ENVIRONMENT)
+    set_tests_properties(${name} PROPERTIES ENVIRONMENT "${FLEXATTN_TEST_ENVIRONMENT}")
   endif()
 endfunction()
 
