@@ -27,6 +27,22 @@ def test_python_runs_during_a_call():
     raise AssertionError("no call was ever seen in progress")
 
 
+def test_python_runs_during_a_backward_call():
+    q, k, v = qkv(1, 8, 8, 256, 256)
+    out, lse = fa.attention(q, k, v, return_lse=True)
+    grad = np.empty_like(q)
+    options = {"lse": lse, "wrt": {"q": grad}, "backend": "reference", "threads": 1}
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(50):
+            grad[:] = np.nan
+            call = pool.submit(fa.attention_backward, q, k, v, out, out, **options)
+            while not call.done():
+                if not np.isnan(grad.item(0)) and np.isnan(grad.item(-1)):
+                    return
+            call.result()
+    raise AssertionError("no call was ever seen in progress")
+
+
 def in_threads(work, count=4):
     start = threading.Barrier(count)
 

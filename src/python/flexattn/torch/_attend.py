@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.eval_frame import set_eval_frame
 
 from . import _ops
 from ._block_mask import TorchBlockMask, operands_of
@@ -56,6 +57,11 @@ def attend(
         rest = (blocks, block_size, scale, sinks)
         return _compile.attend(query, key, value, score_mod, mask_mod, rest, max_scores)
     device = query.device
-    score, mask = trace_mod(score_mod, device, True), trace_mod(mask_mod, device, False)
-    problem = Problem(query, key, value, score, mask, blocks, block_size, scale, sinks)
-    return _ops.run(with_bare_mask(problem), lse, max_scores)
+    # After a graph break in a mod, Dynamo would go on to compile the tracer's own frames.
+    compiler = set_eval_frame(None)
+    try:
+        score, mask = trace_mod(score_mod, device, True), trace_mod(mask_mod, device, False)
+        problem = Problem(query, key, value, score, mask, blocks, block_size, scale, sinks)
+        return _ops.run(with_bare_mask(problem), lse, max_scores)
+    finally:
+        set_eval_frame(compiler)
