@@ -154,21 +154,19 @@ class Exchange {
 };
 
 Partial attend_to_ranges(const Call& call, const Ranges& keys) {
-  const Partial result = Partial::empty(call.out.sizes(), call.options);
-  const Partial part = keys.size() > 1 ? Partial::empty(call.out.sizes(), call.options) : Partial();
+  const Sum sum(call, std::ssize(keys), call.q.size(2));
   std::int64_t row = 0;
+  std::int64_t terms = 0;
   for (const Range& range : keys) {
     const std::int64_t end = row + range.end - range.begin;
     if (row < end) {
-      attend(call.q, {call.kv.k.slice(2, row, end), call.kv.v.slice(2, row, end), range.begin},
-             row == 0 ? result : part, call.options);
-      if (row > 0) {
-        result.merge(part, call.options.execution);
-      }
+      sum.add(call.q, {0, call.q.size(2)},
+              {call.kv.k.slice(2, row, end), call.kv.v.slice(2, row, end), range.begin}, terms++,
+              call.options);
     }
     row = end;
   }
-  return result;
+  return sum.finish(call.options.execution);
 }
 
 // Checks a ragged call, and returns how many keys each request has on this rank.

@@ -6,6 +6,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <vector>
 
 #include "core/math.h"
 #include "flexattn/attention.h"
@@ -49,6 +50,15 @@ struct Partial {
     return options;
   }
 
+  // Makes the rows empty again.
+  void clear() const {
+    for (const Tensor* rows : {&lse, &max_scores}) {
+      if (rows->defined()) {
+        rows->copy_from(Tensor(&kNoScore, {}).expand(rows->sizes()));
+      }
+    }
+  }
+
   // Takes in dense results over other keys.
   void merge(const Partial& other, const Execution& execution) const {
     const std::array<AttentionState, 2> parts = {{{out, lse}, {other.out, other.lse}}};
@@ -86,5 +96,61 @@ inline void attend(const Tensor& q, const PlacedKeys& keys, const Partial& resul
   }
   attention(q, keys.k, keys.v, result.out, local);
 }
+
+// Dense results, summed over pieces of keys.
+//
+// Each merge rounds the lse, and a few hundred in a row would leave the error bound of f32 inputs.
+// So those are summed in levels: a level takes kRadix terms, and then is one term of the next.
+class Sum {
+ public:
+  Sum() = default;
+  // For at most `terms` pieces of keys for each query, and `queries` queries at a time.
+  Sum(const Call& call, std::int64_t terms, std::int64_t queries) {
+    Dims sizes = call.out.sizes();
+    if (terms > 1) {
+      sizes[2] = std::min(sizes[2], queries);
+      term_ = Partial::empty(sizes, call.options);
+    }
+    do {
+      levels_.push_back(Partial::empty(call.out.sizes(), call.options));
+      terms = ceil_div(terms, kRadix);
+    } while (terms > 1 && call.q.dtype() == DType::f32);
+  }
+
+  // Adds the attention of `rows` of `q`, which `options` place, and which have `earlier` terms.
+  void add(const Tensor& q, Span rows, const PlacedKeys& keys, std::int64_t earlier,
+           const AttentionOptions& options) const {
+    const Tensor queries = q.slice(2, rows.begin, rows.end);
+    const Partial lowest = levels_[0].queries(rows);
+    if (earlier == 0) {
+      attend(queries, keys, lowest, options);
+      return;
+    }
+    const Partial term = term_.queries({0, rows.size()});
+    attend(queries, keys, term, options);
+    lowest.merge(term, options.execution);
+    std::int64_t terms = earlier + 1;
+    for (std::size_t level = 0; level + 1 < levels_.size() && terms % kRadix == 0; ++level) {
+      const Partial full = levels_[level].queries(rows);
+      levels_[level + 1].queries(rows).merge(full, options.execution);
+      full.clear();
+      terms /= kRadix;
+    }
+  }
+
+  // Call it once.
+  Partial finish(const Execution& execution) const {
+    for (std::size_t level = 1; level < levels_.size(); ++level) {
+      levels_[level].merge(levels_[level - 1], execution);
+    }
+    return levels_.back();
+  }
+
+ private:
+  static constexpr std::int64_t kRadix = 16;
+
+  std::vector<Partial> levels_;
+  Partial term_;
+};
 
 }  // namespace flexattn::mpi

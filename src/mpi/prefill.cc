@@ -88,11 +88,8 @@ class Ring {
 
   // Takes the call's memory, and packs the keys that leave this rank.
   void prepare() {
-    result_ = Partial::empty(call_.out.sizes(), call_.options);
-    started_.resize(queries_.all.size());
-    Dims sizes = call_.out.sizes();
-    sizes[2] = std::min(sizes[2], channel_.options.piece_length);
-    part_ = Partial::empty(sizes, call_.options);
+    sum_ = Sum(call_, std::ssize(keys_.all), channel_.options.piece_length);
+    terms_.resize(queries_.all.size());
 
     std::array<std::int64_t, 2> room = {0, 0};
     for (int step = 0; step < channel_.size(); ++step) {
@@ -119,16 +116,18 @@ class Ring {
       attempt(failure, [&] { compute(step); });
       channel_.wait();
     }
+    Partial result;
+    attempt(failure, [&] { result = sum_.finish(call_.options.execution); });
     channel_.agree(failure);
     channel_.release();
 
     // These allocate nothing, and their arguments have been checked.
     const AttentionOptions& options = call_.options;
-    const AttentionState whole{result_.out, result_.lse};
+    const AttentionState whole{result.out, result.lse};
     merge_states({&whole, 1}, call_.out,
                  {.sinks = options.sinks, .lse = options.lse, .execution = options.execution});
     if (options.max_scores.defined()) {
-      options.max_scores.copy_from(result_.max_scores);
+      options.max_scores.copy_from(result.max_scores);
     }
     return counters_;
   }
@@ -169,14 +168,8 @@ class Ring {
         continue;
       }
       const auto& [positions, rows] = queries_.all[q];
-      const Partial sum = result_.queries(rows);
-      const Partial part = started_[q] ? part_.queries({0, rows.size()}) : sum;
       options.q_offset = positions.begin;
-      attend(call_.q.slice(2, rows.begin, rows.end), keys, part, options);
-      if (started_[q]) {
-        sum.merge(part, options.execution);
-      }
-      started_[q] = true;
+      sum_.add(call_.q, rows, keys, terms_[q]++, options);
       counters_.pairs_computed += pairs(q, kv);
       channel_.poll();
     }
@@ -233,13 +226,12 @@ class Ring {
 
   Channel& channel_;
   const Call& call_;
-  Pieces queries_;                  // This rank's.
-  Pieces keys_;                     // Every rank's.
-  std::vector<bool> visible_;       // For each pair of those.
-  std::vector<std::int32_t> hops_;  // How far each piece of keys travels.
-  std::vector<bool> started_;       // Whether a piece of queries has a result yet.
-  Partial result_;
-  Partial part_;
+  Pieces queries_;                   // This rank's.
+  Pieces keys_;                      // Every rank's.
+  std::vector<bool> visible_;        // For each pair of those.
+  std::vector<std::int32_t> hops_;   // How far each piece of keys travels.
+  std::vector<std::int64_t> terms_;  // How many each piece of queries has taken in.
+  Sum sum_;
   Tensor memory_;  // The buffer of even steps, and then that of odd ones.
   std::int64_t odd_offset_ = 0;
   Counters counters_;

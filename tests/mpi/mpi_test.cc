@@ -119,6 +119,26 @@ TEST(Prefill, MatchesTheReference) {
   }
 }
 
+// Nearly equal weights on values that rise show every rounding of the lse.
+TEST(Prefill, AndDecodeStayAccurateOverManyPieces) {
+  constexpr std::int64_t kKeys = 8 * 4100;
+  Group group(MPI_COMM_WORLD, {.piece_length = 8});
+  Problem problem(DType::f32, {1, 2, 1, 4, kKeys, 4, 1}, {.scale = 0.02});
+  problem.v = tabulate(DType::f32, problem.v.sizes(),
+                       [](const Dims& at) { return static_cast<double>(at[2]); });
+  const mpi::Shard shard{ranges(Split::uneven, 4, 0), ranges(Split::dealt, kKeys, 0)};
+  const mpi::Shard long_ranges{shard.queries, ranges(Split::zigzag, kKeys, 0)};
+  Problem mine = part_of(problem, long_ranges, Layout::row_major);
+  const Outputs prefilled(mine);
+  group.prefill(mine.q, mine.k, mine.v, prefilled.out, long_ranges, writing(mine, prefilled));
+  EXPECT_TRUE(is_right(problem, assembled(prefilled, shard.queries, 4)));
+
+  mine = part_of(problem, shard, Layout::row_major);
+  const Outputs decoded(problem);
+  group.decode(problem.q, mine.k, mine.v, decoded.out, shard.keys, writing(problem, decoded));
+  EXPECT_TRUE(is_right(problem, decoded));
+}
+
 Counters count_prefill(Group& group, const Ranges& held, const AttentionOptions& options) {
   const Tensor x = random_tensor(DType::f32, {1, 1, count(held), 4}, 0);
   return group.prefill(x, x, x, Tensor::empty(DType::f32, x.sizes()), {held, held}, options);
@@ -236,6 +256,7 @@ TEST(Decode, ReadsEachRanksPages) {
       const bool windowed = turn % 2 == 0 && !options.block_mask.defined();
       Problem problem(kDTypes[turn / 2 % 3], {3, 4, 2, kQueries, kLength, 16, 9}, options, turn);
       std::vector<Ranges> keys;
+      keys.reserve(lengths.size());
       for (const std::int64_t length : lengths) {
         keys.push_back(ranges(split, length, turn + static_cast<int>(length)));
       }
@@ -308,6 +329,21 @@ TEST(Decode, AndPrefillTakeSizesOfZero) {
     group.decode(problem.q, mine.k, mine.v, decoded.out, shard.keys, writing(problem, decoded));
     EXPECT_TRUE(is_right(problem, decoded));
   }
+}
+
+TEST(Decode, TakesRequestsWithoutQueriesOrKeys) {
+  Group group(MPI_COMM_WORLD);
+  const Tensor q = Tensor::zeros(DType::f32, {2, 2, 4});
+  const Tensor k = Tensor::zeros(DType::f32, {1, 1, 4});
+  const Tensor none = k.slice(0, 0, 0);
+  const Tensor out = poisoned(DType::f32, q.sizes());
+  const AttentionOptions options{.score_mod = ScoreMod::parse("score + kv - q"),
+                                 .mask_mod = masks::causal()};
+  group.decode(q.slice(0, 0, 0), {none, none}, out.slice(0, 0, 0), {.q_starts = integers({0})}, {},
+               options);
+  group.decode(q, {k, k}, out, {.q_starts = integers({0, 0, 2}), .kv_starts = integers({0, 1, 1})},
+               {{{rank(), rank() + 1}}, {}}, options);
+  EXPECT_TRUE(is_all(out, 0));
 }
 
 TEST(Decode, TrafficDoesNotGrowWithTheContext) {
