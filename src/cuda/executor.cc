@@ -46,10 +46,11 @@ class Executor final : public plan::Executor {
           kernel_source(problem, shape_, gpu.capability, score_mod_.text() + mask_mod_.text()));
       attend_ = program_->function(problem.device.index, kAttendKernel);
       merge_ = program_->function(problem.device.index, kMergeKernel);
+      mark_ = program_->function(problem.device.index, kMarkKernel);
     }
   }
 
-  // The counter, the totals of the partial results, and their rows.
+  // The counter, the marked tiles, the totals of the partial results, and their rows.
   std::size_t workspace_bytes() const override {
     return partial_rows_offset() +
            lists_->counts.partial_slots * launch_.partial_step * sizeof(float);
@@ -71,7 +72,10 @@ class Executor final : public plan::Executor {
     kernel::TensorMaps maps = hopper() ? mapper_.maps(launch) : kernel::TensorMaps{};
     std::array<void*, 4> parameters = {&launch, score_mod.data(), mask_mod.data(), &maps};
     CUstream stream = stream_of(arguments.stream);
-    if (launch.counter != nullptr) {
+    if (counts.marks > 0) {
+      FLEXATTN_CUDA(cuLaunchKernel, mark_, counts.marks, 1, 1, band_threads(), 1, 1, 0, stream,
+                    parameters.data(), nullptr);
+    } else if (launch.counter != nullptr) {
       FLEXATTN_CUDA(cuMemsetD32Async, address_of(launch.counter), 0, 1, stream);
     }
     FLEXATTN_CUDA(cuLaunchKernel, attend_, grid_, 1, 1, shape_.threads(), 1, 1,
@@ -91,15 +95,20 @@ class Executor final : public plan::Executor {
     return concat("kernels: ", shape_.kernel, " on ", properties(problem_->device.index).name,
                   ", since ", shape_.reason, "; ", products, ", tiles of ", shape_.rows(), " x ",
                   shape_.keys, "\nschedule: ", counts.works, " items on ", grid_, " blocks, ",
-                  counts.tiles, " tiles (", counts.checked_tiles, " masked), ",
-                  counts.split_requests, " requests with split keys\n");
+                  counts.tiles, " tiles (", counts.checked_tiles, " masked, by ", counts.marks,
+                  " reused bitmaps), ", counts.split_requests, " requests with split keys\n");
   }
 
  private:
   bool hopper() const { return shape_.kernel == CudaKernel::hopper; }
   bool counts_works() const { return lists_->counts.works > grid_; }
 
-  std::size_t totals_offset() const { return counts_works() ? kDeviceAlignment : 0; }
+  int band_threads() const { return 2 * shape_.rows(); }
+
+  std::size_t marked_offset() const { return counts_works() ? kDeviceAlignment : 0; }
+  std::size_t totals_offset() const {
+    return marked_offset() + lists_->counts.marks * band_threads() * sizeof(kernel::Visible);
+  }
   std::size_t partial_rows_offset() const {
     return totals_offset() + lists_->counts.partial_slots * sizeof(kernel::Totals);
   }
@@ -142,6 +151,7 @@ class Executor final : public plan::Executor {
     launch.max_scores = view_of(arguments.max_scores);
     launch.sinks = view_of(arguments.sinks);
     launch.counter = counts_works() ? reinterpret_cast<int*>(workspace) : nullptr;
+    launch.marked = reinterpret_cast<kernel::Visible*>(workspace + marked_offset());
     launch.partial_totals = reinterpret_cast<kernel::Totals*>(workspace + totals_offset());
     launch.partial_rows = reinterpret_cast<float*>(workspace + partial_rows_offset());
     launch.status = arguments.status;
@@ -168,6 +178,7 @@ class Executor final : public plan::Executor {
   std::shared_ptr<const Program> program_;
   CUfunction attend_ = nullptr;
   CUfunction merge_ = nullptr;
+  CUfunction mark_ = nullptr;
 };
 
 }  // namespace

@@ -205,7 +205,7 @@ Source kernel_source(const plan::Problem& problem, const KernelShape& shape, int
   text += concat("};\n}\n#include \"", shape.kernel, ".cuh\"\n");
   return {.text = std::move(text),
           .architecture = concat("sm_", capability, hopper ? "a" : ""),
-          .kernels = {"attend", "merge_parts"}};
+          .kernels = {"attend", "merge_parts", "mark_tiles"}};
 }
 
 }  // namespace flexattn::cuda

@@ -35,6 +35,7 @@ KernelShape choose_kernel(const plan::Problem& problem, const DeviceProperties& 
 // Indices into the source's kernels.
 inline constexpr std::size_t kAttendKernel = 0;
 inline constexpr std::size_t kMergeKernel = 1;
+inline constexpr std::size_t kMarkKernel = 2;
 
 // `mods` is the text of both mods' structs.
 Source kernel_source(const plan::Problem& problem, const KernelShape& shape, int capability,

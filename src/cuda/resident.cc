@@ -75,10 +75,10 @@ std::shared_ptr<const ResidentBlocks> upload_blocks(const mask::RunRows& rows, i
 std::shared_ptr<const ResidentLists> upload_lists(const plan::Problem& problem,
                                                   const WorkLists& lists) {
   Packer packer;
-  const std::size_t offsets[] = {packer.add(lists.works),         packer.add(lists.bands),
-                                 packer.add(lists.stretches),     packer.add(lists.requests),
-                                 packer.add(problem.pages),       packer.add(lists.new_tokens),
-                                 packer.add(lists.split_requests)};
+  const std::size_t offsets[] = {packer.add(lists.works),          packer.add(lists.bands),
+                                 packer.add(lists.stretches),      packer.add(lists.requests),
+                                 packer.add(problem.pages),        packer.add(lists.new_tokens),
+                                 packer.add(lists.split_requests), packer.add(lists.marks)};
   auto resident = std::make_shared<ResidentLists>();
   resident->memory = packer.upload(problem.device.index);
   resident->counts = lists.counts;
@@ -88,7 +88,7 @@ std::shared_ptr<const ResidentLists> upload_lists(const plan::Problem& problem,
     (point(pointers, resident->memory, *offset++), ...);
   };
   point_all(launch.works, launch.bands, launch.stretches, launch.requests, launch.pages,
-            launch.new_tokens, launch.split_requests);
+            launch.new_tokens, launch.split_requests, launch.marks);
   return resident;
 }
 
@@ -98,8 +98,8 @@ Packer describe(const plan::Problem& p, const Tiling& tiling, const ResidentBloc
   key.add_numbers({p.device.index, tiling.rows, tiling.keys, tiling.columns, p.heads, p.kv_heads,
                    p.qk_dim, p.v_dim, static_cast<int>(p.kv_dtype), p.kv_offset, p.head_offset,
                    p.window, p.trees, blocks != nullptr ? blocks->serial : 0,
-                   p.mask_graph() != nullptr, std::ssize(p.requests), std::ssize(p.pages),
-                   std::ssize(p.new_tokens)});
+                   p.mask_graph() != nullptr, mask_uses(p), std::ssize(p.requests),
+                   std::ssize(p.pages), std::ssize(p.new_tokens)});
   for (const plan::Request& r : p.requests) {
     key.add_numbers({r.q_len, r.kv_len, r.q_position, r.q_begin, r.kv_begin, r.first_key});
   }
@@ -187,6 +187,7 @@ std::shared_ptr<const ResidentLists> resident_lists(const plan::Problem& problem
     key.add(lists->works);
     key.add(lists->bands);
     key.add(lists->stretches);
+    key.add(lists->marks);
   }
   std::shared_ptr<const ResidentLists> resident = kCache->find(key.bytes());
   if (resident == nullptr) {

@@ -26,6 +26,11 @@ constexpr std::int64_t kMostPartialRows = 8192;
 // The keys of the works that run together should take at most this share of the L2 cache.
 constexpr std::int64_t kCacheShare = 3;
 
+// Marking costs a launch, so the mod must be asked about each marked tile several times, and about
+// several tiles on each multiprocessor. A mark takes at most 2 KB of the workspace.
+constexpr std::int64_t kFewestAsks = 4;
+constexpr std::int64_t kMostMarks = 8192;
+
 int narrow(std::int64_t value) { return static_cast<int>(value); }
 int saturate(std::int64_t value) {
   return narrow(std::min<std::int64_t>(value, std::numeric_limits<int>::max()));
@@ -183,18 +188,15 @@ class Lister {
     band_tokens_ = 2 * works <= tiling_.multiprocessors ? kernel::kSlabRows : tiling_.rows;
   }
 
+  // Whether it shows the same pairs as the request before it.
   bool repeats(std::int64_t b) const {
     const plan::Request& request = problem_.requests[b];
     const plan::Request& last = problem_.requests[b - 1];
-    const expr::Graph* graph = problem_.mask_graph();
-    const bool by_request =
-        problem_.blocks() != nullptr
-            ? problem_.blocks()->batch_planes > 1
-            : graph != nullptr &&
-                  ((graph->nodes[graph->result].uses | graph->nodes[graph->fault].uses) &
-                   expr::kUsesB) != 0;
-    return !by_request && !request.placed && !last.placed && request.q_len == last.q_len &&
-           request.kv_len == last.kv_len && request.q_position == last.q_position;
+    const bool by_request = (mask_uses(problem_) & expr::kUsesB) != 0 ||
+                            !problem_.new_tokens.empty() ||
+                            (problem_.blocks() != nullptr && problem_.blocks()->batch_planes > 1);
+    return !by_request && request.q_len == last.q_len && request.kv_len == last.kv_len &&
+           request.q_position == last.q_position;
   }
 
   Layout lay_out(std::int64_t b) {
@@ -394,10 +396,57 @@ class Lister {
   std::vector<int> cuts_;  // Part p has the tiles [cuts_[p], cuts_[p + 1]).
 };
 
+// Marks the asked tiles of bands that many works share.
+void add_marks(const Tiling& tiling, WorkLists& lists) {
+  struct Uses {
+    std::int64_t count = 0;
+    int work = 0;
+  };
+  std::vector<Uses> uses(lists.bands.size());
+  for (int work = 0; work < std::ssize(lists.works); ++work) {
+    Uses& band = uses[lists.works[work].band];
+    band = {band.count + 1, work};
+  }
+  std::vector<std::pair<Stretch*, int>> chosen;
+  std::int64_t marks = 0;
+  std::int64_t asks = 0;
+  for (std::size_t index = 0; index < uses.size(); ++index) {
+    const kernel::Band& band = lists.bands[index];
+    for (int at = band.first_stretch; at < band.end_stretch; ++at) {
+      Stretch& stretch = lists.stretches[at];
+      const std::int64_t tiles = stretch.end - stretch.begin;
+      if (uses[index].count >= kFewestAsks && (stretch.checks & kernel::kAsk) != 0 &&
+          marks + tiles <= kMostMarks) {
+        chosen.emplace_back(&stretch, uses[index].work);
+        marks += tiles;
+        asks += tiles * uses[index].count;
+      }
+    }
+  }
+  if (asks < kFewestAsks * tiling.multiprocessors) {
+    return;
+  }
+  for (const auto& [stretch, work] : chosen) {
+    const int first = narrow(std::ssize(lists.marks));
+    for (int tile = stretch->begin; tile < stretch->end; ++tile) {
+      lists.marks.push_back({work, {narrow(tile * tiling.keys), stretch->checks}});
+    }
+    stretch->checks = kernel::kMarked + first * kernel::kMarkStep;
+  }
+  lists.counts.marks = marks;
+}
+
 }  // namespace
 
+int mask_uses(const plan::Problem& problem) {
+  const expr::Graph* graph = problem.mask_graph();
+  return graph != nullptr ? graph->nodes[graph->result].uses | graph->nodes[graph->fault].uses : 0;
+}
+
 WorkLists list_work(const plan::Problem& problem, const Tiling& tiling) {
-  return Lister(problem, tiling).list();
+  WorkLists lists = Lister(problem, tiling).list();
+  add_marks(tiling, lists);
+  return lists;
 }
 
 }  // namespace flexattn::cuda

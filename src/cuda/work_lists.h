@@ -25,6 +25,7 @@ struct WorkCounts {
   std::int64_t partial_slots = 0;
   std::int64_t tiles = 0;  // Over all works.
   std::int64_t checked_tiles = 0;
+  std::int64_t marks = 0;
 };
 
 // Every row is in one band for each part of its request's keys. Where the parts begin depends on
@@ -36,8 +37,12 @@ struct WorkLists {
   std::vector<kernel::Request> requests;
   std::vector<kernel::NewToken> new_tokens;
   std::vector<int> split_requests;
+  std::vector<kernel::Mark> marks;
   WorkCounts counts;
 };
+
+// The leaves that the mask mod, if any, or its fault depends on.
+int mask_uses(const plan::Problem& problem);
 
 // Throws limit_exceeded if a list would have more than 2^30 entries.
 WorkLists list_work(const plan::Problem& problem, const Tiling& tiling);

@@ -152,6 +152,7 @@ class Consumer {
   // condition, it would make the compiler serialize all the products.
   __forceinline__ void multiply(Tile tile) {
     const Tile checked = {tile.key, tile.checks & kTileChecks};
+    const Visible marked = fetch_marked(context_.launch, checked, warp_);
     Scores scores;
     await_turn(slab());
     fence_if_staged(tile);
@@ -160,7 +161,7 @@ class Consumer {
     shared_.value_queue.await(step_);
     take_values(tile);
     pass_turn(slab());
-    const Visible visible = find_visible(context_, item(count_), rows_, checked);
+    const Visible visible = find_visible(context_, item(count_), rows_, checked, marked);
     await_products<1>(scores);
     if constexpr (kQuantized) {
       scale_by_keys(scores, shared_.key_scales[stage()]);

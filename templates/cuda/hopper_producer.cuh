@@ -16,12 +16,12 @@ inline constexpr int kConsumers = Config::kSlabs;
 inline constexpr int kProducerBarrier = 1;
 
 // More bits of a step's `checks`.
-inline constexpr int kFirst = 16;    // Of its item.
-inline constexpr int kLast = 32;     // Of its item.
-inline constexpr int kStop = 64;     // No tile: there are no more items. It is also kFirst.
-inline constexpr int kStaged = 128;  // Threads, not TMA, wrote Q, K or the last step's V.
-inline constexpr int kFresh = 256;   // The sums start anew: it is kFirst, or begins an epoch.
-inline constexpr int kTileChecks = kFirst - 1;
+inline constexpr int kFirst = 32;    // Of its item.
+inline constexpr int kLast = 64;     // Of its item.
+inline constexpr int kStop = 128;    // No tile: there are no more items. It is also kFirst.
+inline constexpr int kStaged = 256;  // Threads, not TMA, wrote Q, K or the last step's V.
+inline constexpr int kFresh = 512;   // The sums start anew: it is kFirst, or begins an epoch.
+inline constexpr int kTileChecks = ~(kMarkStep - kFirst);
 
 // Buffers that the producer fills and the consumers drain in turn. Uses count from 0.
 template <int kStages>

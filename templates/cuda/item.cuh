@@ -131,11 +131,6 @@ struct RowPair {
   __forceinline__ const Row& operator[](int r) const { return rows[r]; }
 };
 
-struct Tile {
-  int key;
-  int checks;
-};
-
 // Tensor cores round their sums towards zero, which over some 100,000 keys would add up to more
 // than the error bound. So sums start anew in each epoch of keys; see Archive.
 __forceinline__ bool crosses_epoch(int last_key, int key) {
@@ -155,7 +150,9 @@ class Walk {
     if (stretch_.begin == stretch_.end) {
       stretch_ = launch.stretches[next_++];
     }
-    return {stretch_.begin++ * kKeys, stretch_.checks};
+    const Tile tile = {stretch_.begin++ * kKeys, stretch_.checks};
+    stretch_.checks += (tile.checks & kMarked) != 0 ? kMarkStep : 0;
+    return tile;
   }
 
  private:

@@ -55,12 +55,14 @@ struct NewToken {
 };
 
 // What decides the visible pairs of a tile. With none of these, all are visible.
-inline constexpr int kAsk = 1;     // The mask mod.
-inline constexpr int kLookUp = 2;  // The block mask's runs, which differ within the tile.
-inline constexpr int kClip = 4;    // The length, the window and the tree.
-inline constexpr int kHidden = 8;  // Nothing is visible: the tile of a band that lists no other.
+inline constexpr int kAsk = 1;      // The mask mod.
+inline constexpr int kLookUp = 2;   // The block mask's runs, which differ within the tile.
+inline constexpr int kClip = 4;     // The length, the window and the tree.
+inline constexpr int kHidden = 8;   // Nothing is visible: the tile of a band that lists no other.
+inline constexpr int kMarked = 16;  // The tile's Mark, whose index is `checks / kMarkStep`.
+inline constexpr int kMarkStep = 1 << 10;
 
-// The tiles [begin, end), which are alike.
+// The tiles [begin, end), which are alike. If they are marked, their Marks follow each other.
 struct Stretch {
   int begin;
   int end;
@@ -82,6 +84,23 @@ struct Work {
   int band;
   int head;
   int column;  // The first of the columns of V that it takes.
+};
+
+struct Tile {
+  int key;
+  int checks;
+};
+
+// A tile whose visible pairs are the same for many heads or requests. A run first finds them, once,
+// as a Visible for each thread of the band.
+struct Mark {
+  int work;  // Any that has the tile.
+  Tile tile;
+};
+
+// A thread's two rows of a tile. Bit n is for the n-th of its columns.
+struct alignas(8) Visible {
+  u32 rows[2] = {~0U, ~0U};
 };
 
 // As mask::Run.
@@ -126,8 +145,10 @@ struct Launch {
   const i64* pages;
   const NewToken* new_tokens;
   const int* split_requests;
+  const Mark* marks;
   Blocks blocks;
 
+  Visible* marked;
   float* partial_rows;
   Totals* partial_totals;
   int* counter;  // Of the works taken after each block's first. Null if there are none.

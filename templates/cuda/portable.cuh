@@ -73,6 +73,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, Config::kResidentBlocks)
     }
     await_tiles();
     stage_values<kThreads>(launch, item, tile.key, shared.values);
+    const Visible marked = fetch_marked(launch, tile, warp);
     Scores scores = {};
     for (int column = kQkWidth;; column += kQkWidth) {
       if (active) {
@@ -89,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, Config::kResidentBlocks)
       if constexpr (kQuantized) {
         scale_by_keys(scores, shared.key_scales);
       }
-      modify(context, item, rows, tile, find_visible(context, item, rows, tile), scores);
+      modify(context, item, rows, tile, find_visible(context, item, rows, tile, marked), scores);
       const Rescaling rescaling = softmax.weigh(launch, scores);
       products.take(scores, rescaling);
     }

@@ -11,10 +11,7 @@ namespace flexattn::cuda::kernel {
 inline constexpr int kRowScores = kKeys / 4;
 static_assert(kRowScores <= 32);
 
-// Bit n of a row is for column_of(n).
-struct Visible {
-  u32 rows[2] = {~0U, ~0U};
-};
+inline constexpr int kBandThreads = 2 * Config::kSlabs * kSlabRows;
 
 // Calls `function(b, h, q, kv)` with what a mod sees.
 template <class Mod, class Function>
@@ -137,8 +134,8 @@ __forceinline__ void ask_mod(const Context& context, const Item& item, const Row
   visible.rows[1] &= shown.rows[1];
 }
 
-__forceinline__ Visible find_visible(const Context& context, const Item& item, const RowPair& rows,
-                                     Tile tile) {
+__forceinline__ Visible work_out_visible(const Context& context, const Item& item,
+                                         const RowPair& rows, Tile tile) {
   Visible visible;
   Visible full = {{0, 0}};
   if ((tile.checks & ~kAsk) != 0) {
@@ -157,6 +154,36 @@ __forceinline__ Visible find_visible(const Context& context, const Item& item, c
     ask_mod(context, item, rows, tile.key, full, visible);
   }
   return visible;
+}
+
+// Starts to load what a marked tile shows, for find_visible. `warp` counts within the band.
+__forceinline__ Visible fetch_marked(const Launch& launch, Tile tile, int warp) {
+  if (!MaskMod::kDefined || (tile.checks & kMarked) == 0) {
+    return {};
+  }
+  const u32 mark = static_cast<u32>(tile.checks) / kMarkStep;
+  return launch.marked[mark * kBandThreads + 32 * warp + threadIdx.x % 32];
+}
+
+__forceinline__ Visible find_visible(const Context& context, const Item& item, const RowPair& rows,
+                                     Tile tile, const Visible& marked) {
+  return (tile.checks & (kMarked - 1)) == 0 ? marked : work_out_visible(context, item, rows, tile);
+}
+
+// A block for each Mark. It also clears the counter, which saves the host a call.
+extern "C" __global__ void __launch_bounds__(kBandThreads)
+    mark_tiles(const __grid_constant__ Launch launch, const __grid_constant__ ScoreMod score_mod,
+               const __grid_constant__ MaskMod mask_mod) {
+  if constexpr (MaskMod::kDefined) {
+    const Mark mark = launch.marks[blockIdx.x];
+    const Item item = Item::fetch(launch, mark.work);
+    const RowPair rows = RowPair::of(launch, item, static_cast<int>(threadIdx.x / 32));
+    launch.marked[blockIdx.x * kBandThreads + threadIdx.x] =
+        work_out_visible({launch, score_mod, mask_mod}, item, rows, mark.tile);
+    if (launch.counter != nullptr && blockIdx.x == 0 && threadIdx.x == 0) {
+      *launch.counter = 0;
+    }
+  }
 }
 
 }  // namespace flexattn::cuda::kernel

@@ -372,6 +372,32 @@ TEST(Sanitized, RaggedLengthsAndExactTables) {
   });
 }
 
+// With this many heads, a run finds each tile's visible pairs once. One head alone does not.
+TEST(Sanitized, MasksThatManyHeadsShare) {
+  on_gpu_targets([](const Execution& execution) {
+    if (!takes_turn()) {
+      return;
+    }
+    const Captured doc(tabulate(DType::i32, {601}, [](const Dims& i) { return i[0] / 170; }),
+                       "doc");
+    const MaskMod mod = MaskMod::parse("(doc[q] == doc[kv]) & ((q + kv + b) % 5 != 0)", {doc});
+    Problem problem(DType::bf16, {2, 32, 1, 601, 601, 8}, {.mask_mod = mod});
+    const Oracle oracle(problem);
+    for (const std::int64_t block : {128, 100}) {
+      problem.options = {.block_mask = BlockMask::create(mod, {2, {}, 601, 601, block, block})};
+      const Plan plan = make_plan(problem, execution);
+      EXPECT_EQ(plan.explain().find("by 0 reused"), std::string::npos) << plan.explain();
+      const Outputs all = run(plan, problem);
+      EXPECT_TRUE(oracle.accepts(all));
+      Problem alone = problem;
+      alone.q = problem.q.slice(1, 0, 1);
+      EXPECT_TRUE(same_bits(run(alone, execution), all.slice(1, 0, 1)));
+    }
+    problem.options = {.mask_mod = mod, .kv_offset = 1};
+    EXPECT_TRUE(fails_with(ErrorCode::mod_fault, {"doc"}, [&] { run(problem, execution); }));
+  });
+}
+
 TEST(Sanitized, PagesTreesAndWindows) {
   on_gpu_targets([](const Execution& execution) {
     for (const auto& [storage, page_size] :

@@ -48,7 +48,8 @@ struct RowLists {
   std::map<Int, int> checks;
 };
 
-std::map<std::tuple<Int, Int, Int>, RowLists> rows_of(const cuda::WorkLists& lists, Int group) {
+std::map<std::tuple<Int, Int, Int>, RowLists> rows_of(const cuda::WorkLists& lists, Int group,
+                                                      Int keys) {
   std::map<std::tuple<Int, Int, Int>, RowLists> found;
   for (const kernel::Work& work : lists.works) {
     const kernel::Band& band = lists.bands[work.band];
@@ -62,7 +63,15 @@ std::map<std::tuple<Int, Int, Int>, RowLists> rows_of(const cuda::WorkLists& lis
         const kernel::Stretch& stretch = lists.stretches[at];
         for (Int tile = stretch.begin; tile < stretch.end && stretch.checks != kernel::kHidden;
              ++tile) {
-          EXPECT_TRUE(row.checks.emplace(tile, stretch.checks).second) << "twice: " << tile;
+          int checks = stretch.checks;
+          if ((checks & kernel::kMarked) != 0) {
+            const kernel::Mark& mark =
+                lists.marks.at(checks / kernel::kMarkStep + tile - stretch.begin);
+            EXPECT_EQ(lists.works[mark.work].band, work.band);
+            EXPECT_EQ(mark.tile.key, tile * keys);
+            checks = mark.tile.checks;
+          }
+          EXPECT_TRUE(row.checks.emplace(tile, checks).second) << "twice: " << tile;
         }
       }
     }
@@ -92,7 +101,7 @@ TEST(WorkLists, EveryVisiblePairIsListedOnceAndEveryHiddenOneIsChecked) {
     const cuda::Tiling tiling = {random.pick({64, 128}), random.pick({32, 128}), 64, 8, 1 << 12};
     const Listed listed(batch, tiling);
 
-    auto found = rows_of(listed.lists, group);
+    auto found = rows_of(listed.lists, group, tiling.keys);
     EXPECT_EQ(std::ssize(found), (2 * few.q_len + many.q_len) * batch.model.heads);
     for (auto& [at, row] : found) {
       const auto [b, h, token] = at;
@@ -125,6 +134,19 @@ TEST(WorkLists, FullTilesSkipTheMaskAndTheLongestStartFirst) {
   for (int index = 0; index < 16; ++index) {
     EXPECT_EQ(lists.bands[lists.works[index].band].token, (7 - index / 2) * 128);
   }
+}
+
+TEST(WorkLists, OnlyTilesThatAreTheSameManyTimesAreMarked) {
+  const auto marks = [](const char* mask, Int heads) {
+    const Batch batch({.heads = heads, .kv_heads = 1, .qk_dim = 1},
+                      std::vector<Lengths>(4, {512, 512}), {.mask_mod = MaskMod::parse(mask)});
+    return Listed(batch, {128, 128, 64, 4, 1 << 20}).lists.counts.marks;
+  };
+  EXPECT_EQ(marks("q >= kv", 4), 4);
+  EXPECT_EQ(marks("q >= kv + b", 4), 4 * 4 + 2 * 3);
+  EXPECT_EQ(marks("q >= kv + b", 2), 0);
+  EXPECT_EQ(marks("q >= kv + h", 2), 2 * 4);
+  EXPECT_EQ(marks("q >= kv + b + h", 4), 0);
 }
 
 TEST(WorkLists, KeysAreSplitByTheRequestAlone) {
