@@ -46,7 +46,8 @@ lint: python-env
 # The tests labelled `sanitize`, under ASan and UBSan.
 sanitize:
 	@$(PACKAGES) build test
-	@$(CONFIGURE_TESTS) -B build-sanitize -DFLEXATTN_SANITIZE=QUICK -DFLEXATTN_WITH_CUDA=OFF
+	@$(CONFIGURE_TESTS) -B build-sanitize -DFLEXATTN_SANITIZE=QUICK \
+	  -DFLEXATTN_WITH_CUDA=OFF -DFLEXATTN_WITH_MPI=OFF
 	cmake --build build-sanitize --parallel $(JOBS) --target sanitize_tests
 	$(CTEST) --test-dir build-sanitize --label-regex '^sanitize$$'
 
