@@ -81,11 +81,12 @@ class Writer {
  public:
   Writer(const ModDescription& mod, const Precision& precision, ModFields& fields)
       : mod_(mod), graph_(*mod.graph), precision_(precision), fields_(fields) {
-    for (NodeId id = 0; id <= graph_.result; ++id) {
+    for (NodeId id = 0; id < std::ssize(precision.needed); ++id) {
       write(id);
     }
     const std::string result = operand(graph_.result, false);
-    body_ += concat("    return {", result, ", ", fault(graph_.result), "};\n");
+    const std::string derived = mod.derivative != nullptr ? derivatives(*mod.derivative) : "";
+    body_ += concat("    return {", result, ", ", fault(graph_.result), derived, "};\n");
   }
 
   const std::string& body() const { return body_; }
@@ -127,6 +128,10 @@ class Writer {
     constexpr std::array<const char*, 6> kLeaves = {"score", "b", "h", "q", "kv", ""};
     const Node& node = graph_.nodes[id];
     faults_.emplace_back();
+    if (!precision_.needed[id]) {
+      values_.emplace_back();
+      return;
+    }
     if (node.op <= Op::constant) {
       values_.emplace_back(kLeaves.at(static_cast<std::size_t>(node.op)));
       return;
@@ -317,6 +322,40 @@ class Writer {
     return concat(exact ? "exact_dot<" : "dot<", types, ">(", rows, fields_.constant(length), ")");
   }
 
+  // The rest of a mod_ops::Derived.
+  std::string derivatives(const expr::Derivative& derivative) {
+    const std::vector<std::int64_t> offsets = gradient_offsets(derivative);
+    std::string text = concat(", ", operand(derivative.slope, false), ", {");
+    for (const expr::TableTerm& term : derivative.terms) {
+      text += concat("{", operand(term.factor, false), ", ");
+      text += concat(fields_.constant(offsets[term.table]), " + ");
+      text += operand(term.entry, true);
+      text += term.partner >= 0 ? partner(term) : "";
+      text += "}, ";
+    }
+    return text + "}";
+  }
+
+  // What follows a row's number in its mod_ops::Term.
+  std::string partner(const expr::TableTerm& term) {
+    const Dims& sizes = mod_.tables[term.partner].sizes;
+    const int last = sizes.size() - 1;
+    const std::string length = fields_.constant(sizes[last]);
+    std::string row = fields_.table(Kind::data, term.partner, 0);
+    std::string rest = operand(term.partner_entry, true);
+    for (int dim = last - 1; dim >= 0; --dim) {
+      std::string index = rest;
+      if (dim > 0) {
+        const std::string size = fields_.constant(sizes[dim]);
+        index += concat(" % ", size);
+        rest += concat(" / ", size);
+      }
+      row += concat(" + ", index, " * ", fields_.table(Kind::stride64, term.partner, dim));
+    }
+    return concat(" * ", length, ", ", row, ", ", fields_.table(Kind::stride64, term.partner, last),
+                  ", ", length);
+  }
+
   const ModDescription& mod_;
   const Graph& graph_;
   const Precision& precision_;
@@ -328,7 +367,28 @@ class Writer {
   std::vector<std::string> faults_;
 };
 
+std::string partner_loader(const ModDescription& mod) {
+  std::string text =
+      "  static __device__ __forceinline__ float load_partner(int term, const char* at) {\n";
+  for (std::size_t index = 0; index < mod.derivative->terms.size(); ++index) {
+    if (const std::int32_t partner = mod.derivative->terms[index].partner; partner >= 0) {
+      text += concat("    using namespace mod_ops;\n    if (term == ", index, ") return load<",
+                     element_type(mod.tables[partner]), ">(at);\n");
+    }
+  }
+  return text + "    return 0;\n  }\n";
+}
+
 }  // namespace
+
+std::vector<std::int64_t> gradient_offsets(const expr::Derivative& derivative) {
+  std::vector<std::int64_t> offsets(derivative.graph.captures.size() + 1);
+  for (const expr::TableTerm& term : derivative.terms) {
+    offsets[term.table + 1] = derivative.graph.captures[term.table].values().numel();
+  }
+  std::partial_sum(offsets.begin(), offsets.end(), offsets.begin());
+  return offsets;
+}
 
 ModCode generate(const ModDescription& mod) {
   const bool scores = mod.kind == ModKind::score;
@@ -360,7 +420,12 @@ ModCode generate(const ModDescription& mod) {
                      " {\n  using Index = ", precision.wide_positions ? "long long" : "int", ";\n",
                      flag("kDefined", mod.graph != nullptr), flag("kCanFault", can_fault),
                      fields.finish(code));
-  code.text += concat(inlined, "mod_ops::Result<", result, "> evaluate", parameters, body, "  }\n");
+  std::string results = concat("Result<", result, ">");
+  if (mod.derivative != nullptr) {
+    results = concat("Derived<", mod.derivative->terms.size(), ">");
+    code.text += partner_loader(mod);
+  }
+  code.text += concat(inlined, "mod_ops::", results, " evaluate", parameters, body, "  }\n");
   code.text += concat(inlined, result, " value", parameters, evaluate, ".value;\n  }\n");
   code.text += concat(inlined, "int fault", parameters, evaluate, ".fault;\n  }\n};\n");
   code.text += concat("static_assert(sizeof(", name, ") == ", code.fields.size(), ");\n");

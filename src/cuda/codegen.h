@@ -31,6 +31,9 @@
 // - fault() is 0 or a positive status (see plan/status.h). Where the value is used, which for a
 //   score mod is at visible keys, a kernel does atomicMax(status, fault).
 //
+// With a derivative, a score mod's evaluate(score, b, h, q, kv) gives a mod_ops::Derived, and
+// load_partner(term, address) reads an element of that term's partner.
+//
 // The text depends on the graph's structure and its tables' dtypes. Constants, pointers, sizes and
 // strides are fields, and no name or other text of the user's enters it. Only these change it, none
 // of which ordinary values do: integers past 32 bits, an empty table, a constant divisor that is
@@ -43,6 +46,7 @@
 #include <string>
 #include <vector>
 
+#include "expr/differentiate.h"
 #include "expr/graph.h"
 #include "expr/ranges.h"
 #include "expr/table.h"
@@ -65,8 +69,9 @@ struct ModDescription {
   const expr::Graph* graph = nullptr;  // Null if the call has none.
   // As kernels will read them. Their elements are not read, unless they have a summary.
   std::span<const expr::Table> tables = {};
-  expr::Box box = {};        // Holds all the call's positions.
-  DType dtype = DType::f32;  // Of the attention, which sets the accuracy.
+  expr::Box box = {};                            // Holds all the call's positions.
+  DType dtype = DType::f32;                      // Of the attention, which sets the accuracy.
+  const expr::Derivative* derivative = nullptr;  // If set, `graph` is its graph.
 };
 
 // Where a struct holds a table's address and strides.
@@ -91,6 +96,10 @@ struct ModCode {
   // Writes the whole struct. `tables` and `spilled_copy` point to memory that the code can read.
   void write(std::span<const expr::Table> tables, const void* spilled_copy, std::byte* to) const;
 };
+
+// The gradients of the tables that have terms lie end to end, each row-major. Table t has the
+// entries from offsets[t] to offsets[t + 1].
+std::vector<std::int64_t> gradient_offsets(const expr::Derivative& derivative);
 
 // Throws limit_exceeded if the tables' fields take more than kMaxModBytes.
 ModCode generate(const ModDescription& mod);

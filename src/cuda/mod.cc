@@ -78,7 +78,7 @@ std::shared_ptr<const Mod::Snapshot> Mod::upload_snapshot(const plan::Problem& p
              : upload_tables();
 }
 
-void Mod::prepare(const plan::Problem& problem, ModKind kind) {
+void Mod::prepare(const plan::Problem& problem, ModKind kind, const expr::Derivative* derivative) {
   problem_ = &problem;
   kind_ = kind;
   snapshot_.reset();
@@ -89,7 +89,8 @@ void Mod::prepare(const plan::Problem& problem, ModKind kind) {
   } else if (graph != nullptr) {
     tables.assign(problem.mask_tables().begin(), problem.mask_tables().end());
   }
-  code_ = generate({kind, graph, tables, box_of(problem), problem.dtype});
+  code_ = generate({kind, derivative != nullptr ? &derivative->graph : graph, tables,
+                    box_of(problem), problem.dtype, derivative});
   spilled_ =
       code_.spilled.empty()
           ? nullptr

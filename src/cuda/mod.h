@@ -31,8 +31,9 @@ class ModArgument {
 class Mod {
  public:
   // `problem` is on a GPU, and stays in place. A mask's snapshot is uploaded here; a block mask's
-  // only once per GPU.
-  void prepare(const plan::Problem& problem, ModKind kind);
+  // only once per GPU. `derivative` is that of the score mod, or null.
+  void prepare(const plan::Problem& problem, ModKind kind,
+               const expr::Derivative* derivative = nullptr);
 
   // See cuda/codegen.h. There is a struct even if the problem has no such mod.
   const std::string& text() const { return code_.text; }

@@ -1,5 +1,6 @@
 #include "cuda/precision.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -12,17 +13,43 @@ using expr::NodeId;
 using expr::Op;
 using expr::Type;
 
+std::vector<NodeId> roots_of(const ModDescription& mod) {
+  std::vector<NodeId> roots = {mod.graph->result};
+  if (mod.derivative != nullptr) {
+    roots.push_back(mod.derivative->slope);
+    for (const expr::TableTerm& term : mod.derivative->terms) {
+      roots.insert(roots.end(),
+                   {term.factor, term.entry, term.partner >= 0 ? term.partner_entry : term.entry});
+    }
+  }
+  return roots;
+}
+
+std::vector<bool> needed_by(const Graph& graph, const std::vector<NodeId>& roots) {
+  const NodeId last = std::ranges::max(roots);
+  std::vector<bool> needed(last + 1);
+  for (const NodeId root : roots) {
+    needed[root] = true;
+  }
+  for (NodeId id = last; id >= 0; --id) {
+    for (const NodeId arg : graph.nodes[id].operands()) {
+      needed[arg] = needed[arg] || needed[id];
+    }
+  }
+  return needed;
+}
+
 void choose_widths(const ModDescription& mod, Precision& precision) {
   const Graph& graph = *mod.graph;
   std::vector<expr::Range> ranges(graph.nodes.size());
   expr::analyze(graph, mod.tables, mod.box, 0, ranges);
   precision.may_fault = !ranges[graph.fault].never();
 
-  std::vector<bool> from_data(graph.result + 1);
+  std::vector<bool> from_data(precision.needed.size());
   bool wide_data = false;
-  for (NodeId id = 0; id <= graph.result; ++id) {
+  for (NodeId id = 0; id < std::ssize(precision.needed); ++id) {
     const Node& node = graph.nodes[id];
-    if (node.type != Type::int64) {
+    if (node.type != Type::int64 || !precision.needed[id]) {
       continue;
     }
     from_data[id] = node.op == Op::read;
@@ -33,8 +60,8 @@ void choose_widths(const ModDescription& mod, Precision& precision) {
       (from_data[id] ? wide_data : precision.wide_positions) = true;
     }
   }
-  precision.wide.assign(graph.result + 1, false);
-  for (NodeId id = 0; id <= graph.result; ++id) {
+  precision.wide.assign(precision.needed.size(), false);
+  for (NodeId id = 0; id < std::ssize(precision.needed); ++id) {
     const Node& node = graph.nodes[id];
     const bool small_element = node.op == Op::read && mod.tables[node.table].dtype != DType::i64 &&
                                mod.tables[node.table].dtype != DType::u32;
@@ -60,6 +87,10 @@ double gain_of(const Graph& graph, const Node& node, int index) {
       return 1;
     case Op::mul:
     case Op::div:
+      if (node.op == Op::mul && node.args[0] == node.args[1] &&
+          graph.nodes[node.args[0]].op == Op::tanh) {
+        return 1;
+      }
       if (const Node& other = graph.nodes[node.args[1 - index]]; other.op == Op::constant) {
         if (node.op == Op::mul) {
           return std::abs(other.constant.f);
@@ -76,11 +107,16 @@ double gain_of(const Graph& graph, const Node& node, int index) {
 
 void choose_accuracy(const ModDescription& mod, Precision& precision) {
   const Graph& graph = *mod.graph;
-  std::vector<double> gain(graph.result + 1);
-  std::vector<bool> feeds_step(graph.result + 1);
-  gain[graph.result] = 1;
-  precision.accuracy.assign(graph.result + 1, Accuracy::usual);
-  for (NodeId id = graph.result; id >= 0; --id) {
+  std::vector<double> gain(precision.needed.size());
+  std::vector<bool> feeds_step(precision.needed.size());
+  for (const NodeId root : roots_of(mod)) {
+    gain[root] = 1;
+  }
+  precision.accuracy.assign(precision.needed.size(), Accuracy::usual);
+  for (auto id = static_cast<NodeId>(precision.needed.size()) - 1; id >= 0; --id) {
+    if (!precision.needed[id]) {
+      continue;
+    }
     const Node& node = graph.nodes[id];
     if (node.exact) {
       precision.accuracy[id] = Accuracy::exact;
@@ -103,6 +139,7 @@ void choose_accuracy(const ModDescription& mod, Precision& precision) {
 
 Precision choose_precision(const ModDescription& mod) {
   Precision precision;
+  precision.needed = needed_by(*mod.graph, roots_of(mod));
   choose_widths(mod, precision);
   choose_accuracy(mod, precision);
   return precision;

@@ -19,8 +19,9 @@ enum class Accuracy : std::uint8_t {
 struct Precision {
   bool wide_positions = false;
   bool may_fault = false;
-  // One per node, up to the result.
-  std::vector<bool> wide;  // An integer that is held in 64 bits.
+  // One per node, up to the last that is needed.
+  std::vector<bool> needed;  // By the result or a derivative.
+  std::vector<bool> wide;    // An integer that is held in 64 bits.
   std::vector<Accuracy> accuracy;
 };
 

@@ -16,6 +16,23 @@ struct Result {
   int fault;
 };
 
+// As expr::TableTerm. `entry` counts the elements of all gradients, and is a row's first.
+struct Term {
+  float factor;
+  i64 entry;
+  const char* partner;
+  i64 partner_step;
+  i64 length;
+};
+
+template <int kTerms>
+struct Derived {
+  float value;
+  int fault;
+  float slope;
+  Term terms[kTerms > 0 ? kTerms : 1];
+};
+
 // Integers. T is int or i64. With int, results are right wherever the 64-bit ones fit, and defined
 // everywhere else.
 
