@@ -170,9 +170,8 @@ KernelShape choose_kernel(const plan::Problem& problem, const DeviceProperties& 
   return *shape;
 }
 
-Source kernel_source(const plan::Problem& problem, const KernelShape& shape, int capability,
-                     const std::string& mods) {
-  const bool hopper = shape.kernel == CudaKernel::hopper;
+std::string kernel_prelude(const plan::Problem& problem, const KernelShape& shape,
+                           const std::string& mods) {
   std::string text = concat(mods, "\n#include \"elements.cuh\"\n#define FLEXATTN_OPERANDS \"",
                             shape.element == DType::f16 ? "f16.f16" : "bf16.bf16",
                             "\"\nnamespace flexattn::cuda::kernel {\nstruct Config {\n");
@@ -202,10 +201,16 @@ Source kernel_source(const plan::Problem& problem, const KernelShape& shape, int
   flag("kSmallMask", is_small(problem.mask_graph()));
   number("kResidentBlocks", shape.element != DType::f32 && shape.v_width <= 128 ? 3 : 2);
   number("kProducerRegisters", producer_registers(problem, shape));
-  text += concat("};\n}\n#include \"", shape.kernel, ".cuh\"\n");
-  return {.text = std::move(text),
-          .architecture = concat("sm_", capability, hopper ? "a" : ""),
-          .kernels = {"attend", "merge_parts", "mark_tiles"}};
+  return text + "};\n}\n";
+}
+
+Source kernel_source(const plan::Problem& problem, const KernelShape& shape, int capability,
+                     const std::string& mods) {
+  const bool hopper = shape.kernel == CudaKernel::hopper;
+  return {
+      .text = concat(kernel_prelude(problem, shape, mods), "#include \"", shape.kernel, ".cuh\"\n"),
+      .architecture = concat("sm_", capability, hopper ? "a" : ""),
+      .kernels = {"attend", "merge_parts", "mark_tiles"}};
 }
 
 }  // namespace flexattn::cuda

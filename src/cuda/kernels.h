@@ -37,7 +37,10 @@ inline constexpr std::size_t kAttendKernel = 0;
 inline constexpr std::size_t kMergeKernel = 1;
 inline constexpr std::size_t kMarkKernel = 2;
 
-// `mods` is the text of both mods' structs.
+// What comes before any kernel's file. `mods` is the text of both mods' structs.
+std::string kernel_prelude(const plan::Problem& problem, const KernelShape& shape,
+                           const std::string& mods);
+
 Source kernel_source(const plan::Problem& problem, const KernelShape& shape, int capability,
                      const std::string& mods);
 

@@ -16,6 +16,7 @@ struct Tiling {
   std::int64_t columns = 0;  // Of V, in a work.
   std::int64_t multiprocessors = 1;
   std::int64_t cache_bytes = 0;
+  bool decodes = true;  // Whether few queries share bands between heads, and split their keys.
 };
 
 struct WorkCounts {

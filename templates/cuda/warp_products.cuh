@@ -35,21 +35,21 @@ __forceinline__ void multiply_16(float* d, const u32* a, const u32 (&b)[4]) {
   }
 }
 
-template <bool kFloat32>
+template <bool kFloat32, int kWidth = kVWidth>
 class WarpProducts;
 
-template <>
-class WarpProducts<false> {
+template <int kWidth>
+class WarpProducts<false, kWidth> {
  public:
-  Sums sums = {};
+  float sums[kWidth / 2] = {};
 
   // `queries` is the tile of all the block's rows.
-  template <int kRows>
+  template <int kRows, int kDepth = kQkWidth>
   static __forceinline__ void add_scores(const char* queries, int warp, const char* keys,
                                          Scores& scores) {
     const int lane = static_cast<int>(threadIdx.x % 32);
 #pragma unroll
-    for (int step = 0; step < kQkWidth / 16; ++step) {
+    for (int step = 0; step < kDepth / 16; ++step) {
       u32 a[4];
       load_matrices<false>(
           a, queries + chunk_offset<kRows>(16 * warp + lane % 16, 2 * step + lane / 16));
@@ -65,15 +65,16 @@ class WarpProducts<false> {
 
   __forceinline__ void take(const Scores& weights, const Rescaling& rescaling) {
     rescaling.apply(sums);
-    weights_.set(weights);
+    take(weights);
   }
+  __forceinline__ void take(const Scores& weights) { weights_.set(weights); }
 
   __forceinline__ void add_values(const char* values) {
     const int lane = static_cast<int>(threadIdx.x % 32);
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
 #pragma unroll
-      for (int step = 0; step < kVWidth / 16; ++step) {
+      for (int step = 0; step < kWidth / 16; ++step) {
         u32 b[4];
         load_matrices<true>(
             b, values + chunk_offset<kKeys>(lane % 16, 2 * step + lane / 16) + key * kPanelBytes);
@@ -87,17 +88,17 @@ class WarpProducts<false> {
 };
 
 // Every sum is made of short ones, and a tile's rounding error is carried into the next.
-template <>
-class WarpProducts<true> {
+template <int kWidth>
+class WarpProducts<true, kWidth> {
  public:
-  Sums sums = {};
+  float sums[kWidth / 2] = {};
 
-  template <int kRows>
+  template <int kRows, int kDepth = kQkWidth>
   static __forceinline__ void add_scores(const char* queries, int warp, const char* keys,
                                          Scores& scores) {
     const int row = 16 * warp + static_cast<int>(threadIdx.x % 32 / 4);
 #pragma unroll 1
-    for (int first = 0; first < kQkWidth / 4; first += 8) {
+    for (int first = 0; first < kDepth / 4; first += 8) {
       Scores part = {};
 #pragma unroll 2
       for (int chunk = first; chunk < first + 8; ++chunk) {
@@ -124,6 +125,9 @@ class WarpProducts<true> {
   __forceinline__ void take(const Scores& weights, const Rescaling& rescaling) {
     rescaling.apply(sums);
     rescaling.apply(carries_);
+    take(weights);
+  }
+  __forceinline__ void take(const Scores& weights) {
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
       weights_[i] = weights[i];
@@ -139,7 +143,7 @@ class WarpProducts<true> {
                             __shfl_sync(kAllLanes, weights_[element_of(n, 1)], owner, 4)};
         const char* first = values + n / 2 * 8 * kPanelBytes + quad_lane() % 2 * 8;
 #pragma unroll
-        for (int group = 0; group < kVWidth / 8; ++group) {
+        for (int group = 0; group < kWidth / 8; ++group) {
           const float2 v = load<float2>(
               first + chunk_offset<kKeys>(2 * owner + n % 2, 2 * group + quad_lane() / 2));
 #pragma unroll
@@ -151,14 +155,14 @@ class WarpProducts<true> {
       }
     }
 #pragma unroll
-    for (int i = 0; i < kVWidth / 2; ++i) {
+    for (int i = 0; i < kWidth / 2; ++i) {
       add_carrying(sums[i], carries_[i]);
     }
   }
 
  private:
   Scores weights_;
-  Sums carries_ = {};
+  float carries_[kWidth / 2] = {};
 };
 
 }  // namespace flexattn::cuda::kernel
