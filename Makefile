@@ -56,7 +56,7 @@ test-gpu:
 	@$(PACKAGES) build test
 	@bash third_party/install_cuda.sh
 	@$(CONFIGURE_TESTS) -B build -DFLEXATTN_WITH_CUDA=ON
-	cmake --build build --parallel $(JOBS) --target dispatch_test cuda_gpu_test
+	cmake --build build --parallel $(JOBS) --target dispatch_test gradients_test cuda_gpu_test
 	bash tests/cuda/run_gpu.sh $(ARGS) build
 
 # What is too slow for every change.

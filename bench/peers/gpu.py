@@ -2,7 +2,8 @@
 
 All run in one process and take turns. Each call starts with a cold L2 cache and is timed by CUDA
 events, with the host running ahead, so the medians hold GPU time alone. Block masks and plans are
-made apart. Every result is checked against float64 on sampled rows.
+made apart. Every result is checked against float64: on sampled rows or, with --backward,
+on all the gradients of one KV head.
 """
 
 import argparse
@@ -19,7 +20,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from gpu_library import KERNELS, Library, Plan
+from gpu_library import KERNELS, Backward, Library, Plan
+from torch._functorch import config as functorch_config
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
@@ -28,6 +30,7 @@ DEVICE = "cuda"
 CAUSAL = "q >= kv"
 DOCUMENTS = [700, 90, 1311, 256, 33, 1024, 682] * 2
 ERROR_LIMIT = 3e-3
+GRADIENT_ERROR_LIMIT = 1.5 * 2**-8
 # A peer past this is wrong, and its time does not count.
 PEER_ERROR_LIMIT = 1e-2
 SAMPLED_ROWS = 256
@@ -36,7 +39,8 @@ FLUSH_BYTES = 256 << 20
 # The GPU spins this long before a round, while the host queues it.
 HEAD_START_CYCLES = 10_000_000
 
-Call = Callable[[], torch.Tensor]
+# It gives the output, or the gradients of Q, K and V.
+Call = Callable[[], Any]
 
 
 @dataclass(frozen=True)
@@ -74,15 +78,25 @@ DECODE_SETUPS: dict[str, dict[str, Any]] = {
     "default": {},
     "128 keys": {"BLOCK_N": 128, "num_warps": 4, "num_stages": 3},
 }
+BACKWARD_SETUPS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "64x64": {f"bwd_BLOCK_{side}": 64 for side in ("M1", "N1", "M2", "N2")}
+    | {"bwd_num_warps": 4, "bwd_num_stages": 2},
+    "tma": {"USE_TMA": True},
+}
 
 
-def flex_setups(workload: Workload, *, quick: bool) -> dict[str, dict[str, Any]]:
-    if quick:
+def flex_setups(workload: Workload, options: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    if options.quick:
         return {"default": {}}
+    if options.backward:
+        return BACKWARD_SETUPS
     return DECODE_SETUPS if workload.q_len == 1 else PREFILL_SETUPS
 
 
 class Problem:
+    error_limit = ERROR_LIMIT
+
     def __init__(self, workload: Workload) -> None:
         self.workload = w = workload
         torch.manual_seed(0)
@@ -102,13 +116,19 @@ class Problem:
         bind = eval(f"lambda tanh, doc: lambda {parameters}: {text}")
         return bind(torch.tanh, self.doc.to(DEVICE))
 
-    def ours(self, library: Library, kernel: str) -> Plan:
+    def mods(self, library: Library) -> dict[str, Any]:
         w, mods = self.workload, {}
         if w.mask:
             mods["block_mask"] = library.block_mask(w.mask, self.doc, w.q_len, w.kv_len)
         if w.score:
             mods["score_mod"] = library.score_mod(w.score)
-        return Plan(library, self.inputs, kernel, mods)
+        return mods
+
+    def ours(self, library: Library, kernel: str) -> Call:
+        return Plan(library, self.inputs, kernel, self.mods(library))
+
+    def timed(self, forward: Call) -> Call:
+        return forward
 
     def flex(self, kernel_options: dict[str, Any]) -> Call:
         w = self.workload
@@ -131,7 +151,7 @@ class Problem:
                 *self.inputs, is_causal=w.mask == CAUSAL, enable_gqa=w.heads != w.kv_heads
             )
 
-    def checker(self) -> Callable[[torch.Tensor], float]:
+    def checker(self) -> Callable[[Any], float]:
         """Gives an output's relative L2 error."""
         w = self.workload
         queries, keys, values = self.inputs
@@ -150,8 +170,59 @@ class Problem:
         return lambda out: float((out[b, h, q].double() - expected).norm() / expected.norm())
 
 
-def fill_compile_cache(workload: Workload, kernel_options: dict[str, Any]) -> None:
-    Problem(workload).flex(kernel_options)()
+class BackwardProblem(Problem):
+    error_limit = GRADIENT_ERROR_LIMIT
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload)
+        self.d_out = torch.randn_like(self.inputs[0])
+        for tensor in self.inputs:
+            tensor.requires_grad_()
+
+    def ours(self, library: Library, kernel: str) -> Call:
+        return Backward(library, self.inputs, self.d_out, kernel, self.mods(library))
+
+    def timed(self, forward: Call) -> Call:
+        # A donated buffer would allow only one backward pass.
+        functorch_config.donated_buffer = False
+        out = forward()
+        return lambda: torch.autograd.grad(out, self.inputs, self.d_out, retain_graph=True)
+
+    def checker(self) -> Callable[[Any], float]:
+        """Gives the largest relative L2 error of the last KV head's three gradients."""
+        w = self.workload
+        group = w.heads // w.kv_heads
+
+        def parts(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+            heads = zip(tensors, (group, 1, 1, group), strict=False)
+            return [tensor.detach()[-1, -count:].double() for tensor, count in heads]
+
+        *inputs, d_out = parts([*self.inputs, self.d_out])
+        queries, keys, values = (tensor.requires_grad_() for tensor in inputs)
+        h = torch.arange(w.heads - group, w.heads, device=DEVICE)[:, None, None]
+        q, kv = (torch.arange(length, device=DEVICE) for length in (w.q_len, w.kv_len))
+        at = (w.batch - 1, h, q[:, None], kv)
+        scores = queries @ keys.mT / math.sqrt(w.dim)
+        if self.score_mod:
+            scores = self.score_mod(scores, *at)
+        if self.mask_mod:
+            scores = torch.where(self.mask_mod(*at), scores, -math.inf)
+        expected = torch.autograd.grad(scores.softmax(-1) @ values, inputs, d_out)
+
+        def error_of(gradients: list[torch.Tensor]) -> float:
+            pairs = zip(parts(gradients), expected, strict=True)
+            return float(torch.stack([(x - y).norm() / y.norm() for x, y in pairs]).max())
+
+        return error_of
+
+
+def make_problem(name: str, options: argparse.Namespace) -> Problem:
+    return (BackwardProblem if options.backward else Problem)(WORKLOADS[name])
+
+
+def fill_compile_cache(name: str, setup: dict[str, Any], options: argparse.Namespace) -> None:
+    problem = make_problem(name, options)
+    problem.timed(problem.flex(setup))()
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
 
@@ -161,8 +232,8 @@ def compile_in_parallel(options: argparse.Namespace) -> None:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         for name in options.names:
-            for setup in flex_setups(WORKLOADS[name], quick=options.quick).values():
-                pool.submit(fill_compile_cache, WORKLOADS[name], setup)
+            for setup in flex_setups(WORKLOADS[name], options).values():
+                pool.submit(fill_compile_cache, name, setup, options)
 
 
 def median_times(calls: dict[str, Call]) -> dict[str, float]:
@@ -187,20 +258,23 @@ def median_times(calls: dict[str, Call]) -> dict[str, float]:
 
 
 def measure(name: str, library: Library | None, options: argparse.Namespace) -> dict[str, Any]:
-    problem = Problem(workload := WORKLOADS[name])
+    problem = make_problem(name, options)
+    workload = problem.workload
     result: dict[str, Any] = {"name": name, "failures": {}}
     calls: dict[str, Call] = {}
     peers: dict[str, Call] = {}
     if library:
-        calls["flexattn"] = plan = problem.ours(library, options.kernel)
-        result["plan"] = plan.explain()
+        calls["flexattn"] = ours_call = problem.ours(library, options.kernel)
+        if isinstance(ours_call, Plan):
+            result["plan"] = ours_call.explain()
     if "flex" in options.peers:
-        for setup, kernel_options in flex_setups(workload, quick=options.quick).items():
+        for setup, kernel_options in flex_setups(workload, options).items():
             peers[f"flex {setup}"] = problem.flex(kernel_options)
     if "cudnn" in options.peers and workload.mask in ("", CAUSAL) and not workload.score:
         peers["cudnn"] = problem.cudnn
-    for peer, call in peers.items():
+    for peer, forward in peers.items():
         try:
+            call = problem.timed(forward)
             call()
             calls[peer] = call
         except Exception as error:  # A compiler can raise anything.
@@ -218,7 +292,7 @@ def measure(name: str, library: Library | None, options: argparse.Namespace) -> 
     result["flex_ms"], result["cudnn_ms"] = right.get(result["flex_setup"]), right.get("cudnn")
     result["flexattn_ms"] = ours = result["ms"].get("flexattn")
     result["speedup"] = result["flex_ms"] / ours if ours and result["flex_ms"] else None
-    result["correct"] = result["errors"].get("flexattn", 0) <= ERROR_LIMIT
+    result["correct"] = result["errors"].get("flexattn", 0) <= problem.error_limit
     return result
 
 
@@ -240,6 +314,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--library", type=Path, help="libflexattn.so; without it, only the peers")
     parser.add_argument("--kernel", choices=list(KERNELS), default="automatic")
     parser.add_argument("--peers", default="flex,cudnn", help="flex, cudnn, both (default) or none")
+    parser.add_argument("--backward", action="store_true", help="time the backward pass instead")
     parser.add_argument("--quick", action="store_true", help="only Flex's default set-up")
     parser.add_argument(
         "--jobs", type=int, default=min(os.cpu_count() or 1, 14), help="processes that compile Flex"

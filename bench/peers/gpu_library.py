@@ -66,6 +66,11 @@ _run_options = _options(
     stream=c_void_p,
     **dict.fromkeys(["sinks", "lse", "max_scores", "status"], _Tensor),
 )
+_gradients = _options(
+    **dict.fromkeys(["out", "lse", "q", "k", "v", "sinks"], _Tensor),
+    captures=c_void_p,
+    capture_count=c_int64,
+)
 _plan_info = _options(workspace_bytes=c_uint64, backend=c_uint64)
 
 
@@ -140,3 +145,34 @@ class Plan:
     def explain(self) -> str:
         text = self._library.make("plan_explain", self._plan)
         return ctypes.string_at(text).decode()
+
+
+class Backward:
+    """The backward pass of one forward call. It runs on the default stream."""
+
+    def __init__(
+        self,
+        library: Library,
+        inputs: list[torch.Tensor],
+        d_out: torch.Tensor,
+        kernel: str,
+        mods: dict[str, c_void_p],
+    ) -> None:
+        self._library = library
+        self._tensors = [*inputs, torch.full_like(d_out, torch.nan)]
+        self._d_out = d_out
+        self._lse = d_out.new_empty(d_out.shape[:3], dtype=torch.float32)
+        self._results = [torch.full_like(tensor, torch.nan) for tensor in inputs]
+        self._views = [byref(_view(tensor)) for tensor in self._tensors]
+        self._execution = _execution(cuda_kernel=KERNELS[kernel])
+        self._options = _attention_options(
+            execution=ctypes.addressof(self._execution), lse=_view(self._lse), **mods
+        )
+        results = dict(zip("qkv", map(_view, self._results), strict=True))
+        self._gradients = _gradients(out=_view(d_out), **results)
+        library.call("attention", *self._views, byref(self._options))
+
+    def __call__(self) -> list[torch.Tensor]:
+        arguments = (*self._views, byref(self._gradients), byref(self._options))
+        self._library.call("attention_backward", *arguments)
+        return self._results

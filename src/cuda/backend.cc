@@ -2,6 +2,7 @@
 
 #include "core/check.h"
 #include "core/threads.h"
+#include "cuda/backward.h"
 #include "cuda/device.h"
 #include "cuda/driver.h"
 #include "cuda/executor.h"
@@ -13,17 +14,23 @@ namespace {
 
 constexpr int kOldestCapability = 80;
 
+int choose_device(const plan::Problem& problem, const Execution& execution) {
+  thread_count(execution);  // Unused here, but every backend refuses a bad one.
+  const int device =
+      normalize_device(problem.device.type == DeviceType::cpu ? -1 : problem.device.index);
+  if (const DeviceProperties& gpu = properties(device); gpu.capability < kOldestCapability) {
+    fail(ErrorCode::unsupported, "cuda:", device, " (", gpu.name, ") has compute capability ",
+         gpu.capability / 10, ".", gpu.capability % 10, ", but the kernels need 8.0");
+  }
+  return device;
+}
+
 // Puts the kernels' executor on the right GPU, and gives it what the caller did not.
 class Front final : public plan::Executor {
  public:
   void prepare(const plan::Problem& problem, const Execution& execution) override {
-    thread_count(execution);  // Unused here, but every backend refuses a bad one.
     problem_ = &problem;
-    device_ = normalize_device(on_host() ? -1 : problem.device.index);
-    if (const DeviceProperties& gpu = properties(device_); gpu.capability < kOldestCapability) {
-      fail(ErrorCode::unsupported, "cuda:", device_, " (", gpu.name, ") has compute capability ",
-           gpu.capability / 10, ".", gpu.capability % 10, ", but the kernels need 8.0");
-    }
+    device_ = choose_device(problem, execution);
     const DeviceGuard guard(device_);
     if (on_host()) {
       stage_problem(problem, device_, staged_);
@@ -70,6 +77,23 @@ class Front final : public plan::Executor {
   std::unique_ptr<plan::Executor> kernels_ = make_executor();
 };
 
+void backward(const plan::Problem& problem, const plan::Backward& call,
+              const Execution& execution) {
+  const int device = choose_device(problem, execution);
+  const DeviceGuard guard(device);
+  if (problem.device.type == DeviceType::cpu) {
+    plan::Problem staged;
+    stage_problem(problem, device, staged);
+    run_staged_backward(problem, staged, call, execution.cuda_kernel);
+    return;
+  }
+  if (call.forward.status != nullptr) {
+    FLEXATTN_CUDA(cuMemsetD32Async, address_of(call.forward.status), 0, 1,
+                  stream_of(call.forward.stream));
+  }
+  run_backward(problem, call, execution.cuda_kernel);
+}
+
 const char* unavailable() {
   const std::string& failure = driver_failure().empty() ? nvrtc_failure() : driver_failure();
   return failure.empty() ? nullptr : failure.c_str();
@@ -105,7 +129,7 @@ const char* declines(const plan::Problem& problem, bool asked) {
 const plan::BackendEntry& backend() {
   static constexpr plan::BackendEntry kEntry = {
       Backend::cuda, info, declines,
-      []() -> std::unique_ptr<plan::Executor> { return std::make_unique<Front>(); }};
+      []() -> std::unique_ptr<plan::Executor> { return std::make_unique<Front>(); }, backward};
   return kEntry;
 }
 

@@ -136,7 +136,9 @@ class Writer {
       values_.emplace_back(kLeaves.at(static_cast<std::size_t>(node.op)));
       return;
     }
-    inherit_faults(id);
+    if (id <= graph_.result) {
+      inherit_faults(id);
+    }
     const std::array<const char*, 4> types = {"bool", integer_type(precision_.wide[id]), "float",
                                               "[[maybe_unused]] const char*"};
     values_.push_back(define(types.at(static_cast<std::size_t>(node.type)), expression(id)));

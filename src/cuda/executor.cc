@@ -40,7 +40,7 @@ class Executor final : public plan::Executor {
     const std::int64_t works = lists_->counts.works;
     grid_ = hopper() ? std::min<std::int64_t>(works, gpu.multiprocessors) : works;
     mapper_ = TensorMapper(problem, shape_);
-    describe_launch();
+    launch_ = problem_launch(problem, *lists_, blocks_.get());
     if (works > 0) {
       program_ = compile(
           kernel_source(problem, shape_, gpu.capability, score_mod_.text() + mask_mod_.text()));
@@ -113,32 +113,6 @@ class Executor final : public plan::Executor {
     return totals_offset() + lists_->counts.partial_slots * sizeof(kernel::Totals);
   }
 
-  // What is the same in every run.
-  void describe_launch() {
-    const plan::Problem& problem = *problem_;
-    launch_ = lists_->launch;
-    if (const mask::BlockMaskData* mask = problem.blocks()) {
-      launch_.blocks = {
-          .starts = blocks_->starts,
-          .runs = blocks_->runs,
-          .batch_step = mask->batch_planes > 1 ? mask->head_planes * mask->q_blocks() : 0,
-          .head_step = mask->head_planes > 1 ? mask->q_blocks() : 0,
-          .kv_block = mask->kv_block,
-          .q_block = saturate(mask->q_block)};
-    }
-    launch_.kv_offset = problem.kv_offset;
-    launch_.window = problem.window;
-    launch_.work_count = static_cast<int>(lists_->counts.works);
-    launch_.heads = static_cast<int>(problem.heads);
-    launch_.head_offset = static_cast<int>(problem.head_offset);
-    launch_.group = static_cast<int>(problem.group());
-    launch_.qk_dim = static_cast<int>(problem.qk_dim);
-    launch_.v_dim = static_cast<int>(problem.v_dim);
-    launch_.partial_step = static_cast<int>(round_up(problem.v_dim, 8));
-    launch_.page_size = saturate(problem.page_size);
-    launch_.trees = problem.trees;
-  }
-
   kernel::Launch bind(const plan::Arguments& arguments, std::byte* workspace) const {
     kernel::Launch launch = launch_;
     launch.q = view_of(arguments.q);
@@ -182,6 +156,32 @@ class Executor final : public plan::Executor {
 };
 
 }  // namespace
+
+kernel::Launch problem_launch(const plan::Problem& problem, const ResidentLists& lists,
+                              const ResidentBlocks* blocks) {
+  kernel::Launch launch = lists.launch;
+  if (const mask::BlockMaskData* mask = problem.blocks()) {
+    launch.blocks = {
+        .starts = blocks->starts,
+        .runs = blocks->runs,
+        .batch_step = mask->batch_planes > 1 ? mask->head_planes * mask->q_blocks() : 0,
+        .head_step = mask->head_planes > 1 ? mask->q_blocks() : 0,
+        .kv_block = mask->kv_block,
+        .q_block = saturate(mask->q_block)};
+  }
+  launch.kv_offset = problem.kv_offset;
+  launch.window = problem.window;
+  launch.work_count = static_cast<int>(lists.counts.works);
+  launch.heads = static_cast<int>(problem.heads);
+  launch.head_offset = static_cast<int>(problem.head_offset);
+  launch.group = static_cast<int>(problem.group());
+  launch.qk_dim = static_cast<int>(problem.qk_dim);
+  launch.v_dim = static_cast<int>(problem.v_dim);
+  launch.partial_step = static_cast<int>(round_up(problem.v_dim, 8));
+  launch.page_size = saturate(problem.page_size);
+  launch.trees = problem.trees;
+  return launch;
+}
 
 std::unique_ptr<plan::Executor> make_executor() { return std::make_unique<Executor>(); }
 

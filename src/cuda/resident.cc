@@ -79,7 +79,7 @@ std::shared_ptr<const ResidentLists> upload_lists(const plan::Problem& problem,
                                  packer.add(lists.stretches),      packer.add(lists.requests),
                                  packer.add(problem.pages),        packer.add(lists.new_tokens),
                                  packer.add(lists.split_requests), packer.add(lists.marks)};
-  auto resident = std::make_shared<ResidentLists>();
+  auto resident = make_attachable<ResidentLists>();
   resident->memory = packer.upload(problem.device.index);
   resident->counts = lists.counts;
   kernel::Launch& launch = resident->launch;
@@ -95,11 +95,26 @@ std::shared_ptr<const ResidentLists> upload_lists(const plan::Problem& problem,
 // All that the lists depend on, but for a bare mask mod.
 Packer describe(const plan::Problem& p, const Tiling& tiling, const ResidentBlocks* blocks) {
   Packer key;
-  key.add_numbers({p.device.index, tiling.rows, tiling.keys, tiling.columns, tiling.decodes,
-                   p.heads, p.kv_heads, p.qk_dim, p.v_dim, static_cast<int>(p.kv_dtype),
-                   p.kv_offset, p.head_offset, p.window, p.trees,
-                   blocks != nullptr ? blocks->serial : 0, p.mask_graph() != nullptr, mask_uses(p),
-                   std::ssize(p.requests), std::ssize(p.pages), std::ssize(p.new_tokens)});
+  key.add_numbers({p.device.index,
+                   tiling.rows,
+                   tiling.keys,
+                   tiling.columns,
+                   tiling.forward,
+                   p.heads,
+                   p.kv_heads,
+                   p.qk_dim,
+                   p.v_dim,
+                   static_cast<int>(p.kv_dtype),
+                   p.kv_offset,
+                   p.head_offset,
+                   p.window,
+                   p.trees,
+                   blocks != nullptr ? blocks->serial : 0,
+                   p.mask_graph() != nullptr,
+                   mask_uses(p),
+                   std::ssize(p.requests),
+                   std::ssize(p.pages),
+                   std::ssize(p.new_tokens)});
   for (const plan::Request& r : p.requests) {
     key.add_numbers({r.q_len, r.kv_len, r.q_position, r.q_begin, r.kv_begin, r.first_key});
   }
@@ -195,6 +210,28 @@ std::shared_ptr<const ResidentLists> resident_lists(const plan::Problem& problem
     kCache->insert(key.bytes(), resident);
   }
   return resident;
+}
+
+std::shared_ptr<const ResidentKeyLists> resident_key_lists(
+    const plan::Problem& problem, const std::shared_ptr<const ResidentLists>& by_queries,
+    KeyCover cover) {
+  const auto key = static_cast<int>(2 * ceil_div(cover.least_keys, kernel::kTileSide));
+  return attached<ResidentKeyLists>(by_queries, key + (cover.shared ? 1 : 0), [&] {
+    const KeyWorkLists lists =
+        list_key_work(problem, list_work(problem, backward_tiling(0)), cover);
+    Packer packer;
+    const std::size_t offsets[] = {packer.add(lists.works), packer.add(lists.planes),
+                                   packer.add(lists.starts), packer.add(lists.stretches)};
+    auto resident = std::make_shared<ResidentKeyLists>();
+    resident->memory = packer.upload(problem.device.index);
+    resident->works = std::ssize(lists.works);
+    resident->shared = cover.shared;
+    point(resident->lists.works, resident->memory, offsets[0]);
+    point(resident->lists.planes, resident->memory, offsets[1]);
+    point(resident->lists.starts, resident->memory, offsets[2]);
+    point(resident->lists.stretches, resident->memory, offsets[3]);
+    return resident;
+  });
 }
 
 void keep_for_good(std::shared_ptr<const void> object) {

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "cuda/device.h"
+#include "cuda/key_lists.h"
 #include "cuda/work_lists.h"
 
 namespace flexattn::cuda {
@@ -31,6 +32,18 @@ struct ResidentLists {
 std::shared_ptr<const ResidentLists> resident_lists(const plan::Problem& problem,
                                                     const Tiling& tiling,
                                                     const ResidentBlocks* blocks);
+
+struct ResidentKeyLists {
+  Buffer memory;
+  kernel::KeyLists lists = {};
+  std::int64_t works = 0;
+  bool shared = false;
+};
+
+// `by_queries` has the backward tiling, and keeps them for as long as it lives.
+std::shared_ptr<const ResidentKeyLists> resident_key_lists(
+    const plan::Problem& problem, const std::shared_ptr<const ResidentLists>& by_queries,
+    KeyCover cover);
 
 // For what a CUDA graph refers to, since nothing tells when the graph is gone.
 void keep_for_good(std::shared_ptr<const void> object);

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <vector>
 
+#include "cuda/backward.h"
 #include "cuda/device.h"
 #include "cuda/driver.h"
 #include "plan/status.h"
@@ -140,6 +141,29 @@ Buffer upload_sinks(const Problem& staged, Rows& sinks, void* stream) {
   return buffer;
 }
 
+// A row-major copy of the gradient of a table, or of the sinks.
+struct ParameterMirror {
+  Tensor target;
+  Tensor copy;
+  Buffer device;
+
+  std::span<std::byte> bytes() const {
+    return {static_cast<std::byte*>(copy.mutable_data()), device.size()};
+  }
+};
+
+// The rows of dK and dV, as if each were a key that is read.
+Problem with_every_key(const Problem& host, std::int64_t dense_keys) {
+  Problem all;
+  all.kv_heads = host.kv_heads;
+  all.ragged = host.ragged;
+  for (const Request& request : host.requests) {
+    all.requests.push_back(
+        {.q_len = 1, .kv_len = std::max(request.kv_len, dense_keys), .kv_begin = request.kv_begin});
+  }
+  return all;
+}
+
 }  // namespace
 
 void stage_problem(const Problem& host, int device, Problem& staged) {
@@ -223,6 +247,70 @@ void run_staged(const Problem& host, const Problem& staged, const plan::Executor
   }
   for (const Mirror* result : {&out, &lse, &max_scores}) {
     result->scatter();
+  }
+}
+
+void run_staged_backward(const Problem& host, const Problem& staged, const plan::Backward& call,
+                         CudaKernel wanted) {
+  void* const stream = call.forward.stream;
+  const int device = staged.device.index;
+  Problem every_key = with_every_key(host, call.dense_keys);
+  every_key.device = staged.device;
+  plan::Backward copies = call;
+  std::vector<Mirror> inputs;
+  std::vector<Mirror> results;
+  const auto input = [&](Rows& rows, Mirror::Side side, std::int64_t dim) {
+    rows = inputs.emplace_back(host, staged, side, rows, dim, stream).upload();
+  };
+  input(copies.forward.q, Mirror::Side::queries, host.qk_dim);
+  input(copies.forward.k, Mirror::Side::keys, host.qk_dim);
+  input(copies.forward.v, Mirror::Side::keys, host.v_dim);
+  input(copies.forward.out, Mirror::Side::queries, host.v_dim);
+  input(copies.forward.lse, Mirror::Side::queries, 1);
+  input(copies.d_out, Mirror::Side::queries, host.v_dim);
+  input(copies.d_lse, Mirror::Side::queries, 1);
+  const Buffer sinks = upload_sinks(staged, copies.forward.sinks, stream);
+  copies.d_q =
+      results.emplace_back(host, staged, Mirror::Side::queries, call.d_q, host.qk_dim, stream)
+          .unwritten();
+  for (const auto& [rows, dim] : {std::pair(&copies.d_k, host.qk_dim), {&copies.d_v, host.v_dim}}) {
+    *rows = results.emplace_back(every_key, every_key, Mirror::Side::keys, *rows, dim, stream)
+                .unwritten();
+  }
+
+  std::vector<ParameterMirror> parameters;
+  const auto parameter = [&](const Tensor& target) {
+    parameters.push_back(
+        {target, Tensor::empty(target.dtype(), target.sizes()),
+         Buffer::temporary(device, target.numel() * size_of(target.dtype()), stream)});
+    return Tensor(static_cast<void*>(parameters.back().device.data()), target.dtype(),
+                  target.sizes(), {.device = staged.device});
+  };
+  for (Tensor& gradient : copies.d_tables) {
+    gradient = gradient.defined() && gradient.numel() > 0 ? parameter(gradient) : Tensor();
+  }
+  if (const Rows& rows = call.d_sinks; rows.data != nullptr) {
+    const Dims strides = {0, rows.head_step / static_cast<std::int64_t>(size_of(rows.dtype)), 0};
+    copies.d_sinks = Rows::of(parameter(Tensor(static_cast<void*>(rows.data), rows.dtype,
+                                               {1, host.heads, 1}, {.strides = strides})),
+                              false);
+  }
+
+  const Buffer status = Buffer::temporary(device, sizeof(std::int32_t), stream);
+  copies.forward.status = reinterpret_cast<std::int32_t*>(status.data());
+  FLEXATTN_CUDA(cuMemsetD32Async, address_of(status.data()), 0, 1, stream_of(stream));
+  run_backward(staged, copies, wanted);
+
+  std::int32_t found = 0;
+  download(std::as_writable_bytes(std::span(&found, 1)), status.data(), stream);
+  plan::check_status(host, found);
+  for (const ParameterMirror& mirror : parameters) {
+    download(mirror.bytes(), mirror.device.data(), stream);
+  }
+  std::ranges::for_each(results, &Mirror::download);
+  std::ranges::for_each(results, &Mirror::scatter);
+  for (const ParameterMirror& mirror : parameters) {
+    mirror.target.copy_from(mirror.copy);
   }
 }
 

@@ -3,6 +3,7 @@
 // Runs a problem on host tensors on a GPU, by way of copies.
 
 #include "plan/backend.h"
+#include "plan/backward.h"
 
 namespace flexattn::cuda {
 
@@ -14,5 +15,9 @@ void stage_problem(const plan::Problem& host, int device, plan::Problem& staged)
 // the results' elements back, unless a mod faults. Needs a guard.
 void run_staged(const plan::Problem& host, const plan::Problem& staged,
                 const plan::Executor& kernels, const plan::Arguments& arguments);
+
+// The same for the backward pass.
+void run_staged_backward(const plan::Problem& host, const plan::Problem& staged,
+                         const plan::Backward& call, CudaKernel wanted);
 
 }  // namespace flexattn::cuda

@@ -16,7 +16,8 @@ struct Tiling {
   std::int64_t columns = 0;  // Of V, in a work.
   std::int64_t multiprocessors = 1;
   std::int64_t cache_bytes = 0;
-  bool decodes = true;  // Whether few queries share bands between heads, and split their keys.
+  // Only the forward kernels fold few queries' heads into bands, split keys, and read Marks.
+  bool forward = true;
 };
 
 struct WorkCounts {

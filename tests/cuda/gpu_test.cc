@@ -15,38 +15,11 @@
 namespace flexattn::test {
 namespace {
 
-using cuda::driver;
-
-void on_gpu_targets(const std::function<void(const Execution&)>& test) {
-  if (!cpu_targets().empty()) {
-    GTEST_SKIP() << "set FLEXATTN_TEST_TARGETS to cuda-portable or cuda-hopper";
-  }
-  for (const Target& target : targets()) {
-    SCOPED_TRACE(target.name);
-    test(target.execution);
-  }
-}
-
 Outputs run_on_gpu(const Problem& problem, const Execution& execution) {
   const GpuCall call(problem, execution);
   call.call();
   return call.take();
 }
-
-// It does not wait for the default stream, nor that for it.
-class Stream {
- public:
-  Stream() { FLEXATTN_CUDA(cuStreamCreate, &stream_, CU_STREAM_NON_BLOCKING); }
-  Stream(const Stream&) = delete;
-  Stream& operator=(const Stream&) = delete;
-  ~Stream() { destroy_(stream_); }
-  CUstream get() const { return stream_; }
-
- private:
-  cuda::DeviceGuard guard_{0};
-  decltype(&cuStreamDestroy) destroy_ = driver().cuStreamDestroy;
-  CUstream stream_ = nullptr;
-};
 
 // Prefill, and few queries over split keys. No length divides by a tile.
 std::vector<Problem> busy_problems(DType dtype, std::int64_t dim = 64) {

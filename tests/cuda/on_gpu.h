@@ -14,6 +14,31 @@
 
 namespace flexattn::test {
 
+inline void on_gpu_targets(const std::function<void(const Execution&)>& test) {
+  if (!cpu_targets().empty()) {
+    GTEST_SKIP() << "set FLEXATTN_TEST_TARGETS to cuda-portable or cuda-hopper";
+  }
+  for (const Target& target : targets()) {
+    SCOPED_TRACE(target.name);
+    test(target.execution);
+  }
+}
+
+// It does not wait for the default stream, nor that for it.
+class Stream {
+ public:
+  Stream() { FLEXATTN_CUDA(cuStreamCreate, &stream_, CU_STREAM_NON_BLOCKING); }
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream() { destroy_(stream_); }
+  CUstream get() const { return stream_; }
+
+ private:
+  cuda::DeviceGuard guard_{0};
+  decltype(&cuStreamDestroy) destroy_ = cuda::driver().cuStreamDestroy;
+  CUstream stream_ = nullptr;
+};
+
 inline std::int64_t bytes_before(const Tensor& tensor) {
   return tensor.numel() > 0
              ? reinterpret_cast<std::intptr_t>(tensor.data()) - address_range(tensor).begin

@@ -2,7 +2,8 @@
 # Runs the tests that need a GPU, each in a process of its own, since most of their time goes to
 # compiling kernels.
 #
-#   run_gpu.sh [OPTION...] FOLDER    FOLDER holds dispatch_test and cuda_gpu_test, at any depth
+#   run_gpu.sh [OPTION...] FOLDER    FOLDER holds cuda_gpu_test, dispatch_test and gradients_test,
+#                                    at any depth
 #
 #   --targets LIST   default: cuda-portable,cuda-hopper; one that the GPU lacks is skipped
 #   --filter TESTS   a GoogleTest filter, such as 'Values.*:Gpu.*'
@@ -32,6 +33,7 @@ program() {
 }
 dispatch=$(program dispatch_test)
 gpu=$(program cuda_gpu_test)
+gradients=$(program gradients_test)
 
 tests_of() {
   "$1" --gtest_list_tests --gtest_filter="$filter" |
@@ -53,12 +55,13 @@ export -f run_one
 # Prints one line of arguments for run_one per process of a step.
 jobs_of() {
   local binary target test tool parts part
-  for binary in "$gpu" "$dispatch"; do
+  for binary in "$gpu" "$gradients" "$dispatch"; do
     for test in $(tests_of "$binary"); do
       case $1:$test in
         alone:Alone.*) tool=plain ;;
         memcheck:Sanitized.* | racecheck:Sanitized.*) tool=$1 ;;
         suite:Alone.* | suite:Merge.* | suite:Threads.*) continue ;;
+        suite:Gradients.BitsDoNot* | suite:Derivatives.* | suite:Reference*) continue ;; # CPU only.
         suite:*) tool=plain ;;
         *) continue ;;
       esac
@@ -66,6 +69,8 @@ jobs_of() {
       case $test in
         Accuracy.ReadyMade* | Accuracy.RandomProblems | Gpu.EveryScoreMod*) parts=6 ;;
         Ragged.RandomBatches* | Mods.IntegersFollow*) parts=6 ;;
+        Gradients.ReadyMade* | Gradients.RandomProblems) parts=10 ;;
+        Gradients.TileEdges* | Gradients.OfCaptured* | GpuGradients.HeadSizes*) parts=5 ;;
         Gpu.ManyItems* | Sanitized.*) parts=3 ;;
         *) parts=1 ;;
       esac

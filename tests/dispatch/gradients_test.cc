@@ -68,6 +68,9 @@ TEST(Gradients, TileEdgesAndHeadSizes) {
   for (const std::int64_t dim : {1, 7, 24, 32, 40, 64, 80, 96, 130, 512}) {
     for (const DType dtype : kDTypes) {
       ++round;
+      if (!takes_turn()) {
+        continue;
+      }
       const Shape shape = {.q_len = 1 + round * 23 % 70,
                            .kv_len = (round % 2 == 0 ? 122 : 1) + round % 13,
                            .qk_dim = dim,
@@ -137,7 +140,9 @@ TEST(Gradients, OfCapturedTables) {
   for (const ScoreMod& mod : learnable_mods(shape)) {
     for (const MaskMod& mask : {MaskMod(), MaskMod::parse("(kv <= q + 9) & (kv // 16 % 3 != 1)")}) {
       const Problem problem(kDTypes[round++ % 3], shape, {.score_mod = mod, .mask_mod = mask});
-      EXPECT_TRUE(gradients_match_reference(problem)) << to_string(mod);
+      if (takes_turn()) {
+        EXPECT_TRUE(gradients_match_reference(problem)) << to_string(mod);
+      }
     }
   }
 }

@@ -1,0 +1,33 @@
+#pragma once
+
+// Lists a problem's tiles by their keys, for the kernel that makes dK and dV. It needs no GPU.
+
+#include <cstdint>
+#include <vector>
+
+#include "cuda/work_lists.h"
+#include "templates/cuda/backward_launch.cuh"
+
+namespace flexattn::cuda {
+
+// Square tiles of one head, whose keys are never split.
+Tiling backward_tiling(std::int64_t cache_bytes);
+
+// Which keys get a gradient.
+struct KeyCover {
+  std::int64_t least_keys = 0;  // Of each request, even if it has fewer.
+  bool shared = false;          // All requests add to the same.
+};
+
+struct KeyWorkLists {
+  std::vector<kernel::KeyWork> works;  // In the order in which they should start.
+  std::vector<kernel::KeyPlanes> planes;
+  std::vector<int> starts = {0};
+  std::vector<kernel::QueryStretch> stretches;
+};
+
+// `by_queries` has the backward tiling. Throws limit_exceeded as list_work does.
+KeyWorkLists list_key_work(const plan::Problem& problem, const WorkLists& by_queries,
+                           KeyCover cover);
+
+}  // namespace flexattn::cuda

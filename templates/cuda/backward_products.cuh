@@ -1,0 +1,221 @@
+#pragma once
+
+// The backward kernels' products, on wgmma or as the portable kernel makes them. Both leave a
+// matrix in the same registers, and read the same tiles.
+
+#include "backward_rows.cuh"
+#include "warp_products.cuh"
+#if FLEXATTN_WGMMA_PRODUCTS
+#include "hopper_ops.cuh"
+#endif
+
+namespace flexattn::cuda::kernel {
+
+static_assert(kKeys == kTileSide);
+
+#if FLEXATTN_WGMMA_PRODUCTS
+
+// Before a barrier, for what this thread has written to a tile.
+__forceinline__ void publish_tiles() { fence_async(); }
+
+// Starts `scores` = own other^T, plus `scores` if `kAdds`.
+template <int kDepth, bool kAdds>
+__forceinline__ void start_pairs(const char* own, const char* other, Scores& scores) {
+  const Descriptor a(own, 16);
+  const Descriptor b(other, 16);
+  begin_products();
+#pragma unroll
+  for (int step = 0; step < kDepth / 16; ++step) {
+    const int offset = chunk_offset<kTileSide>(0, 2 * step);
+    multiply_tiles<kTileSide>(scores, a.at(offset), b.at(offset), kAdds || step > 0);
+  }
+  commit_products();
+}
+
+template <int kCount>
+__forceinline__ void finish_products(float (&results)[kCount]) {
+  await_products<0>(results);
+}
+
+template <int kWidth>
+class Products {
+ public:
+  float sums[kWidth / 2] = {};
+
+  __forceinline__ void take(const Scores& weights) { weights_.set(weights); }
+
+  __forceinline__ void add_values(const char* tile) {
+    const Descriptor b(tile, kTileSide * kPanelBytes);
+    pin(sums);
+    begin_products();
+#pragma unroll
+    for (int row = 0; row < kTileSide; row += 16) {
+#pragma unroll
+      for (int column = 0; column < kWidth; column += 128) {
+        const auto from = b.at(chunk_offset<kTileSide>(row, column / 8));
+        multiply_weights<(kWidth < 128 ? kWidth : 128)>(sums + column / 2, weights_.pairs + row / 4,
+                                                        from, 1);
+      }
+    }
+    commit_products();
+  }
+
+ private:
+  PackedWeights weights_;
+};
+
+#else
+
+__forceinline__ void publish_tiles() {}
+
+template <int kDepth, bool kAdds>
+__forceinline__ void start_pairs(const char* own, const char* other, Scores& scores) {
+#pragma unroll
+  for (int i = 0; i < kTileSide / 2; ++i) {
+    scores[i] = kAdds ? scores[i] : 0;
+  }
+  WarpProducts<kPrecise>::add_scores<kTileSide, kDepth>(own, static_cast<int>(threadIdx.x / 32),
+                                                        other, scores);
+}
+
+template <int kCount>
+__forceinline__ void finish_products(float (& /*results*/)[kCount]) {}
+
+template <int kWidth>
+using Products = WarpProducts<kPrecise, kWidth>;
+
+#endif
+
+// A thread's two rows of a gradient.
+struct Targets {
+  char* rows[2];  // Null for one that is not written.
+  bool zero[2];   // It gets zeros, whatever its sums are.
+};
+
+// `kWidth` columns of the gradient of a block's own rows.
+template <int kWidth>
+class GradientSums {
+ public:
+  // The sums of earlier epochs. Being volatile keeps them in local memory, where a member would
+  // take the others too.
+  struct Archive {
+    volatile float values[kWidth / 2];
+  };
+
+  __forceinline__ explicit GradientSums(Archive& archive) : archive_(archive) {}
+
+  // Starts to add `weights` times the tile, which must stay until finish(). It spoils `weights`.
+  __forceinline__ void start(Scores& weights, const char* tile) {
+    if constexpr (kScaled) {
+      fit_range(weights);
+    }
+    products_.take(weights);
+    products_.add_values(tile);
+  }
+
+  __forceinline__ void finish() {
+    finish_products(products_.sums);
+    if (!kPrecise && ++tiles_ % kEpochTiles == 0) {
+      put_away();
+    }
+  }
+
+  // Its first column is `first` of `dim`.
+  __forceinline__ void store(const View& view, const Targets& targets, int first, int dim,
+                             float factor) {
+    const int columns[2] = {targets.rows[0] != nullptr ? dim - first : 0,
+                            targets.rows[1] != nullptr ? dim - first : 0};
+    const auto store_pairs = [&](const auto& convert) {
+      using Both = decltype(convert(0.0F, 0.0F));
+#pragma unroll
+      for (int i = 0; i < kWidth / 4; ++i) {
+        const int r = i % 2;
+        Both* to = reinterpret_cast<Both*>(targets.rows[r]) + first / 2 + quad_lane();
+        const Both both = convert(sum(2 * i) * factor, sum(2 * i + 1) * factor);
+        if (column_of(i / 2 * 2) < columns[r]) {
+          to[i / 2 * 4] = targets.zero[r] ? Both{} : both;
+        }
+      }
+    };
+    if (view.vectors && dim % 2 == 0 && !archived_) {
+      return view.format == Format::f32
+                 ? store_pairs([](float low, float high) { return float2{low, high}; })
+                 : store_pairs([](float low, float high) { return pack<Query>(low, high); });
+    }
+    put_away();
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+#pragma unroll 1
+      for (int n = 0; n < kWidth / 4 && column_of(n) < columns[r]; ++n) {
+        store_float(targets.rows[r] + (first + column_of(n)) * view.dim_step, view.format,
+                    targets.zero[r] ? 0 : archive_.values[element_of(n, r)] * factor);
+      }
+    }
+  }
+
+ private:
+  // A key's weights can all be far below f16's range, and their gradients far above it. So each row
+  // has a gain, a power of two, which keeps its largest so far near the top of that range.
+  static constexpr bool kScaled = kSame<Element, F16>;
+  // Tensor cores round their sums towards zero, so a sum starts anew after this many tiles.
+  static constexpr u32 kEpochTiles = 512;
+
+  static __forceinline__ float inverse(float power_of_two) {
+    return __uint_as_float((254U << 23) - __float_as_uint(power_of_two));
+  }
+
+  __forceinline__ float sum(int i) const {
+    return kScaled ? products_.sums[i] * inverse(gains_[i / 2 % 2]) : products_.sums[i];
+  }
+
+  __forceinline__ void fit_range(Scores& weights) {
+    float changes[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      float top = 0;
+#pragma unroll
+      for (int n = 0; n < kRowScores; ++n) {
+        top = fmaxf(top, fabsf(weights[element_of(n, r)]));
+      }
+      top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 1));
+      top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 2));
+      // The new gain brings `top` to between 2^12 and 2^13.
+      const float gain = top * gains_[r] > 0x1p15F
+                             ? __uint_as_float((254 + 12 - (__float_as_uint(top) >> 23)) << 23)
+                             : gains_[r];
+      changes[r] = gain * inverse(gains_[r]);
+      gains_[r] = gain;
+    }
+    if (__any_sync(kAllLanes, changes[0] != 1 || changes[1] != 1)) {
+#pragma unroll
+      for (int i = 0; i < kWidth / 2; ++i) {
+        products_.sums[i] *= changes[i / 2 % 2];
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kTileSide / 2; ++i) {
+      weights[i] *= gains_[i / 2 % 2];
+    }
+  }
+
+  __forceinline__ void put_away() {
+#pragma unroll 1
+    for (int i = 0; i < kWidth / 2 && !archived_; ++i) {
+      archive_.values[i] = 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) {
+      archive_.values[i] = archive_.values[i] + sum(i);
+      products_.sums[i] = 0;
+    }
+    archived_ = true;
+  }
+
+  Products<kWidth> products_;
+  Archive& archive_;
+  float gains_[2] = {0x1p100F, 0x1p100F};
+  u32 tiles_ = 0;
+  bool archived_ = false;
+};
+
+}  // namespace flexattn::cuda::kernel

@@ -1,0 +1,147 @@
+#pragma once
+
+// The backward pass's small kernels: before the tiles, each row's terms; after them, the gradients
+// of the sinks and the tables.
+
+#include "backward_launch.cuh"
+#include "item.cuh"
+
+namespace flexattn::cuda::kernel {
+
+using Upstream = Backward::Upstream;  // Of the output and its gradient.
+
+template <int kLanes, class T>
+__forceinline__ T sum_over_lanes(T x) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    x += __shfl_xor_sync(kAllLanes, x, distance);
+  }
+  return x;
+}
+
+template <class T>
+__forceinline__ void store_float(char* to, Format format, T value) {
+  if (format == Format::f64) {
+    *reinterpret_cast<double*>(to) = value;
+  } else if (format == Format::f32) {
+    *reinterpret_cast<float*>(to) = static_cast<float>(value);
+  } else {
+    const float x = static_cast<float>(value);
+    *reinterpret_cast<unsigned short*>(to) =
+        static_cast<unsigned short>(format == Format::f16 ? pack<F16>(x, 0) : pack<Bf16>(x, 0));
+  }
+}
+
+// A lane's share of d_out . out, in a row that a quad takes.
+__forceinline__ float output_product(const View& out, const char* x, const View& d_out,
+                                     const char* y, int dim) {
+  constexpr int kCount = 16 / sizeof(Upstream);
+  struct alignas(16) Chunk {
+    Upstream values[kCount];
+  };
+  const int whole = out.vectors && d_out.vectors ? dim / kCount : 0;
+  float sum = 0;
+#pragma unroll 4
+  for (int chunk = quad_lane(); chunk < whole; chunk += 4) {
+    const Chunk a = load<Chunk>(x + 16 * i64{chunk});
+    const Chunk b = load<Chunk>(y + 16 * i64{chunk});
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      sum = fmaf(widen(a.values[i]), widen(b.values[i]), sum);
+    }
+  }
+#pragma unroll 1
+  for (int d = whole * kCount + quad_lane(); d < dim; d += 4) {
+    sum = fmaf(widen(load<Upstream>(x + d * out.dim_step)),
+               widen(load<Upstream>(y + d * d_out.dim_step)), sum);
+  }
+  return sum;
+}
+
+// A row that sees no key has the lse of its sink. Its weights are zero anyway, so it has to be left
+// out only if they would make NaN of its query.
+__forceinline__ bool spoils_sums(const Launch& launch, const Item& item, const Row& row,
+                                 float lse) {
+  if (launch.sinks.data == nullptr ||
+      lse != load_float(row_of(launch.sinks, 0, row.head, 0), launch.sinks.format)) {
+    return false;
+  }
+  const char* query = item.query_row(launch.q, row);
+  bool finite = true;
+#pragma unroll 1
+  for (int d = 0; d < launch.qk_dim; ++d) {
+    finite &= fabsf(widen(load<Query>(query + d * launch.q.dim_step))) < infinity();
+  }
+  return !finite;
+}
+
+// A block takes the rows of one Work.
+extern "C" __global__ void __launch_bounds__(kBackwardThreads)
+    find_row_terms(const __grid_constant__ Launch launch,
+                   const __grid_constant__ BackwardLaunch backward) {
+  const Item item = Item::fetch(launch, static_cast<int>(blockIdx.x));
+#pragma unroll 1
+  for (int index = threadIdx.x / 4; index < kTileSide; index += kBackwardThreads / 4) {
+    const Row row = item.row(launch, index);
+    const float product = sum_over_lanes<4>(
+        output_product(launch.out, item.query_row(launch.out, row), backward.d_out,
+                       item.query_row(backward.d_out, row), launch.v_dim));
+    if (row.real && quad_lane() == 0) {
+      const float lse = load<float>(item.query_row(launch.lse, row));
+      const float d_lse =
+          backward.d_lse.data != nullptr ? load<float>(item.query_row(backward.d_lse, row)) : 0;
+      *reinterpret_cast<RowTerms*>(item.query_row(backward.row_terms, row)) = {
+          spoils_sums(launch, item, row, lse) ? -infinity() : lse,
+          lse == -infinity() ? 0 : d_lse - product};
+    }
+  }
+}
+
+// A block takes one head, and adds in a fixed order.
+extern "C" __global__ void __launch_bounds__(kBackwardThreads)
+    sum_sinks(const __grid_constant__ Launch launch,
+              const __grid_constant__ BackwardLaunch backward) {
+  __shared__ double sums[kBackwardThreads / 32];
+  const int head = static_cast<int>(blockIdx.x);
+  const float sink = load_float(row_of(launch.sinks, 0, head, 0), launch.sinks.format);
+  double sum = 0;
+#pragma unroll 1
+  for (int b = 0; b < backward.requests && sink != -infinity(); ++b) {
+    const Request request = launch.requests[b];
+#pragma unroll 4
+    for (i64 token = threadIdx.x; token < request.q_len; token += kBackwardThreads) {
+      const i64 at = request.q_begin + token;
+      sum += expf(sink - load<float>(row_of(launch.lse, b, head, at))) *
+             load<RowTerms>(row_of(backward.row_terms, b, head, at)).common;
+    }
+  }
+  sum = sum_over_lanes<32>(sum);
+  if (threadIdx.x % 32 == 0) {
+    sums[threadIdx.x / 32] = sum;
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    for (int warp = 1; warp < kBackwardThreads / 32; ++warp) {
+      sum += sums[warp];
+    }
+    store_float(row_of(backward.d_sinks, 0, head, 0), backward.d_sinks.format, sum);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kBackwardThreads)
+    store_table(const __grid_constant__ TableGradient table) {
+#pragma unroll 1
+  for (i64 entry = i64{blockIdx.x} * kBackwardThreads + threadIdx.x; entry < table.count;
+       entry += i64{gridDim.x} * kBackwardThreads) {
+    char* to = table.data;
+    i64 rest = entry;
+#pragma unroll 1
+    for (int dim = table.rank - 1; dim >= 0; --dim) {
+      to += rest % table.sizes[dim] * table.steps[dim];
+      rest /= table.sizes[dim];
+    }
+    store_float(to, table.format, table.sums != nullptr ? table.sums[entry] : 0);
+  }
+}
+
+}  // namespace flexattn::cuda::kernel

@@ -1,0 +1,227 @@
+// The backward pass on tensors that lie on a real GPU. See gpu_test.cc.
+
+#include <gtest/gtest.h>
+
+#include "cuda/compiler.h"
+#include "cuda/on_gpu.h"
+#include "plan/status.h"
+#include "support/gradients.h"
+#include "support/oracle.h"
+
+namespace flexattn::test {
+namespace {
+
+// After the forward pass. Every gradient is poisoned, in an allocation of exactly its size.
+struct GpuBackward {
+  GpuBackward(const Problem& problem, const Loss& loss, const Execution& execution)
+      : forward(problem, execution), host(make_gradients(problem, loss)) {
+    forward.call();
+    for (Tensor Gradients::* field : {&Gradients::out, &Gradients::lse, &Gradients::q,
+                                      &Gradients::k, &Gradients::v, &Gradients::sinks}) {
+      gpu.*field = to_gpu(host.*field);
+    }
+    const std::vector<Captured> tables = forward.options.score_mod.captures();
+    for (const auto& [table, gradient] : host.captures) {
+      gpu.captures.push_back(
+          {*std::ranges::find(tables, table.name(), &Captured::name), to_gpu(gradient)});
+    }
+  }
+
+  void call() const {
+    attention_backward(forward.q, forward.k, forward.v, forward.out, gpu, forward.options);
+  }
+
+  NamedGradients take() const {
+    void* stream = forward.options.execution.stream;
+    for (Tensor Gradients::* field :
+         {&Gradients::q, &Gradients::k, &Gradients::v, &Gradients::sinks}) {
+      if ((host.*field).defined()) {
+        copy_back(host.*field, gpu.*field, stream);
+      }
+    }
+    for (std::size_t index = 0; index < host.captures.size(); ++index) {
+      copy_back(host.captures[index].gradient, gpu.captures[index].gradient, stream);
+    }
+    return take_gradients(host);
+  }
+
+  GpuCall forward;
+  Gradients host;
+  Gradients gpu;
+};
+
+void expect_right(const Problem& problem, const Loss& loss, const Execution& execution) {
+  const GpuBackward backward(problem, loss, execution);
+  backward.call();
+  EXPECT_TRUE(GradientOracle(problem, loss).accepts(backward.take())) << problem.describe();
+}
+
+// No length divides by a tile, and the tables have every grain.
+Problem learning_problem(DType dtype, std::int64_t dim, std::int64_t q_len = 141,
+                         std::int64_t kv_len = 203) {
+  const std::vector<Captured> tables = {
+      Captured(random_tensor(DType::f32, {4}, 1), "gain"),
+      Captured(random_tensor(DType::bf16, {kv_len}, 2), "by_kv"),
+      Captured(random_tensor(DType::f32, {4, q_len + kv_len - 1}, 3), "relative"),
+      Captured(random_tensor(DType::f16, {q_len, 3}, 4, 0.5), "left"),
+      Captured(random_tensor(DType::f32, {kv_len, 3}, 5, 0.5), "right")};
+  return {
+      dtype,
+      {2, 4, 2, q_len, kv_len, dim},
+      {.score_mod = ScoreMod::parse(
+           "score + gain[h] * by_kv[kv] + relative[h, kv - q] + dot(left[q], right[kv])", tables),
+       .block_mask = BlockMask::create(MaskMod::parse("(kv <= q + 70) & (kv // 16 % 5 != 1)"),
+                                       {{}, {}, q_len, kv_len, 100, 37}),
+       .sinks = random_tensor(DType::f32, {4}, 6),
+       .kv_lens = integers({kv_len, kv_len - 75})}};
+}
+
+// Each size is at the edge of a tile shape, or comes in pieces.
+TEST(GpuGradients, HeadSizesOfEveryTileShape) {
+  on_gpu_targets([](const Execution& execution) {
+    std::size_t round = 0;
+    for (const auto& [qk_dim, v_dim] : {std::pair(128, 128),
+                                        {32, 256},
+                                        {128, 96},
+                                        {160, 160},
+                                        {192, 128},
+                                        {256, 256},
+                                        {256, 40},
+                                        {320, 328},
+                                        {100, 400}}) {
+      const DType dtype = kDTypes[++round % 3];
+      if (takes_turn()) {
+        const Problem problem(dtype, {2, 2, 1, 150, 281, qk_dim, v_dim},
+                              {.mask_mod = masks::causal(), .q_offset = 131});
+        expect_right(problem, Loss(problem), execution);
+      }
+    }
+  });
+}
+
+TEST(GpuGradients, TensorsOfAnyLayout) {
+  on_gpu_targets([](const Execution& execution) {
+    for (const Layout layout : kLayouts) {
+      Problem problem = learning_problem(DType::bf16, 40);
+      for (Tensor* tensor : {&problem.q, &problem.k, &problem.v}) {
+        *tensor = guarded_copy(*tensor, tensor->dtype(), layout);
+      }
+      problem.out_layout = layout;
+      expect_right(problem, Loss(problem), execution);
+    }
+  });
+}
+
+TEST(GpuGradients, OnlyThoseOfTablesChangeBetweenRuns) {
+  on_gpu_targets([](const Execution& execution) {
+    const Problem problem(
+        DType::bf16, {3, 4, 2, 523, 601, 128, 128, true},
+        {.mask_mod = masks::causal(), .sinks = random_tensor(DType::f32, {4}, 1)});
+    const Loss loss(problem);
+    const GpuBackward backward(problem, loss, execution);
+    backward.call();
+    const NamedGradients first = backward.take();
+    EXPECT_TRUE(GradientOracle(problem, loss).accepts(first));
+    for (int round = 1; round < 20; ++round) {
+      const GpuBackward again(problem, loss, execution);
+      again.call();
+      ASSERT_TRUE(same_bits(again.take(), first)) << "run " << round;
+    }
+  });
+}
+
+// Early keys have weights near 2^-28, and their gradients are large enough for f16 all the same.
+TEST(GpuGradients, F16KeepsSmallWeights) {
+  on_gpu_targets([](const Execution& execution) {
+    const Problem problem(DType::f16, {1, 1, 1, 300, 200, 64},
+                          {.score_mod = ScoreMod::parse("score + kv / 12")});
+    Loss loss(problem);
+    loss.d_out = random_tensor(DType::f16, loss.d_out.sizes(), 1, 4096);
+    expect_right(problem, loss, execution);
+  });
+}
+
+// Every term of dV has one sign, so sums that are rounded towards zero would fall short.
+TEST(GpuGradients, LongSumsDoNotDrift) {
+  on_gpu_targets([](const Execution& execution) {
+    for (const DType dtype : {DType::f16, DType::f32}) {
+      const Problem problem(dtype, {1, 8, 1, 1 << 17, 3, 8});
+      Loss loss(problem, false);
+      fill(loss.d_out, 0.01);
+      expect_right(problem, loss, execution);
+      const Problem wide(dtype, {1, 1, 1, 3, 70001, 8});
+      expect_right(wide, Loss(wide), execution);
+    }
+  });
+}
+
+TEST(GpuGradients, NewLengthsAndValuesCompileNothing) {
+  on_gpu_targets([](const Execution& execution) {
+    std::int64_t compiled = 0;
+    for (const auto& [q_len, kv_len] : {std::pair(141, 203), {7, 90}, {128, 192}}) {
+      const Problem problem = learning_problem(DType::bf16, 40, q_len, kv_len);
+      expect_right(problem, Loss(problem), execution);
+      EXPECT_TRUE(compiled == 0 || compiled == cuda::compilations()) << q_len << " x " << kv_len;
+      compiled = cuda::compilations();
+    }
+  });
+}
+
+// Work on any other stream would end the capture, or would be missing from the graph.
+TEST(GpuGradients, ACallIsCapturedOnTheCallersStream) {
+  on_gpu_targets([](Execution execution) {
+    const Stream stream;
+    execution.stream = stream.get();
+    const Problem problem = learning_problem(DType::bf16, 40);
+    const Loss loss(problem);
+    const GpuBackward backward(problem, loss, execution);
+    backward.call();
+    const GpuBackward captured(problem, loss, execution);
+    CUgraph graph = nullptr;
+    FLEXATTN_CUDA(cuStreamBeginCapture, stream.get(), CU_STREAM_CAPTURE_MODE_GLOBAL);
+    EXPECT_NO_THROW(captured.call());
+    FLEXATTN_CUDA(cuStreamEndCapture, stream.get(), &graph);
+    EXPECT_TRUE(is_all(captured.take().at("k"), kNan)) << "capturing ran something";
+    CUgraphExec replay = nullptr;
+    FLEXATTN_CUDA(cuGraphInstantiateWithFlags, &replay, graph, 0);
+    for (int round = 0; round < 2; ++round) {
+      FLEXATTN_CUDA(cuGraphLaunch, replay, stream.get());
+      EXPECT_TRUE(GradientOracle(problem, loss).accepts(captured.take()));
+    }
+    FLEXATTN_CUDA(cuGraphExecDestroy, replay);
+    FLEXATTN_CUDA(cuGraphDestroy, graph);
+  });
+}
+
+TEST(GpuGradients, TheStatusTellsOfAFault) {
+  on_gpu_targets([](const Execution& execution) {
+    const Captured bias(random_tensor(DType::f32, {99}, 1), "bias");
+    const Problem problem(DType::bf16, {.q_len = 70, .kv_len = 100},
+                          {.score_mod = ScoreMod::parse("score + bias[kv]", {bias})});
+    GpuBackward backward(problem, Loss(problem), execution);
+    AttentionOptions& options = backward.forward.options;
+    options.status = to_gpu(integers({-1}));
+    for (const std::int64_t kv_len : {100, 99}) {
+      options.kv_lens = integers({kv_len});
+      backward.call();
+      const Tensor status = integers({-1});
+      copy_back(status, options.status);
+      EXPECT_EQ(status.get({0}), kv_len == 100 ? plan::table_status(plan::ModKind::score, 0) : 0);
+    }
+  });
+}
+
+TEST(Sanitized, GradientsOfRaggedLengthsAndExactTables) {
+  on_gpu_targets([](const Execution& execution) {
+    for (const auto& [dtype, dim] :
+         {std::pair(DType::bf16, 128), {DType::f16, 300}, {DType::f32, 23}}) {
+      if (takes_turn()) {
+        const Problem problem = learning_problem(dtype, dim);
+        expect_right(problem, Loss(problem), execution);
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace flexattn::test
