@@ -212,6 +212,28 @@ def test_a_backward_of_the_mods_own_is_refused(function, compiled):
         values.sum().backward()
 
 
+@pytest.mark.parametrize(
+    "body",
+    [torch.clone, torch.ones_like, lambda x: x.detach().sign(), lambda x: x.data, lambda x: x[...]],
+)
+def test_a_backward_of_the_mods_own_never_becomes_zero(body):
+    class Function(Reverse):
+        @staticmethod
+        def forward(ctx, x, *index):
+            return x[index] if index else body(x)
+
+    rows = torch.full((2, 3), 2.0, requires_grad=True)
+    for mod, expected in (
+        (lambda s, b, h, q, kv: Function.apply(rows[q, 0]), body(rows)),
+        (lambda s, b, h, q, kv: Function.apply(rows[q])[0], body(rows)),
+        (lambda s, b, h, q, kv: Function.apply(rows, q)[0], rows),
+    ):
+        values = mod_values(mod, torch.zeros(2))
+        torch.testing.assert_close(values, expected[:, 0])
+        with pytest.raises(UnsupportedError, match="whose backward cannot be traced"):
+            values.sum().backward()
+
+
 def test_a_hidden_update_is_refused():
     def mod(s, b, h, q, kv):
         with torch.no_grad():

@@ -209,6 +209,8 @@ class Array(Traced):
         # The tensor, and for each dimension the text of its index, or None while it is open.
         self.origin: tuple[Tensor, tuple[str | None, ...]] | None = None
         self.factors: Sequence[Any] = ()
+        if _is_in_function(trace) and 0 not in shape:
+            self.at([0] * len(shape))  # Later, it would pass for a value made under no_grad.
 
     def __getitem__(self, index: Any) -> Any:
         if self.origin is not None:
@@ -232,6 +234,11 @@ class Array(Traced):
 def _is_paused(trace: Trace) -> bool:
     """Whether the mod has disabled gradients."""
     return trace.differentiable and not torch.is_grad_enabled()
+
+
+def _is_in_function(trace: Trace) -> bool:
+    """Whether the mod is in an autograd.Function's `forward`: see `Trace.made_without_grad`."""
+    return _is_paused(trace) and not torch._C._is_fwd_grad_enabled()
 
 
 def _without_grad(at: Callable[[Sequence[Any]], Scalar]) -> Callable[[Sequence[Any]], Scalar]:
@@ -444,6 +451,8 @@ def call(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             raise unsupported(f"the argument 'out' of '{name}'")
         name += "_" if kwargs.pop("inplace", False) else ""
     if name in STRUCTURAL:
+        if args and isinstance(args[0], Traced) and _is_in_function(args[0].trace):
+            args[0].copy()  # Notes the use, of which `detach` or `ones_like` would leave no sign.
         return _checked(name, STRUCTURAL[name], *args, **kwargs)
     if name in ELEMENTWISE:
         return _checked(name, broadcast, ELEMENTWISE[name], args, kwargs)
