@@ -199,6 +199,16 @@ def test_changes_between_forward_and_backward(wrap):
                 loss.backward()
 
 
+@pytest.mark.parametrize("attention", [flex_attention, scaled_dot_product_attention])
+def test_a_scale_that_is_a_tensor(attention):
+    inputs, scale = learning(*tensors()), torch.tensor(0.5)
+    out = attention(*inputs, scale=scale)
+    scale.zero_()
+    check_gradients([out], attend(*inputs, scale=0.5), inputs)
+    with pytest.raises(UnsupportedError, match="scale is a tensor that requires a gradient"):
+        attention(*inputs, scale=scale.requires_grad_())
+
+
 def test_a_mask_from_inference_mode_that_dies_before_backward(wrap):
     inputs = q, k, v = learning(*tensors())
     with torch.inference_mode():

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.eval_frame import set_eval_frame
 
+from flexattn._errors import UnsupportedError
+
 from . import _ops
 from ._block_mask import TorchBlockMask, operands_of
 from ._native import Problem
@@ -25,6 +27,18 @@ def autocast(*tensors: Tensor) -> list[Tensor]:
         t.to(dtype) if t.is_floating_point() and t.dtype is not torch.float64 else t
         for t in tensors
     ]
+
+
+def fixed_scale(scale: Any) -> float | None:
+    """A scale that is a tensor, as the number that it holds now."""
+    if not isinstance(scale, Tensor):
+        return scale
+    if scale.requires_grad and torch.is_grad_enabled():
+        raise UnsupportedError(
+            "scale is a tensor that requires a gradient, but it would get none: pass scale=1.0, "
+            "and multiply the query by the tensor"
+        )
+    return scale.item()
 
 
 def attend(
@@ -46,6 +60,7 @@ def attend(
     tensors' lengths. Query heads may be grouped, and K and V may have a batch of 1. `sinks` is one
     more logit per query head. The statistics that were not asked for are meaningless.
     """
+    scale = fixed_scale(scale)
     blocks: list[Tensor] = []
     block_size = (1, 1)
     if block_mask is not None:

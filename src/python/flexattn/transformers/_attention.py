@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from flexattn._errors import InvalidArgumentError, UnsupportedError
-from flexattn.torch._attend import attend, autocast
+from flexattn.torch._attend import attend, autocast, fixed_scale
 from flexattn.torch._block_mask import TorchBlockMask
 from flexattn.torch._program import NO_PROGRAM, Program, table_name
 
@@ -135,7 +135,7 @@ def attention_forward(
     """
     _arguments.check(module, dropout, rest)
     query, key, value = autocast(query, key, value)
-    call = Call(query, key, value, scaling, softcap or None, s_aux, ())
+    call = Call(query, key, value, fixed_scale(scaling), softcap or None, s_aux, ())
     if position_bias is not None:
         call = call._replace(biases=(fit(position_bias, call),))
     causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
