@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <limits>
 
+#include "core/access.h"
+#include "expr/graph.h"
+
 namespace flexattn::capi {
 namespace {
 
@@ -51,6 +54,17 @@ Tensor view_of(const flexattn_tensor& tensor) {
 }
 
 }  // namespace
+
+std::vector<Captured> captures_by_name(const ScoreMod& mod) {
+  std::vector<Captured> captures = mod.captures();
+  for (std::size_t i = 0, count = captures.size(); i < count; ++i) {
+    const Captured& given = detail::Access::graph(mod)->captures[i];
+    if (!given.name().empty() && given.name() != captures[i].name()) {
+      captures.push_back(given);
+    }
+  }
+  return captures;
+}
 
 DType to_dtype(std::uint64_t number, const char* name) {
   constexpr std::uint64_t kLast = FLEXATTN_FP8_E4M3;

@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "capi/boundary.h"
 #include "flexattn/block_mask.h"
@@ -11,6 +12,14 @@
 #include "flexattn/mods.h"
 #include "flexattn/ragged.h"
 #include "flexattn/tensor.h"
+
+namespace flexattn::capi {
+
+// The mod's captures under their printed names, and then under their given names where those
+// differ: text can index a table named `b`, but prints it as `b_table`.
+std::vector<Captured> captures_by_name(const ScoreMod& mod);
+
+}  // namespace flexattn::capi
 
 struct flexattn_owner {
   std::shared_ptr<const void> value;
@@ -25,7 +34,8 @@ struct flexattn_score_mod {
   flexattn::ScoreMod value;
   // Its captures, named here once so that planning need not allocate. Plans share them.
   std::shared_ptr<const std::vector<flexattn::Captured>> captures =
-      std::make_shared<const std::vector<flexattn::Captured>>(value.captures());
+      std::make_shared<const std::vector<flexattn::Captured>>(
+          flexattn::capi::captures_by_name(value));
 };
 struct flexattn_block_mask {
   flexattn::BlockMask value;

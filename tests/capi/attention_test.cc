@@ -77,6 +77,43 @@ flexattn_gradients c_gradients(const Gradients& places) {
   return gradients;
 }
 
+TEST(CApi, ATableWithABuiltInNameKeepsIt) {
+  const Tensor slopes = random_tensor(DType::f32, {4}, 1, 0.1);
+  const Tensor zeros = Tensor::zeros(DType::f32, {4});
+  const char* const text = "score + b[h] * abs(kv - q)";
+  const Problem p(DType::f32, {.heads = 4, .kv_heads = 2, .q_len = 9, .kv_len = 20},
+                  {.score_mod = ScoreMod::parse(text, {Captured(slopes, "b")}),
+                   .sinks = random_tensor(DType::f32, {4}, 2)});
+  const Outputs outputs(p);
+  const View q(p.q), k(p.k), v(p.v), out(outputs.out);
+  const flexattn_capture first{"b", View(zeros)};
+  CScoreMod score;
+  OK(flexattn_score_mod_parse, text, &first, 1, score.reset());
+  Options options = writing(outputs);
+  options.score_mod = score;
+  options.sinks = View(p.options.sinks);
+
+  CPlan plan;
+  OK(flexattn_plan_create, plan.reset());
+  OK(flexattn_plan_prepare, plan, q, k, v, &options);
+  const flexattn_capture bound{"b", View(slopes)};
+  auto run = sized<flexattn_run_options>();
+  run.captures = &bound;
+  run.capture_count = 1;
+  OK(flexattn_plan_run, plan, q, k, v, out, &run);
+  EXPECT_TRUE(Oracle(p).accepts(outputs));
+
+  zeros.copy_from(slopes);
+  const Loss loss(p);
+  const Gradients places = make_gradients(p, loss);
+  const flexattn_capture learned{"b", View(places.captures[0].gradient)};
+  flexattn_gradients gradients = c_gradients(places);
+  gradients.captures = &learned;
+  gradients.capture_count = 1;
+  OK(flexattn_attention_backward, q, k, v, out, &gradients, &options);
+  EXPECT_TRUE(GradientOracle(p, loss).accepts(take_gradients(places)));
+}
+
 TEST(CApi, GradientsOfDenseAndRaggedCalls) {
   const Tensor slopes = random_tensor(DType::f32, {4}, 1, 0.1);
   const flexattn_capture capture{"slopes", View(slopes)};
