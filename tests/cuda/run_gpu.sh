@@ -45,8 +45,10 @@ run_one() {
   local name="$4.$2.$1.$5" start=$SECONDS result=passed wrapper=()
   [[ $1 == plain ]] || wrapper=(compute-sanitizer --tool "$1" --error-exitcode 1)
   FLEXATTN_TEST_TARGETS=$2 FLEXATTN_TEST_PART=$5 FLEXATTN_TEST_PARTS=$6 \
-    timeout -k 5 "$timeout" "${wrapper[@]}" "$3" --gtest_filter="$4" >"$logs/$name.log" 2>&1 ||
-    result="FAILED($?)"
+    timeout -k 5 "$timeout" "${wrapper[@]}" "$3" --gtest_filter="$4" >"$logs/$name.log" 2>&1 &
+  # timeout leaves our process group, so without this the test would outlive an interrupted run.
+  trap 'kill $!; wait; echo "interrupted after $((SECONDS - start))s: $name"; exit 1' INT TERM HUP
+  wait $! || result="FAILED($?)"
   echo "$result $((SECONDS - start))s $name" >>"$logs/results"
   [[ $result == passed ]] || echo "$result $name"
 }
