@@ -10,14 +10,13 @@
 namespace flexattn::cuda {
 namespace {
 
-// A row-major host tensor with a table's elements, broadcast ones once.
-Tensor packed(const expr::Table& table) {
+// A host table's elements, broadcast ones once.
+Tensor elements_of(const expr::Table& table) {
   Dims sizes = table.sizes;
   for (int dim = 0; dim < sizes.size(); ++dim) {
     sizes[dim] = table.strides[dim] == 0 ? std::min<std::int64_t>(sizes[dim], 1) : sizes[dim];
   }
-  const Tensor view(table.data, table.dtype, sizes, {.strides = table.strides});
-  return view.is_contiguous() ? view : view.to(table.dtype);
+  return {table.data, table.dtype, sizes, {.strides = table.strides}};
 }
 
 std::span<const std::byte> bytes_of(const Tensor& tensor) {
@@ -67,7 +66,8 @@ std::shared_ptr<const Mod::Snapshot> Mod::upload_snapshot(const plan::Problem& p
   const auto upload_tables = [&] {
     auto copy = std::make_shared<Snapshot>();
     for (const expr::Table& table : problem.mask_tables()) {
-      const Tensor elements = packed(table);
+      const Tensor view = elements_of(table);
+      const Tensor elements = view.is_contiguous() ? view : view.to(table.dtype);
       copy->buffers.push_back(Buffer::copy_of(device, bytes_of(elements)));
       copy->tables.push_back(moved(table, elements, copy->buffers.back()));
     }
@@ -118,7 +118,9 @@ ModArgument Mod::bind(const plan::Arguments& arguments) const {
         changed.assign(tables.begin(), tables.end());
         tables = changed;
       }
-      const Tensor elements = packed(tables[index]);
+      // Always a copy: the caller's memory may be pinned, and the GPU would then read it only after
+      // the run has returned.
+      const Tensor elements = elements_of(tables[index]).to(tables[index].dtype);
       const Buffer& copy = argument.uploads_.emplace_back(
           Buffer::temporary(problem_->device.index, bytes_of(elements).size(), arguments.stream));
       upload(copy.data(), bytes_of(elements), arguments.stream);

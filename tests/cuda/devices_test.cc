@@ -44,6 +44,7 @@ class Devices : public testing::Test {
     EXPECT_EQ(driver_.misuses, std::vector<std::string>());
     driver_.allocations_left = -1;
     driver_.capturing = false;
+    driver_.pinned = nullptr;
   }
 
   // What `work` asks of the driver. The caller's GPU must be current afterwards.
@@ -204,6 +205,16 @@ TEST_F(Devices, HostScoreTablesAreUploadedByEachRun) {
   }
   driver_.capturing = true;
   EXPECT_TRUE(fails_with(ErrorCode::unsupported, {"graph"}, [&] { call.run(plan); }));
+}
+
+TEST_F(Devices, APinnedHostTableIsNotReadAfterTheRunReturns) {
+  const Problem problem = busy();
+  GpuCall call(problem, {}, 1);
+  call.options.score_mod = problem.options.score_mod;
+  const Plan plan = call.plan();
+  driver_.pinned = problem.options.score_mod.captures()[0].values().data();
+  EXPECT_EQ(count(calls_of([&] { call.run(plan); }), "upload"), 1);
+  EXPECT_EQ(driver_.late_reads, 0);
 }
 
 TEST_F(Devices, ABlockMaskIsUploadedOncePerGpuAndFreedWithIt) {

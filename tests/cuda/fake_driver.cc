@@ -151,6 +151,7 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, size_t bytes, CUmemoryPoo
 CUresult cuMemFree(CUdeviceptr address) { return release(address, nullptr); }
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) { return release(address, &stream); }
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
+  fake_driver().late_reads += from == fake_driver().pinned ? 1 : 0;
   return touch("upload", to, bytes, stream, [&] { std::memcpy(pointer(to), from, bytes); });
 }
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
@@ -166,6 +167,7 @@ CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream
 
 CUresult cuStreamCreate(CUstream* stream, unsigned) { return make(stream); }
 CUresult cuStreamSynchronize(CUstream stream) {
+  fake_driver().late_reads = 0;
   return record("wait", fake_driver().current, &stream);
 }
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {

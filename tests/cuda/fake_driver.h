@@ -31,6 +31,10 @@ struct FakeDriver {
   // This many more allocations succeed. -1 is no limit.
   std::int64_t allocations_left = -1;
   bool capturing = false;
+  // Queued copies from `pinned`. Waiting for any stream ends them.
+  int late_reads = 0;
+  // Page-locked host memory, which a real GPU reads only once the stream has come to the copy.
+  const void* pinned = nullptr;
   // Uses of memory, a pool or a kernel outside its bounds or from another GPU.
   std::vector<std::string> misuses;
 };
