@@ -8,6 +8,10 @@
 #include "core/check.h"
 #include "flexattn/constants.h"
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 namespace flexattn::bench {
 namespace {
 
@@ -71,6 +75,10 @@ Accuracy FreezeCase::check() const {
 Fields FreezeCase::extra_figures() const {
   const std::int64_t one_copy = model_bytes(problem_);
   require_memory(2 * static_cast<double>(one_copy));
+#ifdef __GLIBC__
+  // Freezing would also hand back what earlier workloads have freed, and get the credit.
+  malloc_trim(0);
+#endif
   Constants model;
   const std::int64_t before = process_bytes("VmRSS:");
   for (std::int64_t layer = 0; layer < problem_.layers; ++layer) {

@@ -64,6 +64,8 @@ TEST(KeyLists, HoldTheTilesOfTheQueriesListsOnce) {
       plan::Problem problem;
       plan::describe_dense(call.q, call.k, call.v, call.options, problem);
       const cuda::WorkLists lists = cuda::list_work(problem, cuda::backward_tiling(1 << 20));
+      // Even on a GPU so small that the forward pass would mark tiles.
+      EXPECT_TRUE(cuda::list_work(problem, cuda::backward_tiling(1)).marks.empty());
       for (const bool shared : {false, true}) {
         const cuda::KeyWorkLists by_keys = cuda::list_key_work(problem, lists, {600, shared});
         EXPECT_EQ(by_keys.works.size(), (shared ? 1 : 4) * 2 * 10);
