@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <limits>
 
+#include "bench/checking.h"
 #include "bench/inputs.h"
 #include "bench/stopwatch.h"
 #include "core/check.h"
@@ -152,9 +152,7 @@ void AttentionCase::set_up(std::int64_t copies) {
   k_ = input(stored_sizes(shape.kv_heads, shape.kv_len, shape.dim), 2);
   v_ = input(stored_sizes(shape.kv_heads, shape.kv_len, v_dim_), 3);
 
-  // All ones is NaN in every dtype, so a row that is never written fails the check.
-  out_ = logical(Tensor::empty(problem_.dtype, stored_sizes(shape.heads, shape.q_len, v_dim_)));
-  std::memset(out_.mutable_data(), 0xff, out_.numel() * size_of(problem_.dtype));
+  out_ = logical(unwritten(problem_.dtype, stored_sizes(shape.heads, shape.q_len, v_dim_)));
 }
 
 void AttentionCase::run(std::int64_t copy) {
@@ -205,19 +203,17 @@ Accuracy AttentionCase::check() const {
   const Shape& shape = problem_.shape;
   const std::vector<std::int64_t> samples = sampled_rows();
   const Tensor expected = reference_rows(samples);
-  double error_squares = 0;
-  double value_squares = 0;
+  RelativeError error;
   for (std::int64_t b = 0; b < shape.batch; ++b) {
     for (std::int64_t i = 0; i < std::ssize(samples); ++i) {
       for (std::int64_t d = 0; d < v_dim_; ++d) {
         const double want = expected.get({b, i, d});
         const double got = out_.get({b, samples[i] / shape.q_len, samples[i] % shape.q_len, d});
-        error_squares += (got - want) * (got - want);
-        value_squares += want * want;
+        error.add(got, want);
       }
     }
   }
-  return {.error = std::sqrt(value_squares > 0 ? error_squares / value_squares : error_squares),
+  return {.error = error.value_or_absolute(),
           .limit = error_limit(problem_.dtype, expected.numel())};
 }
 

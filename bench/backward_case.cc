@@ -2,19 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 
+#include "bench/checking.h"
 #include "bench/inputs.h"
 
 namespace flexattn::bench {
 namespace {
-
-// All ones is NaN in every dtype, so what is never written fails the check.
-Tensor unwritten(DType dtype, const Dims& sizes) {
-  Tensor tensor = Tensor::empty(dtype, sizes);
-  std::memset(tensor.mutable_data(), 0xff, tensor.numel() * size_of(dtype));
-  return tensor;
-}
 
 Gradients places_for(const Tensor& q, const Tensor& k, const Tensor& v, DType dtype,
                      const ScoreMod& mod) {
@@ -30,14 +23,12 @@ Gradients places_for(const Tensor& q, const Tensor& k, const Tensor& v, DType dt
 double relative_error(const Tensor& actual, const Tensor& expected) {
   const Tensor got = actual.to(DType::f32);
   const Tensor want = expected.to(DType::f32);
-  double error_squares = 0;
-  double value_squares = 0;
+  RelativeError error;
   const auto* found = got.data_as<const float>();
   for (const double value : std::span(want.data_as<const float>(), want.numel())) {
-    error_squares += std::pow(*found++ - value, 2);
-    value_squares += value * value;
+    error.add(*found++, value);
   }
-  return std::sqrt(error_squares / value_squares);
+  return error.value();
 }
 
 }  // namespace

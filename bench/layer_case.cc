@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <numeric>
 
+#include "bench/checking.h"
 #include "bench/inputs.h"
 #include "core/check.h"
 #include "core/math.h"
@@ -120,9 +120,7 @@ void LayerCase::set_up(std::int64_t copies) {
   cache_->reserve({&append, 1});
 
   x_ = normal(kType, {1, width}, 5);
-  // All ones is NaN, so an element that is never written fails the check.
-  out_ = Tensor::empty(kType, {1, width});
-  std::memset(out_.mutable_data(), 0xff, out_.numel() * size_of(kType));
+  out_ = unwritten(kType, {1, width});
 }
 
 void LayerCase::run(std::int64_t copy) {
@@ -169,13 +167,11 @@ std::vector<double> LayerCase::expected() const {
 
 Accuracy LayerCase::check() const {
   const std::vector<double> want = expected();
-  double error_squares = 0;
-  double value_squares = 0;
+  RelativeError error;
   for (std::int64_t i = 0; i < problem_.width; ++i) {
-    error_squares += std::pow(element(out_, i) - want[i], 2);
-    value_squares += want[i] * want[i];
+    error.add(element(out_, i), want[i]);
   }
-  return {.error = std::sqrt(error_squares / value_squares), .limit = kErrorLimit};
+  return {.error = error.value(), .limit = kErrorLimit};
 }
 
 NamedTensors LayerCase::tensors() const {

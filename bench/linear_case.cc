@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <limits>
 #include <numeric>
 
+#include "bench/checking.h"
 #include "bench/inputs.h"
 #include "bench/stopwatch.h"
 #include "core/check.h"
@@ -84,9 +84,7 @@ void LinearCase::set_up(std::int64_t copies) {
   }
   x_ = normal_copies(DType::bf16, copies, {problem_.rows, problem_.in_features}, 1, execution_);
   workspace_.resize(frozen_[0].workspace_bytes(problem_.rows, execution_));
-  // All ones is NaN, so a row that is never written fails the check.
-  out_ = Tensor::empty(DType::bf16, {problem_.rows, problem_.out_features});
-  std::memset(out_.mutable_data(), 0xff, out_.numel() * sizeof(BFloat16));
+  out_ = unwritten(DType::bf16, {problem_.rows, problem_.out_features});
 }
 
 void LinearCase::run(std::int64_t copy) {
@@ -123,17 +121,14 @@ Tensor LinearCase::reference_rows(const std::vector<std::int64_t>& samples) cons
 Accuracy LinearCase::check() const {
   const std::vector<std::int64_t> samples = sampled_rows();
   const Tensor expected = reference_rows(samples);
-  double error_squares = 0;
-  double value_squares = 0;
+  RelativeError error;
   for (std::int64_t i = 0; i < std::ssize(samples); ++i) {
     for (std::int64_t feature = 0; feature < problem_.out_features; ++feature) {
       const double want = expected.get({i, feature});
-      error_squares += std::pow(out_.get({samples[i], feature}) - want, 2);
-      value_squares += want * want;
+      error.add(out_.get({samples[i], feature}), want);
     }
   }
-  return {.error = std::sqrt(value_squares > 0 ? error_squares / value_squares : error_squares),
-          .limit = 3e-3};
+  return {.error = error.value_or_absolute(), .limit = 3e-3};
 }
 
 Fields LinearCase::extra_figures() const {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <numeric>
 
+#include "bench/checking.h"
 #include "bench/inputs.h"
 #include "core/check.h"
 #include "core/math.h"
@@ -196,9 +196,7 @@ void PagedCase::set_up(std::int64_t copies) {
   }
   const std::int64_t tokens = q_starts_.back();
   q_ = normal_copies(kQueryType, copies, {tokens, problem_.heads, problem_.dim}, 1, execution);
-  // All ones is NaN, so a row that is never written fails the check.
-  out_ = Tensor::empty(kQueryType, {tokens, problem_.heads, v_dim_});
-  std::memset(out_.mutable_data(), 0xff, out_.numel() * size_of(kQueryType));
+  out_ = unwritten(kQueryType, {tokens, problem_.heads, v_dim_});
 }
 
 void PagedCase::run(std::int64_t copy) {
@@ -259,16 +257,14 @@ Tensor PagedCase::reference_rows(const std::vector<Sample>& samples) const {
 Accuracy PagedCase::check() const {
   const std::vector<Sample> rows = samples();
   const Tensor expected = reference_rows(rows);
-  double error_squares = 0;
-  double value_squares = 0;
+  RelativeError error;
   for (std::int64_t i = 0; i < std::ssize(rows); ++i) {
     for (std::int64_t d = 0; d < v_dim_; ++d) {
       const double want = expected.get({i, d});
-      error_squares += std::pow(out_.get({rows[i].token, rows[i].head, d}) - want, 2);
-      value_squares += want * want;
+      error.add(out_.get({rows[i].token, rows[i].head, d}), want);
     }
   }
-  return {.error = std::sqrt(error_squares / value_squares), .limit = kErrorLimit};
+  return {.error = error.value(), .limit = kErrorLimit};
 }
 
 NamedTensors PagedCase::tensors() const {
