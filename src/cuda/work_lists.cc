@@ -205,7 +205,7 @@ class Lister {
       return {};
     }
     // With few queries, the heads that read one KV head share bands.
-    const bool few = tiling_.forward && request.q_len <= plan::kFewQueries;
+    const bool few = tiling_.forward && !plan::has_many_queries(request);
     const std::int64_t folded = few ? problem_.group() : 1;
     const std::int64_t band_heads = ceil_div(folded, ceil_div(folded, tiling_.rows));
     const std::int64_t band_tokens = few ? tiling_.rows / band_heads : band_tokens_;

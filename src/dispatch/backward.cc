@@ -12,11 +12,7 @@ namespace {
 using dispatch::normalized;
 
 void run(const plan::Problem& problem, const plan::Backward& call, const Execution& execution) {
-  const plan::BackendEntry& entry = dispatch::choose_backend(problem, execution.backend);
-  if (entry.backward == nullptr) {
-    fail(ErrorCode::unsupported, "the ", entry.backend, " backend computes no gradients");
-  }
-  entry.backward(problem, call, execution);
+  dispatch::choose_backend(problem, execution.backend).backward(problem, call, execution);
 }
 
 }  // namespace

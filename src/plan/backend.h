@@ -37,7 +37,7 @@ struct BackendEntry {
   // Why it will not take the problem, or null if it will. `asked` says that the caller named it.
   const char* (*declines)(const Problem& problem, bool asked);
   std::unique_ptr<Executor> (*make_executor)();
-  // Null if it computes no gradients.
+  // Null only for a backend that declines every problem.
   void (*backward)(const Problem& problem, const Backward& call,
                    const Execution& execution) = nullptr;
 };
