@@ -40,6 +40,8 @@ add_library(flexattn_options INTERFACE)
 target_compile_features(flexattn_options INTERFACE cxx_std_20)
 target_compile_options(flexattn_options INTERFACE -Wall -Wextra -Wshadow -ffp-contract=off
   $<$<BOOL:${FLEXATTN_WARNINGS_AS_ERRORS}>:-Werror>)
+# Clang 19 warns that libstdc++ 12's own std::stable_sort calls a deprecated function.
+target_compile_options(flexattn_options INTERFACE $<$<CXX_COMPILER_ID:Clang>:-U__DEPRECATED>)
 target_include_directories(flexattn_options INTERFACE
   ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR})
 
