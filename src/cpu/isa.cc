@@ -21,11 +21,11 @@ struct IsaInfo {
 };
 
 // Best first.
-constexpr std::array<IsaInfo, 5> kIsas = {{{Isa::avx512_bf16, "avx512_bf16", HWY_AVX3},
-                                           {Isa::avx512, "avx512", HWY_AVX3},
-                                           {Isa::avx2, "avx2", HWY_AVX2},
-                                           {Isa::neon, "neon", HWY_NEON},
-                                           {Isa::portable, "portable", HWY_EMU128}}};
+constexpr auto kIsas = std::to_array<IsaInfo>({{Isa::avx512_bf16, "avx512_bf16", HWY_AVX3},
+                                               {Isa::avx512, "avx512", HWY_AVX3},
+                                               {Isa::avx2, "avx2", HWY_AVX2},
+                                               {Isa::neon, "neon", HWY_NEON},
+                                               {Isa::portable, "portable", HWY_EMU128}});
 
 const IsaInfo* find(Isa isa) {
   const auto* info = std::ranges::find(kIsas, isa, &IsaInfo::isa);
@@ -54,8 +54,14 @@ const IsaInfo* read_process_cap() {
   std::string name = value;
   std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
   const auto* info = std::ranges::find(kIsas, name, &IsaInfo::name);
-  require(info != kIsas.end(), "FLEXATTN_MAX_ISA is '", value,
-          "', but must be avx512_bf16, avx512, avx2, neon or portable");
+  if (info == kIsas.end()) {
+    std::string known;
+    for (const IsaInfo& each : kIsas) {
+      known += concat(known.empty() ? "" : ", ", each.name);
+    }
+    fail(ErrorCode::invalid_argument, "FLEXATTN_MAX_ISA is '", value, "', but must be one of ",
+         known);
+  }
   return info;
 }
 

@@ -21,8 +21,8 @@ constexpr std::int32_t kChunkBytes = kChunkValues * 8 + 5 * 64;
 
 // Whether the vector loop, if there is one, gives the correctly rounded result.
 bool rounds_correctly(Op op) {
-  return op != Op::pow && op != Op::exp && op != Op::exp2 && op != Op::log && op != Op::log2 &&
-         op != Op::tanh && op != Op::sigmoid && op != Op::sin && op != Op::cos;
+  const bool function = op >= Op::exp && op <= Op::cos;
+  return op == Op::sqrt || (!function && op != Op::pow);
 }
 
 Step constant_step(NodeId id, Type type, expr::Value value) {

@@ -129,8 +129,10 @@ double float_op(Op op, double x, double y) {
       return 1 / (1 + std::exp(-x));
     case Op::sin:
       return std::sin(x);
-    default:
+    case Op::cos:
       return std::cos(x);
+    default:
+      return kNan;
   }
 }
 
