@@ -14,5 +14,3 @@ target_compile_options(example_quickstart_c PRIVATE
 add_test(NAME example_quickstart_c
   COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:example_quickstart_c> -DSOURCE=${example}
     -P ${PROJECT_SOURCE_DIR}/tests/docs/run_example.cmake)
-add_test(NAME docs_c_is_current COMMAND sh -c [[sed -n '/^```c$/,/^```$/{/^```/!p;}' "$0" | diff -u "$1" -]]
-  ${PROJECT_SOURCE_DIR}/docs/c.md ${example})

@@ -33,9 +33,7 @@ target_compile_options(example_long_context PRIVATE -O0 -Wall)
 add_test(NAME mpi_example
   COMMAND ${CMAKE_COMMAND} "-DPROGRAM=${launch};2;$<TARGET_FILE:example_long_context>"
     -DSOURCE=${example} -P ${PROJECT_SOURCE_DIR}/tests/docs/run_example.cmake)
-add_test(NAME mpi_docs COMMAND ${CMAKE_COMMAND} -DPAGE=${PROJECT_SOURCE_DIR}/docs/mpi.md
-  -DSOURCE=${example} -P ${CMAKE_CURRENT_SOURCE_DIR}/excerpts.cmake)
-set_tests_properties(mpi_example mpi_docs PROPERTIES TIMEOUT 60)
+set_tests_properties(mpi_example PROPERTIES TIMEOUT 60)
 
 # The slow checks, for `make check-full`.
 add_custom_target(check_mpi_large USES_TERMINAL VERBATIM

@@ -13,9 +13,8 @@ find_package(flexattn REQUIRED)
 if(TARGET MPI::MPI_CXX OR TARGET flexattn::mpi)
   message(FATAL_ERROR "The core library brought MPI in")
 endif()
-find_package(flexattn REQUIRED COMPONENTS mpi)
-add_executable(user "$root/examples/mpi/long_context.cc")
-target_link_libraries(user PRIVATE flexattn::mpi)
+add_executable(server "$root/examples/mpi/long_context.cc")
+include("$BUILD/tests/docs/blocks/mpi_1.cmake")
 END
 
 for shared in 0 1; do
@@ -26,6 +25,6 @@ for shared in 0 1; do
   mv first "prefix$shared"
   configure -S user -B "user$shared" "-Dflexattn_ROOT=$work/prefix$shared"
   quietly cmake --build "user$shared"
-  expect "the example" "$("$@" "user$shared/user")" 'prefill 499\.5, decode 699\.5'
+  expect "the example" "$("$@" "user$shared/server")" 'prefill 499\.5, decode 699\.5'
 done
 reject "the core library" "$(readelf -d "$(find prefix1 -name libflexattn.so)")" 'NEEDED.*mpi'

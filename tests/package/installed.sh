@@ -48,7 +48,7 @@ for language in CXX C; do
   configure -S consumer -B "by-cmake-$language" "-DLANGUAGE=$language" -DMETHOD=find_package \
     "-Dflexattn_ROOT=$prefix"
   quietly cmake --build "by-cmake-$language"
-  check_consumer "$language" "$(find "by-cmake-$language" -type f -name consumer)"
+  check_consumer "$language" "$(find "by-cmake-$language" -type f -name server)"
 done
 
 export PKG_CONFIG_PATH=$lib/pkgconfig${PKG_CONFIG_PATH:+:$PKG_CONFIG_PATH}
@@ -69,6 +69,12 @@ if ((shared)); then
   expect "the consumer" "$needed" "NEEDED.*\[$soname\]"
 else
   reject "the consumer" "$needed" "NEEDED.*libflexattn"
+  # The commands of docs/installing.md.
+  cp consumer/main.cc server.cc
+  cp consumer/main.c server.c
+  script=$(<"$BUILD/tests/docs/blocks/installing_2.sh")
+  quietly bash -ec "${script//\/opt\/flexattn\/lib\/pkgconfig/$PKG_CONFIG_PATH}"
+  check_consumer C ./a.out
 fi
 
 # Each package holds what was installed.

@@ -25,7 +25,7 @@ check() {
   compile=$(grep -E -- ' -c .*/main\.cc?$' log)
   expect "the parent's command" "$compile" ' -I[^ ]*/include '
   reject "the parent's command" "$compile" ' -[WOf]| -DHWY| -isystem| -I.* -I'
-  check_consumer "$language" "$(find "$method" -type f -name consumer)"
+  check_consumer "$language" "$(find "$method" -type f -name server)"
 
   cache=$(<"$method/CMakeCache.txt")
   reject "the parent's cache" "$cache" \
@@ -33,7 +33,7 @@ check() {
   reject "the parent's cache" "$cache" '^CMAKE_PROJECT_VERSION.*=.'
   reject "the parent's build tree" "$(ls "$method")" 'compile_commands|CPack|CTest'
   quietly diff <(sort "$method/targets.txt" | grep -v '^flexattn') \
-    <(printf '%s\n' bench consumer options tests)
+    <(printf '%s\n' bench options server tests)
   reject "the parent's targets" "$(<"$method/targets.txt")" 'tool|_bench|_test'
 
   quietly cmake --install "$method" --prefix "$work/$method-prefix"

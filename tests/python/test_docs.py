@@ -1,28 +1,75 @@
-"""The manual's examples run, and the extension is as its stub says."""
+"""Every block of the manual has a test, and what the manual names exists."""
 
-import ast
 import re
-from pathlib import Path
 
-from flexattn import _core
+import manual
+import pytest
+from manual import PAGES, ROOT, Block
 
-ROOT = Path(__file__).resolve().parents[2]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-def test_the_examples_run_in_order(tmp_path, monkeypatch):
+def a_test_has(text: str) -> bool:
+    return any(text in code for path, code in manual.sources().items() if path.startswith("tests/"))
+
+
+def is_excerpt(block: Block) -> bool:
+    """Whether its lines are, in order, those of an example that its page names."""
+    for path in re.findall(r"examples/[\w/]+\.cc?\b", block.page.read_text("utf-8")):
+        lines = (line.strip() for line in manual.sources()[path].splitlines())
+        if all(line.strip() in lines for line in block.code.splitlines() if line):
+            return True
+    return False
+
+
+@pytest.mark.parametrize("block", manual.blocks(*PAGES), ids=str)
+def test_each_block_has_a_test(block):
+    if copy := re.match(r"// (examples/[\w/.]+)", block.code):
+        assert block.code == manual.sources()[copy[1]]
+    elif block.language == "cpp":
+        tested = "int main(" in block.code or a_test_has(f"blocks/{block}") or is_excerpt(block)
+        assert tested, f"include blocks/{block} in tests/docs/fragments.cc"
+    elif block.language == "cmake":
+        assert a_test_has(f"blocks/{block}"), f"include blocks/{block} in a test's project"
+    elif block.language == "python":
+        call = f'python_of("{block.page.relative_to(ROOT)}")'
+        assert a_test_has(call), f"no test runs manual.{call}"
+    else:
+        # test_docs_commands.py has the first two, and the third is no code.
+        assert block.language in ("sh", "console", "text"), "name the block's language"
+
+
+def test_the_python_page_runs_in_order(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text("utf-8"), re.S)
-    assert len(blocks) > 5
-    exec("\n".join(blocks), {"__name__": "__main__"})
+    names = {"__name__": "__main__"}
+    exec(manual.python_of("docs/python.md"), names)
+    drawing = str(names["mask"]).replace(" \n", "\n")
+    assert drawing in (ROOT / "docs/python.md").read_text("utf-8")
 
 
-def test_the_stub_names_what_the_extension_has():
-    def compare(body, actual):
-        nodes = [node for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
-        declared = {node.name for node in nodes if not node.name.startswith("_")}
-        assert declared == {name for name in vars(actual) if not name.startswith("_")}
-        for node in nodes:
-            if isinstance(node, ast.ClassDef):
-                compare(node.body, getattr(actual, node.name))
+@each_page
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", manual.prose(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", manual.prose(target), re.M)
+            anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+            assert anchor in anchors, path
 
-    compare(ast.parse((ROOT / "src/python/flexattn/_core.pyi").read_text()).body, _core)
+
+def test_the_readme_lists_each_page():
+    listed = set(re.findall(r"\]\(docs/([\w-]+\.md)", manual.prose(PAGES[0])))
+    assert listed == {page.name for page in PAGES[1:]}
+
+
+@each_page
+def test_the_files_and_variables_that_it_names_exist(page):
+    text = page.read_text("utf-8")
+    paths = {*manual.sources(), *(path.rpartition("/")[0] for path in manual.sources())}
+    # A path may leave out src/. What starts with flexattn/ may be in an installation.
+    tops = {*manual.FOLDERS, *(folder.name for folder in (ROOT / "src").iterdir())}
+    for path, top in re.findall(r"(?<=[` ])(([\w.]+)/[\w/.-]*\w)(?=[` \n])", text):
+        assert top not in tops or path in paths or f"src/{path}" in paths, path
+    for name in set(re.findall(r"FLEXATTN_\w+", text)):
+        assert any(name in code for code in manual.sources().values()), name

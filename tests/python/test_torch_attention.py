@@ -3,13 +3,12 @@
 import functools
 import inspect
 import math
-import re
 import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+import manual
 import needs
 import pytest
 
@@ -61,10 +60,8 @@ def test_names_and_signatures():
 
 
 def test_the_manuals_examples_run():
-    page = (Path(__file__).resolve().parents[2] / "docs/pytorch.md").read_text("utf-8")
-    blocks = re.findall(r"```python\n(.*?)```", page, re.S)
-    assert len(blocks) >= 3
-    exec("\n".join(blocks), {"__name__": "__main__"})
+    exec(manual.python_of("README.md"), {"__name__": "__main__"})
+    exec(manual.python_of("docs/pytorch.md"), {"__name__": "__main__"})
 
 
 @pytest.mark.parametrize("name", score_mods())

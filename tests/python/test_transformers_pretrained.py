@@ -1,8 +1,6 @@
 """Pretrained models in f32 give SDPA's logits and greedy tokens."""
 
-import re
-from pathlib import Path
-
+import manual
 import needs
 import pytest
 
@@ -80,9 +78,7 @@ def test_vit(monkeypatch):
 def test_the_manuals_examples():
     needs.package("psutil")
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    manual = (Path(__file__).resolve().parents[2] / "docs/transformers.md").read_text("utf-8")
-    blocks = re.findall(r"```python\n(.*?)```", manual, re.S)
     names = {}
-    exec("\n".join(blocks).replace(name, needs.model(name)), names)
+    exec(manual.python_of("docs/transformers.md").replace(name, needs.model(name)), names)
     assert "Paris" in names["tokenizer"].decode(names["tokens"][0])
     assert len(names["results"]) == 2
