@@ -77,6 +77,7 @@ Accuracy measure_accuracy(const Tensor& q, const Tensor& k, const Tensor& v, con
   const Tensor dense_out = out.to(DType::f32);
   const Tensor dense_lse = options.lse.to(DType::f32);
 
+  // The tests' oracle states the bounds on its own, so that a mistake here cannot loosen them.
   const DType dtype = q.dtype();
   const double roundoff = dtype == DType::f32 ? 0x1p-24 : dtype == DType::f16 ? 0x1p-11 : 0x1p-8;
   const double constant = dtype == DType::f32 ? 32 : 4;

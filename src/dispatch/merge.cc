@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cmath>
 #include <cstdio>
 #include <limits>
 
+#include "cache/rows.h"
 #include "core/check.h"
 #include "core/math.h"
 #include "core/scalar.h"
@@ -76,56 +76,30 @@ void check_merge(std::span<const AttentionState> parts, const Tensor& out,
   }
 }
 
-// These round as to_bf16 and to_f16 do, but have no calls or branches, so that loops vectorize.
-std::uint16_t narrow_to_bf16(float value) {
-  const auto bits = std::bit_cast<std::uint32_t>(value);
-  const std::uint32_t rounded = bits + 0x7FFF + ((bits >> 16) & 1);
-  return static_cast<std::uint16_t>(std::isnan(value) ? 0x7FFF : rounded >> 16);
-}
-
-std::uint16_t narrow_to_f16(float value) {
-  constexpr std::int32_t kSmallestNormal = std::bit_cast<std::int32_t>(0x1p-14F);
-  constexpr std::int32_t kOverflow = std::bit_cast<std::int32_t>(0x1p16F);
-  const auto magnitude = std::bit_cast<std::int32_t>(std::abs(value));
-  const std::int32_t large = std::clamp(magnitude, kSmallestNormal, kOverflow) - kSmallestNormal;
-  // A unit in the last place of 0.5 is the step between subnormal halves.
-  const float small = std::bit_cast<float>(std::min(magnitude, kSmallestNormal)) + 0.5F;
-  const std::int32_t code =
-      ((large + 0xFFF + ((large >> 13) & 1)) >> 13) +
-      (std::bit_cast<std::int32_t>(small) - std::bit_cast<std::int32_t>(0.5F));
-  return static_cast<std::uint16_t>(((std::bit_cast<std::uint32_t>(value) >> 16) & 0x8000) | code |
-                                    (std::isnan(value) ? 0x200 : 0));
-}
-
-// Calls `body(i, i * stride)` for each i below `count`, in a loop that vectorizes if it can.
-template <class Body>
-void for_each_element(std::int64_t count, std::int64_t stride, const Body& body) {
+// With a stride of 1, the loop vectorizes.
+void add_weighted(float weight, const float* values, std::int64_t stride, std::span<float> sums) {
   if (stride == 1) {
-    for (std::int64_t i = 0; i < count; ++i) {
-      body(i, i);
+    for (std::int64_t i = 0; i < std::ssize(sums); ++i) {
+      sums[i] += weight * values[i];
     }
   } else {
-    for (std::int64_t i = 0; i < count; ++i) {
-      body(i, i * stride);
+    for (std::int64_t i = 0; i < std::ssize(sums); ++i) {
+      sums[i] += weight * values[i * stride];
     }
   }
 }
 
-void store_quotients(const float* sums, float total, std::int64_t count, const Tensor& out,
-                     std::int64_t offset) {
-  const auto store = [&]<class T>(T* data, const auto& narrow) {
-    for_each_element(count, out.stride(-1), [=](std::int64_t i, std::int64_t at) {
-      data[offset + at] = narrow(sums[i] / total);
-    });
-  };
-  void* const data = out.mutable_data();
-  if (out.dtype() == DType::f32) {
-    store(static_cast<float*>(data), [](float value) { return value; });
-  } else if (out.dtype() == DType::bf16) {
-    store(static_cast<std::uint16_t*>(data), [](float value) { return narrow_to_bf16(value); });
-  } else {
-    store(static_cast<std::uint16_t*>(data), [](float value) { return narrow_to_f16(value); });
+// Divides `sums` in place.
+void store_quotients(std::span<float> sums, float total, const Tensor& out, std::int64_t offset) {
+  for (float& sum : sums) {
+    sum /= total;
   }
+  const auto bytes = static_cast<std::int64_t>(size_of(out.dtype()));
+  cache::row_copier(
+      DType::f32, out.dtype())({.from = sums.data(),
+                                .to = static_cast<std::byte*>(out.mutable_data()) + offset * bytes,
+                                .to_stride = out.stride(-1),
+                                .count = std::ssize(sums)});
 }
 
 // In the ragged form `outer` is the token, and `query` is 0.
@@ -174,12 +148,12 @@ void merge_row(std::span<const AttentionState> parts, const Tensor& out,
       const std::int64_t stride = part.out.strides()[out.rank() - 1];
       const std::int64_t offset = count > 0 ? row.offset(part.out) + begin * stride : 0;
       const float* values = static_cast<const float*>(part.out.data()) + offset;
-      for_each_element(count, stride,
-                       [&](std::int64_t i, std::int64_t at) { sums[i] += weight * values[at]; });
+      add_weighted(weight, values, stride, std::span(sums).first(count));
       total += weight;
     }
     if (count > 0) {
-      store_quotients(sums.data(), total, count, out, row.offset(out) + begin * out.stride(-1));
+      store_quotients(std::span(sums).first(count), total, out,
+                      row.offset(out) + begin * out.stride(-1));
     }
   }
   if (options.lse.defined()) {
