@@ -80,3 +80,23 @@ def test_pictures_are_bounded_and_hold_text_as_text():
 def test_an_empty_mask_has_no_picture():
     mask = fa.BlockMask.create(fa.masks.causal(), 0, 5)
     assert mask._repr_svg_() is None and str(mask) == repr(mask)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("imported", [False, True])
+def test_the_limit_on_runs(imported):
+    """Every other block of a row is a run. This takes about 3 GB and half a minute."""
+    runs = 2**14
+
+    def build(rows):
+        if not imported:
+            return fa.BlockMask.create("kv % 2 == 0", rows, 2 * runs, block_size=1)
+        lists = {
+            "kv_num_blocks": np.broadcast_to(np.int32(runs), (1, 1, rows)),
+            "kv_indices": np.broadcast_to(2 * np.arange(runs), (1, 1, rows, runs)),
+        }
+        return fa.BlockMask.from_indices(lists, None, rows, 2 * runs, block_size=1)
+
+    assert build(2**27 // runs).sparsity() == 50
+    with pytest.raises(fa.LimitError, match=f"more than {2**27} runs"):
+        build(2**27 // runs + 1)
