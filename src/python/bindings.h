@@ -30,6 +30,7 @@ using ReleaseGil = nb::call_guard<WithoutGil>;
 void bind_tensors(nb::module_& module);
 void bind_mods(nb::module_& module);
 void bind_attention(nb::module_& module);
+void bind_cache(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_layer(nb::module_& module);
 

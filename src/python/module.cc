@@ -116,6 +116,7 @@ NB_MODULE(_core, module) {
   python::bind_tensors(module);
   python::bind_mods(module);
   python::bind_attention(module);
+  python::bind_cache(module);
   python::bind_weights(module);
   python::bind_layer(module);
 }
