@@ -21,23 +21,6 @@ Fields& read_common(Fields& fields, Options& options) {
       .read("status", options.status);
 }
 
-AttentionOptions to_attention_options(const nb::dict& given) {
-  AttentionOptions options;
-  Fields fields(given);
-  fields.read("score_mod", options.score_mod)
-      .read("mask_mod", options.mask_mod)
-      .read("block_mask", options.block_mask);
-  read_common(fields, options)
-      .read("q_offset", options.q_offset)
-      .read("q_offsets", options.q_offsets)
-      .read("kv_offset", options.kv_offset)
-      .read("head_offset", options.head_offset)
-      .read("kv_lens", options.kv_lens)
-      .read(options.execution)
-      .finish();
-  return options;
-}
-
 // RunOptions, with what its spans point to.
 struct Run {
   explicit Run(const nb::dict& given) {
@@ -205,6 +188,23 @@ void bind_plan(nb::module_& module) {
 }
 
 }  // namespace
+
+AttentionOptions to_attention_options(const nb::dict& given) {
+  AttentionOptions options;
+  Fields fields(given);
+  fields.read("score_mod", options.score_mod)
+      .read("mask_mod", options.mask_mod)
+      .read("block_mask", options.block_mask);
+  read_common(fields, options)
+      .read("q_offset", options.q_offset)
+      .read("q_offsets", options.q_offsets)
+      .read("kv_offset", options.kv_offset)
+      .read("head_offset", options.head_offset)
+      .read("kv_lens", options.kv_lens)
+      .read(options.execution)
+      .finish();
+  return options;
+}
 
 KeyValues to_key_values(const nb::dict& fields) {
   KeyValues kv;

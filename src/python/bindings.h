@@ -108,6 +108,7 @@ class Fields {
 };
 
 Execution to_execution(const nb::dict& fields);
+AttentionOptions to_attention_options(const nb::dict& given);
 FreezeOptions to_freeze_options(const nb::dict& fields);
 KeyValues to_key_values(const nb::dict& fields);
 RaggedBatch to_ragged_batch(const nb::dict& fields);
