@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <map>
 #include <set>
 #include <utility>
 
@@ -240,6 +241,19 @@ void check_coverage(std::vector<StoredTensor>& tensors, std::int64_t data_bytes,
   }
 }
 
+std::string json_string(std::string_view text) {
+  try {
+    return Json(text).dump();
+  } catch (const Json::type_error& error) {
+    fail(ErrorCode::invalid_argument, "tensor names and metadata must be UTF-8: ", error.what());
+  }
+}
+
+template <class... Parts>
+void add_item(std::string& list, const Parts&... item) {
+  list += concat(list.empty() ? "" : ",", item...);
+}
+
 }  // namespace
 
 Header parse_header(std::string_view json, std::int64_t file_bytes, const std::string& path) {
@@ -260,10 +274,11 @@ Header parse_header(std::string_view json, std::int64_t file_bytes, const std::s
   return header;
 }
 
+// Not as a tree: its destructor allocates, and so would end the process if memory were short.
 std::string format_header(const Header& header) {
-  Json json = Json::object();
+  std::map<std::string_view, std::string> entries;
   for (const auto& [key, value] : header.metadata) {
-    json[kMetadataKey][key] = value;
+    add_item(entries[kMetadataKey], json_string(key), ":", json_string(value));
   }
   std::int64_t offset = 0;
   for (const StoredTensor& tensor : header.tensors) {
@@ -273,18 +288,21 @@ std::string format_header(const Header& header) {
     if (tensor.bytes > std::numeric_limits<std::int64_t>::max() - offset) {
       fail(ErrorCode::limit_exceeded, "the tensors hold 2^63 bytes or more");
     }
-    json[tensor.name] = {{"dtype", known->text},
-                         {"shape", tensor.sizes},
-                         {"data_offsets", {offset, offset + tensor.bytes}}};
+    std::string shape;
+    for (const std::int64_t size : tensor.sizes) {
+      add_item(shape, size);
+    }
+    entries[tensor.name] = concat(R"("data_offsets":[)", offset, ",", offset + tensor.bytes,
+                                  R"(],"dtype":")", known->text, R"(","shape":[)", shape, "]");
     offset += tensor.bytes;
   }
-  try {
-    std::string text = json.dump();
-    text.resize(round_up(std::ssize(text), kLengthBytes), ' ');
-    return text;
-  } catch (const Json::type_error& error) {
-    fail(ErrorCode::invalid_argument, "tensor names and metadata must be UTF-8: ", error.what());
+  std::string members;
+  for (const auto& [name, fields] : entries) {
+    add_item(members, json_string(name), ":{", fields, "}");
   }
+  std::string text = concat("{", members, "}");
+  text.resize(round_up(std::ssize(text), kLengthBytes), ' ');
+  return text;
 }
 
 std::string some_names(std::span<const StoredTensor> tensors) {
