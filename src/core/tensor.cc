@@ -109,11 +109,13 @@ void Dims::push_back(std::int64_t value) {
 }
 
 std::string to_string(const Dims& dims) {
-  std::string text = "[";
-  for (int i = 0; i < dims.size(); ++i) {
-    text += concat(i == 0 ? "" : ", ", dims[i]);
-  }
-  return text + "]";
+  return guarded([&] {
+    std::string text = "[";
+    for (int i = 0; i < dims.size(); ++i) {
+      text += concat(i == 0 ? "" : ", ", dims[i]);
+    }
+    return text + "]";
+  });
 }
 
 std::string to_string(Device device) {
