@@ -19,6 +19,7 @@ namespace {
 // Units are under way together until their sums take this much, and items until their notes do.
 constexpr std::size_t kRoundBytes = std::size_t{256} << 20;
 constexpr std::int64_t kWaveNotes = std::int64_t{4} << 20;
+constexpr std::int64_t kMostSegments = std::tuple_size_v<decltype(TileMask::segment_list)>;
 
 // One piece of memory for `count` objects that lay themselves out in an Arena.
 template <class T>
@@ -67,22 +68,40 @@ class Driver {
     });
   }
 
+  // All memory is taken before the first gradient is written, so a shortage leaves them alone.
   void run_wavefronts(TableGradients& tables) {
     const BackwardSchedule& schedule = context_.schedule;
     const std::int64_t wave = wave_items();
     std::vector<BackwardItem> items;
-    std::vector<Notes> notes;
+    items.reserve(widest_wavefront());
+    std::vector<Notes> notes(std::min(wave, widest_wavefront()));
+    const std::int64_t most_notes = notes_per_item(kMostSegments);
+    for (Notes& own : notes) {
+      own.reserve(most_notes);
+    }
+    std::size_t bytes = 0;
     for (Span round = next_round(0); !round.empty(); round = next_round(round.end)) {
-      Carved<UnitSums> sums(round.size(), [&](Arena& arena, std::int64_t index) {
-        return UnitSums(arena, context_.sizes, units_[round.begin + index]);
-      });
+      Arena counted;
+      for (const Unit& unit : units_.subspan(round.begin, round.size())) {
+        const UnitSums unused(counted, context_.sizes, unit);
+      }
+      bytes = std::max(bytes, counted.used());
+    }
+    const std::shared_ptr<std::byte> memory = allocate(bytes);
+    std::vector<UnitSums> sums;
+    sums.reserve(units_.size());
+
+    for (Span round = next_round(0); !round.empty(); round = next_round(round.end)) {
+      Arena arena(memory.get());
+      for (const Unit& unit : units_.subspan(round.begin, round.size())) {
+        sums.emplace_back(arena, context_.sizes, unit);
+      }
       for (std::int64_t step = 0; schedule.wavefront(round, step, items); ++step) {
         for (std::int64_t first = 0; first < std::ssize(items); first += wave) {
           const std::int64_t count = std::min(wave, std::ssize(items) - first);
-          notes.resize(std::max<std::size_t>(notes.size(), count));
           in_parallel(count, [&](std::int64_t index, int worker) {
             const BackwardItem& item = items[first + index];
-            workers_[worker].run(item, sums[item.unit - round.begin], notes[index]);
+            workers_[worker].run(item, sums[item.unit], notes[index]);
           });
           tables.add(std::span(notes).first(count), pool_, team_);
         }
@@ -122,13 +141,17 @@ class Driver {
     parallel_for(pool_, team_, count, body, threads_);
   }
 
-  // No more than can be busy at once, since each has its own memory.
-  int count_threads() const {
+  std::int64_t widest_wavefront() const {
     std::int64_t items = 0;
     for (const Unit& unit : units_) {
       items += std::min(unit.chunks, unit.strips.size());
     }
-    return static_cast<int>(std::clamp<std::int64_t>(items, 1, team_));
+    return items;
+  }
+
+  // No more than can be busy at once, since each has its own memory.
+  int count_threads() const {
+    return static_cast<int>(std::clamp<std::int64_t>(widest_wavefront(), 1, team_));
   }
 
   Span next_round(std::int64_t first) const {
@@ -140,14 +163,24 @@ class Driver {
     return {first, end};
   }
 
+  // At most, if a mask cuts no tile into more than `segments`.
+  std::int64_t notes_per_item(std::int64_t segments) const {
+    if (context_.mod_backward == nullptr) {
+      return 0;
+    }
+    std::int64_t keys = 0;
+    for (std::int64_t unit = 0; unit < std::ssize(units_); ++unit) {
+      keys = std::max(keys, context_.schedule.keys({unit, {}, 0}).size());
+    }
+    const bool consecutive =
+        std::ranges::none_of(context_.problem.requests, &plan::Request::placed);
+    return context_.mod_backward->notes_per_tile(context_.loops.panel_rows, consecutive, segments) *
+           context_.sizes.strip_panels * ceil_div(keys, kTileKeys);
+  }
+
   // Notes are summed in the same order however many items make a wave.
   std::int64_t wave_items() const {
-    const ModBackward* mod = context_.mod_backward;
-    const std::int64_t notes = mod == nullptr || units_.empty()
-                                   ? 0
-                                   : mod->notes_per_tile(context_.loops.panel_rows) *
-                                         context_.sizes.strip_panels *
-                                         ceil_div(context_.schedule.keys({}).size(), kTileKeys);
+    const std::int64_t notes = notes_per_item(1);
     return notes == 0 ? kMaxPosition
                       : std::max<std::int64_t>(kWaveNotes / notes / threads_, 2) * threads_;
   }

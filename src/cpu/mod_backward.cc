@@ -9,10 +9,11 @@ namespace {
 
 constexpr std::int64_t kTileValues = kTileKeys * kMostPanelRows;
 
-// How many different values a tile of `rows` queries has for the program's result.
-std::int64_t count_values(const ModProgram& program, std::int64_t rows) {
-  const std::array<std::int64_t, kPhases> counts = {1, rows, kTileKeys, rows + kTileKeys,
-                                                    rows * kTileKeys};
+// How many different values a tile of `rows` queries has for the program's result, summed
+// over its segments.
+std::int64_t count_values(const ModProgram& program, std::int64_t rows, std::int64_t segments = 1) {
+  const std::array<std::int64_t, kPhases> counts = {segments, segments * rows, kTileKeys,
+                                                    segments * rows + kTileKeys, rows * kTileKeys};
   return counts[static_cast<int>(program.steps().back().phase)];
 }
 
@@ -88,10 +89,11 @@ ModBackward::Programs ModBackward::compile(expr::NodeId root) {
   return programs;
 }
 
-std::int64_t ModBackward::notes_per_tile(std::int64_t rows) const {
+std::int64_t ModBackward::notes_per_tile(std::int64_t rows, bool consecutive,
+                                         std::int64_t segments) const {
   std::int64_t notes = 0;
   for (const Term& term : terms_) {
-    notes += count_values(term.entry.layouts[1], rows) * term.width;
+    notes += count_values(term.entry.layouts[consecutive], rows, segments) * term.width;
   }
   return notes;
 }

@@ -35,8 +35,8 @@ class ModBackward {
   // Whether `apply` has anything to do, as it has not for a fixed bias.
   bool active() const { return !slope_.one || !terms_.empty(); }
   bool reads_scores() const { return reads_scores_; }
-  // About how many notes a tile of `rows` queries makes.
-  std::int64_t notes_per_tile(std::int64_t rows) const;
+  // The most notes that a tile of `rows` queries makes, whose keys come in `segments` pieces.
+  std::int64_t notes_per_tile(std::int64_t rows, bool consecutive, std::int64_t segments) const;
 
   // `tile` holds the raw scores, if they are read. `gradients`, which is laid out as they are,
   // turns from those of the mod's results into those of the scaled scores. Zeros stay zeros.

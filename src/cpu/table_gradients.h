@@ -16,6 +16,7 @@ namespace flexattn::cpu {
 
 class Notes {
  public:
+  void reserve(std::int64_t count) { notes_.reserve(count); }
   void add(std::int64_t entry, float value) {
     if (value != 0) {
       notes_.push_back({entry, value});
