@@ -154,7 +154,7 @@ TEST(KvCache, RunningOutOfMemoryAnywhereInReserveKeepsTheCurrentStep) {
     cache.reserve(first);
     const RaggedBatch before = cache.batch(1);
     try {
-      const FailingNew failing(successes);
+      const FailingAllocations failing(successes);
       cache.reserve(second);
       EXPECT_GT(successes, 10);
       break;

@@ -9,9 +9,9 @@
 #include <set>
 #include <vector>
 
-#include "failing_new.h"
 #include "flexattn/error.h"
 #include "flexattn/kv_cache.h"
+#include "support/allocations.h"
 #include "support/oracle.h"
 #include "values.h"
 
@@ -148,7 +148,7 @@ class Model {
     const bool starved = !expected && random_.one_in(3);
     Outcome outcome;
     try {
-      const FailingNew failing(starved ? random_.between(0, 5) : -1);
+      const FailingAllocations failing(starved ? random_.between(0, 5) : -1);
       call();
     } catch (const Error& error) {
       outcome = error.code();

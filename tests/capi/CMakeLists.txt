@@ -1,5 +1,5 @@
-flexattn_add_test(capi attention_test.cc objects_test.cc ../cache/failing_new.cc)
-target_link_libraries(capi_test PRIVATE flexattn_test_support)
+flexattn_add_test(capi attention_test.cc objects_test.cc)
+target_link_libraries(capi_test PRIVATE flexattn_failing_new)
 
 # The example compiles the header as strict C99. A struct with padding would have bytes that are
 # unspecified, and that a later release could not tell from a field that is set.

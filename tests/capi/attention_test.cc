@@ -6,7 +6,6 @@
 #include <functional>
 #include <stdexcept>
 
-#include "cache/failing_new.h"
 #include "capi/helpers.h"
 #include "support/allocations.h"
 #include "support/gradients.h"
@@ -318,7 +317,7 @@ TEST(CApi, NoExceptionCrosses) {
     flexattn_capture capture{"table", View(table)};
     CScoreMod mod;
     {
-      const FailingNew failing(failures);
+      const FailingAllocations failing(failures);
       status = flexattn_owner_create([](void* count) { ++*static_cast<int*>(count); }, &releases,
                                      &capture.values.owner, &error);
       if (status == FLEXATTN_OK) {

@@ -4,8 +4,8 @@
 
 #include <thread>
 
-#include "cache/failing_new.h"
 #include "mpi/sharding.h"
+#include "support/allocations.h"
 #include "support/errors.h"
 
 namespace {
@@ -466,7 +466,7 @@ TEST(Errors, AFailedAllocationReachesEveryRank) {
       poison(calls.out);
       int code = 0;
       try {
-        const FailingNew failing(rank() == 1 ? successes + ranks() % stride : -1);
+        const FailingAllocations failing(rank() == 1 ? successes + ranks() % stride : -1);
         Group group(MPI_COMM_WORLD);
         calls.run(group, kind);
       } catch (const Error& error) {

@@ -4,3 +4,9 @@ add_library(flexattn_test_support STATIC allocations.cc guarded.cc oracle.cc pro
 target_link_libraries(flexattn_test_support PUBLIC flexattn_options GTest::gtest)
 target_include_directories(flexattn_test_support PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_compile_options(flexattn_test_support PRIVATE -O1 ${FLEXATTN_JUDGE_OPTIONS})
+
+# For programs that make allocations fail.
+add_library(flexattn_failing_new OBJECT failing_new.cc)
+target_link_libraries(flexattn_failing_new PUBLIC flexattn_test_support)
+target_link_options(flexattn_failing_new INTERFACE LINKER:--wrap=mmap LINKER:--wrap=munmap)
+target_compile_options(flexattn_failing_new PRIVATE -O1 ${FLEXATTN_JUDGE_OPTIONS})

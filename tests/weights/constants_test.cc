@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "cache/failing_new.h"
 #include "flexattn/flexattn.h"
 #include "io/scratch_folder.h"
+#include "support/allocations.h"
 #include "support/errors.h"
 #include "support/random.h"
 
@@ -268,7 +268,7 @@ TEST(Constants, LosesNoWeightWhicheverAllocationFails) {
     store.set("q", qk.slice(0, 0, 4).to(DType::f32));
     store.set("k", qk.slice(0, 4, 10).to(DType::f32));
     try {
-      const test::FailingNew failing(failures);
+      const test::FailingAllocations failing(failures);
       store.freeze(requests, options);
       failed = false;
     } catch (const Error& error) {
