@@ -77,6 +77,38 @@ check-mpi:
 	$(CTEST) --test-dir build -R '^mpi_'
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) cmake --build build --target check_mpi_large check_mpi_installed
 
+# The long forms of tests/stress. See docs/testing.md.
+SEED ?= 0
+PROBLEMS ?= 100000
+SOAK_SECONDS ?= 600
+STRESS = OMP_WAIT_POLICY=passive build/tests/stress/stress_test
+
+.PHONY: stress-tests check-differential check-soak check-allocations check-threads
+check-full: check-differential check-soak check-allocations check-threads
+stress-tests:
+	@$(PACKAGES) build test
+	@$(CONFIGURE_TESTS) -B build
+	cmake --build build --parallel $(JOBS) --target stress_test allocation_test
+
+# The problems are too small for the reference to gain from threads.
+check-differential: stress-tests
+	OMP_NUM_THREADS=1 FLEXATTN_TEST_SEED=$(SEED) FLEXATTN_TEST_PROBLEMS=$(PROBLEMS) \
+	  $(STRESS) --gtest_filter='Differential.*'
+
+check-soak: stress-tests
+	FLEXATTN_TEST_SECONDS=$(SOAK_SECONDS) $(STRESS) --gtest_filter='Soak.*'
+
+check-allocations: stress-tests
+	FLEXATTN_TEST_ALLOCATION_STRIDE=1 build/tests/stress/allocation_test --gtest_brief=1
+
+check-threads:
+	@$(PACKAGES) build test
+	@$(CONFIGURE_TESTS) -B build-thread -DFLEXATTN_SANITIZE=THREAD -DFLEXATTN_WITH_ONEDNN=OFF \
+	  -DFLEXATTN_WITH_CUDA=OFF -DFLEXATTN_WITH_MPI=OFF
+	cmake --build build-thread --parallel $(JOBS) --target stress_test
+	GTEST_FILTER='Threads.*' FLEXATTN_TEST_ROUNDS=20 FLEXATTN_TEST_OPENMP=0 OMP_NUM_THREADS=1 \
+	  TSAN_OPTIONS=halt_on_error=1 $(CTEST) --test-dir build-thread -R '^stress$$'
+
 clean:
-	rm -rf build build-sanitize build-sanitize-all build-aarch64 build-avx512
+	rm -rf build build-sanitize build-sanitize-all build-thread build-aarch64 build-avx512
 	rm -rf .venv-lint .venv-test .cuda .mypy_cache .ruff_cache

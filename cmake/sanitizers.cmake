@@ -1,5 +1,6 @@
 # FLEXATTN_SANITIZE=ON checks everything. QUICK builds in a third of the time: it checks the library
 # alone, on one instruction set, and leaves out the checks that take longest to compile.
+# THREAD is ThreadSanitizer in their place, on one instruction set.
 
 # These keep every inlined lambda and vector in memory, which makes the kernels take many minutes to
 # compile. Without them, out-of-bounds accesses and integer overflow are still found.
@@ -12,6 +13,9 @@ endif()
 
 # -g1 gives reports their line numbers, without the bulk of full debug information.
 set(sanitizers -fsanitize=address,undefined,float-cast-overflow)
+if(FLEXATTN_SANITIZE STREQUAL "THREAD")
+  set(sanitizers -fsanitize=thread)
+endif()
 add_compile_options(${sanitizers} -fno-sanitize-recover=all -fno-omit-frame-pointer -O1 -g1)
 add_link_options(${sanitizers})
 set(FLEXATTN_SKIP_DEAR_CHECKS -fno-sanitize-address-use-after-scope
@@ -23,6 +27,9 @@ if(FLEXATTN_SANITIZE STREQUAL "QUICK")
   set(FLEXATTN_JUDGE_OPTIONS -fno-sanitize=all -g0 -D__SANITIZE_ADDRESS__)
   # Every fifth case of the long loops.
   set(FLEXATTN_TEST_ENVIRONMENT FLEXATTN_TEST_PARTS=5)
+endif()
+
+if(FLEXATTN_SANITIZE MATCHES "^(QUICK|THREAD)$")
   if(EXISTS /proc/cpuinfo)
     file(STRINGS /proc/cpuinfo avx2 REGEX "^flags.* avx2" LIMIT_COUNT 1)
   endif()

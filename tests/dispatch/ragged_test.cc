@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "dispatch/ragged_batch.h"
+#include "dispatch/random_batch.h"
 #include "support/allocations.h"
 #include "support/errors.h"
 #include "support/pools.h"
@@ -45,43 +46,6 @@ Lengths random_lengths(Random& random) {
                                {1 + few % 3, random.between(500, kLong)}});
 }
 
-void add_random_mods(Batch& batch, Random& random, bool may_use_blocks) {
-  const Int requests = std::ssize(batch.sequences);
-  Int length = 1;
-  for (const Sequence& sequence : batch.sequences) {
-    length = std::max(length, sequence.kv_len);
-    for (const Int position : sequence.positions) {
-      length = std::max(length, position + 1);
-    }
-  }
-  const std::vector<Captured> tables = {
-      Captured(random_tensor(DType::f32, {length}, random.next()), "gate"),
-      Captured(random_tensor(DType::bf16, {requests, batch.model.heads}, random.next()), "bias")};
-  AttentionOptions& options = batch.options;
-  if (!random.one_in(3)) {
-    options.mask_mod = MaskMod::parse(
-        random.pick({"q >= kv", "q >= kv", "(q - kv < 20 + 9 * b) | (kv < 2 + h)",
-                     "(kv + h + b) % 3 != q % 2", "(q > kv) & (gate[kv] > gate[q])"}),
-        tables);
-    if (may_use_blocks && random.one_in(2)) {
-      options.block_mask = BlockMask::create(std::exchange(options.mask_mod, {}),
-                                             {.batch = requests,
-                                              .heads = batch.model.heads,
-                                              .q_len = length,
-                                              .kv_len = length,
-                                              .q_block = length > 500 ? 256 : random.pick({16, 50}),
-                                              .kv_block = random.pick({16, 24, 128})});
-    }
-  }
-  if (random.one_in(2)) {
-    options.score_mod =
-        ScoreMod::parse(random.pick({"score + 0.01 * (h + 1) * (kv - q)", "2 * tanh(score / 2)",
-                                     "score + gate[kv] * bias[b, h] + gate[q]",
-                                     "score + (q + 2 * kv + b + h) % 5"}),
-                        tables);
-  }
-}
-
 Batch random_batch(std::uint64_t seed, Random& random) {
   // Fifteen seeds in a row have every pair of types.
   Model model{.dtype = kDTypes[seed % 3], .storage = kStorageTypes.begin()[seed % 5]};
@@ -95,31 +59,7 @@ Batch random_batch(std::uint64_t seed, Random& random) {
   std::vector<Lengths> lengths(random.between(1, model.heads > 6 ? 2 : 4));
   std::ranges::generate(lengths, [&] { return random_lengths(random); });
   Batch batch(model, lengths, {}, seed);
-
-  const bool trees = random.one_in(3);
-  const bool placed = random.one_in(4);
-  for (Sequence& sequence : batch.sequences) {
-    for (Int token = 0; token < sequence.q_len; ++token) {
-      if (trees) {
-        sequence.parents.push_back(random.one_in(2) ? token - 1 : random.between(-1, token - 1));
-      }
-      if (placed) {
-        sequence.positions.push_back(
-            random.between(std::max<Int>(sequence.old_keys() - 5, 0), sequence.kv_len + 20));
-      }
-    }
-  }
-  add_random_mods(batch, random, !trees && !placed);
-  if (random.one_in(3)) {
-    batch.window = random.pick({1, 2, 17, 64, 100, 1500});
-  }
-  if (random.one_in(3)) {
-    batch.options.sinks = random_tensor(model.dtype, {model.heads}, seed, 2);
-  }
-  if (random.one_in(4)) {
-    batch.options.scale = random.pick({0.0, -0.1, 0.05});
-  }
-  batch.out_dtype = random.one_in(2) ? DType::f32 : model.dtype;
+  add_random_options(batch, seed, random);
   return batch;
 }
 
@@ -131,17 +71,7 @@ TEST(Ragged, RandomBatchesMatchDenseCopies) {
     }
     Random random(seed);
     const Batch batch = random_batch(seed, random);
-    const auto layout = [&] {
-      return random.one_in(4) ? random.pick(kLayouts)
-                              : random.pick({Layout::row_major, Layout::token_major});
-    };
-    EXPECT_TRUE(matches_reference(batch, {.page_size = random.pick({0, 1, 3, 16, 32, 128}),
-                                          .layout = layout(),
-                                          .seed = random.next(),
-                                          .share_prefixes = random.one_in(4),
-                                          .query_layout = layout(),
-                                          .index_dtype = random.pick({DType::i32, DType::i64})}))
-        << "seed " << seed;
+    EXPECT_TRUE(matches_reference(batch, random_placement(random))) << "seed " << seed;
   }
 }
 

@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "support/random.h"
 #include "support/random_mod.h"
 
 namespace flexattn::test {
@@ -26,6 +25,10 @@ Shape random_shape(Random& random) {
 Problem random_problem(std::uint64_t seed) {
   Random random(seed);
   const Shape shape = random_shape(random);
+  return random_problem(seed, shape, random);
+}
+
+Problem random_problem(std::uint64_t seed, const Shape& shape, Random& random) {
   const DType dtype = kDTypes[seed % kDTypes.size()];
   Problem problem(dtype, shape, {}, seed);
   for (Tensor* input : {&problem.q, &problem.k, &problem.v}) {
