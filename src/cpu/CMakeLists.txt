@@ -1,4 +1,4 @@
-flexattn_add_vector_sources(backward_loops.cc decode.cc mod_loops.cc prefill.cc)
+flexattn_add_vector_sources(backward_loops.cc decode.cc merge.cc mod_loops.cc prefill.cc)
 target_sources(flexattn_objects PRIVATE
   backend.cc context.cc isa.cc key_stream.cc mod.cc mod_program.cc mod_runner.cc panels.cc
   onednn_tiles.cc provider.cc visibility.cc

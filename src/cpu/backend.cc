@@ -8,9 +8,11 @@
 #include "cpu/backward.h"
 #include "cpu/isa.h"
 #include "cpu/kernels.h"
+#include "cpu/observer.h"
 #include "cpu/onednn_tiles.h"
 #include "cpu/provider.h"
 #include "plan/box.h"
+#include "plan/schedule.h"
 
 namespace flexattn::cpu {
 namespace {
@@ -36,9 +38,16 @@ class Executor final : public plan::Executor {
     const std::int64_t row_bytes = 4 * (problem.qk_dim / prefill_->depth + problem.v_dim + 1);
     const std::int64_t item_rows =
         std::clamp(kItemBytes / row_bytes, kFewestItemRows, kMostItemRows);
+    // Which keys are skipped depends on a panel's other rows. That changes no bit, except in
+    // oneDNN's products and in f32's compensated sums.
+    const bool cuts_panels = !uses_onednn_ && problem.dtype != DType::f32;
     listing_.build(problem);
     schedule_.build(problem, listing_,
-                    {prefill_->panel_rows, ceil_div(item_rows, prefill_->panel_rows), team_});
+                    {.panel_rows = prefill_->panel_rows,
+                     .item_panels = ceil_div(item_rows, prefill_->panel_rows),
+                     .vector_rows = prefill_->vector_rows,
+                     .cuts_panels = cuts_panels,
+                     .threads = team_});
     const double work = schedule_.cost() * static_cast<double>(problem.qk_dim + problem.v_dim + 16);
     threads_ =
         static_cast<int>(std::max(1.0, std::min({static_cast<double>(team_), work / kWorkPerThread,
@@ -75,18 +84,34 @@ class Executor final : public plan::Executor {
     Arena arena(workspace);
     const SharedScratch shared = shared_scratch(arena);
     const Context context = bind(arguments, shared);
-    for (std::size_t index = 0; index < schedule_.merges().size(); ++index) {
-      const plan::Merge& merge = schedule_.merges()[index];
-      std::construct_at(&shared.pending[index], merge.rows * merge.parts);
+    const plan::MergeTrees& trees = schedule_.trees();
+    for (std::size_t index = 0; index < trees.nodes().size(); ++index) {
+      std::construct_at(&shared.pending[index], trees.rows_awaited(trees.nodes()[index]));
     }
+    RunObserver* const observer = RunObserver::current();
+    const auto arrive = [&](std::int64_t node, std::int64_t rows) {
+      if (shared.pending[node].fetch_sub(rows) != rows) {
+        return false;
+      }
+      merge_(context, trees.nodes()[node]);
+      if (observer != nullptr) {
+        observer->node_done(node);
+      }
+      return true;
+    };
+    const std::int64_t first_turn = observer != nullptr ? observer->start(schedule_, threads_) : 0;
     const auto run_turn = [&](std::int64_t index, int worker) {
       Arena own(shared.threads + worker * thread_bytes_);
       const Scratch scratch(own, *problem_, sizes_);
-      const std::span<const plan::WorkItem> items = schedule_.turn(index);
+      const std::span<const plan::WorkItem> items =
+          schedule_.turn((first_turn + index) % schedule_.turns());
       for (const plan::WorkItem& item : items) {
         const plan::WorkItem* next = &item != &items.back() ? &item + 1 : nullptr;
         (decodes(item) ? decode_->run : prefill_->run)(context, item, next, scratch);
-        merge_if_last(context, item, shared.pending);
+        if (observer != nullptr) {
+          observer->item_done(&item - schedule_.items().data());
+        }
+        trees.climb(item, arrive);
       }
     };
     parallel_for(pool_, team_, schedule_.turns(), run_turn, threads_);
@@ -107,15 +132,15 @@ class Executor final : public plan::Executor {
     return concat(text, "schedule: ", schedule_.items().size(), " items (",
                   std::ranges::count_if(schedule_.items(),
                                         [&](const plan::WorkItem& item) { return decodes(item); }),
-                  " on the decode kernel), ", schedule_.merges().size(), " merges of split keys, ",
-                  threads_, " threads\n");
+                  " on the decode kernel), ", schedule_.trees().merges().size(),
+                  " merges of split keys, ", threads_, " threads\n");
   }
 
  private:
   struct SharedScratch {
     std::span<expr::Range> mask_ranges;
     std::span<expr::Range> score_ranges;
-    std::atomic<std::int64_t>* pending;  // For each merge, the rows of parts not yet written.
+    std::atomic<std::int64_t>* pending;  // For each node of a merge, the rows not yet written.
     float* partials;
     std::byte* threads;
   };
@@ -137,6 +162,7 @@ class Executor final : public plan::Executor {
     }
     prefill_ = &prefill_kernel(isa_, native_bf16);
     decode_ = &decode_kernel(isa_, native_bf16);
+    merge_ = merge_kernel(isa_);
   }
 
   SharedScratch shared_scratch(Arena& arena) const {
@@ -145,22 +171,9 @@ class Executor final : public plan::Executor {
       return std::span(arena.take<expr::Range>(static_cast<std::int64_t>(nodes)), nodes);
     };
     return {ranges(mask_mod_.graph()), ranges(score_mod_.graph()),
-            arena.take<std::atomic<std::int64_t>>(std::ssize(schedule_.merges())),
-            arena.take<float>(schedule_.partial_slots() * partial_floats(*problem_)),
+            arena.take<std::atomic<std::int64_t>>(std::ssize(schedule_.trees().nodes())),
+            arena.take<float>(schedule_.trees().slots() * partial_floats(*problem_)),
             arena.take<std::byte>(threads_ * thread_bytes_)};
-  }
-
-  // Whoever writes the last part merges them all, so no thread waits for another.
-  void merge_if_last(const Context& context, const plan::WorkItem& item,
-                     std::atomic<std::int64_t>* pending) const {
-    const std::int64_t merges = item.merge < 0 ? 0 : std::max<std::int64_t>(item.members.size(), 1);
-    for (std::int64_t index = item.merge; index < item.merge + merges; ++index) {
-      const plan::Merge& merge = schedule_.merges()[index];
-      const std::int64_t written = item.members.empty() ? item.rows() : merge.rows;
-      if (pending[index].fetch_sub(written) == written) {
-        prefill_->merge(context, merge);
-      }
-    }
   }
 
   bool decodes(const plan::WorkItem& item) const {
@@ -170,7 +183,8 @@ class Executor final : public plan::Executor {
 
   Context bind(const plan::Arguments& arguments, const SharedScratch& shared) const {
     const Problem& problem = *problem_;
-    Context context{problem, listing_, schedule_, arguments};
+    Context context{problem, listing_, schedule_.trees().merges(), schedule_.trees().part_slots(),
+                    arguments};
     const auto scale = static_cast<float>(arguments.scale);
     // Scanning a table is serial, so it may take only a small share of one thread's time.
     const auto scan_limit =
@@ -201,6 +215,7 @@ class Executor final : public plan::Executor {
   Isa isa_ = Isa::portable;
   const PrefillKernel* prefill_ = nullptr;
   const DecodeKernel* decode_ = nullptr;
+  RunNode merge_ = nullptr;
   bool uses_onednn_ = false;
   OnednnTiles onednn_;
   plan::Listing listing_;

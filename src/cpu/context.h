@@ -4,13 +4,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "cpu/mod.h"
 #include "cpu/tiles.h"
 
 #include "plan/listing.h"
 #include "plan/problem.h"
-#include "plan/schedule.h"
+#include "plan/work.h"
 
 namespace flexattn::cpu {
 
@@ -30,7 +31,8 @@ inline std::int64_t partial_floats(const plan::Problem& problem) {
 struct Context {
   const plan::Problem& problem;
   const plan::Listing& listing;
-  const plan::Schedule& schedule;
+  std::span<const plan::Merge> merges;
+  std::span<const std::int64_t> part_slots;
   const plan::Arguments& arguments;
   BoundMod mask_mod = {};
   BoundMod score_mod = {};

@@ -1,4 +1,4 @@
-// From a row's running sums to its outputs, directly or through the merge of split keys.
+// From a row's running sums to its outputs, or to its slot in a merge of split keys.
 
 #if defined(FLEXATTN_FINISH_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FLEXATTN_FINISH_INL_H
@@ -67,7 +67,7 @@ inline void write_output(const Context& context, const Query& query, RowState st
 inline float* partial_slot(const Context& context, const plan::Merge& merge, std::int64_t part,
                            std::int64_t row) {
   return context.partials +
-         (merge.first_slot + row * merge.parts + part) * partial_floats(context.problem);
+         (context.part_slots[merge.first_part + part] + row) * partial_floats(context.problem);
 }
 
 inline void finish_row(const Context& context, const plan::WorkItem& item, const Query& query,
@@ -76,56 +76,23 @@ inline void finish_row(const Context& context, const plan::WorkItem& item, const
     write_output(context, query, state);
     return;
   }
-  const plan::Merge& merge = context.schedule.merges()[query.merge];
+  const plan::Merge& merge = context.merges[query.merge];
   const std::int64_t q_len = context.problem.requests[query.request].q_len;
   float* slot = partial_slot(context, merge, item.part,
                              (query.head - merge.heads.begin) * q_len + query.token);
   const std::int64_t floats = padded_v_dim(context.problem);
-  std::fill(std::copy_n(state.weighted, context.problem.v_dim, slot), slot + floats, 0.0F);
+  const std::int64_t whole = round_down(context.problem.v_dim, kLanes);
+  for (std::int64_t d = 0; d < whole; d += kLanes) {
+    store(load(state.weighted + d), slot + d);
+  }
+  if (whole < floats) {
+    std::fill(
+        std::copy(state.weighted + whole, state.weighted + context.problem.v_dim, slot + whole),
+        slot + floats, 0.0F);
+  }
   slot[floats] = state.shift;
   slot[floats + 1] = state.sum;
   slot[floats + 2] = state.largest;
-}
-
-// Adds the parts in float64, in the order of their keys. A part that saw nothing changes no bit.
-inline void merge_parts(const Context& context, const plan::Merge& merge) {
-  const std::int64_t floats = padded_v_dim(context.problem);
-  const std::int64_t q_len = context.problem.requests[merge.request].q_len;
-  for (std::int64_t row = 0; row < merge.rows; ++row) {
-    const auto slot = [&](std::int64_t part)
-                          FLEXATTN_INLINE { return partial_slot(context, merge, part, row); };
-    RowState state{slot(0), -kInfinity, 0, -kInfinity};
-    for (std::int64_t part = 0; part < merge.parts; ++part) {
-      state.shift = std::max(state.shift, slot(part)[floats]);
-      state.largest = std::max(state.largest, slot(part)[floats + 2]);
-    }
-    double sum = 0;
-    for (std::int64_t part = 0; part < merge.parts; ++part) {
-      float* stats = slot(part) + floats;  // Its weight takes the place of its shift.
-      stats[0] = stats[1] == 0 ? 0 : std::exp((stats[0] - state.shift) * context.softmax_scale);
-      sum += static_cast<double>(stats[0]) * stats[1];
-    }
-    state.sum = static_cast<float>(sum);
-    for (std::int64_t d = 0; d < context.problem.v_dim; d += kRowPadding) {
-      double total[kRowPadding] = {};
-      for (std::int64_t part = 0; part < merge.parts; ++part) {
-        const float* values = slot(part);
-        if (values[floats + 1] == 0) {
-          continue;
-        }
-        for (int i = 0; i < kRowPadding; ++i) {
-          total[i] += static_cast<double>(values[floats]) * values[d + i];
-        }
-      }
-      std::transform(total, total + kRowPadding, slot(0) + d,
-                     [](double value) { return static_cast<float>(value); });
-    }
-    write_output(context,
-                 {static_cast<std::int32_t>(merge.request), -1,
-                  static_cast<std::int32_t>(merge.heads.begin + row / q_len),
-                  static_cast<std::int32_t>(row % q_len), 0},
-                 state);
-  }
 }
 
 }  // namespace flexattn::cpu::HWY_NAMESPACE

@@ -16,10 +16,10 @@ using RunItem = void (*)(const Context& context, const plan::WorkItem& item,
 // For many rows: it stages each tile of keys once, and runs GEMMs whose lanes are queries.
 struct PrefillKernel {
   std::int64_t panel_rows;
+  std::int64_t vector_rows;
   // The values of the summed dimension in one 32-bit word of a packed operand.
   int depth;
   RunItem run;
-  void (*merge)(const Context& context, const plan::Merge& merge);
 };
 
 // For too few rows to fill the lanes: it streams the keys in place, with the head size as lanes.
@@ -31,5 +31,9 @@ struct DecodeKernel {
 // `native_bf16` needs Isa::avx512_bf16, and bf16 queries, keys and values.
 const PrefillKernel& prefill_kernel(Isa isa, bool native_bf16);
 const DecodeKernel& decode_kernel(Isa isa, bool native_bf16);
+
+// Adds up the children of a node, which are all written.
+using RunNode = void (*)(const Context& context, const plan::MergeNode& node);
+RunNode merge_kernel(Isa isa);
 
 }  // namespace flexattn::cpu

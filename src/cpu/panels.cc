@@ -30,6 +30,10 @@ void list_queries(const plan::Problem& problem, const plan::WorkItem& item, Quer
   }
 }
 
+std::int64_t tile_start(const plan::WorkItem& item, std::int64_t key) {
+  return item.origin + round_down(key - item.origin, kTileKeys);
+}
+
 // The listed keys of the first tile from `from` on that has any.
 Span listed_tile(const plan::WorkItem& item, std::span<PanelState> panels, std::int64_t from) {
   std::int64_t listed = item.keys.end;
@@ -38,7 +42,7 @@ Span listed_tile(const plan::WorkItem& item, std::span<PanelState> panels, std::
       listed = std::min(listed, state.visibility.seek(from));
     }
   }
-  return {listed, std::min(round_down(listed, kTileKeys) + kTileKeys, item.keys.end)};
+  return {listed, std::min(tile_start(item, listed) + kTileKeys, item.keys.end)};
 }
 
 }  // namespace
@@ -104,7 +108,7 @@ bool next_tile(const Context& context, const plan::WorkItem& item, std::span<Pan
     tile.next = listed_tile(item, panels, item.keys.begin);
   }
   while (!tile.next.empty()) {
-    tile.first = round_down(tile.next.begin, kTileKeys);
+    tile.first = tile_start(item, tile.next.begin);
     tile.seen = {kTileKeys, 0};
     for (PanelState& state : panels) {
       if (state.mask_owner == &state) {

@@ -299,7 +299,7 @@ void prefill(const Context& context, const plan::WorkItem& item, const plan::Wor
 }
 
 template <Format F>
-constexpr PrefillKernel kPrefill{kPanelLanes, F::kDepth, prefill<F>, merge_parts};
+constexpr PrefillKernel kPrefill{kPanelLanes, kLanes, F::kDepth, prefill<F>};
 
 }  // namespace
 

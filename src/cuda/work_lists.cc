@@ -6,7 +6,7 @@
 
 #include "plan/checks.h"
 #include "plan/listing.h"
-#include "plan/schedule.h"
+#include "plan/work.h"
 
 namespace flexattn::cuda {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "plan/schedule.h"
+#include "plan/work.h"
 
 namespace flexattn::plan {
 namespace {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <tuple>
 
+#include "plan/key_split.h"
+
 namespace flexattn::plan {
 namespace {
 
@@ -11,11 +13,11 @@ namespace {
 constexpr double kKeyOverhead = 4;
 constexpr double kRowOverhead = 16;
 
-// Split points are multiples of the shortest part, which is long enough to hide the cost of its
-// partial result. The two limits bound a KV head's partial results, whatever the lengths.
-constexpr std::int64_t kShortestPart = 16 * kSplitGrid;
-constexpr std::int64_t kMostParts = 256;
-constexpr std::int64_t kMostPartialRows = 8192;
+// A panel stays whole unless it could end later than the other threads by this share of the run.
+constexpr double kLateShare = 0.05;
+
+// Rows that visit less than this share of their range of keys have gaps.
+constexpr double kDense = 0.9;
 
 // The size of the fewest equal pieces, of at most `most`, that cover `total`.
 std::int64_t even_piece(std::int64_t total, std::int64_t most) {
@@ -26,11 +28,6 @@ Span piece(Span whole, std::int64_t begin, std::int64_t size) {
   return {begin, std::min(begin + size, whole.end)};
 }
 
-std::int64_t keys_per_part(std::int64_t keys, std::int64_t rows) {
-  const std::int64_t most_parts = std::clamp<std::int64_t>(kMostPartialRows / rows, 1, kMostParts);
-  return round_up(std::max<std::int64_t>(ceil_div(keys, most_parts), 1), kShortestPart);
-}
-
 }  // namespace
 
 void Schedule::build(const Problem& problem, const Listing& listing, const Tiling& tiling) {
@@ -38,8 +35,7 @@ void Schedule::build(const Problem& problem, const Listing& listing, const Tilin
   listing_ = &listing;
   tiling_ = tiling;
   items_.clear();
-  merges_.clear();
-  partial_slots_ = 0;
+  trees_.clear();
   most_rows_ = 0;
   cost_ = 0;
   for (std::int64_t head = 0; head < problem.heads; head += problem.group()) {
@@ -61,6 +57,9 @@ void Schedule::build(const Problem& problem, const Listing& listing, const Tilin
     refine_tail();
   }
   group_turns();
+  for (std::int64_t index = 0; index < turns() && !trees_.merges().empty(); ++index) {
+    trees_.place_parts(turn(index));
+  }
 }
 
 WorkItem Schedule::whole_head(std::int64_t b, Span heads) const {
@@ -101,11 +100,20 @@ Schedule::Visits Schedule::visits(const WorkItem& item) const {
   return result;
 }
 
+double Schedule::estimate(const WorkItem& item, double pairs) const {
+  const auto rows = static_cast<double>(item.rows());
+  const std::int64_t tokens = item.tokens.size();
+  const double padding =
+      has_many_queries(problem_->requests[item.request])
+          ? static_cast<double>(round_up(tokens, tiling_.vector_rows)) / static_cast<double>(tokens)
+          : 1;
+  return pairs * (padding + kKeyOverhead / rows) + kRowOverhead * rows;
+}
+
 void Schedule::add(WorkItem item) {
   const Visits visited = visits(item);
-  const auto rows = static_cast<double>(item.rows());
   item.keys = visited.keys.empty() ? Span{} : visited.keys;
-  item.cost = visited.pairs * (1 + kKeyOverhead / rows) + kRowOverhead * rows;
+  item.cost = estimate(item, visited.pairs);
   items_.push_back(item);
   most_rows_ = std::max(most_rows_, item.rows());
   cost_ += item.cost;
@@ -129,10 +137,17 @@ void Schedule::add_many_queries(const WorkItem& whole) {
 
 // The parts count on from `whole.part`.
 void Schedule::add_few_queries(const WorkItem& whole) {
-  const std::int64_t part_keys =
-      keys_per_part(whole.keys.end - problem_->requests[whole.request].first_key, whole.rows());
   const std::int64_t heads = even_piece(whole.heads.size(), kMostFoldedRows / whole.tokens.size());
-  const Span listed = whole.keys.end > part_keys ? visits(whole).keys : whole.keys;
+  Span listed = whole.keys;
+  bool gaps = false;
+  if (listed.end > KeySplit::longest_part(problem_->kv_heads, whole.rows())) {
+    const Visits visited = visits(whole);
+    listed = visited.keys.empty() ? Span{} : visited.keys;
+    gaps = visited.pairs <
+           kDense * static_cast<double>(listed.size()) * static_cast<double>(whole.rows());
+  }
+  listed.begin = round_down(listed.begin, kSplitGrid);
+  const KeySplit split(listed, problem_->kv_heads, whole.rows(), gaps);
 
   const std::size_t first_item = items_.size();
   WorkItem part = whole;
@@ -144,21 +159,21 @@ void Schedule::add_few_queries(const WorkItem& whole) {
     }
     ++part.part;
   };
-  for (std::int64_t key = round_down(listed.begin, part_keys); key < listed.end; key += part_keys) {
-    part.keys = listed.intersect({key, key + part_keys});
-    if (listed.size() <= part_keys || visits(part).pairs > 0) {
+  for (part.origin = listed.begin; part.origin < listed.end; part.origin = part.keys.end) {
+    part.keys = split.part_from(part.origin);
+    if (!gaps || visits(part).pairs > 0) {
       add_part();
     }
   }
   if (part.part == whole.part) {
+    part = whole;
     add_part();  // Rows that see nothing must still be written.
   }
   if (part.part > 1) {
     for (WorkItem& item : std::span(items_).subspan(first_item)) {
-      item.merge = static_cast<std::int32_t>(merges_.size());
+      item.merge = static_cast<std::int32_t>(trees_.merges().size());
     }
-    merges_.push_back({whole.request, whole.heads, whole.rows(), part.part, partial_slots_});
-    partial_slots_ += whole.rows() * part.part;
+    trees_.add(whole.request, whole.heads, whole.rows(), part.part);
   }
 }
 
@@ -170,14 +185,14 @@ void Schedule::add_shared_prefix(const SharedPrefix& prefix, Span heads) {
                 .heads = heads,
                 .tokens = {},
                 .keys = {},
-                .merge = static_cast<std::int32_t>(merges_.size()),
+                .merge = static_cast<std::int32_t>(trees_.merges().size()),
                 .members = prefix.members};
   for (const std::int32_t b : members) {
     item.tokens.end += problem_->requests[b].q_len;
   }
-  const std::int64_t part_keys = keys_per_part(prefix.keys, item.rows());
-  for (std::int64_t key = 0; key < prefix.keys; key += part_keys, ++item.part) {
-    item.keys = piece({0, prefix.keys}, key, part_keys);
+  const KeySplit split({0, prefix.keys}, problem_->kv_heads, item.rows(), false);
+  for (; item.origin < prefix.keys; item.origin = item.keys.end, ++item.part) {
+    item.keys = split.part_from(item.origin);
     add(item);
   }
   for (const std::int32_t b : members) {
@@ -187,6 +202,33 @@ void Schedule::add_shared_prefix(const SharedPrefix& prefix, Span heads) {
   }
 }
 
+// Cuts an item of many queries in two if it costs more than `most`. A single panel runs slower in
+// pieces, so it has a limit of its own.
+bool Schedule::halve(std::size_t index, double most, double most_of_panel) {
+  WorkItem& item = items_[index];
+  if (item.cost <= most || !has_many_queries(problem_->requests[item.request])) {
+    return false;
+  }
+  WorkItem rest = item;
+  const auto cut = [](Span& first, Span& second, std::int64_t step) {
+    second.begin = first.end = first.begin + ceil_div(first.size(), step) / 2 * step;
+  };
+  if (item.tokens.size() > tiling_.panel_rows) {
+    cut(item.tokens, rest.tokens, tiling_.panel_rows);
+  } else if (item.heads.size() > 1) {
+    cut(item.heads, rest.heads, 1);
+  } else if (tiling_.cuts_panels && item.tokens.size() > tiling_.vector_rows &&
+             item.cost > most_of_panel) {
+    cut(item.tokens, rest.tokens, tiling_.vector_rows);
+  } else {
+    return false;
+  }
+  item.cost = estimate(item, visits(item).pairs);
+  rest.cost = estimate(rest, visits(rest).pairs);
+  items_.push_back(rest);
+  return true;
+}
+
 // Large items stage each tile of keys for more rows, but the last ones decide how long threads
 // wait for each other. So halve an item while it is a large share of the work left after it.
 void Schedule::refine_tail() {
@@ -194,31 +236,13 @@ void Schedule::refine_tail() {
   double left = cost_;
   for (std::size_t index = 0; index < count; ++index) {
     const double most = left / (2.0 * tiling_.threads);
+    const double most_of_panel = (left + kLateShare * cost_) / tiling_.threads;
     left -= items_[index].cost;
-    const auto halve = [&](std::size_t at) {
-      WorkItem& item = items_[at];
-      const std::int64_t panels = ceil_div(item.tokens.size(), tiling_.panel_rows);
-      if (item.cost <= most || !has_many_queries(problem_->requests[item.request]) ||
-          item.heads.size() * panels == 1) {
-        return false;
-      }
-      WorkItem rest = item;
-      if (panels > 1) {
-        rest.tokens.begin = item.tokens.end = item.tokens.begin + panels / 2 * tiling_.panel_rows;
-      } else {
-        rest.heads.begin = item.heads.end = item.heads.begin + item.heads.size() / 2;
-      }
-      rest.cost *=
-          static_cast<double>(rest.rows()) / static_cast<double>(item.rows() + rest.rows());
-      item.cost -= rest.cost;
-      items_.push_back(rest);
-      return true;
-    };
     std::size_t next = items_.size();
-    while (halve(index)) {
+    while (halve(index, most, most_of_panel)) {
     }
     while (next < items_.size()) {
-      next += halve(next) ? 0 : 1;
+      next += halve(next, most, most_of_panel) ? 0 : 1;
     }
   }
   if (items_.size() > count) {
@@ -229,7 +253,10 @@ void Schedule::refine_tail() {
 // Turns shrink with the work that is left, down to single items.
 void Schedule::group_turns() {
   turn_ends_.clear();
-  double left = cost_;
+  double left = 0;
+  for (const WorkItem& item : items_) {
+    left += item.cost;
+  }
   for (std::int64_t end = 0; end < std::ssize(items_);) {
     const double floor = left - left / (8.0 * tiling_.threads);
     do {
@@ -244,7 +271,9 @@ void Schedule::sort() {
   const auto key = [](const WorkItem& item) {
     return std::tuple(-item.cost, item.request, item.heads.begin, item.tokens.begin, item.part);
   };
-  std::ranges::sort(items_, {}, key);
+  if (!std::ranges::is_sorted(items_, {}, key)) {
+    std::ranges::sort(items_, {}, key);
+  }
 }
 
 }  // namespace flexattn::plan

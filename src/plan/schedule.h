@@ -8,53 +8,19 @@
 
 #include "core/math.h"
 #include "plan/listing.h"
+#include "plan/merges.h"
 #include "plan/problem.h"
+#include "plan/work.h"
 
 namespace flexattn::plan {
-
-// A request with at most this many queries has few: all the queries that read one KV head share
-// tiles, and its keys may be split.
-inline constexpr std::int64_t kFewQueries = 64;
-
-inline bool has_many_queries(const Request& request) { return request.q_len > kFewQueries; }
-
-// Past this many rows, reading the keys again costs nothing next to the arithmetic.
-inline constexpr std::int64_t kMostFoldedRows = 1024;
-
-// Keys are split, and shared prefixes end, only at multiples of this.
-inline constexpr std::int64_t kSplitGrid = 128;
 
 // The sizes that a backend works in. A row is one query of one head.
 struct Tiling {
   std::int64_t panel_rows = 1;   // Rows that one kernel call takes.
   std::int64_t item_panels = 1;  // Panels worth running against one tile of keys.
+  std::int64_t vector_rows = 1;  // A panel costs as if its rows were a multiple of this.
+  bool cuts_panels = false;      // Whether a row's bits are the same in any piece of its panel.
   int threads = 1;
-};
-
-// Some queries of some heads, which all read one KV head, against a range of keys.
-struct WorkItem {
-  std::int64_t request = 0;
-  Span heads;
-  Span tokens;
-  Span keys;
-  // With split keys, the item's result is one part of a Merge.
-  std::int32_t merge = -1;
-  std::int32_t part = 0;
-  // For a SharedPrefix, its members. The item then has all the tokens of each, `tokens` only counts
-  // them, and member i's Merge is `merge + i`.
-  Span members = {};
-  double cost = 0;  // In query-key pairs.
-
-  std::int64_t rows() const { return heads.size() * tokens.size(); }
-};
-
-// The partial results for all rows of one request and KV head, laid out [heads][tokens][parts].
-struct Merge {
-  std::int64_t request = 0;
-  Span heads;
-  std::int64_t rows = 0;
-  std::int64_t parts = 0;
-  std::int64_t first_slot = 0;
 };
 
 // Where keys are split depends on the request alone. Everything that depends on the thread count,
@@ -72,8 +38,7 @@ class Schedule {
     return {items_.data() + (index > 0 ? turn_ends_[index - 1] : 0),
             items_.data() + turn_ends_[index]};
   }
-  std::span<const Merge> merges() const { return merges_; }
-  std::int64_t partial_slots() const { return partial_slots_; }
+  const MergeTrees& trees() const { return trees_; }
   std::int64_t most_rows() const { return most_rows_; }
   double cost() const { return cost_; }
 
@@ -84,11 +49,13 @@ class Schedule {
   };
 
   Visits visits(const WorkItem& item) const;
+  double estimate(const WorkItem& item, double pairs) const;
   void add(WorkItem item);
   void add_many_queries(const WorkItem& whole);
   void add_few_queries(const WorkItem& whole);
   void add_shared_prefix(const SharedPrefix& prefix, Span heads);
   WorkItem whole_head(std::int64_t b, Span heads) const;
+  bool halve(std::size_t index, double most, double most_of_panel);
   void refine_tail();
   void sort();
   void group_turns();
@@ -98,8 +65,7 @@ class Schedule {
   Tiling tiling_;
   std::vector<WorkItem> items_;
   std::vector<std::int64_t> turn_ends_;
-  std::vector<Merge> merges_;
-  std::int64_t partial_slots_ = 0;
+  MergeTrees trees_;
   std::int64_t most_rows_ = 0;
   double cost_ = 0;
 };

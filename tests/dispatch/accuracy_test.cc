@@ -171,6 +171,19 @@ TEST(Accuracy, FewQueriesOverManyKeys) {
   }
 }
 
+// Long enough that parts begin off the grid of the mask's blocks.
+TEST(Accuracy, ManyPartsOfKeys) {
+  constexpr std::int64_t kKeys = 12345;
+  const MaskMod mask = MaskMod::parse("(kv <= q) & (kv >= 77) & (kv // 50 % 9 != h)");
+  const BlockMask blocks =
+      BlockMask::create(mask, {.heads = 2, .q_len = kKeys, .kv_len = kKeys, .q_block = 4096});
+  for (const DType dtype : kDTypes) {
+    EXPECT_TRUE(matches_reference(
+        Problem(dtype, {.heads = 2, .q_len = 3, .kv_len = kKeys, .qk_dim = 5},
+                {.score_mod = scores::softcap(3), .block_mask = blocks, .q_offset = kKeys - 3})));
+  }
+}
+
 // Sums over thousands of keys, whose terms do not cancel, must not drift.
 TEST(Accuracy, LongSumsOfOneSign) {
   for (const DType dtype : kDTypes) {

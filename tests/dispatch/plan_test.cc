@@ -98,6 +98,29 @@ TEST(SameBits, OnAnyThreadsAndPools) {
       cpu_targets());
 }
 
+// Many threads get pieces of panels, and parts of keys whose slots are not used twice.
+TEST(SameBits, OnMoreThreadsThanPanels) {
+  const MaskMod mask = MaskMod::parse("(kv <= q) & (q // 37 - kv // 53 < 4) | (kv == 3 * q)");
+  for (const DType dtype : kDTypes) {
+    const Problem problems[] = {
+        Problem(dtype, {.q_len = 203, .kv_len = 700, .qk_dim = 20}, {.mask_mod = mask}),
+        Problem(dtype, {.heads = 2, .q_len = 1, .kv_len = 40001, .qk_dim = 3})};
+    for (const Problem& problem : problems) {
+      const Oracle oracle(problem);
+      for (Target target : cpu_targets()) {
+        SCOPED_TRACE(problem.describe() + " on " + target.name);
+        target.execution.threads = 1;
+        const Outputs alone = run(problem, target.execution);
+        EXPECT_TRUE(oracle.accepts(alone));
+        SerialPool pool(192);
+        target.execution.threads = 0;
+        target.execution.pool = &pool;
+        EXPECT_TRUE(same_bits(run(problem, target.execution), alone));
+      }
+    }
+  }
+}
+
 TEST(SameBits, WhateverTheBatchMates) {
   on_busy_problems([](const Problem& problem, const Execution& execution) {
     const Outputs together = run(problem, execution);

@@ -4,8 +4,11 @@
 
 #include <gtest/gtest.h>
 
+#include <functional>
+#include <map>
 #include <numeric>
 
+#include "bench/makespan.h"
 #include "flexattn/flexattn.h"
 #include "plan/dense.h"
 #include "plan/ragged.h"
@@ -16,14 +19,19 @@ namespace {
 // Planning reads no element, so one will do for any sizes.
 Tensor shaped(const Dims& sizes) { return Tensor::zeros(DType::bf16, {1}).expand(sizes); }
 
+constexpr Tiling kAvx2{.panel_rows = 24, .item_panels = 11, .vector_rows = 8, .cuts_panels = true};
+constexpr Tiling kAvx512{
+    .panel_rows = 64, .item_panels = 6, .vector_rows = 16, .cuts_panels = true};
+
 struct Planned {
   Problem problem;
   Listing listing;
   Schedule schedule;
 
-  const Schedule& build(int threads = 2) {
+  const Schedule& build(int threads = 2, Tiling tiling = kAvx2) {
+    tiling.threads = threads;
     listing.build(problem);
-    schedule.build(problem, listing, {.panel_rows = 24, .item_panels = 8, .threads = threads});
+    schedule.build(problem, listing, tiling);
     return schedule;
   }
 
@@ -79,7 +87,7 @@ TEST(Schedule, FewQueriesReadEachKeyOncePerKvHead) {
       Planned planned;
       const Schedule& schedule = planned.dense({1, 2 * group, tokens, 8}, {1, 2, 10000, 8}, {});
       EXPECT_EQ(keys_read(schedule), 2 * 10000);
-      EXPECT_EQ(schedule.merges().size(), 2);
+      EXPECT_EQ(schedule.trees().merges().size(), 2);
     }
   }
 }
@@ -115,6 +123,192 @@ TEST(Schedule, ASharedPrefixIsReadOnce) {
   Planned planned;
   describe_ragged(shaped({3, 4, 8}), pages, batch, {}, planned.problem);
   EXPECT_EQ(keys_read(planned.build()), 4096 + 3 * 10);
+}
+
+TEST(Schedule, PartsCoverTheKeysWhateverTheThreads) {
+  for (const std::int64_t keys : {769, 5003, 9217, 18433, 131071, 131073, 3000001}) {
+    for (const auto& [heads, kv_heads] : {std::pair(1, 1), {8, 1}, {12, 3}, {40, 1}, {700, 1}}) {
+      std::vector<std::map<std::int32_t, Span>> splits;
+      for (const int threads : {1, 192}) {
+        Planned planned;
+        const Schedule& schedule =
+            planned.dense({1, heads, 1, 8}, {1, kv_heads, keys, 8}, {}, threads);
+        EXPECT_EQ(keys_read(schedule), kv_heads * keys);
+        EXPECT_LE(schedule.trees().slots(), kv_heads * 8192);
+        std::map<std::int32_t, Span>& parts = splits.emplace_back();
+        for (const WorkItem& item : schedule.items()) {
+          EXPECT_EQ(item.origin, item.keys.begin);
+          parts[item.part] = item.keys;
+        }
+        std::int64_t end = 0;
+        for (const auto& [part, span] : parts) {
+          EXPECT_EQ(span.begin, std::exchange(end, span.end));
+        }
+        EXPECT_EQ(end, keys);
+      }
+      EXPECT_TRUE(splits[0] == splits[1]);
+    }
+  }
+}
+
+// Runs the turns backwards, with each slot holding the parts that were added into it.
+TEST(Schedule, MergesAddEachPartOnceAndInOrder) {
+  for (const std::int64_t keys : {1000, 9000, 12000, 131072, 500000}) {
+    for (const int threads : {1, 2, 7, 192}) {
+      Planned planned;
+      const Schedule& schedule = planned.dense({2, 4, 1, 8}, {2, 1, keys, 8}, {}, threads);
+      const MergeTrees& trees = schedule.trees();
+      std::map<std::int64_t, Span> slots;
+      const auto slot = [&](std::int32_t merge, std::int32_t part) {
+        return trees.part_slots()[trees.merges()[merge].first_part + part];
+      };
+      std::vector<std::int64_t> written(trees.nodes().size());
+      int roots = 0;
+      const auto arrive = [&](std::int64_t index, std::int64_t rows) {
+        const MergeNode& node = trees.nodes()[index];
+        if ((written[index] += rows) < trees.rows_awaited(node)) {
+          return false;
+        }
+        Span& total = slots.at(slot(node.merge, node.part));
+        for (int child = 1; child < node.children; ++child) {
+          const std::int64_t at = slot(node.merge, node.part + child * node.step);
+          EXPECT_EQ(std::exchange(total.end, slots.at(at).end), slots.at(at).begin);
+          slots.erase(at);
+        }
+        roots += node.parent < 0 && total == Span{0, keys} ? 1 : 0;
+        return true;
+      };
+      for (std::int64_t turn = schedule.turns() - 1; turn >= 0; --turn) {
+        for (const WorkItem& item : schedule.turn(turn)) {
+          EXPECT_TRUE(slots.emplace(slot(item.merge, item.part), item.keys).second);
+          trees.climb(item, arrive);
+        }
+      }
+      EXPECT_EQ(roots, 2);
+    }
+  }
+}
+
+TEST(Makespan, FollowsTheTurnsAndTheMerges) {
+  Planned planned;
+  const Schedule& schedule = planned.dense({1, 1, 1, 8}, {1, 1, 6144, 8}, {}, 8);
+  const bench::Costs costs{.items = {9, 1, 1, 1, 2, 2, 2, 2}, .nodes = {10, 20, 100}};
+  ASSERT_EQ(schedule.turns(), 8);
+  ASSERT_EQ(schedule.trees().nodes().size(), 3);
+  EXPECT_EQ(bench::makespan(schedule, 1, costs), costs.total());
+  EXPECT_EQ(bench::makespan(schedule, 8, costs), 2 + 20 + 100);
+  // One thread does the first item and its node. The other does all the rest.
+  EXPECT_EQ(bench::makespan(schedule, 2, costs), 3 + 8 + 20 + 100);
+}
+
+// The keys that a query really sees. The planner knows only the mask's blocks.
+using Sight = std::function<Span(std::int64_t request, std::int64_t token)>;
+
+// Counts what the kernels do, in multiply-adds of a row with a key, without the planner's estimate.
+bench::Costs count_costs(const Planned& planned, const Tiling& tiling, const Sight& sight) {
+  constexpr double kStageKey = 6;
+  constexpr double kStreamKey = 3;
+  constexpr double kRow = 24;
+  constexpr double kColdStart = 300;
+  constexpr double kMergeRow = 3;
+  const Schedule& schedule = planned.schedule;
+  bench::Costs costs;
+  for (const WorkItem& item : schedule.items()) {
+    double cost = kRow * static_cast<double>(item.rows());
+    if (has_many_queries(planned.problem.requests[item.request])) {
+      Span staged{kMaxPosition, 0};
+      for (auto token = item.tokens.begin; token < item.tokens.end; token += tiling.panel_rows) {
+        const std::int64_t rows = std::min(tiling.panel_rows, item.tokens.end - token);
+        const Span keys = hull(sight(item.request, token), sight(item.request, token + rows - 1));
+        // A panel of one vector waits for its loads.
+        const std::int64_t lanes =
+            std::max(round_up(rows, tiling.vector_rows), tiling.vector_rows * 3 / 2);
+        cost += static_cast<double>(item.heads.size() * lanes * round_up(keys.size(), 8));
+        staged = hull(staged, keys);
+      }
+      cost += kStageKey * static_cast<double>(staged.size());
+    } else {
+      cost +=
+          (kStreamKey + static_cast<double>(item.rows())) * static_cast<double>(item.keys.size());
+    }
+    costs.items.push_back(cost);
+  }
+  for (std::int64_t turn = 0; turn < schedule.turns(); ++turn) {
+    costs.items[schedule.turn(turn).data() - schedule.items().data()] += kColdStart;
+  }
+  for (const MergeNode& node : schedule.trees().nodes()) {
+    costs.nodes.push_back(kMergeRow * static_cast<double>(schedule.trees().rows_awaited(node)));
+  }
+  return costs;
+}
+
+// Balance alone could be had by wasting work, so that has a limit too.
+void expect_balance(Planned& planned, const Sight& sight) {
+  for (const Tiling& tiling : {kAvx2, kAvx512}) {
+    planned.build(1, tiling);
+    const double alone = count_costs(planned, tiling, sight).total();
+    for (const int threads : {48, 64, 96, 128, 192}) {
+      SCOPED_TRACE(testing::Message() << threads << " threads, panels of " << tiling.panel_rows);
+      const Schedule& schedule = planned.build(threads, tiling);
+      const bench::Costs costs = count_costs(planned, tiling, sight);
+      EXPECT_GE(costs.total() / (threads * bench::makespan(schedule, threads, costs)), 0.9);
+      EXPECT_LE(costs.total() / alone, 1.3);
+    }
+  }
+}
+
+TEST(Balance, CausalPrefill) {
+  for (const std::int64_t length : {2047, 2048, 2049}) {
+    Planned planned;
+    planned.dense({1, 32, length, 128}, {1, 8, length, 128}, {.mask_mod = masks::causal()});
+    expect_balance(planned, [](std::int64_t, std::int64_t token) { return Span{0, token + 1}; });
+  }
+}
+
+TEST(Balance, Documents) {
+  for (const std::int64_t length : {4095, 4096, 4097}) {
+    std::vector<std::int64_t> starts;
+    for (const std::int64_t size : {700, 90, 1311, 256, 33, 1024, 682, 700}) {
+      starts.insert(starts.end(), size, std::ssize(starts));
+    }
+    const Captured start(starts);
+    const MaskMod mask(
+        [&](auto, auto, auto q, auto kv) { return q >= kv && start(q) == start(kv); });
+    Planned planned;
+    planned.dense({1, 8, length, 64}, {1, 8, length, 64},
+                  {.block_mask = BlockMask::create(mask, {.q_len = length, .kv_len = length})});
+    expect_balance(
+        planned, [&](std::int64_t, std::int64_t token) { return Span{starts[token], token + 1}; });
+  }
+}
+
+TEST(Balance, DecodesBesideAChunk) {
+  for (const int chunk : {511, 512, 513}) {
+    std::vector<int> q_starts(16);
+    std::iota(q_starts.begin(), q_starts.end(), 0);
+    q_starts.push_back(15 + chunk);
+    std::vector<int> kv_lens;
+    for (int keys = 400; keys <= 6000; keys += 400) {
+      kv_lens.push_back(keys);
+    }
+    kv_lens.push_back(1536 + chunk);
+    const Tensor page = shaped({1, 8, 32, 128});
+    Planned planned;
+    describe_ragged(shaped({15 + chunk, 32, 128}), {page, page},
+                    {.q_starts = std::move(q_starts),
+                     .kv_lens = std::move(kv_lens),
+                     .page_table = Tensor::zeros(DType::i32, {16, 188})},
+                    {.mask_mod = masks::causal()}, planned.problem);
+    expect_balance(planned, [](std::int64_t, std::int64_t token) { return Span{0, 1537 + token}; });
+  }
+}
+
+TEST(Balance, OneLongDecode) {
+  for (const std::int64_t keys : {120000, 131071, 131072, 131073, 200000, 1000000}) {
+    Planned planned;
+    planned.dense({1, 8, 1, 128}, {1, 1, keys, 128}, {});
+    expect_balance(planned, {});
+  }
 }
 
 }  // namespace

@@ -1,0 +1,34 @@
+#pragma once
+
+// Lets a benchmark time each piece of a run.
+
+#include <cstdint>
+
+#include "plan/schedule.h"
+
+namespace flexattn::cpu {
+
+// While one exists, it is told about the runs that its thread starts. It is called from whichever
+// thread did the piece.
+class RunObserver {
+ public:
+  RunObserver() : outer_(current_) { current_ = this; }
+  RunObserver(const RunObserver&) = delete;
+  RunObserver& operator=(const RunObserver&) = delete;
+  virtual ~RunObserver() { current_ = outer_; }
+
+  static RunObserver* current() { return current_; }
+
+  // `threads` are about to take the turns, in a circle from the one that this returns. The
+  // schedule lasts only as long as the run.
+  virtual std::int64_t start(const plan::Schedule& schedule, int threads) = 0;
+  // Each is an index into the schedule's list.
+  virtual void item_done(std::int64_t item) = 0;
+  virtual void node_done(std::int64_t node) = 0;
+
+ private:
+  static inline thread_local RunObserver* current_ = nullptr;
+  RunObserver* outer_;
+};
+
+}  // namespace flexattn::cpu

@@ -1,0 +1,67 @@
+#pragma once
+
+// The pieces of a schedule, as kernels see them.
+
+#include <cstdint>
+
+#include "core/math.h"
+#include "plan/problem.h"
+
+namespace flexattn::plan {
+
+// A request with at most this many queries has few: all the queries that read one KV head share
+// tiles, and its keys may be split.
+inline constexpr std::int64_t kFewQueries = 64;
+
+inline bool has_many_queries(const Request& request) { return request.q_len > kFewQueries; }
+
+// Past this many rows, reading the keys again costs nothing next to the arithmetic.
+inline constexpr std::int64_t kMostFoldedRows = 1024;
+
+// Shared prefixes end only at multiples of this, and keys are split there if they can be.
+inline constexpr std::int64_t kSplitGrid = 128;
+
+// Some queries of some heads, which all read one KV head, against a range of keys.
+struct WorkItem {
+  std::int64_t request = 0;
+  Span heads;
+  Span tokens;
+  Span keys;
+  // Its tiles of keys lie on a grid from here. The rows see nothing between this and `keys`.
+  std::int64_t origin = 0;
+  // With split keys, the item's result is one part of a Merge.
+  std::int32_t merge = -1;
+  std::int32_t part = 0;
+  // For a SharedPrefix, its members. The item then has all the tokens of each, `tokens` only counts
+  // them, and member i's Merge is `merge + i`.
+  Span members = {};
+  double cost = 0;  // In query-key pairs.
+
+  std::int64_t rows() const { return heads.size() * tokens.size(); }
+};
+
+// The partial results for all rows of one request and KV head. Each part has a slot for each row,
+// laid out [heads][tokens].
+struct Merge {
+  std::int64_t request = 0;
+  Span heads;
+  std::int64_t rows = 0;
+  std::int64_t parts = 0;
+  std::int64_t first_part = 0;  // In the schedule's part_slots().
+  std::int64_t first_node = 0;  // Node `first_node + p / kMergeWidth` takes part p.
+};
+
+// Parts are added up in a tree with this many children to a node, so that the thread that finishes
+// last has little left to do.
+inline constexpr int kMergeWidth = 4;
+
+// Adds up the parts `part + i * step` of a Merge, for i below `children`, in place of the first.
+struct MergeNode {
+  std::int32_t merge = 0;
+  std::int32_t part = 0;
+  std::int32_t step = 1;
+  std::int32_t children = 0;
+  std::int64_t parent = -1;  // The root has none, and writes the outputs.
+};
+
+}  // namespace flexattn::plan
