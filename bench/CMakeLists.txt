@@ -1,7 +1,7 @@
 # What `flexattn bench` runs. Programs that link it also link flexattn_objects.
 add_library(flexattn_bench STATIC
   attention_case.cc backward_case.cc ceiling.cc ceiling_loops.cc inputs.cc mask_case.cc measure.cc paged_case.cc
-  freeze_case.cc layer_case.cc linear_case.cc report.cc visible.cc workloads.cc)
+  freeze_case.cc layer_case.cc linear_case.cc makespan.cc report.cc simulate.cc visible.cc workloads.cc)
 target_link_libraries(flexattn_bench
   PUBLIC flexattn_options
   PRIVATE hwy::hwy nlohmann_json::nlohmann_json)

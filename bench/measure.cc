@@ -71,13 +71,15 @@ std::optional<double> Measurement::ceiling_fraction() const {
   return std::max(compute_seconds(work, *ceilings), memory_seconds(work, *ceilings)) / seconds;
 }
 
+std::int64_t copies_needed(const Work& work, const MeasureOptions& options) {
+  return must_rotate(work, options.execution) ? ceil_div(options.rotation_bytes, work.bytes) : 1;
+}
+
 Measurement measure(Case& subject, const MeasureOptions& options) {
   Measurement result;
   result.work = subject.work();
   result.seconds = std::numeric_limits<double>::infinity();
-  if (must_rotate(result.work, options.execution)) {
-    result.copies = ceil_div(options.rotation_bytes, result.work.bytes);
-  }
+  result.copies = copies_needed(result.work, options);
   subject.set_up(result.copies);
 
   std::optional<CeilingPair> ceilings;

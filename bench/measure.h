@@ -33,6 +33,9 @@ struct Measurement {
   std::optional<double> ceiling_fraction() const;
 };
 
+// How many sets of inputs the timed runs rotate through.
+std::int64_t copies_needed(const Work& work, const MeasureOptions& options);
+
 // Sets the case up, times it in turn with its ceilings, and checks its result.
 Measurement measure(Case& subject, const MeasureOptions& options);
 

@@ -137,6 +137,41 @@ std::string to_json(const Fields& fields) {
   return dump(object);
 }
 
+std::string simulation_header() {
+  return left("workload", kNameWidth) + right("threads", 8) + right("used", 6) + right("items", 7) +
+         right("makespan", 11) + right("balance", 9) + right("work", 7) + right("speed-up", 10) +
+         right("planning", 11) + "\n";
+}
+
+std::string table_row(const Simulated& result) {
+  const Simulation& s = result.simulation;
+  return left(result.name, kNameWidth) + right(std::to_string(s.threads), 8) +
+         right(std::to_string(s.threads_used), 6) + right(std::to_string(s.items), 7) +
+         right(duration(s.makespan), 11) + right(number("%.3f", s.balance()), 9) +
+         right(number("%.2f", s.growth), 7) + right(number("%.1f", s.speedup()), 10) +
+         right(duration(s.planning), 11) + (s.accuracy.passed() ? "\n" : "  WRONG\n");
+}
+
+std::string to_json(std::span<const Simulated> results) {
+  Json list = Json::array();
+  for (const auto& [name, s] : results) {
+    Json object;
+    add_fields(object, {{"name", name},
+                        {"threads", std::int64_t{s.threads}},
+                        {"threads_used", std::int64_t{s.threads_used}},
+                        {"items", s.items},
+                        {"makespan_seconds", s.makespan},
+                        {"balance", s.balance()},
+                        {"work", s.growth},
+                        {"speedup", s.speedup()},
+                        {"planning_seconds", s.planning},
+                        {"error", s.accuracy.error}});
+    object["correct"] = s.accuracy.passed();
+    list.push_back(std::move(object));
+  }
+  return dump(list);
+}
+
 std::string list_workloads(std::span<const Workload> workloads, bool json) {
   Json list = Json::array();
   std::string table = left("workload", kNameWidth) + left("group", 9) + right("first", 7) +

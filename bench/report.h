@@ -6,6 +6,7 @@
 #include <string>
 
 #include "bench/measure.h"
+#include "bench/simulate.h"
 #include "bench/workloads.h"
 
 namespace flexattn::bench {
@@ -22,6 +23,15 @@ std::string table_row(const Result& result);
 // A list with one object for each result. A number that is not finite becomes null.
 std::string to_json(std::span<const Result> results, const Execution& execution);
 std::string to_json(const Fields& fields);
+
+struct Simulated {
+  std::string name;
+  Simulation simulation;
+};
+
+std::string simulation_header();
+std::string table_row(const Simulated& result);
+std::string to_json(std::span<const Simulated> results);
 
 // Names, groups, targets and problems: a table, or a JSON list.
 std::string list_workloads(std::span<const Workload> workloads, bool json);

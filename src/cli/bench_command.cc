@@ -10,6 +10,7 @@
 #include "bench/ceiling.h"
 #include "bench/gpu_case.h"
 #include "bench/report.h"
+#include "bench/simulate.h"
 #include "cli/choice.h"
 #include "cli/device.h"
 #include "cli/tables.h"
@@ -116,6 +117,10 @@ void export_workload(const bench::Workload& workload, const std::string& folder,
   print(out, path + "\n");
 }
 
+std::string describe_error(const std::string& name, const bench::Accuracy& accuracy) {
+  return concat(name, " has the error ", accuracy.error, ", past the limit of ", accuracy.limit);
+}
+
 void time_workloads(const std::vector<bench::Workload>& workloads,
                     const bench::MeasureOptions& options, bool json, std::FILE* out,
                     std::FILE* log) {
@@ -137,8 +142,7 @@ void time_workloads(const std::vector<bench::Workload>& workloads,
     print(log, erase ? "\r\x1b[K" : "");
     print(out, json ? "" : bench::table_row(results.back()));
     if (const bench::Accuracy accuracy = results.back().measurement.accuracy; !accuracy.passed()) {
-      wrong += concat(wrong.empty() ? "" : "; ", workload.name, " has the error ", accuracy.error,
-                      ", past the limit of ", accuracy.limit);
+      wrong += (wrong.empty() ? "" : "; ") + describe_error(workload.name, accuracy);
     }
   }
   if (json) {
@@ -146,6 +150,29 @@ void time_workloads(const std::vector<bench::Workload>& workloads,
   }
   if (!wrong.empty()) {
     throw std::runtime_error("wrong result: " + wrong);
+  }
+}
+
+void simulate_workloads(const std::vector<bench::Workload>& workloads, std::span<const int> threads,
+                        const bench::MeasureOptions& options, bool json, std::FILE* out) {
+  for (const bench::Workload& workload : workloads) {
+    require(bench::can_simulate(workload),
+            "--simulate takes the groups prefill and serving, or a custom problem, not ",
+            workload.name);
+  }
+  std::vector<bench::Simulated> results;
+  for (const bench::Workload& workload : workloads) {
+    for (const bench::Simulation& simulation : bench::simulate(workload, threads, options)) {
+      print(out, json || !results.empty() ? "" : bench::simulation_header());
+      results.push_back({workload.name, simulation});
+      print(out, json ? "" : bench::table_row(results.back()));
+    }
+  }
+  print(out, json ? bench::to_json(results) : "");
+  for (const auto& [name, simulation] : results) {
+    if (!simulation.accuracy.passed()) {
+      throw std::runtime_error("wrong result: " + describe_error(name, simulation.accuracy));
+    }
   }
 }
 
@@ -165,6 +192,9 @@ void bench_command(const BenchArguments& arguments, std::FILE* out, std::FILE* l
     for (const bench::Workload& workload : workloads) {
       export_workload(workload, *arguments.export_folder, execution, out);
     }
+  } else if (!arguments.simulate.empty()) {
+    simulate_workloads(workloads, arguments.simulate,
+                       {.execution = execution, .seconds = arguments.seconds}, arguments.json, out);
   } else {
     place_workloads(backend_of_device(arguments.device), workloads);
     time_workloads(workloads, {.execution = execution, .seconds = arguments.seconds},

@@ -44,6 +44,7 @@ struct BenchArguments {
   bool list = false;
   std::optional<std::string> export_folder = {};
   std::optional<std::string> device = {};
+  std::vector<int> simulate = {};  // Thread counts.
 };
 
 // Writes results to `out` and progress to `log`. Throws if a result is wrong, after writing all.

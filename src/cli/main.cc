@@ -37,6 +37,7 @@ constexpr const char* kBenchExamples = R"(Examples:
   flexattn bench
   flexattn bench llama window --threads 8 --json
   flexattn bench all --list
+  flexattn bench llama decode-mqa --simulate 64,192
   flexattn bench --heads 32 --kv-heads 8 --len 4096 --dtype f16 --mask 'q >= kv'
   flexattn bench --q-len 1 --kv-len 32768 --q-offset 32767 --mask 'q - kv < 4096')";
 
@@ -79,21 +80,26 @@ struct Limits {
   T high;
 };
 
+template <class T>
+T parse_number(const std::string& flag, const std::string& text, Limits<T> limits) {
+  T value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  const bool ok = error == std::errc() && end == text.data() + text.size() && limits.low <= value &&
+                  value <= limits.high;
+  if (!ok) {
+    const std::string wanted = std::is_integral_v<T>
+                                   ? concat("an integer from ", limits.low, " to ", limits.high)
+                                   : concat("a number from ", limits.low, " to ", limits.high);
+    throw CLI::ValidationError(concat(flag, " needs ", wanted, ", not ", io::quote(text)));
+  }
+  return value;
+}
+
 template <class T, class Target>
 void add_number(CLI::App& app, const std::string& flag, Target& target, Limits<T> limits,
                 const std::string& help) {
   const auto store = [&target, flag, limits](const std::string& text) {
-    T value = 0;
-    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-    const bool ok = error == std::errc() && end == text.data() + text.size() &&
-                    limits.low <= value && value <= limits.high;
-    if (!ok) {
-      const std::string wanted = std::is_integral_v<T>
-                                     ? concat("an integer from ", limits.low, " to ", limits.high)
-                                     : concat("a number from ", limits.low, " to ", limits.high);
-      throw CLI::ValidationError(concat(flag, " needs ", wanted, ", not ", io::quote(text)));
-    }
-    target = value;
+    target = parse_number(flag, text, limits);
   };
   app.add_option_function<std::string>(flag, store, help)
       ->type_name(std::is_integral_v<T> ? "N" : "X");
@@ -152,6 +158,18 @@ void add_bench_command(CLI::App& app) {
            "Write the inputs to DIR/NAME.safetensors, and time nothing");
   add_text(bench, "--device", "DEVICE", args->device,
            "cpu (default), or cuda, whose default workloads are the group gpu");
+  const auto store_counts = [args](const std::string& list) {
+    for (std::size_t begin = 0, end = 0; end < list.size() || begin == 0; begin = end + 1) {
+      end = std::min(list.find(',', begin), list.size());
+      args->simulate.push_back(
+          parse_number("--simulate", list.substr(begin, end - begin), Limits<int>{1, 4096}));
+    }
+  };
+  bench
+      .add_option_function<std::string>("--simulate", store_counts,
+                                        "Show how evenly so many threads would share the work")
+      ->type_name("N,...")
+      ->excludes("--threads", "--export", "--device");
   add_custom_problem(bench, args->custom);
   bench.footer(kBenchExamples);
   bench.callback([args] { bench_command(*args, stdout, stderr); });

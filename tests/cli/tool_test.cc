@@ -329,6 +329,15 @@ TEST_F(Tool, BenchFailsOnAnErrorPastTheLimit) {
   EXPECT_TRUE(has(outcome.err, "flexattn: wrong result: custom"));
 }
 
+TEST_F(Tool, BenchSimulatesThreads) {
+  const std::string table =
+      output_of("bench --simulate 1,192 --seconds 0 --warm --heads 1 --q-len 1 --kv-len 3072");
+  EXPECT_TRUE(has(table, "custom                        1     1      4"));
+  EXPECT_TRUE(has(table, "    1.000"));
+  EXPECT_TRUE(has(table, "custom                      192     4      4"));
+  EXPECT_TRUE(has(output_of("bench decode-short --simulate 8 --seconds 0 --json"), "\"balance\""));
+}
+
 TEST_F(Tool, BenchListsAndExports) {
   const std::string list = output_of("bench --list masks vit");
   EXPECT_TRUE(has(list, "mask-million"));
@@ -352,6 +361,9 @@ TEST_F(Tool, BenchRefusesBadArguments) {
       {"--order lbhd", "bhld or blhd"},
       {"--gemm mkl", "--gemm must be one of"},
       {"--isa sse2", "--isa must be one of"},
+      {"--simulate 64,", "--simulate needs an integer from 1 to 4096, not ''"},
+      {"--simulate 64 --threads 2", "excludes"},
+      {"linear-1 --simulate 64", "--simulate takes the groups prefill and serving"},
       {"--seconds -1", "--seconds needs"},
       {"--mask 'q >= '", "column"},
       {"--mask 'kv < 0'", "hides every key"},
