@@ -80,6 +80,22 @@ inline testing::AssertionResult gives(flexattn_status status, flexattn_status wa
          << flexattn_status_name(status) << ": " << (status != FLEXATTN_OK ? error.message : "");
 }
 
+using Options = flexattn_attention_options;
+inline constexpr Shape kShape{.batch = 2, .heads = 4, .kv_heads = 2, .q_len = 70, .kv_len = 150};
+
+inline Options writing(const Outputs& outputs) {
+  auto options = sized<Options>();
+  options.lse = View(outputs.lse);
+  options.max_scores = View(outputs.max_scores);
+  return options;
+}
+
+inline flexattn_status attend(const Problem& p, const Outputs& outputs, const void* options,
+                              flexattn_error* to) {
+  return flexattn_attention(View(p.q), View(p.k), View(p.v), View(outputs.out),
+                            static_cast<const Options*>(options), to);
+}
+
 }  // namespace flexattn::test
 
 // Each adds the last argument, the error.

@@ -1,4 +1,4 @@
-// The C API's tensors, cache, frozen weights and constants.
+// The C API's tensors, block masks, cache, frozen weights and constants.
 
 #include <cstring>
 
@@ -34,6 +34,65 @@ TEST(CApi, EveryDTypeKeepsItsMeaning) {
   }
   flexattn_tensor made{};
   INVALID("sizes is NULL", flexattn_tensor_zeros, FLEXATTN_F32, 1, nullptr, &made);
+}
+
+TEST(CApi, BlockMasks) {
+  const Tensor doc = tabulate(DType::i32, {256}, [](const Dims& at) { return at[0] >= 100; });
+  const flexattn_capture capture{"doc", View(doc)};
+  const char* const text = "(q >= kv) & (doc[q] == doc[kv])";
+  CMaskMod mod;
+  CText printed;
+  OK(flexattn_mask_mod_parse, text, &capture, 1, mod.reset());
+  OK(flexattn_mask_mod_print, mod, printed.reset());
+  Problem p(DType::f32, {.q_len = 256, .kv_len = 256},
+            {.mask_mod = MaskMod::parse(printed.pointer, {Captured(doc, "doc")})});
+  const Oracle original(p);
+
+  auto grid = sized<flexattn_block_mask_options>();
+  grid.q_len = grid.kv_len = 256;
+  grid.q_block = 64;
+  CBlockMask mask, imported, live, fixed, rows;
+  auto info = sized<flexattn_block_mask_info>();
+  OK(flexattn_block_mask_create, mod, &grid, mask.reset());
+  OK(flexattn_block_mask_get_info, mask, &info);
+  EXPECT_TRUE(info.batch == 0 && info.q_blocks == 4 && info.kv_blocks == 2 &&
+              info.kv_block == 128 && info.sparsity == 25 && info.bytes > 0);
+  std::uint32_t kind = 0;
+  OK(flexattn_block_mask_block, mask, 0, 0, 3, 1, &kind);
+  EXPECT_EQ(kind, FLEXATTN_BLOCK_PARTIAL);
+  INVALID("outside", flexattn_block_mask_block, mask, 0, 0, 4, 0, &kind);
+  OK(flexattn_block_mask_slice, mask, 1, 4, rows.reset());
+  OK(flexattn_block_mask_get_info, rows, &info);
+  EXPECT_EQ(info.q_len, 192);
+
+  flexattn_block_indices indices{};
+  OK(flexattn_block_mask_to_indices, mask, &indices);
+  EXPECT_EQ(static_cast<const std::int32_t*>(indices.kv_num_blocks.data)[3], 2);
+  OK(flexattn_block_mask_from_indices, &indices, mod, &grid, imported.reset());
+  flexattn_block_indices_release(&indices);
+  EXPECT_EQ(indices.full_q_indices.data, nullptr);
+  OK(flexattn_block_mask_with_mod, mask, mod, fixed.reset());
+  OK(flexattn_block_mask_with_live_mod, mask, mod, live.reset());
+
+  fill(doc, 0);
+  const Outputs outputs(p);
+  Options options = writing(outputs);
+  for (const flexattn_block_mask* snapshot : {mask.pointer, imported.pointer, fixed.pointer}) {
+    options.block_mask = snapshot;
+    OK(attend, p, outputs, &options);
+    EXPECT_TRUE(original.accepts(outputs));
+  }
+  options.block_mask = live;
+  OK(attend, p, outputs, &options);
+  EXPECT_TRUE(Oracle(p).accepts(outputs));
+
+  const Problem part(DType::f32, {.q_len = 2, .kv_len = 2});
+  const Outputs corner(part);
+  options = writing(corner);
+  options.block_mask = mask;
+  INVALID("256 x 256", attend, part, corner, &options);
+  options.given = FLEXATTN_GIVEN_Q_OFFSET;
+  OK(attend, part, corner, &options);
 }
 
 TEST(CApi, PackedBatchWithATree) {

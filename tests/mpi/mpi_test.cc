@@ -2,96 +2,16 @@
 
 #include "flexattn/mpi.h"
 
-#include <thread>
-
 #include "mpi/sharding.h"
+#include "mpi/traffic.h"
 #include "support/allocations.h"
 #include "support/errors.h"
-
-namespace {
-
-// What the library really asked of MPI, seen through the profiling interface.
-struct Traffic {
-  std::int64_t bytes_sent = 0;
-  int longest = 0;
-  bool in_flight = false;
-  std::int64_t polls = 0;
-  std::int64_t polls_by_other_threads = 0;
-  std::int64_t collective_numbers = 0;
-  std::thread::id caller = std::this_thread::get_id();
-} traffic;
-
-}  // namespace
-
-// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
-int MPI_Isend(const void* data, int count, MPI_Datatype type, int to, int tag, MPI_Comm comm,
-              MPI_Request* request) {
-  traffic.bytes_sent += count;
-  traffic.longest = std::max(traffic.longest, count);
-  traffic.in_flight = true;
-  return PMPI_Isend(data, count, type, to, tag, comm, request);
-}
-int MPI_Testall(int count, MPI_Request* requests, int* done, MPI_Status* statuses) {
-  ++traffic.polls;
-  traffic.polls_by_other_threads += std::this_thread::get_id() != traffic.caller ? 1 : 0;
-  const int result = PMPI_Testall(count, requests, done, statuses);
-  *done = 0;  // As on a slow network.
-  return result;
-}
-int MPI_Waitall(int count, MPI_Request* requests, MPI_Status* statuses) {
-  traffic.in_flight = false;
-  return PMPI_Waitall(count, requests, statuses);
-}
-int MPI_Allreduce(const void* in, void* out, int count, MPI_Datatype type, MPI_Op op,
-                  MPI_Comm comm) {
-  traffic.collective_numbers += count;
-  return PMPI_Allreduce(in, out, count, type, op, comm);
-}
-int MPI_Allgatherv(const void* in, int count, MPI_Datatype type, void* out, const int* counts,
-                   const int* starts, MPI_Datatype out_type, MPI_Comm comm) {
-  traffic.collective_numbers += count;
-  return PMPI_Allgatherv(in, count, type, out, counts, starts, out_type, comm);
-}
-// NOLINTEND(readability-inconsistent-declaration-parameter-name)
 
 namespace flexattn::test {
 namespace {
 
 using mpi::Counters;
 using mpi::Group;
-
-constexpr std::int64_t kLength = 150;
-
-// Each needs positions in the whole context.
-std::vector<AttentionOptions> variants(std::int64_t batch) {
-  const Tensor ids = tabulate(DType::i32, {kLength}, [](const Dims& at) {
-    return std::floor(static_cast<double>(at[0]) / 41);
-  });
-  const Captured bias(random_tensor(DType::f32, {5, 2 * kLength}, 1));
-  const ScoreMod relative = [&](auto score, auto b, auto h, auto q, auto kv) {
-    return score + bias(h, q - kv + kLength) * (b + 1);
-  };
-  const MaskMod by_head = [](auto b, auto h, auto q, auto kv) {
-    return (kv >= 30 * h + b) & (kv < q);
-  };
-  const BlockMaskOptions grid{.batch = batch,
-                              .heads = 4,
-                              .q_len = kLength,
-                              .kv_len = kLength,
-                              .q_block = 16,
-                              .kv_block = 8};
-  const Tensor sinks = random_tensor(DType::f32, {4}, 2);
-  const BlockMask documents = BlockMask::create(masks::document(ids), grid);
-  fill(ids, 0);  // The block mask is a snapshot.
-  return {
-      {.scale = 0.1},
-      {.score_mod = relative, .mask_mod = masks::causal(), .sinks = sinks},
-      {.score_mod = relative, .mask_mod = by_head, .head_offset = 1},
-      {.mask_mod = masks::sliding_window(20)},
-      {.block_mask = documents, .sinks = sinks},
-      {.block_mask = BlockMask::create(by_head, grid).with_mask_mod(masks::dilated(3))},
-  };
-}
 
 TEST(Prefill, MatchesTheReference) {
   Group group(MPI_COMM_WORLD, {.piece_length = 32, .max_message_bytes = 1000});

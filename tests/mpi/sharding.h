@@ -171,4 +171,37 @@ inline testing::AssertionResult is_same_everywhere(const Tensor& mine) {
   return same_bits(mine, first);
 }
 
+constexpr std::int64_t kLength = 150;
+
+// Each needs positions in the whole context.
+inline std::vector<AttentionOptions> variants(std::int64_t batch) {
+  const Tensor ids = tabulate(DType::i32, {kLength}, [](const Dims& at) {
+    return std::floor(static_cast<double>(at[0]) / 41);
+  });
+  const Captured bias(random_tensor(DType::f32, {5, 2 * kLength}, 1));
+  const ScoreMod relative = [&](auto score, auto b, auto h, auto q, auto kv) {
+    return score + bias(h, q - kv + kLength) * (b + 1);
+  };
+  const MaskMod by_head = [](auto b, auto h, auto q, auto kv) {
+    return (kv >= 30 * h + b) & (kv < q);
+  };
+  const BlockMaskOptions grid{.batch = batch,
+                              .heads = 4,
+                              .q_len = kLength,
+                              .kv_len = kLength,
+                              .q_block = 16,
+                              .kv_block = 8};
+  const Tensor sinks = random_tensor(DType::f32, {4}, 2);
+  const BlockMask documents = BlockMask::create(masks::document(ids), grid);
+  fill(ids, 0);  // The block mask is a snapshot.
+  return {
+      {.scale = 0.1},
+      {.score_mod = relative, .mask_mod = masks::causal(), .sinks = sinks},
+      {.score_mod = relative, .mask_mod = by_head, .head_offset = 1},
+      {.mask_mod = masks::sliding_window(20)},
+      {.block_mask = documents, .sinks = sinks},
+      {.block_mask = BlockMask::create(by_head, grid).with_mask_mod(masks::dilated(3))},
+  };
+}
+
 }  // namespace flexattn::test
