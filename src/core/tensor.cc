@@ -301,6 +301,8 @@ void Tensor::copy_from(const Tensor& source) const {
   if (numel() == 0) {
     return;
   }
+  require(is_contiguous() || !overlaps_itself(*this), "cannot copy into sizes ", sizes_,
+          " with strides ", strides_, ", since those elements overlap");
   if (overlaps(*this, source)) {
     copy_from(source.to(source.dtype_));
   } else if (is_contiguous() && source.is_contiguous()) {

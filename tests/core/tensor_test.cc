@@ -199,6 +199,7 @@ TEST(Tensor, MisuseIsAnErrorThatShowsTheValues) {
       {"index [0]", [&] { matrix.get({0}); }},
       {"i32", [&] { matrix.data_as<std::int32_t>(); }},
       {"[4, 3]", [&] { matrix.copy_from(matrix.transpose(0, 1)); }},
+      {"overlap", [&] { matrix.select(0, 0).expand({3, 4}).copy_from(matrix); }},
       {"const", [&] { constant.data_as<float>(); }},
       {"const", [&] { constant.slice(0, 0, 1).set({0, 0}, 1); }},
       {"const", [&] { constant.copy_from(matrix); }},
