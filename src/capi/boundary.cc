@@ -5,6 +5,8 @@
 #include <exception>
 #include <limits>
 
+#include "io/printable.h"
+
 namespace flexattn::capi {
 namespace {
 
@@ -21,13 +23,19 @@ flexattn_status report(flexattn_error* error, flexattn_status status, std::strin
   if (error == nullptr || reinterpret_cast<std::uintptr_t>(error) % alignof(flexattn_error) != 0) {
     return status;
   }
-  std::size_t length = std::min(message.size(), sizeof(error->message) - 1);
-  // Never cut a character in two.
-  while (length > 0 && length < message.size() && (message[length] & 0xC0) == 0x80) {
-    --length;
+  // The message may quote any bytes of the caller's, and a binding decodes it as UTF-8.
+  std::size_t length = 0;
+  std::array<char, 4> escape{};
+  while (!message.empty()) {
+    const bool ends_line = message.front() == '\n';
+    const std::string_view shown = io::take_printable(message, escape);
+    const std::string_view character = ends_line ? "\n" : shown;
+    if (length + character.size() >= sizeof(error->message)) {
+      break;
+    }
+    length += character.copy(error->message + length, character.size());
   }
   error->status = status;
-  message.copy(error->message, length);
   error->message[length] = '\0';
   return status;
 }

@@ -40,19 +40,20 @@ std::size_t harmless_length(std::string_view text) {
 
 }  // namespace
 
-std::string printable(std::string_view text) {
+std::string_view take_printable(std::string_view& text, std::array<char, 4>& escape) {
   constexpr std::string_view kDigits = "0123456789abcdef";
+  const std::string_view character = text.substr(0, harmless_length(text));
+  const auto byte = static_cast<std::uint8_t>(text[0]);
+  escape = {'\\', 'x', kDigits[byte >> 4], kDigits[byte & 15]};
+  text.remove_prefix(character.empty() ? 1 : character.size());
+  return character.empty() ? std::string_view(escape.data(), escape.size()) : character;
+}
+
+std::string printable(std::string_view text) {
   std::string result;
+  std::array<char, 4> escape{};
   while (!text.empty()) {
-    const std::size_t length = harmless_length(text);
-    if (length > 0) {
-      result += text.substr(0, length);
-      text.remove_prefix(length);
-    } else {
-      const auto byte = static_cast<std::uint8_t>(text[0]);
-      result += {'\\', 'x', kDigits[byte >> 4], kDigits[byte & 15]};
-      text.remove_prefix(1);
-    }
+    result += take_printable(text, escape);
   }
   return result;
 }

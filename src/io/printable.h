@@ -2,6 +2,7 @@
 
 // Makes text from files and users safe to show.
 
+#include <array>
 #include <string>
 #include <string_view>
 
@@ -10,6 +11,10 @@ namespace flexattn::io {
 // One line of valid UTF-8. Each byte of a control character, of a character that breaks or reorders
 // a line, or of invalid UTF-8 becomes \xNN. Applying it twice changes nothing more.
 std::string printable(std::string_view text);
+
+// The same for one character, which it removes from a `text` that is not empty. It allocates
+// nothing: the result views `text` or `escape`.
+std::string_view take_printable(std::string_view& text, std::array<char, 4>& escape);
 
 // Printable, in single quotes, and cut short if it is long.
 std::string quote(std::string_view name);

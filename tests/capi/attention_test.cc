@@ -259,6 +259,9 @@ TEST(CApi, BadArgumentsAreNamedAndWriteNothing) {
 
   CMaskMod mod;
   const flexattn_capture nameless{nullptr, View(p.q)};
+  const flexattn_capture garbled{"\xff\x1b\xc3", {}};
+  INVALID(R"(\xff\x1b\xc3 is not defined)", flexattn_mask_mod_parse, "True", &garbled, 1,
+          mod.reset());
   INVALID("text is NULL", flexattn_mask_mod_parse, nullptr, nullptr, 0, mod.reset());
   INVALID("captures is NULL", flexattn_mask_mod_parse, "True", nullptr, 1, mod.reset());
   INVALID("negative: -1", flexattn_mask_mod_parse, "True", &nameless, -1, mod.reset());
