@@ -18,7 +18,8 @@ option(FLEXATTN_BUILD_PYTHON "Build the Python package, with nanobind" OFF)
 option(FLEXATTN_ENABLE_INSTALL "Add install rules, and at the top level packaging"
   ${PROJECT_IS_TOP_LEVEL})
 option(FLEXATTN_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
-set(FLEXATTN_SANITIZE OFF CACHE STRING "ON or QUICK for ASan and UBSan, THREAD for TSan, or OFF")
+set(FLEXATTN_SANITIZE OFF CACHE STRING
+  "ON, QUICK or FUZZ for ASan and UBSan, THREAD for TSan, or OFF")
 
 if(PROJECT_IS_TOP_LEVEL)
   option(BUILD_SHARED_LIBS "Build a shared library in place of a static one" OFF)

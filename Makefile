@@ -109,6 +109,20 @@ check-threads:
 	GTEST_FILTER='Threads.*' FLEXATTN_TEST_ROUNDS=20 FLEXATTN_TEST_OPENMP=0 OMP_NUM_THREADS=1 \
 	  TSAN_OPTIONS=halt_on_error=1 $(CTEST) --test-dir build-thread -R '^stress$$'
 
+.PHONY: check-fuzz check-newest
+check-full: check-fuzz check-newest
+check-fuzz:
+	@$(PACKAGES) build test clang fuzz
+	@$(CONFIGURE) -B build-fuzz -DCMAKE_C_COMPILER=clang-19 -DCMAKE_CXX_COMPILER=clang++-19 \
+	  -DFLEXATTN_SANITIZE=FUZZ -DFLEXATTN_BUILD_TESTS=ON -DFLEXATTN_BUILD_TOOL=OFF \
+	  -DFLEXATTN_WITH_ONEDNN=OFF -DFLEXATTN_WITH_CUDA=OFF -DFLEXATTN_WITH_MPI=OFF
+	cmake --build build-fuzz --parallel $(JOBS) --target fuzzer
+	printf '%s\n' $(or $(ARGS),parser safetensors capi) | xargs -n 1 -P $(JOBS) tests/fuzz/run.sh
+
+check-newest:
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) CTEST_PARALLEL_LEVEL=$(JOBS) tests/newest.sh $(CMAKE_FLAGS)
+
 clean:
 	rm -rf build build-sanitize build-sanitize-all build-thread build-aarch64 build-avx512
+	rm -rf build-fuzz build-newest
 	rm -rf .venv-lint .venv-test .cuda .mypy_cache .ruff_cache

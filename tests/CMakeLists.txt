@@ -23,7 +23,7 @@ function(flexattn_add_test name)
 endfunction()
 
 foreach(folder support core io expr mask cache plan cpu reference dispatch weights capi stress cuda
-    bench cli mpi docs package python)
+    fuzz bench cli mpi docs package python)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()
