@@ -8,29 +8,50 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import ggml_peer
 import linear_peers
+import onnxruntime_peer
+import openvino_peer
 import report
 import torch
+import vllm_peer
 from onednn_peer import onednn_setups, time_onednn
 from problem import Setup, load_problem
-from results import PEERS, Results, Row, Timing, plain_form
+from results import PAGED_PEERS, PEERS, Results, Row, Timing, plain_form
 from torch_peers import flex_setups, sdpa_setups, time_flex, time_sdpa, time_sdpa_backward
 from trial import Peer, Trial, run_trial
 
-# For each kind of problem, each peer's set-ups and what times one.
-RUNNERS: dict[str, dict[str, tuple[Callable[[Any], list[Setup]], Peer]]] = {
+# A peer's set-ups, and what times one.
+Runner = tuple[Callable[[Any], list[Setup]], Peer]
+
+ENGINES = {
+    "vllm": vllm_peer,
+    "openvino": openvino_peer,
+    "onnxruntime": onnxruntime_peer,
+    "ggml": ggml_peer,
+}
+ENGINE_RUNNERS: dict[str, Runner] = {
+    name: (m.setups, m.time_attention) for name, m in ENGINES.items()
+}
+# For each kind of problem.
+RUNNERS: dict[str, dict[str, Runner]] = {
     "attention": {
         "flex": (flex_setups, time_flex),
         "sdpa": (sdpa_setups, time_sdpa),
         "onednn": (onednn_setups, time_onednn),
+        **ENGINE_RUNNERS,
     },
+    "paged": ENGINE_RUNNERS,
     "backward": {"sdpa": (sdpa_setups, time_sdpa_backward)},
     "mask": {"flex": (flex_setups, time_flex)},
     "linear": {
         "onednn": (linear_peers.onednn_setups, linear_peers.time_onednn),
+        "openvino": (openvino_peer.linear_setups, openvino_peer.time_linear),
+        "ggml": (ggml_peer.linear_setups, ggml_peer.time_linear),
         "eigen": (linear_peers.eigen_setups, linear_peers.time_eigen),
     },
 }
@@ -49,6 +70,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--compile-only", action="store_true", help="fill Inductor's cache, and time nothing")
     add("--output", type=Path, help="write OUTPUT.json, .md and .svg (default: build/peers/peers)")
     add("--update", action="store_true", help="keep what OUTPUT.json has of the rest")
+    add("--screen", action="store_true", help="rank set-ups by CPU time, on a busy machine")
+    add("--winners", action="store_true", help="as --update, but time only the fastest set-ups")
+    add("--within", type=float, default=10.0, metavar="RATIO",
+        help="--winners skips what took more times flexattn's time (default: 10)")  # fmt: skip
     add("--tool", type=Path, required=True, help=argparse.SUPPRESS)
     add("--work", type=Path, required=True, help=argparse.SUPPRESS)
     add("--without-onednn", action="store_true", help=argparse.SUPPRESS)
@@ -59,6 +84,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"no peer is named {unknown[0]!r}; choose from {', '.join(PEERS)}")
     if options.threads < 1 or not options.seconds >= 0 or not options.limit > 0:
         parser.error("--threads and --limit must be positive, and --seconds not negative")
+    if not options.within > 0:
+        parser.error("--within must be positive")
     if options.without_onednn:
         options.peers = [peer for peer in options.peers if peer != "onednn"]
     return options
@@ -91,6 +118,12 @@ def describe_machine(options: argparse.Namespace) -> dict[str, str]:
     if not options.without_onednn:
         machine["oneDNN"] = output_of(options.programs / "onednn_sdpa", "version")
     machine["Eigen"] = output_of(options.programs / "eigen_linear", "version")
+    for peer, module in ENGINES.items():
+        if version := module.version():
+            machine["ggml" if peer == "ggml" else PEERS[peer]] = version
+        elif peer in options.peers:
+            print(f"peers: leaving {PEERS[peer]} out: it is not installed", file=sys.stderr)
+            options.peers.remove(peer)
     return machine
 
 
@@ -98,7 +131,9 @@ def log(name: str, peer: str, timing: Timing) -> None:
     outcome = timing.note
     if timing.seconds is not None:
         outcome = f"{'over ' if timing.stopped else ''}{timing.seconds * 1e3:.3f} ms"
-    print(f"{name:<18} {peer:<9} {timing.setup:<26} {outcome}", file=sys.stderr, flush=True)
+    if timing.error is not None:
+        outcome += f", error {timing.error:.1e}"
+    print(f"{name:<18} {peer:<11} {timing.setup:<34} {outcome}", file=sys.stderr, flush=True)
 
 
 def time_flexattn(name: str, options: argparse.Namespace) -> dict[str, Any]:
@@ -108,17 +143,27 @@ def time_flexattn(name: str, options: argparse.Namespace) -> dict[str, Any]:
     return result
 
 
-def time_peers(name: str, ours: dict[str, Any], options: argparse.Namespace) -> dict[str, Any]:
+def time_peers(
+    name: str,
+    ours: dict[str, Any],
+    options: argparse.Namespace,
+    only: dict[str, set[str]] | None = None,
+) -> dict[str, list[Timing]]:
+    """`only` names the set-ups to time; without it, all are."""
+    peers = [peer for peer in options.peers if only is None or only.get(peer)]
+    peers = [p for p in peers if p != "flexattn" and (p in PAGED_PEERS or name == plain_form(name))]
     timings: dict[str, list[Timing]] = {}
-    if options.peers == ["flexattn"]:
+    if not peers:
         return timings
     with tempfile.TemporaryDirectory(dir=options.work) as folder:
         path = Path(bench(options, "--export", folder, name))
         problem = load_problem(path)
         for peer, (setups, runner) in RUNNERS.get(problem.fields["kind"], {}).items():
-            if peer not in options.peers:
+            if peer not in peers:
                 continue
             for setup in setups(problem):
+                if only is not None and str(setup) not in only[peer]:
+                    continue
                 trial = Trial(
                     path=path,
                     setup=setup,
@@ -129,19 +174,42 @@ def time_peers(name: str, ours: dict[str, Any], options: argparse.Namespace) -> 
                     sparsity=ours.get("sparsity", 0.0),
                     compile_only=options.compile_only,
                     programs=options.programs,
+                    screen=options.screen,
                 )
                 timing = run_trial(runner, trial)
+                timing.screening = options.screen
                 log(name, peer, timing)
                 timings.setdefault(peer, []).append(timing)
     return timings
 
 
 def choose_workloads(options: argparse.Namespace) -> list[dict[str, Any]]:
-    """A paged form brings its plain form with it, since that is what the peers run."""
+    """A paged form brings its plain form with it, since that is what most peers run."""
     named = json.loads(bench(options, "--list", "--json", *options.names))
     names = [name for w in named for name in (plain_form(w["name"]), w["name"])]
     workloads: list[dict[str, Any]] = json.loads(bench(options, "--list", "--json", *names))
     return workloads
+
+
+def starting_results(json_path: Path, options: argparse.Namespace) -> Results:
+    machine = describe_machine(options)
+    if options.winners and not json_path.exists():
+        sys.exit(f"--winners needs the results of an earlier run, but there is no {json_path}")
+    if not (options.update or options.winners) or not json_path.exists():
+        return Results(machine)
+    results = Results.load(json_path)
+    if any(machine.get(key, value) != value for key, value in results.machine.items()):
+        sys.exit(f"{json_path} was measured with {results.machine}, not {machine}")
+    results.machine |= machine
+    return results
+
+
+def time_winners(name: str, row: Row, ours: dict[str, Any], options: argparse.Namespace) -> None:
+    timed = time_peers(name, ours, options, row.winners(options.within))
+    for peer, timings in row.timings.items():
+        if peer != "flexattn" and peer in options.peers:
+            again = {timing.setup: timing for timing in timed.get(peer, [])}
+            timings[:] = [again.get(t.setup, replace(t, screening=True)) for t in timings]
 
 
 def main() -> None:
@@ -157,17 +225,18 @@ def main() -> None:
     output = options.output or options.work / "peers"
     output.parent.mkdir(parents=True, exist_ok=True)
     json_path = Path(f"{output}.json")
-    results = Results(describe_machine(options))
-    if options.update and json_path.exists():
-        earlier = Results.load(json_path)
-        if earlier.machine != results.machine:
-            sys.exit(f"{json_path} was measured with {earlier.machine}, not {results.machine}")
-        results = earlier
+    results = starting_results(json_path, options)
 
     for workload in workloads:
         name = workload["name"]
+        if options.winners and name not in results.rows:
+            print(f"peers: {json_path} has no {name}", file=sys.stderr)
+            continue
         ours = time_flexattn(name, options)
         problem = ours["problem"]
+        if problem["kind"] not in RUNNERS:
+            print(f"peers: no peer runs {name}", file=sys.stderr)
+            continue
         linear = problem["kind"] == "linear"
         dtype = problem["storage"] if linear else problem.get("dtype", "")
         new = Row(workload["group"], dtype, paged=workload["paged"], linear=linear)
@@ -175,7 +244,9 @@ def main() -> None:
         if "flexattn" in options.peers:
             row.timings["flexattn"] = [Timing(dtype, dtype, ours["seconds"], error=ours["error"])]
             log(name, "flexattn", row.timings["flexattn"][0])
-        if not row.paged:
+        if options.winners:
+            time_winners(name, row, ours, options)
+        else:
             row.timings |= time_peers(name, ours, options)
         results.share_peer_times()
         results.save(json_path)

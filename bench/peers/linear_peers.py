@@ -1,6 +1,5 @@
 """oneDNN's matmul with prepacked weights, and Eigen's product, on a frozen-weight workload."""
 
-import torch
 from problem import DTYPES, LinearProblem, Setup, copies_to_rotate
 from program import time_program, write_input
 from trial import Reporter, Trial
@@ -18,14 +17,9 @@ def eigen_setups(problem: LinearProblem) -> list[Setup]:
 
 def _write_inputs(problem: LinearProblem, trial: Trial, x_dtype: str) -> int:
     """Returns how many copies of the weight to go round."""
-    weight = problem.tensor("weight")
-    if trial.setup.dtype == "i8":
-        # The exported values are codes times scales, and each row has a code of 127.
-        scales = weight.abs().amax(dim=1) / 127
-        weight = (weight / scales[:, None]).round().to(torch.int8)
+    weight, scales = problem.weight(trial.setup.dtype)
+    if scales is not None:
         write_input(trial, "scales", scales)
-    else:
-        weight = weight.to(DTYPES[trial.setup.dtype])
     write_input(trial, "weight", weight)
     write_input(trial, "x", problem.tensor("x").to(DTYPES[x_dtype]))
     return copies_to_rotate([weight]) if trial.rotate else 1

@@ -18,8 +18,7 @@ def onednn_setups(problem: Problem) -> list[Setup]:
 
 def time_onednn(problem: Problem, trial: Trial, reporter: Reporter) -> None:
     setup = trial.setup
-    scores = problem.batch * problem.heads * problem.q_len * problem.kv_len
-    require_memory(8.0 * scores, "its scores and weights")
+    require_memory(8.0 * problem.scores(), "its scores and weights")
     tensors = problem.inputs(setup)
     copies = copies_to_rotate(tensors) if trial.rotate else 1
     if setup.form == "additive":

@@ -1,5 +1,6 @@
 """A workload as `flexattn bench --export` writes it, in PyTorch's terms."""
 
+import importlib.metadata
 import json
 import math
 import os
@@ -32,7 +33,7 @@ class Setup:
     # "grouped": K and V as they are. "expanded": repeated for each query head. "folded": see above.
     heads: str = ""
     # "causal": the peer's own causal mask. "additive", "boolean": a tensor.
-    # For a mask workload, "eager" or "compiled". For a linear one, see linear_peers.py.
+    # For a mask workload, "eager" or "compiled". Otherwise see the peer's module.
     form: str = ""
 
     def __str__(self) -> str:
@@ -48,6 +49,9 @@ class Exported:
     def __init__(self, path: Path) -> None:
         self._file: Any = safe_open(path, "pt")
         self.fields: dict[str, Any] = json.loads(self._file.metadata()["problem"])
+
+    def has(self, name: str) -> bool:
+        return name in self._file.keys()  # noqa: SIM118 (it is no dict)
 
     def tensor(self, name: str) -> torch.Tensor:
         # The clone is aligned, as a view of the file need not be.
@@ -70,6 +74,27 @@ class LinearProblem(Exported):
         super().__init__(path)
         self.storage: str = self.fields["storage"]
         self.sizes: list[int] = [self.fields[n] for n in ("rows", "out_features", "in_features")]
+
+    def weight(self, dtype: str) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """With its rows' scales, for i8."""
+        weight = self.tensor("weight")
+        if dtype != "i8":
+            return weight.to(DTYPES[dtype]), None
+        # The exported values are codes times scales, and each row has a code of 127.
+        scales = weight.abs().amax(dim=1) / 127
+        return (weight / scales[:, None]).round().to(torch.int8), scales
+
+
+class PagedProblem(Exported):
+    """Attention of ragged requests on a paged cache. ragged.py reads the rest of it."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.q_lens: list[int] = self.tensor("q_starts").diff().tolist()
+        self.kv_lens: list[int] = self.tensor("kv_lens").tolist()
+
+    def out_rows(self, out: torch.Tensor) -> torch.Tensor:
+        return out.reshape(-1, self.fields["v_dim"])
 
 
 class Problem(Exported):
@@ -104,6 +129,9 @@ class Problem(Exported):
 
     def score_mod(self) -> Mod:
         return self._function("score, b, h, q, kv", self.score)
+
+    def scores(self) -> int:
+        return self.batch * self.heads * self.q_len * self.kv_len
 
     def is_causal(self) -> bool:
         return self.mask == "q >= kv"
@@ -180,9 +208,26 @@ class BackwardProblem(Problem):
 
 
 def load_problem(path: Path) -> Exported:
-    kinds: dict[str, type[Exported]] = {"linear": LinearProblem, "backward": BackwardProblem}
+    kinds: dict[str, type[Exported]] = {
+        "linear": LinearProblem,
+        "backward": BackwardProblem,
+        "paged": PagedProblem,
+    }
     return kinds.get(Exported(path).fields["kind"], Problem)(path)
 
 
 def copies_to_rotate(inputs: list[torch.Tensor]) -> int:
     return math.ceil(ROTATION_BYTES / sum(x.nbytes for x in inputs))
+
+
+def rotated(inputs: list[torch.Tensor], rotate: bool) -> list[list[torch.Tensor]]:
+    """The sets of inputs that the timed calls go round."""
+    count = copies_to_rotate(inputs) if rotate else 1
+    return [inputs] + [[x.clone() for x in inputs] for _ in range(count - 1)]
+
+
+def package_version(name: str) -> str | None:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None

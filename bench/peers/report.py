@@ -6,15 +6,22 @@ from statistics import geometric_mean
 import matplotlib as mpl
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
-from results import PEERS, Results, Row, Timing
+from results import OWN_DTYPE_PEERS, PEERS, Results, Row, Timing
 
 OTHERS = [peer for peer in PEERS if peer != "flexattn"]
-ATTENTION_PEERS = ["flexattn", "flex", "sdpa", "onednn"]
-LINEAR_PEERS = ["flexattn", "onednn", "eigen"]
+ATTENTION_PEERS = [peer for peer in PEERS if peer != "eigen"]
+LINEAR_PEERS = ["flexattn", "onednn", "openvino", "ggml", "eigen"]
+# Rounding the weights and the output to bf16 stays below this.
+NOTABLE_ERROR = 4e-3
+CHART_LIMIT = 10  # Larger ratios are drawn here, to leave room for the close ones.
 STYLES = {
     "flex": ("#0072b2", "o"),
     "sdpa": ("#e69f00", "s"),
     "onednn": ("#009e73", "D"),
+    "vllm": ("#d55e00", "v"),
+    "openvino": ("#7b3294", "P"),
+    "onnxruntime": ("#56b4e9", "X"),
+    "ggml": ("#555555", "*"),
     "eigen": ("#cc79a7", "^"),
 }
 
@@ -23,25 +30,28 @@ def _figure(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
 
 
+def _mark(timing: Timing) -> str:
+    return "> " if timing.stopped else "~" if timing.screening else ""
+
+
+def _inexact(timing: Timing) -> bool:
+    return (timing.error or 0) > NOTABLE_ERROR
+
+
 def _milliseconds(timing: Timing | None) -> str:
     if timing is None or timing.seconds is None:
         return "-"
-    return ("> " if timing.stopped else "") + _figure(timing.seconds * 1e3)
+    return _mark(timing) + _figure(timing.seconds * 1e3) + ("†" if _inexact(timing) else "")
 
 
-def _cell(row: Row, peer: str) -> str:
-    native, best = row.best(peer, row.dtype), row.best(peer)
-    if best is None or best.dtype == row.dtype or best.stopped:
-        return _milliseconds(native or best)
-    return f"{_milliseconds(native)} (f32: {_milliseconds(best)})"
+def _ratio(row: Row, timing: Timing | None) -> str:
+    ratio = row.ratio(timing)
+    return _mark(timing) + _figure(ratio) if timing and ratio else "-"
 
 
-def _closest(row: Row) -> str:
-    ratios = [(r, t) for peer in OTHERS if (t := row.best(peer)) and (r := row.ratio(t))]
-    if not ratios:
-        return "-"
-    ratio, timing = min(ratios, key=lambda pair: pair[0])
-    return f"{'> ' if timing.stopped else ''}{_figure(ratio)}"
+def _fastest(row: Row) -> tuple[str, Timing] | None:
+    timed = [(PEERS[peer], timing) for peer in OTHERS if (timing := row.best(peer))]
+    return min(timed, key=lambda pair: pair[1].seconds or 0, default=None)
 
 
 def _mean(rows: list[Row], dtype: str | None) -> str:
@@ -58,12 +68,23 @@ def _gaps(results: Results) -> list[str]:
     gaps: dict[tuple[str, str], list[str]] = {}
     for name, row in results.rows.items():
         for peer, timings in row.timings.items():
-            native = [timing for timing in timings if timing.dtype == row.dtype]
-            if native and row.best(peer, row.dtype) is None:
-                timing = native[0] if row.best(peer) else timings[0]
-                who = f"{PEERS[peer]} in {row.dtype}" if row.best(peer) else PEERS[peer]
-                gaps.setdefault((who, timing.note), []).append(name)
+            if timings and row.best(peer) is None:
+                gaps.setdefault((PEERS[peer], timings[0].note), []).append(name)
     return [f"- {who}, on {', '.join(names)}: {note}." for (who, note), names in gaps.items()]
+
+
+def _errors(results: Results) -> list[list[str]]:
+    lines = []
+    for name, row in results.rows.items():
+        ours = row.best("flexattn")
+        shown = [(peer, row.best(peer)) for peer in OTHERS]
+        shown += [(peer, row.best(peer, row.dtype)) for peer in OWN_DTYPE_PEERS]
+        for peer, timing in shown:
+            if timing and _inexact(timing):
+                errors = [f"{t.error:.1e}" if t else "-" for t in (timing, ours)]
+                line = [name, f"{PEERS[peer]} ({timing.setup})", *errors]
+                lines += [] if line in lines else [line]
+    return lines
 
 
 def _table(header: list[str], rows: list[list[str]]) -> list[str]:
@@ -72,16 +93,37 @@ def _table(header: list[str], rows: list[list[str]]) -> list[str]:
 
 
 def _times(rows: dict[str, Row], peers: list[str]) -> list[str]:
+    def cells(row: Row) -> list[str]:
+        who, timing = _fastest(row) or ("-", None)
+        return [who, _ratio(row, timing), *(_milliseconds(row.best(peer)) for peer in peers)]
+
     return _table(
-        ["Workload", *(PEERS[peer] for peer in peers), "Fastest peer / flexattn"],
-        [[name, *(_cell(row, p) for p in peers), _closest(row)] for name, row in rows.items()],
+        ["Workload", "Fastest peer", "Its time / flexattn's", *(PEERS[peer] for peer in peers)],
+        [[name, *cells(row)] for name, row in rows.items()],
     )
+
+
+def _own_dtype_times(rows: dict[str, Row]) -> list[str]:
+    peers = ["flexattn", *OWN_DTYPE_PEERS]
+    return _table(
+        ["Workload", "dtype", *(PEERS[peer] for peer in peers)],
+        [
+            [name, row.dtype, *(_milliseconds(row.best(peer, row.dtype)) for peer in peers)]
+            for name, row in rows.items()
+            if row.dtype in ("bf16", "f16") and not row.paged
+        ],
+    )
+
+
+def _fastest_setups(results: Results) -> list[list[str]]:
+    fastest = {name: _fastest(row) for name, row in results.rows.items()}
+    return [[name, pair[0], pair[1].setup] for name, pair in fastest.items() if pair]
 
 
 def _backward_times(rows: dict[str, Row]) -> list[str]:
     def cells(row: Row) -> list[str]:
         theirs = [row.best("sdpa", dtype) for dtype in (row.dtype, "f32")]
-        ratios = [_figure(ratio) if (ratio := row.ratio(t)) else "-" for t in theirs]
+        ratios = [_ratio(row, timing) for timing in theirs]
         return [*map(_milliseconds, (row.best("flexattn"), *theirs)), *ratios]
 
     return _table(
@@ -107,15 +149,20 @@ def markdown(results: Results) -> str:
         "",
         "; ".join(f"{key}: {value}" for key, value in results.machine.items()) + ".",
         "",
-        "Milliseconds, in each peer's fastest set-up for the workload's dtype. In brackets is its",
-        "time on inputs converted to f32 beforehand, where that is faster. `>` marks a run that",
-        "was stopped. On a mask workload, FlexAttention stands for `create_block_mask`.",
-        "The peers run on plain tensors: a `-paged` row repeats their times from its plain form,",
-        "and the means leave out every workload that reads a paged cache.",
+        "Milliseconds, in each peer's fastest set-up and dtype, on inputs converted beforehand.",
+        "`>` marks a run that was stopped, and `~` a time from a screening run. `†` marks a less",
+        "accurate result, listed below. On a mask workload, FlexAttention stands for",
+        "`create_block_mask`. vLLM and OpenVINO read the pages of a `-paged` form; the other peers",
+        "repeat their times on its plain form. On decode-int8 and decode-fp8, each peer has its",
+        "own 8-bit format.",
         "",
         *_times(attention, ATTENTION_PEERS),
         "",
-        "FlexAttention's time over flexattn's, as a geometric mean:",
+        "PyTorch on the workload's own 16-bit tensors:",
+        "",
+        *_own_dtype_times(attention),
+        "",
+        "FlexAttention's time over flexattn's, as a geometric mean without the paged workloads:",
         "",
         *_table(
             ["bf16 workloads", "FlexAttention in bf16", "In the faster of bf16 and f32"], means
@@ -132,11 +179,21 @@ def markdown(results: Results) -> str:
     if linear:
         lines += [
             "",
-            "Frozen weights, beside oneDNN's matmul with prepacked weights and Eigen's product.",
-            "The dtype is the weight's; x may be f32. The peers multiply a pruned weight's zeros.",
+            "Frozen weights, beside the peers' matrix products, which multiply a pruned weight's",
+            "zeros too.",
             "",
             *_times(linear, LINEAR_PEERS),
         ]
+    lines += ["", "The fastest peers' set-ups:", ""]
+    lines += _table(["Workload", "Peer", "Set-up"], _fastest_setups(results))
+    if errors := _errors(results):
+        lines += [
+            "",
+            "† Relative L2 errors. On 8-bit workloads the reference has flexattn's stored values,",
+            "so a peer's error includes what its own format loses, and flexattn's does not.",
+            "",
+        ]
+        lines += _table(["Workload", "Peer", "Its error", "flexattn's"], errors)
     if gaps := _gaps(results):
         lines += ["", "Not timed:", "", *dict.fromkeys(gaps)]
     return "\n".join(lines) + "\n"
@@ -144,26 +201,31 @@ def markdown(results: Results) -> str:
 
 def save_chart(results: Results, path: Path) -> None:
     """A dot for each peer's fastest set-up in any dtype."""
-    figure = Figure(figsize=(8, 1.8 + 0.28 * len(results.rows)), layout="constrained")
+    figure = Figure(figsize=(9, 2.0 + 0.28 * len(results.rows)), layout="constrained")
     axes = figure.subplots()
     axes.axvline(1, color="black", linewidth=1.5, label="flexattn")
     for peer in OTHERS:
         ratios = [row.ratio(row.best(peer)) for row in results.rows.values()]
-        points = [(ratio, y) for y, ratio in enumerate(ratios) if ratio]
+        points = [(min(ratio, CHART_LIMIT), y) for y, ratio in enumerate(ratios) if ratio]
         if points:
             color, marker = STYLES[peer]
             xs, ys = zip(*points, strict=True)
             axes.scatter(xs, ys, color=color, marker=marker, label=PEERS[peer], zorder=3)
     axes.set_xscale("log")
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}x"))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}x" + "+" * (x == CHART_LIMIT)))
     axes.set_yticks(range(len(results.rows)), list(results.rows))
     axes.set_ylim(len(results.rows) - 0.5, -0.5)
+    fastest = [(row, _fastest(row)) for row in results.rows.values()]
+    labels = [f"{pair[0]} {_ratio(row, pair[1])}x" if pair else "" for row, pair in fastest]
+    right = axes.secondary_yaxis("right")
+    right.set_yticks(range(len(labels)), labels)
+    right.set_ylabel("Fastest peer")
     axes.set_xlabel("Time relative to flexattn, in each peer's fastest set-up and dtype")
     axes.set_title(f"{results.machine['CPU']}, {results.machine['threads']} threads")
     axes.grid(color="0.9")
-    figure.legend(loc="outside lower center", ncols=len(PEERS), frameon=False)
+    figure.legend(loc="outside lower center", ncols=5, frameon=False)
     # The same results give the same file.
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "flexattn"}):
         figure.savefig(path, metadata={"Date": None})

@@ -3,6 +3,9 @@
 #
 #   PYTHON       a Python with the packages of requirements.txt, in place of a new environment
 #   ONEDNN_ROOT  an installation of oneDNN 3.8 or later, in place of conda-forge's
+#   PEER_PACKAGES  a folder with the Python packages openvino, onnxruntime and onnx
+#   GGML_ROOT    an installation of ggml, as shared libraries
+#   VLLM_LIBRARY  vLLM's CPU extension, built for PYTHON's PyTorch
 #   BUILD        flexattn's build tree (default: build)
 #   TORCHINDUCTOR_CACHE_DIR  where compiled kernels are kept (default: build/peers/inductor)
 set -euo pipefail
@@ -10,7 +13,7 @@ set -euo pipefail
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 root=$(dirname "$(dirname "$here")")
 build=${BUILD:-$root/build}
-work=$build/peers
+work=$(realpath -m "$build/peers")
 
 say() { echo "peers: $*" >&2; }
 
@@ -40,6 +43,27 @@ if [[ -z ${ONEDNN_ROOT:-} ]]; then
     ONEDNN_ROOT=$work/onednn
   fi
 fi
+
+# Usage: provide VARIABLE PART [FILE]. Unless the variable is set, even to nothing, this installs
+# the part and points the variable to it.
+provide() {
+  [[ ! -v $1 ]] || return 0
+  if [[ ! -d $work/$2 ]]; then
+    say "installing $2 in $work/$2 (set $1 to use your own, or to nothing to do without)"
+    if ! PYTHON=$PYTHON "$here/install.sh" "$2" "$work/$2" >"$work/$2.log" 2>&1; then
+      say "$2 did not install: see $work/$2.log"
+      return 0
+    fi
+  fi
+  export "$1=$work/$2${3:+/$3}"
+}
+provide PEER_PACKAGES packages
+provide GGML_ROOT ggml
+provide VLLM_LIBRARY vllm vllm_ops.so
+if [[ -n ${PEER_PACKAGES:-} ]]; then
+  export PYTHONPATH=$PEER_PACKAGES${PYTHONPATH:+:$PYTHONPATH}
+fi
+export ORT_DISABLE_TELEMETRY=1
 
 with_onednn=ON
 without=()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from problem import BackwardProblem, Problem, Setup, copies_to_rotate, require_memory
+from problem import BackwardProblem, Problem, Setup, require_memory, rotated
 from torch._inductor.compile_fx import compile_fx
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
@@ -59,12 +59,6 @@ def _shift_queries(mod: Callable[..., Any], offset: int) -> Callable[..., Any]:
     return lambda b, h, q, kv: mod(b, h, q + offset, kv)
 
 
-def _input_copies(problem: Problem, trial: Trial) -> list[list[torch.Tensor]]:
-    inputs = problem.inputs(trial.setup)
-    count = copies_to_rotate(inputs) if trial.rotate else 1
-    return [inputs] + [[x.clone() for x in inputs] for _ in range(count - 1)]
-
-
 def flex_setups(problem: Problem) -> list[Setup]:
     if problem.fields["kind"] == "mask":
         return [Setup(form="eager"), Setup(form="compiled")]
@@ -78,7 +72,7 @@ def time_flex(problem: Problem, trial: Trial, reporter: Reporter) -> None:
     if problem.fields["kind"] == "mask":
         _time_create_block_mask(problem, trial, reporter)
         return
-    copies = _input_copies(problem, trial)
+    copies = rotated(problem.inputs(trial.setup), trial.rotate)
     options = {
         "score_mod": problem.score_mod() if problem.score else None,
         "block_mask": _block_mask(problem) if problem.mask else None,
@@ -110,7 +104,7 @@ def sdpa_setups(problem: Problem) -> list[Setup]:
 
 def time_sdpa(problem: Problem, trial: Trial, reporter: Reporter) -> None:
     bias = problem.bias(trial.setup) if trial.setup.form == "additive" else None
-    copies = _input_copies(problem, trial)
+    copies = rotated(problem.inputs(trial.setup), trial.rotate)
     causal, grouped = trial.setup.form == "causal", trial.setup.heads == "grouped"
 
     def call(run: int) -> torch.Tensor:

@@ -16,6 +16,7 @@ from problem import CannotRunError, Setup, load_problem
 from results import Timing
 
 SET_UP_LIMIT_SECONDS = 900
+ONE_RUN_SECONDS = 5
 # Peers round in more places than flexattn may. This only tells a wrong result from a right one.
 ERROR_LIMIT = 2e-2
 
@@ -33,6 +34,7 @@ class Trial:
     sparsity: float  # Of flexattn's mask, for a mask workload.
     compile_only: bool
     programs: Path  # The folder of the peers that are programs.
+    screen: bool = False  # Count CPU time per thread, which other processes disturb far less.
 
 
 class Reporter:
@@ -41,31 +43,66 @@ class Reporter:
     def __init__(self, connection: "Connection[Any, Any]") -> None:
         self._connection = connection
 
-    def ready(self) -> None:
-        """Set-up and compilation are over."""
-        self._connection.send(None)
+    def ready(self, kernel: str = "") -> None:
+        """Set-up and compilation are over. `kernel` is what the peer says that it will run."""
+        self._connection.send({"kernel": kernel})
 
     def result(self, seconds: float, error: float) -> None:
         """Once for the first run, and once for the best of all."""
         self._connection.send((seconds, error))
 
     def time_calls(
-        self, trial: Trial, call: Callable[[int], T], error_of: Callable[[T], float]
+        self,
+        trial: Trial,
+        call: Callable[[int], T],
+        error_of: Callable[[T], float],
+        prepare: Callable[[int], None] = lambda _: None,
     ) -> None:
-        """`call` takes the number of the run. The first may compile, so a second one follows."""
-        start = time.perf_counter()
+        """`call` takes the number of the run. The first may compile, so a second one follows.
+
+        `prepare` comes before each run but the first, and is not timed.
+        """
+
+        def clock() -> float:
+            return time.process_time() / trial.threads if trial.screen else time.perf_counter()
+
+        start = clock()
         out = call(0)
-        best = time.perf_counter() - start
+        best = clock() - start
         self.result(best, error_of(out))
         runs = 1
         end = time.perf_counter() + trial.seconds
         while runs == 1 or time.perf_counter() < end:
             del out
-            start = time.perf_counter()
+            prepare(runs)
+            start = clock()
             out = call(runs)
-            best = min(best, time.perf_counter() - start)
+            best = min(best, clock() - start)
             runs += 1
         self.result(best, error_of(out))
+
+
+def pin_first_thread(count: int) -> list[int]:
+    """Gives this thread a CPU. Returns one for each of the others, or none if there are too few.
+
+    Linux may leave two new threads on one CPU for longer than a trial lasts. If they spin there, a
+    short call takes a hundred times as long.
+    """
+    cpus = sorted(os.sched_getaffinity(0))
+    if count > len(cpus):
+        return []
+    os.sched_setaffinity(0, cpus[:1])
+    return cpus[1:count]
+
+
+def pin_openmp_threads(count: int) -> None:
+    """It must come before the process's first parallel region, which it starts."""
+    before = set(os.listdir("/proc/self/task"))
+    torch.zeros(count << 16)
+    workers = sorted(map(int, set(os.listdir("/proc/self/task")) - before))
+    if len(workers) == count - 1:
+        for thread, cpu in zip(workers, pin_first_thread(count), strict=False):
+            os.sched_setaffinity(thread, {cpu})
 
 
 # The first argument is the kind of problem that the peer is listed for.
@@ -81,8 +118,9 @@ def _child(peer: Peer, trial: Trial, connection: "Connection[Any, Any]") -> None
     except CannotRunError as error:
         connection.send(str(error))
     except Exception as error:  # A peer's failure is a result, not the end.
-        first_line = str(error).strip().partition("\n")[0]
-        connection.send(f"failed with {type(error).__name__}: {first_line[:200]}")
+        # OpenVINO begins with a line for each place that the exception passed.
+        lines = [x for x in str(error).splitlines() if x and not x.startswith("Exception from")]
+        connection.send(f"failed with {type(error).__name__}: {' '.join(lines[:2])[:200]}")
 
 
 def _follow(trial: Trial, connection: "Connection[Any, Any]") -> Timing:
@@ -90,15 +128,16 @@ def _follow(trial: Trial, connection: "Connection[Any, Any]") -> Timing:
     if not connection.poll(SET_UP_LIMIT_SECONDS):
         timing.note = f"not ready after {SET_UP_LIMIT_SECONDS} s"
         return timing
-    if (message := connection.recv()) is not None or trial.compile_only:
-        timing.note = message or "ready"
+    if isinstance(message := connection.recv(), str) or trial.compile_only:
+        timing.note = message if isinstance(message, str) else "ready"
         return timing
+    timing.kernel = message["kernel"]
 
     start = time.monotonic()
     for turn in range(2):
         elapsed = time.monotonic() - start
-        if elapsed > trial.limit / 2:
-            break  # A second run would not end in time.
+        if elapsed > min(trial.limit / 2, ONE_RUN_SECONDS):
+            break  # A second run would not end in time, or would tell nothing new.
         if not connection.poll(trial.limit + turn * trial.seconds - elapsed):
             break
         if isinstance(message := connection.recv(), str):
@@ -121,12 +160,14 @@ def _follow(trial: Trial, connection: "Connection[Any, Any]") -> Timing:
 def run_trial(peer: Peer, trial: Trial) -> Timing:
     # A killed child leaves its semaphores to the resource tracker, which frees them and complains.
     os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
+    if trial.screen:  # Spinning would count as work.
+        os.environ["OMP_WAIT_POLICY"] = "passive"
     # In Python 3.11 the server ignores our path, and each child would import PyTorch anew.
     here = str(Path(__file__).resolve().parent)
     if here not in (paths := os.environ.get("PYTHONPATH", "").split(os.pathsep)):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [here, *paths]))
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch_peers", "onednn_peer", "linear_peers", "report"])
+    context.set_forkserver_preload(["compare", "openvino", "onnxruntime", "onnx.helper"])
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_child, args=(peer, trial, sender))
     process.start()
