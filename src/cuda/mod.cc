@@ -1,11 +1,11 @@
 #include "cuda/mod.h"
 
 #include <algorithm>
-#include <optional>
 
 #include "core/attachments.h"
 #include "cuda/resident.h"
 #include "expr/evaluate.h"
+#include "plan/box.h"
 
 namespace flexattn::cuda {
 namespace {
@@ -33,21 +33,6 @@ expr::Table moved(expr::Table table, const Tensor& elements, const Buffer& copy)
   table.data = copy.data();
   table.summary = nullptr;
   return table;
-}
-
-expr::Box box_of(const plan::Problem& problem) {
-  std::optional<expr::Box> box;
-  for (const plan::Request& request : problem.requests) {
-    if (request.q_len > 0 && request.kv_len > 0 && problem.heads > 0) {
-      const Span q = problem.query_positions(request, {0, request.q_len});
-      const Span kv = problem.key_positions(request, {0, request.kv_len});
-      box = {{0, std::ssize(problem.requests)},
-             Span{0, problem.heads}.shifted(problem.head_offset),
-             box ? hull(box->q, q) : q,
-             box ? hull(box->kv, kv) : kv};
-    }
-  }
-  return box.value_or(expr::Box{{0, 1}, {0, 1}, {0, 1}, {0, 1}});
 }
 
 bool is_live(const plan::Problem& problem) {
@@ -90,7 +75,7 @@ void Mod::prepare(const plan::Problem& problem, ModKind kind, const expr::Deriva
     tables.assign(problem.mask_tables().begin(), problem.mask_tables().end());
   }
   code_ = generate({kind, derivative != nullptr ? &derivative->graph : graph, tables,
-                    box_of(problem), problem.dtype, derivative});
+                    plan::box_of(problem), problem.dtype, derivative});
   spilled_ =
       code_.spilled.empty()
           ? nullptr
