@@ -124,8 +124,16 @@ class Ring {
     // These allocate nothing, and their arguments have been checked.
     const AttentionOptions& options = call_.options;
     const AttentionState whole{result.out, result.lse};
-    merge_states({&whole, 1}, call_.out,
-                 {.sinks = options.sinks, .lse = options.lse, .execution = options.execution});
+    const auto write = [&](const Execution& execution) {
+      merge_states({&whole, 1}, call_.out,
+                   {.sinks = options.sinks, .lse = options.lse, .execution = execution});
+    };
+    try {
+      write(options.execution);
+    } catch (...) {
+      // The caller's pool threw. The other ranks have succeeded by now, so this one must too.
+      write({.threads = 1});
+    }
     if (options.max_scores.defined()) {
       options.max_scores.copy_from(result.max_scores);
     }

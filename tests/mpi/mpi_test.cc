@@ -376,6 +376,37 @@ TEST(Errors, AreTheSameOnEveryRank) {
   EXPECT_TRUE(is_refused({"MPI_COMM_NULL"}, [] { Group(MPI_COMM_NULL, {}); }));
 }
 
+TEST(Errors, APoolThatThrowsLeavesTheRanksAgreed) {
+  struct Breaking : ThreadPool {
+    int threads() const override { return 1; }
+    void run(int /*count*/, Task task, void* context) override {
+      if (runs_left-- == 0) {
+        throw std::bad_alloc();
+      }
+      task(context, 0);
+    }
+    int runs_left = -1;
+  };
+  Group group(MPI_COMM_WORLD);
+  for (int kind = 0; kind < 3; ++kind) {
+    const Calls good;
+    good.run(group, kind);
+    for (int runs = 0, broke = 1; broke != 0; ++runs) {
+      Breaking pool;
+      pool.runs_left = rank() == 1 ? runs : -1;
+      Calls calls;
+      calls.options.execution.pool = &pool;
+      int failed =
+          fails_with(ErrorCode::out_of_memory, {}, [&] { calls.run(group, kind); }) ? 1 : 0;
+      EXPECT_TRUE(is_same_everywhere(Tensor(&failed, {1}))) << "after " << runs << " runs";
+      EXPECT_TRUE(failed != 0 ? is_poisoned(calls.out) : !!same_bits(calls.out, good.out));
+      EXPECT_TRUE(failed != 0 || runs > 0);
+      broke = pool.runs_left < 0 ? 1 : 0;
+      MPI_Bcast(&broke, 1, MPI_INT, 1, MPI_COMM_WORLD);
+    }
+  }
+}
+
 TEST(Errors, AFailedAllocationReachesEveryRank) {
   const std::int64_t stride = setting("FLEXATTN_TEST_ALLOCATION_STRIDE", 7);
   for (int kind = 0; kind < 3; ++kind) {
