@@ -1,13 +1,13 @@
 #include "cache/slots.h"
 
 #include <algorithm>
-#include <initializer_list>
 #include <string_view>
 #include <vector>
 
 #include "cache/rows.h"
 #include "core/check.h"
-#include "core/overlap.h"
+#include "core/math.h"
+#include "core/operands.h"
 #include "core/scalar.h"
 #include "core/threads.h"
 
@@ -20,16 +20,11 @@ constexpr std::int64_t kElementsPerTask = std::int64_t{1} << 16;
 
 enum class Direction { into_pages, out_of_pages };
 
-struct Operand {
-  std::string_view name;
-  const Tensor& tensor;
-};
-
 // The keys' or the values' part of a call. It is skipped if `dense` is not defined.
 struct Side {
-  Operand pages;
-  Operand scales;
-  Operand dense;
+  Named pages;
+  Named scales;
+  Named dense;
 };
 
 Side key_side(const KeyValues& pages, const Tensor& k) {
@@ -43,17 +38,9 @@ std::int64_t slot_at(const Tensor& slots, std::int64_t token) {
   return load_int(slots.data(), slots.dtype(), token * slots.strides()[0]);
 }
 
-void check_host(Operand operand, int rank, std::string_view layout) {
-  const auto& [name, tensor] = operand;
-  require(tensor.defined(), name, " is not set");
-  require(tensor.rank() == rank, name, " must be ", layout, ", but has sizes ", tensor.sizes());
-  require(tensor.device().type == DeviceType::cpu, name, " must be on the host, but is on ",
-          tensor.device());
-}
-
-void check_sizes(Operand operand, const Dims& sizes) {
-  require(operand.tensor.sizes() == sizes, operand.name, " must have sizes ", sizes, ", but has ",
-          operand.tensor.sizes());
+void check_host(Named named, int rank, std::string_view layout) {
+  check_rank(named, rank, layout);
+  check_on_host(named);
 }
 
 // `keys` gives the numbers of pages, heads and tokens in a page.
@@ -96,23 +83,6 @@ void check_call(const KeyValues& pages, const Tensor& slots, const Side& keys, c
   }
 }
 
-// Undefined tensors are skipped.
-void check_writable(std::initializer_list<Operand> outputs, std::initializer_list<Operand> inputs) {
-  for (const Operand& output : outputs) {
-    if (!output.tensor.defined()) {
-      continue;
-    }
-    require(output.tensor.writable(), output.name, " is a view of const memory");
-    require(!overlaps_itself(output.tensor), output.name, " overlaps itself: it has sizes ",
-            output.tensor.sizes(), " and strides ", output.tensor.strides());
-    for (const auto& others : {std::span(outputs.begin(), &output), std::span(inputs)}) {
-      for (const Operand& other : others) {
-        require(!overlaps(output.tensor, other.tensor), output.name, " overlaps ", other.name);
-      }
-    }
-  }
-}
-
 // Whether writing `pages.k` also writes all of `pages.v`.
 bool is_latent(const KeyValues& pages) {
   const Tensor& k = pages.k;
@@ -139,7 +109,7 @@ bool is_latent(const KeyValues& pages) {
 void check_write(const KeyValues& pages, const Tensor& slots, const Tensor& k, const Tensor& v) {
   const Side keys = key_side(pages, k);
   const Side values = value_side(pages, v);
-  require(k.defined(), "k is not set");
+  check_on_host(keys.dense);
   check_host(keys.pages, 4, "[pages, kv_heads, page_size, dim]");
   if (is_latent(pages)) {
     require(!v.defined(), "v must be omitted: the pages are latent, and store keys alone");
@@ -147,14 +117,14 @@ void check_write(const KeyValues& pages, const Tensor& slots, const Tensor& k, c
                                           pages.v_scales.strides() == pages.k_scales.strides()),
             "the pages are latent, so pages.v_scales must be pages.k_scales");
   } else {
-    require(v.defined() || pages.v.numel() == 0, "v is not set, but the pages are not latent");
+    require(v.defined() || pages.v.numel() == 0, "v is not defined, but the pages are not latent");
   }
   check_call(pages, slots, keys, values);
   if (v.defined()) {
-    check_writable({keys.pages, keys.scales, values.pages, values.scales},
-                   {keys.dense, values.dense, {"slots", slots}});
+    check_outputs({keys.pages, keys.scales, values.pages, values.scales},
+                  {keys.dense, values.dense, {"slots", slots}});
   } else {
-    check_writable({keys.pages, keys.scales}, {keys.dense, {"slots", slots}});
+    check_outputs({keys.pages, keys.scales}, {keys.dense, {"slots", slots}});
   }
 }
 
@@ -262,8 +232,8 @@ void read_slots(const KeyValues& pages, const Tensor& slots, const Tensor& k, co
     const cache::Side keys = cache::key_side(pages, k);
     const cache::Side values = cache::value_side(pages, v);
     cache::check_call(pages, slots, keys, values);
-    cache::check_writable({keys.dense, values.dense},
-                          {keys.pages, keys.scales, values.pages, values.scales, {"slots", slots}});
+    check_outputs({keys.dense, values.dense},
+                  {keys.pages, keys.scales, values.pages, values.scales, {"slots", slots}});
     cache::copy_all(cache::Direction::out_of_pages, keys, values, slots, execution);
   });
 }

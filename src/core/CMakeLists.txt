@@ -1,2 +1,2 @@
 target_sources(flexattn_objects PRIVATE
-  check.cc mapping.cc memory.cc overlap.cc scalar.cc tensor.cc threads.cc)
+  check.cc mapping.cc memory.cc operands.cc overlap.cc scalar.cc tensor.cc threads.cc)

@@ -16,48 +16,31 @@
 namespace flexattn {
 namespace {
 
-using plan::Named;
-
 constexpr float kEmpty = -std::numeric_limits<float>::infinity();
 // A row is summed on the stack, this many columns at a time.
 constexpr std::int64_t kColumns = 512;
 // A work item reads about this many elements. Fewer would not pay for waking a thread.
 constexpr std::int64_t kItemElements = std::int64_t{1} << 16;
 
-void check_on_host(Named named) {
-  require(named.tensor.device().type == DeviceType::cpu, named.name,
-          " must be on the host, not on ", named.tensor.device());
-}
-
 void check_host_tensor(Named named, DType dtype, const Dims& sizes) {
   check_on_host(named);
   plan::check_tensor(named, dtype, sizes, named.tensor.device());
 }
 
-// For two tensors of equal sizes.
-bool same_view(const Tensor& a, const Tensor& b) {
-  bool same = a.defined() && a.data() == b.data() && a.dtype() == b.dtype();
-  for (int dim = 0; same && dim < a.rank(); ++dim) {
-    same = a.size(dim) == 1 || a.stride(dim) == b.stride(dim);
-  }
-  return same;
-}
-
 void check_merge(std::span<const AttentionState> parts, const Tensor& out,
                  const MergeOptions& options) {
-  plan::check_rank({"out", out}, out.rank() == 3 ? 3 : 4,
-                   "[batch, heads, q_len, dim] or [tokens, heads, dim]");
+  check_rank({"out", out}, out.rank() == 3 ? 3 : 4,
+             "[batch, heads, q_len, dim] or [tokens, heads, dim]");
   require(is_compute_dtype(out.dtype()), "out must be f32, bf16 or f16, but is ", out.dtype());
   check_on_host({"out", out});
   const Dims rows(std::span(out.sizes().begin(), out.sizes().end() - 1));
   if (options.lse.defined()) {
     check_host_tensor({"lse", options.lse}, DType::f32, rows);
   }
-  if (const Tensor& sinks = options.sinks; sinks.defined()) {
-    require(is_float(sinks.dtype()), "sinks must hold floats, not ", sinks.dtype());
-    check_host_tensor({"sinks", sinks}, sinks.dtype(), {out.size(1)});
+  if (options.sinks.defined()) {
+    check_floats({"sinks", options.sinks}, {out.size(1)});
   }
-  plan::check_outputs({{"out", out}, {"lse", options.lse}}, {{"sinks", options.sinks}});
+  check_outputs({{"out", out}, {"lse", options.lse}}, {{"sinks", options.sinks}});
 
   for (std::size_t index = 0; index < parts.size(); ++index) {
     const auto check_input = [&](const char* field, const Tensor& input, const Dims& sizes,
@@ -66,9 +49,9 @@ void check_merge(std::span<const AttentionState> parts, const Tensor& out,
       std::snprintf(name.data(), name.size(), "parts[%zu].%s", index, field);
       const Named named{name.data(), input};
       check_host_tensor(named, DType::f32, sizes);
-      plan::check_outputs({other}, {named});
+      check_outputs({other}, {named});
       if (!same_view(in_place.tensor, input)) {
-        plan::check_outputs({in_place}, {named});
+        check_outputs({in_place}, {named});
       }
     };
     check_input("out", parts[index].out, out.sizes(), {"out", out}, {"lse", options.lse});

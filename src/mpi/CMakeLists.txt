@@ -11,7 +11,7 @@ set_target_properties(flexattn_mpi PROPERTIES EXPORT_NAME mpi
   VERSION ${PROJECT_VERSION} SOVERSION ${soversion})
 if(BUILD_SHARED_LIBS)
   # The shared core library hides these.
-  target_sources(flexattn_mpi PRIVATE ../core/check.cc ../core/overlap.cc)
+  target_sources(flexattn_mpi PRIVATE ../core/check.cc ../core/operands.cc ../core/overlap.cc)
   if(NOT APPLE)
     target_link_options(flexattn_mpi PRIVATE
       LINKER:--version-script=${exports} $<$<NOT:$<BOOL:${FLEXATTN_SANITIZE}>>:LINKER:-z,defs>)

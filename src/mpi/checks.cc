@@ -1,12 +1,10 @@
 #include "mpi/checks.h"
 
 #include <algorithm>
-#include <array>
-#include <utility>
 
 #include "core/access.h"
 #include "core/math.h"
-#include "core/overlap.h"
+#include "core/operands.h"
 #include "core/scalar.h"
 #include "mask/block_mask_data.h"
 #include "mpi/hash.h"
@@ -18,61 +16,39 @@ namespace {
 constexpr std::int64_t kMaxRanges = std::int64_t{1} << 24;
 constexpr std::size_t kShownText = 200;
 
-using Named = std::pair<std::string_view, const Tensor&>;
-
-void check_on_host(Named named) {
-  require(named.second.device().type == DeviceType::cpu, named.first,
-          " must be on the host, not on ", named.second.device());
-}
-
-void check_sizes(Named named, const Dims& sizes) {
-  require(named.second.defined(), named.first, " is not defined");
-  require(named.second.sizes() == sizes, named.first, " must have sizes ", sizes, ", but has ",
-          named.second.sizes());
-  check_on_host(named);
-}
-
 // `attention` never sees the caller's outputs or sinks: they are used once all ranks have
 // succeeded.
-void check_outputs(const Call& call) {
+void check_results(const Call& call) {
   const auto& [q, kv, out, options] = call;
   const Dims rows(std::span(q.sizes().begin(), q.sizes().end() - 1));
   Dims sizes = rows;
   sizes.push_back(kv.v.size(-1));
-  check_sizes({"out", out}, sizes);
+  const auto check = [](Named named, const Dims& wanted) {
+    check_sizes(named, wanted);
+    check_on_host(named);
+    // Even an empty one is copied to, when it is too late to fail.
+    require(named.tensor.writable(), named.name, " is a view of const memory");
+  };
+  check({"out", out}, sizes);
   require(out.dtype() == DType::f32 || out.dtype() == q.dtype(), "out must be f32 or q's ",
           q.dtype(), ", but is ", out.dtype());
+  const Named lse{"lse", options.lse};
+  const Named max_scores{"max_scores", options.max_scores};
+  for (const auto& [name, tensor] : {lse, max_scores}) {
+    if (tensor.defined()) {
+      check({name, tensor}, rows);
+      require(tensor.dtype() == DType::f32, name, " must be f32, but is ", tensor.dtype());
+    }
+  }
   if (options.sinks.defined()) {
-    check_sizes({"sinks", options.sinks}, {q.size(1)});
-    require(is_float(options.sinks.dtype()), "sinks must hold floats, not ", options.sinks.dtype());
+    check_floats({"sinks", options.sinks}, {q.size(1)});
   }
-
-  constexpr std::size_t kOutputs = 3;
-  const std::array<Named, 9> all = {{{"out", out},
-                                     {"lse", options.lse},
-                                     {"max_scores", options.max_scores},
-                                     {"q", q},
-                                     {"k", kv.k},
-                                     {"v", kv.v},
-                                     {"k_scales", kv.k_scales},
-                                     {"v_scales", kv.v_scales},
-                                     {"sinks", options.sinks}}};
-  for (std::size_t index = 0; index < kOutputs; ++index) {
-    const auto& [name, output] = all[index];
-    if (!output.defined()) {
-      continue;
-    }
-    if (index > 0) {
-      check_sizes(all[index], rows);
-      require(output.dtype() == DType::f32, name, " must be f32, but is ", output.dtype());
-    }
-    require(output.writable(), name, " is a view of const memory");
-    require(output.is_contiguous() || !overlaps_itself(output), name, " has sizes ", output.sizes(),
-            " and strides ", output.strides(), ", so its elements overlap");
-    for (const Named& other : std::span(all).subspan(index + 1)) {
-      require(!overlaps(output, other.second), name, " overlaps ", other.first, " in memory");
-    }
-  }
+  check_outputs({{"out", out}, lse, max_scores}, {{"q", q},
+                                                  {"k", kv.k},
+                                                  {"v", kv.v},
+                                                  {"k_scales", kv.k_scales},
+                                                  {"v_scales", kv.v_scales},
+                                                  {"sinks", options.sinks}});
 }
 
 std::uint64_t hash_values(const Tensor& tensor) {
@@ -134,7 +110,7 @@ void sign_values(std::string_view name, const Tensor& tensor, Signature& signatu
 void check_and_sign(const Call& call, std::int64_t table_limit, Signature& signature) {
   const auto& [q, kv, out, options] = call;
   check_on_host({"q", q});
-  check_outputs(call);
+  check_results(call);
   require(!options.kv_offset, "the ranges give the keys' positions: leave kv_offset unset");
   require(!options.mask_mod.defined() || !options.block_mask.defined(),
           "give mask_mod or block_mask, not both: combine the mods with & instead");
@@ -179,6 +155,7 @@ void check_and_sign_dense(const Call& call, std::int64_t table_limit, Signature&
 std::vector<std::int64_t> integers(std::string_view name, const Tensor& tensor,
                                    std::int64_t count) {
   check_sizes({name, tensor}, {count});
+  check_on_host({name, tensor});
   require(is_integer(tensor.dtype()), name, " must hold integers, not ", tensor.dtype());
   std::vector<std::int64_t> values(count);
   Tensor(values).copy_from(tensor);

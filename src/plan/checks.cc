@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "core/check.h"
-#include "core/overlap.h"
 #include "core/scalar.h"
 
 namespace flexattn::plan {
@@ -15,13 +14,6 @@ void check_device(std::string_view name, Device found, Device device) {
 }
 
 bool on_host(const Tensor& tensor) { return tensor.device().type == DeviceType::cpu; }
-
-void check_apart(std::initializer_list<Named> outputs, Named input) {
-  for (const Named& output : outputs) {
-    require(!overlaps(output.tensor, input.tensor), output.name, " overlaps ", input.name,
-            " in memory");
-  }
-}
 
 void check_block_mask(const Problem& problem, const mask::BlockMaskData& mask, bool exact) {
   const std::int64_t batch = std::ssize(problem.requests);
@@ -123,17 +115,9 @@ void check_limit(std::string_view what, std::int64_t value, std::int64_t limit) 
   }
 }
 
-void check_rank(Named named, int rank, std::string_view layout) {
-  require(named.tensor.defined(), named.name, " is not defined");
-  require(named.tensor.rank() == rank, named.name, " must be ", layout, ", but has sizes ",
-          named.tensor.sizes());
-}
-
 void check_tensor(Named named, DType dtype, const Dims& sizes, Device device) {
   const Tensor& tensor = named.tensor;
-  require(tensor.defined(), named.name, " is not defined");
-  require(tensor.sizes() == sizes, named.name, " must have sizes ", sizes, ", but has ",
-          tensor.sizes());
+  check_sizes(named, sizes);
   require(tensor.dtype() == dtype, named.name, " must be ", dtype, ", but is ", tensor.dtype());
   check_device(named.name, tensor.device(), device);
 }
@@ -148,11 +132,9 @@ void Place::check(Named named, DType dtype, const Dims& sizes) const {
 }
 
 Integers::Integers(Named named, std::int64_t count) : tensor_(named.tensor) {
-  require(tensor_.defined(), named.name, " is not defined");
+  check_on_host(named);
   require(is_integer(tensor_.dtype()), named.name, " must hold integers, not ", tensor_.dtype());
-  require(tensor_.device().type == DeviceType::cpu, named.name, " must be on the host, not on ",
-          tensor_.device());
-  check_tensor(named, tensor_.dtype(), {count}, tensor_.device());
+  check_sizes(named, {count});
 }
 
 std::int64_t Integers::operator[](std::int64_t index) const {
@@ -181,24 +163,6 @@ void set_mods(const ScoreMod& score_mod, const MaskMod& mask_mod, const BlockMas
     check_block_mask(problem, *problem.blocks(), exact);
   } else if (mask_mod.defined()) {
     problem.mask_snapshot.take(*problem.mask_graph());
-  }
-}
-
-void check_outputs(std::initializer_list<Named> outputs, std::initializer_list<Named> inputs) {
-  for (const Named* output = outputs.begin(); output != outputs.end(); ++output) {
-    const Tensor& tensor = output->tensor;
-    if (tensor.numel() == 0) {
-      continue;
-    }
-    require(tensor.writable(), output->name, " is a view of const memory");
-    require(tensor.is_contiguous() || !overlaps_itself(tensor), output->name, " has sizes ",
-            tensor.sizes(), " and strides ", tensor.strides(), ", so its elements overlap");
-    for (const Named* other = output + 1; other != outputs.end(); ++other) {
-      check_apart({*output}, *other);
-    }
-  }
-  for (const Named& input : inputs) {
-    check_apart(outputs, input);
   }
 }
 

@@ -3,10 +3,10 @@
 // The checks at the front of a call that every form of attention shares.
 
 #include <cstdint>
-#include <initializer_list>
 #include <span>
 #include <string_view>
 
+#include "core/operands.h"
 #include "flexattn/attention.h"
 #include "plan/problem.h"
 
@@ -16,11 +16,6 @@ inline constexpr std::int64_t kMaxLength = (std::int64_t{1} << 31) - 1;
 inline constexpr std::int64_t kMaxHeads = std::int64_t{1} << 20;
 inline constexpr std::int64_t kMaxBatch = std::int64_t{1} << 24;
 inline constexpr std::int64_t kMaxHeadSize = std::int64_t{1} << 16;
-
-struct Named {
-  std::string_view name;
-  const Tensor& tensor;
-};
 
 // The sizes that every run of a plan must have.
 struct Sizes {
@@ -32,8 +27,6 @@ struct Sizes {
 // Throws limit_exceeded if |value| > limit.
 void check_limit(std::string_view what, std::int64_t value, std::int64_t limit);
 
-// `layout` describes the dimensions, for the message.
-void check_rank(Named named, int rank, std::string_view layout);
 void check_tensor(Named named, DType dtype, const Dims& sizes, Device device);
 
 // The device of a plan, where its runs' tensors must be.
@@ -62,10 +55,6 @@ void check_heads(const Problem& problem);
 // requests' lengths; otherwise it must cover their positions.
 void set_mods(const ScoreMod& score_mod, const MaskMod& mask_mod, const BlockMask& block_mask,
               bool exact, Problem& problem);
-
-// Checks that the outputs are writable, and overlap neither each other nor the inputs. Undefined
-// tensors are skipped.
-void check_outputs(std::initializer_list<Named> outputs, std::initializer_list<Named> inputs);
 
 // Checks a run's tensors against the plan. `tables` has room for the score mod's. `normalized`
 // gives a device its definite index.

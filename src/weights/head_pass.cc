@@ -2,15 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "core/check.h"
 #include "core/memory.h"
-#include "core/overlap.h"
 #include "core/scalar.h"
 #include "core/threads.h"
 #include "cpu/isa.h"
 #include "dispatch/workspace.h"
+#include "weights/checks.h"
 #include "weights/head_loops.h"
 
 namespace flexattn {
@@ -156,14 +155,14 @@ void run_job(const HeadJob& job, const float* weight, const Token& token) {
 }
 
 // Checks the operands of a step that is called alone.
-HeadJob single_job(const Tensor& x, const Tensor& out, plan::Named parameter) {
+HeadJob single_job(const Tensor& x, const Tensor& out, Named parameter) {
   check_activations({"x", x});
   check_activations({"out", out});
   require(x.rank() == 2 || x.rank() == 3,
           "x must be [tokens, heads, dim] or [tokens, dim], but has sizes ", x.sizes());
   require(out.sizes() == x.sizes(), "out must have x's sizes ", x.sizes(), ", but has ",
           out.sizes());
-  plan::check_outputs({{"out", out}}, {parameter});
+  check_outputs({{"out", out}}, {parameter});
   check_in_place(out, {"x", x});
   return x.rank() == 3 ? HeadJob{x, out} : HeadJob{x.unsqueeze(1), out.unsqueeze(1)};
 }
@@ -214,58 +213,6 @@ void run_head_pass(const HeadPass& pass, std::byte* scratch) {
   parallel_for(pass.pool, pass.sizes.threads, ceil_div(pass.sizes.tokens, per_task), run_task);
 }
 
-void check_vector(plan::Named named, std::initializer_list<std::int64_t> sizes) {
-  const auto& [name, tensor] = named;
-  check_on_host(named);
-  require(is_float(tensor.dtype()), name, " must hold floats, not ", tensor.dtype());
-  if (tensor.rank() != 1 || std::ranges::count(sizes, tensor.size(0)) == 0) {
-    std::string choices;
-    for (const std::int64_t size : sizes) {
-      choices += concat(choices.empty() ? "[" : " or [", size, "]");
-    }
-    fail(ErrorCode::invalid_argument, name, " must have sizes ", choices, ", but has ",
-         tensor.sizes());
-  }
-}
-
-void check_in_place(const Tensor& out, plan::Named input) {
-  require(same_view(input.tensor, out) || !overlaps(out, input.tensor), "out overlaps ", input.name,
-          " in memory, but is not the same view");
-}
-
-void check_norm(const RmsNorm& norm) {
-  require(norm.eps >= 0 && std::isfinite(norm.eps),
-          "the norm's eps must be finite and not negative, but is ", norm.eps);
-}
-
-void check_rotary(const Rotary& rotary, std::int64_t dim) {
-  const Tensor& frequencies = rotary.frequencies;
-  plan::check_rank({"frequencies", frequencies}, 1, "[pairs]");
-  const std::int64_t pairs = frequencies.size(0);
-  check_vector({"frequencies", frequencies}, {pairs});
-  require(pairs <= dim / 2, "there are ", pairs, " frequencies, but a head of ", dim, " has ",
-          dim / 2, " pairs");
-  // So that no angle, and no sine times the factor, overflows.
-  constexpr double kLargest = std::numeric_limits<float>::max();
-  for (std::int64_t i = 0; i < pairs; ++i) {
-    const double frequency = frequencies.get({i});
-    require(std::abs(frequency) <= kLargest, "frequencies[", i,
-            "] must be finite in float32, but is ", frequency);
-  }
-  require(std::abs(rotary.factor) <= kLargest,
-          "the rotary factor must be finite in float32, but is ", rotary.factor);
-  require(rotary.layout == RotaryLayout::half_split || rotary.layout == RotaryLayout::interleaved,
-          "unknown rotary layout number ", static_cast<int>(rotary.layout));
-}
-
-plan::Integers checked_positions(plan::Named named, std::int64_t tokens) {
-  const plan::Integers positions(named, tokens);
-  for (std::int64_t token = 0; token < tokens; ++token) {
-    plan::check_limit("a position", positions[token], kMaxPosition);
-  }
-  return positions;
-}
-
 }  // namespace weights
 
 void rms_norm(const Tensor& x, const Tensor& weight, const Tensor& out, const RmsNorm& norm,
@@ -303,7 +250,7 @@ void rotary(const Tensor& x, const Tensor& positions, const Tensor& out, const R
     weights::HeadJob job = weights::single_job(x, out, {"frequencies", embedding.frequencies});
     weights::check_rotary(embedding, x.size(-1));
     weights::checked_positions({"positions", positions}, x.size(0));
-    plan::check_outputs({{"out", out}}, {{"positions", positions}});
+    check_outputs({{"out", out}}, {{"positions", positions}});
     job.rotate = true;
     weights::run_alone(job, {.rotary = &embedding, .positions = positions}, execution);
   });

@@ -5,11 +5,9 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <initializer_list>
 #include <span>
 
 #include "flexattn/layer.h"
-#include "weights/checks.h"
 
 namespace flexattn::weights {
 
@@ -44,14 +42,5 @@ struct HeadPass {
 std::size_t scratch_bytes(const HeadPassSizes& sizes);
 // `scratch` is aligned to a cache line and holds anything. Allocates nothing.
 void run_head_pass(const HeadPass& pass, std::byte* scratch);
-
-// The checks that the steps share with the layer.
-// One-dimensional floats on the host, as many as one of `sizes`.
-void check_vector(plan::Named named, std::initializer_list<std::int64_t> sizes);
-// `input` is the very view that `out` is, or apart from it.
-void check_in_place(const Tensor& out, plan::Named input);
-void check_norm(const RmsNorm& norm);
-void check_rotary(const Rotary& rotary, std::int64_t dim);
-plan::Integers checked_positions(plan::Named named, std::int64_t tokens);
 
 }  // namespace flexattn::weights

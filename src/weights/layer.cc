@@ -5,7 +5,7 @@
 
 #include "core/access.h"
 #include "core/check.h"
-#include "weights/head_pass.h"
+#include "weights/checks.h"
 
 namespace flexattn {
 namespace weights {
@@ -24,7 +24,7 @@ Tensor read_only_copy(const Tensor& tensor, DType dtype) {
   return {copy.data(), dtype, copy.sizes(), {.owner = copy.owner()}};
 }
 
-Tensor optional_vector(plan::Named named, std::initializer_list<std::int64_t> sizes) {
+Tensor optional_vector(Named named, std::initializer_list<std::int64_t> sizes) {
   if (!named.tensor.defined()) {
     return {};
   }
@@ -135,7 +135,7 @@ Qkv AttentionLayer::project_qkv(const Tensor& x, const Tensor& qkv,
                                 const Execution& execution) const {
   return guarded([&] {
     const weights::Layer& layer = weights::layer_of(*this);
-    plan::check_rank({"qkv", qkv}, 2, "[tokens, features]");
+    check_rank({"qkv", qkv}, 2, "[tokens, features]");
     linear(x, layer.weights.qkv, qkv, {.bias = layer.weights.qkv_bias, .execution = execution});
     return weights::split(layer.shape, qkv);
   });
@@ -154,7 +154,7 @@ void AttentionLayer::project_output(const Tensor& attended, const Tensor& out,
                                     const LayerOptions& options) const {
   guarded([&] {
     const auto& [shape, config, held] = weights::layer_of(*this);
-    plan::check_rank({"attended", attended}, 3, "[tokens, heads, v_dim]");
+    check_rank({"attended", attended}, 3, "[tokens, heads, v_dim]");
     const Dims sizes = {attended.size(0), shape.heads, shape.v_dim};
     require(attended.sizes() == sizes, "attended must have sizes ", sizes, ", but has ",
             attended.sizes());

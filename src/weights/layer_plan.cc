@@ -11,6 +11,7 @@
 #include "cpu/isa.h"
 #include "dispatch/workspace.h"
 #include "expr/graph.h"
+#include "weights/checks.h"
 #include "weights/head_pass.h"
 #include "weights/layer.h"
 #include "weights/layer_step.h"
@@ -70,9 +71,9 @@ void check_input(const Layer& layer, const Tensor& x) {
 }
 
 void check_pages(const LayerShape& shape, const KeyValues& pages) {
-  const auto check = [&](plan::Named named, std::int64_t dim) {
+  const auto check = [&](Named named, std::int64_t dim) {
     const auto& [name, tensor] = named;
-    weights::check_on_host(named);
+    check_on_host(named);
     require(tensor.rank() == 4 && tensor.size(1) == shape.kv_heads && tensor.size(3) == dim, name,
             " must be [pages, ", shape.kv_heads, ", page_size, ", dim, "], but has sizes ",
             tensor.sizes());
@@ -201,7 +202,7 @@ struct LayerPlan::State {
   void check_layer(const Layer& layer) const {
     const LayerConfig& config = layer.config;
     require(layer.shape == shape, "the plan is for ", shape, ", but the layer has ", layer.shape);
-    require(same_mod(config.mask_mod, options.mask_mod, weights::same_view) &&
+    require(same_mod(config.mask_mod, options.mask_mod, same_view) &&
                 Access::data(config.block_mask) == Access::data(options.block_mask),
             "the layer's mask is not the planned one: give each mask a plan");
     require(
@@ -228,23 +229,23 @@ struct LayerPlan::State {
     }
     const Dims sizes = {tokens, layer.weights.output.out_features()};
     weights::check_activations({"out", out});
-    weights::check_floats({"out", out}, sizes);
+    check_floats({"out", out}, sizes);
     if (given.residual.defined()) {
-      weights::check_floats({"the residual", given.residual}, sizes);
+      check_floats({"the residual", given.residual}, sizes);
       weights::check_in_place(out, {"the residual", given.residual});
     }
 
     const Tensor workspace(given.workspace.data(), DType::u8, {std::ssize(given.workspace)});
-    const std::initializer_list<plan::Named> written_early = {{"pages.k", pages.k},
-                                                              {"pages.v", pages.v},
-                                                              {"pages.k_scales", pages.k_scales},
-                                                              {"pages.v_scales", pages.v_scales},
-                                                              {"the workspace", workspace}};
-    plan::check_outputs({{"out", out}}, written_early);
-    plan::check_outputs(written_early, {{"x", x}, {"the residual", given.residual}});
+    const std::initializer_list<Named> written_early = {{"pages.k", pages.k},
+                                                        {"pages.v", pages.v},
+                                                        {"pages.k_scales", pages.k_scales},
+                                                        {"pages.v_scales", pages.v_scales},
+                                                        {"the workspace", workspace}};
+    check_outputs({{"out", out}}, written_early);
+    check_outputs(written_early, {{"x", x}, {"the residual", given.residual}});
     for (const auto tables : {tables_of(layer.config.score_mod), tables_of(options.mask_mod)}) {
       for (const Captured& table : tables) {
-        plan::check_outputs(written_early, {{"a mod's table", table.values()}});
+        check_outputs(written_early, {{"a mod's table", table.values()}});
       }
     }
   }

@@ -4,7 +4,7 @@
 
 #include "core/check.h"
 #include "core/scalar.h"
-#include "weights/head_pass.h"
+#include "weights/checks.h"
 
 namespace flexattn {
 namespace weights {
@@ -66,9 +66,9 @@ void StepTokens::take(const LayerStep& step, std::int64_t tokens) {
 void StepTokens::take_positions(const LayerStep& step) {
   const RaggedBatch& batch = step.batch;
   const std::int64_t count = std::ssize(positions_);
-  const plan::Named given = step.rotary_positions.defined()
-                                ? plan::Named{"rotary_positions", step.rotary_positions}
-                                : plan::Named{"positions", batch.positions};
+  const Named given = step.rotary_positions.defined()
+                          ? Named{"rotary_positions", step.rotary_positions}
+                          : Named{"positions", batch.positions};
   if (given.tensor.defined()) {
     const plan::Integers positions = checked_positions(given, count);
     for (std::int64_t token = 0; token < count; ++token) {

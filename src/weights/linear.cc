@@ -3,6 +3,7 @@
 #include "flexattn/linear.h"
 
 #include "core/access.h"
+#include "core/check.h"
 #include "core/threads.h"
 #include "cpu/provider.h"
 #include "dispatch/workspace.h"
@@ -35,22 +36,21 @@ weights::Product check_call(const Tensor& x, const weights::Description& weight,
           x.sizes());
   Dims sizes = x.sizes();
   sizes[x.rank() - 1] = weight.out_features;
-  weights::check_floats({"out", out}, sizes);
+  check_floats({"out", out}, sizes);
   if (options.bias.defined()) {
-    weights::check_floats({"bias", options.bias}, {weight.out_features});
+    check_floats({"bias", options.bias}, {weight.out_features});
   }
   if (options.residual.defined()) {
-    weights::check_floats({"residual", options.residual}, sizes);
+    check_floats({"residual", options.residual}, sizes);
   }
 
   const Tensor none;
-  const bool out_is_x = weights::same_view(x, out);
+  const bool out_is_x = same_view(x, out);
   const Tensor workspace(options.workspace.data(), DType::u8, {std::ssize(options.workspace)});
-  plan::check_outputs(
-      {{"out", out}, {"the workspace", workspace}},
-      {{"x", out_is_x ? none : x},
-       {"bias", options.bias},
-       {"residual", weights::same_view(options.residual, out) ? none : options.residual}});
+  check_outputs({{"out", out}, {"the workspace", workspace}},
+                {{"x", out_is_x ? none : x},
+                 {"bias", options.bias},
+                 {"residual", same_view(options.residual, out) ? none : options.residual}});
   return {.rows = out.numel() / std::max<std::int64_t>(weight.out_features, 1),
           .x = weights::Matrix(x),
           .out = weights::Matrix(out),

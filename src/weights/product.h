@@ -21,10 +21,6 @@ class Matrix {
 
   bool defined() const { return defined_; }
   DType dtype() const { return first_.dtype; }
-  // Whether each row lies the same distance after the one before, and that distance in elements.
-  bool evenly_spaced() const { return sizes_.size() <= 1; }
-  std::int64_t row_stride() const { return sizes_.empty() ? 0 : strides_[0]; }
-
   // Row `index`, from `column` on. Both are in range.
   Line row(std::int64_t index, std::int64_t column = 0) const {
     std::int64_t offset = column * first_.stride;

@@ -4,9 +4,11 @@
 #include <limits>
 #include <vector>
 
+#include "core/check.h"
 #include "core/math.h"
+#include "core/operands.h"
+#include "core/scalar.h"
 #include "flexattn/linear.h"
-#include "weights/checks.h"
 
 namespace flexattn {
 namespace {
@@ -65,8 +67,8 @@ class Grid {
 
 Tensor prune_blocks(const Tensor& weight, const PruneOptions& options) {
   return guarded([&] {
-    plan::check_rank({"the weight", weight}, 2, "[out_features, in_features]");
-    weights::check_floats({"the weight", weight}, weight.sizes());
+    check_rank({"the weight", weight}, 2, "[out_features, in_features]");
+    check_floats({"the weight", weight}, weight.sizes());
     require(options.sparsity >= 0 && options.sparsity <= 100,
             "the sparsity is a percentage from 0 to 100, but is ", options.sparsity);
     require(options.block_rows > 0 && options.block_columns > 0,

@@ -4,9 +4,11 @@
 #include <cmath>
 #include <limits>
 
+#include "core/check.h"
+#include "core/scalar.h"
 #include "core/threads.h"
 #include "cpu/isa.h"
-#include "weights/checks.h"
+#include "plan/checks.h"
 
 namespace flexattn::weights {
 namespace {
@@ -14,9 +16,9 @@ namespace {
 constexpr std::int64_t kMaxFeatures = std::int64_t{1} << 30;
 constexpr std::int64_t kMaxElements = std::int64_t{1} << 36;
 
-void check_part(plan::Named named, const Tensor& first, const FreezeOptions& options) {
+void check_part(Named named, const Tensor& first, const FreezeOptions& options) {
   const Tensor& part = named.tensor;
-  plan::check_rank(named, 2, "[out_features, in_features]");
+  check_rank(named, 2, "[out_features, in_features]");
   check_on_host(named);
   require(is_float(part.dtype()) || part.dtype() == DType::i8, named.name,
           " must hold floats or i8, not ", part.dtype());

@@ -238,23 +238,24 @@ TEST(Slots, BadCallsAreRefusedBeforeAnyWrite) {
   refused("slots[1] is -2", pages, slots_of({0, -2, 3}), k, k);
   refused("slot 5 is written twice", pages, slots_of({5, 1, 5}), k, k);
   refused("integers", pages, slots.to(DType::f32), k, k);
-  refused("slots is not set", pages, {}, k, k);
-  refused("k is not set", pages, slots, {}, k);
-  refused("v is not set", pages, slots, k, {});
+  refused("slots is not defined", pages, {}, k, k);
+  refused("k is not defined", pages, slots, {}, k);
+  refused("v is not defined", pages, slots, k, {});
   refused("v must be omitted", latent, slots, k, k.slice(2, 0, 4));
   refused("v must have sizes [3, 2, 8], but has [3, 2, 7]", pages, slots, k, k.slice(2, 0, 7));
   refused("not f64", pages, slots, k, k.to(DType::f64));
-  refused("pages.v overlaps pages.k", {pages.k, pages.k.transpose(0, 1)}, slots, k, k);
+  refused("pages.k overlaps pages.v", {pages.k, pages.k.transpose(0, 1)}, slots, k, k);
   refused("pages.v overlaps v", pages, slots, k,
           pages.v.select(0, 1).transpose(0, 1).slice(0, 0, 3));
-  refused("overlaps itself", {pages.k, pages.v.slice(0, 0, 1).expand({2, 2, 4, 8})}, slots, k, k);
+  refused("its elements overlap", {pages.k, pages.v.slice(0, 0, 1).expand({2, 2, 4, 8})}, slots, k,
+          k);
   refused("const memory", {pages.k, Tensor(pages.v.data(), DType::f32, pages.v.sizes())}, slots, k,
           k);
-  refused("pages.v_scales is not set", {bytes.k, bytes.v, bytes.k_scales}, slots, k, k);
+  refused("pages.v_scales is not defined", {bytes.k, bytes.v, bytes.k_scales}, slots, k, k);
   refused("i8 and fp8_e4m3 only", {pages.k, pages.v, bytes.k_scales}, slots, k, k);
   refused("must be pages.k_scales", {bytes.k, bytes.k, bytes.k_scales, bytes.v_scales}, slots, k,
           {});
-  EXPECT_TRUE(is_refused({"v overlaps k"}, [&] { read_slots(pages, slots, k, k); }));
+  EXPECT_TRUE(is_refused({"k overlaps v"}, [&] { read_slots(pages, slots, k, k); }));
   for (const Tensor& tensor : {pages.k, pages.v, bytes.k}) {
     EXPECT_TRUE(same_bits(tensor, Tensor::zeros(tensor.dtype(), tensor.sizes())));
   }
