@@ -8,10 +8,7 @@
 
 namespace flexattn::bench {
 
-std::uint8_t leaves_used(const MaskMod& mod) {
-  const expr::Graph& graph = *detail::Access::graph(mod);
-  return graph.nodes[graph.result].uses;
-}
+std::uint8_t leaves_used(const MaskMod& mod) { return detail::Access::graph(mod)->uses(); }
 
 PairTester::PairTester(const MaskMod& mod)
     : graph_(detail::Access::graph(mod).get()),

@@ -17,7 +17,7 @@ enum class ErrorCode {
   unsupported = 6,     ///< No backend, or not the requested one, can do this.
   bad_file = 7,        ///< A file cannot be read or written, or its content is inconsistent.
   cache_full = 8,      ///< A KvCache has too few free pages.
-  device_failure = 9,  ///< The GPU's driver or compiler reported an error.
+  device_failure = 9,  ///< The GPU's driver or compiler, or MPI, reported an error.
 };
 
 /// The only exception that the library throws. The library stays usable after any of them.

@@ -440,7 +440,7 @@ void add_marks(const Tiling& tiling, WorkLists& lists) {
 
 int mask_uses(const plan::Problem& problem) {
   const expr::Graph* graph = problem.mask_graph();
-  return graph != nullptr ? graph->nodes[graph->result].uses | graph->nodes[graph->fault].uses : 0;
+  return graph != nullptr ? graph->uses() : 0;
 }
 
 WorkLists list_work(const plan::Problem& problem, const Tiling& tiling) {

@@ -63,7 +63,7 @@ enum class Op : std::uint8_t {
   not_equal,
   // A boolean, then two operands of the result's type.
   where,
-  // float32.
+  // float32. Other code takes `exp` to `cos` as a range, so a new function goes between them.
   div,
   floor,
   exp,
@@ -122,6 +122,9 @@ struct Graph {
   // of ordinary nodes, so range analysis rules faults out, and backends find them, with no code of
   // their own. It holds table sizes as constants.
   NodeId fault = 0;
+
+  // The leaves that the mod depends on. `fault` is made from the result's nodes, so it adds none.
+  std::uint8_t uses() const { return nodes[result].uses; }
 };
 
 }  // namespace flexattn::expr

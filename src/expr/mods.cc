@@ -60,7 +60,7 @@ detail::Leaves detail::leaves() {
 void MaskMod::compile(const Expr& result) {
   guarded([&] {
     auto graph = std::make_shared<const Graph>(expr::compile(expr::as_mask(result)));
-    if ((graph->nodes[graph->result].uses & expr::kUsesScore) != 0) {
+    if ((graph->uses() & expr::kUsesScore) != 0) {
       fail(ErrorCode::bad_expression, "a mask mod cannot use score");
     }
     graph_ = std::move(graph);

@@ -88,8 +88,7 @@ BlockMask BlockMask::create(const MaskMod& mod, const BlockMaskOptions& options)
   return guarded([&] {
     require(mod.defined(), "a block mask needs a mask mod, but this one is not defined");
     BlockMaskData data = checked_shape(options);
-    const expr::Graph& graph = *Access::graph(mod);
-    const int uses = graph.nodes[graph.result].uses | graph.nodes[graph.fault].uses;
+    const int uses = Access::graph(mod)->uses();
     if ((uses & expr::kUsesB) != 0) {
       require(data.batch.has_value(), "the mask mod reads b, so the block mask needs `batch`");
       data.batch_planes = data.batch.value_or(1);

@@ -19,8 +19,7 @@ void Listing::build(const Problem& problem) {
   rows_.clear();
   first_row_.clear();
   const expr::Graph* graph = problem.mask_graph();
-  const int uses =
-      graph != nullptr ? graph->nodes[graph->result].uses | graph->nodes[graph->fault].uses : 0;
+  const int uses = graph != nullptr ? graph->uses() : 0;
   depends_on_head_ = (uses & expr::kUsesH) != 0 ||
                      (problem.blocks() != nullptr && problem.blocks()->head_planes > 1);
   if (graph == nullptr || problem.blocks() != nullptr || problem.heads == 0) {

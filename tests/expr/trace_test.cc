@@ -324,8 +324,7 @@ TEST(Graphs, MarkFloatsThatDecideAStepAsExact) {
     }
   }
   EXPECT_EQ(exact, (std::vector{Op::sqrt, Op::log}));
-  EXPECT_EQ(graph_of(mod).nodes[graph_of(mod).result].uses,
-            expr::kUsesScore | expr::kUsesH | expr::kUsesQ | expr::kUsesKv);
+  EXPECT_EQ(graph_of(mod).uses(), expr::kUsesScore | expr::kUsesH | expr::kUsesQ | expr::kUsesKv);
   // In float64, 2^24 + 1 is above 2^24.
   EXPECT_EQ(run_expr(at().q * 1.0 > 0x1p24, {.q = (1 << 24) + 1}).value.i, 0);
 }
