@@ -113,7 +113,9 @@ check-threads:
 check-full: check-fuzz check-newest
 check-fuzz:
 	@$(PACKAGES) build test clang fuzz
-	@$(CONFIGURE) -B build-fuzz -DCMAKE_C_COMPILER=clang-19 -DCMAKE_CXX_COMPILER=clang++-19 \
+	@export CXXFLAGS="$$CXXFLAGS $$(bash third_party/llvm_openmp.sh compile)" \
+	  LDFLAGS="$$LDFLAGS $$(bash third_party/llvm_openmp.sh link)"; \
+	$(CONFIGURE) -B build-fuzz -DCMAKE_C_COMPILER=clang-19 -DCMAKE_CXX_COMPILER=clang++-19 \
 	  -DFLEXATTN_SANITIZE=FUZZ -DFLEXATTN_BUILD_TESTS=ON -DFLEXATTN_BUILD_TOOL=OFF \
 	  -DFLEXATTN_WITH_ONEDNN=OFF -DFLEXATTN_WITH_CUDA=OFF -DFLEXATTN_WITH_MPI=OFF
 	cmake --build build-fuzz --parallel $(JOBS) --target fuzzer

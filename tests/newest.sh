@@ -21,6 +21,9 @@ if [[ -z ${FLEXATTN_NEWEST_PREFIX:-} ]]; then
     libhwy eigen 'onednn=*=omp*'
 fi
 
+CXXFLAGS="${CXXFLAGS:-} $(bash third_party/llvm_openmp.sh compile || true)"
+LDFLAGS="${LDFLAGS:-} $(bash third_party/llvm_openmp.sh link || true)"
+export CXXFLAGS LDFLAGS
 cmake -S . -B "$build" -G Ninja --log-level=WARNING "-DCMAKE_PREFIX_PATH=$prefix" \
   -DCMAKE_C_COMPILER=clang-19 -DCMAKE_CXX_COMPILER=clang++-19 -DFLEXATTN_WARNINGS_AS_ERRORS=ON \
   -DFLEXATTN_BUILD_TESTS=ON -DFLEXATTN_WITH_ONEDNN=ON "$@"
