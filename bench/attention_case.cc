@@ -14,14 +14,6 @@
 namespace flexattn::bench {
 namespace {
 
-// The error of fewer values than this scatters too much for a fixed limit.
-constexpr std::int64_t kSteadySample = 1024;
-
-double error_limit(DType dtype, std::int64_t values) {
-  const double limit = dtype == DType::bf16 ? 3e-3 : dtype == DType::f16 ? 5e-4 : 1e-5;
-  return values >= kSteadySample ? limit : limit * (1 + 8 / std::sqrt(static_cast<double>(values)));
-}
-
 void validate(const AttentionProblem& problem, std::int64_t v_dim) {
   const Shape& shape = problem.shape;
   constexpr std::int64_t kMaxSize = std::numeric_limits<std::int32_t>::max();

@@ -100,9 +100,7 @@ Accuracy BackwardCase::check() const {
   }
   const auto is_better = [](double a, double b) { return a < b || std::isnan(b); };
   return {.error = std::ranges::max(errors, is_better),
-          .limit = q_.dtype() == DType::bf16  ? 4e-3
-                   : q_.dtype() == DType::f16 ? 5e-4
-                                              : 1e-5};
+          .limit = q_.dtype() == DType::bf16 ? 4e-3 : error_limit(q_.dtype())};
 }
 
 NamedTensors BackwardCase::tensors() const {

@@ -17,7 +17,6 @@ namespace {
 constexpr DType kType = DType::bf16;
 constexpr std::int64_t kPageSize = 32;
 constexpr double kRotaryBase = 10000;
-constexpr double kErrorLimit = 3e-3;
 
 // Unit normal times 1 / sqrt(columns), so that the projections are unit normal as attention's
 // inputs are in the other workloads. Unscaled, every softmax would pick a single key.
@@ -171,7 +170,7 @@ Accuracy LayerCase::check() const {
   for (std::int64_t i = 0; i < problem_.width; ++i) {
     error.add(element(out_, i), want[i]);
   }
-  return {.error = error.value(), .limit = kErrorLimit};
+  return {.error = error.value(), .limit = error_limit(kType)};
 }
 
 NamedTensors LayerCase::tensors() const {

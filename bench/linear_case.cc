@@ -128,7 +128,7 @@ Accuracy LinearCase::check() const {
       error.add(out_.get({samples[i], feature}), want);
     }
   }
-  return {.error = error.value_or_absolute(), .limit = 3e-3};
+  return {.error = error.value_or_absolute(), .limit = error_limit(out_.dtype())};
 }
 
 Fields LinearCase::extra_figures() const {

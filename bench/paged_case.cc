@@ -14,7 +14,6 @@ namespace {
 
 constexpr std::int64_t kPageSize = 32;
 constexpr DType kQueryType = DType::bf16;
-constexpr double kErrorLimit = 3e-3;
 
 std::string list_requests(const std::vector<Request>& requests) {
   const auto text = [](const Request& r) { return concat(r.q_len, " x ", r.kv_len); };
@@ -264,7 +263,7 @@ Accuracy PagedCase::check() const {
       error.add(out_.get({rows[i].token, rows[i].head, d}), want);
     }
   }
-  return {.error = error.value(), .limit = kErrorLimit};
+  return {.error = error.value(), .limit = error_limit(kQueryType, expected.numel())};
 }
 
 NamedTensors PagedCase::tensors() const {
