@@ -125,6 +125,19 @@ Work AttentionCase::work() const {
       .warm = problem_.warm};
 }
 
+// Rotation is sized by the keys that are read, but each copy also holds the hidden ones among them.
+void AttentionCase::require_room(std::int64_t copies) const {
+  constexpr double kMostCopiedBytes = 0x1p32;
+  const Shape& shape = problem_.shape;
+  const double key_bytes = static_cast<double>(shape.batch * shape.kv_heads) *
+                           static_cast<double>((shape.dim + v_dim_) * size_of(problem_.dtype));
+  const double copied = key_bytes * static_cast<double>((copies - 1) * visible_.key_range.size());
+  require(copied <= kMostCopiedBytes, "the visible keys are few and far apart, so keeping them ",
+          "out of cache takes ", std::llround(copied / 1e9),
+          " GB of copies; --warm times the problem without them");
+  require_memory(key_bytes * static_cast<double>(shape.kv_len) + copied);
+}
+
 void AttentionCase::set_up(std::int64_t copies) {
   const Shape& shape = problem_.shape;
   const auto stored_sizes = [&](std::int64_t heads, std::int64_t length, std::int64_t dim) {
@@ -134,15 +147,14 @@ void AttentionCase::set_up(std::int64_t copies) {
   const auto logical = [&](const Tensor& stored) {
     return problem_.length_major ? stored.transpose(-3, -2) : stored;
   };
-  const auto input = [&](const Dims& sizes, std::uint64_t seed) {
-    return logical(normal_copies(problem_.dtype, copies, sizes, seed, options_.execution));
+  const auto input = [&](const Dims& sizes, Span used, std::uint64_t seed) {
+    return logical(overlapping_copies(problem_.dtype, copies, sizes, problem_.length_major ? 1 : 2,
+                                      used, seed, options_.execution));
   };
-  require_memory(
-      static_cast<double>(copies) * static_cast<double>(size_of(problem_.dtype)) *
-      static_cast<double>(shape.batch * shape.kv_heads * shape.kv_len * (shape.dim + v_dim_)));
-  q_ = input(stored_sizes(shape.heads, shape.q_len, shape.dim), 1);
-  k_ = input(stored_sizes(shape.kv_heads, shape.kv_len, shape.dim), 2);
-  v_ = input(stored_sizes(shape.kv_heads, shape.kv_len, v_dim_), 3);
+  require_room(copies);
+  q_ = input(stored_sizes(shape.heads, shape.q_len, shape.dim), {0, shape.q_len}, 1);
+  k_ = input(stored_sizes(shape.kv_heads, shape.kv_len, shape.dim), visible_.key_range, 2);
+  v_ = input(stored_sizes(shape.kv_heads, shape.kv_len, v_dim_), visible_.key_range, 3);
 
   out_ = logical(unwritten(problem_.dtype, stored_sizes(shape.heads, shape.q_len, v_dim_)));
 }

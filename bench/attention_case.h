@@ -51,6 +51,7 @@ class AttentionCase final : public Case {
 
  private:
   BlockMask build_mask() const;
+  void require_room(std::int64_t copies) const;
   // Each sample is `head * q_len + query`, and stands for that row of every batch entry.
   std::vector<std::int64_t> sampled_rows() const;
   // f32 [batch, samples, v_dim].

@@ -40,7 +40,7 @@ class Case {
   virtual Fields description() const = 0;
   virtual Work work() const = 0;
 
-  // Makes `copies` sets of inputs with equal values. Called once, before the functions below.
+  // Makes `copies` sets of inputs that give equal results. Called once, before the functions below.
   virtual void set_up(std::int64_t copies) = 0;
   // The timed call, on one set of inputs.
   virtual void run(std::int64_t copy) = 0;

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "core/check.h"
-#include "core/math.h"
 #include "core/threads.h"
 
 namespace flexattn::bench {
@@ -45,6 +44,14 @@ void draw(const void* table, std::uint64_t seed, Span range, void* values) {
   }
 }
 
+Dims prepend(std::int64_t first, const Dims& rest) {
+  Dims all{first};
+  for (const std::int64_t value : rest) {
+    all.push_back(value);
+  }
+  return all;
+}
+
 }  // namespace
 
 void require_memory(double bytes) {
@@ -57,11 +64,7 @@ void require_memory(double bytes) {
 
 Tensor normal_copies(DType dtype, std::int64_t copies, const Dims& sizes, std::uint64_t seed,
                      const Execution& execution) {
-  Dims all_sizes{copies};
-  for (const std::int64_t size : sizes) {
-    all_sizes.push_back(size);
-  }
-  Tensor all = Tensor::empty(dtype, all_sizes);
+  Tensor all = Tensor::empty(dtype, prepend(copies, sizes));
   const Tensor table = normal_table().to(dtype);
 
   constexpr std::int64_t kChunk = std::int64_t{1} << 18;
@@ -77,6 +80,23 @@ Tensor normal_copies(DType dtype, std::int64_t copies, const Dims& sizes, std::u
                       base + item / chunks * count * element);
                });
   return all;
+}
+
+Tensor overlapping_copies(DType dtype, std::int64_t copies, const Dims& sizes, int dim, Span used,
+                          std::uint64_t seed, const Execution& execution) {
+  if (copies == 1 || used.size() == sizes[dim]) {
+    return normal_copies(dtype, copies, sizes, seed, execution);
+  }
+  Dims longer = sizes;
+  longer[dim] += (copies - 1) * used.size();
+  const Tensor all = normal_copies(dtype, 1, longer, seed, execution).select(0, 0);
+  const Tensor values = all.slice(dim, used.begin, used.end).to(dtype);
+  for (std::int64_t copy = 1; copy < copies; ++copy) {
+    const Span part = used.shifted(copy * used.size());
+    all.slice(dim, part.begin, part.end).copy_from(values);
+  }
+  const Dims strides = prepend(used.size() * all.stride(dim), all.strides());
+  return {all.data(), dtype, prepend(copies, sizes), {.strides = strides, .owner = all.owner()}};
 }
 
 }  // namespace flexattn::bench

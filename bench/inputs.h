@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "core/math.h"
 #include "flexattn/execution.h"
 #include "flexattn/tensor.h"
 
@@ -35,6 +36,11 @@ void require_memory(double bytes);
 // threads write them, so on a NUMA machine the pages lie where those threads are.
 Tensor normal_copies(DType dtype, std::int64_t copies, const Dims& sizes, std::uint64_t seed,
                      const Execution& execution);
+
+// The same for copies that need be equal only in the part `used` of `sizes[dim]`. They overlap,
+// each starting that much further along `dim`, so one more copy takes only that much more memory.
+Tensor overlapping_copies(DType dtype, std::int64_t copies, const Dims& sizes, int dim, Span used,
+                          std::uint64_t seed, const Execution& execution);
 
 inline Tensor normal(DType dtype, const Dims& sizes, std::uint64_t seed) {
   return normal_copies(dtype, 1, sizes, seed, {}).select(0, 0);

@@ -53,7 +53,8 @@ Visible count_visible(const BlockMask& mask, const Shape& shape, std::int64_t q_
                       const Execution& execution) {
   if (!mask.defined()) {
     return {shape.batch * shape.heads * shape.q_len * shape.kv_len,
-            shape.batch * shape.kv_heads * shape.kv_len};
+            shape.batch * shape.kv_heads * shape.kv_len,
+            {0, shape.kv_len}};
   }
   // Batch entries and heads that the mod cannot tell apart are counted once.
   const std::uint8_t uses = leaves_used(mask.mask_mod());
@@ -75,9 +76,16 @@ Visible count_visible(const BlockMask& mask, const Shape& shape, std::int64_t q_
                  pairs += count_row(mask, b, h, queries.intersect({begin, begin + mask.q_block()}),
                                     &seen[plane * shape.kv_len]);
                });
-  const std::int64_t keys = std::count(seen.begin(), seen.end(), true);
+  std::int64_t keys = 0;
+  Span key_range{shape.kv_len, 0};
+  for (std::int64_t i = 0; i < std::ssize(seen); ++i) {
+    if (seen[i]) {
+      ++keys;
+      key_range = hull(key_range, Span{0, 1}.shifted(i % shape.kv_len));
+    }
+  }
   return {pairs * (shape.batch / batch) * (shape.heads / heads),
-          keys * (shape.batch / batch) * (shape.kv_heads / kv_heads)};
+          keys * (shape.batch / batch) * (shape.kv_heads / kv_heads), key_range};
 }
 
 }  // namespace flexattn::bench

@@ -39,6 +39,7 @@ struct Shape {
 struct Visible {
   std::int64_t pairs = 0;  // Over all batch entries and query heads.
   std::int64_t keys = 0;   // That some query sees, over all batch entries and KV heads.
+  Span key_range = {};     // From the first such key to the last.
 
   bool operator==(const Visible&) const = default;
 };

@@ -34,6 +34,7 @@ TEST(Visible, MatchesBruteForce) {
     for (const Int offset : {0, 56}) {
       Int pairs = 0;
       std::set<Int> keys;
+      Span range{101, 0};
       for (Int row = 0; row < 2 * 6 * 45; ++row) {
         const Int b = row / 45 / 6;
         const Int h = row / 45 % 6;
@@ -41,6 +42,7 @@ TEST(Visible, MatchesBruteForce) {
           if (sees(b, h, row % 45 + offset, kv)) {
             ++pairs;
             keys.insert((b * 2 + h / 3) * 101 + kv);
+            range = hull(range, {kv, kv + 1});
           }
         }
       }
@@ -50,7 +52,8 @@ TEST(Visible, MatchesBruteForce) {
                                                                       .kv_len = 101,
                                                                       .q_block = 16,
                                                                       .kv_block = 8});
-      EXPECT_EQ(count_visible(mask, shape, offset, {}), (Visible{pairs, std::ssize(keys)})) << text;
+      EXPECT_EQ(count_visible(mask, shape, offset, {}), (Visible{pairs, std::ssize(keys), range}))
+          << text;
     }
   }
 }
@@ -139,6 +142,31 @@ TEST(Measurement, RotatesUnlessWarm) {
     const Measurement m = measure(decode, {.seconds = 0, .rotation_bytes = 5 * bytes + 1});
     EXPECT_EQ(m.copies, warm ? 1 : 6);
     EXPECT_TRUE(m.accuracy.passed()) << m.accuracy.error;
+  }
+}
+
+// Whole copies would take 275 GB.
+TEST(Measurement, RotatesThroughANarrowWindowAlone) {
+  for (const bool length_major : {false, true}) {
+    AttentionCase decode({.shape = {2, 2, 2, 1, 1 << 14, 64},
+                          .mask = "(q >= kv) & (q - kv < 3)",
+                          .q_offset = 9000,
+                          .length_major = length_major},
+                         {});
+    decode.set_up(1 << 14);
+    for (const Int copy : {0, 1, (1 << 14) - 1}) {
+      decode.run(copy);
+      EXPECT_TRUE(decode.check().passed()) << copy;
+    }
+  }
+}
+
+TEST(Inputs, OverlapOnlyOutsideTheUsedPart) {
+  const Tensor copies = overlapping_copies(DType::f32, 3, {2, 10, 4}, 1, {5, 8}, 1, {});
+  EXPECT_EQ(copies.sizes(), Dims({3, 2, 10, 4}));
+  EXPECT_EQ(copies.strides(), Dims({3 * 4, 16 * 4, 4, 1}));
+  for (Int row = 5; row < 8; ++row) {
+    EXPECT_EQ(copies.get({2, 1, row, 3}), copies.get({0, 1, row, 3}));
   }
 }
 

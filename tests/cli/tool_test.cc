@@ -372,6 +372,9 @@ TEST_F(Tool, BenchRefusesBadArguments) {
   for (const auto& [arguments, part] : cases) {
     expect_refusal(concat("bench ", arguments), part);
   }
+  const Outcome scattered = tool("bench --q-len 1 --kv-len 8192 --mask 'kv % 8000 == 0'");
+  EXPECT_EQ(scattered.status, 1);
+  EXPECT_TRUE(has(scattered.err, "GB of copies; --warm"));
   expect_refusal("bench --isa avx2", "not available here", "FLEXATTN_MAX_ISA=portable");
 }
 
