@@ -1,14 +1,14 @@
 # What `flexattn bench` runs. Programs that link it also link flexattn_objects.
 add_library(flexattn_bench STATIC
-  attention_case.cc backward_case.cc ceiling.cc ceiling_loops.cc inputs.cc mask_case.cc measure.cc paged_case.cc
-  freeze_case.cc layer_case.cc linear_case.cc makespan.cc report.cc simulate.cc visible.cc workloads.cc)
+  attention_case.cc backward_case.cc ceiling.cc ceiling_loops.cc freeze_case.cc gpu_case.cc inputs.cc
+  layer_case.cc linear_case.cc makespan.cc mask_case.cc measure.cc neighbours.cc paged_case.cc
+  report.cc simulate.cc visible.cc workloads.cc)
 target_link_libraries(flexattn_bench
   PUBLIC flexattn_options
   PRIVATE hwy::hwy nlohmann_json::nlohmann_json)
 # A ceiling must not drop with the build type.
 set_source_files_properties(ceiling_loops.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
 
-target_sources(flexattn_bench PRIVATE gpu_case.cc)
 if(FLEXATTN_WITH_CUDA)
   set_source_files_properties(gpu_case.cc PROPERTIES
     COMPILE_DEFINITIONS FLEXATTN_WITH_CUDA COMPILE_OPTIONS "${FLEXATTN_CUDA_FLAGS}")

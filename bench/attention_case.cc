@@ -51,7 +51,7 @@ std::string to_string(const AttentionProblem& problem) {
   if (problem.v_dim) {
     text += concat("/", *problem.v_dim);
   }
-  text += concat(", ", problem.dtype);
+  text += concat(", ", problem.dtype, problem.length_major ? ", blhd" : "");
   for (const std::string& mod : {problem.mask, problem.score}) {
     text += mod.empty() ? "" : "; " + mod;
   }

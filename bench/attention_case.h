@@ -45,6 +45,7 @@ class AttentionCase final : public Case {
   NamedTensors tensors() const override;
 
   const AttentionOptions& options() const { return options_; }
+  const std::vector<Captured>& tables() const { return tables_; }
   // Q, K and V of the first copy.
   std::vector<Tensor> inputs() const { return {q_.select(0, 0), k_.select(0, 0), v_.select(0, 0)}; }
   const Tensor& output() const { return out_; }

@@ -12,7 +12,7 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr std::size_t kNameWidth = 23;
+constexpr std::size_t kNameWidth = 26;
 
 std::string number(const char* format, double value) {
   char text[64];
@@ -69,6 +69,18 @@ std::string notes(const Fields& figures) {
   return text;
 }
 
+// A neighbour's fraction of its ceiling, over that of its listed workload.
+std::optional<double> relative_fraction(const Result& result, std::span<const Result> all) {
+  const std::optional<double> own = result.measurement.ceiling_fraction();
+  for (const Result& listed : all) {
+    const std::optional<double> fraction = listed.measurement.ceiling_fraction();
+    if (listed.workload.name == result.workload.neighbour_of && own && fraction) {
+      return *own / *fraction;
+    }
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::string table_header() {
@@ -77,7 +89,7 @@ std::string table_header() {
          right("error", 9) + "\n";
 }
 
-std::string table_row(const Result& result) {
+std::string table_row(const Result& result, std::span<const Result> all) {
   const Measurement& m = result.measurement;
   std::string speed = "-";
   std::string ceiling = "-";
@@ -89,11 +101,13 @@ std::string table_row(const Result& result) {
     ceiling = number("%.1f", m.ceilings->flops_per_second / 1e9);
   }
   const std::optional<double> fraction = m.ceiling_fraction();
+  const std::optional<double> relative = relative_fraction(result, all);
   return left(result.workload.name, kNameWidth) + right(duration(m.seconds), 10) +
          right(speed, 16) + right(ceiling, 9) +
          right(fraction ? number("%.3f", *fraction) : "-", 10) +
          target_cells(result.workload.targets) +
          right(m.accuracy.error == 0 ? "0" : number("%.1e", m.accuracy.error), 9) +
+         (relative ? number("  %.2f of ", *relative) + result.workload.neighbour_of : "") +
          (m.accuracy.passed() ? "" : "  WRONG") + (m.ceilings ? "" : notes(m.extra_figures)) + "\n";
 }
 
@@ -107,6 +121,11 @@ std::string to_json(std::span<const Result> results, const Execution& execution)
     object["group"] = result.workload.group;
     object["seconds"] = m.seconds;
     object["ceiling_fraction"] = fraction ? Json(*fraction) : Json();
+    if (!result.workload.neighbour_of.empty()) {
+      const std::optional<double> relative = relative_fraction(result, results);
+      object["neighbour_of"] = result.workload.neighbour_of;
+      object["relative_fraction"] = relative ? Json(*relative) : Json();
+    }
     add_targets(object, result.workload.targets);
     add_fields(object, {{"error", m.accuracy.error}, {"error_limit", m.accuracy.limit}});
     object["correct"] = m.accuracy.passed();

@@ -18,7 +18,8 @@ struct Result {
 };
 
 std::string table_header();
-std::string table_row(const Result& result);
+// A neighbour is compared with its listed workload, if that is among `all`.
+std::string table_row(const Result& result, std::span<const Result> all);
 
 // A list with one object for each result. A number that is not finite becomes null.
 std::string to_json(std::span<const Result> results, const Execution& execution);

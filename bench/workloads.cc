@@ -10,6 +10,7 @@
 #include "bench/layer_case.h"
 #include "bench/linear_case.h"
 #include "bench/mask_case.h"
+#include "bench/neighbours.h"
 #include "bench/paged_case.h"
 #include "core/check.h"
 
@@ -17,6 +18,9 @@ namespace flexattn::bench {
 namespace {
 
 using Tables = std::vector<Captured>;
+
+constexpr const char* kCausal = "q >= kv";
+constexpr const char* kDocument = "(q >= kv) & (doc[q] == doc[kv])";
 
 // `doc`: for each of `length` tokens, the number of its document.
 template <class LengthOf>
@@ -38,18 +42,16 @@ Tables long_documents(std::int64_t length) {
   return document_ids(length, [](std::int32_t i) { return 1000 + random_below(7, i, 49001); });
 }
 
-Tables alibi_slopes() {
-  std::vector<float> slopes(16);
+Tables alibi_slopes(std::int64_t heads) {
+  std::vector<float> slopes(heads);
   for (std::size_t h = 0; h < slopes.size(); ++h) {
     slopes[h] = std::exp2(-static_cast<float>(h + 1) / 2);
   }
   return {Captured(std::move(slopes), "slopes")};
 }
 
-Tables bias_table() { return {Captured(normal(DType::f32, {12, 1999}, 8), "table")}; }
-
-Tables key_gates() {
-  std::vector<float> gates(2000);
+Tables key_gates(std::int64_t keys) {
+  std::vector<float> gates(keys);
   for (std::size_t kv = 0; kv < gates.size(); ++kv) {
     gates[kv] = static_cast<float>(0.5 + random_uniform(9, kv));
   }
@@ -70,17 +72,72 @@ Tables draft_tree() {
   return {Captured(tree, "tree")};
 }
 
-Workload prefill(const char* name, Targets targets, const AttentionProblem& problem) {
-  return make_workload<AttentionCase>(name, "prefill", targets, problem);
+// For a problem whose mods and tables fit any shape.
+Pose any_shape(const AttentionProblem& problem) {
+  return [problem](const Shape& shape) {
+    AttentionProblem posed = problem;
+    posed.shape = shape;
+    return posed;
+  };
+}
+
+AttentionProblem documents(const Shape& shape) {
+  return {shape, kDocument, "", [shape] { return short_documents(shape.kv_len); }};
+}
+
+AttentionProblem alibi(const Shape& shape) {
+  return {shape, kCausal, "score + slopes[h] * (kv - q)",
+          [shape] { return alibi_slopes(shape.heads); }};
+}
+
+AttentionProblem relative_bias(const Shape& shape) {
+  const Dims sizes = {shape.heads, shape.q_len + shape.kv_len - 1};
+  return {shape, "", concat("score + table[h, kv - q + ", shape.q_len - 1, "]"),
+          [sizes] { return Tables{Captured(normal(DType::f32, sizes, 8), "table")}; }};
+}
+
+AttentionProblem user_mod(const Shape& shape) {
+  return {shape, "(abs(q // 50 - kv // 50) <= 6) | (kv < 40)",
+          "score * gate[kv] - 0.1 * log(1 + abs(q - kv))",
+          [shape] { return key_gates(shape.kv_len); }};
+}
+
+AttentionProblem verify(const Shape& shape) {
+  const std::int64_t cached = shape.kv_len - shape.q_len;
+  return {shape, concat("(kv < ", cached, ") | tree[q, max(kv - ", cached, ", 0)]"), "",
+          draft_tree};
+}
+
+template <class Kind, class Problem>
+Workload add_neighbours(Workload listed, const std::vector<Neighbour<Problem>>& all) {
+  for (const auto& [name, problem] : all) {
+    Workload neighbour =
+        make_workload<Kind>(concat(listed.name, ".", name), listed.group, std::nullopt, problem);
+    neighbour.paged = listed.paged;
+    neighbour.neighbour_of = listed.name;
+    listed.neighbours.push_back(std::move(neighbour));
+  }
+  return listed;
+}
+
+Workload dense(const char* name, const char* group, std::optional<Targets> targets,
+               const Shape& shape, const Pose& pose) {
+  return add_neighbours<AttentionCase>(
+      make_workload<AttentionCase>(name, group, targets, pose(shape)), neighbours(shape, pose));
+}
+
+Workload prefill(const char* name, Targets targets, const Shape& shape,
+                 const Pose& pose = any_shape({})) {
+  return dense(name, "prefill", targets, shape, pose);
 }
 
 Workload backward(const char* name, double first, const AttentionProblem& problem) {
   return make_workload<BackwardCase>(name, "backward", Targets{first}, problem);
 }
 
-Workload serving(const char* name, std::optional<Targets> targets,
-                 const AttentionProblem& problem) {
-  return make_workload<AttentionCase>(name, "serving", targets, problem);
+Workload serving(const char* name, std::optional<Targets> targets, const Shape& shape,
+                 const Pose& pose = any_shape({})) {
+  return dense(name, "serving", targets, shape, pose);
 }
 
 // `problem` has whatever the shape does not say.
@@ -104,7 +161,7 @@ PagedProblem decodes_and_a_chunk() {
 Workload paged(const char* name, std::optional<Targets> targets, const PagedProblem& problem) {
   Workload workload = make_workload<PagedCase>(name, "serving", targets, problem);
   workload.paged = true;
-  return workload;
+  return add_neighbours<PagedCase>(std::move(workload), neighbours(problem));
 }
 
 Workload frozen(const char* name, Targets targets, const LinearProblem& problem) {
@@ -127,46 +184,39 @@ Workload gpu(const char* name, const AttentionProblem& problem) {
 
 // Published figures refer to these: add workloads freely, and change none.
 std::vector<Workload> registry() {
-  const char* const causal = "q >= kv";
-  const char* const document = "(q >= kv) & (doc[q] == doc[kv])";
+  const Pose causal = any_shape({.mask = kCausal});
+  const Pose softcap = any_shape({.mask = kCausal, .score = "50 * tanh(score / 50)"});
   // A shape is batch, heads, KV heads, queries, keys, head size.
-  const AttentionProblem llama{{1, 32, 8, 2048, 2048, 128}, causal};
-  const AttentionProblem bert{{8, 12, 12, 384, 384, 64}};
-  const AttentionProblem relative_bias{
-      {2, 12, 12, 1000, 1000, 64}, "", "score + table[h, kv - q + 999]", bias_table};
+  const Shape llama{1, 32, 8, 2048, 2048, 128};
+  const Shape bert{8, 12, 12, 384, 384, 64};
+  const Shape biased{2, 12, 12, 1000, 1000, 64};
   return {
-      prefill("single-head", {0.70, 0.85}, {{1, 1, 1, 2048, 2048, 128}}),
-      prefill("llama", {0.70, 0.85}, llama),
+      prefill("single-head", {0.70, 0.85}, {1, 1, 1, 2048, 2048, 128}),
+      prefill("llama", {0.70, 0.85}, llama, causal),
       prefill("bert", {0.62, 0.77}, bert),
-      prefill("vit", {0.52, 0.65}, {{8, 12, 12, 197, 197, 64}}),
-      prefill("window", {0.60, 0.75}, {{1, 8, 8, 4096, 4096, 128}, "(q >= kv) & (q - kv < 512)"}),
-      prefill("document", {0.52, 0.68},
-              {{1, 8, 8, 4096, 4096, 64}, document, "", [] { return short_documents(4096); }}),
-      prefill("alibi", {0.55, 0.70},
-              {{1, 16, 16, 2048, 2048, 64}, causal, "score + slopes[h] * (kv - q)", alibi_slopes}),
-      prefill("softcap", {0.60, 0.76},
-              {{1, 8, 4, 2048, 2048, 256}, causal, "50 * tanh(score / 50)"}),
-      prefill("relative-bias", {0.52, 0.68}, relative_bias),
-      prefill("user-mod", {0.42, 0.60},
-              {{1, 8, 4, 2000, 2000, 128},
-               "(abs(q // 50 - kv // 50) <= 6) | (kv < 40)",
-               "score * gate[kv] - 0.1 * log(1 + abs(q - kv))",
-               key_gates}),
-      prefill("long", {0.65, 0.83}, {{1, 4, 1, 32768, 32768, 128}, causal}),
-      prefill("causal-f32", {0.68, 0.80}, {{1, 8, 8, 2048, 2048, 64}, causal, "", {}, DType::f32}),
-      prefill("causal-f16", {0.65, 0.78}, {{1, 8, 8, 2048, 2048, 64}, causal, "", {}, DType::f16}),
+      prefill("vit", {0.52, 0.65}, {8, 12, 12, 197, 197, 64}),
+      prefill("window", {0.60, 0.75}, {1, 8, 8, 4096, 4096, 128},
+              any_shape({.mask = "(q >= kv) & (q - kv < 512)"})),
+      prefill("document", {0.52, 0.68}, {1, 8, 8, 4096, 4096, 64}, documents),
+      prefill("alibi", {0.55, 0.70}, {1, 16, 16, 2048, 2048, 64}, alibi),
+      prefill("softcap", {0.60, 0.76}, {1, 8, 4, 2048, 2048, 256}, softcap),
+      prefill("relative-bias", {0.52, 0.68}, biased, relative_bias),
+      prefill("user-mod", {0.42, 0.60}, {1, 8, 4, 2000, 2000, 128}, user_mod),
+      prefill("long", {0.65, 0.83}, {1, 4, 1, 32768, 32768, 128}, causal),
+      prefill("causal-f32", {0.68, 0.80}, {1, 8, 8, 2048, 2048, 64},
+              any_shape({.mask = kCausal, .dtype = DType::f32})),
+      prefill("causal-f16", {0.65, 0.78}, {1, 8, 8, 2048, 2048, 64},
+              any_shape({.mask = kCausal, .dtype = DType::f16})),
 
-      backward("llama-backward", 0.60, llama),
-      backward("bert-backward", 0.50, bert),
-      backward("relative-bias-backward", 0.35, relative_bias),
+      backward("llama-backward", 0.60, causal(llama)),
+      backward("bert-backward", 0.50, {bert}),
+      backward("relative-bias-backward", 0.35, relative_bias(biased)),
 
-      serving("decode-mha", Targets{0.78, 0.90}, {{1, 32, 32, 1, 8192, 128}}),
-      serving("decode-gqa", Targets{0.75, 0.88}, {{8, 32, 8, 1, 8192, 128}}),
-      serving("decode-mqa", Targets{0.65, 0.82}, {{1, 8, 1, 1, 131072, 128}}),
-      serving(
-          "verify", Targets{0.50, 0.68},
-          {{4, 32, 8, 8, 4096, 128}, "(kv < 4088) | tree[q, max(kv - 4088, 0)]", "", draft_tree}),
-      serving("decode-short", std::nullopt, {.shape = {1, 32, 8, 1, 128, 128}, .warm = true}),
+      serving("decode-mha", Targets{0.78, 0.90}, {1, 32, 32, 1, 8192, 128}),
+      serving("decode-gqa", Targets{0.75, 0.88}, {8, 32, 8, 1, 8192, 128}),
+      serving("decode-mqa", Targets{0.65, 0.82}, {1, 8, 1, 1, 131072, 128}),
+      serving("verify", Targets{0.50, 0.68}, {4, 32, 8, 8, 4096, 128}, verify),
+      serving("decode-short", std::nullopt, {1, 32, 8, 1, 128, 128}, any_shape({.warm = true})),
 
       paged("decode-mha-paged", Targets{0.78, 0.90}, uniform({1, 32, 32, 1, 8192, 128})),
       paged("decode-gqa-paged", Targets{0.75, 0.88}, uniform({8, 32, 8, 1, 8192, 128})),
@@ -195,7 +245,7 @@ std::vector<Workload> registry() {
       layer("layer-decode", {0.72, 0.85},
             {.width = 4096, .heads = 32, .dim = 128, .cached_keys = 2048}),
 
-      block_mask("mask-document", {4096, document, short_documents}),
+      block_mask("mask-document", {4096, kDocument, short_documents}),
       block_mask("mask-million", {1 << 20, "(q >= kv) & (q - kv < 4096) & (doc[q] == doc[kv])",
                                   long_documents, 1 << 18}),
 
@@ -212,11 +262,10 @@ std::vector<Workload> registry() {
 
       gpu("gpu-single-head", {{1, 1, 1, 2048, 2048, 128}}),
       gpu("gpu-full", {{4, 16, 16, 4096, 4096, 128}}),
-      gpu("gpu-causal", {{4, 32, 8, 4096, 4096, 128}, causal}),
+      gpu("gpu-causal", causal({4, 32, 8, 4096, 4096, 128})),
       gpu("gpu-window", {{4, 16, 16, 8192, 8192, 128}, "(q >= kv) & (q - kv < 1024)"}),
-      gpu("gpu-document",
-          {{4, 16, 16, 8192, 8192, 64}, document, "", [] { return short_documents(8192); }}),
-      gpu("gpu-softcap", {{4, 16, 16, 4096, 4096, 128}, causal, "50 * tanh(score / 50)"}),
+      gpu("gpu-document", documents({4, 16, 16, 8192, 8192, 64})),
+      gpu("gpu-softcap", softcap({4, 16, 16, 4096, 4096, 128})),
       gpu("gpu-decode", {{32, 32, 8, 1, 8192, 128}}),
   };
 }
@@ -230,6 +279,26 @@ std::string list_choices(const std::vector<Workload>& workloads) {
     group = workload.group;
   }
   return text;
+}
+
+const Workload& find_neighbour(const Workload& listed, const std::string& name) {
+  const auto found = std::ranges::find(listed.neighbours, name, &Workload::name);
+  if (found == listed.neighbours.end()) {
+    std::string choices;
+    for (const Workload& neighbour : listed.neighbours) {
+      choices += concat(choices.empty() ? "" : ", ", neighbour.name);
+    }
+    fail(ErrorCode::invalid_argument, "no neighbour is named '", name, "'; ", listed.name, " has ",
+         choices.empty() ? "none" : choices);
+  }
+  return *found;
+}
+
+// A neighbour's speed is reported against the listed workload's, which therefore goes before it.
+void add_once(std::vector<Workload>& selected, const Workload& workload) {
+  if (std::ranges::count(selected, workload.name, &Workload::name) == 0) {
+    selected.insert(std::ranges::find(selected, workload.name, &Workload::neighbour_of), workload);
+  }
 }
 
 }  // namespace
@@ -246,14 +315,28 @@ std::vector<Workload> select_workloads(std::span<const std::string> names) {
       if (name == workload.name || name == workload.group ||
           (name == "all" && workload.group != "gpu")) {
         found = true;
-        if (std::ranges::count(selected, workload.name, &Workload::name) == 0) {
-          selected.push_back(workload);
-        }
+        add_once(selected, workload);
+      } else if (name.starts_with(workload.name + ".")) {
+        found = true;
+        add_once(selected, find_neighbour(workload, name));
       }
     }
     require(found, "no workload or group is named '", name, "'; choose from ", list_choices(known));
   }
   return selected;
+}
+
+std::vector<Workload> with_neighbours(std::span<const Workload> workloads) {
+  require(std::ranges::any_of(workloads, [](const Workload& w) { return !w.neighbours.empty(); }),
+          "only the listed workloads of the groups prefill and serving have neighbours");
+  std::vector<Workload> all;
+  for (const Workload& workload : workloads) {
+    add_once(all, workload);
+    for (const Workload& neighbour : workload.neighbours) {
+      add_once(all, neighbour);
+    }
+  }
+  return all;
 }
 
 }  // namespace flexattn::bench

@@ -27,6 +27,8 @@ struct Workload {
   std::string summary;
   std::function<std::unique_ptr<Case>(const Execution&)> make_case;
   bool paged = false;  // It reads a paged cache, which the peers cannot.
+  std::vector<Workload> neighbours = {};
+  std::string neighbour_of = {};  // Empty unless it is one.
 };
 
 // `Kind` is a Case that is made from a `Problem` and an Execution.
@@ -39,8 +41,12 @@ Workload make_workload(std::string name, std::string group, std::optional<Target
           }};
 }
 
-// Each name is a workload, a group or "all", which leaves out the group "gpu". No names give the
-// quick bf16 set. A workload that is named twice comes once.
+// Each name is a workload, a neighbour such as "llama.blhd", a group or "all", which leaves out the
+// group "gpu". No names give the quick bf16 set. A workload that is named twice comes once, and
+// before any of its neighbours.
 std::vector<Workload> select_workloads(std::span<const std::string> names);
+
+// Each workload, followed by all its neighbours. Throws if none has any.
+std::vector<Workload> with_neighbours(std::span<const Workload> workloads);
 
 }  // namespace flexattn::bench

@@ -140,7 +140,7 @@ void time_workloads(const std::vector<bench::Workload>& workloads,
                       erase ? " " : "\n"));
     results.push_back({workload, subject->description(), bench::measure(*subject, options)});
     print(log, erase ? "\r\x1b[K" : "");
-    print(out, json ? "" : bench::table_row(results.back()));
+    print(out, json ? "" : bench::table_row(results.back(), results));
     if (const bench::Accuracy accuracy = results.back().measurement.accuracy; !accuracy.passed()) {
       wrong += (wrong.empty() ? "" : "; ") + describe_error(workload.name, accuracy);
     }
@@ -186,6 +186,9 @@ void bench_command(const BenchArguments& arguments, std::FILE* out, std::FILE* l
                      {Isa::portable, Isa::neon, Isa::avx2, Isa::avx512, Isa::avx512_bf16});
   }
   std::vector<bench::Workload> workloads = choose_workloads(arguments);
+  if (arguments.neighbours) {
+    workloads = bench::with_neighbours(workloads);
+  }
   if (arguments.list) {
     print(out, bench::list_workloads(workloads, arguments.json));
   } else if (arguments.export_folder) {

@@ -36,6 +36,7 @@ struct CustomProblem {
 struct BenchArguments {
   std::vector<std::string> names = {};
   CustomProblem custom = {};
+  bool neighbours = false;
   int threads = 0;
   std::optional<std::string> isa = {};
   std::optional<std::string> gemm = {};

@@ -37,6 +37,7 @@ constexpr const char* kBenchExamples = R"(Examples:
   flexattn bench
   flexattn bench llama window --threads 8 --json
   flexattn bench all --list
+  flexattn bench llama decode-gqa --neighbours
   flexattn bench llama decode-mqa --simulate 64,192
   flexattn bench --heads 32 --kv-heads 8 --len 4096 --dtype f16 --mask 'q >= kv'
   flexattn bench --q-len 1 --kv-len 32768 --q-offset 32767 --mask 'q - kv < 4096')";
@@ -147,6 +148,8 @@ void add_bench_command(CLI::App& app) {
   bench.add_option("NAME", args->names,
                    "Workloads, or the groups prefill, serving, weights, backward, masks and all "
                    "(default: a quick set)");
+  bench.add_flag("--neighbours", args->neighbours,
+                 "Follow each workload with the shapes next to it, such as llama.len+1");
   bench.add_flag("--list", args->list, "Show the workloads, and time nothing");
   bench.add_flag("--json", args->json, "Print JSON in place of a table");
   add_number(bench, "--threads", args->threads, Limits<int>{0, 4096}, "Threads (default: 0, all)");

@@ -9,6 +9,7 @@
 #include "bench/mask_case.h"
 #include "bench/measure.h"
 #include "bench/paged_case.h"
+#include "bench/report.h"
 #include "bench/workloads.h"
 #include "core/scalar.h"
 
@@ -16,6 +17,8 @@ namespace flexattn::bench {
 namespace {
 
 using Int = std::int64_t;
+
+Workload named(const std::string& name) { return select_workloads({&name, 1}).at(0); }
 
 TEST(Visible, MatchesBruteForce) {
   const struct {
@@ -74,7 +77,7 @@ TEST(Workloads, CountTheirWork) {
       {"shared-prefix", 16 * 32 * 8256, 128, 16 * 32 + 2 * 8 * (8192 + 16 * 64)},
   };
   for (const auto& [name, pairs, dim, rows_read] : cases) {
-    const Work work = select_workloads({&name, 1}).at(0).make_case({})->work();
+    const Work work = named(name).make_case({})->work();
     EXPECT_EQ(work.flops, 4.0 * dim * pairs) << name;
     EXPECT_EQ(work.bytes, 2 * dim * rows_read) << name;
   }
@@ -87,6 +90,63 @@ TEST(Workloads, CountStoredBytes) {
   const Work latent = workloads.at(1).make_case({})->work();
   EXPECT_EQ(latent.bytes, 4 * (16 + 8192) * 576 * 2);
   EXPECT_EQ(latent.flops, 2.0 * (576 + 512) * 4 * 16 * 8192);
+}
+
+TEST(Neighbours, ChangeOneThing) {
+  const std::pair<const char*, const char*> cases[] = {
+      {"llama.len-1", "1, 32/8, 2047 x 2047, 128, bf16; q >= kv"},
+      {"llama.dim80", "1, 32/8, 2048 x 2048, 80, bf16; q >= kv"},
+      {"llama.group3", "1, 30/10, 2048 x 2048, 128, bf16; q >= kv"},
+      {"single-head.group7", "1, 7/1, 2048 x 2048, 128, bf16"},
+      {"causal-f32.blhd", "1, 8/8, 2048 x 2048, 64, f32, blhd; q >= kv"},
+      {"relative-bias.len+1", "2, 12/12, 1001 x 1001, 64, bf16; score + table[h, kv - q + 1000]"},
+      {"decode-gqa.group7", "8, 56/8, 1 x 8192, 128, bf16"},
+      {"verify.len+1", "4, 32/8, 8 x 4097, 128, bf16; (kv < 4089) | tree[q, max(kv - 4089, 0)]"},
+      {"verify-paged.len-1", "4, 32/8, 8 x 4095, 128, bf16; bf16 pages; a tree"},
+      {"decode-int8.dim96", "8, 32/8, 1 x 8192, 96, bf16; i8 pages"},
+      {"decode-mqa-paged.group3", "1, 3/1, 1 x 131072, 128, bf16; bf16 pages"},
+      {"mixed.len+1",
+       "16, 32/8, 1 x 401 + ... + 1 x 6001 + 513 x 2049, 128, bf16; bf16 pages; q >= kv"},
+  };
+  for (const auto& [name, summary] : cases) {
+    EXPECT_EQ(named(name).summary, summary);
+  }
+}
+
+TEST(Neighbours, FollowTheirWorkloadOnce) {
+  const std::string names[] = {"decode-mla.len+1", "linear-1", "decode-mla"};
+  std::string order;
+  for (const Workload& workload : with_neighbours(select_workloads(names))) {
+    order += workload.name + " ";
+  }
+  EXPECT_EQ(order, "decode-mla decode-mla.len-1 decode-mla.len+1 linear-1 ");
+  EXPECT_EQ(named("llama").neighbours.size(), 7);
+  EXPECT_EQ(named("mixed").neighbours.size(), 6);
+}
+
+TEST(Neighbours, HaveTablesOfTheirShape) {
+  const std::pair<const char*, Dims> cases[] = {
+      {"relative-bias", {12, 1999}},       {"relative-bias.len+1", {12, 2001}},
+      {"relative-bias.group7", {7, 1999}}, {"alibi.group3", {15}},
+      {"document.len+1", {4097}},          {"user-mod.len+1", {2001}}};
+  for (const auto& [name, sizes] : cases) {
+    const std::unique_ptr<Case> subject = named(name).make_case({});
+    EXPECT_EQ(dynamic_cast<AttentionCase&>(*subject).tables().at(0).values().sizes(), sizes);
+  }
+}
+
+TEST(Neighbours, AreReportedAgainstTheirWorkload) {
+  const auto result = [](const char* name, double seconds) {
+    Result made{named(name), {}, {}};
+    made.measurement.work = {.flops = 1, .bytes = 1};
+    made.measurement.seconds = seconds;
+    made.measurement.ceilings = {1, 1};
+    return made;
+  };
+  const Result all[] = {result("bert", 8), result("vit", 2), result("vit.dim80", 4)};
+  EXPECT_TRUE(table_row(all[2], all).ends_with("  0.50 of vit\n")) << table_row(all[2], all);
+  EXPECT_EQ(table_row(all[1], all).find(" of "), std::string::npos);
+  EXPECT_NE(to_json(all, {}).find(R"("relative_fraction": 0.5,)"), std::string::npos);
 }
 
 TEST(Inputs, AreUnitNormalForAnyThreadCount) {

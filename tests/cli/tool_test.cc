@@ -320,6 +320,22 @@ TEST_F(Tool, BenchReportsJson) {
   EXPECT_TRUE(has(mask.out, R"("error": 0.0,)"));
 }
 
+TEST_F(Tool, BenchComparesNeighbours) {
+  const Outcome all = tool("bench decode-short --neighbours --seconds 0");
+  EXPECT_EQ(all.status, 0) << all.err;
+  EXPECT_TRUE(has(all.err, "[8/8] decode-short.blhd"));
+  EXPECT_TRUE(has(all.out, " of decode-short\ndecode-short.dim80 "));
+
+  const std::string one = "bench decode-short-paged.group7 --json --seconds 0";
+  const std::string alone = tool(one).out;
+  EXPECT_TRUE(has(alone, R"("neighbour_of": "decode-short-paged")"));
+  EXPECT_TRUE(has(alone, R"("relative_fraction": null)"));
+  EXPECT_TRUE(has(alone, R"("correct": true)"));
+  const std::string both = tool(one + " decode-short-paged").out;
+  EXPECT_TRUE(has(both, R"("relative_fraction": )"));
+  EXPECT_FALSE(has(both, R"("relative_fraction": null)"));
+}
+
 TEST_F(Tool, BenchFailsOnAnErrorPastTheLimit) {
   // Near 1e6, float32 scores are multiples of 1/16.
   const Outcome outcome =
@@ -332,9 +348,9 @@ TEST_F(Tool, BenchFailsOnAnErrorPastTheLimit) {
 TEST_F(Tool, BenchSimulatesThreads) {
   const std::string table =
       output_of("bench --simulate 1,192 --seconds 0 --warm --heads 1 --q-len 1 --kv-len 3072");
-  EXPECT_TRUE(has(table, "custom                        1     1      4"));
+  EXPECT_TRUE(has(table, "custom                           1     1      4"));
   EXPECT_TRUE(has(table, "    1.000"));
-  EXPECT_TRUE(has(table, "custom                      192     4      4"));
+  EXPECT_TRUE(has(table, "custom                         192     4      4"));
   EXPECT_TRUE(has(output_of("bench decode-short --simulate 8 --seconds 0 --json"), "\"balance\""));
 }
 
@@ -353,6 +369,9 @@ TEST_F(Tool, BenchListsAndExports) {
 TEST_F(Tool, BenchRefusesBadArguments) {
   const std::pair<const char*, const char*> cases[] = {
       {"lama", "no workload or group is named 'lama'; choose from all; prefill: single-head"},
+      {"decode-mla.dim80", "decode-mla has decode-mla.len-1, decode-mla.len+1\n"},
+      {"linear-1.len+1", "linear-1 has none"},
+      {"--len 64 --neighbours", "prefill and serving have neighbours"},
       {"llama --dim 64", "not both"},
       {"--heads 9 --kv-heads 7", "heads (9) must be a multiple of kv-heads (7)"},
       {"--len 0", "--len needs an integer"},
