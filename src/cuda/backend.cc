@@ -55,10 +55,7 @@ class Front final : public plan::Executor {
     void* start = workspace;
     std::size_t space = workspace_bytes();
     start = workspace == nullptr ? own.data() : std::align(kDeviceAlignment, bytes, start, space);
-    if (arguments.status != nullptr) {
-      FLEXATTN_CUDA(cuMemsetD32Async, address_of(arguments.status), 0, 1,
-                    stream_of(arguments.stream));
-    }
+    clear_word(arguments.status, arguments.stream);
     kernels_->run(arguments, static_cast<std::byte*>(start));
   }
 
@@ -87,10 +84,7 @@ void backward(const plan::Problem& problem, const plan::Backward& call,
     run_staged_backward(problem, staged, call, execution.cuda_kernel);
     return;
   }
-  if (call.forward.status != nullptr) {
-    FLEXATTN_CUDA(cuMemsetD32Async, address_of(call.forward.status), 0, 1,
-                  stream_of(call.forward.stream));
-  }
+  clear_word(call.forward.status, call.forward.stream);
   run_backward(problem, call, execution.cuda_kernel);
 }
 

@@ -5,10 +5,8 @@
 
 #include "cuda/backward_kernels.h"
 #include "cuda/driver.h"
-#include "cuda/executor.h"
-#include "cuda/mod.h"
 #include "cuda/mod_fields.h"
-#include "cuda/resident.h"
+#include "cuda/resident_problem.h"
 #include "cuda/tensor_maps.h"
 
 namespace flexattn::cuda {
@@ -25,18 +23,16 @@ class Pass {
         call_(call),
         gpu_(properties(problem.device.index)),
         shape_(choose_backward(problem, call.forward.out.dtype, call.derivative, gpu_, wanted)),
-        table_offsets_(gradient_offsets(call.derivative)),
-        blocks_(resident_blocks(problem)),
-        lists_(resident_lists(problem, backward_tiling(gpu_.l2_bytes), blocks_.get())) {
-    score_mod_.prepare(problem, ModKind::score,
-                       problem.score_graph() != nullptr ? &call.derivative : nullptr);
-    mask_mod_.prepare(problem, ModKind::mask);
-    program_ = compile(backward_source(problem, shape_, call.derivative, gpu_.capability,
-                                       score_mod_.text() + mask_mod_.text()));
+        table_offsets_(gradient_offsets(call.derivative)) {
+    resident_.prepare(problem, backward_tiling(gpu_.l2_bytes),
+                      problem.score_graph() != nullptr ? &call.derivative : nullptr);
+    resident_.load(
+        backward_source(problem, shape_, call.derivative, gpu_.capability, resident_.mods_text()));
     for (const bool shared : {false, true}) {
       if ((call.d_k.data != nullptr && call.shared_k == shared) ||
           (call.d_v.data != nullptr && call.shared_v == shared)) {
-        key_lists_.push_back(resident_key_lists(problem, lists_, {call.dense_keys, shared}));
+        key_lists_.push_back(
+            resident_key_lists(problem, resident_.lists(), {call.dense_keys, shared}));
       }
     }
     describe_launch();
@@ -44,15 +40,9 @@ class Pass {
   }
 
   void run() {
-    if (is_capturing(call_.forward.stream)) {
-      keep_for_good(lists_);
-      keep_for_good(blocks_);
-      keep_for_good(program_);
-    }
-    ModArgument score_mod = score_mod_.bind(call_.forward);
-    ModArgument mask_mod = mask_mod_.bind(call_.forward);
-    std::array<void*, 4> parameters = {&launch_, &backward_, score_mod.data(), mask_mod.data()};
-    const std::int64_t works = lists_->counts.works;
+    auto [launch, score_mod, mask_mod] = resident_.bind(call_.forward);
+    std::array<void*, 4> parameters = {&launch, &backward_, score_mod.data(), mask_mod.data()};
+    const std::int64_t works = resident_.lists()->counts.works;
     start(kRowTermsKernel, {works}, parameters.data());
 
     if (table_sums_.size() > 0) {
@@ -60,14 +50,14 @@ class Pass {
                     stream());
     }
     const bool wants_q = call_.d_q.data != nullptr && problem_.qk_dim > 0;
-    if (wants_q || shape_.tables || launch_.check_score || launch_.check_mask) {
+    if (wants_q || shape_.tables || launch.check_score || launch.check_mask) {
       start(kQueryKernel,
             {works, wants_q ? ceil_div(problem_.qk_dim, shape_.query_columns) : 1,
              shape_.query_shared_bytes()},
             parameters.data());
     }
 
-    launch_.check_mask = false;
+    launch.check_mask = false;
     for (const std::shared_ptr<const ResidentKeyLists>& lists : key_lists_) {
       backward_.key_lists = lists->lists;
       backward_.d_k = view_of(call_.shared_k == lists->shared ? call_.d_k : plan::Rows());
@@ -99,25 +89,13 @@ class Pass {
 
   void start(std::size_t kernel, Grid grid, void** parameters) const {
     if (grid.works > 0 && grid.pieces > 0) {
-      FLEXATTN_CUDA(cuLaunchKernel, program_->function(problem_.device.index, kernel), grid.works,
-                    grid.pieces, 1, kernel::kBackwardThreads, 1, 1, grid.shared_bytes, stream(),
-                    parameters, nullptr);
+      FLEXATTN_CUDA(cuLaunchKernel, resident_.function(kernel), grid.works, grid.pieces, 1,
+                    kernel::kBackwardThreads, 1, 1, grid.shared_bytes, stream(), parameters,
+                    nullptr);
     }
   }
 
   void describe_launch() {
-    const plan::Arguments& forward = call_.forward;
-    launch_ = problem_launch(problem_, *lists_, blocks_.get());
-    launch_.q = view_of(forward.q);
-    launch_.k = view_of(forward.k);
-    launch_.v = view_of(forward.v);
-    launch_.out = view_of(forward.out);
-    launch_.lse = view_of(forward.lse);
-    launch_.sinks = view_of(forward.sinks);
-    launch_.scale = static_cast<float>(forward.scale);
-    launch_.status = forward.status;
-    launch_.check_score = forward.status != nullptr && score_mod_.may_fault();
-    launch_.check_mask = forward.status != nullptr && mask_mod_.may_fault();
     backward_.d_out = view_of(call_.d_out);
     backward_.d_lse = view_of(call_.d_lse);
     backward_.d_q = view_of(call_.d_q);
@@ -130,13 +108,9 @@ class Pass {
     const auto temporary = [&](std::int64_t bytes) {
       return Buffer::temporary(problem_.device.index, bytes, call_.forward.stream);
     };
-    std::int64_t tokens = 0;
-    for (const plan::Request& request : problem_.requests) {
-      tokens = std::max(tokens, request.q_begin + request.q_len);
-    }
     kernel::View& terms = backward_.row_terms;
     terms.token_step = sizeof(kernel::RowTerms);
-    terms.head_step = tokens * terms.token_step;
+    terms.head_step = query_tokens(problem_) * terms.token_step;
     const std::int64_t plane = problem_.heads * terms.head_step;
     terms.request_step = problem_.ragged ? 0 : plane;
     row_terms_ = temporary(problem_.ragged ? plane : plane * backward_.requests);
@@ -170,16 +144,11 @@ class Pass {
   const DeviceProperties& gpu_;
   BackwardShape shape_;
   std::vector<std::int64_t> table_offsets_;
-  std::shared_ptr<const ResidentBlocks> blocks_;
-  std::shared_ptr<const ResidentLists> lists_;
+  ResidentProblem resident_;
   // Two if only one of K and V is shared by the batch.
   std::vector<std::shared_ptr<const ResidentKeyLists>> key_lists_;
-  Mod score_mod_;
-  Mod mask_mod_;
-  std::shared_ptr<const Program> program_;
   Buffer row_terms_;
   Buffer table_sums_;
-  kernel::Launch launch_ = {};
   kernel::BackwardLaunch backward_ = {};
 };
 

@@ -24,12 +24,8 @@ const char* grain_of(const expr::Node& entry) {
 }  // namespace
 
 int BackwardShape::key_shared_bytes() const {
-  const auto row_bytes = [&](int width) {
-    return static_cast<int>(
-        round_up(width * static_cast<std::int64_t>(size_of(tiles.element)), kernel::kPanelBytes));
-  };
-  return (pieces ? 2 : 3) * kTileSide * (row_bytes(tiles.qk_width) + row_bytes(tiles.v_width)) +
-         kStepBytes;
+  const int key_bytes = tiles.row_bytes(tiles.qk_width) + tiles.row_bytes(tiles.v_width);
+  return (pieces ? 2 : 3) * kTileSide * key_bytes + kStepBytes;
 }
 
 int BackwardShape::query_shared_bytes() const {
@@ -97,7 +93,7 @@ Source backward_source(const plan::Problem& problem, const BackwardShape& shape,
   }
   text += "{}};\n};\n}\n#include \"backward_keys.cuh\"\n#include \"backward_queries.cuh\"\n";
   return {.text = std::move(text),
-          .architecture = concat("sm_", capability, hopper ? "a" : ""),
+          .architecture = shape.tiles.architecture(capability),
           .kernels = {"find_row_terms", "query_gradients", "key_gradients", "sum_sinks",
                       "store_table"}};
 }

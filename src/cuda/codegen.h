@@ -11,23 +11,21 @@
 //     static constexpr bool kDefined = true;   // False if the call has no such mod.
 //     static constexpr bool kCanFault = true;  // False if fault() is always 0.
 //     ...fields...
-//     __device__ __forceinline__ float value(float score, Index b, Index h, Index q, Index kv)
-//     const;
-//     __device__ __forceinline__ int fault(float score, Index b, Index h, Index q, Index kv) const;
+//     float value(float score, Index b, Index h, Index q, Index kv) const;
+//     int fault(float score, Index b, Index h, Index q, Index kv) const;
 //   };
 //   struct alignas(8) MaskMod {
 //     ...the same constants...
-//     __device__ __forceinline__ bool value(Index b, Index h, Index q, Index kv) const;
-//     __device__ __forceinline__ int fault(Index b, Index h, Index q, Index kv) const;
+//     bool value(Index b, Index h, Index q, Index kv) const;
+//     int fault(Index b, Index h, Index q, Index kv) const;
 //   };
 //
-// - `score` is q.k * scale, in natural units. `h`, `q` and `kv` are what mods see, offsets
-// included.
+// - `score` is q.k * scale, in natural units. `h`, `q` and `kv` are what mods see, with offsets.
 // - Without a mod, value() returns `score`, or true.
 // - Both functions are safe at any position, such as a tile's padding: nothing outside a table is
 //   read. Their results count only at the call's own positions.
-// - They are straight-line code, but for `dot` and the slow paths of math functions. Call them in
-//   unrolled loops, and the compiler shares what depends on the query or the key alone.
+// - They are inlined straight-line code, but for `dot` and the slow paths of math functions. Call
+//   them in unrolled loops, and the compiler shares what depends on the query or the key alone.
 // - fault() is 0 or a positive status (see plan/status.h). Where the value is used, which for a
 //   score mod is at visible keys, a kernel does atomicMax(status, fault).
 //

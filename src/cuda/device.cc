@@ -130,8 +130,6 @@ const DeviceProperties& properties(int device) {
                       attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
         .multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
         .shared_bytes_per_block = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
-        .shared_bytes_per_multiprocessor =
-            attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
         .l2_bytes = attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE),
         .memory_bytes = memory};
   });
@@ -253,6 +251,12 @@ void download(std::span<std::byte> host, const void* from, void* stream) {
   if (!host.empty()) {
     FLEXATTN_CUDA(cuMemcpyDtoHAsync, host.data(), address_of(from), host.size(), stream_of(stream));
     FLEXATTN_CUDA(cuStreamSynchronize, stream_of(stream));
+  }
+}
+
+void clear_word(std::int32_t* word, void* stream) {
+  if (word != nullptr) {
+    FLEXATTN_CUDA(cuMemsetD32Async, address_of(word), 0, 1, stream_of(stream));
   }
 }
 

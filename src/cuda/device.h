@@ -19,7 +19,6 @@ struct DeviceProperties {
   int capability = 0;  // 10 * major + minor: 90 for Hopper.
   int multiprocessors = 0;
   int shared_bytes_per_block = 0;  // The most that a kernel can opt in to.
-  int shared_bytes_per_multiprocessor = 0;
   int l2_bytes = 0;
   std::size_t memory_bytes = 0;
 };
@@ -81,6 +80,8 @@ class Buffer {
 void upload(void* to, std::span<const std::byte> host, void* stream);
 // Copies after the stream's queued work, and waits.
 void download(std::span<std::byte> host, const void* from, void* stream);
+// Queues the zeroing of a counter or a status, unless it is null.
+void clear_word(std::int32_t* word, void* stream);
 bool is_capturing(void* stream);
 
 }  // namespace flexattn::cuda

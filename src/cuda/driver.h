@@ -23,9 +23,7 @@ namespace flexattn::cuda {
   X(cuLaunchKernel) X(cuLaunchKernelEx) X(cuTensorMapEncodeTiled) \
   X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize) X(cuStreamWaitEvent) \
   X(cuStreamIsCapturing) X(cuStreamBeginCapture) X(cuStreamEndCapture) \
-  X(cuThreadExchangeStreamCaptureMode) \
-  X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventQuery) X(cuEventSynchronize) \
-  X(cuEventElapsedTime) \
+  X(cuThreadExchangeStreamCaptureMode) X(cuEventCreate) X(cuEventRecord) \
   X(cuGraphInstantiateWithFlags) X(cuGraphLaunch) X(cuGraphExecDestroy) X(cuGraphDestroy)
 // clang-format on
 

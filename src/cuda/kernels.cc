@@ -134,14 +134,19 @@ int KernelShape::rows() const { return slabs * kernel::kSlabRows; }
 
 int KernelShape::threads() const { return 128 * (slabs + (kernel == CudaKernel::hopper ? 1 : 0)); }
 
+int KernelShape::row_bytes(int width) const {
+  return static_cast<int>(
+      round_up(width * static_cast<std::int64_t>(size_of(element)), kernel::kPanelBytes));
+}
+
 int KernelShape::shared_bytes() const {
-  const auto row_bytes = [&](int width) {
-    return static_cast<int>(
-        round_up(width * static_cast<std::int64_t>(size_of(element)), kernel::kPanelBytes));
-  };
   return query_stages * rows() * row_bytes(qk_width) +
          stages * keys * (row_bytes(qk_width) + row_bytes(v_width)) +
          (kernel == CudaKernel::hopper ? kHopperOverhead : kPortableOverhead);
+}
+
+std::string KernelShape::architecture(int capability) const {
+  return concat("sm_", capability, kernel == CudaKernel::hopper ? "a" : "");
 }
 
 KernelShape choose_kernel(const plan::Problem& problem, const DeviceProperties& gpu,
@@ -206,10 +211,9 @@ std::string kernel_prelude(const plan::Problem& problem, const KernelShape& shap
 
 Source kernel_source(const plan::Problem& problem, const KernelShape& shape, int capability,
                      const std::string& mods) {
-  const bool hopper = shape.kernel == CudaKernel::hopper;
   return {
       .text = concat(kernel_prelude(problem, shape, mods), "#include \"", shape.kernel, ".cuh\"\n"),
-      .architecture = concat("sm_", capability, hopper ? "a" : ""),
+      .architecture = shape.architecture(capability),
       .kernels = {"attend", "merge_parts", "mark_tiles"}};
 }
 

@@ -25,7 +25,10 @@ struct KernelShape {
 
   int rows() const;
   int threads() const;
+  int row_bytes(int width) const;  // In shared memory.
   int shared_bytes() const;
+  // For NVRTC, such as "sm_90a".
+  std::string architecture(int capability) const;
 };
 
 // Throws unsupported if `wanted` is hopper and the GPU is not one.

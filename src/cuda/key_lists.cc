@@ -11,12 +11,9 @@ namespace {
 using kernel::kTileSide;
 using kernel::QueryStretch;
 
-constexpr std::int64_t kMostEntries = std::int64_t{1} << 30;
 // The longest works of a section go first. It has enough to even out the load, and few enough that
 // those which run together read the same queries.
 constexpr std::int64_t kSectionWorks = 1024;
-
-int narrow(std::int64_t value) { return static_cast<int>(value); }
 
 class KeyLister {
  public:

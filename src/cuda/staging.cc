@@ -7,6 +7,7 @@
 #include "cuda/backward.h"
 #include "cuda/device.h"
 #include "cuda/driver.h"
+#include "cuda/tensor_maps.h"
 #include "plan/status.h"
 
 namespace flexattn::cuda {
@@ -39,17 +40,12 @@ class Mirror {
     const bool keys = side == Side::keys;
     const bool paged = keys && host.page_size > 0;
     std::int64_t outer = host.ragged ? 1 : std::ssize(host.requests);
-    std::int64_t tokens = 0;
     if (paged) {
-      outer = staged.pages.empty() ? 0 : std::ranges::max(staged.pages) + 1;
-      tokens = host.page_size;
-    } else {
-      for (const Request& request : host.requests) {
-        tokens = std::max(
-            tokens, keys ? request.kv_begin + request.kv_len : request.q_begin + request.q_len);
-      }
-      outer = keys && rows.request_step == 0 ? std::min<std::int64_t>(outer, 1) : outer;
+      outer = pages_reached(staged);
+    } else if (keys && rows.request_step == 0) {
+      outer = std::min<std::int64_t>(outer, 1);
     }
+    const std::int64_t tokens = keys ? key_tokens(host) : query_tokens(host);
     const bool packed = host.ragged && !paged;
     const std::int64_t heads = keys ? host.kv_heads : host.heads;
     copy_ = Tensor::empty(rows.dtype, rows.data == nullptr ? Dims{0, 0, 0, 0}
@@ -141,6 +137,28 @@ Buffer upload_sinks(const Problem& staged, Rows& sinks, void* stream) {
   return buffer;
 }
 
+// A run's status, cleared on the GPU.
+class Status {
+ public:
+  Status(int device, void* stream)
+      : word_(Buffer::temporary(device, sizeof(std::int32_t), stream)), stream_(stream) {
+    clear_word(address(), stream);
+  }
+
+  std::int32_t* address() const { return reinterpret_cast<std::int32_t*>(word_.data()); }
+
+  // Waits for the run, and throws if a mod faulted.
+  void check(const Problem& host) const {
+    std::int32_t found = 0;
+    download(std::as_writable_bytes(std::span(&found, 1)), address(), stream_);
+    plan::check_status(host, found);
+  }
+
+ private:
+  Buffer word_;
+  void* stream_;
+};
+
 // A row-major copy of the gradient of a table, or of the sinks.
 struct ParameterMirror {
   Tensor target;
@@ -222,7 +240,7 @@ void run_staged(const Problem& host, const Problem& staged, const plan::Executor
   const Mirror lse = queries(arguments.lse, 1);
   const Mirror max_scores = queries(arguments.max_scores, 1);
   const Buffer workspace = Buffer::temporary(device, kernels.workspace_bytes(), stream);
-  const Buffer status = Buffer::temporary(device, sizeof(std::int32_t), stream);
+  const Status status(device, stream);
 
   plan::Arguments copies = arguments;
   copies.q = q.upload();
@@ -234,13 +252,10 @@ void run_staged(const Problem& host, const Problem& staged, const plan::Executor
   copies.lse = lse.unwritten();
   copies.max_scores = max_scores.unwritten();
   const Buffer sinks = upload_sinks(staged, copies.sinks, stream);
-  copies.status = reinterpret_cast<std::int32_t*>(status.data());
-  FLEXATTN_CUDA(cuMemsetD32Async, address_of(copies.status), 0, 1, stream_of(stream));
+  copies.status = status.address();
   kernels.run(copies, workspace.data());
 
-  std::int32_t found = 0;
-  download(std::as_writable_bytes(std::span(&found, 1)), status.data(), stream);
-  plan::check_status(host, found);
+  status.check(host);
   // Nothing is written until nothing can fail.
   for (const Mirror* result : {&out, &lse, &max_scores}) {
     result->download();
@@ -296,14 +311,11 @@ void run_staged_backward(const Problem& host, const Problem& staged, const plan:
                               false);
   }
 
-  const Buffer status = Buffer::temporary(device, sizeof(std::int32_t), stream);
-  copies.forward.status = reinterpret_cast<std::int32_t*>(status.data());
-  FLEXATTN_CUDA(cuMemsetD32Async, address_of(status.data()), 0, 1, stream_of(stream));
+  const Status status(device, stream);
+  copies.forward.status = status.address();
   run_backward(staged, copies, wanted);
 
-  std::int32_t found = 0;
-  download(std::as_writable_bytes(std::span(&found, 1)), status.data(), stream);
-  plan::check_status(host, found);
+  status.check(host);
   for (const ParameterMirror& mirror : parameters) {
     download(mirror.bytes(), mirror.device.data(), stream);
   }

@@ -37,16 +37,35 @@ kernel::View view_of(const plan::Rows& rows) {
                      address_of(rows.data) % kVectorBytes == 0};
 }
 
-TensorMapper::TensorMapper(const plan::Problem& problem, const KernelShape& shape)
-    : queries_{std::ssize(problem.requests), problem.heads, 0, kernel::kSlabRows},
-      keys_{std::ssize(problem.requests), problem.kv_heads, 0, shape.keys} {
+std::int64_t query_tokens(const plan::Problem& problem) {
+  std::int64_t tokens = 0;
   for (const plan::Request& request : problem.requests) {
-    queries_.tokens = std::max(queries_.tokens, request.q_begin + request.q_len);
-    keys_.tokens = std::max(keys_.tokens, request.kv_begin + request.kv_len);
+    tokens = std::max(tokens, request.q_begin + request.q_len);
   }
+  return tokens;
+}
+
+std::int64_t key_tokens(const plan::Problem& problem) {
   if (problem.page_size > 0) {
-    keys_.outer = problem.pages.empty() ? 0 : std::ranges::max(problem.pages) + 1;
-    keys_.tokens = problem.page_size;
+    return problem.page_size;
+  }
+  std::int64_t tokens = 0;
+  for (const plan::Request& request : problem.requests) {
+    tokens = std::max(tokens, request.kv_begin + request.kv_len);
+  }
+  return tokens;
+}
+
+std::int64_t pages_reached(const plan::Problem& problem) {
+  return problem.pages.empty() ? 0 : std::ranges::max(problem.pages) + 1;
+}
+
+TensorMapper::TensorMapper(const plan::Problem& problem, const KernelShape& shape)
+    : queries_{std::ssize(problem.requests), problem.heads, query_tokens(problem),
+               kernel::kSlabRows},
+      keys_{std::ssize(problem.requests), problem.kv_heads, key_tokens(problem), shape.keys} {
+  if (problem.page_size > 0) {
+    keys_.outer = pages_reached(problem);
     keys_.box_rows = static_cast<int>(std::gcd(problem.page_size, shape.keys));
   }
 }

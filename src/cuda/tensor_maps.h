@@ -10,6 +10,12 @@ namespace flexattn::cuda {
 
 kernel::View view_of(const plan::Rows& rows);
 
+// How far the problem reaches along the tokens of its queries, and of its keys or of one page.
+std::int64_t query_tokens(const plan::Problem& problem);
+std::int64_t key_tokens(const plan::Problem& problem);
+// One more than the last page that it reads.
+std::int64_t pages_reached(const plan::Problem& problem);
+
 class TensorMapper {
  public:
   TensorMapper() = default;

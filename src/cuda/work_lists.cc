@@ -13,8 +13,6 @@ namespace {
 
 using kernel::Stretch;
 
-constexpr std::int64_t kMostEntries = std::int64_t{1} << 30;
-
 // Parts are short, so that one request can fill the GPU, but long enough that their results are a
 // small share of the traffic. The last limit bounds a KV head's partial results.
 constexpr std::int64_t kShortestPart = 256;
@@ -30,11 +28,6 @@ constexpr std::int64_t kCacheShare = 3;
 // several tiles on each multiprocessor. A mark takes at most 2 KB of the workspace.
 constexpr std::int64_t kFewestAsks = 4;
 constexpr std::int64_t kMostMarks = 8192;
-
-int narrow(std::int64_t value) { return static_cast<int>(value); }
-int saturate(std::int64_t value) {
-  return narrow(std::min<std::int64_t>(value, std::numeric_limits<int>::max()));
-}
 
 std::int64_t keys_per_part(std::int64_t keys, std::int64_t rows) {
   const std::int64_t most =

@@ -2,13 +2,24 @@
 
 // Cuts a problem into the bands, tiles and works of templates/cuda/launch.cuh. It needs no GPU.
 
+#include <algorithm>
 #include <cstdint>
+#include <limits>
 #include <vector>
 
 #include "plan/problem.h"
 #include "templates/cuda/launch.cuh"
 
 namespace flexattn::cuda {
+
+// Of any list, since the kernels index them with an int.
+inline constexpr std::int64_t kMostEntries = std::int64_t{1} << 30;
+
+// For a value that is known to fit, and for one that may not.
+constexpr int narrow(std::int64_t value) { return static_cast<int>(value); }
+constexpr int saturate(std::int64_t value) {
+  return narrow(std::min<std::int64_t>(value, std::numeric_limits<int>::max()));
+}
 
 struct Tiling {
   std::int64_t rows = 0;     // The most in a band.
@@ -46,7 +57,7 @@ struct WorkLists {
 // The leaves that the mask mod, if any, or its fault depends on.
 int mask_uses(const plan::Problem& problem);
 
-// Throws limit_exceeded if a list would have more than 2^30 entries.
+// Throws limit_exceeded if a list would have more than kMostEntries.
 WorkLists list_work(const plan::Problem& problem, const Tiling& tiling);
 
 }  // namespace flexattn::cuda

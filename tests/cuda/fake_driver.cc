@@ -119,8 +119,6 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
       return give(value, 132);
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
       return give(value, 227 << 10);
-    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR:
-      return give(value, 228 << 10);
     case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE:
       return give(value, 50 << 20);
     default:
