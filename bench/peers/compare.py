@@ -251,10 +251,8 @@ def main() -> None:
         results.share_peer_times()
         results.save(json_path)
 
-    table = report.markdown(results)
-    Path(f"{output}.md").write_text(table)
-    report.save_chart(results, Path(f"{output}.svg"))
-    print(table)
+    report.write_beside(json_path, results)
+    print(report.markdown(results))
     print(f"wrote {output}.json, .md and .svg", file=sys.stderr)
 
 

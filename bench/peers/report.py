@@ -1,11 +1,12 @@
-"""The results as a Markdown table and an SVG chart."""
+"""The results as Markdown tables and an SVG chart.
 
+`python bench/peers/report.py docs/peers.json` writes both beside that file, and times nothing.
+"""
+
+import argparse
 from pathlib import Path
 from statistics import geometric_mean
 
-import matplotlib as mpl
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from results import OWN_DTYPE_PEERS, PEERS, Results, Row, Timing
 
 OTHERS = [peer for peer in PEERS if peer != "flexattn"]
@@ -199,8 +200,17 @@ def markdown(results: Results) -> str:
     return "\n".join(lines) + "\n"
 
 
+def tick_label(ratio: float) -> str:
+    return f"{ratio:g}x+" if ratio == CHART_LIMIT else f"{ratio:g}x"
+
+
 def save_chart(results: Results, path: Path) -> None:
     """A dot for each peer's fastest set-up in any dtype."""
+    # The tables need no package.
+    import matplotlib as mpl
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+
     figure = Figure(figsize=(9, 2.0 + 0.28 * len(results.rows)), layout="constrained")
     axes = figure.subplots()
     axes.axvline(1, color="black", linewidth=1.5, label="flexattn")
@@ -214,7 +224,7 @@ def save_chart(results: Results, path: Path) -> None:
     axes.set_xscale("log")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}x" + "+" * (x == CHART_LIMIT)))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: tick_label(x)))
     axes.set_yticks(range(len(results.rows)), list(results.rows))
     axes.set_ylim(len(results.rows) - 0.5, -0.5)
     fastest = [(row, _fastest(row)) for row in results.rows.values()]
@@ -229,3 +239,15 @@ def save_chart(results: Results, path: Path) -> None:
     # The same results give the same file.
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "flexattn"}):
         figure.savefig(path, metadata={"Date": None})
+
+
+def write_beside(json_path: Path, results: Results) -> None:
+    json_path.with_suffix(".md").write_text(markdown(results))
+    save_chart(results, json_path.with_suffix(".svg"))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("json", type=Path, help="what compare.py wrote")
+    source = parser.parse_args().json
+    write_beside(source, Results.load(source))
