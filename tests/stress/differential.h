@@ -348,11 +348,13 @@ class RandomCall {
     const auto says = [&](const char* words) {
       return explanation.find(words) != std::string::npos;
     };
-    tally_.add_each("runs on " + target, {{"all", true},
-                                          {"decode kernel", !says("(0 on the decode kernel")},
-                                          {"split keys", !says(" 0 merges")},
-                                          {"shared prefixes", says("shared prefixes")},
-                                          {"several threads", !says(" 1 threads")}});
+    const std::string topic = "runs on " + target;
+    tally_.add_each(topic, {{"all", true},
+                            {"decode kernel", !says("(0 on the decode kernel")},
+                            {"several threads", !says(" 1 threads")}});
+    // oneDNN gets few of these, as most go to the decode kernel alone.
+    tally_.add_each("plans", {{"split keys", !says(" 0 merges")},
+                              {"shared prefixes", says("shared prefixes")}});
   }
 
   std::uint64_t seed_;
