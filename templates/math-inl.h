@@ -28,23 +28,27 @@ struct SplitExponent {
   Floats fraction;
 };
 
-HWY_INLINE SplitExponent split_exponent(Floats x) {
-  // The addition rounds x to a whole number, and leaves that plus the exponent bias in the low
-  // bits.
-  const Floats magic = splat(0x1.8p23F + 127);
-  const Floats shifted = hn::Add(x, magic);
-  return {as_floats(hn::ShiftLeft<23>(as_ints(shifted))), hn::Sub(x, hn::Sub(shifted, magic))};
+// Adding this rounds to a whole number, and leaves that plus the exponent bias in the low bits.
+inline constexpr float kExponentMagic = 0x1.8p23F + 127;
+
+HWY_INLINE Floats power_of_magic(Floats rounded) {
+  return as_floats(hn::ShiftLeft<23>(as_ints(rounded)));
 }
 
-// The polynomial with these coefficients, lowest first, at each x. The vectors go through each
-// stage together, as one vector's chain of dependent operations is longer than a core looks ahead.
-template <int kCount, std::size_t kTerms>
+HWY_INLINE SplitExponent split_exponent(Floats x) {
+  const Floats rounded = hn::Add(x, splat(kExponentMagic));
+  return {power_of_magic(rounded), hn::Sub(x, hn::Sub(rounded, splat(kExponentMagic)))};
+}
+
+// kFactor times the polynomial with these coefficients, lowest first, at each x. The vectors go
+// through each stage together, as one's chain of operations is longer than a core looks ahead.
+template <int kFactor, int kCount, std::size_t kTerms>
 HWY_INLINE void horner(const float (&terms)[kTerms], const Floats (&x)[kCount],
                        Floats (&result)[kCount]) {
-  unroll<kCount>([&](auto i) FLEXATTN_INLINE { result[i] = splat(terms[kTerms - 1]); });
+  unroll<kCount>([&](auto i) FLEXATTN_INLINE { result[i] = splat(kFactor * terms[kTerms - 1]); });
   unroll<kTerms - 1>([&](auto term) FLEXATTN_INLINE {
     unroll<kCount>([&](auto i) FLEXATTN_INLINE {
-      result[i] = in_order(hn::MulAdd(result[i], x[i], splat(terms[kTerms - 2 - term])));
+      result[i] = in_order(hn::MulAdd(result[i], x[i], splat(kFactor * terms[kTerms - 2 - term])));
     });
   });
 }
@@ -52,7 +56,7 @@ HWY_INLINE void horner(const float (&terms)[kTerms], const Floats (&x)[kCount],
 template <std::size_t kTerms>
 HWY_INLINE Floats horner(const float (&terms)[kTerms], Floats x) {
   Floats result[1];
-  horner(terms, {x}, result);
+  horner<1>(terms, {x}, result);
   return result[0];
 }
 
@@ -68,32 +72,48 @@ inline constexpr float kExp2MinusOne[] = {0.693147188F,  0.240226498F,   0.05550
 // NOLINTEND(modernize-use-std-numbers)
 
 // NaN passes through.
-HWY_INLINE Floats at_least(float low, Floats x) {
+HWY_INLINE Floats at_least(Floats low, Floats x) {
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
-  return hn::Max(splat(low), x);  // x86 returns the second operand if either is NaN.
+  return hn::Max(low, x);  // x86 returns the second operand if either is NaN.
 #else
-  return hn::IfThenElse(hn::Lt(x, splat(low)), splat(low), x);
+  return hn::IfThenElse(hn::Lt(x, low), low, x);
 #endif
 }
 
-// x = 2^x for x <= 0 or NaN: softmax weights. Results below 2^-126.5 are exactly 0.
-template <bool kCoarse, int kCount>
-HWY_INLINE void exp2_weights(Floats (&x)[kCount]) {
-  Floats fractions[kCount];
-  Floats powers[kCount];
-  unroll<kCount>([&](auto i) FLEXATTN_INLINE { x[i] = in_order(at_least(-127, x[i])); });
-  unroll<kCount>([&](auto i) FLEXATTN_INLINE {
-    const SplitExponent parts = split_exponent(x[i]);
-    powers[i] = parts.power;
-    fractions[i] = in_order(parts.fraction);
-  });
-  if constexpr (kCoarse) {
-    horner(kExp2Coarse, fractions, x);
-  } else {
-    horner(kExp2, fractions, x);
+HWY_INLINE Floats at_least(float low, Floats x) { return at_least(splat(low), x); }
+
+// e^(x * scale) for x <= 0 or NaN: softmax weights. Results below 2^-125.5 are exactly 0, so none
+// is subnormal, which Intel's cores take a hundred times longer to multiply.
+class ScaledExp {
+ public:
+  // `scale` is positive.
+  HWY_INLINE explicit ScaledExp(float scale)
+      : factor_(splat(scale * kLog2E)), lowest_(splat(-126 / (scale * kLog2E))) {}
+
+  template <bool kCoarse, int kCount>
+  HWY_INLINE void apply(Floats (&x)[kCount]) const {
+    const Floats magic = splat(kExponentMagic - 1);  // Half the power, times twice the polynomial.
+    Floats rounded[kCount];
+    Floats fractions[kCount];
+    unroll<kCount>([&](auto i) FLEXATTN_INLINE { x[i] = in_order(at_least(lowest_, x[i])); });
+    unroll<kCount>(
+        [&](auto i) FLEXATTN_INLINE { rounded[i] = in_order(hn::MulAdd(x[i], factor_, magic)); });
+    unroll<kCount>([&](auto i) FLEXATTN_INLINE {
+      fractions[i] = in_order(hn::MulAdd(x[i], factor_, hn::Sub(magic, rounded[i])));
+    });
+    if constexpr (kCoarse) {
+      horner<2>(kExp2Coarse, fractions, x);
+    } else {
+      horner<2>(kExp2, fractions, x);
+    }
+    unroll<kCount>([&](auto i)
+                       FLEXATTN_INLINE { x[i] = hn::Mul(x[i], power_of_magic(rounded[i])); });
   }
-  unroll<kCount>([&](auto i) FLEXATTN_INLINE { x[i] = hn::Mul(x[i], powers[i]); });
-}
+
+ private:
+  Floats factor_;
+  Floats lowest_;
+};
 
 // Unlike hn::Clamp, this passes NaN through on every target.
 HWY_INLINE Floats clamp(Floats x, float low, float high) {

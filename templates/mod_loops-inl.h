@@ -8,6 +8,7 @@
 #endif
 
 #include "cpu/mod_loops.h"
+#include "cpu/tiles.h"
 #include "templates/math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -183,15 +184,22 @@ inline Loop fused_loop(Fused kind) {
 
 #undef FLEXATTN_LOOP
 
+using LaneBits = std::conditional_t<(kLanes > 8), std::uint16_t, std::uint8_t>;
+
 inline void to_bits(Strided values, int rows, int lanes, std::uint64_t* bits) {
-  std::fill_n(bits, rows, 0);
-  for (int lane = 0; lane < lanes; lane += kLanes) {
-    Stream in{&values.at<float>(0, lane), values.row_step, values.lane_step == 0};
-    for (int row = 0; row < rows; ++row) {
+  constexpr int kMostVectors = kMostPanelRows / kLanes;
+  const int vectors = (lanes + kLanes - 1) / kLanes;
+  const int step = values.lane_step * kLanes;
+  for (int row = 0; row < rows; ++row) {
+    Stream in{&values.at<float>(row, 0), step, step == 0};
+    std::uint64_t word = 0;
+#pragma GCC unroll 4
+    for (int v = 0; v < kMostVectors && v < vectors; ++v) {
       std::uint8_t bytes[8] = {};
       hn::StoreMaskBits(kF32, hn::MaskFromVec(in.next()), bytes);
-      bits[row] |= std::uint64_t{load_as<std::uint16_t>(bytes, 0)} << lane;
+      word |= std::uint64_t{load_as<LaneBits>(bytes, 0)} << v * kLanes;
     }
+    bits[row] = word;
   }
 }
 

@@ -31,21 +31,31 @@ struct RowList {
     }
   }
 
+  // How many of a row's first elements can be read in place, in pieces of `piece`.
+  HWY_INLINE std::int64_t in_place(std::int64_t piece) const {
+    return stride == 1 ? round_down(size, piece) : 0;
+  }
+
   HWY_INLINE Row<const T> operator[](std::int64_t index) const {
     return {reinterpret_cast<const T*>(starts[index]), stride, size};
   }
 };
 
+template <int kDepth, class T>
+HWY_INLINE Floats load_words(const T* from) {
+  if constexpr (kDepth == 1) {
+    return widen(from);
+  } else {
+    static_assert(std::is_same_v<T, BFloat16>);
+    return load(reinterpret_cast<const float*>(from));
+  }
+}
+
 // The words [at, at + kLanes) of a row.
 template <int kDepth, class T>
 HWY_INLINE Floats load_words(const Row<const T>& row, std::int64_t at) {
-  if constexpr (kDepth == 1) {
-    return row.floats(at);
-  } else {
-    static_assert(std::is_same_v<T, BFloat16>);
-    T spare[2 * kLanes];
-    return load(reinterpret_cast<const float*>(row.read(2 * at, spare)));
-  }
+  T spare[kDepth * kLanes];
+  return load_words<kDepth>(row.read(kDepth * at, spare));
 }
 
 // A lane operand whose lanes are the rows: to[word * pitch + row]. Lanes past the last row repeat
@@ -53,12 +63,26 @@ HWY_INLINE Floats load_words(const Row<const T>& row, std::int64_t at) {
 template <int kDepth, class T>
 HWY_NOINLINE void pack_transposed(RowList<T> rows, float* to, std::int64_t pitch) {
   const std::int64_t words = ceil_div(rows.size, kDepth);
+  const std::int64_t whole = rows.in_place(kDepth * kLanes) / kDepth;
   for (std::int64_t first = 0; first < rows.count; first += kLanes) {
+    const T* starts[kLanes];
+    unroll<kLanes>([&](auto i) FLEXATTN_INLINE {
+      starts[i] = rows[std::min(first + i, rows.count - 1)].data;
+    });
     for (std::int64_t word = 0; word < words; word += kLanes) {
       Floats square[kLanes];
-      unroll<kLanes>([&](auto i) FLEXATTN_INLINE {
-        square[i] = load_words<kDepth>(rows[std::min(first + i, rows.count - 1)], word);
-      });
+      if (word < whole) {
+        unroll<kLanes>([&](auto i) FLEXATTN_INLINE {
+          square[i] = load_words<kDepth>(starts[i] + kDepth * word);
+        });
+      } else {
+        Floats ragged[kLanes];
+#pragma GCC unroll 1
+        for (int i = 0; i < kLanes; ++i) {
+          ragged[i] = load_words<kDepth>(Row<const T>{starts[i], rows.stride, rows.size}, word);
+        }
+        unroll<kLanes>([&](auto i) FLEXATTN_INLINE { square[i] = ragged[i]; });
+      }
       transpose(square);
       unroll<kLanes>([&](auto i)
                          FLEXATTN_INLINE { store(square[i], to + (word + i) * pitch + first); });
@@ -71,10 +95,18 @@ HWY_NOINLINE void pack_transposed(RowList<T> rows, float* to, std::int64_t pitch
 template <int kDepth, class T>
 HWY_NOINLINE void pack_rows(RowList<T> rows, float* to, std::int64_t pitch) {
   const std::int64_t words = ceil_div(rows.size, kDepth);
-  for (std::int64_t index = 0; index < rows.count; ++index) {
+  const std::int64_t whole = rows.in_place(2 * kDepth * kLanes) / kDepth;
+  for (std::int64_t index = 0; index < rows.count; ++index, to += pitch) {
     const Row<const T> row = rows[index];
-    for (std::int64_t word = 0; word < words; word += kLanes) {
-      store(rows.dequantize(index, load_words<kDepth>(row, word)), to + index * pitch + word);
+    std::int64_t word = 0;
+    for (; word < whole; word += std::int64_t{2} * kLanes) {
+      unroll<2>([&](auto i) FLEXATTN_INLINE {
+        const std::int64_t at = word + i * kLanes;
+        store(rows.dequantize(index, load_words<kDepth>(row.data + kDepth * at)), to + at);
+      });
+    }
+    for (; word < words; word += kLanes) {
+      store(rows.dequantize(index, load_words<kDepth>(row, word)), to + word);
     }
   }
 }

@@ -61,17 +61,18 @@ HWY_INLINE Floats next_shift(Floats shift, Floats largest, float slack) {
   return hn::IfThenElse(hn::Lt(hn::Sub(largest, shift), splat(slack)), shift, largest);
 }
 
-// *total = *total * rescale + term. With `lost`, the rounding error is carried into the next call,
-// so that the error of a row does not grow with its length.
+HWY_INLINE void accumulate(Floats term, Floats rescale, float* total) {
+  store(hn::MulAdd(load(total), rescale, term), total);
+}
+
+// The same, with the rounding error carried into the next call, so that the error of a row does not
+// grow with its length.
 HWY_INLINE void accumulate(Floats term, Floats rescale, float* total, float* lost) {
-  if (lost == nullptr) {
-    store(hn::MulAdd(load(total), rescale, term), total);
-    return;
-  }
   const Floats kept = hn::Mul(load(total), rescale);
   const Floats added = hn::MulAdd(load(lost), rescale, term);
   const Floats sum = hn::Add(kept, added);
-  store(hn::IfThenElseZero(hn::IsFinite(sum), hn::Add(hn::Sub(kept, sum), added)), lost);
+  const Floats error = hn::Add(hn::Sub(kept, sum), added);
+  store(hn::IfThenElseZero(hn::Lt(hn::Abs(error), splat(kInfinity)), error), lost);
   store(sum, total);
 }
 
@@ -79,19 +80,16 @@ HWY_INLINE void accumulate(Floats term, Floats rescale, float* total, float* los
 // range, however large the scores are.
 struct Weigher {
   Floats shift;
-  Floats factor;
+  ScaledExp exp;
 
   // While a row has seen nothing its largest score is -inf, and -inf - -inf would be NaN.
   HWY_INLINE Weigher(Floats largest, float scale)
-      : shift(hn::IfThenZeroElse(hn::Eq(largest, splat(-kInfinity)), largest)),
-        factor(splat(scale * kLog2E)) {}
+      : shift(hn::IfThenZeroElse(hn::Eq(largest, splat(-kInfinity)), largest)), exp(scale) {}
 
   template <bool kCoarse, int kCount>
   HWY_INLINE void weigh(Floats (&scores)[kCount]) const {
-    unroll<kCount>([&](auto i) FLEXATTN_INLINE {
-      scores[i] = in_order(hn::Mul(hn::Sub(scores[i], shift), factor));
-    });
-    exp2_weights<kCoarse>(scores);
+    unroll<kCount>([&](auto i) FLEXATTN_INLINE { scores[i] = hn::Sub(scores[i], shift); });
+    exp.apply<kCoarse>(scores);
   }
 
   template <bool kCoarse>
@@ -106,6 +104,8 @@ struct Weigher {
 // takes the place of its even key. `keys` starts at an even key.
 template <Format F, bool kCoarse>
 HWY_INLINE Floats weigh_column(float* scores, Span keys, Weigher weigher, Floats sum) {
+  // Each key in flight takes three registers.
+  constexpr int kTogether = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 4 : 2;
   const auto put = [&](float* row, Floats even, Floats odd) FLEXATTN_INLINE {
     sum = hn::Add(sum, hn::Add(even, odd));
     if constexpr (F::kDepth == 1) {
@@ -117,12 +117,13 @@ HWY_INLINE Floats weigh_column(float* scores, Span keys, Weigher weigher, Floats
   };
   float* row = scores + keys.begin * kPanelLanes;
   std::int64_t left = keys.size();
-  for (; left >= 4; left -= 4, row += std::ptrdiff_t{4} * kPanelLanes) {
-    Floats four[4];
-    unroll<4>([&](auto i) FLEXATTN_INLINE { four[i] = load(row + i * kPanelLanes); });
-    weigher.weigh<kCoarse>(four);
-    put(row, four[0], four[1]);
-    put(row + std::ptrdiff_t{2} * kPanelLanes, four[2], four[3]);
+  for (; left >= kTogether; left -= kTogether, row += std::ptrdiff_t{kTogether} * kPanelLanes) {
+    Floats some[kTogether];
+    unroll<kTogether>([&](auto i) FLEXATTN_INLINE { some[i] = load(row + i * kPanelLanes); });
+    weigher.weigh<kCoarse>(some);
+    unroll<kTogether / 2>([&](auto i) FLEXATTN_INLINE {
+      put(row + i * 2 * kPanelLanes, some[2 * i], some[2 * i + 1]);
+    });
   }
   for (; left > 0; left -= 2, row += std::ptrdiff_t{2} * kPanelLanes) {
     Floats two[] = {load(row), left > 1 ? load(row + kPanelLanes) : splat(-kInfinity)};

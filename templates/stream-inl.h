@@ -1,7 +1,7 @@
 // Micro-kernels for a few rows against stored rows that are read once, in place.
 //
 // Lanes run along the stored row, a chunk of two vectors at a time. Rows are contiguous and a whole
-// number of chunks long. The other operand is in the order of a chunk's lanes.
+// number of grains long. The other operand is in whole chunks, in the order of their lanes.
 
 #if defined(FLEXATTN_STREAM_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FLEXATTN_STREAM_INL_H
@@ -18,59 +18,71 @@ namespace flexattn::cpu::HWY_NAMESPACE {
 
 inline constexpr int kChunk = 2 * kLanes;
 
-// The rows that one pass along the head size takes. They stay in L1 for its length, while it
-// fetches the next ones there.
-inline constexpr std::int64_t kValueBlock = 32;
+// Head sizes such as 80 end within the widest chunks, so there a row's last chunk may be a half.
+inline constexpr int kGrain = std::min(kChunk, 16);
+
+// Zeros stand in for the second half.
+template <bool kHalf, class D>
+HWY_INLINE hn::Vec<D> load_lanes(D lanes, const void* from) {
+  const auto* first = static_cast<const hn::TFromD<D>*>(from);
+  if constexpr (kHalf) {
+    return hn::ZeroExtendVector(lanes, hn::LoadU(hn::Half<D>(), first));
+  } else {
+    return hn::LoadU(lanes, first);
+  }
+}
 
 // bf16 widens fastest into its even and its odd elements; the other types into their two halves.
 template <class T>
 inline constexpr bool kSplitsByParity = std::is_same_v<T, BFloat16>;
 
-template <class T>
+template <bool kHalf, class T>
 HWY_INLINE void load_chunk(const T* from, Floats& first, Floats& second) {
   if constexpr (kSplitsByParity<T>) {
-    const Ints pairs = as_ints(in_order(load(reinterpret_cast<const float*>(from))));
+    const Ints pairs = as_ints(in_order(load_lanes<kHalf>(kF32, from)));
     first = as_floats(hn::ShiftLeft<16>(pairs));
     second = as_floats(hn::And(pairs, splat_int(-0x10000)));
-  } else if constexpr (std::is_same_v<T, Fp8>) {
-    const hn::ScalableTag<std::int16_t> halves;
-    const hn::Half<decltype(halves)> half;
-    const auto bits = fp8_as_f16(halves, from);
-    first = widen_f16(hn::LowerHalf(half, bits));
-    second = widen_f16(hn::UpperHalf(half, bits));
   } else {
     first = widen(from);
-    second = widen(from + kLanes);
+    second = kHalf ? hn::Zero(kF32) : widen(from + kLanes);
   }
 }
 
-// Lane i of the result is the sum of the lanes of vectors[i].
-HWY_INLINE Floats sum_each(const float* vectors) {
-  Floats level[kLanes];
-  unroll<kLanes>([&](auto i) FLEXATTN_INLINE { level[i] = load(vectors + i * kLanes); });
-  unroll<std::countr_zero(unsigned{kLanes})>([&](auto round) FLEXATTN_INLINE {
-    unroll<(kLanes / 2 >> round)>([&](auto i) FLEXATTN_INLINE {
-      const Floats a = level[2 * i];
-      const Floats b = level[2 * i + 1];
+// Round kRound of summing kLanes vectors into the lanes of one: it halves the lanes that each of
+// the vectors behind `a` and `b` is spread over.
+template <int kRound>
+HWY_INLINE Floats fold(Floats a, Floats b) {
 #if HWY_TARGET == HWY_AVX2
-      // Shuffles that cross AVX2's halves are slow, so only the last round has one.
-      if constexpr (round == 0) {
-        level[i] = hn::Add(hn::OddEven(b, a), hn::Shuffle2301(hn::OddEven(a, b)));
-      } else if constexpr (round == 1) {
-        const hn::ScalableTag<double> pairs;
-        const auto x = hn::BitCast(pairs, a);
-        const auto y = hn::BitCast(pairs, b);
-        level[i] = hn::Add(as_floats(hn::InterleaveLower(pairs, x, y)),
-                           as_floats(hn::InterleaveUpper(pairs, x, y)));
-      } else {
-        level[i] = hn::Add(hn::ConcatUpperLower(kF32, b, a), hn::ConcatLowerUpper(kF32, b, a));
-      }
+  // Shuffles that cross AVX2's halves are slow, so only the last round has one.
+  if constexpr (kRound == 0) {
+    return hn::Add(hn::OddEven(b, a), hn::Shuffle2301(hn::OddEven(a, b)));
+  } else if constexpr (kRound == 1) {
+    const hn::ScalableTag<double> pairs;
+    const auto x = hn::BitCast(pairs, a);
+    const auto y = hn::BitCast(pairs, b);
+    return hn::Add(as_floats(hn::InterleaveLower(pairs, x, y)),
+                   as_floats(hn::InterleaveUpper(pairs, x, y)));
+  } else {
+    return hn::Add(hn::ConcatUpperLower(kF32, b, a), hn::ConcatLowerUpper(kF32, b, a));
+  }
 #else
-      level[i] = hn::Add(hn::ConcatEven(kF32, b, a), hn::ConcatOdd(kF32, b, a));
+  return hn::Add(hn::ConcatEven(kF32, b, a), hn::ConcatOdd(kF32, b, a));
 #endif
+}
+
+// Folds kCount vectors, which have been through kRound rounds, into one. After the last round, lane
+// i is the sum of the lanes of the i-th vector.
+template <int kRound, int kCount>
+HWY_INLINE Floats fold_all(const Floats (&vectors)[kCount]) {
+  if constexpr (kCount == 1) {
+    return vectors[0];
+  } else {
+    Floats folded[kCount / 2];
+    unroll<kCount / 2>([&](auto i) FLEXATTN_INLINE {
+      folded[i] = fold<kRound>(vectors[2 * i], vectors[2 * i + 1]);
     });
-  });
-  return level[0];
+    return fold_all<kRound + 1>(folded);
+  }
 }
 
 // How queries multiply stored rows.
@@ -80,76 +92,84 @@ enum class Products : std::uint8_t {
   integers,    // They are i16 in fixed point, against i8 rows: twice the products per operation.
 };
 
-// Fixed point keeps 15 bits of a row's largest element, so its error is below that of i8 storage.
-// Returns the unit, which is NaN if an element is not finite. Sums fit 32 bits up to this size.
-inline constexpr std::int64_t kMostFixedPointSize = 1024;
+// The words of one query's chunk. Packed queries are [chunk][row][word].
+constexpr int query_words(Products products) {
+  return products == Products::floats ? kChunk : kLanes;
+}
 
-template <class Q>
-float to_fixed_point(const Row<const Q>& row, std::int64_t padded, std::int16_t* to) {
-  Floats largest = splat(0x1p-100F);
-  Floats poison = hn::Zero(kF32);
-  for (std::int64_t at = 0; at < padded; at += kLanes) {
-    largest = hn::Max(largest, hn::Abs(row.floats(at)));
-    poison = hn::MulAdd(row.floats(at), hn::Zero(kF32), poison);
+// sums.at[row][key] += the products of one chunk of query `row` and of stored row `key`.
+template <Products kProducts, bool kHalf, class T, int kRows, int kKeys>
+HWY_INLINE void dot_chunk(Sums<kRows, kKeys>& sums, const float* queries,
+                          const T* const (&stored)[kKeys], std::int64_t at) {
+  constexpr int kPitch = query_words(kProducts);
+  if constexpr (kProducts == Products::integers) {
+    const hn::ScalableTag<std::int16_t> halves;
+    const hn::Rebind<std::int8_t, decltype(halves)> bytes;
+    hn::Vec<decltype(halves)> chunk[kKeys];
+    unroll<kKeys>([&](auto key) FLEXATTN_INLINE {
+      chunk[key] = hn::PromoteTo(halves, load_lanes<kHalf>(bytes, stored[key] + at));
+    });
+    unroll<kRows>([&](auto row) FLEXATTN_INLINE {
+      const auto query = hn::BitCast(halves, in_order(load(queries + row * kPitch)));
+      unroll<kKeys>([&](auto key) FLEXATTN_INLINE {
+        Ints odd = hn::Zero(kI32);
+        const Ints even =
+            hn::ReorderWidenMulAccumulate(kI32, query, chunk[key], as_ints(sums.at[row][key]), odd);
+        sums.at[row][key] = in_order(as_floats(hn::Add(even, odd)));
+      });
+    });
+  } else if constexpr (kProducts == Products::bf16_pairs) {
+#if FLEXATTN_HAS_NATIVE_BF16
+    sums.each([&](int row, int key, Floats& sum) FLEXATTN_INLINE {
+      sum = dot_pairs(load(queries + row * kPitch), load_lanes<kHalf>(kF32, stored[key] + at), sum);
+    });
+#endif
+  } else {
+    Floats chunk[kKeys][2];
+    unroll<kKeys>([&](auto key) FLEXATTN_INLINE {
+      load_chunk<kHalf>(stored[key] + at, chunk[key][0], chunk[key][1]);
+    });
+    unroll<2>([&](auto half) FLEXATTN_INLINE {
+      unroll<kRows>([&](auto row) FLEXATTN_INLINE {
+        const Floats query = load(queries + row * kPitch + half * kLanes);
+        unroll<kKeys>([&](auto key) FLEXATTN_INLINE {
+          sums.at[row][key] = add_product(query, chunk[key][half], sums.at[row][key]);
+        });
+      });
+    });
   }
-  const float most = hn::GetLane(hn::MaxOfLanes(kF32, largest));
-  const hn::Rebind<std::int16_t, hn::ScalableTag<float>> halves;
-  for (std::int64_t at = 0; at < padded; at += kLanes) {
-    const Floats scaled = hn::Mul(row.floats(at), splat(32767 / most));
-    hn::StoreU(hn::DemoteTo(halves, hn::NearestInt(scaled)), halves, to + at);
-  }
-  return most / 32767 + hn::GetLane(hn::SumOfLanes(kF32, poison));
 }
 
 // sums.at[row][key] = the products of query `row` and stored row `key`, still spread over the
 // lanes.
-template <class T, Products kProducts, int kRows, int kKeys>
-HWY_INLINE void dot_rows(Sums<kRows, kKeys>& sums, const float* queries, std::int64_t query_pitch,
-                         const std::byte* const* keys, std::int64_t size) {
+template <class T, Products kProducts, int kRows, int kKeys, class Ahead>
+HWY_INLINE void dot_rows(Sums<kRows, kKeys>& sums, const float* queries,
+                         const std::byte* const* keys, std::int64_t size, Ahead& ahead) {
+  constexpr std::int64_t kBytes = sizeof(T) * kKeys * kChunk;
+  constexpr int kChunks = std::max<int>(Ahead::kTurnBytes / kBytes, 1);
   const T* stored[kKeys];
   unroll<kKeys>([&](auto key)
                     FLEXATTN_INLINE { stored[key] = reinterpret_cast<const T*>(keys[key]); });
+  std::int64_t at = 0;
+  const auto add_chunk = [&](auto /*index*/) FLEXATTN_INLINE {
+    dot_chunk<kProducts, false>(sums, queries, stored, at);
+    queries += kRows * query_words(kProducts);
+    at += kChunk;
+  };
   sums.clear();
-  for (std::int64_t at = 0; at < size; at += kChunk) {
-    if constexpr (kProducts == Products::integers) {
-      const hn::ScalableTag<std::int16_t> halves;
-      const hn::Rebind<std::int8_t, decltype(halves)> bytes;
-      hn::Vec<decltype(halves)> chunk[kKeys];
-      unroll<kKeys>([&](auto key) FLEXATTN_INLINE {
-        chunk[key] = hn::PromoteTo(halves, hn::LoadU(bytes, stored[key] + at));
-      });
-      unroll<kRows>([&](auto row) FLEXATTN_INLINE {
-        const auto query = hn::BitCast(halves, in_order(load(queries + row * query_pitch)));
-        unroll<kKeys>([&](auto key) FLEXATTN_INLINE {
-          Ints odd = hn::Zero(kI32);
-          const Ints even = hn::ReorderWidenMulAccumulate(kI32, query, chunk[key],
-                                                          as_ints(sums.at[row][key]), odd);
-          sums.at[row][key] = in_order(as_floats(hn::Add(even, odd)));
-        });
-      });
-      queries += kLanes;
-    } else if constexpr (kProducts == Products::bf16_pairs) {
-#if FLEXATTN_HAS_NATIVE_BF16
-      sums.each([&](int row, int key, Floats& sum) FLEXATTN_INLINE {
-        sum = dot_pairs(load(queries + row * query_pitch),
-                        load(reinterpret_cast<const float*>(stored[key] + at)), sum);
-      });
-      queries += kLanes;
-#endif
-    } else {
-      Floats chunk[kKeys][2];
-      unroll<kKeys>([&](auto key) FLEXATTN_INLINE {
-        load_chunk(stored[key] + at, chunk[key][0], chunk[key][1]);
-      });
-      unroll<2>([&](auto half) FLEXATTN_INLINE {
-        unroll<kRows>([&](auto row) FLEXATTN_INLINE {
-          const Floats query = load(queries + row * query_pitch + half * kLanes);
-          unroll<kKeys>([&](auto key) FLEXATTN_INLINE {
-            sums.at[row][key] = add_product(query, chunk[key][half], sums.at[row][key]);
-          });
-        });
-      });
-      queries += kChunk;
+  while (at + kChunks * kChunk <= size) {
+    ahead.template turns_for<kChunks * kBytes>();
+    unroll<kChunks>(add_chunk);
+  }
+  if ((kChunks > 1 || kGrain < kChunk) && at < size) {
+    ahead.template turns_for<kBytes>();
+    while (kChunks > 1 && at + kChunk <= size) {
+      add_chunk(0);
+    }
+    if constexpr (kGrain < kChunk) {
+      if (at < size) {
+        dot_chunk<kProducts, true>(sums, queries, stored, at);
+      }
     }
   }
   if constexpr (kProducts == Products::integers) {
@@ -158,21 +178,117 @@ HWY_INLINE void dot_rows(Sums<kRows, kKeys>& sums, const float* queries, std::in
   }
 }
 
-// sums.at[row] += weights[row] * kVectors vectors of a stored row, from half kHalf of a chunk on.
-template <class T, int kHalf, int kRows, int kVectors>
+// sums.at[row] += weights[row] * kVectors vectors of a stored row.
+template <class T, bool kHalf, int kRows, int kVectors>
 HWY_INLINE void add_weighted_row(Sums<kRows, kVectors>& sums, const float* weights,
                                  std::int64_t weight_pitch, const T* stored) {
-  constexpr int kChunks = (kHalf + kVectors + 1) / 2;
-  Floats lanes[2 * kChunks];
-  unroll<kChunks>([&](auto i) FLEXATTN_INLINE {
-    load_chunk(stored + i * kChunk, lanes[2 * i], lanes[2 * i + 1]);
-  });
-  unroll<kRows>([&](auto row) FLEXATTN_INLINE {
-    const Floats weight = splat(weights[row * weight_pitch]);
-    unroll<kVectors>([&](auto vector) FLEXATTN_INLINE {
-      sums.at[row][vector] = add_product(weight, lanes[kHalf + vector], sums.at[row][vector]);
+  unroll<kVectors / 2>([&](auto chunk) FLEXATTN_INLINE {
+    Floats lanes[2];
+    load_chunk<kHalf>(stored + chunk * kChunk, lanes[0], lanes[1]);
+    unroll<kRows>([&](auto row) FLEXATTN_INLINE {
+      const Floats weight = splat(weights[row * weight_pitch]);
+      unroll<2>([&](auto half) FLEXATTN_INLINE {
+        Floats& sum = sums.at[row][2 * chunk + half];
+        sum = add_product(weight, lanes[half], sum);
+      });
     });
+#if HWY_TARGET == HWY_AVX2
+    asm volatile("" : "+r"(weights));  // Broadcasting again is cheaper than a spilled sum.
+#endif
   });
+}
+
+// Rows go through the kernels below this many at a time, against keys that are still in L1.
+inline constexpr int kRowGroup = HWY_TARGET == HWY_EMU128 ? 2 : 4;
+// The sums that they keep in registers.
+inline constexpr int kSums = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 16
+                             : HWY_TARGET == HWY_AVX2                         ? 12
+                                                                              : 8;
+
+// Some stored rows, and the lines of a group of rows: one score or weight for each stored row.
+struct StreamBlock {
+  const std::byte* const* starts;  // Valid up to a whole vector of rows.
+  std::int64_t count;
+  std::int64_t size;  // Of a stored row.
+  float* lines;
+  const float* scales;  // Of quantized rows.
+};
+
+// lines = queries * rows^T, written up to a whole vector. `units` are pack_query's.
+template <class Stored, class T, Products kProducts, int kRows, std::int64_t kPitch, class Ahead>
+HWY_NOINLINE void stream_keys(const StreamBlock& block, const float* queries, const float* units,
+                              Ahead& shared) {
+  constexpr int kKeys = kRows > 4 ? 2 : kSums == 16 || kRows == 1 ? 4 : 2;
+  const StreamBlock own = block;  // Copies stay in registers.
+  Ahead ahead = shared;
+  Floats parts[kRows][kLanes / kKeys];
+  for (std::int64_t first = 0; first < own.count; first += kLanes) {
+#pragma GCC unroll 1
+    for (int part = 0; part < kLanes / kKeys; ++part) {
+      Sums<kRows, kKeys> sums;
+      dot_rows<T, kProducts>(sums, queries, own.starts + first + part * kKeys, own.size, ahead);
+      unroll<kRows>([&](auto row)
+                        FLEXATTN_INLINE { parts[row][part] = fold_all<0>(sums.at[row]); });
+    }
+    for (int row = 0; row < kRows; ++row) {
+      Floats sum = fold_all<std::countr_zero(unsigned{kKeys})>(parts[row]);
+      if constexpr (Quantized<Stored>) {
+        sum = hn::Mul(sum,
+                      hn::Mul(load(own.scales + first), splat(kWidenedUnit<Stored> * units[row])));
+      }
+      store(sum, own.lines + row * kPitch + first);
+    }
+  }
+  shared = ahead;
+}
+
+// One pass of stream_values, for kVectors vectors from `at` on.
+template <class T, int kRows, int kVectors, std::int64_t kPitch, bool kHalf = false, class Ahead>
+HWY_INLINE void stream_value_pass(const StreamBlock& block, std::int64_t at, float* totals,
+                                  Ahead& ahead) {
+  constexpr std::int64_t kBytes = sizeof(T) * kVectors * kLanes;
+  constexpr int kKeys = std::clamp<int>(Ahead::kTurnBytes / kBytes, 2, 4);
+  Sums<kRows, kVectors> sums;
+  sums.clear();
+  const float* weights = block.lines;
+  const std::byte* const* starts = block.starts;
+  const auto add = [&](auto /*index*/) FLEXATTN_INLINE {
+    add_weighted_row<T, kHalf>(sums, weights++, kPitch, reinterpret_cast<const T*>(*starts++) + at);
+  };
+  std::int64_t left = block.count;
+  for (; left >= kKeys; left -= kKeys) {
+    ahead.template turns_for<kKeys * kBytes>();
+    unroll<kKeys>(add);
+  }
+  for (; left > 0; --left) {
+    add(0);
+  }
+  sums.each([&, pitch = round_up(block.size, kChunk)](int row, int vector, Floats sum)
+                FLEXATTN_INLINE {
+                  float* total = totals + row * pitch + at + vector * kLanes;
+                  store(hn::Add(load(total), sum), total);
+                });
+}
+
+// totals += lines * rows. A row of `totals` is a stored one's whole chunks.
+template <class T, int kRows, std::int64_t kPitch, class Ahead>
+HWY_NOINLINE void stream_values(const StreamBlock& block, float* totals, Ahead& shared) {
+  Ahead ahead = shared;
+  std::int64_t at = 0;
+  if constexpr (4 * kRows <= kSums) {
+    for (; at + 2 * kChunk <= block.size; at += 2 * kChunk) {
+      stream_value_pass<T, kRows, 4, kPitch>(block, at, totals, ahead);
+    }
+  }
+  for (; at + kChunk <= block.size; at += kChunk) {
+    stream_value_pass<T, kRows, 2, kPitch>(block, at, totals, ahead);
+  }
+  if constexpr (kGrain < kChunk) {
+    if (at < block.size) {
+      stream_value_pass<T, kRows, 2, kPitch, true>(block, at, totals, ahead);
+    }
+  }
+  shared = ahead;
 }
 
 }  // namespace flexattn::cpu::HWY_NAMESPACE

@@ -246,6 +246,24 @@ struct Row {
 
 // Transposes a square of 32-bit words.
 HWY_INLINE void transpose(Floats (&rows)[kLanes]) {
+#if HWY_TARGET == HWY_AVX2
+  // Shuffles that cross AVX2's halves are slow, so only the last round has one.
+  const hn::ScalableTag<double> pairs;
+  Floats quads[kLanes];
+  unroll<4>([&](auto i) FLEXATTN_INLINE {
+    constexpr int kFirst = i / 2 * 4;
+    const auto zip = [&](int row) FLEXATTN_INLINE {
+      return hn::BitCast(pairs, i % 2 == 0 ? hn::InterleaveLower(kF32, rows[row], rows[row + 1])
+                                           : hn::InterleaveUpper(kF32, rows[row], rows[row + 1]));
+    };
+    quads[2 * i] = as_floats(hn::InterleaveLower(pairs, zip(kFirst), zip(kFirst + 2)));
+    quads[2 * i + 1] = as_floats(hn::InterleaveUpper(pairs, zip(kFirst), zip(kFirst + 2)));
+  });
+  unroll<4>([&](auto i) FLEXATTN_INLINE {
+    rows[i] = hn::ConcatLowerLower(kF32, quads[i + 4], quads[i]);
+    rows[i + 4] = hn::ConcatUpperUpper(kF32, quads[i + 4], quads[i]);
+  });
+#else
   // Each round rotates the bits of (row, lane) by one place.
   unroll<std::countr_zero(unsigned{kLanes})>([&](auto) FLEXATTN_INLINE {
     Floats next[kLanes];
@@ -255,6 +273,7 @@ HWY_INLINE void transpose(Floats (&rows)[kLanes]) {
     });
     unroll<kLanes>([&](auto i) FLEXATTN_INLINE { rows[i] = next[i]; });
   });
+#endif
 }
 
 }  // namespace flexattn::cpu::HWY_NAMESPACE

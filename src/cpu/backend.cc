@@ -47,6 +47,7 @@ class Executor final : public plan::Executor {
                      .item_panels = ceil_div(item_rows, prefill_->panel_rows),
                      .vector_rows = prefill_->vector_rows,
                      .cuts_panels = cuts_panels,
+                     .joinable_rows = decode_->most_rows,
                      .threads = team_});
     const double work = schedule_.cost() * static_cast<double>(problem.qk_dim + problem.v_dim + 16);
     threads_ =
@@ -65,6 +66,10 @@ class Executor final : public plan::Executor {
               .onednn_bytes = uses_onednn_ ? onednn_.scratch_bytes() : 0};
     for (const plan::WorkItem& item : schedule_.items()) {
       sizes_.panels = std::max(sizes_.panels, count_panels(problem, item, sizes_.panel_rows));
+    }
+    if (problem.heads_alternate) {
+      sizes_.joined_items = std::min(problem.kv_heads, plan::kMostJoinedItems);
+      sizes_.joined_rows = std::min(sizes_.joined_items * sizes_.rows, plan::kMostJoinedRows);
     }
     Arena one_thread;
     const Scratch counted(one_thread, problem, sizes_);
@@ -103,15 +108,17 @@ class Executor final : public plan::Executor {
     const auto run_turn = [&](std::int64_t index, int worker) {
       Arena own(shared.threads + worker * thread_bytes_);
       const Scratch scratch(own, *problem_, sizes_);
-      const std::span<const plan::WorkItem> items =
-          schedule_.turn((first_turn + index) % schedule_.turns());
-      for (const plan::WorkItem& item : items) {
-        const plan::WorkItem* next = &item != &items.back() ? &item + 1 : nullptr;
-        (decodes(item) ? decode_->run : prefill_->run)(context, item, next, scratch);
-        if (observer != nullptr) {
-          observer->item_done(&item - schedule_.items().data());
+      Items rest = schedule_.turn((first_turn + index) % schedule_.turns());
+      for (Items items = schedule_.first_joined(rest), next; !items.empty(); items = next) {
+        rest = rest.subspan(items.size());
+        next = schedule_.first_joined(rest);
+        (decodes(items.front()) ? decode_->run : prefill_->run)(context, items, next, scratch);
+        for (const plan::WorkItem& item : items) {
+          if (observer != nullptr) {
+            observer->item_done(&item - schedule_.items().data());
+          }
+          trees.climb(item, arrive);
         }
-        trees.climb(item, arrive);
       }
     };
     parallel_for(pool_, team_, schedule_.turns(), run_turn, threads_);

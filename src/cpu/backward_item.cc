@@ -10,7 +10,7 @@
 namespace flexattn::cpu {
 namespace {
 
-constexpr std::int64_t kMostBlockRows = 128;
+constexpr std::int64_t kMostBlockRows = 144;
 constexpr float kInfinite = std::numeric_limits<float>::infinity();
 
 using RowStarts = std::array<const std::byte*, kTileKeys>;
@@ -293,7 +293,7 @@ Span BackwardWorker::look(Span keys) {
     }
     // Sums run over the queries too, so empty rows and the lanes past the last row must be hidden.
     if (work.live != all_rows(work.panel) || work.panel.rows % loops_.lanes != 0) {
-      for (std::uint64_t& shown : mask.visible) {
+      for (std::uint64_t& shown : std::span(mask.visible).first(round_up(keys.size(), kKeyGroup))) {
         shown = mask.hides ? shown & work.live : work.live;
       }
       mask.hides = true;

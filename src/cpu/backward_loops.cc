@@ -129,14 +129,14 @@ HWY_INLINE void weigh_lanes(const TileMask& mask, Span keys, int lane, const Pan
     unroll<4>([&](auto i) FLEXATTN_INLINE {
       // A huge score may round to more than the lse.
       const Floats below = hn::NegMulAdd(load(scores + at + i * kPanelLanes), scale, lse);
-      weights[i] = hn::Mul(at_least(0, below), splat(-kLog2E));
+      weights[i] = hn::Neg(at_least(0, below));
       if constexpr (kHides) {
         const auto shown = static_cast<std::uint32_t>(mask.visible[key + i] >> lane);
         weights[i] = hn::IfThenElse(hn::RebindMask(kF32, hn::TestBit(hn::Set(kU32, shown), bit)),
                                     weights[i], splat(-kInfinity));
       }
     });
-    exp2_weights<false>(weights);
+    ScaledExp(1).apply<false>(weights);
     unroll<4>([&](auto i) FLEXATTN_INLINE {
       float* gradient = gradients + at + i * kPanelLanes;
       store(weights[i], scores + at + i * kPanelLanes);
@@ -250,10 +250,12 @@ void pair_tile(const TileMask& mask, float* tile, float* key_pairs) {
                 key_pairs + key / 2 * kPanelLanes + v * kLanes);
         }
       });
-      unroll<kPanelVectors>([&](auto i) FLEXATTN_INLINE {
-        constexpr int kRow = i / (kPanelVectors / 2);
-        constexpr int kPair = i % (kPanelVectors / 2);
-        store(concat_as_bf16(values[kRow][2 * kPair], values[kRow][2 * kPair + 1]),
+      constexpr int kPairs = (kPanelVectors + 1) / 2;
+      unroll<2 * kPairs>([&](auto i) FLEXATTN_INLINE {
+        constexpr int kRow = i / kPairs;
+        constexpr int kPair = i % kPairs;
+        constexpr int kSecond = std::min(2 * kPair + 1, kPanelVectors - 1);
+        store(concat_as_bf16(values[kRow][2 * kPair], values[kRow][kSecond]),
               rows + std::int64_t{kRow} * kPanelLanes + std::int64_t{kPair} * kLanes);
       });
     }

@@ -3,6 +3,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/key_stream.h"
+#include "plan/schedule.h"
 
 #include "templates/highway.h"
 
@@ -13,331 +14,367 @@
 #include <hwy/highway.h>
 
 #include "cpu/finish-inl.h"
+#include "templates/pack-inl.h"
 #include "templates/softmax-inl.h"
-#include "templates/stream-inl.h"
+#include "templates/stream_pack-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {
 namespace {
 
-static_assert(kValueBlock <= KeyRows::kPadding);
+// The keys that stay in L1 while all the rows, and all the passes along a value, go over them.
+constexpr std::int64_t kKeyBlock = 32;
 
-constexpr int kScorePitch = kTileKeys + kMostLanes;
+constexpr std::int64_t kScorePitch = kTileKeys + kMostLanes;
 
-// Rows go through the micro-kernels this many at a time, against keys that are still in L1.
-constexpr int kRowGroup = HWY_TARGET == HWY_EMU128 ? 2 : 4;
-// The vectors that the softmax takes together.
+// The vectors that the softmax takes together, and the prefetcher's turns that they are worth.
 constexpr int kWeighed = 4;
-// The sums that a micro-kernel keeps in registers.
-constexpr int kSums = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 16
-                      : HWY_TARGET == HWY_AVX2                         ? 12
-                                                                       : 8;
+constexpr int kWeighingTurns = 2;
+
+// What depends on the stored type.
+struct StreamKernels {
+  std::int64_t element_bytes;  // Of what the micro-kernels read.
+  bool always_stages;
+  std::int64_t query_words;
+  float value_unit;  // For the values' scales; 0 if they have none.
+  void (*pack_queries)(const Context& context, const PanelState& state, float* units);
+  void (*stage)(const RowList<std::byte>& rows, std::byte* to, const std::byte** starts);
+  // For 1 to kRowGroup rows.
+  std::array<void (*)(const StreamBlock&, const float*, const float*, Prefetcher&), kRowGroup> keys;
+  std::array<void (*)(const StreamBlock&, float*, Prefetcher&), kRowGroup> values;
+  void (*restore_order)(float* sums, std::int64_t size);
+};
+
+// Widening fp8 takes two steps, and staging makes the first.
+template <class T>
+using Operand = std::conditional_t<std::is_same_v<T, Fp8>, Float16, T>;
 
 template <class T, Products kProducts>
+void pack_queries(const Context& context, const PanelState& state, float* units) {
+  constexpr int kWords = query_words(kProducts);
+  const plan::Rows& q = context.arguments.q;
+  const std::int64_t size = context.problem.qk_dim;
+  const int rows = state.panel.rows;
+  for (int index = 0; index < rows; ++index) {
+    const Query& query = state.panel.queries[index];
+    const std::byte* start = context.problem.query_row(q, query.request, query.head, query.token);
+    const int first = index / kRowGroup * kRowGroup;
+    float* to = state.queries + (first * ceil_div(size, kChunk) + index - first) * kWords;
+    with_element(q.dtype, [&]<class Q>(Q*) FLEXATTN_INLINE {
+      const Row<const Q> row{reinterpret_cast<const Q*>(start), q.dim_stride, size};
+      units[index] = pack_query<T, kProducts>(row, to, std::min(rows - first, kRowGroup) * kWords);
+    });
+  }
+}
+
+template <class T>
+void stage(const RowList<std::byte>& rows, std::byte* to, const std::byte** starts) {
+  const RowList<T> own{rows.starts, rows.count, rows.size, rows.stride};
+  const std::int64_t pitch = round_up(own.size, kChunk) * std::int64_t{sizeof(Operand<T>)};
+  for (std::int64_t index = 0; index < own.count; ++index, to += pitch) {
+    stage_row(own[index], reinterpret_cast<Operand<T>*>(to));
+    starts[index] = to;
+  }
+  std::fill_n(starts + own.count, kLanes, to - pitch);
+}
+
+template <class T, Products kProducts, int... kIndex>
+constexpr StreamKernels make_kernels(std::integer_sequence<int, kIndex...> /*rows*/) {
+  return {sizeof(Operand<T>),
+          !std::is_same_v<T, Operand<T>>,
+          query_words(kProducts),
+          Quantized<T> ? kWidenedUnit<T> : 0,
+          pack_queries<Operand<T>, kProducts>,
+          stage<T>,
+          {stream_keys<T, Operand<T>, kProducts, kIndex + 1, kScorePitch, Prefetcher>...},
+          {stream_values<Operand<T>, kIndex + 1, kScorePitch, Prefetcher>...},
+          restore_order<T>};
+}
+
+template <class T, Products kProducts = Products::floats>
+constexpr StreamKernels kKernels =
+    make_kernels<T, kProducts>(std::make_integer_sequence<int, kRowGroup>());
+
+// Runs one item, or several joined ones: each is a panel here.
 class Decoder {
  public:
-  Decoder(const Context& context, const plan::WorkItem& item, const Scratch& scratch)
-      : context_(context),
-        item_(item),
+  Decoder(const StreamKernels& kernels, const Context& context, Items items, const Scratch& scratch)
+      : kernels_(kernels),
+        context_(context),
+        items_(items),
         scratch_(scratch),
-        stream_(context, item),
-        state_(start_panels(context, item, kPanelLanes, scratch).front()),
-        rows_(state_.panel.rows),
+        panels_(start_joined(context, items, scratch)),
+        rows_(panels_.front().panel.rows),
         qk_size_(round_up(context.problem.qk_dim, kChunk)),
-        v_size_(round_up(context.problem.v_dim, kChunk)),
-        query_pitch_(kProducts == Products::floats ? qk_size_ : qk_size_ / 2) {}
+        v_size_(round_up(context.problem.v_dim, kChunk)) {}
 
-  void run(const plan::WorkItem* next) {
-    pack_queries();
-    std::fill_n(state_.weighted, rows_ * v_size_, 0);
-    const std::int64_t work = ceil_div(rows_, kRowGroup) * kTileKeys * (qk_size_ + v_size_);
-    for (KeyTile tile; next_tile(context_, item_, {&state_, 1}, scratch_.mods, tile);) {
-      Prefetcher ahead = stream_.prefetch(tile, next, work);
-
-      locate(Side::keys, tile);
-      for (const Span keys : state_.mask.segments()) {
-        multiply_keys(keys, ahead);
-        modify_scores(tile.first, keys);
-      }
-      locate(Side::values, tile);
-      if (context_.problem.dtype == DType::bf16) {
-        weigh<true>(tile.seen);
+  void run(Items next) {
+    for (std::size_t index = 0; index < panels_.size(); ++index) {
+      kernels_.pack_queries(context_, panels_[index], &units_[index * rows_]);
+      std::fill_n(panels_[index].weighted, rows_ * v_size_, 0);
+    }
+    while (next_tile(context_, items_.front(), panels_, scratch_.mods, tile_)) {
+      if (panels_.size() == 1) {
+        attend_alone(next);
       } else {
-        weigh<false>(tile.seen);
-      }
-      for (const Span keys : state_.mask.segments()) {
-        multiply_values(keys, ahead);
+        attend_joined(next);
       }
     }
-    finish();
+    for (std::size_t index = 0; index < panels_.size(); ++index) {
+      finish(index);
+    }
   }
 
  private:
-  float* scores(int row) const { return scratch_.scores + std::ptrdiff_t{row} * kScorePitch; }
-
-  template <class Body>
-  HWY_INLINE void for_each_row_group(const Body& body) const {
-    for (int row = 0; row < rows_; row += kRowGroup) {
-      with_constant<kRowGroup>(std::min(rows_ - row, kRowGroup),
-                               [&](auto count) FLEXATTN_INLINE { body(row, count); });
-    }
+  void attend_alone(Items next) {
+    stream(0).queue_next(tile_, next, queue_);
+    const std::int64_t weighing = rows_ * kWeighingTurns * tile_.seen.size() / (kWeighed * kLanes);
+    Prefetcher ahead(queue_, turns(tile_.seen, qk_size_ + v_size_) + weighing);
+    multiply(Side::keys, 0, tile_.seen, ahead);
+    weigh(0, ahead);
+    multiply(Side::values, 0, tile_.seen, ahead);
+    ahead.finish();
   }
 
-  void pack_queries() {
-    const plan::Rows& q = context_.arguments.q;
-    for (int index = 0; index < rows_; ++index) {
-      const Query& query = state_.panel.queries[index];
-      const std::byte* start =
-          context_.problem.query_row(q, query.request, query.head, query.token);
-      float* packed = state_.queries + index * query_pitch_;
-      with_element(q.dtype, [&]<class Q>(Q*) FLEXATTN_INLINE {
-        const Row<const Q> row{reinterpret_cast<const Q*>(start), q.dim_stride,
-                               context_.problem.qk_dim};
-        if constexpr (kProducts == Products::integers) {
-          units_[index] = to_fixed_point(row, qk_size_, reinterpret_cast<std::int16_t*>(packed));
-        } else if constexpr (kProducts == Products::bf16_pairs && std::is_same_v<Q, T>) {
-          gather_padded(row.data, row.stride, row.size, reinterpret_cast<Q*>(packed), qk_size_);
-        } else {
-          for (std::int64_t at = 0; at < qk_size_; at += kChunk) {
-            const Floats low = row.floats(at);
-            const Floats high = row.floats(at + kLanes);
-            store(kSplitsByParity<T> ? hn::ConcatEven(kF32, high, low) : low, packed + at);
-            store(kSplitsByParity<T> ? hn::ConcatOdd(kF32, high, low) : high, packed + at + kLanes);
+  // A tile of all the heads would not stay in L2, so only the next block is fetched.
+  void attend_joined(Items next) {
+    const std::int64_t heads = std::ssize(panels_);
+    for (const Side side : {Side::keys, Side::values}) {
+      for (Span block = first_block(tile_.seen); !block.empty();) {
+        const Span after = first_block({block.end, tile_.seen.end});
+        queue_joined(side, after, next);
+        Prefetcher ahead(queue_, heads * turns(block, side == Side::keys ? qk_size_ : v_size_));
+        for (std::int64_t index = 0; index < heads; ++index) {
+          if (side == Side::values && block.begin == tile_.seen.begin) {
+            weigh(index, ahead);
           }
+          multiply(side, index, block, ahead);
         }
-      });
+        ahead.finish();
+        block = after;
+      }
     }
   }
 
-  // Rows that are strided, or end within a chunk, are copied and padded first.
-  void locate(Side side, const KeyTile& tile) {
-    stream_.locate(side, tile, located_);
-    const bool keys = side == Side::keys;
-    const std::int64_t size = keys ? context_.problem.qk_dim : context_.problem.v_dim;
-    const std::int64_t stride = (keys ? context_.arguments.k : context_.arguments.v).dim_stride;
-    if (stride == 1 && size % kChunk == 0) {
+  // Queues `block`, or if that is empty the one that comes after this side of the tile.
+  void queue_joined(Side side, Span block, Items next) {
+    if (block.empty() && side == Side::keys) {
+      side = Side::values;
+      block = first_block(tile_.seen);
+    }
+    const auto first_keys = [](Span keys) { return keys.intersect({0, keys.begin + kKeyBlock}); };
+    if (!block.empty()) {
+      stream(0).queue_joined(side, block.shifted(tile_.first), std::ssize(items_), queue_);
+    } else if (!tile_.next.empty() || next.empty()) {
+      stream(0).queue_joined(Side::keys, first_keys(tile_.next), std::ssize(items_), queue_);
+    } else {
+      KeyStream(context_, next.front())
+          .queue_joined(Side::keys, first_keys(next.front().keys), std::ssize(next), queue_);
+    }
+  }
+
+  static Span first_block(Span keys) {
+    return keys.intersect({0, round_down(keys.begin, kKeyBlock) + kKeyBlock});
+  }
+
+  // The prefetcher's turns in one panel's products with rows of this size.
+  std::int64_t turns(Span keys, std::int64_t size) const {
+    return ceil_div(rows_, kRowGroup) * keys.size() * size * kernels_.element_bytes /
+           Prefetcher::kTurnBytes;
+  }
+
+  KeyStream stream(std::size_t index) const { return {context_, items_[index]}; }
+
+  float* scores(std::size_t index) const { return scratch_.scores + index * rows_ * kScorePitch; }
+
+  // scores = Q K^T, or weighted += weights V, for the keys of `part` that the panel sees.
+  HWY_NOINLINE void multiply(Side side, std::size_t index, Span part, Prefetcher& ahead) {
+    const PanelState& state = panels_[index];
+    const TileMask& mask = state.mask_owner->mask;
+    if (mask.empty() || (part = part.intersect(mask.hull())).empty()) {
       return;
     }
-    const std::int64_t padded = keys ? qk_size_ : v_size_;
-    T* copy = reinterpret_cast<T*>(keys ? scratch_.keys : scratch_.values);
-    for (std::int64_t key = tile.seen.begin; key < tile.seen.end; ++key, copy += padded) {
-      const T* row = reinterpret_cast<const T*>(located_.starts[key]);
-      if (stride == 1) {
-        std::fill_n(copy + padded - kChunk, kChunk, T{});
-        std::copy_n(row, size, copy);
-      } else {
-        gather_padded(row, stride, size, copy, padded);
-      }
-      located_.starts[key] = reinterpret_cast<const std::byte*>(copy);
+    const bool is_k = side == Side::keys;
+    stream(index).locate(side, tile_.first, part, located_);
+    if (is_k) {
+      stream(index).read_scales(side, tile_.first, part, located_);
     }
-    std::fill_n(&located_.starts[tile.seen.end], KeyRows::kPadding,
-                located_.starts[tile.seen.end - 1]);
-  }
-
-  HWY_INLINE Floats dequantize(Floats values, std::int64_t key) const {
-    if constexpr (Quantized<T>) {
-      return hn::Mul(values, hn::Mul(load(&located_.scales[key]), splat(kWidenedUnit<T>)));
-    } else {
-      return values;
-    }
-  }
-
-  // A vector of keys at a time: their products, then the sums across the lanes.
-  HWY_NOINLINE void multiply_keys(Span keys, Prefetcher& ahead) {
-    const float* queries = state_.queries;
-    const std::int64_t pitch = query_pitch_;
-    const std::int64_t size = qk_size_;
-    HWY_ALIGN float products[kRowGroup][kLanes * kLanes];
-    for (std::int64_t first = keys.begin; first < keys.end; first += kLanes) {
-      for_each_row_group([&](int row, auto count) FLEXATTN_INLINE {
-        constexpr int kRows = decltype(count)::value;
-        constexpr int kKeys = kSums == 16 || kRows == 1 ? 4 : 2;
-
-        for (int key = 0; key < kLanes; key += kKeys) {
-          ahead.step(kKeys * size);
-          Sums<kRows, kKeys> sums;
-          dot_rows<T, kProducts>(sums, queries + row * pitch, pitch, &located_.starts[first + key],
-                                 size);
-          sums.each([&](int r, int k, Floats sum) FLEXATTN_INLINE {
-            store(sum, &products[r][std::ptrdiff_t{key + k} * kLanes]);
-          });
-        }
-        for (int r = 0; r < kRows; ++r) {
-          Floats sum = dequantize(sum_each(products[r]), first);
-          if constexpr (kProducts == Products::integers) {
-            sum = hn::Mul(sum, splat(units_[row + r]));
+    for (const Span segment : mask.segments()) {
+      const Span keys = segment.intersect(part);
+      for (Span block = first_block(keys); !block.empty();
+           block = first_block({block.end, keys.end})) {
+        StreamBlock rows{operands(side, block), block.size(),
+                         round_up(is_k ? context_.problem.qk_dim : context_.problem.v_dim, kGrain),
+                         scores(index) + block.begin, &located_.scales[block.begin]};
+        for (int row = 0; row < rows_; row += kRowGroup, rows.lines += kRowGroup * kScorePitch) {
+          const int kernel = std::min(rows_ - row, kRowGroup) - 1;
+          if (is_k) {
+            kernels_.keys[kernel](rows,
+                                  state.queries + row * qk_size_ / kChunk * kernels_.query_words,
+                                  &units_[index * rows_ + row], ahead);
+          } else {
+            kernels_.values[kernel](rows, state.weighted + row * v_size_, ahead);
           }
-          store(sum, scores(row + r) + first);
         }
-      });
+      }
     }
+  }
+
+  // Rows that are strided, end within a grain or hold fp8 are staged first.
+  HWY_INLINE const std::byte* const* operands(Side side, Span block) {
+    const bool is_k = side == Side::keys;
+    const RowList<std::byte> rows{&located_.starts[block.begin], block.size(),
+                                  is_k ? context_.problem.qk_dim : context_.problem.v_dim,
+                                  (is_k ? context_.arguments.k : context_.arguments.v).dim_stride};
+    if (rows.stride == 1 && rows.size % kGrain == 0 && !kernels_.always_stages) {
+      return rows.starts;
+    }
+    kernels_.stage(rows, reinterpret_cast<std::byte*>(is_k ? scratch_.keys : scratch_.values),
+                   staged_.data());
+    return staged_.data();
   }
 
   // The score mod, then the mask.
-  void modify_scores(std::int64_t first_key, Span keys) {
-    const TileMask& mask = state_.mask;
+  void modify_scores(const PanelState& state, float* lines, Span keys) {
+    const TileMask& mask = state.mask_owner->mask;
     if (context_.rewrites_scores) {
       context_.rewrite_scores(
-          {state_.panel, keys.shifted(first_key), {scores(0) + keys.begin, kScorePitch, 1}, true},
+          {state.panel, keys.shifted(tile_.first), {lines + keys.begin, kScorePitch, 1}, true},
           mask.hides ? &mask.visible[keys.begin] : nullptr, scratch_.mods);
     }
-    for (std::int64_t key = keys.begin; mask.hides && key < keys.end; ++key) {
-      for (std::uint64_t hidden = all_rows(state_.panel) & ~mask.visible[key]; hidden != 0;
+    const Span hiding = keys.intersect(mask.hiding);
+    for (std::int64_t key = hiding.begin; key < hiding.end; ++key) {
+      for (std::uint64_t hidden = all_rows(state.panel) & ~mask.visible[key]; hidden != 0;
            hidden &= hidden - 1) {
-        scores(std::countr_zero(hidden))[key] = -kInfinity;
+        lines[std::countr_zero(hidden) * kScorePitch + key] = -kInfinity;
       }
     }
   }
 
   // Scores become weights, in which the values' scales are folded. Vectors lie on the tile's grid,
   // so that the order of the sums does not depend on which keys were skipped.
-  template <bool kCoarse>
-  HWY_NOINLINE void weigh(Span seen) {
+  HWY_NOINLINE void weigh(std::size_t index, Prefetcher& ahead) {
+    PanelState& state = panels_[index];
+    const TileMask& mask = state.mask_owner->mask;
+    if (mask.empty()) {
+      return;
+    }
+    for (const Span keys : mask.segments()) {
+      modify_scores(state, scores(index), keys);
+    }
     constexpr int kStride = kWeighed * kLanes;
-    const Span whole{round_down(seen.begin, kStride), round_up(seen.end, kStride)};
+    const Span whole{round_down(mask.hull().begin, kStride), round_up(mask.hull().end, kStride)};
     for (int row = 0; row < rows_; ++row) {
-      float* line = scores(row);
+      float* line = scores(index) + row * kScorePitch;
       std::int64_t done = whole.begin;
-      for (const Span keys : state_.mask.segments()) {
+      for (const Span keys : mask.segments()) {
         std::fill(line + done, line + keys.begin, -kInfinity);
         done = keys.end;
       }
       std::fill(line + done, line + whole.end, -kInfinity);
-
-      const Floats before = splat(state_.shift[row]);
-      Floats largest = splat(state_.largest[row]);
-      for (std::int64_t key = whole.begin; key < whole.end; key += kStride) {
-        unroll<kWeighed>([&](auto i) FLEXATTN_INLINE {
-          largest = hn::Max(largest, load(line + key + i * kLanes));
-        });
+      const Floats largest = largest_of(line, whole, splat(state.largest[row]));
+      if (!hn::AllTrue(kF32, hn::Eq(largest, splat(state.largest[row])))) {
+        raise_shift(state, row, max_of_lanes(largest));
       }
-      largest = max_of_lanes(largest);
-      const Floats shift = next_shift(before, largest, context_.shift_slack);
-      const Weigher weigher(shift, context_.softmax_scale);
+    }
+    stream(index).read_scales(Side::values, tile_.first, mask.hull(), located_);
+    if (context_.problem.dtype == DType::bf16) {
+      exponentiate<true>(state, scores(index), whole, ahead);
+    } else {
+      exponentiate<false>(state, scores(index), whole, ahead);
+    }
+  }
+
+  template <bool kCoarse>
+  HWY_INLINE void exponentiate(PanelState& state, float* line, Span keys, Prefetcher& ahead) const {
+    const float unit = kernels_.value_unit;
+    for (int row = 0; row < state.panel.rows; ++row, line += kScorePitch) {
+      const Weigher weigher(splat(state.shift[row]), context_.softmax_scale);
       Floats sum = hn::Zero(kF32);
-      for (std::int64_t key = whole.begin; key < whole.end; key += kStride) {
+      for (std::int64_t key = keys.begin; key < keys.end; key += std::int64_t{kWeighed} * kLanes) {
+        ahead.turns_for<kWeighingTurns * Prefetcher::kTurnBytes>();
         Floats weights[kWeighed];
         unroll<kWeighed>([&](auto i)
                              FLEXATTN_INLINE { weights[i] = load(line + key + i * kLanes); });
         weigher.weigh<kCoarse>(weights);
         unroll<kWeighed>([&](auto i) FLEXATTN_INLINE {
+          const std::int64_t at = key + i * kLanes;
           sum = hn::Add(sum, weights[i]);
-          store(dequantize(weights[i], key + i * kLanes), line + key + i * kLanes);
+          store(unit == 0 ? weights[i]
+                          : hn::Mul(weights[i], hn::Mul(load(&located_.scales[at]), splat(unit))),
+                line + at);
         });
       }
-      const Floats rescale = weigher.weight<false>(before);
-      state_.largest[row] = hn::GetLane(largest);
-      state_.shift[row] = hn::GetLane(shift);
-      state_.sum[row] =
-          state_.sum[row] * hn::GetLane(rescale) + hn::GetLane(hn::SumOfLanes(kF32, sum));
-      float* weighted = state_.weighted + row * v_size_;
-      for (std::int64_t d = 0; d < v_size_ && hn::GetLane(rescale) != 1; d += kLanes) {
-        store(hn::Mul(load(weighted + d), rescale), weighted + d);
-      }
+      state.sum[row] += hn::GetLane(hn::SumOfLanes(kF32, sum));
     }
   }
 
-  // One pass over a block of keys, for kVectors vectors from half kHalf of the chunk at `at` on.
-  template <int kRows, int kVectors, int kHalf>
-  HWY_INLINE void add_values(int row, Span keys, std::int64_t at, Prefetcher& ahead) {
-    Sums<kRows, kVectors> sums;
-    sums.clear();
-    const float* weights = scores(row);
-    const auto add = [&](std::int64_t key) FLEXATTN_INLINE {
-      if constexpr (kHalf == 0) {
-        __builtin_prefetch(reinterpret_cast<const T*>(located_.starts[key + kValueBlock]) + at);
-      }
-      add_weighted_row<T, kHalf>(sums, weights + key, kScorePitch,
-                                 reinterpret_cast<const T*>(located_.starts[key]) + at);
-    };
-    std::int64_t key = keys.begin;
-    for (; key + kKeyGroup <= keys.end; key += kKeyGroup) {
-      ahead.step(kKeyGroup * kVectors * kLanes);
-#pragma GCC unroll 2
-      for (int i = 0; i < kKeyGroup; ++i) {
-        add(key + i);
-      }
+  static HWY_INLINE Floats largest_of(const float* line, Span keys, Floats largest) {
+    for (std::int64_t key = keys.begin; key < keys.end; key += std::int64_t{kWeighed} * kLanes) {
+      const auto at = [&](std::int64_t i) FLEXATTN_INLINE { return load(line + key + i * kLanes); };
+      largest = hn::Max(largest, hn::Max(hn::Max(at(0), at(1)), hn::Max(at(2), at(3))));
     }
-    for (; key < keys.end; ++key) {
-      add(key);
-    }
-    float* weighted = state_.weighted + row * v_size_ + at + kHalf * kLanes;
-    sums.each([&, pitch = v_size_](int r, int vector, Floats sum) FLEXATTN_INLINE {
-      float* total = weighted + r * pitch + vector * kLanes;
-      store(hn::Add(load(total), sum), total);
-    });
+    return largest;
   }
 
-  HWY_NOINLINE void multiply_values(Span keys, Prefetcher& ahead) {
-    for (std::int64_t first = round_down(keys.begin, kValueBlock); first < keys.end;
-         first += kValueBlock) {
-      const Span block = keys.intersect({first, first + kValueBlock});
-      for_each_row_group([&](int row, auto count) FLEXATTN_INLINE {
-        constexpr int kRows = decltype(count)::value;
-        constexpr int kVectors = std::min(kSums / kRows, 4);
-        constexpr std::int64_t kPair = std::int64_t{kVectors} * kChunk;
-        std::int64_t at = 0;
-        if constexpr (kVectors == 3) {
-          for (; at + kPair <= v_size_; at += kPair) {
-            add_values<kRows, 3, 0>(row, block, at, ahead);
-            add_values<kRows, 3, 1>(row, block, at + kChunk, ahead);
-          }
-        } else if constexpr (kVectors == 4) {
-          for (; at + kPair / 2 <= v_size_; at += kPair / 2) {
-            add_values<kRows, 4, 0>(row, block, at, ahead);
-          }
-        }
-        for (; at < v_size_; at += kChunk) {
-          add_values<kRows, 2, 0>(row, block, at, ahead);
-        }
-      });
+  // What was summed so far shrinks with it.
+  HWY_INLINE void raise_shift(PanelState& state, int row, Floats largest) const {
+    const Floats before = splat(state.shift[row]);
+    const Floats shift = next_shift(before, largest, context_.shift_slack);
+    const Floats rescale = Weigher(shift, context_.softmax_scale).weight<false>(before);
+    state.largest[row] = hn::GetLane(largest);
+    state.shift[row] = hn::GetLane(shift);
+    state.sum[row] *= hn::GetLane(rescale);
+    float* weighted = state.weighted + row * v_size_;
+    for (std::int64_t d = 0; d < v_size_; d += kLanes) {
+      store(hn::Mul(load(weighted + d), rescale), weighted + d);
     }
   }
 
-  void finish() {
+  void finish(std::size_t index) const {
+    const PanelState& state = panels_[index];
     for (int row = 0; row < rows_; ++row) {
-      float* weighted = state_.weighted + row * v_size_;
-      for (std::int64_t at = 0; kSplitsByParity<T> && at < v_size_; at += kChunk) {
-        hn::StoreInterleaved2(load(weighted + at), load(weighted + at + kLanes), kF32,
-                              weighted + at);
-      }
-      finish_row(context_, item_, state_.panel.queries[row],
-                 {weighted, state_.shift[row], state_.sum[row], state_.largest[row]});
+      float* weighted = state.weighted + row * v_size_;
+      kernels_.restore_order(weighted, v_size_);
+      finish_row(context_, items_[index], state.panel.queries[row],
+                 {weighted, state.shift[row], state.sum[row], state.largest[row]});
     }
   }
 
+  const StreamKernels& kernels_;
   const Context& context_;
-  const plan::WorkItem& item_;
+  const Items items_;
   const Scratch& scratch_;
-  const KeyStream stream_;
-  PanelState& state_;
-  const int rows_;
+  const std::span<PanelState> panels_;
+  const int rows_;  // Of each panel.
   const std::int64_t qk_size_;
   const std::int64_t v_size_;
-  const std::int64_t query_pitch_;
+  KeyTile tile_;
+  FetchQueue queue_;
   KeyRows located_{};
-  std::array<float, kMostPanelRows> units_;  // Of queries in fixed point.
+  std::array<const std::byte*, kKeyBlock + kLanes> staged_;
+  std::array<float, plan::kMostJoinedRows> units_;  // Of queries in fixed point.
 };
 
-void decode(const Context& context, const plan::WorkItem& item, const plan::WorkItem* next,
-            const Scratch& scratch) {
+const StreamKernels& widening_kernels(const plan::Problem& problem) {
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
-  const plan::Problem& problem = context.problem;
   if (problem.kv_dtype == DType::i8 && problem.dtype == DType::bf16 &&
       problem.qk_dim <= kMostFixedPointSize) {
-    Decoder<std::int8_t, Products::integers>(context, item, scratch).run(next);
-    return;
+    return kKernels<std::int8_t, Products::integers>;
   }
 #endif
-  with_stored(context.problem.kv_dtype, [&]<class T>(T*) FLEXATTN_INLINE {
-    Decoder<T, Products::floats>(context, item, scratch).run(next);
-  });
+  const StreamKernels* kernels = nullptr;
+  with_stored(problem.kv_dtype, [&]<class T>(T*) FLEXATTN_INLINE { kernels = &kKernels<T>; });
+  return *kernels;
+}
+
+void decode(const Context& context, Items items, Items next, const Scratch& scratch) {
+  Decoder(widening_kernels(context.problem), context, items, scratch).run(next);
 }
 
 #if FLEXATTN_HAS_NATIVE_BF16
-void decode_native(const Context& context, const plan::WorkItem& item, const plan::WorkItem* next,
-                   const Scratch& scratch) {
-  Decoder<BFloat16, Products::bf16_pairs>(context, item, scratch).run(next);
+void decode_native(const Context& context, Items items, Items next, const Scratch& scratch) {
+  Decoder(kKernels<BFloat16, Products::bf16_pairs>, context, items, scratch).run(next);
 }
 #endif
 

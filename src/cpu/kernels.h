@@ -9,9 +9,9 @@
 
 namespace flexattn::cpu {
 
-// `next` is the item that the thread will run after this one, if that is known.
-using RunItem = void (*)(const Context& context, const plan::WorkItem& item,
-                         const plan::WorkItem* next, const Scratch& scratch);
+// `next` is what the thread will run after these, if that is known. Only the decode kernel is given
+// several items, which are joined.
+using RunItems = void (*)(const Context& context, Items items, Items next, const Scratch& scratch);
 
 // For many rows: it stages each tile of keys once, and runs GEMMs whose lanes are queries.
 struct PrefillKernel {
@@ -19,13 +19,13 @@ struct PrefillKernel {
   std::int64_t vector_rows;
   // The values of the summed dimension in one 32-bit word of a packed operand.
   int depth;
-  RunItem run;
+  RunItems run;
 };
 
 // For too few rows to fill the lanes: it streams the keys in place, with the head size as lanes.
 struct DecodeKernel {
   std::int64_t most_rows;  // No more than a panel's.
-  RunItem run;
+  RunItems run;
 };
 
 // `native_bf16` needs Isa::avx512_bf16, and bf16 queries, keys and values.

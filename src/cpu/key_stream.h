@@ -1,84 +1,24 @@
 #pragma once
 
-// Where an item's keys and values lie, be they dense, packed or paged, and fetching them early.
+// Where an item's keys and values lie, be they dense, packed or paged.
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
 
-#include "core/memory.h"
+#include "core/scalar.h"
 #include "cpu/panels.h"
+#include "cpu/prefetcher.h"
 
 namespace flexattn::cpu {
-
-inline void fill_addresses(const std::byte* first, std::int64_t step,
-                           std::span<const std::byte*> addresses) {
-  std::int64_t offset = 0;
-  for (const std::byte*& address : addresses) {
-    address = first + offset;
-    offset += step;
-  }
-}
-
-// Requests queued memory a few cache lines at a time, between pieces of arithmetic: all at once
-// would stall the core until most of it had arrived. It walks four parts of the queue side by side,
-// since one core reads several streams about a third faster than one.
-class Prefetcher {
- public:
-  // Memory is queued in pieces of 1 << `piece_shift` cache lines.
-  explicit Prefetcher(int piece_shift) : piece_shift_(piece_shift) {}
-
-  // What does not fit is left to the hardware.
-  void add(const std::byte* begin, std::int64_t bytes) {
-    const std::int64_t piece = std::int64_t{kCacheLine} << piece_shift_;
-    const std::int64_t count =
-        std::min((bytes + piece - 1) >> (6 + piece_shift_), kCapacity - count_);
-    fill_addresses(begin, piece, {pieces_.data() + count_, static_cast<std::size_t>(count)});
-    count_ += count;
-  }
-
-  // Call once, after the last `add`, with the work that the steps will add up to.
-  void spread_over(std::int64_t work) {
-    for (; count_ % kStreams != 0; ++count_) {
-      pieces_[count_] = pieces_[count_ - 1];
-    }
-    count_ /= kStreams;
-    turns_ = count_ << piece_shift_;
-    rate_ = ceil_div(turns_ << kFractionBits, std::max<std::int64_t>(work, 1));
-  }
-
-  [[gnu::always_inline]] void step(std::int64_t work) {
-    due_ += work * rate_;
-    const std::int64_t end = std::min(due_ >> kFractionBits, turns_);
-    for (; turn_ < end; ++turn_) {
-      const std::int64_t piece = turn_ >> piece_shift_;
-      const std::int64_t offset = (turn_ - (piece << piece_shift_)) * std::int64_t{kCacheLine};
-      for (int stream = 0; stream < kStreams; ++stream) {
-        __builtin_prefetch(pieces_[stream * count_ + piece] + offset);
-      }
-    }
-  }
-
- private:
-  static constexpr int kStreams = 4;
-  static constexpr int kFractionBits = 16;
-  static constexpr std::int64_t kCapacity = 2048;
-
-  int piece_shift_;
-  std::int64_t count_ = 0;  // Pieces queued, and then pieces in each stream.
-  std::int64_t turns_ = 0;  // A turn requests one line of each stream.
-  std::int64_t turn_ = 0;
-  std::int64_t rate_ = 0;
-  std::int64_t due_ = 0;
-  std::array<const std::byte*, kCapacity> pieces_;
-};
 
 enum class Side : std::uint8_t { keys, values };
 
 // One side of a tile, indexed from the tile's start.
 struct KeyRows {
   // This many entries after the last seen key repeat it.
-  static constexpr std::int64_t kPadding = 32;
+  static constexpr std::int64_t kPadding = kMostLanes;
 
   std::array<const std::byte*, kTileKeys + kPadding> starts;
   std::array<float, kTileKeys + kPadding> scales;  // Set for quantized storage.
@@ -86,26 +26,116 @@ struct KeyRows {
 
 class KeyStream {
  public:
-  KeyStream(const Context& context, const plan::WorkItem& item);
+  KeyStream(const Context& context, const plan::WorkItem& item)
+      : context_(context),
+        request_(item.request),
+        kv_head_(item.heads.begin / context.problem.group()) {}
 
-  // Sets the rows of the tile's seen keys. Those before the request's first key are hidden and may
-  // be gone, so they repeat the first key.
-  void locate(Side side, const KeyTile& tile, KeyRows& rows) const;
+  // Sets the rows of `keys`, in the tile that starts at `first`. Those before the request's first
+  // key are hidden and may be gone, so they repeat it. It is inlined to use its caller's vectors.
+  [[gnu::always_inline]] void locate(Side side, std::int64_t first, Span keys,
+                                     KeyRows& rows) const {
+    const plan::Rows& stored = stored_rows(side);
+    fill(first, keys, rows.starts.data(),
+         [&](const Stretch& stretch, const std::byte** to) __attribute__((always_inline)) {
+           fill_addresses(row(stored, stretch), stored.token_step, stretch.count, to);
+         });
+  }
 
-  // Fetches the tile after `tile` in the course of `work`: after the last, the first of `next`.
-  Prefetcher prefetch(const KeyTile& tile, const plan::WorkItem* next, std::int64_t work) const;
+  // The same for their scales, if they have any.
+  [[gnu::always_inline]] void read_scales(Side side, std::int64_t first, Span keys,
+                                          KeyRows& rows) const {
+    const plan::Rows& scales =
+        side == Side::keys ? context_.arguments.k_scales : context_.arguments.v_scales;
+    if (scales.data != nullptr) {
+      fill(first, keys, rows.scales.data(),
+           [&](const Stretch& stretch, float* to) __attribute__((always_inline)) {
+             copy_scales(row(scales, stretch), scales.token_step, stretch.count, to);
+           });
+    }
+  }
+
+  // Queues the tile after `tile`: after the last, the first of `next`.
+  void queue_next(const KeyTile& tile, Items next, FetchQueue& queue) const;
+
+  // Queues one side of `keys`, which count from the request's first, for this KV head and the
+  // `heads - 1` that lie after it.
+  void queue_joined(Side side, Span keys, std::int64_t heads, FetchQueue& queue) const;
 
  private:
-  Prefetcher prefetch(Span keys, std::int64_t work) const;
-  void queue(const plan::Rows& rows, std::int64_t bytes, Span keys, Prefetcher& prefetcher) const;
+  // Keys whose rows are evenly spaced: all those of a page, or all of them.
+  struct Stretch {
+    std::int64_t key;
+    std::int64_t count;
+    std::int64_t page;  // In the problem's page list.
+    std::int64_t slot;
+  };
 
-  // Calls body(key, row, count) for each stretch of `keys` whose rows are evenly spaced.
-  template <class Body>
-  void for_each_stretch(const plan::Rows& rows, Span keys, const Body& body) const;
+  const plan::Request& request() const { return context_.problem.requests[request_]; }
+
+  Span present(Span keys) const { return keys.intersect({request().first_key, kMaxPosition}); }
+
+  Stretch first_stretch(Span keys) const {
+    const std::int64_t page_size = context_.problem.page_size;
+    if (page_size == 0) {
+      return {keys.begin, keys.size(), 0, request().kv_begin + keys.begin};
+    }
+    const std::int64_t slot = keys.begin % page_size;
+    return {keys.begin, std::min(keys.size(), page_size - slot),
+            request().kv_begin + keys.begin / page_size, slot};
+  }
+
+  void advance(Stretch& stretch, Span keys) const {
+    const std::int64_t key = stretch.key + stretch.count;
+    stretch = {key, std::min(keys.end - key, context_.problem.page_size), stretch.page + 1, 0};
+  }
+
+  const std::byte* row(const plan::Rows& rows, const Stretch& stretch) const {
+    const plan::Problem& problem = context_.problem;
+    return rows.row(problem.page_size > 0 ? problem.pages[stretch.page] : request_, kv_head_,
+                    stretch.slot);
+  }
+
+  [[gnu::always_inline]] static void fill_addresses(const std::byte* first, std::int64_t step,
+                                                    std::int64_t count, const std::byte** to) {
+    for (std::int64_t i = 0, offset = 0; i < count; ++i, offset += step) {
+      to[i] = first + offset;
+    }
+  }
+
+  [[gnu::always_inline]] static void copy_scales(const std::byte* first, std::int64_t step,
+                                                 std::int64_t count, float* to) {
+    constexpr std::int64_t kPiece = 8;  // Of a fixed size, which needs no call.
+    std::int64_t i = 0;
+    for (; step == sizeof(float) && i + kPiece <= count; i += kPiece) {
+      std::memcpy(to + i, first + i * step, kPiece * sizeof(float));
+    }
+    for (; i < count; ++i) {
+      to[i] = load_as<float>(first + i * step, 0);
+    }
+  }
+
+  template <class T, class Set>
+  [[gnu::always_inline]] void fill(std::int64_t first, Span seen, T* values, const Set& set) const {
+    const Span keys = present(seen.shifted(first));
+    for (Stretch stretch = first_stretch(keys); stretch.count > 0; advance(stretch, keys)) {
+      set(stretch, values + (stretch.key - first));
+    }
+    const Span done = keys.shifted(-first);
+    std::fill(values + seen.begin, values + done.begin, T{values[done.begin]});
+    std::fill_n(values + done.end, KeyRows::kPadding, T{values[done.end - 1]});
+  }
+
+  const plan::Rows& stored_rows(Side side) const {
+    return side == Side::keys ? context_.arguments.k : context_.arguments.v;
+  }
+
+  // What is worth fetching of a row.
+  std::int64_t row_bytes(Side side) const;
+  void fetch_scales(const Stretch& stretch, std::int64_t heads) const;
+  void queue_keys(Span keys, FetchQueue& queue) const;
 
   const Context& context_;
-  const plan::Problem& problem_;
-  const plan::Arguments& arguments_;
   std::int64_t request_;
   std::int64_t kv_head_;
 };

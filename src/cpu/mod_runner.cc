@@ -21,6 +21,14 @@ const std::byte* element_at(const expr::Table& table, std::int64_t offset) {
          offset * static_cast<std::int64_t>(size_of(table.dtype));
 }
 
+template <class T>
+void fill_steps(T* to, Span lanes, std::int64_t first, int by) {
+  auto value = static_cast<T>(first);
+  for (std::int64_t lane = lanes.begin; lane < lanes.end; ++lane, value += by) {
+    to[lane] = value;
+  }
+}
+
 }  // namespace
 
 ModRunner::ModRunner(const ModProgram& program, const ModInputs& inputs, const ModTile& tile,
@@ -38,9 +46,10 @@ ModRunner::ModRunner(const ModProgram& program, const ModInputs& inputs, const M
 
 template <class Body>
 void ModRunner::for_each_chunk(const Body& body) {
+  LoopArgs args;
   for (const Step& step : steps_) {
     if (step.phase != Phase::element) {
-      run(step);
+      run(step, args);
     }
   }
   const std::int64_t chunk_rows = round_down(kChunkValues / pitch_, kMostLanes);
@@ -48,7 +57,7 @@ void ModRunner::for_each_chunk(const Body& body) {
     chunk_ = {row, std::min<std::int64_t>(row + chunk_rows, rows_)};
     for (const Step& step : steps_) {
       if (step.phase == Phase::element) {
-        run(step);
+        run(step, args);
       }
     }
     body();
@@ -138,11 +147,10 @@ ModRunner::Operand ModRunner::operand(const Step& step, Phase user) const {
   return result;
 }
 
-void ModRunner::run(const Step& step) {
+void ModRunner::run(const Step& step, LoopArgs& args) {
   if (step.kind != Step::Kind::node && step.kind != Step::Kind::fused) {
     return;
   }
-  LoopArgs args;
   args.rows = step.phase == Phase::element ? static_cast<int>(chunk_.size()) : 1;
   args.lanes = lanes_in(step.phase);
   args.out = operand(step, step.phase).values;
@@ -182,6 +190,13 @@ void ModRunner::fill_leaf(const Step& step, const LoopArgs& args) const {
       }
     }
   };
+  const auto count_from = [&](std::int64_t first, int by, Span lanes) {
+    if (is_wide(step)) {
+      fill_steps(static_cast<std::int64_t*>(args.out.data), lanes, first, by);
+    } else {
+      fill_steps(static_cast<std::uint32_t*>(args.out.data), lanes, first, by);
+    }
+  };
   const Query* queries = tile_.panel.queries;
   const std::int64_t first_q = queries[0].position;
   const plan::Problem& problem = *inputs_.problem;
@@ -198,11 +213,13 @@ void ModRunner::fill_leaf(const Step& step, const LoopArgs& args) const {
   } else if (request.placed && tile_.keys.end > request.first_new_key()) {
     fill([&](int i) { return problem.key_position(request, tile_.keys.begin + i); });
   } else if (step.phase == Phase::key) {
-    fill([&](int i) { return first_kv + i; });
+    count_from(first_kv, 1, {0, args.lanes});
   } else if (op == Op::q) {
-    fill([&](int i) { return first_q + std::max(i - corner, 0); });
+    count_from(first_q, 0, {0, corner});
+    count_from(first_q, 1, {corner, args.lanes});
   } else {
-    fill([&](int i) { return first_kv + std::max(corner - i, 0); });
+    count_from(first_kv + corner, -1, {0, corner});
+    count_from(first_kv, 0, {corner, args.lanes});
   }
 }
 

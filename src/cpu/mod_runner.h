@@ -74,7 +74,7 @@ class ModRunner {
   int lanes_in(Phase phase) const;
   bool is_wide(const Step& step) const;
   Operand operand(const Step& step, Phase user) const;
-  void run(const Step& step);
+  void run(const Step& step, LoopArgs& args);
   void fill_leaf(const Step& step, const LoopArgs& args) const;
   bool read_table(const Step& step, LoopArgs args) const;
   bool read_transposed(const Step& step, const LoopArgs& args) const;

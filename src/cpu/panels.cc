@@ -45,9 +45,39 @@ Span listed_tile(const plan::WorkItem& item, std::span<PanelState> panels, std::
   return {listed, std::min(tile_start(item, listed) + kTileKeys, item.keys.end)};
 }
 
+// `owner` is the panel whose mask serves this one unless masks depend on the head.
+void start_panel(const Context& context, const Panel& panel, const PanelState& owner,
+                 PanelState& state) {
+  state.panel = panel;
+  state.mask_owner = context.listing.depends_on_head() ? &state : &owner;
+  if (state.mask_owner == &state) {
+    state.visibility.start(context.problem, context.listing, state.panel);
+  }
+  state.largest.fill(-std::numeric_limits<float>::infinity());
+  state.shift = state.largest;
+  state.sum.fill(0);
+  state.sum_lost.fill(0);
+}
+
+void queue_query_rows(const plan::Problem& problem, const plan::WorkItem& item,
+                      const plan::Rows& rows, std::int64_t dim, FetchQueue& queue) {
+  if (rows.dim_stride != 1 || !item.members.empty()) {
+    return;
+  }
+  const std::int64_t bytes = dim * static_cast<std::int64_t>(size_of(rows.dtype));
+  const std::int64_t tokens = rows.token_step == bytes ? item.tokens.size() : 1;
+  const std::int64_t heads = rows.head_step == bytes && tokens == 1 ? item.heads.size() : 1;
+  for (std::int64_t head = item.heads.begin; head < item.heads.end; head += heads) {
+    for (std::int64_t token = item.tokens.begin; token < item.tokens.end; token += tokens) {
+      queue.add(problem.query_row(rows, item.request, head, token), heads * tokens * bytes);
+    }
+  }
+}
+
 }  // namespace
 
-Scratch::Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes& sizes) {
+Scratch::Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes& sizes)
+    : panel_rows(sizes.panel_rows) {
   const std::int64_t qk_words = round_up(problem.qk_dim, kRowPadding) / sizes.depth;
   const std::int64_t v_words = padded_v_dim(problem);
   // The extra cache line keeps a kernel's rows out of one cache set.
@@ -56,13 +86,14 @@ Scratch::Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes&
   query_words = qk_words * sizes.panel_rows;
   lost_offset = problem.dtype == DType::f32 ? v_words * sizes.panel_rows : 0;
   weighted_words = v_words * sizes.panel_rows + lost_offset;
-  queries = arena.take<Query>(sizes.rows);
-  panels = arena.take<PanelState>(sizes.panels);
-  packed_queries = arena.take<float>(sizes.panels * query_words);
-  weighted = arena.take<float>(sizes.panels * weighted_words);
+  const std::int64_t buffers = std::max(sizes.panels, ceil_div(sizes.joined_rows, panel_rows));
+  queries = arena.take<Query>(std::max(sizes.rows, sizes.joined_rows));
+  panels = arena.take<PanelState>(std::max(sizes.panels, sizes.joined_items));
+  packed_queries = arena.take<float>(buffers * query_words);
+  weighted = arena.take<float>(buffers * weighted_words);
   keys = arena.take<float>(kTileKeys * key_pitch);
   values = arena.take<float>(v_words / kMostLanes * strip_step);
-  scores = arena.take<float>((kTileKeys + kMostLanes) * sizes.panel_rows);
+  scores = arena.take<float>((kTileKeys + kMostLanes) * std::max(panel_rows, sizes.joined_rows));
   rows = arena.take<float>(kMostLanes * v_words);
   mods = arena.take<std::byte>(sizes.mod_bytes);
   onednn = arena.take<std::byte>(sizes.onednn_bytes);
@@ -75,8 +106,9 @@ std::int64_t count_panels(const plan::Problem& problem, const plan::WorkItem& it
 }
 
 std::span<PanelState> start_panels(const Context& context, const plan::WorkItem& item,
-                                   std::int64_t panel_rows, const Scratch& scratch) {
+                                   const Scratch& scratch) {
   const plan::Problem& problem = context.problem;
+  const std::int64_t panel_rows = scratch.panel_rows;
   list_queries(problem, item, scratch.queries);
   const plan::Request& request = problem.requests[item.request];
   const bool consecutive = plan::has_many_queries(request) && !request.placed;
@@ -86,20 +118,37 @@ std::span<PanelState> start_panels(const Context& context, const plan::WorkItem&
   for (std::int64_t index = 0; index < std::ssize(panels); ++index) {
     PanelState& state = panels[index];
     const std::int64_t first = index % per_stretch * panel_rows;
-    state.panel = {scratch.queries + index / per_stretch * rows + first,
-                   static_cast<int>(std::min(panel_rows, rows - first)), consecutive};
-    state.mask_owner = context.listing.depends_on_head() ? &state : &panels[index % per_stretch];
-    if (state.mask_owner == &state) {
-      state.visibility.start(problem, context.listing, state.panel);
-    }
+    const Panel panel{scratch.queries + index / per_stretch * rows + first,
+                      static_cast<int>(std::min(panel_rows, rows - first)), consecutive};
+    start_panel(context, panel, panels[index % per_stretch], state);
     state.queries = scratch.packed_queries + index * scratch.query_words;
     state.weighted = scratch.weighted + index * scratch.weighted_words;
-    state.largest.fill(-std::numeric_limits<float>::infinity());
-    state.shift = state.largest;
-    state.sum.fill(0);
-    state.sum_lost.fill(0);
   }
   return panels;
+}
+
+std::span<PanelState> start_joined(const Context& context, Items items, const Scratch& scratch) {
+  const std::span panels(scratch.panels, items.size());
+  std::int64_t row = 0;
+  for (std::size_t index = 0; index < items.size(); row += items[index++].rows()) {
+    PanelState& state = panels[index];
+    list_queries(context.problem, items[index], scratch.queries + row);
+    const Panel panel{scratch.queries + row, static_cast<int>(items[index].rows()), false};
+    start_panel(context, panel, panels.front(), state);
+    state.queries = scratch.packed_queries + row * (scratch.query_words / scratch.panel_rows);
+    state.weighted = scratch.weighted + row * padded_v_dim(context.problem);
+  }
+  return panels;
+}
+
+void queue_rows(const Context& context, const plan::WorkItem& item, Items next, FetchQueue& queue) {
+  const plan::Problem& problem = context.problem;
+  if (item.merge < 0) {
+    queue_query_rows(problem, item, context.arguments.out, problem.v_dim, queue);
+  }
+  if (!next.empty()) {
+    queue_query_rows(problem, next.front(), context.arguments.q, problem.qk_dim, queue);
+  }
 }
 
 bool next_tile(const Context& context, const plan::WorkItem& item, std::span<PanelState> panels,

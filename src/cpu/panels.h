@@ -9,9 +9,12 @@
 
 #include "core/memory.h"
 #include "cpu/context.h"
+#include "cpu/prefetcher.h"
 #include "cpu/visibility.h"
 
 namespace flexattn::cpu {
+
+using Items = std::span<const plan::WorkItem>;
 
 // The running softmax of one panel.
 struct PanelState {
@@ -36,12 +39,15 @@ struct ScratchSizes {
   int depth = 1;  // Values in a 32-bit word.
   std::int64_t rows = 0;
   std::int64_t panels = 0;
+  std::int64_t joined_items = 0;
+  std::int64_t joined_rows = 0;
   std::int64_t mod_bytes = 0;
   std::int64_t onednn_bytes = 0;
 };
 
 // One thread's memory. Sizes are in 32-bit words.
 struct Scratch {
+  std::int64_t panel_rows;
   std::int64_t key_pitch;    // From one staged key to the next.
   std::int64_t strip_step;   // From one strip of staged values to the next.
   std::int64_t query_words;  // Of one panel's packed queries.
@@ -53,7 +59,7 @@ struct Scratch {
   float* weighted;
   float* keys;
   float* values;
-  float* scores;  // A panel against a tile, and a vector more of keys.
+  float* scores;  // A panel, or joined ones, against a tile, and a vector more of keys.
   float* rows;    // A vector's worth of finished rows.
   std::byte* mods;
   std::byte* onednn;  // Laid out by OnednnTiles.
@@ -66,7 +72,13 @@ struct Scratch {
 std::int64_t count_panels(const plan::Problem& problem, const plan::WorkItem& item,
                           std::int64_t panel_rows);
 std::span<PanelState> start_panels(const Context& context, const plan::WorkItem& item,
-                                   std::int64_t panel_rows, const Scratch& scratch);
+                                   const Scratch& scratch);
+
+// A panel for each item, with no padding between their buffers.
+std::span<PanelState> start_joined(const Context& context, Items items, const Scratch& scratch);
+
+// Queues the item's outputs, and the queries of the first of `next`.
+void queue_rows(const Context& context, const plan::WorkItem& item, Items next, FetchQueue& queue);
 
 // The keys of one tile that an item works on.
 struct KeyTile {

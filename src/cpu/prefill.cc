@@ -1,5 +1,7 @@
 // The kernel for many rows. Scores are transposed: keys are rows and queries are lanes.
 
+#include <ranges>
+
 #include "cpu/kernels.h"
 #include "cpu/key_stream.h"
 #include "cpu/onednn_tiles.h"
@@ -36,67 +38,104 @@ class PanelTile {
   }
 
   HWY_INLINE void attend(std::int64_t first_key) {
-    const OnednnTiles* onednn = context_.onednn;
-    if (onednn != nullptr) {
-      onednn->multiply_keys(scratch_, state_.queries, mask_);
-    }
-    for (const Span keys : mask_.segments()) {
-      if (onednn == nullptr) {
-        if (!context_.rewrites_scores && !mask_.hides && keys.size() % kRows == 0) {
-          multiply_keys<true>(keys);
-          continue;
-        }
-        multiply_keys<false>(keys);
-      }
-      modify_scores(first_key, keys);
-    }
+    compute_scores(first_key);
     if (context_.problem.dtype == DType::bf16) {
       weigh<true>();
     } else {
       weigh<false>();
     }
-    if (onednn != nullptr) {
-      add_values(onednn->multiply_values(scratch_, mask_));
-    } else {
-      multiply_values();
-    }
+    add_values();
   }
 
  private:
   using Stored = typename F::Stored;
   static constexpr int kRows = kernel_rows(kVectors);
 
+  // K Q^T, the mods, and the running maximum.
+  HWY_INLINE void compute_scores(std::int64_t first_key) {
+    if (context_.onednn != nullptr) {
+      context_.onednn->multiply_keys(scratch_, state_.queries, mask_);
+    }
+    for (const Span keys : mask_.segments()) {
+      const Span changed = context_.onednn != nullptr ? keys : changed_after_product(keys);
+      if (context_.onednn == nullptr) {
+        multiply_keys<true>({keys.begin, changed.begin});
+        multiply_keys<false>(changed);
+        multiply_keys<true>({changed.end, keys.end});
+      }
+      modify_scores(first_key, changed);
+    }
+  }
+
+  HWY_INLINE void add_values() {
+    if (context_.onednn != nullptr) {
+      add_onednn_product(context_.onednn->multiply_values(scratch_, mask_));
+    } else if (scratch_.lost_offset != 0) {
+      multiply_values<true>();
+    } else {
+      multiply_values<false>();
+    }
+  }
+
+  // The keys whose scores are not final as they leave the micro-kernel, or that it overruns.
+  Span changed_after_product(Span keys) const {
+    if (context_.rewrites_scores) {
+      return keys;
+    }
+    const std::int64_t whole = round_down(keys.end, kKeyGroup);
+    const Span hiding = mask_.hiding.intersect(keys);
+    return hiding.empty() ? Span{whole, keys.end}
+                          : Span{hiding.begin, whole < keys.end ? keys.end : hiding.end};
+  }
+
   // scores = K Q^T. Where they are final, the running maximum comes from the registers.
   template <bool kFinal>
-  HWY_NOINLINE void multiply_keys(Span keys) {
+  HWY_INLINE void multiply_keys(Span keys) {
+    if (keys.empty()) {
+      return;
+    }
     const std::int64_t steps = ceil_div(context_.problem.qk_dim, F::kDepth);
-    const std::int64_t chain = context_.problem.dtype == DType::bf16 ? steps + 1 : kPreciseChain;
+    const std::int64_t chain = context_.problem.dtype == DType::bf16 ? steps : kPreciseChain;
+    if (steps <= chain) {
+      multiply_chain<false, kFinal>(keys, {0, steps});
+      return;
+    }
+    multiply_chain<false, false>(keys, {0, chain});
+    for (std::int64_t at = chain; at < steps; at += chain) {
+      multiply_chain<true, false>(keys, {at, std::min(at + chain, steps)});
+    }
+    for (int v = 0; kFinal && v < kVectors; ++v) {
+      largest_[v] = column_max(scratch_.scores + v * kLanes, keys, largest_[v]);
+    }
+  }
+
+  template <bool kAdds, bool kFinal>
+  HWY_NOINLINE void multiply_chain(Span keys, Span steps) {
     const std::int64_t pitch = scratch_.key_pitch;
-    const float* staged = scratch_.keys;
-    const auto* queries = reinterpret_cast<const Stored*>(state_.queries);
-    float* scores = scratch_.scores;
-    for (std::int64_t key = keys.begin; key < keys.end; key += kRows) {
-      ahead_.step(kRows);
+    const float* staged = scratch_.keys + keys.begin * pitch + steps.begin;
+    const auto* queries =
+        reinterpret_cast<const Stored*>(state_.queries) + steps.begin * kPanelLanes;
+    float* scores = scratch_.scores + keys.begin * kPanelLanes;
+    for (std::int64_t left = keys.size(); left > 0; left -= kRows) {
+      ahead_.step(kAdds ? 0 : kRows);
       Sums<kRows, kVectors> sums;
-      for (std::int64_t at = 0; at == 0 || at < steps; at += chain) {
-        sums.clear();
-        multiply<F>(sums, {staged + key * pitch + at, pitch, 1},
-                    {queries + at * kPanelLanes, kPanelLanes}, std::min(chain, steps - at));
-        sums.each([&](int row, int v, Floats& sum) FLEXATTN_INLINE {
-          float* score = scores + (key + row) * kPanelLanes + v * kLanes;
-          if (at > 0) {
-            sum = hn::Add(sum, load(score));
-          }
-          store(sum, score);
-        });
-      }
+      sums.clear();
+      multiply<F>(sums, {staged, pitch, 1}, {queries, kPanelLanes}, steps.size());
+      sums.each([&](int row, int v, Floats sum) FLEXATTN_INLINE {
+        float* score = scores + row * kPanelLanes + v * kLanes;
+        store(kAdds ? hn::Add(sum, load(score)) : sum, score);
+      });
       if constexpr (kFinal) {
         unroll<kVectors>([&](auto v) FLEXATTN_INLINE {
-          Floats most = load(reinterpret_cast<float*>(&largest_[v]));
-          unroll<kRows>([&](auto row) FLEXATTN_INLINE { most = hn::Max(most, sums.at[row][v]); });
-          store(most, reinterpret_cast<float*>(&largest_[v]));
+          Floats most = sums.at[0][v];
+          unroll<kRows - 1>([&](auto row)
+                                FLEXATTN_INLINE { most = hn::Max(most, sums.at[row + 1][v]); });
+          auto* largest = reinterpret_cast<float*>(&largest_[v]);
+          store(hn::Max(load(largest), most), largest);
         });
       }
+      staged += kRows * pitch;
+      scores += std::ptrdiff_t{kRows} * kPanelLanes;
     }
   }
 
@@ -108,9 +147,8 @@ class PanelTile {
                               mask_.hides ? &mask_.visible[keys.begin] : nullptr, scratch_.mods);
     }
     for (int v = 0; v < kVectors; ++v) {
-      if (mask_.hides) {
-        hide(scratch_.scores + v * kLanes, keys, mask_.visible.data(), v * kLanes);
-      }
+      hide(scratch_.scores + v * kLanes, mask_.hiding.intersect(keys), mask_.visible.data(),
+           v * kLanes);
       largest_[v] = column_max(scratch_.scores + v * kLanes, keys, largest_[v]);
     }
   }
@@ -128,47 +166,60 @@ class PanelTile {
         sum = weigh_column<F, kCoarse>(scratch_.scores + v * kLanes, keys, weigher, sum);
       }
       rescale_[v] = weigher.weight<false>(before);
-      accumulate(sum, rescale_[v], &state_.sum[lane],
-                 scratch_.lost_offset != 0 ? &state_.sum_lost[lane] : nullptr);
+      accumulate_either(sum, v, &state_.sum[lane], &state_.sum_lost[lane]);
       store(shift, &state_.shift[lane]);
       store(largest_[v], &state_.largest[lane]);
     }
   }
 
+  HWY_INLINE void accumulate_either(Floats term, int v, float* total, float* lost) {
+    if (scratch_.lost_offset != 0) {
+      accumulate(term, rescale_[v], total, lost);
+    } else {
+      accumulate(term, rescale_[v], total);
+    }
+  }
+
   // weighted = weighted * rescale + V^T weights. Each tile is summed from zero, which keeps the
-  // rounding error of long rows small.
+  // rounding error of long rows small. The last keys come first: under a bias such as ALiBi, the
+  // first ones alone would give subnormal sums, which are slow.
+  template <bool kCompensated>
   HWY_NOINLINE void multiply_values() {
     const std::int64_t v_dim = context_.problem.v_dim;
     const std::int64_t lost_offset = scratch_.lost_offset;
+    const std::int64_t strip_step = scratch_.strip_step;
+    const std::span<const Span> segments = mask_.segments();
     const auto* weights = reinterpret_cast<const Stored*>(scratch_.scores);
-    for (std::int64_t d = 0; d < v_dim; d += kRows) {
+    const float* values = scratch_.values;
+    float* weighted = state_.weighted;
+    for (std::int64_t d = 0; d < v_dim;
+         d += kRows, weighted += std::ptrdiff_t{kRows} * kPanelLanes) {
       ahead_.step(kRows);
-      const float* strip =
-          scratch_.values + d / kStripWords * scratch_.strip_step + d % kStripWords;
+      const float* strip = values + d / kStripWords * strip_step + d % kStripWords;
       Sums<kRows, kVectors> sums;
       sums.clear();
-      for (const Span keys : mask_.segments()) {
-        multiply<F>(sums, {strip + keys.begin / F::kDepth * kStripWords, 1, kStripWords},
-                    {weights + keys.begin * kPanelLanes, F::kDepth * kPanelLanes},
+      for (const Span keys : segments | std::views::reverse) {
+        const std::int64_t last = (keys.end - 1) / F::kDepth;
+        multiply<F>(sums, {strip + last * kStripWords, 1, -kStripWords},
+                    {weights + last * F::kDepth * kPanelLanes, -F::kDepth * kPanelLanes},
                     ceil_div(keys.size(), F::kDepth));
       }
-      float* weighted = state_.weighted + d * kPanelLanes;
-      const auto add_sums = [&](float* lost) FLEXATTN_INLINE {
-        sums.each([&](int row, int v, Floats sum) FLEXATTN_INLINE {
-          const int at = row * kPanelLanes + v * kLanes;
-          accumulate(sum, rescale_[v], weighted + at, lost != nullptr ? lost + at : nullptr);
+      unroll<kVectors>([&](auto v) FLEXATTN_INLINE {
+        const Floats rescale = load(reinterpret_cast<const float*>(&rescale_[v]));
+        unroll<kRows>([&](auto row) FLEXATTN_INLINE {
+          float* total = weighted + row * kPanelLanes + v * kLanes;
+          if constexpr (kCompensated) {
+            accumulate(sums.at[row][v], rescale, total, total + lost_offset);
+          } else {
+            accumulate(sums.at[row][v], rescale, total);
+          }
         });
-      };
-      if (lost_offset != 0) {
-        add_sums(weighted + lost_offset);
-      } else {
-        add_sums(nullptr);
-      }
+      });
     }
   }
 
   // The same, given the product.
-  HWY_NOINLINE void add_values(const float* product) {
+  HWY_NOINLINE void add_onednn_product(const float* product) {
     const std::int64_t lost_offset = scratch_.lost_offset;
     const std::int64_t v_dim = context_.problem.v_dim;
     const std::int64_t work = 1 + ceil_div(kTileKeys, v_dim);  // A row's share of both products.
@@ -177,8 +228,7 @@ class PanelTile {
       unroll<kVectors>([&](auto v) FLEXATTN_INLINE {
         const std::int64_t at = d * kPanelLanes + v * kLanes;
         float* total = state_.weighted + at;
-        accumulate(load(product + at), rescale_[v], total,
-                   lost_offset != 0 ? total + lost_offset : nullptr);
+        accumulate_either(load(product + at), v, total, total + lost_offset);
       });
     }
   }
@@ -232,10 +282,12 @@ void stage_tile(const Context& context, const KeyStream& stream, KeyTile tile,
     const auto list = [&](std::int64_t dim, std::int64_t stride) FLEXATTN_INLINE {
       return RowList<T>{&rows.starts[first], tile.seen.size(), dim, stride, &rows.scales[first]};
     };
-    stream.locate(Side::keys, tile, rows);
+    stream.locate(Side::keys, tile.first, tile.seen, rows);
+    stream.read_scales(Side::keys, tile.first, tile.seen, rows);
     pack_rows<F::kDepth>(list(problem.qk_dim, arguments.k.dim_stride),
                          scratch.keys + first * scratch.key_pitch, scratch.key_pitch);
-    stream.locate(Side::values, tile, rows);
+    stream.locate(Side::values, tile.first, tile.seen, rows);
+    stream.read_scales(Side::values, tile.first, tile.seen, rows);
     pack_strips<F::kDepth>(list(problem.v_dim, arguments.v.dim_stride),
                            scratch.values + first / F::kDepth * kStripWords, scratch.strip_step);
   });
@@ -267,22 +319,36 @@ void finish_panel(const Context& context, const plan::WorkItem& item, const Pane
   }
 }
 
+// Of both products of a tile: the prefetcher's turns.
+std::int64_t gemm_rows(const plan::Problem& problem, std::span<const PanelState> panels) {
+  std::int64_t rows = 0;
+  for (const PanelState& state : panels) {
+    const TileMask& mask = state.mask_owner->mask;
+    rows += mask.empty() ? 0 : mask.hull().size() + problem.v_dim;
+  }
+  return rows;
+}
+
 template <Format F>
-void prefill(const Context& context, const plan::WorkItem& item, const plan::WorkItem* next,
-             const Scratch& scratch) {
-  const std::span<PanelState> panels = start_panels(context, item, kPanelLanes, scratch);
+void prefill(const Context& context, Items items, Items next, const Scratch& scratch) {
+  const plan::WorkItem& item = items.front();
+  const std::span<PanelState> panels = start_panels(context, item, scratch);
   for (PanelState& state : panels) {
     pack_queries<F>(context, state);
     std::fill_n(state.weighted, scratch.weighted_words, 0);
   }
   const KeyStream stream(context, item);
-  const std::int64_t work = std::ssize(panels) * (kTileKeys + context.problem.v_dim);  // GEMM rows.
+  FetchQueue queue;
   for (KeyTile tile; next_tile(context, item, panels, scratch.mods, tile);) {
     stage_tile<F>(context, stream, tile, scratch);
     if (context.onednn != nullptr) {
       restage_for_onednn(context, tile.seen, F::kDepth, scratch);
     }
-    Prefetcher ahead = stream.prefetch(tile, next, work);
+    stream.queue_next(tile, next, queue);
+    if (tile.next.empty()) {
+      queue_rows(context, item, next, queue);
+    }
+    Prefetcher ahead(queue, gemm_rows(context.problem, panels));
     for (PanelState& state : panels) {
       if (state.mask_owner->mask.empty()) {
         continue;

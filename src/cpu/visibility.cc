@@ -6,7 +6,6 @@ namespace flexattn::cpu {
 namespace {
 
 void find_segments(std::int64_t keys, std::uint64_t all, TileMask& mask) {
-  std::uint64_t common = all;
   for (std::int64_t begin = 0; begin < keys; begin += kKeyGroup) {
     const std::int64_t end = std::min(begin + kKeyGroup, keys);
     std::uint64_t any = 0;
@@ -18,13 +17,15 @@ void find_segments(std::int64_t keys, std::uint64_t all, TileMask& mask) {
     if (any == 0) {
       continue;
     }
-    common &= every;
+    if (every != all) {
+      mask.hiding = {mask.hiding.empty() ? begin : mask.hiding.begin, end};
+    }
     if (mask.empty() || mask.segments().back().end != begin) {
       mask.segment_list[mask.segment_count++].begin = begin;
     }
     mask.segment_list[mask.segment_count - 1].end = end;
   }
-  mask.hides = common != all;
+  mask.hides = !mask.hiding.empty();
 }
 
 }  // namespace
@@ -93,6 +94,7 @@ void PanelVisibility::hide_new_tokens(Span keys, Bits& full, Bits& partial) cons
 
 void PanelVisibility::look(Span keys, const BoundMod& mod, std::byte* scratch, TileMask& mask) {
   mask.hides = false;
+  mask.hiding = {};
   mask.segment_count = 0;
   if (seek(keys.begin) >= keys.end) {
     return;
@@ -107,8 +109,9 @@ void PanelVisibility::look(Span keys, const BoundMod& mod, std::byte* scratch, T
     return;
   }
 
-  Bits partial{};
-  mask.visible = {};
+  Bits partial;
+  std::fill_n(partial.begin(), keys.size(), 0);
+  std::fill_n(mask.visible.begin(), round_up(keys.size(), kKeyGroup), 0);
   Span undecided{kTileKeys, 0};
   for (const Group& group : groups()) {
     for (const mask::Run& run : group.listed.runs) {

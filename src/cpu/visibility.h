@@ -18,6 +18,7 @@ namespace flexattn::cpu {
 struct TileMask {
   // Whether any pair within the segments is hidden. If not, `visible` is not set.
   bool hides = false;
+  Span hiding;  // Whole groups of keys, outside which no pair within the segments is hidden.
   int segment_count = 0;
   // The keys worth computing. They start at multiples of kKeyGroup, and end at one or at the last
   // key that there is.

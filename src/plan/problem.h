@@ -32,6 +32,8 @@ struct Rows {
   // `tensor` is [batch, heads, tokens] or, if `packed`, [tokens, heads], and then perhaps a dim.
   static Rows of(const Tensor& tensor, bool packed);
 
+  bool heads_alternate() const { return head_step > 0 && head_step < token_step; }
+
   std::byte* row(std::int64_t request, std::int64_t head, std::int64_t token) const {
     return data + request * request_step + head * head_step + token * token_step;
   }
@@ -78,6 +80,9 @@ struct Problem {
   std::int64_t kv_heads = 0;
   std::int64_t qk_dim = 0;
   std::int64_t v_dim = 0;
+  // Whether the planned keys lie token by token, with all of a token's heads together. It sets the
+  // order of the work, and changes no result.
+  bool heads_alternate = false;
   std::vector<Request> requests;
   std::int64_t kv_offset = 0;
   std::int64_t head_offset = 0;

@@ -32,6 +32,7 @@ void set_shape(const Tensor& q, const KeyValues& kv, bool paged, Problem& proble
   problem.ragged = true;
   problem.dtype = q.dtype();
   problem.kv_dtype = k.dtype();
+  problem.heads_alternate = k.size(1) > 1 && Rows::of(k, !paged).heads_alternate();
   problem.device = q.device();
   problem.heads = q.size(1);
   problem.kv_heads = k.size(1);

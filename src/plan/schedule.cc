@@ -16,6 +16,9 @@ constexpr double kRowOverhead = 16;
 // A panel stays whole unless it could end later than the other threads by this share of the run.
 constexpr double kLateShare = 0.05;
 
+// Joined items are parted where they would take more than one of this many turns of each thread.
+constexpr double kJoinedTurns = 1.5;
+
 // Rows that visit less than this share of their range of keys have gaps.
 constexpr double kDense = 0.9;
 
@@ -250,7 +253,32 @@ void Schedule::refine_tail() {
   }
 }
 
-// Turns shrink with the work that is left, down to single items.
+bool Schedule::is_joinable(const WorkItem& item) const {
+  return problem_->heads_alternate && item.rows() <= tiling_.joinable_rows &&
+         item.heads.size() == problem_->group() && item.members.empty() &&
+         !has_many_queries(problem_->requests[item.request]);
+}
+
+std::span<const WorkItem> Schedule::first_joined(std::span<const WorkItem> items) const {
+  if (items.empty() || !is_joinable(items.front())) {
+    return items.first(items.empty() ? 0 : 1);
+  }
+  const std::int64_t most =
+      std::min({std::ssize(items), kMostJoinedItems, kMostJoinedRows / items.front().rows()});
+  const auto follows = [&](const WorkItem& last, const WorkItem& item) {
+    return is_joinable(item) && item.request == last.request &&
+           item.heads.begin == last.heads.end && item.origin == last.origin &&
+           item.keys.begin == last.keys.begin && item.keys.end == last.keys.end;
+  };
+  std::int64_t count = 1;
+  while (count < most && follows(items[count - 1], items[count])) {
+    ++count;
+  }
+  return items.first(count);
+}
+
+// Turns shrink with the work that is left, down to single items. Joined items run so much faster
+// that they stay together for longer.
 void Schedule::group_turns() {
   turn_ends_.clear();
   double left = 0;
@@ -259,8 +287,12 @@ void Schedule::group_turns() {
   }
   for (std::int64_t end = 0; end < std::ssize(items_);) {
     const double floor = left - left / (8.0 * tiling_.threads);
+    const double joined_floor = left - left / (kJoinedTurns * tiling_.threads);
     do {
-      left -= items_[end++].cost;
+      const std::int64_t joined_end = end + std::ssize(first_joined(items().subspan(end)));
+      do {
+        left -= items_[end++].cost;
+      } while (end < joined_end && left - items_[end].cost >= joined_floor);
     } while (end < std::ssize(items_) && left - items_[end].cost >= floor);
     turn_ends_.push_back(end);
   }
@@ -268,8 +300,9 @@ void Schedule::group_turns() {
 
 // Ties keep the order of the tensors, so that neighbours find their keys in the cache.
 void Schedule::sort() {
-  const auto key = [](const WorkItem& item) {
-    return std::tuple(-item.cost, item.request, item.heads.begin, item.tokens.begin, item.part);
+  const auto key = [&](const WorkItem& item) {
+    return std::tuple(-item.cost, item.request, problem_->heads_alternate ? item.part : 0,
+                      item.heads.begin, item.tokens.begin, item.part);
   };
   if (!std::ranges::is_sorted(items_, {}, key)) {
     std::ranges::sort(items_, {}, key);

@@ -20,8 +20,14 @@ struct Tiling {
   std::int64_t item_panels = 1;  // Panels worth running against one tile of keys.
   std::int64_t vector_rows = 1;  // A panel costs as if its rows were a multiple of this.
   bool cuts_panels = false;      // Whether a row's bits are the same in any piece of its panel.
+  // Items of few queries with at most this many rows can be joined, if their keys alternate.
+  std::int64_t joinable_rows = 0;
   int threads = 1;
 };
+
+// The most that are joined.
+inline constexpr std::int64_t kMostJoinedItems = 32;
+inline constexpr std::int64_t kMostJoinedRows = 64;
 
 // Where keys are split depends on the request alone. Everything that depends on the thread count,
 // which is how rows are grouped and ordered, leaves each row's arithmetic as it is.
@@ -38,6 +44,9 @@ class Schedule {
     return {items_.data() + (index > 0 ? turn_ends_[index - 1] : 0),
             items_.data() + turn_ends_[index]};
   }
+  // The first of `items`, and those after it that read the same keys of the next KV heads. A kernel
+  // that takes them together reads memory in order.
+  std::span<const WorkItem> first_joined(std::span<const WorkItem> items) const;
   const MergeTrees& trees() const { return trees_; }
   std::int64_t most_rows() const { return most_rows_; }
   double cost() const { return cost_; }
@@ -55,6 +64,7 @@ class Schedule {
   void add_few_queries(const WorkItem& whole);
   void add_shared_prefix(const SharedPrefix& prefix, Span heads);
   WorkItem whole_head(std::int64_t b, Span heads) const;
+  bool is_joinable(const WorkItem& item) const;
   bool halve(std::size_t index, double most, double most_of_panel);
   void refine_tail();
   void sort();

@@ -107,6 +107,33 @@ TEST(Accuracy, LayoutsChangeNoBit) {
   }
 }
 
+// The decode kernel takes several such heads together.
+TEST(Accuracy, ManyHeadsOfTokenMajorKeysChangeNoBit) {
+  const std::vector<AttentionOptions> variants = {
+      {},
+      {.score_mod = ScoreMod::parse("score + 0.01 * h * (kv % 7)"),
+       .mask_mod = MaskMod::parse("(kv < 4) | (kv > 150 + q)")},
+      {.mask_mod = MaskMod::parse("(kv // 70 + h // 3) % 3 != 1")}};
+  std::size_t round = 0;
+  for (const Shape& shape :
+       {Shape{2, 35, 35, 1, 300, 32}, Shape{1, 77, 11, 1, 200, 80}, Shape{1, 6, 3, 3, 2500, 16}}) {
+    for (const AttentionOptions& options : variants) {
+      const DType dtype = kDTypes[(round + round / 3) % 3];
+      const Problem plain(dtype, shape, options, round++);
+      Problem problem = plain;
+      problem.k = guarded_copy(plain.k, dtype, Layout::token_major);
+      problem.v = guarded_copy(plain.v, dtype, Layout::token_major);
+      const Oracle oracle(plain);
+      for (const Target& target : cpu_targets()) {
+        SCOPED_TRACE(problem.describe() + " on " + target.name);
+        const Outputs outputs = run(problem, target.execution);
+        EXPECT_TRUE(oracle.accepts(outputs));
+        EXPECT_TRUE(same_bits(outputs, run(plain, target.execution)));
+      }
+    }
+  }
+}
+
 TEST(Accuracy, ViewsOfOneFusedProjection) {
   for (const DType dtype : kDTypes) {
     Problem problem(dtype, {}, {.mask_mod = masks::causal()});

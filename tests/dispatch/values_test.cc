@@ -319,6 +319,20 @@ TEST(Values, LargeAndTinyValuesKeepTheirPrecision) {
   }
 }
 
+TEST(Values, AWeightJustAboveTheCutOffCounts) {
+  const ScoreMod bias = ScoreMod::parse("score - 85.9 * kv");  // e^-85.9 is 1.05 * 2^-124.
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    for (const std::int64_t q_len : kQueryCounts) {
+      Problem problem = mean_position(dtype, {.q_len = q_len, .kv_len = 2}, {.score_mod = bias});
+      fill(problem.v.select(2, 1), 0x1p124);
+      for (const Target& target : cpu_targets()) {
+        EXPECT_TRUE(is_all(run(problem, target.execution).out, std::exp(-85.9) * 0x1p124, 0.01))
+            << target.name;
+      }
+    }
+  }
+}
+
 // Truncation would stay within the error bound, yet bias every output towards zero.
 TEST(Values, NarrowOutputsAreTheFloat32OutputsRoundedToNearest) {
   on_every_target([](DType dtype, const Execution& execution) {

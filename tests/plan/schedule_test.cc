@@ -21,7 +21,7 @@ Tensor shaped(const Dims& sizes) { return Tensor::zeros(DType::bf16, {1}).expand
 
 constexpr Tiling kAvx2{.panel_rows = 24, .item_panels = 11, .vector_rows = 8, .cuts_panels = true};
 constexpr Tiling kAvx512{
-    .panel_rows = 64, .item_panels = 6, .vector_rows = 16, .cuts_panels = true};
+    .panel_rows = 48, .item_panels = 6, .vector_rows = 16, .cuts_panels = true};
 
 struct Planned {
   Problem problem;
@@ -90,6 +90,23 @@ TEST(Schedule, FewQueriesReadEachKeyOncePerKvHead) {
       EXPECT_EQ(schedule.trees().merges().size(), 2);
     }
   }
+}
+
+TEST(Schedule, JoinsTheHeadsOfKeysThatAlternate) {
+  Tiling tiling = kAvx2;
+  tiling.joinable_rows = 16;
+  const auto joined = [&](std::int64_t group, bool token_major) {
+    const Tensor kv = token_major ? Tensor::zeros(DType::bf16, {1, 100, 40, 8}).transpose(1, 2)
+                                  : Tensor::zeros(DType::bf16, {1, 40, 100, 8});
+    Planned planned;
+    describe_dense(shaped({1, 40 * group, 1, 8}), kv, kv, {}, planned.problem);
+    const Schedule& schedule = planned.build(1, tiling);
+    return std::ssize(schedule.first_joined(schedule.items()));
+  };
+  EXPECT_EQ(joined(1, false), 1);
+  EXPECT_EQ(joined(1, true), kMostJoinedItems);
+  EXPECT_EQ(joined(7, true), kMostJoinedRows / 7);
+  EXPECT_EQ(joined(17, true), 1);
 }
 
 TEST(Schedule, AWindowedRequestCostsItsWindow) {
