@@ -34,7 +34,7 @@ void MergeTrees::add(std::int64_t request, Span heads, std::int64_t rows, std::i
 
 // A turn that writes all the children of a node also does that node. All but the first child's
 // slots are then free, and in the cache, for the turn's next parts.
-void MergeTrees::place_parts(std::span<const WorkItem> turn) {
+void MergeTrees::place_parts(std::span<const WorkItem> turn, bool one_by_one) {
   std::array<std::int64_t, kMergeWidth - 1> spare{};
   std::int64_t spare_rows = 0;
   int spares = 0;
@@ -53,7 +53,7 @@ void MergeTrees::place_parts(std::span<const WorkItem> turn) {
       const bool follows = item.part % kMergeWidth != 0 && last != nullptr &&
                            last->merge == item.merge && last->part + 1 == item.part;
       siblings = whole ? (follows ? siblings : 0) + 1 : 0;
-      if (siblings == kMergeWidth) {
+      if (one_by_one && siblings == kMergeWidth) {
         spares = kMergeWidth - 1;
         spare_rows = merge.rows;
         std::copy_n(&slot + 1 - spares, spares, spare.begin());

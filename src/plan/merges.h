@@ -19,7 +19,8 @@ class MergeTrees {
   void add(std::int64_t request, Span heads, std::int64_t rows, std::int64_t parts);
 
   // After the last `add`, call this once for each turn, to give slots to the parts that it writes.
-  void place_parts(std::span<const WorkItem> turn);
+  // `one_by_one` promises that each item climbs before the next one writes.
+  void place_parts(std::span<const WorkItem> turn, bool one_by_one);
 
   std::span<const Merge> merges() const { return merges_; }
   std::span<const MergeNode> nodes() const { return nodes_; }

@@ -61,7 +61,7 @@ void Schedule::build(const Problem& problem, const Listing& listing, const Tilin
   }
   group_turns();
   for (std::int64_t index = 0; index < turns() && !trees_.merges().empty(); ++index) {
-    trees_.place_parts(turn(index));
+    trees_.place_parts(turn(index), !problem.heads_alternate);  // Joined items write together.
   }
 }
 

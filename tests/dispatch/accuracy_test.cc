@@ -134,6 +134,20 @@ TEST(Accuracy, ManyHeadsOfTokenMajorKeysChangeNoBit) {
   }
 }
 
+// The last part of the first head's keys is joined with those of the other heads.
+TEST(Accuracy, JoinedHeadsKeepTheirOwnPartialResults) {
+  const MaskMod mask = MaskMod::parse("(h == 0) | (kv >= 6144) | (kv % 2048 < 128)");
+  Problem problem(
+      DType::bf16, {16, 3, 3, 1, 8192, 2},
+      {.block_mask = BlockMask::create(mask, {.heads = 3, .q_len = 1, .kv_len = 8192})});
+  problem.k = guarded_copy(problem.k, DType::bf16, Layout::token_major);
+  const Oracle oracle(problem);
+  for (Target target : cpu_targets()) {
+    target.execution.threads = 1;
+    EXPECT_TRUE(oracle.accepts(run(problem, target.execution))) << target.name;
+  }
+}
+
 TEST(Accuracy, ViewsOfOneFusedProjection) {
   for (const DType dtype : kDTypes) {
     Problem problem(dtype, {}, {.mask_mod = masks::causal()});
