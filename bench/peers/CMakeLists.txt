@@ -15,7 +15,9 @@ endfunction()
 find_package(Eigen3 REQUIRED CONFIG)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 add_peer(eigen_linear Eigen3::Eigen OpenMP::OpenMP_CXX)
-target_compile_options(eigen_linear PRIVATE -march=native)
+# GCC 12 warns thousands of times about its own AVX-512 intrinsics in Eigen.
+target_compile_options(eigen_linear PRIVATE -march=native -Wno-uninitialized
+  $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 
 if(WITH_ONEDNN)
   find_package(dnnl 3.8 REQUIRED CONFIG)
