@@ -62,15 +62,14 @@ struct NativePairs {
 
 // The register budget: rows x vectors sums, a register per vector of B, and one for A.
 //   AVX2, 16 registers:           4 x 3 + 3 + 1
-//   AVX-512, 32:                  8 x 3 + 3 + 1; a fourth vector's scores would overflow a 32 KB L1
-//   NEON, 32:                     4 x 4 + 4 + 1
+//   AVX-512 and NEON, 32:         4 x 4 + 4 + 1; 16 sums hide vdpbf16ps's latency on two pipes
 //   portable, 16 at the least:    4 x 2 + 2 + 1, and a product, as nothing is fused
-inline constexpr int kPanelVectors = HWY_TARGET == HWY_EMU128 ? 2 : HWY_ARCH_X86 ? 3 : 4;
+inline constexpr int kPanelVectors = HWY_TARGET == HWY_AVX2 ? 3 : HWY_TARGET == HWY_EMU128 ? 2 : 4;
 inline constexpr int kPanelLanes = kPanelVectors * kLanes;
 
 // Narrow kernels take more rows, to keep enough independent sums.
 constexpr int kernel_rows(int vectors) {
-  return HWY_TARGET == HWY_AVX3 || 2 * vectors <= kPanelVectors ? 8 : 4;
+  return vectors <= (HWY_TARGET == HWY_AVX3 ? 3 : kPanelVectors / 2) ? 8 : 4;
 }
 
 struct BroadcastOperand {

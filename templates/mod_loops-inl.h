@@ -187,14 +187,13 @@ inline Loop fused_loop(Fused kind) {
 using LaneBits = std::conditional_t<(kLanes > 8), std::uint16_t, std::uint8_t>;
 
 inline void to_bits(Strided values, int rows, int lanes, std::uint64_t* bits) {
-  constexpr int kMostVectors = kMostPanelRows / kLanes;
-  const int vectors = (lanes + kLanes - 1) / kLanes;
+  const int vectors = std::min(lanes + kLanes - 1, kMostPanelRows) / kLanes;
   const int step = values.lane_step * kLanes;
   for (int row = 0; row < rows; ++row) {
     Stream in{&values.at<float>(row, 0), step, step == 0};
     std::uint64_t word = 0;
 #pragma GCC unroll 4
-    for (int v = 0; v < kMostVectors && v < vectors; ++v) {
+    for (int v = 0; v < vectors; ++v) {
       std::uint8_t bytes[8] = {};
       hn::StoreMaskBits(kF32, hn::MaskFromVec(in.next()), bytes);
       word |= std::uint64_t{load_as<LaneBits>(bytes, 0)} << v * kLanes;

@@ -18,16 +18,23 @@
 HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {
 
+// The vectors of queries in a tile. With f32 weights, four of AVX-512's would overflow a 32 KB L1.
+template <Format F>
+inline constexpr int kQueryVectors = HWY_TARGET == HWY_AVX3 && F::kDepth == 1 ? 3 : kPanelVectors;
+template <Format F>
+inline constexpr std::int64_t kQueryLanes = std::int64_t{kQueryVectors<F>} * kLanes;
+
+template <Format F>
 HWY_INLINE Floats column_max(const float* scores, Span keys, Floats most) {
   Floats partial[4] = {most, most, most, most};
   std::int64_t key = keys.begin;
   for (; key + 4 <= keys.end; key += 4) {
     unroll<4>([&](auto i) FLEXATTN_INLINE {
-      partial[i] = hn::Max(partial[i], load(scores + (key + i) * kPanelLanes));
+      partial[i] = hn::Max(partial[i], load(scores + (key + i) * kQueryLanes<F>));
     });
   }
   for (; key < keys.end; ++key) {
-    partial[0] = hn::Max(partial[0], load(scores + key * kPanelLanes));
+    partial[0] = hn::Max(partial[0], load(scores + key * kQueryLanes<F>));
   }
   return hn::Max(hn::Max(partial[0], partial[1]), hn::Max(partial[2], partial[3]));
 }
@@ -44,13 +51,14 @@ HWY_INLINE Floats max_of_lanes(Floats values) {
 }
 
 // Sets hidden scores to -inf. Bit `first_lane + i` of visible[key] is for lane i.
+template <Format F>
 HWY_INLINE void hide(float* scores, Span keys, const std::uint64_t* visible, int first_lane) {
   const auto bit = hn::Shl(hn::Set(kU32, 1), hn::Iota(kU32, first_lane % 32));
   const char* words = reinterpret_cast<const char*>(visible) + (first_lane >= 32 ? 4 : 0);
   static_assert(std::endian::native == std::endian::little);
   for (std::int64_t key = keys.begin; key < keys.end; ++key) {
     const auto shown = hn::TestBit(hn::Set(kU32, load_as<std::uint32_t>(words, 2 * key)), bit);
-    float* row = scores + key * kPanelLanes;
+    float* row = scores + key * kQueryLanes<F>;
     store(hn::IfThenElse(hn::RebindMask(kF32, shown), load(row), splat(-kInfinity)), row);
   }
 }
@@ -110,23 +118,23 @@ HWY_INLINE Floats weigh_column(float* scores, Span keys, Weigher weigher, Floats
     sum = hn::Add(sum, hn::Add(even, odd));
     if constexpr (F::kDepth == 1) {
       store(even, row);
-      store(odd, row + kPanelLanes);
+      store(odd, row + kQueryLanes<F>);
     } else {
       store(F::pack(even, odd), row);
     }
   };
-  float* row = scores + keys.begin * kPanelLanes;
+  float* row = scores + keys.begin * kQueryLanes<F>;
   std::int64_t left = keys.size();
-  for (; left >= kTogether; left -= kTogether, row += std::ptrdiff_t{kTogether} * kPanelLanes) {
+  for (; left >= kTogether; left -= kTogether, row += kTogether * kQueryLanes<F>) {
     Floats some[kTogether];
-    unroll<kTogether>([&](auto i) FLEXATTN_INLINE { some[i] = load(row + i * kPanelLanes); });
+    unroll<kTogether>([&](auto i) FLEXATTN_INLINE { some[i] = load(row + i * kQueryLanes<F>); });
     weigher.weigh<kCoarse>(some);
     unroll<kTogether / 2>([&](auto i) FLEXATTN_INLINE {
-      put(row + i * 2 * kPanelLanes, some[2 * i], some[2 * i + 1]);
+      put(row + i * 2 * kQueryLanes<F>, some[2 * i], some[2 * i + 1]);
     });
   }
-  for (; left > 0; left -= 2, row += std::ptrdiff_t{2} * kPanelLanes) {
-    Floats two[] = {load(row), left > 1 ? load(row + kPanelLanes) : splat(-kInfinity)};
+  for (; left > 0; left -= 2, row += 2 * kQueryLanes<F>) {
+    Floats two[] = {load(row), left > 1 ? load(row + kQueryLanes<F>) : splat(-kInfinity)};
     weigher.weigh<kCoarse>(two);
     put(row, two[0], two[1]);
   }

@@ -218,7 +218,7 @@ struct StreamBlock {
 template <class Stored, class T, Products kProducts, int kRows, std::int64_t kPitch, class Ahead>
 HWY_NOINLINE void stream_keys(const StreamBlock& block, const float* queries, const float* units,
                               Ahead& shared) {
-  constexpr int kKeys = kRows > 4 ? 2 : kSums == 16 || kRows == 1 ? 4 : 2;
+  constexpr int kKeys = kSums == 16 || kRows == 1 ? 4 : 2;
   const StreamBlock own = block;  // Copies stay in registers.
   Ahead ahead = shared;
   Floats parts[kRows][kLanes / kKeys];

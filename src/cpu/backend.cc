@@ -161,10 +161,12 @@ class Executor final : public plan::Executor {
         choose_provider(execution.gemm, isa_, all_bf16 ? DType::bf16 : DType::f32);
     uses_onednn_ = provider == GemmProvider::onednn && problem.qk_dim > 0 && problem.v_dim > 0;
     if (uses_onednn_) {
-      const std::int64_t panel_rows = prefill_kernel(isa_, native_bf16).panel_rows;
-      native_bf16 = native_bf16 && onednn_.prepare(problem, panel_rows, 2);
+      const auto prepare = [&](const PrefillKernel& kernel) {
+        return onednn_.prepare(problem, kernel.panel_rows, kernel.depth);
+      };
+      native_bf16 = native_bf16 && prepare(prefill_kernel(isa_, true));
       if (!native_bf16) {
-        onednn_.prepare(problem, panel_rows, 1);
+        prepare(prefill_kernel(isa_, false));
       }
     }
     prefill_ = &prefill_kernel(isa_, native_bf16);

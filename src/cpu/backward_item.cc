@@ -10,7 +10,7 @@
 namespace flexattn::cpu {
 namespace {
 
-constexpr std::int64_t kMostBlockRows = 144;
+constexpr std::int64_t kMostBlockRows = 128;
 constexpr float kInfinite = std::numeric_limits<float>::infinity();
 
 using RowStarts = std::array<const std::byte*, kTileKeys>;
@@ -297,6 +297,7 @@ Span BackwardWorker::look(Span keys) {
         shown = mask.hides ? shown & work.live : work.live;
       }
       mask.hides = true;
+      mask.hiding = mask.hull();
     }
   }
   return seen;

@@ -250,12 +250,10 @@ void pair_tile(const TileMask& mask, float* tile, float* key_pairs) {
                 key_pairs + key / 2 * kPanelLanes + v * kLanes);
         }
       });
-      constexpr int kPairs = (kPanelVectors + 1) / 2;
-      unroll<2 * kPairs>([&](auto i) FLEXATTN_INLINE {
-        constexpr int kRow = i / kPairs;
-        constexpr int kPair = i % kPairs;
-        constexpr int kSecond = std::min(2 * kPair + 1, kPanelVectors - 1);
-        store(concat_as_bf16(values[kRow][2 * kPair], values[kRow][kSecond]),
+      unroll<kPanelVectors>([&](auto i) FLEXATTN_INLINE {
+        constexpr int kRow = i / (kPanelVectors / 2);
+        constexpr int kPair = i % (kPanelVectors / 2);
+        store(concat_as_bf16(values[kRow][2 * kPair], values[kRow][2 * kPair + 1]),
               rows + std::int64_t{kRow} * kPanelLanes + std::int64_t{kPair} * kLanes);
       });
     }

@@ -1,5 +1,5 @@
 // The kernel for a few rows, whose speed is that of reading the keys and values once. Scores are
-// [row][key], and the next tile is fetched during the arithmetic.
+// [row][key], and the next keys are fetched during the arithmetic.
 
 #include "cpu/kernels.h"
 #include "cpu/key_stream.h"
@@ -389,7 +389,7 @@ const DecodeKernel& choose_decode([[maybe_unused]] bool native_bf16) {
     return kNative;
   }
 #endif
-  static constexpr DecodeKernel kWidening{std::min(16, kPanelLanes), decode};
+  static constexpr DecodeKernel kWidening{std::min<std::int64_t>(16, kQueryLanes<F32>), decode};
   return kWidening;
 }
 

@@ -1,7 +1,5 @@
 // The kernel for many rows. Scores are transposed: keys are rows and queries are lanes.
 
-#include <ranges>
-
 #include "cpu/kernels.h"
 #include "cpu/key_stream.h"
 #include "cpu/onednn_tiles.h"
@@ -50,6 +48,7 @@ class PanelTile {
  private:
   using Stored = typename F::Stored;
   static constexpr int kRows = kernel_rows(kVectors);
+  static constexpr std::int64_t kPitch = kQueryLanes<F>;
 
   // K Q^T, the mods, and the running maximum.
   HWY_INLINE void compute_scores(std::int64_t first_key) {
@@ -105,7 +104,7 @@ class PanelTile {
       multiply_chain<true, false>(keys, {at, std::min(at + chain, steps)});
     }
     for (int v = 0; kFinal && v < kVectors; ++v) {
-      largest_[v] = column_max(scratch_.scores + v * kLanes, keys, largest_[v]);
+      largest_[v] = column_max<F>(scratch_.scores + v * kLanes, keys, largest_[v]);
     }
   }
 
@@ -113,16 +112,15 @@ class PanelTile {
   HWY_NOINLINE void multiply_chain(Span keys, Span steps) {
     const std::int64_t pitch = scratch_.key_pitch;
     const float* staged = scratch_.keys + keys.begin * pitch + steps.begin;
-    const auto* queries =
-        reinterpret_cast<const Stored*>(state_.queries) + steps.begin * kPanelLanes;
-    float* scores = scratch_.scores + keys.begin * kPanelLanes;
+    const auto* queries = reinterpret_cast<const Stored*>(state_.queries) + steps.begin * kPitch;
+    float* scores = scratch_.scores + keys.begin * kPitch;
     for (std::int64_t left = keys.size(); left > 0; left -= kRows) {
       ahead_.step(kAdds ? 0 : kRows);
       Sums<kRows, kVectors> sums;
       sums.clear();
-      multiply<F>(sums, {staged, pitch, 1}, {queries, kPanelLanes}, steps.size());
+      multiply<F>(sums, {staged, pitch, 1}, {queries, kPitch}, steps.size());
       sums.each([&](int row, int v, Floats sum) FLEXATTN_INLINE {
-        float* score = scores + row * kPanelLanes + v * kLanes;
+        float* score = scores + row * kPitch + v * kLanes;
         store(kAdds ? hn::Add(sum, load(score)) : sum, score);
       });
       if constexpr (kFinal) {
@@ -135,21 +133,21 @@ class PanelTile {
         });
       }
       staged += kRows * pitch;
-      scores += std::ptrdiff_t{kRows} * kPanelLanes;
+      scores += kRows * kPitch;
     }
   }
 
   // The score mod, then the mask, then the running maximum.
   HWY_INLINE void modify_scores(std::int64_t first_key, Span keys) {
     if (context_.rewrites_scores) {
-      const Strided scores{scratch_.scores + keys.begin * kPanelLanes, kPanelLanes, 1};
+      const Strided scores{scratch_.scores + keys.begin * kPitch, kPitch, 1};
       context_.rewrite_scores({state_.panel, keys.shifted(first_key), scores},
                               mask_.hides ? &mask_.visible[keys.begin] : nullptr, scratch_.mods);
     }
     for (int v = 0; v < kVectors; ++v) {
-      hide(scratch_.scores + v * kLanes, mask_.hiding.intersect(keys), mask_.visible.data(),
-           v * kLanes);
-      largest_[v] = column_max(scratch_.scores + v * kLanes, keys, largest_[v]);
+      hide<F>(scratch_.scores + v * kLanes, mask_.hiding.intersect(keys), mask_.visible.data(),
+              v * kLanes);
+      largest_[v] = column_max<F>(scratch_.scores + v * kLanes, keys, largest_[v]);
     }
   }
 
@@ -192,22 +190,22 @@ class PanelTile {
     const auto* weights = reinterpret_cast<const Stored*>(scratch_.scores);
     const float* values = scratch_.values;
     float* weighted = state_.weighted;
-    for (std::int64_t d = 0; d < v_dim;
-         d += kRows, weighted += std::ptrdiff_t{kRows} * kPanelLanes) {
+    for (std::int64_t d = 0; d < v_dim; d += kRows, weighted += kRows * kPitch) {
       ahead_.step(kRows);
       const float* strip = values + d / kStripWords * strip_step + d % kStripWords;
       Sums<kRows, kVectors> sums;
       sums.clear();
-      for (const Span keys : segments | std::views::reverse) {
+      for (std::size_t left = segments.size(); left > 0; --left) {
+        const Span keys = segments[left - 1];
         const std::int64_t last = (keys.end - 1) / F::kDepth;
         multiply<F>(sums, {strip + last * kStripWords, 1, -kStripWords},
-                    {weights + last * F::kDepth * kPanelLanes, -F::kDepth * kPanelLanes},
+                    {weights + last * F::kDepth * kPitch, -F::kDepth * kPitch},
                     ceil_div(keys.size(), F::kDepth));
       }
       unroll<kVectors>([&](auto v) FLEXATTN_INLINE {
         const Floats rescale = load(reinterpret_cast<const float*>(&rescale_[v]));
         unroll<kRows>([&](auto row) FLEXATTN_INLINE {
-          float* total = weighted + row * kPanelLanes + v * kLanes;
+          float* total = weighted + row * kPitch + v * kLanes;
           if constexpr (kCompensated) {
             accumulate(sums.at[row][v], rescale, total, total + lost_offset);
           } else {
@@ -226,7 +224,7 @@ class PanelTile {
     for (std::int64_t d = 0; d < v_dim; ++d) {
       ahead_.step(work);
       unroll<kVectors>([&](auto v) FLEXATTN_INLINE {
-        const std::int64_t at = d * kPanelLanes + v * kLanes;
+        const std::int64_t at = d * kPitch + v * kLanes;
         float* total = state_.weighted + at;
         accumulate_either(load(product + at), v, total, total + lost_offset);
       });
@@ -255,7 +253,7 @@ HWY_INLINE void with_input(DType dtype, const Body& body) {
 template <Format F>
 void pack_queries(const Context& context, PanelState& state) {
   const plan::Rows& q = context.arguments.q;
-  const std::byte* starts[kPanelLanes];
+  const std::byte* starts[kQueryLanes<F>];
   for (int row = 0; row < state.panel.rows; ++row) {
     const Query& query = state.panel.queries[row];
     starts[row] = context.problem.query_row(q, query.request, query.head, query.token);
@@ -264,7 +262,7 @@ void pack_queries(const Context& context, PanelState& state) {
     if constexpr (!Quantized<T>) {
       pack_transposed<F::kDepth>(
           RowList<T>{starts, state.panel.rows, context.problem.qk_dim, q.dim_stride}, state.queries,
-          kPanelLanes);
+          kQueryLanes<F>);
     }
   });
 }
@@ -307,12 +305,13 @@ HWY_NOINLINE void restage_for_onednn(const Context& context, Span seen, int dept
   }
 }
 
+template <Format F>
 void finish_panel(const Context& context, const plan::WorkItem& item, const PanelState& state,
                   float* rows) {
   const std::int64_t pitch = padded_v_dim(context.problem);
   for (int row = 0; row < state.panel.rows; ++row) {
     if (row % kLanes == 0) {
-      unpack_transposed(state.weighted + row, kPanelLanes, context.problem.v_dim, rows, pitch);
+      unpack_transposed(state.weighted + row, kQueryLanes<F>, context.problem.v_dim, rows, pitch);
     }
     finish_row(context, item, state.panel.queries[row],
                {rows + row % kLanes * pitch, state.shift[row], state.sum[row], state.largest[row]});
@@ -354,23 +353,24 @@ void prefill(const Context& context, Items items, Items next, const Scratch& scr
         continue;
       }
       const auto vectors = static_cast<int>(ceil_div(state.panel.rows, kLanes));
-      with_constant<kPanelVectors>(vectors, [&](auto width) FLEXATTN_INLINE {
+      with_constant<kQueryVectors<F>>(vectors, [&](auto width) FLEXATTN_INLINE {
         PanelTile<F, width>(context, scratch, state, ahead).attend(tile.first);
       });
     }
   }
   for (const PanelState& state : panels) {
-    finish_panel(context, item, state, scratch.rows);
+    finish_panel<F>(context, item, state, scratch.rows);
   }
 }
 
 template <Format F>
-constexpr PrefillKernel kPrefill{kPanelLanes, kLanes, F::kDepth, prefill<F>};
+constexpr PrefillKernel kPrefill{kQueryLanes<F>, kLanes, F::kDepth, prefill<F>};
 
 }  // namespace
 
 const PrefillKernel& choose_prefill([[maybe_unused]] bool native_bf16) {
 #if FLEXATTN_HAS_NATIVE_BF16
+  static_assert(kQueryLanes<NativePairs> == 64, "onednn::Layout::pairs needs it");
   if (native_bf16) {
     return kPrefill<NativePairs>;
   }

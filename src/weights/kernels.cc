@@ -20,12 +20,12 @@ using weights::kBlock;
 using weights::kQuad;
 using weights::kStrip;
 
-// The register budget. A tile's width divides kBlock, which attention's three vectors do not.
+// The register budget. A tile's width divides kBlock, which attention's 24 lanes on AVX2 do not.
 //   AVX2, 16 registers:         6 x 2 sums + 2 + 1
 //   AVX-512, 32:                6 x 4 + 4 + 1; each vector is a strip
 //   NEON and portable:          as for attention
 constexpr int kTileRows = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3 ? 6 : 4;
-constexpr int kTileVectors = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_EMU128 ? 2 : 4;
+constexpr int kTileVectors = HWY_TARGET == HWY_AVX2 ? 2 : kPanelVectors;
 constexpr int kTileLanes = kTileVectors * kLanes;
 
 // Emulated vectors take long to compile, so their loops stay small.
