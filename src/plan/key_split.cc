@@ -26,7 +26,7 @@ constexpr std::int64_t kMostPartialRows = 8192;
 constexpr std::int64_t kManyParts = 24;
 
 // A thread that takes two short parts starts twice. So a long one gets this many keys more.
-constexpr std::int64_t kExtraKeys = 16;
+constexpr std::int64_t kExtraKeys = 32;
 
 // Adds at most a 32nd, or up to a kernel's group of keys.
 std::int64_t round_finely(std::int64_t length) {
