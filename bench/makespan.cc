@@ -33,7 +33,8 @@ double makespan(const plan::Schedule& schedule, int threads, const Costs& costs)
     while (!thread.arrivals.empty()) {
       const auto [index, rows] = thread.arrivals.back();
       thread.arrivals.pop_back();
-      if ((pending[index] -= rows) == 0) {
+      pending[index] -= rows;
+      if (pending[index] == 0) {
         const plan::MergeNode& node = trees.nodes()[index];
         thread.free_at += costs.nodes[index];
         if (node.parent >= 0) {

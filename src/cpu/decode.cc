@@ -191,7 +191,8 @@ class Decoder {
   HWY_NOINLINE void multiply(Side side, std::size_t index, Span part, Prefetcher& ahead) {
     const PanelState& state = panels_[index];
     const TileMask& mask = state.mask_owner->mask;
-    if (mask.empty() || (part = part.intersect(mask.hull())).empty()) {
+    part = mask.empty() ? Span{} : part.intersect(mask.hull());
+    if (part.empty()) {
       return;
     }
     const bool is_k = side == Side::keys;

@@ -78,7 +78,8 @@ class Caller : public Choices {
 
   template <class T>
   const T* array(const std::vector<T>& items) {
-    return static_cast<T*>(copy(items.data(), items.size() * sizeof(T), Use::input));
+    const auto* first = static_cast<const void*>(items.data());
+    return static_cast<T*>(copy(first, items.size() * sizeof(T), Use::input));
   }
   template <class T>
   const T* pointer(const T& value) {

@@ -174,10 +174,10 @@ Target safetensors_target() {
       run,
       {R"({"a":{"dtype":"F32","shape":[2,3],"data_offsets":[0,24]}})",
        R"({"__metadata__":{"k":"\u00e9\n"},"":{"dtype":"BOOL","shape":[],"data_offsets":[0,1]}}  )",
-       R"({"b":{"dtype":"BF16","shape":[4],"data_offsets":[8,16],"x":[{"y":null},1.5,true]},)"
-       R"("a\u0000":{"shape":[1],"data_offsets":[0,8],"dtype":"I64"},"__metadata__":null})",
-       R"({"e":{"dtype":"U8","shape":[0,4294967296,4294967296],"data_offsets":[0,0]},)"
-       R"("f":{"dtype":"F8_E5M2","shape":[3],"data_offsets":[0,3]}})",
+       (R"({"b":{"dtype":"BF16","shape":[4],"data_offsets":[8,16],"x":[{"y":null},1.5,true]},)"
+        R"("a\u0000":{"shape":[1],"data_offsets":[0,8],"dtype":"I64"},"__metadata__":null})"),
+       (R"({"e":{"dtype":"U8","shape":[0,4294967296,4294967296],"data_offsets":[0,0]},)"
+        R"("f":{"dtype":"F8_E5M2","shape":[3],"data_offsets":[0,3]}})"),
        R"({"r":{"dtype":"I16","shape":[1,1,1,1,1,1,1,1,2],"data_offsets":[0,4]}})"},
       split_words(R"({ } [ ] : , " {} [] null true -1 0, 1, 1e3 \u0000 \ud800 \udc00 \u202e )"
                   R"("__metadata__" "dtype" "shape" "data_offsets" F32 BF16 F16 F64 BOOL I8 I16 )"

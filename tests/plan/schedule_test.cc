@@ -183,7 +183,8 @@ TEST(Schedule, MergesAddEachPartOnceAndInOrder) {
       int roots = 0;
       const auto arrive = [&](std::int64_t index, std::int64_t rows) {
         const MergeNode& node = trees.nodes()[index];
-        if ((written[index] += rows) < trees.rows_awaited(node)) {
+        written[index] += rows;
+        if (written[index] < trees.rows_awaited(node)) {
           return false;
         }
         Span& total = slots.at(slot(node.merge, node.part));
