@@ -390,7 +390,7 @@ const DecodeKernel& choose_decode([[maybe_unused]] bool native_bf16) {
     return kNative;
   }
 #endif
-  static constexpr DecodeKernel kWidening{std::min<std::int64_t>(16, kQueryLanes<F32>), decode};
+  static constexpr DecodeKernel kWidening{kLanes == 16 ? 24 : std::min(16, kPanelLanes), decode};
   return kWidening;
 }
 
