@@ -19,6 +19,7 @@ SET_UP_LIMIT_SECONDS = 900
 ONE_RUN_SECONDS = 5
 # Peers round in more places than flexattn may. This only tells a wrong result from a right one.
 ERROR_LIMIT = 2e-2
+FP8_ERROR_LIMIT = 8e-2  # Storing keys and values in three bits of fraction loses about 4e-2.
 
 T = TypeVar("T")
 
@@ -133,6 +134,7 @@ def _follow(trial: Trial, connection: "Connection[Any, Any]") -> Timing:
         return timing
     timing.kernel = message["kernel"]
 
+    error_limit = FP8_ERROR_LIMIT if trial.setup.dtype == "fp8" else ERROR_LIMIT
     start = time.monotonic()
     for turn in range(2):
         elapsed = time.monotonic() - start
@@ -146,12 +148,12 @@ def _follow(trial: Trial, connection: "Connection[Any, Any]") -> Timing:
         # The first call of a compiled function includes its compilation; `elapsed` does not.
         timing.seconds = min(message[0], time.monotonic() - start) if turn == 0 else message[0]
         timing.error = message[1]
-        if not message[1] <= ERROR_LIMIT:
+        if not message[1] <= error_limit:
             break
 
     if timing.error is None:
         timing.seconds, timing.stopped = trial.limit, True
-    elif not timing.error <= ERROR_LIMIT:
+    elif not timing.error <= error_limit:
         timing.note = f"wrong result, error {timing.error:.1e}"
         timing.seconds = timing.error = None
     return timing
