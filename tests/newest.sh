@@ -24,9 +24,10 @@ fi
 CXXFLAGS="${CXXFLAGS:-} $(bash third_party/llvm_openmp.sh compile || true)"
 LDFLAGS="${LDFLAGS:-} $(bash third_party/llvm_openmp.sh link || true)"
 export CXXFLAGS LDFLAGS
+# The packaging tests are off, since a package must not name a prefix inside its build tree.
 cmake -S . -B "$build" -G Ninja --log-level=WARNING "-DCMAKE_PREFIX_PATH=$prefix" \
   -DCMAKE_C_COMPILER=clang-19 -DCMAKE_CXX_COMPILER=clang++-19 -DFLEXATTN_WARNINGS_AS_ERRORS=ON \
-  -DFLEXATTN_BUILD_TESTS=ON -DFLEXATTN_WITH_ONEDNN=ON "$@"
+  -DFLEXATTN_BUILD_TESTS=ON -DFLEXATTN_WITH_ONEDNN=ON -DFLEXATTN_ENABLE_INSTALL=OFF "$@"
 # CMake takes the system's copy of whatever the prefix lacks.
 for found in hwy_DIR Eigen3_DIR ONEDNN_INCLUDE_DIR ONEDNN_LIBRARY; do
   if ! grep "^$found:" "$build/CMakeCache.txt" | grep -qF "=$prefix"; then

@@ -242,7 +242,8 @@ TEST_F(Tool, RefusesBadInputInOneLineAndWritesNothing) {
   for (const auto& [arguments, part] : cases) {
     expect_refusal(arguments, part);
   }
-  expect_refusal("mask 'q >= kv' --len 20000 --svg out", "File too large", "ulimit -f 1;");
+  // LLVM's OpenMP needs a file of 1 KB to start.
+  expect_refusal("mask 'q >= kv' --len 20000 --svg out", "File too large", "ulimit -f 2;");
   EXPECT_EQ(files_.read("out"), "old");
   EXPECT_EQ(files_.read("in"), whole);
 }
