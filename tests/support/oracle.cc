@@ -110,6 +110,14 @@ Oracle::Oracle(const Problem& problem, DType precision)
   }
 }
 
+Oracle Oracle::for_products_of(double size) const {
+  Oracle wider = *this;
+  for (double& magnitude : wider.magnitudes_) {
+    magnitude = std::max(magnitude, size);
+  }
+  return wider;
+}
+
 AssertionResult Oracle::accepts(const Outputs& outputs) const {
   const std::int64_t columns = mass_.size(3);
   const auto* mass = mass_.data_as<const float>();

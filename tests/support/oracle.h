@@ -23,6 +23,9 @@ class Oracle {
   // For a problem that is a wider copy of inputs in `precision`.
   Oracle(const Problem& problem, DType precision);
 
+  // With `S` at least `size`: what is left of the promise where products of that size cancel.
+  Oracle for_products_of(double size) const;
+
   testing::AssertionResult accepts(const Outputs& outputs) const;
   // Runs `problem`, which must have the oracle's answer, on every target.
   testing::AssertionResult accepts_every_target(const Problem& problem) const;

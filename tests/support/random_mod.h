@@ -209,7 +209,8 @@ class RandomMods {
       return pick({floor_div(x, divisor), x % divisor});
     }
     return pick({x + y, x - y, x * y, min(x, y), max(x, y), x & y, x | y, x ^ y, x << (y % 4),
-                 x >> (y % 70 - 2), pow(x % 5 - 2, y % 5 - 1)});
+                 x >> (y % 70 - 2),
+                 to_int(pow(x % 5 - 2, y % 5 - 1))});  // A constant -1 gives a float.
   }
 
   Expr compare(const Expr& x, const Expr& y) {
