@@ -54,7 +54,6 @@ class Allocations : public testing::TestWithParam<Case> {};
 TEST_P(Allocations, FailInTurn) {
   const auto [name, scenario, also] = GetParam();
   const std::int64_t stride = setting("FLEXATTN_TEST_ALLOCATION_STRIDE", 5);
-  static_cast<void>(system_info());  // LLVM's OpenMP allocates as it starts, and must not fail.
   std::vector<Target> chosen = {cpu_targets().at(0)};
   if ((also & onednn) != 0 && !never_allocates(cpu_targets().back().execution)) {
     chosen.push_back(cpu_targets().back());

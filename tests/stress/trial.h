@@ -151,6 +151,7 @@ inline void on_a_new_thread(const std::function<void()>& body) {
     write_slots({page}, Tensor::zeros(DType::i32, {1}), Tensor::zeros(DType::f32, {1, 1, 1}), {},
                 {.threads = 1});
     static_cast<void>(dispatch::Workspace({}, 1));
+    static_cast<void>(system_info());  // So does LLVM's OpenMP, if it cannot note a new thread.
     EXPECT_NO_THROW(body());
   }).join();
 }
