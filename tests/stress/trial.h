@@ -168,7 +168,6 @@ inline std::int64_t fail_in_turn(Scenario scenario, const Execution& execution, 
     calls = trial.calls();
   });
   EXPECT_NE(expected, "");
-  on_a_new_thread([] {});  // LLVM's OpenMP keeps some memory from its second thread too.
 
   std::int64_t failures = 0;
   for (int call = 0; call < calls; ++call) {
