@@ -85,6 +85,17 @@ TEST(Accuracy, OddGroups) {
   }
 }
 
+// `problem` is `plain` in another layout.
+void expect_bits_of(const Problem& plain, const Problem& problem, const Oracle& oracle,
+                    const std::vector<Target>& chosen) {
+  for (const Target& target : chosen) {
+    SCOPED_TRACE(problem.describe() + " on " + target.name);
+    const Outputs outputs = run(problem, target.execution);
+    EXPECT_TRUE(oracle.accepts(outputs));
+    EXPECT_TRUE(same_bits(outputs, run(plain, target.execution)));
+  }
+}
+
 TEST(Accuracy, LayoutsChangeNoBit) {
   for (const DType dtype : kDTypes) {
     for (const std::int64_t q_len : {2, 67}) {
@@ -96,12 +107,7 @@ TEST(Accuracy, LayoutsChangeNoBit) {
           *input = guarded_copy(*input, dtype, layout);
         }
         problem.out_layout = layout;
-        for (const Target& target : targets()) {
-          SCOPED_TRACE(problem.describe() + " on " + target.name);
-          const Outputs outputs = run(problem, target.execution);
-          EXPECT_TRUE(oracle.accepts(outputs));
-          EXPECT_TRUE(same_bits(outputs, run(plain, target.execution)));
-        }
+        expect_bits_of(plain, problem, oracle, targets());
       }
     }
   }
@@ -123,13 +129,7 @@ TEST(Accuracy, ManyHeadsOfTokenMajorKeysChangeNoBit) {
       Problem problem = plain;
       problem.k = guarded_copy(plain.k, dtype, Layout::token_major);
       problem.v = guarded_copy(plain.v, dtype, Layout::token_major);
-      const Oracle oracle(plain);
-      for (const Target& target : cpu_targets()) {
-        SCOPED_TRACE(problem.describe() + " on " + target.name);
-        const Outputs outputs = run(problem, target.execution);
-        EXPECT_TRUE(oracle.accepts(outputs));
-        EXPECT_TRUE(same_bits(outputs, run(plain, target.execution)));
-      }
+      expect_bits_of(plain, problem, Oracle(plain), cpu_targets());
     }
   }
 }
