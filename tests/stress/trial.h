@@ -159,6 +159,10 @@ inline void on_a_new_thread(const std::function<void()>& body) {
 // Fails every `stride`-th allocation of each call, and returns how many that was.
 inline std::int64_t fail_in_turn(Scenario scenario, const Execution& execution, Shortage shortage,
                                  std::int64_t stride) {
+  // LLVM's OpenMP passes a pool of teams from thread to thread, which grows with the first few.
+  for (int thread = 0; thread < 8; ++thread) {
+    on_a_new_thread([] {});
+  }
   std::string expected;
   int calls = 0;
   on_a_new_thread([&] {
