@@ -8,6 +8,17 @@ namespace flexattn {
 
 inline constexpr std::size_t kCacheLine = 64;
 
+// As __builtin_prefetch names them.
+enum class CacheLevel : std::uint8_t { l2 = 2, l1 = 3 };
+
+// GCC takes a function that only prefetches for one without effects, and drops its calls. The empty
+// statement is an effect.
+template <CacheLevel kLevel = CacheLevel::l1>
+[[gnu::always_inline]] inline void prefetch(const void* address) {
+  __builtin_prefetch(address, 0, static_cast<int>(kLevel));
+  asm volatile("");
+}
+
 // Uninitialised memory aligned to a cache line. Throws Error(out_of_memory).
 std::shared_ptr<std::byte> allocate(std::size_t bytes);
 

@@ -216,7 +216,7 @@ class Pass {
       for (std::int64_t row = rows.begin; matrix->defined() && row < rows.end; ++row) {
         for (const std::int64_t at :
              {features.begin, features.begin + features.size() / 2, features.end - 1}) {
-          __builtin_prefetch(matrix->row(rows_.begin + row, at).data);
+          prefetch(matrix->row(rows_.begin + row, at).data);
         }
       }
     }

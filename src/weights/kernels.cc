@@ -32,9 +32,6 @@ constexpr int kTileLanes = kTileVectors * kLanes;
 constexpr bool kEmulated = HWY_TARGET == HWY_EMU128;
 constexpr int kUnroll = kEmulated ? 1 : kQuad;
 
-// As __builtin_prefetch names it. L1 has no room for a chunk that is not yet needed.
-constexpr int kIntoL2 = 2;
-
 // Short tiles run side by side, which keeps enough sums independent and reads several strips at
 // once, as memory likes.
 constexpr int tiles_abreast(int rows) {
@@ -105,9 +102,8 @@ HWY_INLINE void multiply_lanes(const weights::Tile& tile, std::int64_t first) {
   const float* const before = tile.before + first;
   if constexpr (kFetchesRows) {
     unroll<kRows>([&](auto row) FLEXATTN_INLINE {
-      unroll<ceil_div(kWidth, kLineWords)>([&](auto line) FLEXATTN_INLINE {
-        __builtin_prefetch(before + row * kBlock + line * kLineWords);
-      });
+      unroll<ceil_div(kWidth, kLineWords)>(
+          [&](auto line) FLEXATTN_INLINE { prefetch(before + row * kBlock + line * kLineWords); });
     });
   }
 
@@ -120,12 +116,13 @@ HWY_INLINE void multiply_lanes(const weights::Tile& tile, std::int64_t first) {
     do {
       if constexpr (kFetchesRows) {
         unroll<ceil_div(kQuadShare, kLineWords)>(
-            [&](auto line) FLEXATTN_INLINE { __builtin_prefetch(next + line * kLineWords); });
+            [&](auto line) FLEXATTN_INLINE { prefetch(next + line * kLineWords); });
         next += kQuadShare;
       }
       unroll<kFetches>([&](auto) FLEXATTN_INLINE {
         unroll<ceil_div(kWidth, kStrip)>([&](auto strip) FLEXATTN_INLINE {
-          __builtin_prefetch(ahead + strip * ahead_strip, 0, kIntoL2);
+          // L1 has no room for a chunk that is not yet needed.
+          prefetch<CacheLevel::l2>(ahead + strip * ahead_strip);
         });
         ahead += ahead_step;
       });
