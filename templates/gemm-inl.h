@@ -76,6 +76,22 @@ struct BroadcastOperand {
   const float* data;
   std::int64_t row_step;
   std::int64_t word_step;
+
+  HWY_INLINE float word(int row) const { return data[row * row_step]; }
+  HWY_INLINE void advance() { data += word_step; }
+};
+
+// The same for contiguous rows that lie anywhere.
+template <int kRows>
+struct ListedOperand {
+  const std::byte* rows[kRows];
+  std::int64_t at;
+
+  HWY_INLINE ListedOperand(const std::byte* const* starts, std::int64_t first) : at(first) {
+    unroll<kRows>([&](auto row) FLEXATTN_INLINE { rows[row] = starts[row]; });
+  }
+  HWY_INLINE float word(int row) const { return load_as<float>(rows[row], at); }
+  HWY_INLINE void advance() { ++at; }
 };
 
 template <class Stored>
@@ -105,8 +121,8 @@ struct Sums {
   }
 };
 
-template <Format F, int kRows, int kVectors>
-HWY_INLINE void multiply_step(Sums<kRows, kVectors>& sums, BroadcastOperand& a,
+template <Format F, int kRows, int kVectors, class A>
+HWY_INLINE void multiply_step(Sums<kRows, kVectors>& sums, A& a,
                               LaneOperand<typename F::Stored>& b) {
   unroll<F::kWords>([&](auto word) FLEXATTN_INLINE {
     Floats lanes[kVectors];
@@ -114,19 +130,20 @@ HWY_INLINE void multiply_step(Sums<kRows, kVectors>& sums, BroadcastOperand& a,
       lanes[vector] = F::load(b.data + vector * b.vector_step, word);
     });
     unroll<kRows>([&](auto row) FLEXATTN_INLINE {
-      const Floats value = splat(a.data[row * a.row_step]);
+      const Floats value = splat(a.word(row));
       unroll<kVectors>([&](auto vector) FLEXATTN_INLINE {
         sums.at[row][vector] = F::multiply_add(value, lanes[vector], sums.at[row][vector]);
       });
     });
-    a.data += a.word_step;
+    a.advance();
   });
   b.data += b.step;
 }
 
-template <Format F, int kRows, int kVectors>
-HWY_INLINE void multiply(Sums<kRows, kVectors>& sums, BroadcastOperand a,
-                         LaneOperand<typename F::Stored> b, std::int64_t steps) {
+// Leaves the operands at the step after the last.
+template <Format F, int kRows, int kVectors, class A>
+HWY_INLINE void multiply_on(Sums<kRows, kVectors>& sums, A& a, LaneOperand<typename F::Stored>& b,
+                            std::int64_t steps) {
   constexpr int kUnroll = HWY_TARGET == HWY_EMU128 ? 1 : 4 / F::kWords;
   for (; steps >= kUnroll; steps -= kUnroll) {
     unroll<kUnroll>([&](auto) FLEXATTN_INLINE { multiply_step<F>(sums, a, b); });
@@ -134,6 +151,12 @@ HWY_INLINE void multiply(Sums<kRows, kVectors>& sums, BroadcastOperand a,
   for (; steps > 0; --steps) {
     multiply_step<F>(sums, a, b);
   }
+}
+
+template <Format F, int kRows, int kVectors>
+HWY_INLINE void multiply(Sums<kRows, kVectors>& sums, BroadcastOperand a,
+                         LaneOperand<typename F::Stored> b, std::int64_t steps) {
+  multiply_on<F>(sums, a, b, steps);
 }
 
 }  // namespace flexattn::cpu::HWY_NAMESPACE

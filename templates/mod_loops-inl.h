@@ -20,10 +20,14 @@ struct Stream {
   std::ptrdiff_t step;
   bool broadcast;
 
-  HWY_INLINE Floats next() {
-    const Floats value = broadcast ? splat(*data) : load(data);
-    data += step;
-    return value;
+  template <int kCount>
+  HWY_INLINE void next(Floats (&values)[kCount]) {
+    if (broadcast) {
+      unroll<kCount>([&](auto i) FLEXATTN_INLINE { values[i] = splat(data[i * step]); });
+    } else {
+      unroll<kCount>([&](auto i) FLEXATTN_INLINE { values[i] = load(data + i * step); });
+    }
+    data += kCount * step;
   }
 };
 
@@ -50,11 +54,21 @@ HWY_INLINE void reinterpret(Floats bits, Ints& as) { as = as_ints(bits); }
 template <class V, int kInputs, class Function>
 void elementwise(const LoopArgs& args) {
   for_each_line<kInputs>(args, [](Stream out, Stream(&in)[kInputs], int count) FLEXATTN_INLINE {
-    for (; count > 0; --count, out.data += out.step) {
-      V x[kInputs];
-      unroll<kInputs>([&](auto i) FLEXATTN_INLINE { reinterpret(in[i].next(), x[i]); });
-      store(as_floats(Function()(x)), out.data);
+    const auto take = [&](auto together) FLEXATTN_INLINE {
+      for (; count >= together; count -= together, out.data += together * out.step) {
+        Floats bits[kInputs][together];
+        unroll<kInputs>([&](auto i) FLEXATTN_INLINE { in[i].next(bits[i]); });
+        unroll<together>([&](auto j) FLEXATTN_INLINE {
+          V x[kInputs];
+          unroll<kInputs>([&](auto i) FLEXATTN_INLINE { reinterpret(bits[i][j], x[i]); });
+          store(as_floats(Function()(x)), out.data + j * out.step);
+        });
+      }
+    };
+    if constexpr (HWY_TARGET != HWY_EMU128) {
+      take(std::integral_constant<int, 4>());
     }
+    take(std::integral_constant<int, 1>());
   });
 }
 
@@ -184,21 +198,56 @@ inline Loop fused_loop(Fused kind) {
 
 #undef FLEXATTN_LOOP
 
-using LaneBits = std::conditional_t<(kLanes > 8), std::uint16_t, std::uint8_t>;
+// A word for each row, from the masks that test(vectors) gives for kInputs operands.
+template <int kInputs, class Test>
+HWY_INLINE void collect_bits(const Strided* inputs, int rows, int lanes, std::uint64_t* bits,
+                             const Test& test) {
+  for (int lane = 0; lane < std::min(lanes, kMostPanelRows); lane += kLanes) {
+    Stream in[kInputs];
+    unroll<kInputs>([&](auto i) FLEXATTN_INLINE {
+      in[i] = {&inputs[i].template at<float>(0, lane), inputs[i].row_step,
+               inputs[i].lane_step == 0};
+    });
+    int row = 0;
+    const auto take = [&](auto together) FLEXATTN_INLINE {
+      for (; row + together <= rows; row += together) {
+        Floats x[kInputs][together];
+        unroll<kInputs>([&](auto i) FLEXATTN_INLINE { in[i].next(x[i]); });
+        unroll<together>([&](auto j) FLEXATTN_INLINE {
+          std::uint8_t bytes[8] = {};
+          hn::StoreMaskBits(kI32, test(as_ints(x[0][j]), as_ints(x[kInputs - 1][j])), bytes);
+          auto* to = reinterpret_cast<std::uint8_t*>(bits + row + j) + lane / 8;
+          if constexpr (kLanes >= 8) {
+            std::memcpy(to, bytes, kLanes / 8);
+          } else {
+            *to = lane % 8 == 0 ? bytes[0] : *to | bytes[0] << kLanes;
+          }
+        });
+      }
+    };
+    take(std::integral_constant<int, HWY_TARGET == HWY_EMU128 ? 1 : 4>());
+    take(std::integral_constant<int, 1>());
+  }
+}
 
-inline void to_bits(Strided values, int rows, int lanes, std::uint64_t* bits) {
-  const int vectors = std::min(lanes + kLanes - 1, kMostPanelRows) / kLanes;
-  const int step = values.lane_step * kLanes;
-  for (int row = 0; row < rows; ++row) {
-    Stream in{&values.at<float>(row, 0), step, step == 0};
-    std::uint64_t word = 0;
-#pragma GCC unroll 4
-    for (int v = 0; v < vectors; ++v) {
-      std::uint8_t bytes[8] = {};
-      hn::StoreMaskBits(kF32, hn::MaskFromVec(in.next()), bytes);
-      word |= std::uint64_t{load_as<LaneBits>(bytes, 0)} << v * kLanes;
-    }
-    bits[row] = word;
+inline void to_bits(const Strided& values, int rows, int lanes, std::uint64_t* bits) {
+  collect_bits<1>(&values, rows, lanes, bits,
+                  [](Ints x, Ints /*same*/) FLEXATTN_INLINE { return hn::MaskFromVec(x); });
+}
+
+inline void compare_to_bits(expr::Op op, const LoopArgs& args) {
+  const auto collect = [&](const auto& test) FLEXATTN_INLINE {
+    collect_bits<2>(args.in.data(), args.rows, args.lanes,
+                    static_cast<std::uint64_t*>(args.out.data), test);
+  };
+  if (op == expr::Op::less) {
+    collect([](Ints a, Ints b) FLEXATTN_INLINE { return hn::Lt(a, b); });
+  } else if (op == expr::Op::less_equal) {
+    collect([](Ints a, Ints b) FLEXATTN_INLINE { return hn::Not(hn::Lt(b, a)); });
+  } else if (op == expr::Op::equal) {
+    collect([](Ints a, Ints b) FLEXATTN_INLINE { return hn::Eq(a, b); });
+  } else {
+    collect([](Ints a, Ints b) FLEXATTN_INLINE { return hn::Not(hn::Eq(a, b)); });
   }
 }
 

@@ -20,7 +20,7 @@ namespace flexattn::cpu::HWY_NAMESPACE {
 // sum + a.second * b.second + a.first * b.first, where each lane of a and b is a Bf16Pair.
 // Subnormal inputs and results count as zero.
 HWY_INLINE Floats dot_pairs(Floats a, Floats b, Floats sum) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
   return sum;
 }
 
@@ -31,12 +31,22 @@ HWY_INLINE Floats concat_as_bf16(Floats low, Floats high) {
   return result;
 }
 
+// The indices of 16-bit elements that pair each of 16 from `first` on with the one `apart` later.
+HWY_INLINE __m512i pairing(int first, int apart) {
+  const Ints own = hn::Mul(hn::Iota(kI32, first), splat_int(0x10001));
+  return hn::Add(own, splat_int(apart << 16)).raw;
+}
+
 // One Bf16Pair per lane.
 HWY_INLINE Floats make_pairs(Floats first, Floats second) {
-  const auto order =
-      hn::Add(hn::Mul(hn::Iota(kI32, 0), splat_int(0x10001)), splat_int(kLanes << 16));
   const Ints both = as_ints(concat_as_bf16(first, second));
-  return as_floats(Ints{_mm512_permutexvar_epi16(order.raw, both.raw)});
+  return as_floats(Ints{_mm512_permutexvar_epi16(pairing(0, kLanes), both.raw)});
+}
+
+// The same from half 0 or 1 of two vectors of bf16.
+HWY_INLINE Floats zip_halves(int half, Floats first, Floats second) {
+  return as_floats(Ints{_mm512_permutex2var_epi16(
+      as_ints(first).raw, pairing(half * kLanes, 2 * kLanes), as_ints(second).raw)});
 }
 
 }  // namespace flexattn::cpu::HWY_NAMESPACE

@@ -9,6 +9,7 @@
 #endif
 
 #include "core/math.h"
+#include "templates/native_bf16-inl.h"
 #include "templates/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -118,23 +119,39 @@ inline constexpr int kStripWords = 16;
 // to[column / 16 * strip_step + row / kDepth * 16 + column % 16]. An odd last row is paired with 0.
 template <int kDepth, class T>
 HWY_NOINLINE void pack_strips(RowList<T> rows, float* to, std::int64_t strip_step) {
+  const std::int64_t whole = rows.in_place(kDepth * kStripWords);
   for (std::int64_t index = 0; index < rows.count; index += kDepth, to += kStripWords) {
+    const bool odd = index + kDepth > rows.count;
     const Row<const T> first = rows[index];
-    const Row<const T> second =
-        kDepth == 2 && index + 1 < rows.count ? rows[index + 1] : Row<const T>{first.data, 0, 0};
+    const Row<const T> second = odd ? Row<const T>{first.data, 0, 0} : rows[index + kDepth - 1];
     float* strip = to;
-    for (std::int64_t column = 0; column < rows.size; column += kStripWords, strip += strip_step) {
-      T spare[kDepth][kStripWords];
-      const T* low = first.read(column, spare[0]);
+    const auto put = [&](const T* low, const T* high) FLEXATTN_INLINE {
       if constexpr (kDepth == 1) {
         unroll<kStripWords / kLanes>([&](auto i) FLEXATTN_INLINE {
           store(rows.dequantize(index, widen(low + i * kLanes)), strip + i * kLanes);
         });
       } else {
         static_assert(kDepth * kStripWords == 2 * kLanes);
-        const Ints high = hn::ShiftLeft<16>(load_halves(second.read(column, spare[1])));
-        store(as_floats(hn::Or(load_halves(low), high)), strip);
+        store(as_floats(hn::Or(load_halves(low), hn::ShiftLeft<16>(load_halves(high)))), strip);
       }
+      strip += strip_step;
+    };
+    std::int64_t column = 0;
+    for (; column < (odd ? 0 : whole); column += kDepth * kStripWords) {
+      if constexpr (kDepth == 1) {
+        put(first.data + column, nullptr);
+      } else {
+        const Floats low = load_words<2>(first.data + column);
+        const Floats high = load_words<2>(second.data + column);
+        unroll<2>([&](auto half) FLEXATTN_INLINE {
+          store(zip_halves(half, low, high), strip);
+          strip += strip_step;
+        });
+      }
+    }
+    for (; column < rows.size; column += kStripWords) {
+      T spare[2][kStripWords];
+      put(first.read(column, spare[0]), kDepth == 2 ? second.read(column, spare[1]) : nullptr);
     }
   }
 }

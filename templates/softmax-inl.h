@@ -50,17 +50,26 @@ HWY_INLINE Floats max_of_lanes(Floats values) {
 #endif
 }
 
-// Sets hidden scores to -inf. Bit `first_lane + i` of visible[key] is for lane i.
+// Sets hidden scores to -inf, and returns the column's maximum as above. Bit `first_lane + i` of
+// visible[key] is for lane i.
 template <Format F>
-HWY_INLINE void hide(float* scores, Span keys, const std::uint64_t* visible, int first_lane) {
+HWY_INLINE Floats hide(float* scores, Span keys, const std::uint64_t* visible, int first_lane,
+                       Floats most) {
   const auto bit = hn::Shl(hn::Set(kU32, 1), hn::Iota(kU32, first_lane % 32));
   const char* words = reinterpret_cast<const char*>(visible) + (first_lane >= 32 ? 4 : 0);
   static_assert(std::endian::native == std::endian::little);
-  for (std::int64_t key = keys.begin; key < keys.end; ++key) {
+  const auto shown_score = [&](std::int64_t key) FLEXATTN_INLINE {
     const auto shown = hn::TestBit(hn::Set(kU32, load_as<std::uint32_t>(words, 2 * key)), bit);
     float* row = scores + key * kQueryLanes<F>;
-    store(hn::IfThenElse(hn::RebindMask(kF32, shown), load(row), splat(-kInfinity)), row);
+    const Floats score = hn::IfThenElse(hn::RebindMask(kF32, shown), load(row), splat(-kInfinity));
+    store(score, row);
+    return score;
+  };
+  std::int64_t key = keys.begin;
+  for (; key + 2 <= keys.end; key += 2) {
+    most = hn::Max(most, hn::Max(shown_score(key), shown_score(key + 1)));
   }
+  return key < keys.end ? hn::Max(most, shown_score(key)) : most;
 }
 
 // The shift for a tile. Every change of it rounds all earlier sums once more. That adds up to too
@@ -112,8 +121,8 @@ struct Weigher {
 // takes the place of its even key. `keys` starts at an even key.
 template <Format F, bool kCoarse>
 HWY_INLINE Floats weigh_column(float* scores, Span keys, Weigher weigher, Floats sum) {
-  // Each key in flight takes three registers.
-  constexpr int kTogether = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 4 : 2;
+  // Each key in flight takes three registers, and their chains are too long for a core to overlap.
+  constexpr int kTogether = HWY_TARGET == HWY_AVX3 ? 8 : HWY_TARGET == HWY_NEON ? 4 : 2;
   const auto put = [&](float* row, Floats even, Floats odd) FLEXATTN_INLINE {
     sum = hn::Add(sum, hn::Add(even, odd));
     if constexpr (F::kDepth == 1) {

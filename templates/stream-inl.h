@@ -12,6 +12,7 @@
 
 #include "core/math.h"
 #include "templates/gemm-inl.h"
+#include "templates/pair_rows-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {
@@ -52,18 +53,16 @@ HWY_INLINE void load_chunk(const T* from, Floats& first, Floats& second) {
 // the vectors behind `a` and `b` is spread over.
 template <int kRound>
 HWY_INLINE Floats fold(Floats a, Floats b) {
-#if HWY_TARGET == HWY_AVX2
-  // Shuffles that cross AVX2's halves are slow, so only the last round has one.
-  if constexpr (kRound == 0) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  // Shuffles within 128 bits are the cheapest, so the rounds with the most vectors use those.
+  if constexpr (kRound == 0 && HWY_TARGET == HWY_AVX2) {
     return hn::Add(hn::OddEven(b, a), hn::Shuffle2301(hn::OddEven(a, b)));
+  } else if constexpr (kRound == 0) {
+    return hn::Add(hn::InterleaveLower(kF32, a, b), hn::InterleaveUpper(kF32, a, b));
   } else if constexpr (kRound == 1) {
-    const hn::ScalableTag<double> pairs;
-    const auto x = hn::BitCast(pairs, a);
-    const auto y = hn::BitCast(pairs, b);
-    return hn::Add(as_floats(hn::InterleaveLower(pairs, x, y)),
-                   as_floats(hn::InterleaveUpper(pairs, x, y)));
+    return hn::Add(lower_pairs(a, b), upper_pairs(a, b));
   } else {
-    return hn::Add(hn::ConcatUpperLower(kF32, b, a), hn::ConcatLowerUpper(kF32, b, a));
+    return hn::Add(even_blocks(a, b), odd_blocks(a, b));
   }
 #else
   return hn::Add(hn::ConcatEven(kF32, b, a), hn::ConcatOdd(kF32, b, a));
@@ -88,7 +87,7 @@ HWY_INLINE Floats fold_all(const Floats (&vectors)[kCount]) {
 // How queries multiply stored rows.
 enum class Products : std::uint8_t {
   floats,      // The queries are f32.
-  bf16_pairs,  // They are bf16 as stored, for the native dot product.
+  bf16_pairs,  // They are bf16, as are the weights, for the native dot product.
   integers,    // They are i16 in fixed point, against i8 rows: twice the products per operation.
 };
 
@@ -96,6 +95,14 @@ enum class Products : std::uint8_t {
 constexpr int query_words(Products products) {
   return products == Products::floats ? kChunk : kLanes;
 }
+
+// The keys whose weights share a word.
+constexpr int weight_depth(Products products) { return products == Products::bf16_pairs ? 2 : 1; }
+
+// What products with rows of T must be multiplied by, beside those rows' scales.
+template <class T, Products kProducts>
+inline constexpr float kStoredUnit =
+    kProducts == Products::bf16_pairs ? kPairedUnit<T> : kWidenedUnit<T>;
 
 // sums.at[row][key] += the products of one chunk of query `row` and of stored row `key`.
 template <Products kProducts, bool kHalf, class T, int kRows, int kKeys>
@@ -120,8 +127,16 @@ HWY_INLINE void dot_chunk(Sums<kRows, kKeys>& sums, const float* queries,
     });
   } else if constexpr (kProducts == Products::bf16_pairs) {
 #if FLEXATTN_HAS_NATIVE_BF16
-    sums.each([&](int row, int key, Floats& sum) FLEXATTN_INLINE {
-      sum = dot_pairs(load(queries + row * kPitch), load_lanes<kHalf>(kF32, stored[key] + at), sum);
+    Floats chunk[kKeys];
+    unroll<kKeys / 2>([&](auto i) FLEXATTN_INLINE {
+      load_rows<kHalf ? kGrain : kChunk>(stored[2 * i] + at, stored[2 * i + 1] + at, chunk[2 * i],
+                                         chunk[2 * i + 1]);
+    });
+    unroll<kRows>([&](auto row) FLEXATTN_INLINE {
+      const Floats query = load(queries + row * kPitch);
+      unroll<kKeys>([&](auto key) FLEXATTN_INLINE {
+        sums.at[row][key] = dot_pairs(query, chunk[key], sums.at[row][key]);
+      });
     });
 #endif
   } else {
@@ -198,6 +213,27 @@ HWY_INLINE void add_weighted_row(Sums<kRows, kVectors>& sums, const float* weigh
   });
 }
 
+// The same for two stored rows, whose weights are a pair of bf16. The second's chunks are
+// `second_step` apart.
+#if FLEXATTN_HAS_NATIVE_BF16
+template <class T, bool kHalf, int kRows, int kVectors>
+HWY_INLINE void add_weighted_pair(Sums<kRows, kVectors>& sums, const float* weights,
+                                  std::int64_t weight_pitch, const T* first, const T* second,
+                                  std::int64_t second_step) {
+  Floats lanes[kVectors];
+  unroll<kVectors / 2>([&](auto i) FLEXATTN_INLINE {
+    load_columns<kHalf ? kGrain : kChunk>(first + i * kChunk, second + i * second_step,
+                                          lanes[2 * i], lanes[2 * i + 1]);
+  });
+  unroll<kRows>([&](auto row) FLEXATTN_INLINE {
+    const Floats weight = splat(weights[row * weight_pitch]);
+    unroll<kVectors>([&](auto vector) FLEXATTN_INLINE {
+      sums.at[row][vector] = dot_pairs(weight, lanes[vector], sums.at[row][vector]);
+    });
+  });
+}
+#endif
+
 // Rows go through the kernels below this many at a time, against keys that are still in L1.
 inline constexpr int kRowGroup = HWY_TARGET == HWY_EMU128 ? 2 : 4;
 // The sums that they keep in registers.
@@ -233,8 +269,8 @@ HWY_NOINLINE void stream_keys(const StreamBlock& block, const float* queries, co
     for (int row = 0; row < kRows; ++row) {
       Floats sum = fold_all<std::countr_zero(unsigned{kKeys})>(parts[row]);
       if constexpr (Quantized<Stored>) {
-        sum = hn::Mul(sum,
-                      hn::Mul(load(own.scales + first), splat(kWidenedUnit<Stored> * units[row])));
+        sum = hn::Mul(sum, hn::Mul(load(own.scales + first),
+                                   splat(kStoredUnit<Stored, kProducts> * units[row])));
       }
       store(sum, own.lines + row * kPitch + first);
     }
@@ -243,49 +279,68 @@ HWY_NOINLINE void stream_keys(const StreamBlock& block, const float* queries, co
 }
 
 // One pass of stream_values, for kVectors vectors from `at` on.
-template <class T, int kRows, int kVectors, std::int64_t kPitch, bool kHalf = false, class Ahead>
+template <class T, int kDepth, int kRows, int kVectors, std::int64_t kPitch, bool kHalf = false,
+          class Ahead>
 HWY_INLINE void stream_value_pass(const StreamBlock& block, std::int64_t at, float* totals,
                                   Ahead& ahead) {
   constexpr std::int64_t kBytes = sizeof(T) * kVectors * kLanes;
   constexpr int kKeys = std::clamp<int>(Ahead::kTurnBytes / kBytes, 2, 4);
+  const std::int64_t pitch = round_up(block.size, kChunk);
+  const auto total = [&](int row, int vector)
+                         FLEXATTN_INLINE { return totals + row * pitch + at + vector * kLanes; };
   Sums<kRows, kVectors> sums;
-  sums.clear();
+  sums.each([&](int row, int vector, Floats& sum)
+                FLEXATTN_INLINE { sum = kDepth == 2 ? load(total(row, vector)) : hn::Zero(kF32); });
   const float* weights = block.lines;
   const std::byte* const* starts = block.starts;
+  const auto next = [&]() FLEXATTN_INLINE { return reinterpret_cast<const T*>(*starts++) + at; };
   const auto add = [&](auto /*index*/) FLEXATTN_INLINE {
-    add_weighted_row<T, kHalf>(sums, weights++, kPitch, reinterpret_cast<const T*>(*starts++) + at);
+    const T* first = next();
+    if constexpr (kDepth == 1) {
+      add_weighted_row<T, kHalf>(sums, weights++, kPitch, first);
+    } else {
+      add_weighted_pair<T, kHalf>(sums, weights++, kPitch, first, next(), kChunk);
+    }
   };
   std::int64_t left = block.count;
   for (; left >= kKeys; left -= kKeys) {
     ahead.template turns_for<kKeys * kBytes>();
-    unroll<kKeys>(add);
+    unroll<kKeys / kDepth>(add);
   }
-  for (; left > 0; --left) {
+  for (; left >= kDepth; left -= kDepth) {
     add(0);
   }
-  sums.each([&, pitch = round_up(block.size, kChunk)](int row, int vector, Floats sum)
-                FLEXATTN_INLINE {
-                  float* total = totals + row * pitch + at + vector * kLanes;
-                  store(hn::Add(load(total), sum), total);
-                });
-}
-
-// totals += lines * rows. A row of `totals` is a stored one's whole chunks.
-template <class T, int kRows, std::int64_t kPitch, class Ahead>
-HWY_NOINLINE void stream_values(const StreamBlock& block, float* totals, Ahead& shared) {
-  Ahead ahead = shared;
-  std::int64_t at = 0;
-  if constexpr (4 * kRows <= kSums) {
-    for (; at + 2 * kChunk <= block.size; at += 2 * kChunk) {
-      stream_value_pass<T, kRows, 4, kPitch>(block, at, totals, ahead);
+  if constexpr (kDepth == 2) {
+    // Repeating the last row would turn an infinite value into NaN.
+    static constexpr T kZeros[kChunk] = {};
+    if (left > 0) {
+      add_weighted_pair<T, kHalf>(sums, weights, kPitch, next(), kZeros, 0);
     }
   }
-  for (; at + kChunk <= block.size; at += kChunk) {
-    stream_value_pass<T, kRows, 2, kPitch>(block, at, totals, ahead);
+  sums.each([&](int row, int vector, Floats sum) FLEXATTN_INLINE {
+    store(kDepth == 2 ? sum : hn::Add(load(total(row, vector)), sum), total(row, vector));
+  });
+}
+
+// totals += lines * rows, in `columns`, which start at a whole chunk. A row of `totals` is a stored
+// one's whole chunks. Precise weights are summed from zero, which keeps the rounding error small.
+// Pairs of bf16 are not, so their bits do not depend on where blocks end.
+template <class T, int kDepth, int kRows, std::int64_t kPitch, class Ahead>
+HWY_NOINLINE void stream_values(const StreamBlock& block, Span columns, float* totals,
+                                Ahead& shared) {
+  Ahead ahead = shared;
+  std::int64_t at = columns.begin;
+  if constexpr (4 * kRows <= kSums) {
+    for (; at + 2 * kChunk <= columns.end; at += 2 * kChunk) {
+      stream_value_pass<T, kDepth, kRows, 4, kPitch>(block, at, totals, ahead);
+    }
+  }
+  for (; at + kChunk <= columns.end; at += kChunk) {
+    stream_value_pass<T, kDepth, kRows, 2, kPitch>(block, at, totals, ahead);
   }
   if constexpr (kGrain < kChunk) {
-    if (at < block.size) {
-      stream_value_pass<T, kRows, 2, kPitch, true>(block, at, totals, ahead);
+    if (at < columns.end) {
+      stream_value_pass<T, kDepth, kRows, 2, kPitch, true>(block, at, totals, ahead);
     }
   }
   shared = ahead;

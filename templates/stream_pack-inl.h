@@ -46,7 +46,7 @@ HWY_INLINE float pack_query(const Row<const Q>& row, float* to, std::int64_t chu
         const Floats high = row.floats(at + kLanes);
         store(kSplitsByParity<T> ? hn::ConcatEven(kF32, high, low) : low, to);
         store(kSplitsByParity<T> ? hn::ConcatOdd(kF32, high, low) : high, to + kLanes);
-      } else if constexpr (std::is_same_v<Q, T>) {
+      } else if constexpr (std::is_same_v<Q, BFloat16>) {
         Q spare[kChunk];
         store(load(reinterpret_cast<const float*>(row.read(at, spare))), to);
       }
@@ -55,11 +55,11 @@ HWY_INLINE float pack_query(const Row<const Q>& row, float* to, std::int64_t chu
   }
 }
 
-// Copies a row to whole chunks. fp8 becomes f16, of 1 / kWidenedUnit times its value.
+// Copies a row to whole chunks. As f16, fp8 has 1 / kWidenedUnit times its value.
 template <class T, class Operand>
 HWY_INLINE void stage_row(const Row<const T>& row, Operand* to) {
   const auto put = [&](auto lanes, const T* from, std::int64_t at) FLEXATTN_INLINE {
-    if constexpr (std::is_same_v<T, Fp8>) {
+    if constexpr (!std::is_same_v<T, Operand>) {
       hn::StoreU(fp8_as_f16(lanes, from), lanes, reinterpret_cast<std::int16_t*>(to + at));
     } else {
       std::memcpy(to + at, from, hn::MaxLanes(lanes) * sizeof(T));
@@ -85,10 +85,20 @@ HWY_INLINE void stage_row(const Row<const T>& row, Operand* to) {
 }
 
 // Undoes the order of a chunk's lanes in a row of sums.
-template <class T>
+template <class T, Products kProducts>
 void restore_order(float* sums, std::int64_t size) {
-  for (std::int64_t at = 0; kSplitsByParity<T> && at < size; at += kChunk) {
-    hn::StoreInterleaved2(load(sums + at), load(sums + at + kLanes), kF32, sums + at);
+  for (std::int64_t at = 0; at < size; at += kChunk) {
+    if constexpr (kProducts == Products::bf16_pairs) {
+#if FLEXATTN_HAS_NATIVE_BF16
+      Floats first = load(sums + at);
+      Floats second = load(sums + at + kLanes);
+      sort_columns(first, second);
+      store(first, sums + at);
+      store(second, sums + at + kLanes);
+#endif
+    } else if constexpr (kSplitsByParity<T>) {
+      hn::StoreInterleaved2(load(sums + at), load(sums + at + kLanes), kF32, sums + at);
+    }
   }
 }
 

@@ -238,30 +238,79 @@ struct Row {
     }
     Element spare[kLanes];
     narrow(value, spare);
-    for (std::int64_t i = 0; i < std::min<std::int64_t>(size - at, kLanes); ++i) {
-      data[(at + i) * stride] = spare[i];
+    copy_in(at, spare);
+  }
+
+  // Those of `values` that lie within the row, as the first must.
+  template <int kCount>
+  HWY_INLINE void copy_in(std::int64_t at, const Element (&values)[kCount]) const {
+    const std::int64_t count = std::min<std::int64_t>(size - at, kCount);
+    if (stride == 1 && count % (kCount / 2) == 0) {
+      std::memcpy(data + at, values, sizeof(values) / 2);
+      std::memcpy(data + at + count - kCount / 2, values + count - kCount / 2, sizeof(values) / 2);
+      return;
+    }
+    for (std::int64_t i = 0; i < count; ++i) {
+      data[(at + i) * stride] = values[i];
     }
   }
 };
 
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+// In each block of 128 bits, two lanes of `a` and then the same two of `b`.
+HWY_INLINE Floats lower_pairs(Floats a, Floats b) {
+  const hn::ScalableTag<double> pairs;
+  return as_floats(hn::InterleaveLower(pairs, hn::BitCast(pairs, a), hn::BitCast(pairs, b)));
+}
+
+HWY_INLINE Floats upper_pairs(Floats a, Floats b) {
+  const hn::ScalableTag<double> pairs;
+  return as_floats(hn::InterleaveUpper(pairs, hn::BitCast(pairs, a), hn::BitCast(pairs, b)));
+}
+
+// Every other block of `a`, and then the same of `b`.
+HWY_INLINE Floats even_blocks(Floats a, Floats b) {
+#if HWY_TARGET == HWY_AVX2
+  return hn::ConcatLowerLower(kF32, b, a);
+#else
+  return Floats{_mm512_shuffle_f32x4(a.raw, b.raw, 0x88)};
+#endif
+}
+
+HWY_INLINE Floats odd_blocks(Floats a, Floats b) {
+#if HWY_TARGET == HWY_AVX2
+  return hn::ConcatUpperUpper(kF32, b, a);
+#else
+  return Floats{_mm512_shuffle_f32x4(a.raw, b.raw, 0xDD)};
+#endif
+}
+#endif
+
 // Transposes a square of 32-bit words.
 HWY_INLINE void transpose(Floats (&rows)[kLanes]) {
-#if HWY_TARGET == HWY_AVX2
-  // Shuffles that cross AVX2's halves are slow, so only the last round has one.
-  const hn::ScalableTag<double> pairs;
-  Floats quads[kLanes];
-  unroll<4>([&](auto i) FLEXATTN_INLINE {
-    constexpr int kFirst = i / 2 * 4;
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  // Squares of 4 x 4 are turned within blocks, where shuffles are cheapest. Then the blocks are.
+  constexpr int kBlocks = kLanes / 4;
+  Floats quads[4][kBlocks];
+  unroll<2 * kBlocks>([&](auto i) FLEXATTN_INLINE {
     const auto zip = [&](int row) FLEXATTN_INLINE {
-      return hn::BitCast(pairs, i % 2 == 0 ? hn::InterleaveLower(kF32, rows[row], rows[row + 1])
-                                           : hn::InterleaveUpper(kF32, rows[row], rows[row + 1]));
+      return i % 2 == 0 ? hn::InterleaveLower(kF32, rows[row], rows[row + 1])
+                        : hn::InterleaveUpper(kF32, rows[row], rows[row + 1]);
     };
-    quads[2 * i] = as_floats(hn::InterleaveLower(pairs, zip(kFirst), zip(kFirst + 2)));
-    quads[2 * i + 1] = as_floats(hn::InterleaveUpper(pairs, zip(kFirst), zip(kFirst + 2)));
+    quads[i % 2 * 2][i / 2] = lower_pairs(zip(i / 2 * 4), zip(i / 2 * 4 + 2));
+    quads[i % 2 * 2 + 1][i / 2] = upper_pairs(zip(i / 2 * 4), zip(i / 2 * 4 + 2));
   });
-  unroll<4>([&](auto i) FLEXATTN_INLINE {
-    rows[i] = hn::ConcatLowerLower(kF32, quads[i + 4], quads[i]);
-    rows[i + 4] = hn::ConcatUpperUpper(kF32, quads[i + 4], quads[i]);
+  unroll<4>([&](auto lane) FLEXATTN_INLINE {
+    Floats(&blocks)[kBlocks] = quads[lane];
+    unroll<kBlocks / 2>([&](auto /*round*/) FLEXATTN_INLINE {
+      Floats next[kBlocks];
+      unroll<kBlocks / 2>([&](auto i) FLEXATTN_INLINE {
+        next[i] = even_blocks(blocks[2 * i], blocks[2 * i + 1]);
+        next[i + kBlocks / 2] = odd_blocks(blocks[2 * i], blocks[2 * i + 1]);
+      });
+      unroll<kBlocks>([&](auto i) FLEXATTN_INLINE { blocks[i] = next[i]; });
+    });
+    unroll<kBlocks>([&](auto i) FLEXATTN_INLINE { rows[4 * i + lane] = blocks[i]; });
   });
 #else
   // Each round rotates the bits of (row, lane) by one place.

@@ -1,7 +1,7 @@
 flexattn_add_vector_sources(backward_loops.cc decode.cc merge.cc mod_loops.cc prefill.cc)
 target_sources(flexattn_objects PRIVATE
-  backend.cc context.cc isa.cc key_stream.cc mod.cc mod_program.cc mod_runner.cc panels.cc
-  onednn_tiles.cc provider.cc visibility.cc
+  backend.cc context.cc isa.cc key_stream.cc mod.cc mod_program.cc mod_runner.cc
+  mod_runner_tables.cc panels.cc onednn_tiles.cc prefetcher.cc provider.cc visibility.cc
   backward.cc backward_item.cc backward_schedule.cc mod_backward.cc table_gradients.cc)
 
 if(FLEXATTN_HAS_ONEDNN)
@@ -14,6 +14,6 @@ else()
   target_sources(flexattn_objects PRIVATE onednn_absent.cc)
 endif()
 
-# It reads and writes the kernels' buffers.
-set_source_files_properties(mod_runner.cc TARGET_DIRECTORY flexattn_objects
+# They read and write the kernels' buffers.
+set_source_files_properties(mod_runner.cc mod_runner_tables.cc TARGET_DIRECTORY flexattn_objects
   PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing)

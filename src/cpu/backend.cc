@@ -1,5 +1,7 @@
 #include "cpu/backend.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
 
@@ -19,13 +21,23 @@ namespace {
 
 using plan::Problem;
 
-// An item's packed queries and sums should leave room in a 512 KB L2 for the staged tile.
-constexpr std::int64_t kItemBytes = std::int64_t{256} << 10;
 constexpr std::int64_t kFewestItemRows = 128;
 constexpr std::int64_t kMostItemRows = 512;
 
 // Waking a thread takes about as long as this many multiply-adds.
 constexpr double kWorkPerThread = 1 << 17;
+
+// An item's packed queries and sums take half of L2, which leaves room for the staged tile.
+std::int64_t item_bytes() {
+  constexpr std::int64_t kLeast = std::int64_t{256} << 10;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const std::int64_t kBytes =
+      std::clamp<std::int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE) / 2, kLeast, 2 * kLeast);
+  return kBytes;
+#else
+  return kLeast;
+#endif
+}
 
 class Executor final : public plan::Executor {
  public:
@@ -37,7 +49,7 @@ class Executor final : public plan::Executor {
 
     const std::int64_t row_bytes = 4 * (problem.qk_dim / prefill_->depth + problem.v_dim + 1);
     const std::int64_t item_rows =
-        std::clamp(kItemBytes / row_bytes, kFewestItemRows, kMostItemRows);
+        std::clamp(item_bytes() / row_bytes, kFewestItemRows, kMostItemRows);
     // Which keys are skipped depends on a panel's other rows. That changes no bit, except in
     // oneDNN's products and in f32's compensated sums.
     const bool cuts_panels = !uses_onednn_ && problem.dtype != DType::f32;
@@ -60,6 +72,7 @@ class Executor final : public plan::Executor {
     box_ = plan::box_of(problem);
 
     sizes_ = {.panel_rows = prefill_->panel_rows,
+              .movable_rows = cuts_panels ? prefill_->vector_rows : 0,
               .depth = prefill_->depth,
               .rows = schedule_.most_rows(),
               .mod_bytes = std::max(mask_mod_.scratch_bytes(), score_mod_.scratch_bytes()),
@@ -170,7 +183,9 @@ class Executor final : public plan::Executor {
       }
     }
     prefill_ = &prefill_kernel(isa_, native_bf16);
-    decode_ = &decode_kernel(isa_, native_bf16);
+    const bool looks_up =
+        isa_ == Isa::avx512_bf16 && problem.dtype == DType::bf16 && size_of(problem.kv_dtype) == 1;
+    decode_ = &decode_kernel(isa_, native_bf16 || looks_up, problem.kv_dtype);
     merge_ = merge_kernel(isa_);
   }
 

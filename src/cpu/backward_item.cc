@@ -243,7 +243,7 @@ void BackwardWorker::run_panel(std::int64_t index, std::int64_t first_key, float
     }
     if (has_mod) {
       context_.score_mod.apply_score(
-          tile(keys, weights), mask.hides ? &mask.visible[keys.begin] : nullptr, mod_scratch_);
+          tile(keys, weights), mask.hides() ? &mask.visible[keys.begin] : nullptr, mod_scratch_);
     }
   }
   loops_.multiply_keys(mask, rows, values_, d_outs_.panels + index * d_outs_.words, problem_.v_dim,
@@ -294,9 +294,8 @@ Span BackwardWorker::look(Span keys) {
     // Sums run over the queries too, so empty rows and the lanes past the last row must be hidden.
     if (work.live != all_rows(work.panel) || work.panel.rows % loops_.lanes != 0) {
       for (std::uint64_t& shown : std::span(mask.visible).first(round_up(keys.size(), kKeyGroup))) {
-        shown = mask.hides ? shown & work.live : work.live;
+        shown = mask.hides() ? shown & work.live : work.live;
       }
-      mask.hides = true;
       mask.hiding = mask.hull();
     }
   }

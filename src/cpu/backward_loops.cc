@@ -151,7 +151,7 @@ void weigh(const TileMask& mask, int queries, const PanelSoftmax& softmax, float
            float* gradients) {
   for (const Span keys : mask.segments()) {
     for (int lane = 0; lane < queries; lane += kLanes) {
-      if (mask.hides) {
+      if (mask.hides()) {
         weigh_lanes<true>(mask, keys, lane, softmax, scores, gradients);
       } else {
         weigh_lanes<false>(mask, keys, lane, softmax, scores, gradients);

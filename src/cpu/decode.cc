@@ -22,32 +22,43 @@ HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {
 namespace {
 
+// On Intel's cores this reads memory a sixth faster than fetching into L2.
+using Ahead = Prefetcher<CacheLevel::l1>;
+
 // The keys that stay in L1 while all the rows, and all the passes along a value, go over them.
 constexpr std::int64_t kKeyBlock = 32;
 
+// Likewise, the columns of a whole tile of values.
+constexpr std::int64_t kValueSlice = std::int64_t{2} * kChunk;
+
 constexpr std::int64_t kScorePitch = kTileKeys + kMostLanes;
 
-// The vectors that the softmax takes together, and the prefetcher's turns that they are worth.
+// The vectors that the softmax takes together.
 constexpr int kWeighed = 4;
-constexpr int kWeighingTurns = 2;
+
+// Memory would idle during the work between the micro-kernels, so that gives the prefetcher turns
+// too: this many in a tile, beside those of the softmax.
+constexpr int kSpareTurns = 6;
 
 // What depends on the stored type.
 struct StreamKernels {
   std::int64_t element_bytes;  // Of what the micro-kernels read.
   bool always_stages;
   std::int64_t query_words;
+  int weight_depth;
   float value_unit;  // For the values' scales; 0 if they have none.
   void (*pack_queries)(const Context& context, const PanelState& state, float* units);
   void (*stage)(const RowList<std::byte>& rows, std::byte* to, const std::byte** starts);
   // For 1 to kRowGroup rows.
-  std::array<void (*)(const StreamBlock&, const float*, const float*, Prefetcher&), kRowGroup> keys;
-  std::array<void (*)(const StreamBlock&, float*, Prefetcher&), kRowGroup> values;
+  std::array<void (*)(const StreamBlock&, const float*, const float*, Ahead&), kRowGroup> keys;
+  std::array<void (*)(const StreamBlock&, Span, float*, Ahead&), kRowGroup> values;
   void (*restore_order)(float* sums, std::int64_t size);
 };
 
 // Widening fp8 takes two steps, and staging makes the first.
-template <class T>
-using Operand = std::conditional_t<std::is_same_v<T, Fp8>, Float16, T>;
+template <class T, Products kProducts>
+using OperandOf =
+    std::conditional_t<std::is_same_v<T, Fp8> && kProducts == Products::floats, Float16, T>;
 
 template <class T, Products kProducts>
 void pack_queries(const Context& context, const PanelState& state, float* units) {
@@ -67,33 +78,37 @@ void pack_queries(const Context& context, const PanelState& state, float* units)
   }
 }
 
-template <class T>
+template <class T, class Operand>
 void stage(const RowList<std::byte>& rows, std::byte* to, const std::byte** starts) {
   const RowList<T> own{rows.starts, rows.count, rows.size, rows.stride};
-  const std::int64_t pitch = round_up(own.size, kChunk) * std::int64_t{sizeof(Operand<T>)};
+  const std::int64_t pitch = round_up(own.size, kChunk) * std::int64_t{sizeof(Operand)};
   for (std::int64_t index = 0; index < own.count; ++index, to += pitch) {
-    stage_row(own[index], reinterpret_cast<Operand<T>*>(to));
+    stage_row(own[index], reinterpret_cast<Operand*>(to));
     starts[index] = to;
   }
   std::fill_n(starts + own.count, kLanes, to - pitch);
 }
 
-template <class T, Products kProducts, int... kIndex>
+// The products with the keys, and with the values.
+template <class T, Products kProducts, Products kWeighted, int... kIndex>
 constexpr StreamKernels make_kernels(std::integer_sequence<int, kIndex...> /*rows*/) {
-  return {sizeof(Operand<T>),
-          !std::is_same_v<T, Operand<T>>,
+  using Operand = OperandOf<T, kProducts>;
+  constexpr int kDepth = weight_depth(kWeighted);
+  return {sizeof(Operand),
+          !std::is_same_v<T, Operand>,
           query_words(kProducts),
-          Quantized<T> ? kWidenedUnit<T> : 0,
-          pack_queries<Operand<T>, kProducts>,
-          stage<T>,
-          {stream_keys<T, Operand<T>, kProducts, kIndex + 1, kScorePitch, Prefetcher>...},
-          {stream_values<Operand<T>, kIndex + 1, kScorePitch, Prefetcher>...},
-          restore_order<T>};
+          kDepth,
+          Quantized<T> ? kStoredUnit<T, kWeighted> : 0,
+          pack_queries<Operand, kProducts>,
+          stage<T, Operand>,
+          {stream_keys<T, Operand, kProducts, kIndex + 1, kScorePitch, Ahead>...},
+          {stream_values<Operand, kDepth, kIndex + 1, kScorePitch, Ahead>...},
+          restore_order<T, kWeighted>};
 }
 
-template <class T, Products kProducts = Products::floats>
+template <class T, Products kProducts = Products::floats, Products kWeighted = kProducts>
 constexpr StreamKernels kKernels =
-    make_kernels<T, kProducts>(std::make_integer_sequence<int, kRowGroup>());
+    make_kernels<T, kProducts, kWeighted>(std::make_integer_sequence<int, kRowGroup>());
 
 // Runs one item, or several joined ones: each is a panel here.
 class Decoder {
@@ -123,17 +138,25 @@ class Decoder {
     for (std::size_t index = 0; index < panels_.size(); ++index) {
       finish(index);
     }
+    ahead_.finish();
   }
 
  private:
   void attend_alone(Items next) {
+    ahead_.turn();
     stream(0).queue_next(tile_, next, queue_);
-    const std::int64_t weighing = rows_ * kWeighingTurns * tile_.seen.size() / (kWeighed * kLanes);
-    Prefetcher ahead(queue_, turns(tile_.seen, qk_size_ + v_size_) + weighing);
-    multiply(Side::keys, 0, tile_.seen, ahead);
-    weigh(0, ahead);
-    multiply(Side::values, 0, tile_.seen, ahead);
-    ahead.finish();
+    const std::int64_t weighing = rows_ * (1 + ceil_div(tile_.seen.size(), kWeighed * kLanes));
+    fetch_queue(turns(tile_.seen, qk_size_ + v_size_) + weighing + kSpareTurns);
+    ahead_.turn();
+    multiply(Side::keys, 0, tile_.seen);
+    weigh(0);
+    multiply(Side::values, 0, tile_.seen);
+    ahead_.turn();
+  }
+
+  void fetch_queue(std::int64_t turns) {
+    ahead_.finish();
+    ahead_ = Ahead(queue_, turns);
   }
 
   // A tile of all the heads would not stay in L2, so only the next block is fetched.
@@ -143,14 +166,13 @@ class Decoder {
       for (Span block = first_block(tile_.seen); !block.empty();) {
         const Span after = first_block({block.end, tile_.seen.end});
         queue_joined(side, after, next);
-        Prefetcher ahead(queue_, heads * turns(block, side == Side::keys ? qk_size_ : v_size_));
+        fetch_queue(heads * turns(block, side == Side::keys ? qk_size_ : v_size_));
         for (std::int64_t index = 0; index < heads; ++index) {
           if (side == Side::values && block.begin == tile_.seen.begin) {
-            weigh(index, ahead);
+            weigh(index);
           }
-          multiply(side, index, block, ahead);
+          multiply(side, index, block);
         }
-        ahead.finish();
         block = after;
       }
     }
@@ -162,14 +184,15 @@ class Decoder {
       side = Side::values;
       block = first_block(tile_.seen);
     }
-    const auto first_keys = [](Span keys) { return keys.intersect({0, keys.begin + kKeyBlock}); };
+    const std::int64_t heads = std::ssize(items_);
     if (!block.empty()) {
-      stream(0).queue_joined(side, block.shifted(tile_.first), std::ssize(items_), queue_);
-    } else if (!tile_.next.empty() || next.empty()) {
-      stream(0).queue_joined(Side::keys, first_keys(tile_.next), std::ssize(items_), queue_);
-    } else {
+      stream(0).queue_rows(side, block.shifted(tile_.first), heads, queue_);
+    } else if (!tile_.next.empty()) {
+      stream(0).queue_rows(Side::keys, tile_.next.intersect({0, tile_.next.begin + kKeyBlock}),
+                           heads, queue_);
+    } else if (!next.empty()) {
       KeyStream(context_, next.front())
-          .queue_joined(Side::keys, first_keys(next.front().keys), std::ssize(next), queue_);
+          .queue_first(Side::keys, {0, kKeyBlock}, std::ssize(next), queue_);
     }
   }
 
@@ -180,7 +203,7 @@ class Decoder {
   // The prefetcher's turns in one panel's products with rows of this size.
   std::int64_t turns(Span keys, std::int64_t size) const {
     return ceil_div(rows_, kRowGroup) * keys.size() * size * kernels_.element_bytes /
-           Prefetcher::kTurnBytes;
+           Ahead::kTurnBytes;
   }
 
   KeyStream stream(std::size_t index) const { return {context_, items_[index]}; }
@@ -188,7 +211,7 @@ class Decoder {
   float* scores(std::size_t index) const { return scratch_.scores + index * rows_ * kScorePitch; }
 
   // scores = Q K^T, or weighted += weights V, for the keys of `part` that the panel sees.
-  HWY_NOINLINE void multiply(Side side, std::size_t index, Span part, Prefetcher& ahead) {
+  HWY_NOINLINE void multiply(Side side, std::size_t index, Span part) {
     const PanelState& state = panels_[index];
     const TileMask& mask = state.mask_owner->mask;
     part = mask.empty() ? Span{} : part.intersect(mask.hull());
@@ -197,41 +220,69 @@ class Decoder {
     }
     const bool is_k = side == Side::keys;
     stream(index).locate(side, tile_.first, part, located_);
+    ahead_.turn();
     if (is_k) {
       stream(index).read_scales(side, tile_.first, part, located_);
+      ahead_.turn();
     }
+    // Blocks are for keys that several groups of rows read, for staging, and for precise sums.
+    const bool whole = in_place(side) && (is_k ? rows_ <= kRowGroup : kernels_.weight_depth == 2);
     for (const Span segment : mask.segments()) {
       const Span keys = segment.intersect(part);
-      for (Span block = first_block(keys); !block.empty();
+      for (Span block = whole ? keys : first_block(keys); !block.empty();
            block = first_block({block.end, keys.end})) {
-        StreamBlock rows{operands(side, block), block.size(),
-                         round_up(is_k ? context_.problem.qk_dim : context_.problem.v_dim, kGrain),
-                         scores(index) + block.begin, &located_.scales[block.begin]};
-        for (int row = 0; row < rows_; row += kRowGroup, rows.lines += kRowGroup * kScorePitch) {
-          const int kernel = std::min(rows_ - row, kRowGroup) - 1;
-          if (is_k) {
-            kernels_.keys[kernel](rows,
-                                  state.queries + row * qk_size_ / kChunk * kernels_.query_words,
-                                  &units_[index * rows_ + row], ahead);
-          } else {
-            kernels_.values[kernel](rows, state.weighted + row * v_size_, ahead);
-          }
+        if (is_k) {
+          multiply_keys(index, block);
+        } else {
+          multiply_values(index, block, whole ? kValueSlice : v_size_);
         }
       }
     }
   }
 
-  // Rows that are strided, end within a grain or hold fp8 are staged first.
-  HWY_INLINE const std::byte* const* operands(Side side, Span block) {
-    const bool is_k = side == Side::keys;
-    const RowList<std::byte> rows{&located_.starts[block.begin], block.size(),
-                                  is_k ? context_.problem.qk_dim : context_.problem.v_dim,
-                                  (is_k ? context_.arguments.k : context_.arguments.v).dim_stride};
-    if (rows.stride == 1 && rows.size % kGrain == 0 && !kernels_.always_stages) {
-      return rows.starts;
+  HWY_INLINE void multiply_keys(std::size_t index, Span block) {
+    StreamBlock rows{operands(Side::keys, block), block.size(),
+                     round_up(context_.problem.qk_dim, kGrain), scores(index) + block.begin,
+                     &located_.scales[block.begin]};
+    for (int row = 0; row < rows_; row += kRowGroup, rows.lines += kRowGroup * kScorePitch) {
+      kernels_.keys[std::min(rows_ - row, kRowGroup) - 1](
+          rows, panels_[index].queries + row * qk_size_ / kChunk * kernels_.query_words,
+          &units_[index * rows_ + row], ahead_);
     }
-    kernels_.stage(rows, reinterpret_cast<std::byte*>(is_k ? scratch_.keys : scratch_.values),
-                   staged_.data());
+  }
+
+  HWY_INLINE void multiply_values(std::size_t index, Span block, std::int64_t slice) {
+    StreamBlock rows{operands(Side::values, block), block.size(),
+                     round_up(context_.problem.v_dim, kGrain), nullptr, nullptr};
+    for (std::int64_t at = 0; at < rows.size; at += slice) {
+      rows.lines = scores(index) + (block.begin >> (kernels_.weight_depth - 1));
+      for (int row = 0; row < rows_; row += kRowGroup, rows.lines += kRowGroup * kScorePitch) {
+        kernels_.values[std::min(rows_ - row, kRowGroup) - 1](
+            rows, {at, std::min(at + slice, rows.size)}, panels_[index].weighted + row * v_size_,
+            ahead_);
+      }
+    }
+  }
+
+  HWY_INLINE RowList<std::byte> stored_rows(Side side, Span block) const {
+    const bool is_k = side == Side::keys;
+    return {&located_.starts[block.begin], block.size(),
+            is_k ? context_.problem.qk_dim : context_.problem.v_dim,
+            (is_k ? context_.arguments.k : context_.arguments.v).dim_stride};
+  }
+
+  // Rows that are strided, end within a grain or must change their type are staged first.
+  HWY_INLINE bool in_place(Side side) const {
+    const RowList<std::byte> rows = stored_rows(side, {});
+    return rows.stride == 1 && rows.size % kGrain == 0 && !kernels_.always_stages;
+  }
+
+  HWY_INLINE const std::byte* const* operands(Side side, Span block) {
+    if (in_place(side)) {
+      return &located_.starts[block.begin];
+    }
+    float* room = side == Side::keys ? scratch_.keys : scratch_.values;
+    kernels_.stage(stored_rows(side, block), reinterpret_cast<std::byte*>(room), staged_.data());
     return staged_.data();
   }
 
@@ -241,7 +292,7 @@ class Decoder {
     if (context_.rewrites_scores) {
       context_.rewrite_scores(
           {state.panel, keys.shifted(tile_.first), {lines + keys.begin, kScorePitch, 1}, true},
-          mask.hides ? &mask.visible[keys.begin] : nullptr, scratch_.mods);
+          mask.hides() ? &mask.visible[keys.begin] : nullptr, scratch_.mods);
     }
     const Span hiding = keys.intersect(mask.hiding);
     for (std::int64_t key = hiding.begin; key < hiding.end; ++key) {
@@ -254,7 +305,7 @@ class Decoder {
 
   // Scores become weights, in which the values' scales are folded. Vectors lie on the tile's grid,
   // so that the order of the sums does not depend on which keys were skipped.
-  HWY_NOINLINE void weigh(std::size_t index, Prefetcher& ahead) {
+  HWY_NOINLINE void weigh(std::size_t index) {
     PanelState& state = panels_[index];
     const TileMask& mask = state.mask_owner->mask;
     if (mask.empty()) {
@@ -266,6 +317,7 @@ class Decoder {
     constexpr int kStride = kWeighed * kLanes;
     const Span whole{round_down(mask.hull().begin, kStride), round_up(mask.hull().end, kStride)};
     for (int row = 0; row < rows_; ++row) {
+      ahead_.turn();
       float* line = scores(index) + row * kScorePitch;
       std::int64_t done = whole.begin;
       for (const Span keys : mask.segments()) {
@@ -280,34 +332,48 @@ class Decoder {
     }
     stream(index).read_scales(Side::values, tile_.first, mask.hull(), located_);
     if (context_.problem.dtype == DType::bf16) {
-      exponentiate<true>(state, scores(index), whole, ahead);
+      exponentiate<true>(state, scores(index), whole);
     } else {
-      exponentiate<false>(state, scores(index), whole, ahead);
+      exponentiate<false>(state, scores(index), whole);
     }
   }
 
   template <bool kCoarse>
-  HWY_INLINE void exponentiate(PanelState& state, float* line, Span keys, Prefetcher& ahead) const {
+  HWY_INLINE void exponentiate(PanelState& state, float* line, Span keys) {
     const float unit = kernels_.value_unit;
     for (int row = 0; row < state.panel.rows; ++row, line += kScorePitch) {
       const Weigher weigher(splat(state.shift[row]), context_.softmax_scale);
       Floats sum = hn::Zero(kF32);
       for (std::int64_t key = keys.begin; key < keys.end; key += std::int64_t{kWeighed} * kLanes) {
-        ahead.turns_for<kWeighingTurns * Prefetcher::kTurnBytes>();
+        ahead_.turn();
         Floats weights[kWeighed];
         unroll<kWeighed>([&](auto i)
                              FLEXATTN_INLINE { weights[i] = load(line + key + i * kLanes); });
         weigher.weigh<kCoarse>(weights);
         unroll<kWeighed>([&](auto i) FLEXATTN_INLINE {
-          const std::int64_t at = key + i * kLanes;
           sum = hn::Add(sum, weights[i]);
-          store(unit == 0 ? weights[i]
-                          : hn::Mul(weights[i], hn::Mul(load(&located_.scales[at]), splat(unit))),
-                line + at);
+          if (unit != 0) {
+            const Floats scales = load(&located_.scales[key + i * kLanes]);
+            weights[i] = hn::Mul(weights[i], hn::Mul(scales, splat(unit)));
+          }
         });
+        store_weights(weights, line, key);
       }
       state.sum[row] += hn::GetLane(hn::SumOfLanes(kF32, sum));
     }
+  }
+
+  HWY_INLINE void store_weights(const Floats (&weights)[kWeighed], float* line,
+                                std::int64_t key) const {
+#if FLEXATTN_HAS_NATIVE_BF16
+    if (kernels_.weight_depth == 2) {
+      unroll<kWeighed / 2>([&](auto i) FLEXATTN_INLINE {
+        store(concat_as_bf16(weights[2 * i], weights[2 * i + 1]), line + key / 2 + i * kLanes);
+      });
+      return;
+    }
+#endif
+    unroll<kWeighed>([&](auto i) FLEXATTN_INLINE { store(weights[i], line + key + i * kLanes); });
   }
 
   static HWY_INLINE Floats largest_of(const float* line, Span keys, Floats largest) {
@@ -352,6 +418,7 @@ class Decoder {
   const std::int64_t v_size_;
   KeyTile tile_;
   FetchQueue queue_;
+  Ahead ahead_{queue_, 1};
   KeyRows located_{};
   std::array<const std::byte*, kKeyBlock + kLanes> staged_;
   std::array<float, plan::kMostJoinedRows> units_;  // Of queries in fixed point.
@@ -361,7 +428,7 @@ const StreamKernels& widening_kernels(const plan::Problem& problem) {
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
   if (problem.kv_dtype == DType::i8 && problem.dtype == DType::bf16 &&
       problem.qk_dim <= kMostFixedPointSize) {
-    return kKernels<std::int8_t, Products::integers>;
+    return kKernels<std::int8_t, Products::integers, Products::floats>;
   }
 #endif
   const StreamKernels* kernels = nullptr;
@@ -374,20 +441,31 @@ void decode(const Context& context, Items items, Items next, const Scratch& scra
 }
 
 #if FLEXATTN_HAS_NATIVE_BF16
+// Up to two rows wait for memory either way, so they keep their weights in f32.
+template <class T>
 void decode_native(const Context& context, Items items, Items next, const Scratch& scratch) {
-  Decoder(kKernels<BFloat16, Products::bf16_pairs>, context, items, scratch).run(next);
+  const StreamKernels* kernels = &kKernels<T, Products::bf16_pairs>;
+  if constexpr (!Quantized<T>) {
+    if (items.front().rows() <= 2) {
+      kernels = &kKernels<T, Products::bf16_pairs, Products::floats>;
+    }
+  }
+  Decoder(*kernels, context, items, scratch).run(next);
 }
 #endif
 
 }  // namespace
 
-// With more rows the prefill kernel is faster: at once if it has the native dot product for the
-// values too, and otherwise when its rows repay staging the keys.
-const DecodeKernel& choose_decode([[maybe_unused]] bool native_bf16) {
+// With more rows the prefill kernel is faster, as they repay staging the tile. It has the native
+// dot product only for keys of bf16.
+const DecodeKernel& choose_decode([[maybe_unused]] bool native_bf16,
+                                  [[maybe_unused]] DType stored) {
 #if FLEXATTN_HAS_NATIVE_BF16
-  static constexpr DecodeKernel kNative{8, decode_native};
+  static constexpr DecodeKernel kBf16{24, decode_native<BFloat16>};
+  static constexpr DecodeKernel kI8{48, decode_native<std::int8_t>};
+  static constexpr DecodeKernel kFp8{48, decode_native<Fp8>};
   if (native_bf16) {
-    return kNative;
+    return stored == DType::i8 ? kI8 : stored == DType::fp8_e4m3 ? kFp8 : kBf16;
   }
 #endif
   static constexpr DecodeKernel kWidening{kLanes == 16 ? 24 : std::min(16, kPanelLanes), decode};
@@ -399,8 +477,8 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace flexattn::cpu {
-const DecodeKernel& decode_kernel(Isa isa, bool native_bf16) {
-  return FLEXATTN_FOR_ISA(isa, choose_decode)(native_bf16);
+const DecodeKernel& decode_kernel(Isa isa, bool native_bf16, DType stored) {
+  return FLEXATTN_FOR_ISA(isa, choose_decode)(native_bf16, stored);
 }
 }  // namespace flexattn::cpu
 #endif

@@ -10,7 +10,8 @@
 #include <cmath>
 
 #include "cpu/context.h"
-#include "templates/math-inl.h"
+#include "cpu/panels.h"
+#include "templates/softmax-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {
@@ -23,14 +24,19 @@ struct RowState {
   float largest;
 };
 
-inline void write_output(const Context& context, const Query& query, RowState state) {
+inline bool has_statistics(const plan::Arguments& arguments) {
+  return arguments.sinks.data != nullptr || arguments.lse.data != nullptr ||
+         arguments.max_scores.data != nullptr;
+}
+
+// Adds the sink, and writes the lse and the largest score. Returns the factor for `weighted`.
+inline float write_statistics(const Context& context, const Query& query, const RowState& state) {
   const plan::Arguments& arguments = context.arguments;
   const auto row = [&](const plan::Rows& rows) FLEXATTN_INLINE {
     return context.problem.query_row(rows, query.request, query.head, query.token);
   };
-  state.shift *= context.softmax_scale;
-  state.largest *= context.softmax_scale;
-  float shift = state.shift;
+  const float own_shift = state.shift * context.softmax_scale;
+  float shift = own_shift;
   float sum = state.sum;
   float factor = sum == 0 ? 0 : 1 / sum;
   if (arguments.sinks.data != nullptr) {
@@ -41,7 +47,7 @@ inline void write_output(const Context& context, const Query& query, RowState st
       sum = 1;
     } else {
       shift = std::max(shift, sink);
-      const float kept = std::exp(state.shift - shift);
+      const float kept = std::exp(own_shift - shift);
       sum = sum * kept + std::exp(sink - shift);
       factor = kept / sum;
     }
@@ -51,17 +57,87 @@ inline void write_output(const Context& context, const Query& query, RowState st
   }
   if (arguments.max_scores.data != nullptr) {
     *reinterpret_cast<float*>(row(arguments.max_scores)) =
-        std::isnan(state.sum) ? kNan : state.largest;
+        std::isnan(state.sum) ? kNan : state.largest * context.softmax_scale;
   }
-  // An empty row's sums are not used: they hold NaN if a value that only others see is infinite.
-  const auto seen = hn::FirstN(kF32, state.sum == 0 ? 0 : kLanes);
-  with_element(arguments.out.dtype, [&]<class T>(T*) FLEXATTN_INLINE {
-    const Row<T> out{reinterpret_cast<T*>(row(arguments.out)), arguments.out.dim_stride,
-                     context.problem.v_dim};
+  return factor;
+}
+
+template <class T>
+HWY_INLINE Row<T> output_row(const Context& context, const Query& query) {
+  const plan::Rows& out = context.arguments.out;
+  std::byte* row = context.problem.query_row(out, query.request, query.head, query.token);
+  return {reinterpret_cast<T*>(row), out.dim_stride, context.problem.v_dim};
+}
+
+// An empty row's sums are not used: they hold NaN if a value that only others see is infinite.
+HWY_INLINE Floats normalize(const float* weighted, Floats sum, Floats factor) {
+  return hn::IfThenZeroElse(hn::Eq(sum, hn::Zero(kF32)), hn::Mul(load(weighted), factor));
+}
+
+inline void write_output(const Context& context, const Query& query, const RowState& state) {
+  const Floats factor = splat(write_statistics(context, query, state));
+  const Floats sum = splat(state.sum);
+  const float* weighted = state.weighted;
+  with_element(context.arguments.out.dtype, [&]<class T>(T*) FLEXATTN_INLINE {
+    const Row<T> out = output_row<T>(context, query);
     for (std::int64_t d = 0; d < out.size; d += kLanes) {
-      out.write(d, hn::IfThenElseZero(seen, hn::Mul(load(state.weighted + d), splat(factor))));
+      out.write(d, normalize(weighted + d, sum, factor));
     }
   });
+}
+
+// The outputs of up to a vector of a panel's rows, whose sums are transposed. A format of pairs
+// rounds to bf16 first, which leaves half as many words to turn.
+template <Format F, class T>
+HWY_NOINLINE void write_lanes(const Context& context, const PanelState& state, int first) {
+  constexpr int kDepth = std::is_same_v<T, BFloat16> ? F::kDepth : 1;
+  const int count = std::min(state.panel.rows - first, kLanes);
+  const Query* queries = state.panel.queries + first;
+  const Floats sum = load(&state.sum[first]);
+  float factors[kLanes];
+  store(hn::Div(splat(1), sum), factors);
+  T* rows[kLanes] = {};
+  for (int i = 0; i < count; ++i) {
+    rows[i] = output_row<T>(context, queries[i]).data;
+  }
+  for (int i = 0, row = first; i < count && has_statistics(context.arguments); ++i, ++row) {
+    factors[i] = write_statistics(context, queries[i],
+                                  {nullptr, state.shift[row], state.sum[row], state.largest[row]});
+  }
+  const Floats factor = load(factors);
+  const std::int64_t size = context.problem.v_dim;
+  const std::int64_t stride = context.arguments.out.dim_stride;
+  const float* weighted = state.weighted + first;
+  for (std::int64_t d = 0; d < size; d += std::int64_t{kDepth} * kLanes) {
+    Floats square[kLanes];
+    unroll<kLanes>([&](auto i) FLEXATTN_INLINE {
+      const float* from = weighted + (d + i * kDepth) * kQueryLanes<F>;
+      square[i] = normalize(from, sum, factor);
+      if constexpr (kDepth == 2) {
+        square[i] = F::pack(square[i], normalize(from + kQueryLanes<F>, sum, factor));
+      }
+    });
+    transpose(square);
+    const auto put = [&](Floats words, T* to) FLEXATTN_INLINE {
+      if constexpr (kDepth == 2) {
+        store(words, reinterpret_cast<float*>(to));
+      } else {
+        narrow(words, to);
+      }
+    };
+    if (count == kLanes && stride == 1 && d + std::int64_t{kDepth} * kLanes <= size) {
+      unroll<kLanes>([&](auto i) FLEXATTN_INLINE { put(square[i], rows[i] + d); });
+      continue;
+    }
+    Floats held[kLanes];
+    unroll<kLanes>([&](auto i) FLEXATTN_INLINE { held[i] = square[i]; });
+#pragma GCC unroll 1
+    for (int i = 0; i < count; ++i) {
+      T spare[kDepth * kLanes];
+      put(held[i], spare);
+      Row<T>{rows[i], stride, size}.copy_in(d, spare);
+    }
+  }
 }
 
 inline float* partial_slot(const Context& context, const plan::Merge& merge, std::int64_t part,
@@ -71,7 +147,7 @@ inline float* partial_slot(const Context& context, const plan::Merge& merge, std
 }
 
 inline void finish_row(const Context& context, const plan::WorkItem& item, const Query& query,
-                       RowState state) {
+                       const RowState& state) {
   if (query.merge < 0) {
     write_output(context, query, state);
     return;

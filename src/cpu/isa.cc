@@ -35,7 +35,8 @@ const IsaInfo* find(Isa isa) {
 
 bool has_native_bf16() {
 #if HWY_ARCH_X86
-  return __builtin_cpu_supports("avx512bf16");
+  // Only Cooper Lake has the first without the second, and its f32 products are as fast.
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
 #else
   return false;
 #endif

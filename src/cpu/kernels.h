@@ -30,7 +30,8 @@ struct DecodeKernel {
 
 // `native_bf16` needs Isa::avx512_bf16, and bf16 queries, keys and values.
 const PrefillKernel& prefill_kernel(Isa isa, bool native_bf16);
-const DecodeKernel& decode_kernel(Isa isa, bool native_bf16);
+// Here the keys and values may also be `stored` in 8 bits.
+const DecodeKernel& decode_kernel(Isa isa, bool native_bf16, DType stored);
 
 // Adds up the children of a node, which are all written.
 using RunNode = void (*)(const Context& context, const plan::MergeNode& node);

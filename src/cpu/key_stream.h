@@ -29,7 +29,8 @@ class KeyStream {
   KeyStream(const Context& context, const plan::WorkItem& item)
       : context_(context),
         request_(item.request),
-        kv_head_(item.heads.begin / context.problem.group()) {}
+        kv_head_(item.heads.begin / context.problem.group()),
+        keys_(item.keys) {}
 
   // Sets the rows of `keys`, in the tile that starts at `first`. Those before the request's first
   // key are hidden and may be gone, so they repeat it. It is inlined to use its caller's vectors.
@@ -60,7 +61,12 @@ class KeyStream {
 
   // Queues one side of `keys`, which count from the request's first, for this KV head and the
   // `heads - 1` that lie after it.
-  void queue_joined(Side side, Span keys, std::int64_t heads, FetchQueue& queue) const;
+  void queue_rows(Side side, Span keys, std::int64_t heads, FetchQueue& queue) const;
+
+  // The same for keys that count from the item's first.
+  void queue_first(Side side, Span keys, std::int64_t heads, FetchQueue& queue) const {
+    queue_rows(side, keys.shifted(keys_.begin).intersect(keys_), heads, queue);
+  }
 
  private:
   // Keys whose rows are evenly spaced: all those of a page, or all of them.
@@ -133,11 +139,11 @@ class KeyStream {
   // What is worth fetching of a row.
   std::int64_t row_bytes(Side side) const;
   void fetch_scales(const Stretch& stretch, std::int64_t heads) const;
-  void queue_keys(Span keys, FetchQueue& queue) const;
 
   const Context& context_;
   std::int64_t request_;
   std::int64_t kv_head_;
+  Span keys_;
 };
 
 }  // namespace flexattn::cpu

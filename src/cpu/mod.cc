@@ -85,6 +85,13 @@ void BoundMod::apply_mask(const ModTile& tile, std::uint64_t* used, std::byte* s
   }
 }
 
+Strided BoundMod::as_bias(const ModTile& tile, std::byte* scratch) const {
+  if (!defined() || may_fault_ || !compiled_->value(tile.panel).adds_bias()) {
+    return {};
+  }
+  return ModRunner(compiled_->value(tile.panel), inputs_, tile, scratch).bias();
+}
+
 void BoundMod::apply_score(const ModTile& tile, const std::uint64_t* used,
                            std::byte* scratch) const {
   check_faults(tile, used, scratch);

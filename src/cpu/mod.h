@@ -49,6 +49,10 @@ class BoundMod {
   void apply_mask(const ModTile& tile, std::uint64_t* used, std::byte* scratch) const;
   void apply_score(const ModTile& tile, const std::uint64_t* used, std::byte* scratch) const;
 
+  // If the score mod does no more than add it to the scaled score: a bias with a lane for each
+  // query. Otherwise nothing.
+  Strided as_bias(const ModTile& tile, std::byte* scratch) const;
+
  private:
   void check_faults(const ModTile& tile, const std::uint64_t* used, std::byte* scratch) const;
 

@@ -73,7 +73,9 @@ struct ModLoops {
   // out(row, lane) = the dot product of their two rows, with the same room.
   void (*dot)(const TableRows& per_row, const TableRows& per_lane, Strided out);
   // One word per row of a boolean, with a bit per lane. Bits past `lanes` hold junk.
-  void (*to_bits)(Strided values, int rows, int lanes, std::uint64_t* bits);
+  void (*to_bits)(const Strided& values, int rows, int lanes, std::uint64_t* bits);
+  // The same words, in `out`, from a comparison of integers.
+  void (*compare_to_bits)(expr::Op op, const LoopArgs& args);
 };
 
 const ModLoops& mod_loops(Isa isa);

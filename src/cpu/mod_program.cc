@@ -68,7 +68,17 @@ void ModProgram::compile(const expr::Graph& graph, std::span<const expr::Table> 
     steps_.back().into_tile = true;
   }
   drop_unused_steps();
+  choose_bits();
   place_values();
+  adds_bias_ = ends_in_bias();
+}
+
+bool ModProgram::ends_in_bias() const {
+  const Step& last = steps_.back();
+  const auto input = [&](int i) -> const Step& { return steps_[last.in[i]]; };
+  return last.loop == loops_->fused(Fused::mul_add) && input(0).kind == Step::Kind::raw_score &&
+         input(1).kind == Step::Kind::scale &&
+         (input(2).phase == Phase::diagonal || input(2).phase == Phase::query);
 }
 
 void ModProgram::find_shifts(std::span<const expr::Table> tables) {
@@ -256,6 +266,21 @@ void ModProgram::drop_unused_steps() {
     }
   }
   steps_.resize(kept);
+}
+
+void ModProgram::choose_bits() {
+  std::vector<std::int32_t>& needs_lanes = marks_;
+  needs_lanes.assign(steps_.size(), 0);
+  for (std::size_t index = steps_.size(); index-- > 0;) {
+    Step& step = steps_[index];
+    const Node& node = graph_->nodes[step.node];
+    step.as_bits = step.kind == Step::Kind::node && step.phase == Phase::element &&
+                   node.type == Type::boolean && needs_lanes[index] == 0 &&
+                   (is_logic(node.op) || is_comparison(node.op));
+    for (int i = 0; i < step.inputs && !(step.as_bits && is_logic(node.op)); ++i) {
+      needs_lanes[step.in[i]] = 1;
+    }
+  }
 }
 
 // Per-element values take turns in a few slots. A result never shares one with its operands,

@@ -36,13 +36,26 @@ struct Step {
   Phase phase = Phase::uniform;
   std::uint8_t inputs = 0;
   bool into_tile = false;  // It writes the new scores over the old.
-  expr::NodeId node = 0;   // Gives its type and range.
-  Loop loop = nullptr;     // For operands that fit 32 bits. Without one it runs in scalar code.
+  // A boolean for each pair that only logic uses. If queries are the lanes, it is a word for each
+  // key, with a bit for each query.
+  bool as_bits = false;
+  expr::NodeId node = 0;  // Gives its type and range.
+  Loop loop = nullptr;    // For operands that fit 32 bits. Without one it runs in scalar code.
   std::array<std::int32_t, kMaxRank> in{};  // Earlier steps.
   std::int32_t offset = 0;                  // Of its values in the scratch memory, in bytes.
   std::int32_t narrow = 0;
   std::int64_t wide = 0;
 };
+
+inline bool is_logic(expr::Op op) {
+  using enum expr::Op;
+  return op == bit_not || op == bit_and || op == bit_or || op == bit_xor;
+}
+
+inline bool is_comparison(expr::Op op) {
+  using enum expr::Op;
+  return op == less || op == less_equal || op == equal || op == not_equal;
+}
 
 // Per-element steps run on this many values at a time, so that their temporaries stay in L1.
 inline constexpr int kChunkValues = 2048;
@@ -56,11 +69,15 @@ class ModProgram {
   void clear() {
     steps_.clear();
     scratch_bytes_ = 0;
+    adds_bias_ = false;
   }
 
   // Operands come before their users, and the last step is the result.
   std::span<const Step> steps() const { return steps_; }
   std::int64_t scratch_bytes() const { return scratch_bytes_; }
+  // Whether all that it does for each pair is to scale the score, and add a value of the query or
+  // of `q - kv`.
+  bool adds_bias() const { return adds_bias_; }
 
  private:
   struct NodeInfo {
@@ -83,12 +100,15 @@ class ModProgram {
   void fuse(Step& step);
   std::int32_t add(const Step& step);
   void drop_unused_steps();
+  void choose_bits();
   void place_values();
+  bool ends_in_bias() const;
 
   const expr::Graph* graph_ = nullptr;
   const ModLoops* loops_ = nullptr;
   std::vector<Step> steps_;
   std::int64_t scratch_bytes_ = 0;
+  bool adds_bias_ = false;
   std::vector<NodeInfo> info_;
   std::vector<expr::Range> ranges_;
   std::vector<std::int32_t> marks_;

@@ -2,10 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
-#include <limits>
+#include <functional>
 
-#include "core/scalar.h"
 #include "expr/scalar_ops.h"
 
 namespace flexattn::cpu {
@@ -13,13 +11,6 @@ namespace {
 
 using expr::Op;
 using expr::Type;
-
-using RowStarts = std::array<const std::byte*, kTileKeys>;
-
-const std::byte* element_at(const expr::Table& table, std::int64_t offset) {
-  return static_cast<const std::byte*>(table.data) +
-         offset * static_cast<std::int64_t>(size_of(table.dtype));
-}
 
 template <class T>
 void fill_steps(T* to, Span lanes, std::int64_t first, int by) {
@@ -44,15 +35,26 @@ ModRunner::ModRunner(const ModProgram& program, const ModInputs& inputs, const M
       lanes_(tile.keys_are_lanes ? keys_ : tile.panel.rows),
       pitch_(static_cast<int>(round_up(lanes_, kMostLanes))) {}
 
-template <class Body>
-void ModRunner::for_each_chunk(const Body& body) {
+// The steps that do not run for each pair.
+void ModRunner::run_strips() {
   LoopArgs args;
   for (const Step& step : steps_) {
     if (step.phase != Phase::element) {
       run(step, args);
     }
   }
-  const std::int64_t chunk_rows = round_down(kChunkValues / pitch_, kMostLanes);
+}
+
+template <class Body>
+void ModRunner::for_each_chunk(const Body& body) {
+  run_strips();
+  LoopArgs args;
+  // Temporaries of a word for each key, and the tile itself, need no chunks.
+  const bool roomy = std::ranges::all_of(steps_, [&](const Step& step) {
+    return step.phase != Phase::element || step.kind == Step::Kind::raw_score || step.into_tile ||
+           (step.as_bits && !tile_.keys_are_lanes && stays_in_bits(step));
+  });
+  const std::int64_t chunk_rows = roomy ? rows_ : round_down(kChunkValues / pitch_, kMostLanes);
   for (std::int64_t row = 0; row < rows_; row += chunk_rows) {
     chunk_ = {row, std::min<std::int64_t>(row + chunk_rows, rows_)};
     for (const Step& step : steps_) {
@@ -68,18 +70,22 @@ void ModRunner::rewrite_scores() {
   for_each_chunk([] {});
 }
 
+Strided ModRunner::bias() {
+  run_strips();
+  return operand(steps_[steps_.back().in[2]], Phase::element).values;
+}
+
 void ModRunner::to_bits(std::uint64_t* bits) {
   if (tile_.keys_are_lanes) {
     std::fill_n(bits, keys_, 0);
   }
   for_each_chunk([&] {
-    const Strided result = operand(steps_.back(), Phase::element).values;
-    const auto rows = static_cast<int>(chunk_.size());
     if (!tile_.keys_are_lanes) {
-      inputs_.loops->to_bits(result, rows, lanes_, bits + chunk_.begin);
+      copy_bits(steps_.back(), bits + chunk_.begin);
       return;
     }
-    for (int row = 0; row < rows; ++row) {
+    const Strided result = operand(steps_.back(), Phase::element).values;
+    for (int row = 0; row < chunk_.size(); ++row) {
       for (int key = 0; key < keys_; ++key) {
         bits[key] |= std::uint64_t{result.at<std::uint32_t>(row, key) & 1} << (chunk_.begin + row);
       }
@@ -121,30 +127,38 @@ bool ModRunner::is_wide(const Step& step) const {
 }
 
 ModRunner::Operand ModRunner::operand(const Step& step, Phase user) const {
-  Operand result{
-      {scratch_ + step.offset, 0, 1}, inputs_.graph->nodes[step.node].type, is_wide(step)};
-  Strided& values = result.values;
-  std::int64_t skip = 0;
-  if (step.kind == Step::Kind::constant) {
-    values = {const_cast<void*>(result.wide ? static_cast<const void*>(&step.wide) : &step.narrow)};
-  } else if (step.kind == Step::Kind::scale) {
-    values = {const_cast<float*>(&inputs_.scale)};
-  } else if (step.kind == Step::Kind::raw_score || step.into_tile) {
-    values = tile_.scores;
-    skip = chunk_.begin * values.row_step;
-  } else if (step.phase == Phase::uniform) {
-    values.lane_step = 0;
-  } else if (step.phase == Phase::element) {
-    values.row_step = pitch_;
-  } else if (user == Phase::element && step.phase == row_phase_) {
-    values = {values.data, 1, 0};
-    skip = chunk_.begin;
-  } else if (user == Phase::element && step.phase == Phase::diagonal) {
-    values.row_step = -1;
-    skip = keys_ - 1 - chunk_.begin;
-  }
-  values.data = static_cast<std::byte*>(values.data) + skip * (result.wide ? 8 : 4);
+  Operand result{{}, inputs_.graph->nodes[step.node].type, is_wide(step)};
+  locate(step, user, result.values);
   return result;
+}
+
+// It sets the fields in place: copying them at once would wait for the stores to drain.
+void ModRunner::locate(const Step& step, Phase user, Strided& values) const {
+  const bool wide = is_wide(step);
+  const auto set = [&](const void* data, std::int64_t skip, int row_step, int lane_step) {
+    values.data = static_cast<std::byte*>(const_cast<void*>(data)) + skip * (wide ? 8 : 4);
+    values.row_step = row_step;
+    values.lane_step = lane_step;
+  };
+  const std::byte* own = scratch_ + step.offset;
+  if (step.kind == Step::Kind::constant) {
+    set(wide ? static_cast<const void*>(&step.wide) : &step.narrow, 0, 0, 0);
+  } else if (step.kind == Step::Kind::scale) {
+    set(&inputs_.scale, 0, 0, 0);
+  } else if (step.kind == Step::Kind::raw_score || step.into_tile) {
+    const Strided& scores = tile_.scores;
+    set(scores.data, chunk_.begin * scores.row_step, scores.row_step, scores.lane_step);
+  } else if (step.phase == Phase::uniform) {
+    set(own, 0, 0, 0);
+  } else if (step.phase == Phase::element) {
+    set(own, 0, pitch_, 1);
+  } else if (user == Phase::element && step.phase == row_phase_) {
+    set(own, chunk_.begin, 1, 0);
+  } else if (user == Phase::element && step.phase == Phase::diagonal) {
+    set(own, keys_ - 1 - chunk_.begin, -1, 1);
+  } else {
+    set(own, 0, 0, 1);
+  }
 }
 
 void ModRunner::run(const Step& step, LoopArgs& args) {
@@ -153,14 +167,82 @@ void ModRunner::run(const Step& step, LoopArgs& args) {
   }
   args.rows = step.phase == Phase::element ? static_cast<int>(chunk_.size()) : 1;
   args.lanes = lanes_in(step.phase);
-  args.out = operand(step, step.phase).values;
+  locate(step, step.phase, args.out);
   bool narrow = !is_wide(step);
   for (int i = 0; i < step.inputs; ++i) {
-    const Operand input = operand(steps_[step.in[i]], step.phase);
-    args.in[i] = input.values;
-    narrow = narrow && !input.wide;
+    locate(steps_[step.in[i]], step.phase, args.in[i]);
+    narrow = narrow && !is_wide(steps_[step.in[i]]);
   }
+  if (step.as_bits && !tile_.keys_are_lanes) {
+    run_on_bits(step, args, narrow);
+  } else {
+    run_on_lanes(step, args, narrow);
+  }
+}
 
+// Comparisons of floats and of 64-bit integers fill lanes first.
+bool ModRunner::stays_in_bits(const Step& step) const {
+  const expr::Node& node = inputs_.graph->nodes[step.node];
+  return is_logic(node.op) || (inputs_.graph->nodes[node.args[0]].type == Type::int64 &&
+                               !is_wide(steps_[step.in[0]]) && !is_wide(steps_[step.in[1]]));
+}
+
+// The chunk's words of a boolean.
+void ModRunner::copy_bits(const Step& step, std::uint64_t* bits) const {
+  const auto rows = static_cast<int>(chunk_.size());
+  Strided values;
+  locate(step, Phase::element, values);
+  if (step.as_bits) {
+    std::copy_n(static_cast<const std::uint64_t*>(values.data), rows, bits);
+    return;
+  }
+  inputs_.loops->to_bits(values, step.phase == Phase::element ? rows : 1, lanes_, bits);
+  const auto first_lane = [&](int row) {
+    return std::uint64_t{values.at<std::uint32_t>(row, 0) & 1};
+  };
+  std::uint64_t word = bits[0];
+  if (step.phase == Phase::diagonal) {
+    for (int row = 1; row < rows; ++row) {
+      bits[row] = word = 2 * word + first_lane(row);
+    }
+  } else if (step.phase == Phase::key) {
+    for (int row = 1; row < rows; ++row) {
+      bits[row] = -first_lane(row);
+    }
+  } else if (step.phase != Phase::element) {
+    std::fill_n(bits, rows, word);
+  }
+}
+
+void ModRunner::run_on_bits(const Step& step, const LoopArgs& args, bool narrow) const {
+  const expr::Node& node = inputs_.graph->nodes[step.node];
+  auto* bits = static_cast<std::uint64_t*>(args.out.data);
+  std::array<std::uint64_t, kTileKeys> other;
+  const auto combine = [&](const auto& function) {
+    std::transform(bits, bits + args.rows, other.begin(), bits, function);
+  };
+  if (is_logic(node.op)) {
+    copy_bits(steps_[step.in[0]], bits);
+    copy_bits(steps_[step.in[step.inputs - 1]], other.data());
+    if (node.op == Op::bit_and) {
+      combine(std::bit_and());
+    } else if (node.op == Op::bit_or) {
+      combine(std::bit_or());
+    } else if (node.op == Op::bit_xor) {
+      combine(std::bit_xor());
+    } else {
+      std::transform(bits, bits + args.rows, bits, std::bit_not());
+    }
+  } else if (stays_in_bits(step)) {
+    inputs_.loops->compare_to_bits(node.op, args);
+  } else {
+    run_on_lanes(step, args, narrow);
+    inputs_.loops->to_bits(args.out, args.rows, args.lanes, other.data());
+    std::copy_n(other.begin(), args.rows, bits);
+  }
+}
+
+void ModRunner::run_on_lanes(const Step& step, const LoopArgs& args, bool narrow) const {
   const expr::Node& node = inputs_.graph->nodes[step.node];
   if (narrow && step.loop != nullptr) {
     step.loop(args);
@@ -221,100 +303,6 @@ void ModRunner::fill_leaf(const Step& step, const LoopArgs& args) const {
     count_from(first_kv + corner, -1, {0, corner});
     count_from(first_kv, 0, {corner, args.lanes});
   }
-}
-
-// Uniform indices go into the base address, so only the others must fit 32-bit offsets.
-bool ModRunner::read_table(const Step& step, LoopArgs args) const {
-  const expr::Table& table = inputs_.tables[inputs_.graph->nodes[step.node].table];
-  if (is_wide(step) || !table.has_elements()) {
-    return false;
-  }
-  TableDims dims{.dtype = table.dtype};
-  std::int64_t base = 0;
-  std::int64_t reach = 0;
-  for (int dim = 0; dim < step.inputs; ++dim) {
-    const Step& index = steps_[step.in[dim]];
-    const Operand values = operand(index, step.phase);
-    if (index.phase == Phase::uniform) {
-      base += expr::clamp_index(values.get(0, 0).i, table.sizes[dim]) * table.strides[dim];
-      continue;
-    }
-    reach += table.sizes[dim] * std::max<std::int64_t>(std::abs(table.strides[dim]), 1);
-    if (values.wide || reach > std::numeric_limits<std::int32_t>::max() / 2) {
-      return false;
-    }
-    args.in[dims.count] = values.values;
-    dims.sizes[dims.count] = static_cast<std::int32_t>(table.sizes[dim]);
-    dims.strides[dims.count++] = static_cast<std::int32_t>(table.strides[dim]);
-  }
-  dims.data = element_at(table, base);
-  inputs_.loops->read(args, dims);
-  return true;
-}
-
-// A dense bias or mask is contiguous along the keys, which are rows here. So each lane's values
-// are loaded as they lie, and transposed.
-bool ModRunner::read_transposed(const Step& step, const LoopArgs& args) const {
-  const expr::Table& table = inputs_.tables[inputs_.graph->nodes[step.node].table];
-  if (step.phase != Phase::element || tile_.keys_are_lanes || !table.has_elements() ||
-      !(is_compute_dtype(table.dtype) || table.dtype == DType::boolean)) {
-    return false;
-  }
-  std::array<std::int64_t, kTileKeys> row_offsets{};
-  std::array<std::int64_t, kMostPanelRows> lane_offsets{};
-  for (int dim = 0; dim < step.inputs; ++dim) {
-    const Step& index = steps_[step.in[dim]];
-    if (index.phase == Phase::element || index.phase == Phase::diagonal) {
-      return false;
-    }
-    const Operand values = operand(index, Phase::element);
-    const auto offset = [&](int row, int lane) {
-      return expr::clamp_index(values.get(row, lane).i, table.sizes[dim]) * table.strides[dim];
-    };
-    for (int row = 0; row < args.rows && index.phase == row_phase_; ++row) {
-      row_offsets[row] += offset(row, 0);
-    }
-    for (int lane = 0; lane < args.lanes && index.phase != row_phase_; ++lane) {
-      lane_offsets[lane] += offset(0, lane);
-    }
-  }
-  for (int row = 1; row < args.rows; ++row) {
-    if (row_offsets[row] != row_offsets[0] + row) {
-      return false;
-    }
-  }
-  RowStarts starts;
-  for (int lane = 0; lane < args.lanes; ++lane) {
-    starts[lane] = element_at(table, lane_offsets[lane] + row_offsets[0]);
-  }
-  inputs_.loops->transpose({starts.data(), args.lanes, args.rows, 1, table.dtype}, args.out);
-  return true;
-}
-
-bool ModRunner::dot_as_gemm(const Step& step, const LoopArgs& args) const {
-  if (step.phase != Phase::element || inputs_.graph->nodes[step.node].exact) {
-    return false;
-  }
-  std::array<RowStarts, 2> starts;
-  std::array<TableRows, 2> sides;  // Per row, then per lane.
-  for (int i = 0; i < 2; ++i) {
-    const Step& row = steps_[step.in[i]];
-    const expr::Table& table = inputs_.tables[inputs_.graph->nodes[row.node].table];
-    const bool per_lane = row.phase == lane_phase_;
-    if ((!per_lane && row.phase != row_phase_) || !table.has_elements() ||
-        !is_compute_dtype(table.dtype)) {
-      return false;
-    }
-    const int last = table.sizes.size() - 1;
-    const Operand offsets = operand(row, Phase::element);
-    sides[per_lane] = {starts[i].data(), per_lane ? args.lanes : args.rows, table.sizes[last],
-                       table.strides[last], table.dtype};
-    for (int j = 0; j < sides[per_lane].count; ++j) {
-      starts[i][j] = element_at(table, (per_lane ? offsets.get(0, j) : offsets.get(j, 0)).i);
-    }
-  }
-  inputs_.loops->dot(sides[0], sides[1], args.out);
-  return true;
 }
 
 // Serves 64-bit integers, exact floats, and the rare operations that have no vector loop.

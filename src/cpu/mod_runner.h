@@ -52,6 +52,10 @@ class ModRunner {
   // Runs a float program, which overwrites the tile's scores.
   void rewrite_scores();
 
+  // Runs a program that adds_bias(), but for its last step. A group of keys past the tile's can be
+  // read too, as the steps before the bias lie there.
+  Strided bias();
+
   // Runs a boolean program. Gives a word per key with a bit per query, above which is junk.
   void to_bits(std::uint64_t* bits);
 
@@ -69,12 +73,18 @@ class ModRunner {
     void set(int row, int lane, expr::Value value) const;
   };
 
+  void run_strips();
   template <class Body>
   void for_each_chunk(const Body& body);
   int lanes_in(Phase phase) const;
   bool is_wide(const Step& step) const;
   Operand operand(const Step& step, Phase user) const;
+  void locate(const Step& step, Phase user, Strided& values) const;
   void run(const Step& step, LoopArgs& args);
+  void run_on_lanes(const Step& step, const LoopArgs& args, bool narrow) const;
+  void run_on_bits(const Step& step, const LoopArgs& args, bool narrow) const;
+  bool stays_in_bits(const Step& step) const;
+  void copy_bits(const Step& step, std::uint64_t* bits) const;
   void fill_leaf(const Step& step, const LoopArgs& args) const;
   bool read_table(const Step& step, LoopArgs args) const;
   bool read_transposed(const Step& step, const LoopArgs& args) const;

@@ -77,7 +77,7 @@ void queue_query_rows(const plan::Problem& problem, const plan::WorkItem& item,
 }  // namespace
 
 Scratch::Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes& sizes)
-    : panel_rows(sizes.panel_rows) {
+    : panel_rows(sizes.panel_rows), movable_rows(sizes.movable_rows) {
   const std::int64_t qk_words = round_up(problem.qk_dim, kRowPadding) / sizes.depth;
   const std::int64_t v_words = padded_v_dim(problem);
   // The extra cache line keeps a kernel's rows out of one cache set.
@@ -115,11 +115,18 @@ std::span<PanelState> start_panels(const Context& context, const plan::WorkItem&
   const std::int64_t rows = stretch(problem, item);
   const std::int64_t per_stretch = ceil_div(rows, panel_rows);
   const std::span panels(scratch.panels, count_panels(problem, item, panel_rows));
+  // A single vector has too few sums for the micro-kernel, so a last one takes its neighbour's.
+  const bool borrows = panel_rows > 2 * scratch.movable_rows &&
+                       rows - (per_stretch - 1) * panel_rows <= scratch.movable_rows;
+  const auto edge = [&](std::int64_t panel) {
+    const bool last = panel > 0 && panel == per_stretch - 1;
+    return std::min(panel * panel_rows - (last && borrows ? scratch.movable_rows : 0), rows);
+  };
   for (std::int64_t index = 0; index < std::ssize(panels); ++index) {
     PanelState& state = panels[index];
-    const std::int64_t first = index % per_stretch * panel_rows;
-    const Panel panel{scratch.queries + index / per_stretch * rows + first,
-                      static_cast<int>(std::min(panel_rows, rows - first)), consecutive};
+    const Span own{edge(index % per_stretch), edge(index % per_stretch + 1)};
+    const Panel panel{scratch.queries + index / per_stretch * rows + own.begin,
+                      static_cast<int>(own.size()), consecutive};
     start_panel(context, panel, panels[index % per_stretch], state);
     state.queries = scratch.packed_queries + index * scratch.query_words;
     state.weighted = scratch.weighted + index * scratch.weighted_words;

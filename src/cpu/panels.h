@@ -36,6 +36,8 @@ struct PanelState {
 // The most that any item of a plan needs.
 struct ScratchSizes {
   std::int64_t panel_rows = 0;
+  // A vector's rows, if they have the same bits in any panel. Otherwise 0.
+  std::int64_t movable_rows = 0;
   int depth = 1;  // Values in a 32-bit word.
   std::int64_t rows = 0;
   std::int64_t panels = 0;
@@ -48,6 +50,7 @@ struct ScratchSizes {
 // One thread's memory. Sizes are in 32-bit words.
 struct Scratch {
   std::int64_t panel_rows;
+  std::int64_t movable_rows;
   std::int64_t key_pitch;    // From one staged key to the next.
   std::int64_t strip_step;   // From one strip of staged values to the next.
   std::int64_t query_words;  // Of one panel's packed queries.

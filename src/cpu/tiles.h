@@ -21,6 +21,7 @@ inline constexpr std::int64_t kPreciseChain = 64;
 
 // A panel is the queries that one kernel call takes: one bit each in a 64-bit word.
 inline constexpr int kMostPanelRows = 64;
+inline constexpr int kHalfPanel = kMostPanelRows / 2;
 
 // Buffers are padded to a multiple of the widest vector.
 inline constexpr std::int64_t kMostLanes = 16;

@@ -6,6 +6,7 @@ namespace flexattn::cpu {
 namespace {
 
 void find_segments(std::int64_t keys, std::uint64_t all, TileMask& mask) {
+  mask.halves = {};
   for (std::int64_t begin = 0; begin < keys; begin += kKeyGroup) {
     const std::int64_t end = std::min(begin + kKeyGroup, keys);
     std::uint64_t any = 0;
@@ -17,15 +18,17 @@ void find_segments(std::int64_t keys, std::uint64_t all, TileMask& mask) {
     if (any == 0) {
       continue;
     }
-    if (every != all) {
-      mask.hiding = {mask.hiding.empty() ? begin : mask.hiding.begin, end};
-    }
+    const auto extend = [&](Span& span, bool wanted) {
+      span = wanted ? Span{span.empty() ? begin : span.begin, end} : span;
+    };
+    extend(mask.hiding, every != all);
+    extend(mask.halves[0], any << kHalfPanel != 0);
+    extend(mask.halves[1], any >> kHalfPanel != 0);
     if (mask.empty() || mask.segments().back().end != begin) {
       mask.segment_list[mask.segment_count++].begin = begin;
     }
     mask.segment_list[mask.segment_count - 1].end = end;
   }
-  mask.hides = !mask.hiding.empty();
 }
 
 }  // namespace
@@ -93,7 +96,6 @@ void PanelVisibility::hide_new_tokens(Span keys, Bits& full, Bits& partial) cons
 }
 
 void PanelVisibility::look(Span keys, const BoundMod& mod, std::byte* scratch, TileMask& mask) {
-  mask.hides = false;
   mask.hiding = {};
   mask.segment_count = 0;
   if (seek(keys.begin) >= keys.end) {

@@ -16,6 +16,9 @@ constexpr double kRowOverhead = 16;
 // A panel stays whole unless it could end later than the other threads by this share of the run.
 constexpr double kLateShare = 0.05;
 
+// A turn takes at most one of this many parts of a thread's share of the work that is left.
+constexpr double kTurns = 3;
+
 // Joined items are parted where they would take more than one of this many turns of each thread.
 constexpr double kJoinedTurns = 1.5;
 
@@ -286,7 +289,7 @@ void Schedule::group_turns() {
     left += item.cost;
   }
   for (std::int64_t end = 0; end < std::ssize(items_);) {
-    const double floor = left - left / (8.0 * tiling_.threads);
+    const double floor = left - left / (kTurns * tiling_.threads);
     const double joined_floor = left - left / (kJoinedTurns * tiling_.threads);
     do {
       const std::int64_t joined_end = end + std::ssize(first_joined(items().subspan(end)));

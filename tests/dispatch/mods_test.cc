@@ -73,6 +73,39 @@ TEST(Mods, EveryFloatOperation) {
   }
 }
 
+// Logic runs on words of bits, whatever its operands vary with and however they are compared.
+TEST(Mods, LogicOnEveryKindOfOperand) {
+  const std::vector<Captured> tables = {
+      counting("t", 150), Captured(random_tensor(DType::f32, {150}, 1), "x"),
+      Captured(tabulate(DType::boolean, {90, 150}, [](const Dims& i) { return i[0] * i[1] % 3; }),
+               "m")};
+  for (const char* text :
+       {"(t[q] == t[kv]) & (q - kv < 30)", "(t[q] != t[kv]) ^ (q % 2 == 0) ^ (kv % 3 == 0)",
+        "~((t[q] < t[kv]) | (h == 0)) | (t[q] + 3 <= t[kv])", "(x[q] < x[kv]) & ~m[q, kv]",
+        "(q * 3000000000 < kv * 2000000000) | (t[q] == t[kv])",
+        "(t[q] < t[kv]) ^ (where(t[q] < t[kv], q, kv) % 2 == 0)",
+        "((t[q] < t[kv]) == m[q, kv]) & (kv > 9)"}) {
+    SCOPED_TRACE(text);
+    for (const std::int64_t q_len : {2, 30, 90}) {
+      EXPECT_TRUE(matches_reference(
+          Problem(DType::bf16, {.heads = 2, .q_len = q_len, .kv_len = 150, .qk_dim = 4},
+                  {.mask_mod = MaskMod::parse(text, tables)})));
+    }
+  }
+}
+
+// A bias is added as scores leave the first product, and a panel's halves may see different keys.
+TEST(Mods, BiasesAndFaultsAlongTheEdgesOfAMask) {
+  const std::vector<Captured> tables = {Captured(random_tensor(DType::f32, {75}, 1), "near"),
+                                        Captured(random_tensor(DType::f32, {410}, 2), "any")};
+  for (const char* text : {"score + any[kv - q + 204]", "score + any[q]", "score + near[q - kv]"}) {
+    SCOPED_TRACE(text);
+    expect_reference({.q_len = 197, .kv_len = 197, .qk_dim = 72, .v_dim = 8},
+                     {.score_mod = ScoreMod::parse(text, tables),
+                      .mask_mod = MaskMod::parse("(q >= kv) & (q - kv < 75)")});
+  }
+}
+
 // With one key and Q = 0, each max score is the mod's value for that query.
 TEST(Mods, IntegersFollowPythonIn64Bits) {
   struct Case {

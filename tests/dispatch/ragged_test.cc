@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <thread>
 
 #include "dispatch/ragged_batch.h"
@@ -130,6 +131,53 @@ TEST(Ragged, KeepsANanQueryInItsRow) {
   const Batch batch({}, {{3, kLong}, {1, 9}});
   fill(batch.sequences[0].q.select(0, 1).select(0, 2), kNan);
   EXPECT_TRUE(matches_reference(batch));
+}
+
+// Each request has one key. Its score is one code of the key, and its output all those of the
+// value.
+TEST(Ragged, ReadsEveryQuantizedCodeExactly) {
+  constexpr Int kCodes = 256;
+  constexpr Int kDim = 48;
+  for (const DType storage : {DType::i8, DType::fp8_e4m3}) {
+    const Model model{.storage = storage, .heads = 1, .kv_heads = 1, .qk_dim = kDim};
+    Batch batch(model, std::vector<Lengths>(kCodes, {1, 1}), {.scale = 1});
+    for (Int code = 0; code < kCodes; ++code) {
+      Sequence& sequence = batch.sequences[code];
+      fill(sequence.q, 1);
+      fill(sequence.stored.k, 0);
+      fill(sequence.stored.k_scales, 1);
+      fill(sequence.stored.v_scales, 1);
+      static_cast<std::uint8_t*>(sequence.stored.k.mutable_data())[code % kDim] = code;
+      auto* values = static_cast<std::uint8_t*>(sequence.stored.v.mutable_data());
+      std::iota(values, values + kDim, static_cast<std::uint8_t>(code));
+    }
+    const Call call(batch);
+    for (const Target& target : targets()) {
+      const Outputs got = call.run(target.execution);
+      for (Int code = 0; code < kCodes; ++code) {
+        const KeyValues& stored = batch.sequences[code].stored;
+        const double key = stored.k.get({0, 0, code % kDim});
+        SCOPED_TRACE(concat(storage, " code ", code, " on ", target.name));
+        EXPECT_TRUE(is_all(got.max_scores.select(0, code), key, 1e-6 * std::abs(key)));
+        if (!std::isnan(key)) {
+          EXPECT_TRUE(compare("out", got.out.slice(0, code, code + 1), stored.v,
+                              [](Int /*element*/) { return 0.0; }));
+        }
+      }
+    }
+  }
+}
+
+TEST(Ragged, KeepsTheWeightsOfTinyQuantizedValues) {
+  for (const DType storage : {DType::i8, DType::fp8_e4m3}) {
+    const Batch batch({.storage = storage}, {{1, 100}}, {.scale = 0.02});
+    fill(batch.sequences[0].stored.v, 96);
+    fill(batch.sequences[0].stored.v_scales, 0x1p-126);
+    const Call call(batch);
+    for (const Target& target : cpu_targets()) {
+      EXPECT_TRUE(is_all(call.run(target.execution).out, 96 * 0x1p-126, 0x1p-126)) << target.name;
+    }
+  }
 }
 
 TEST(Ragged, TakesLatentKeysOfRealSize) {

@@ -250,6 +250,17 @@ TEST(Values, HiddenKeysMayHaveAnyScoreAndAnyFiniteValue) {
 }
 
 // The most negative float is how many models write "hidden". It is still a finite logit.
+// Kernels that take keys in pairs must not give the odd one's value a second weight of zero.
+TEST(Values, AnInfiniteValueOfAnOddLastKeyStaysInfinite) {
+  on_every_target([](DType dtype, const Execution& execution) {
+    for (const std::int64_t q_len : kQueryCounts) {
+      const Problem problem = mean_position(dtype, {.q_len = q_len, .kv_len = 5, .qk_dim = 80});
+      fill(problem.v.select(2, 4), kInf);
+      EXPECT_TRUE(is_all(run(problem, execution).out, kInf));
+    }
+  });
+}
+
 TEST(Values, BiasesAtTheEdgeOfFloat32) {
   on_every_target([](DType dtype, const Execution& execution) {
     for (const std::int64_t q_len : kQueryCounts) {

@@ -43,7 +43,7 @@ xorriso -as mkisofs -quiet -o boot.iso -b isolinux.bin -no-emul-boot -boot-load-
   -boot-info-table cd 2>xorriso.log
 
 cat >bochsrc <<END
-cpu: model=corei7_skylake_x, ips=100000000, reset_on_triple_fault=0
+cpu: model=corei3_cnl, ips=100000000, reset_on_triple_fault=0
 memory: guest=256, host=256
 romimage: file=/usr/share/bochs/BIOS-bochs-latest, options=fastboot
 vgaromimage: file=/usr/share/bochs/VGABIOS-lgpl-latest

@@ -1,0 +1,65 @@
+#include "cpu/prefetcher.h"
+
+#include <gtest/gtest.h>
+
+#include <map>
+#include <span>
+
+#include "support/random.h"
+
+namespace flexattn::cpu {
+namespace {
+
+constexpr std::int64_t kLine = kCacheLine;
+
+// How often the walk passes each line of `memory`.
+std::map<std::int64_t, int> walked_lines(FetchQueue& queue, std::span<const std::byte> memory) {
+  const FetchQueue::Walk walk = queue.take();
+  const auto base = reinterpret_cast<std::uintptr_t>(memory.data());
+  std::map<std::int64_t, int> lines;
+  std::int64_t bytes = 0;
+  for (const FetchQueue::Run* run = walk.runs; run->bytes > 0; bytes += run++->bytes) {
+    for (const std::uintptr_t end : run->ends) {
+      for (std::uintptr_t at = end - run->bytes; at < end; at += kLine) {
+        if (at - base < memory.size()) {
+          ++lines[static_cast<std::int64_t>(at - base) / kLine];
+        }
+      }
+    }
+  }
+  EXPECT_EQ(bytes, walk.stream_bytes);
+  return lines;
+}
+
+TEST(FetchQueue, WalksEachLineOnce) {
+  constexpr std::int64_t kBytes = 1 << 18;
+  const std::shared_ptr<std::byte> memory = allocate(kBytes);
+  FetchQueue queue;
+  for (std::uint64_t seed = 0; seed < 200; ++seed) {
+    test::Random random(seed);
+    std::map<std::int64_t, int> expected;
+    std::int64_t at = 0;
+    for (std::int64_t left = random.between(0, 40); left > 0; --left) {
+      at += random.pick({0, 0, 5, 64, 1000});
+      const std::int64_t bytes = random.pick({0, 1, 64, 160, 4096});
+      queue.add(memory.get() + at, bytes);
+      for (const std::int64_t end = at + bytes; at < end; ++at) {
+        expected[at / kLine] = 1;
+      }
+    }
+    EXPECT_EQ(walked_lines(queue, {memory.get(), kBytes}), expected) << "seed " << seed;
+  }
+}
+
+TEST(FetchQueue, DropsWhatDoesNotFit) {
+  constexpr std::int64_t kBytes = 4 * FetchQueue::kCapacity * kLine;
+  const std::shared_ptr<std::byte> memory = allocate(kBytes);
+  FetchQueue queue;
+  for (std::int64_t at = 0; at < kBytes; at += 2 * kLine) {
+    queue.add(memory.get() + at, kLine);
+  }
+  EXPECT_EQ(walked_lines(queue, {memory.get(), kBytes}).size(), FetchQueue::kCapacity);
+}
+
+}  // namespace
+}  // namespace flexattn::cpu
