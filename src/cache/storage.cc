@@ -71,6 +71,12 @@ std::vector<int> check_options(const KvCacheOptions& options) {
   return groups;
 }
 
+// A head's part of every page would fall in the same sets of L2 if pages were whole ways apart.
+std::int64_t page_step(std::int64_t bytes) {
+  constexpr std::int64_t kCacheWay = 64 << 10;
+  return bytes + (bytes % kCacheWay == 0 ? std::int64_t{kCacheLine} : 0);
+}
+
 // Places the layers from `base` on and returns their size. With a null `base` it only counts.
 std::size_t lay_out(const KvCacheOptions& options, const std::vector<int>& groups_of_layers,
                     std::byte* base, const std::shared_ptr<const void>& owner,
@@ -80,11 +86,13 @@ std::size_t lay_out(const KvCacheOptions& options, const std::vector<int>& group
   for (const int group : groups_of_layers) {
     const Dims rows = {options.groups[group].pages, options.kv_heads, options.page_size};
     const auto take = [&](DType dtype, std::int64_t dim) {
-      void* data = arena.take<std::byte>(rows[0] * rows[1] * rows[2] * dim *
-                                         static_cast<std::int64_t>(size_of(dtype)));
-      return base != nullptr
-                 ? Tensor(data, dtype, {rows[0], rows[1], rows[2], dim}, {.owner = owner})
-                 : Tensor();
+      const auto element = static_cast<std::int64_t>(size_of(dtype));
+      const std::int64_t step = page_step(rows[1] * rows[2] * dim * element);
+      void* data = arena.take<std::byte>(rows[0] * step);
+      const Dims strides = {step / element, rows[2] * dim, dim, 1};
+      return base != nullptr ? Tensor(data, dtype, {rows[0], rows[1], rows[2], dim},
+                                      {.strides = strides, .owner = owner})
+                             : Tensor();
     };
     const auto take_scales = [&] {
       const Tensor scales = is_quantized(options.dtype) ? take(DType::f32, 1) : Tensor();
@@ -109,17 +117,18 @@ std::byte* align_up(std::byte* address, std::size_t alignment) {
   return address + (alignment - reinterpret_cast<std::uintptr_t>(address) % alignment) % alignment;
 }
 
-// `paged` is row-major, and holds a row or a scale for each token and head.
+// Each page of `paged` is row-major, and holds a row or a scale for each token and head.
 void copy_rows(const Tensor& paged, std::int64_t from, std::int64_t to, std::int64_t count) {
   if (!paged.defined()) {
     return;
   }
   const std::int64_t heads = paged.size(1);
   const std::int64_t page_size = paged.size(2);
-  const std::int64_t bytes = paged.stride(2) * static_cast<std::int64_t>(size_of(paged.dtype()));
+  const auto element = static_cast<std::int64_t>(size_of(paged.dtype()));
+  const std::int64_t bytes = paged.stride(2) * element;
   const auto first_row = [&](std::int64_t slot) {
     return static_cast<std::byte*>(paged.mutable_data()) +
-           (slot / page_size * heads * page_size + slot % page_size) * bytes;
+           slot / page_size * paged.stride(0) * element + slot % page_size * bytes;
   };
   const std::byte* source = first_row(from);
   std::byte* target = first_row(to);

@@ -24,6 +24,20 @@ KvCacheOptions small_options() {
           .page_size = 4};
 }
 
+TEST(KvCache, LargePagesLieALineApartAndStillMatchAPlainCopy) {
+  const KvCacheOptions options{.groups = {{.layers = {0}, .pages = 16}},
+                               .kv_heads = 16,
+                               .qk_dim = 256,
+                               .v_dim = 1,
+                               .dtype = DType::f32,
+                               .page_size = 4};
+  EXPECT_EQ(KvCache(options).layer(0).k.stride(0), 16 * 4 * 256 + 16);
+  Model model(options, 0);
+  for (int operation = 0; operation < 100 && !HasFailure(); ++operation) {
+    model.operate();
+  }
+}
+
 TEST(KvCache, RandomOperationsMatchAPlainCopy) {
   std::map<ErrorCode, int> failures;
   for (int seed = 0; seed < 30; ++seed) {
