@@ -35,11 +35,11 @@ Isa isa_in_use(const Execution& execution) {
 }
 
 GemmProvider gemm_in_use(const Execution& execution) {
-  return cpu::choose_provider(execution.gemm, isa_in_use(execution), DType::bf16);
+  return cpu::choose_provider(execution.gemm);
 }
 
-ComputeCeiling::ComputeCeiling(DType dtype, const Execution& execution)
-    : execution_(execution), loops_(compute_loops(isa_in_use(execution), dtype)) {}
+ComputeCeiling::ComputeCeiling(std::vector<ComputeLoop> loops, const Execution& execution)
+    : execution_(execution), loops_(std::move(loops)) {}
 
 void ComputeCeiling::sample() {
   // Many items of some tens of microseconds: a thread that stalls leaves its share to the others,

@@ -15,12 +15,12 @@ namespace flexattn::bench {
 
 // The instruction set that `execution` runs on. Throws if it names one that this CPU lacks.
 Isa isa_in_use(const Execution& execution);
-// The provider that bf16 workloads run on.
 GemmProvider gemm_in_use(const Execution& execution);
 
 class ComputeCeiling {
  public:
-  ComputeCeiling(DType dtype, const Execution& execution);
+  // The best of `loops`, or 0 if there is none.
+  ComputeCeiling(std::vector<ComputeLoop> loops, const Execution& execution);
 
   void sample();
   double flops_per_second() const { return best_; }

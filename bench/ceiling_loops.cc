@@ -2,6 +2,8 @@
 
 #include "core/check.h"
 #include "core/memory.h"
+#include "cpu/amx.h"
+#include "cpu/isa.h"
 #include "templates/highway.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -77,6 +79,28 @@ double compute(std::int64_t rounds) {
   return static_cast<double>(rounds * kAccumulators * kLanes * kFlopsPerLane);
 }
 
+#if HWY_TARGET == HWY_AVX3
+// A round of the vector loops takes about as long as one product of tiles. The operands are not
+// zeros, which take less power.
+double compute_on_amx(std::int64_t rounds) {
+  const cpu::AmxRegisters registers(true);
+  alignas(kCacheLine) std::uint16_t halves[16 * 32];
+  for (std::uint16_t& half : halves) {
+    half = 0x3F00;
+  }
+  asm volatile(".irp tile, 4, 5, 6, 7\n tileloadd (%0,%1), %%tmm\\tile\n .endr"
+               :
+               : "r"(halves), "r"(std::int64_t{64})
+               : "memory");
+  for (std::int64_t round = 0; round < rounds; round += 4) {
+    asm volatile(
+        "tdpbf16ps %tmm6, %tmm4, %tmm0\n tdpbf16ps %tmm7, %tmm4, %tmm1\n"
+        "tdpbf16ps %tmm6, %tmm5, %tmm2\n tdpbf16ps %tmm7, %tmm5, %tmm3");
+  }
+  return static_cast<double>(rounds * 2 * 16 * 16 * 32);
+}
+#endif
+
 constexpr std::int64_t kLineWords = kCacheLine / sizeof(std::uint32_t);
 
 HWY_INLINE hn::Vec<Words> read_line(const std::uint32_t* line) {
@@ -120,8 +144,10 @@ constexpr Loops kLoops{
     .f32 = compute<multiply_add, 2>,
 #if HWY_TARGET == HWY_AVX3
     .bf16 = compute<bf16_dot, 4>,
+    .amx = compute_on_amx,
 #else
     .bf16 = nullptr,
+    .amx = nullptr,
 #endif
     .reads = {read<1, 0>, read<2, 0>, read<4, 0>, read<8, 0>, read<1, 32>, read<2, 32>, read<4, 16>,
               read<8, 8>},
@@ -146,10 +172,17 @@ const Loops& loops_for(Isa isa) {
 
 std::vector<ComputeLoop> compute_loops(Isa isa, DType dtype) {
   const Loops& loops = loops_for(isa);
-  if (isa == Isa::avx512_bf16 && dtype == DType::bf16) {
+  if (cpu::multiplies_bf16(isa) && dtype == DType::bf16) {
     return {loops.f32, loops.bf16};
   }
   return {loops.f32};
+}
+
+std::vector<ComputeLoop> amx_loops(Isa isa, DType dtype) {
+  if (isa == Isa::amx && dtype == DType::bf16) {
+    return {loops_for(isa).amx};
+  }
+  return {};
 }
 
 std::span<const ReadLoop> read_loops(Isa isa) { return loops_for(isa).reads; }

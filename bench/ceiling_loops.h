@@ -22,12 +22,16 @@ using ReadLoop = std::uint32_t (*)(const std::uint32_t* words, std::int64_t line
 struct Loops {
   ComputeLoop f32;
   ComputeLoop bf16;  // Null without a bf16 dot product.
+  ComputeLoop amx;   // Likewise.
   ReadLoop reads[8];
 };
 
-// Every instruction of `isa` that multiplies `dtype` values into float32 sums. The f32
+// Every vector instruction of `isa` that multiplies `dtype` values into float32 sums. The f32
 // multiply-add is always among them: on some CPUs it beats the bf16 dot product.
 std::vector<ComputeLoop> compute_loops(Isa isa, DType dtype);
+
+// The same for AMX's tiles: one loop, or none.
+std::vector<ComputeLoop> amx_loops(Isa isa, DType dtype);
 
 // Which number of streams is the fastest, and whether prefetching helps, depends on the CPU.
 std::span<const ReadLoop> read_loops(Isa isa);

@@ -29,20 +29,26 @@ double memory_seconds(const Work& work, const Ceilings& ceilings) {
 class CeilingPair {
  public:
   CeilingPair(const Work& work, std::int64_t copies, const Execution& execution)
-      : compute_(work.dtype, execution), memory_(work.bytes, copies, execution) {}
+      : compute_(compute_loops(isa_in_use(execution), work.dtype), execution),
+        amx_(amx_loops(isa_in_use(execution), work.dtype), execution),
+        memory_(work.bytes, copies, execution) {}
 
   void take_turn(double seconds) {
     const Stopwatch watch;
     do {
       compute_.sample();
       memory_.sample();
+      amx_.sample();
     } while (watch.seconds() < seconds);
   }
 
-  Ceilings best() const { return {compute_.flops_per_second(), memory_.bytes_per_second()}; }
+  Ceilings best() const {
+    return {compute_.flops_per_second(), memory_.bytes_per_second(), amx_.flops_per_second()};
+  }
 
  private:
   ComputeCeiling compute_;
+  ComputeCeiling amx_;
   MemoryCeiling memory_;
 };
 
@@ -69,6 +75,14 @@ std::optional<double> Measurement::ceiling_fraction() const {
     return std::nullopt;
   }
   return std::max(compute_seconds(work, *ceilings), memory_seconds(work, *ceilings)) / seconds;
+}
+
+std::optional<double> Measurement::amx_fraction() const {
+  if (!ceilings || ceilings->amx_flops_per_second == 0) {
+    return std::nullopt;
+  }
+  return std::max(work.flops / ceilings->amx_flops_per_second, memory_seconds(work, *ceilings)) /
+         seconds;
 }
 
 std::int64_t copies_needed(const Work& work, const MeasureOptions& options) {

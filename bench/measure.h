@@ -17,6 +17,7 @@ struct MeasureOptions {
 struct Ceilings {
   double flops_per_second = 0;
   double bytes_per_second = 0;
+  double amx_flops_per_second = 0;  // 0 if the work cannot use AMX.
 };
 
 struct Measurement {
@@ -31,6 +32,8 @@ struct Measurement {
   bool memory_bound() const;
   // The time that the slower ceiling needs for the work, over the time taken.
   std::optional<double> ceiling_fraction() const;
+  // The same with AMX's ceiling for that of the vectors, if the work can use it.
+  std::optional<double> amx_fraction() const;
 };
 
 // How many sets of inputs the timed runs rotate through.

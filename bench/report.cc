@@ -102,11 +102,13 @@ std::string table_row(const Result& result, std::span<const Result> all) {
   }
   const std::optional<double> fraction = m.ceiling_fraction();
   const std::optional<double> relative = relative_fraction(result, all);
+  const std::optional<double> amx = m.amx_fraction();
   return left(result.workload.name, kNameWidth) + right(duration(m.seconds), 10) +
          right(speed, 16) + right(ceiling, 9) +
          right(fraction ? number("%.3f", *fraction) : "-", 10) +
          target_cells(result.workload.targets) +
          right(m.accuracy.error == 0 ? "0" : number("%.1e", m.accuracy.error), 9) +
+         (amx && amx != fraction ? number("  %.2f on AMX", *amx) : "") +
          (relative ? number("  %.2f of ", *relative) + result.workload.neighbour_of : "") +
          (m.accuracy.passed() ? "" : "  WRONG") + (m.ceilings ? "" : notes(m.extra_figures)) + "\n";
 }
@@ -137,6 +139,10 @@ std::string to_json(std::span<const Result> results, const Execution& execution)
                           {"gbps", static_cast<double>(m.work.bytes) / m.seconds / 1e9},
                           {"ceiling_gflops", m.ceilings->flops_per_second / 1e9},
                           {"ceiling_gbps", m.ceilings->bytes_per_second / 1e9}});
+    }
+    if (const std::optional<double> amx = m.amx_fraction(); amx && m.ceilings) {
+      add_fields(object,
+                 {{"amx_gflops", m.ceilings->amx_flops_per_second / 1e9}, {"amx_fraction", *amx}});
     }
     add_fields(object, m.extra_figures);
     add_fields(object, {{"runs", m.runs},

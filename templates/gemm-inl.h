@@ -57,6 +57,7 @@ struct NativePairs {
     return dot_pairs(a, b, sum);
   }
   static HWY_INLINE Floats pack(Floats first, Floats second) { return make_pairs(first, second); }
+  static HWY_INLINE Floats pack_weights(Floats first, Floats second) { return pack(first, second); }
 };
 #endif
 

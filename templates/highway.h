@@ -38,6 +38,7 @@ Pointer for_isa(Isa isa, Pointer portable, Pointer neon, Pointer avx2, Pointer a
       return avx2;
     case Isa::avx512:
     case Isa::avx512_bf16:
+    case Isa::amx:
       return avx512;
     default:
       return portable;

@@ -66,7 +66,9 @@ HWY_INLINE Floats horner(const float (&terms)[kTerms], Floats x) {
 inline constexpr float kExp2Coarse[] = {1.0F, 0.693282928F, 0.242210969F, 0.0550089309F};
 inline constexpr float kExp2[] = {1.0F,          0.693146978F,   0.240222421F,
                                   0.0555073374F, 0.00967151281F, 0.00132647272F};
-// The same for (2^f - 1) / f, within 1.1e-8.
+// On [0, 1], within 8.6e-5.
+inline constexpr float kExp2CoarseUp[] = {1.0F, 0.695116818F, 0.227644816F, 0.0770671964F};
+// On [-0.5, 0.5] again, (2^f - 1) / f within 1.1e-8.
 inline constexpr float kExp2MinusOne[] = {0.693147188F,  0.240226498F,   0.0555035743F,
                                           0.0096182375F, 0.00133907356F, 0.000154035124F};
 // NOLINTEND(modernize-use-std-numbers)
@@ -82,8 +84,8 @@ HWY_INLINE Floats at_least(Floats low, Floats x) {
 
 HWY_INLINE Floats at_least(float low, Floats x) { return at_least(splat(low), x); }
 
-// e^(x * scale) for x <= 0 or NaN: softmax weights. Results below 2^-125.5 are exactly 0, so none
-// is subnormal, which Intel's cores take a hundred times longer to multiply.
+// e^(x * scale) for x * scale <= 3 or NaN: softmax weights. Results below about 2^-125 are exactly
+// 0, so none is subnormal, which Intel's cores take a hundred times longer to multiply.
 class ScaledExp {
  public:
   // `scale` is positive.
@@ -109,6 +111,25 @@ class ScaledExp {
     unroll<kCount>([&](auto i)
                        FLEXATTN_INLINE { x[i] = hn::Mul(x[i], power_of_magic(rounded[i])); });
   }
+
+#if HWY_TARGET == HWY_AVX3
+  // The coarse form in two operations fewer, of which Intel's cores run two in a cycle.
+  template <int kCount>
+  HWY_INLINE void apply_by_scaling(Floats (&x)[kCount]) const {
+    constexpr int kAboveFloor = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
+    Floats fractions[kCount];
+    Floats powers[kCount];
+    unroll<kCount>([&](auto i) FLEXATTN_INLINE {
+      x[i] = hn::Mul(x[i], factor_);
+      fractions[i] = Floats{_mm512_reduce_ps(x[i].raw, kAboveFloor)};
+    });
+    horner<1>(kExp2CoarseUp, fractions, powers);
+    unroll<kCount>([&](auto i) FLEXATTN_INLINE {
+      const __mmask16 normal = _mm512_cmp_ps_mask(x[i].raw, splat(-125).raw, _CMP_NLT_UQ);
+      x[i] = Floats{_mm512_maskz_scalef_ps(normal, powers[i].raw, x[i].raw)};
+    });
+  }
+#endif
 
  private:
   Floats factor_;

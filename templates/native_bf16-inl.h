@@ -1,5 +1,5 @@
 // The two AVX512_BF16 instructions. They are inline assembly because Highway 1.0.3 has neither
-// them nor a target with them; callers run them only for Isa::avx512_bf16.
+// them nor a target with them; callers run them only for Isa::avx512_bf16 and Isa::amx.
 
 #if defined(FLEXATTN_NATIVE_BF16_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FLEXATTN_NATIVE_BF16_INL_H

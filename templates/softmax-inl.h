@@ -12,7 +12,7 @@
 #endif
 
 #include "core/math.h"
-#include "templates/gemm-inl.h"
+#include "templates/amx-inl.h"
 #include "templates/math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -73,7 +73,8 @@ HWY_INLINE Floats hide(float* scores, Span keys, const std::uint64_t* visible, i
 }
 
 // The shift for a tile. Every change of it rounds all earlier sums once more. That adds up to too
-// much for f32 when scores creep upwards, so with `slack` it stays until they have risen that far.
+// much for f32 when scores creep upwards, and costs AMX a pass, so with `slack` it stays until they
+// have risen that far.
 HWY_INLINE Floats next_shift(Floats shift, Floats largest, float slack) {
   return hn::IfThenElse(hn::Lt(hn::Sub(largest, shift), splat(slack)), shift, largest);
 }
@@ -103,9 +104,14 @@ struct Weigher {
   HWY_INLINE Weigher(Floats largest, float scale)
       : shift(hn::IfThenZeroElse(hn::Eq(largest, splat(-kInfinity)), largest)), exp(scale) {}
 
-  template <bool kCoarse, int kCount>
+  template <bool kCoarse, Format F = F32, int kCount>
   HWY_INLINE void weigh(Floats (&scores)[kCount]) const {
     unroll<kCount>([&](auto i) FLEXATTN_INLINE { scores[i] = hn::Sub(scores[i], shift); });
+#if FLEXATTN_HAS_NATIVE_BF16
+    if constexpr (kCoarse && kOnAmx<F>) {
+      return exp.apply_by_scaling(scores);
+    }
+#endif
     exp.apply<kCoarse>(scores);
   }
 
@@ -129,7 +135,7 @@ HWY_INLINE Floats weigh_column(float* scores, Span keys, Weigher weigher, Floats
       store(even, row);
       store(odd, row + kQueryLanes<F>);
     } else {
-      store(F::pack(even, odd), row);
+      store(F::pack_weights(even, odd), row);
     }
   };
   float* row = scores + keys.begin * kQueryLanes<F>;
@@ -137,14 +143,14 @@ HWY_INLINE Floats weigh_column(float* scores, Span keys, Weigher weigher, Floats
   for (; left >= kTogether; left -= kTogether, row += kTogether * kQueryLanes<F>) {
     Floats some[kTogether];
     unroll<kTogether>([&](auto i) FLEXATTN_INLINE { some[i] = load(row + i * kQueryLanes<F>); });
-    weigher.weigh<kCoarse>(some);
+    weigher.weigh<kCoarse, F>(some);
     unroll<kTogether / 2>([&](auto i) FLEXATTN_INLINE {
       put(row + i * 2 * kQueryLanes<F>, some[2 * i], some[2 * i + 1]);
     });
   }
   for (; left > 0; left -= 2, row += 2 * kQueryLanes<F>) {
     Floats two[] = {load(row), left > 1 ? load(row + kQueryLanes<F>) : splat(-kInfinity)};
-    weigher.weigh<kCoarse>(two);
+    weigher.weigh<kCoarse, F>(two);
     put(row, two[0], two[1]);
   }
   return sum;

@@ -24,8 +24,10 @@ def setups(problem: Problem | PagedProblem) -> list[Setup]:
     if isinstance(problem, PagedProblem) and not problem.has("v"):
         return [Setup(dtype, form="MLA") for dtype in dtypes]
     # vLLM takes vec16 only for odd sizes, but its tile suits 16 registers better.
-    kernels = ["vec", "vec16", *(["amx"] if torch.cpu._is_amx_tile_supported() else [])]
-    return [Setup(dtype, form=kernel) for dtype in dtypes for kernel in kernels]
+    found = [Setup(dtype, form=kernel) for dtype in dtypes for kernel in ("vec", "vec16")]
+    if torch.cpu._is_amx_tile_supported():
+        found += [Setup(dtype, form="amx") for dtype in dtypes if dtype not in ("f32", "f16")]
+    return found
 
 
 def _time_mla(problem: PagedProblem, ragged: Ragged, trial: Trial, reporter: Reporter) -> None:

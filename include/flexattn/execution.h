@@ -18,11 +18,11 @@ enum class Backend {
 };
 
 /// The CPU backend's instruction sets. The numbers are stable and imply no order.
-enum class Isa { portable, neon, avx2, avx512, avx512_bf16 };
+enum class Isa { portable, neon, avx2, avx512, avx512_bf16, amx };
 
 /// Whose code multiplies matrices on the CPU. The numbers are stable.
 enum class GemmProvider {
-  automatic,  ///< What FLEXATTN_GEMM names; else oneDNN where it can use AMX, and else `builtin`.
+  automatic,  ///< What FLEXATTN_GEMM names; else `builtin`.
   builtin,
   onednn,
 };

@@ -1,6 +1,6 @@
 flexattn_add_vector_sources(backward_loops.cc decode.cc merge.cc mod_loops.cc prefill.cc)
 target_sources(flexattn_objects PRIVATE
-  backend.cc context.cc isa.cc key_stream.cc mod.cc mod_program.cc mod_runner.cc
+  amx.cc backend.cc context.cc isa.cc key_stream.cc mod.cc mod_program.cc mod_runner.cc
   mod_runner_tables.cc panels.cc onednn_tiles.cc prefetcher.cc provider.cc visibility.cc
   backward.cc backward_item.cc backward_schedule.cc mod_backward.cc table_gradients.cc)
 

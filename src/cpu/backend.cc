@@ -60,7 +60,8 @@ class Executor final : public plan::Executor {
                      .vector_rows = prefill_->vector_rows,
                      .cuts_panels = cuts_panels,
                      .joinable_rows = decode_->most_rows,
-                     .threads = team_});
+                     .threads = team_,
+                     .key_overhead = prefill_->key_overhead});
     const double work = schedule_.cost() * static_cast<double>(problem.qk_dim + problem.v_dim + 16);
     threads_ =
         static_cast<int>(std::max(1.0, std::min({static_cast<double>(team_), work / kWorkPerThread,
@@ -169,22 +170,23 @@ class Executor final : public plan::Executor {
     const Problem& problem = *problem_;
     isa_ = best_isa(execution.max_isa);
     const bool all_bf16 = problem.dtype == DType::bf16 && problem.kv_dtype == DType::bf16;
-    bool native_bf16 = all_bf16 && isa_ == Isa::avx512_bf16;
-    const GemmProvider provider =
-        choose_provider(execution.gemm, isa_, all_bf16 ? DType::bf16 : DType::f32);
+    bool native_bf16 = all_bf16 && multiplies_bf16(isa_);
+    const GemmProvider provider = choose_provider(execution.gemm);
     uses_onednn_ = provider == GemmProvider::onednn && problem.qk_dim > 0 && problem.v_dim > 0;
+    // oneDNN takes the vector kernels' operands, and sets up AMX by itself.
+    const Isa prefill_isa = uses_onednn_ && isa_ == Isa::amx ? Isa::avx512_bf16 : isa_;
     if (uses_onednn_) {
       const auto prepare = [&](const PrefillKernel& kernel) {
         return onednn_.prepare(problem, kernel.panel_rows, kernel.depth);
       };
-      native_bf16 = native_bf16 && prepare(prefill_kernel(isa_, true));
+      native_bf16 = native_bf16 && prepare(prefill_kernel(prefill_isa, true));
       if (!native_bf16) {
-        prepare(prefill_kernel(isa_, false));
+        prepare(prefill_kernel(prefill_isa, false));
       }
     }
-    prefill_ = &prefill_kernel(isa_, native_bf16);
+    prefill_ = &prefill_kernel(prefill_isa, native_bf16);
     const bool looks_up =
-        isa_ == Isa::avx512_bf16 && problem.dtype == DType::bf16 && size_of(problem.kv_dtype) == 1;
+        multiplies_bf16(isa_) && problem.dtype == DType::bf16 && size_of(problem.kv_dtype) == 1;
     decode_ = &decode_kernel(isa_, native_bf16 || looks_up, problem.kv_dtype);
     merge_ = merge_kernel(isa_);
   }
@@ -226,7 +228,8 @@ class Executor final : public plan::Executor {
     }
     context.rewrites_scores = context.score_mod.defined() || scale < 1e-20F || scale > 1e20F;
     context.softmax_scale = context.rewrites_scores ? 1 : scale;
-    context.shift_slack = problem.dtype == DType::f32 ? 1 / context.softmax_scale : 0;
+    context.shift_slack =
+        (problem.dtype == DType::f32 ? 1 : prefill_->shift_slack) / context.softmax_scale;
     context.partials = shared.partials;
     context.onednn = uses_onednn_ ? &onednn_ : nullptr;
     return context;

@@ -218,9 +218,8 @@ class CallMod {
 void run_backward(const plan::Problem& problem, const plan::Backward& call,
                   const Execution& execution) {
   const Isa isa = best_isa(execution.max_isa);
-  const BackwardLoops& loops =
-      backward_loops(isa, isa == Isa::avx512_bf16 && problem.dtype == DType::bf16 &&
-                              call.d_out.dtype == DType::bf16);
+  const BackwardLoops& loops = backward_loops(
+      isa, multiplies_bf16(isa) && problem.dtype == DType::bf16 && call.d_out.dtype == DType::bf16);
   const int team = thread_count(execution);
   const BackwardSizes sizes(problem, loops);
   const BackwardSchedule schedule(problem, call, sizes.block_panels * loops.panel_rows, team);

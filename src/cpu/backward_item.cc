@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "core/scalar.h"
+#include "cpu/amx.h"
 
 namespace flexattn::cpu {
 namespace {
@@ -46,14 +47,6 @@ bool is_empty_row(const plan::Problem& problem, const plan::Arguments& forward, 
   return false;
 }
 
-std::uint32_t key_groups(const TileMask& mask) {
-  std::uint32_t groups = 0;
-  for (const Span keys : mask.segments()) {
-    groups |= (1U << ceil_div(keys.end, kKeyGroup)) - (1U << keys.begin / kKeyGroup);
-  }
-  return groups;
-}
-
 Matrix rows_from(Matrix matrix, std::int64_t row) {
   return {matrix.data + row * matrix.pitch, matrix.pitch};
 }
@@ -69,8 +62,8 @@ BackwardSizes::BackwardSizes(const plan::Problem& problem, const BackwardLoops& 
       strip_sums(strip_panels * loops.panel_rows * qk_pitch) {}
 
 UnitSums::UnitSums(Arena& arena, const BackwardSizes& sizes, const Unit& unit)
-    : keys{arena.take<float>(round_up(unit.keys, kKeyGroup) * sizes.qk_pitch), sizes.qk_pitch},
-      values{arena.take<float>(round_up(unit.keys, kKeyGroup) * sizes.v_pitch), sizes.v_pitch},
+    : keys{arena.take<float>(round_up(unit.keys, kMostLanes) * sizes.qk_pitch), sizes.qk_pitch},
+      values{arena.take<float>(round_up(unit.keys, kMostLanes) * sizes.v_pitch), sizes.v_pitch},
       queries(arena.take<float>(std::min(unit.chunks, unit.strips.size()) * sizes.strip_sums)) {}
 
 void compute_deltas(const BackwardContext& context, std::int64_t b, std::int64_t head, Span tokens,
@@ -123,6 +116,7 @@ void BackwardWorker::run(const BackwardItem& item, const UnitSums& sums, Notes& 
     std::fill(rows_from(matrix, keys.begin).data,
               rows_from(matrix, round_up(keys.end, kKeyGroup)).data, 0);
   };
+  const AmxRegisters registers(loops_.on_amx);
   kv_head_ = unit.kv_head;
   for (std::int64_t index = item.strips.begin; index < item.strips.end; ++index) {
     const Strip& strip = context_.schedule.strips()[index];
@@ -196,8 +190,8 @@ void BackwardWorker::run_block(Span panels, std::int64_t first_key, const UnitSu
     run_panel(index, first_key, weights, gradients, notes);
     const float* by_key = gradients;
     if (loops_.make_pairs != nullptr) {
-      loops_.make_pairs(mask, weights, nullptr);
-      loops_.make_pairs(mask, gradients, spare_tile_);
+      loops_.make_pairs(mask, rows, weights, nullptr);
+      loops_.make_pairs(mask, rows, gradients, spare_tile_);
       by_key = spare_tile_;
     }
     if (call_.d_q.data != nullptr) {
@@ -205,9 +199,9 @@ void BackwardWorker::run_block(Span panels, std::int64_t first_key, const UnitSu
                             query_sums + index * loops_.panel_rows * sizes_.qk_pitch);
     }
     key_terms[count] = {gradients, queries_.summed + index * queries_.words, rows,
-                        key_groups(mask)};
+                        TileMask::pairs_of(mask.segments())};
     value_terms[count++] = {weights, d_outs_.summed + index * d_outs_.words, rows,
-                            key_groups(mask)};
+                            TileMask::pairs_of(mask.segments())};
   }
   if (count > 0 && call_.d_k.data != nullptr) {
     loops_.add_to_keys({key_terms.data(), count}, queries_.pitch, problem_.qk_dim,
@@ -356,8 +350,11 @@ void BackwardWorker::stage_tile(std::int64_t first_key, Span seen) const {
   };
   const TableRows keys = list(call_.forward.k, problem_.qk_dim);
   loops_.pack_keys(keys, rows_from(keys_, seen.begin));
-  loops_.pack_summed_keys(
-      keys, {summed_keys_.data + seen.begin / loops_.depth * kMostLanes, summed_keys_.pitch});
+  std::uint64_t pairs = 0;
+  for (const PanelWork& work : std::span(panels_, panel_count_)) {
+    pairs |= TileMask::pairs_of(work.mask.segments());
+  }
+  loops_.pack_summed_keys(keys, seen.begin, pairs, summed_keys_);
   loops_.pack_keys(list(call_.forward.v, problem_.v_dim), rows_from(values_, seen.begin));
 }
 

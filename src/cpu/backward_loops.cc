@@ -8,6 +8,7 @@
 // Only after foreach_target.h.
 #include <hwy/highway.h>
 
+#include "cpu/amx_products-inl.h"
 #include "templates/gemm-inl.h"
 #include "templates/math-inl.h"
 #include "templates/pack-inl.h"
@@ -42,9 +43,11 @@ void pack_keys(const TableRows& rows, Matrix to) {
 }
 
 template <int kDepth>
-void pack_summed_keys(const TableRows& rows, Matrix to) {
-  with_rows<kDepth>(
-      rows, [&](auto list) FLEXATTN_INLINE { pack_strips<kDepth>(list, to.data, to.pitch); });
+void pack_summed_keys(const TableRows& rows, std::int64_t first, std::uint64_t /*pairs*/,
+                      Matrix to) {
+  with_rows<kDepth>(rows, [&](auto list) FLEXATTN_INLINE {
+    pack_strips<kDepth>(list, to.data + first / kDepth * kStripWords, to.pitch);
+  });
 }
 
 template <int kDepth>
@@ -57,7 +60,7 @@ void pack_summed_rows(const TableRows& rows, Matrix to) {
       TableRows two = rows;
       two.starts += row;
       two.count = std::min(rows.count - row, 2);
-      pack_summed_keys<2>(two, {to.data + row / 2 * to.pitch, kStripWords});
+      pack_summed_keys<2>(two, 0, 0, {to.data + row / 2 * to.pitch, kStripWords});
     }
   }
 }
@@ -185,14 +188,19 @@ void add_to_queries(const TileMask& mask, int queries, Matrix keys, const float*
   });
 }
 
+std::uint64_t pairs_of(std::span<const PanelTerm> terms) {
+  std::uint64_t pairs = 0;
+  for (const PanelTerm& term : terms) {
+    pairs |= term.key_pairs;
+  }
+  return pairs;
+}
+
 // Here the head size is the lanes, and the weights are broadcast.
 template <Format F>
 void add_to_keys(std::span<const PanelTerm> terms, std::int64_t row_pitch, std::int64_t dim,
                  Matrix total) {
-  std::uint32_t groups = 0;
-  for (const PanelTerm& term : terms) {
-    groups |= term.key_groups;
-  }
+  const std::uint64_t pairs = pairs_of(terms);
   for (std::int64_t column = 0; column < dim;) {
     // Two kernels of middling width beat a full one and one of a single vector.
     const std::int64_t left = ceil_div(dim - column, kLanes);
@@ -201,14 +209,14 @@ void add_to_keys(std::span<const PanelTerm> terms, std::int64_t row_pitch, std::
     with_width(vectors * kLanes, [&](auto width) FLEXATTN_INLINE {
       constexpr int kRows = kernel_rows(width);
       for (std::int64_t key = 0; key < kTileKeys; key += kRows) {
-        const std::uint32_t group = 1U << (key / kKeyGroup);
-        if ((groups & group) == 0) {
+        const std::uint64_t pair = std::uint64_t{1} << (key / 2);
+        if ((pairs & pair) == 0) {
           continue;
         }
         Sums<kRows, width> sums;
         sums.clear();
         for (const PanelTerm& term : terms) {
-          if ((term.key_groups & group) != 0) {
+          if ((term.key_pairs & pair) != 0) {
             multiply<F>(
                 sums, {term.weights + key * kPanelLanes, kPanelLanes, 1},
                 {reinterpret_cast<const typename F::Stored*>(term.rows) + column, row_pitch},
@@ -237,7 +245,7 @@ void write_row(const float* sums, float scale, std::int64_t dim, const plan::Row
 }
 
 #if FLEXATTN_HAS_NATIVE_BF16
-void pair_tile(const TileMask& mask, float* tile, float* key_pairs) {
+void pair_tile(const TileMask& mask, int /*queries*/, float* tile, float* key_pairs) {
   for (const Span keys : mask.segments()) {
     for (std::int64_t key = keys.begin; key < keys.end; key += 2) {  // Zeros need no pairing.
       float* rows = tile + key * kPanelLanes;
@@ -266,6 +274,7 @@ constexpr BackwardLoops loops_of(decltype(BackwardLoops::make_pairs) pair) {
   return {kLanes,
           kPanelLanes,
           F::kDepth,
+          false,
           pack_panel<F::kDepth>,
           pack_summed_rows<F::kDepth>,
           pack_keys<F::kDepth>,
@@ -280,13 +289,92 @@ constexpr BackwardLoops loops_of(decltype(BackwardLoops::make_pairs) pair) {
           write_row};
 }
 
+#if FLEXATTN_HAS_NATIVE_BF16
+// AMX sums whole steps, so both operands are padded with zeros to those.
+namespace amx {
+
+void pack_summed_rows(const TableRows& rows, Matrix to) {
+  HWY_NAMESPACE::pack_summed_rows<2>(rows, to);
+  std::fill(to.data + ceil_div(rows.count, 2) * to.pitch,
+            to.data + round_up(rows.count, kAmxDepth) / 2 * to.pitch, 0);
+}
+
+void pack_summed_keys(const TableRows& rows, std::int64_t first, std::uint64_t pairs, Matrix to) {
+  HWY_NAMESPACE::pack_summed_keys<2>(rows, first, pairs, to);
+  turn_strips(to.data, to.pitch, rows.size, {first, first + rows.count}, pairs);
+}
+
+void multiply_keys(const TileMask& mask, int queries, Matrix keys, const float* panel,
+                   std::int64_t dim, float* tile) {
+  amx_multiply_keys(keys.data, keys.pitch, mask.hull(), panel, queries, dim, tile, kPanelLanes,
+                    NoPause());
+}
+
+void pair_tile(const TileMask& mask, int queries, float* tile, float* key_pairs) {
+  for (std::int64_t key = mask.hull().begin; key < round_up(mask.hull().end, 2); ++key) {
+    float* row = tile + key * kPanelLanes;
+    std::fill(row + queries, row + round_up(queries, kAmxDepth), 0);
+  }
+  HWY_NAMESPACE::pair_tile(mask, queries, tile, key_pairs);
+  const Span window = amx_window(mask.hull());
+  const std::uint64_t kept = TileMask::pairs_of(mask.segments());
+  for (std::int64_t v = 0; v < kPanelVectors; ++v) {
+    clear_other_pairs(window, kept, tile + v / 2 * kPanelLanes + v % 2 * kLanes,
+                      std::int64_t{2} * kPanelLanes);
+    if (key_pairs != nullptr) {
+      clear_other_pairs(window, kept, key_pairs + v * kLanes, kPanelLanes);
+    }
+  }
+}
+
+void add_to_queries(const TileMask& mask, int queries, Matrix keys, const float* tile,
+                    std::int64_t dim, float* total) {
+  amx_add_values(keys.data, keys.pitch, mask.hull(), tile, kPanelLanes, queries, dim, total,
+                 kPanelLanes, NoPause());
+}
+
+void add_to_keys(std::span<const PanelTerm> terms, std::int64_t row_pitch, std::int64_t dim,
+                 Matrix total) {
+  const std::uint64_t pairs = pairs_of(terms);
+  const Span keys{round_down(2 * std::countr_zero(pairs), kAmxDepth),
+                  2 * std::int64_t{64 - std::countl_zero(pairs)}};
+  for_amx_sums(keys, dim, [&](auto sums, std::int64_t key, std::int64_t d) FLEXATTN_INLINE {
+    float* to = total.data + key * total.pitch + d;
+    sums.load(to, total.pitch);
+    for (const PanelTerm& term : terms) {
+      if (static_cast<std::uint16_t>(term.key_pairs >> key / 2) != 0) {
+        sums.multiply(
+            {term.weights + key * kPanelLanes, kPanelLanes, kAmxRows * kPanelLanes, kLanes},
+            {term.rows + d, row_pitch, kLanes, kAmxRows * row_pitch},
+            ceil_div(term.queries, kAmxDepth));
+      }
+    }
+    sums.store(to, total.pitch);
+  });
+}
+
+constexpr BackwardLoops loops() {
+  BackwardLoops loops = loops_of<NativePairs>(pair_tile);
+  loops.on_amx = true;
+  loops.pack_summed_rows = pack_summed_rows;
+  loops.pack_summed_keys = pack_summed_keys;
+  loops.multiply_keys = multiply_keys;
+  loops.add_to_queries = add_to_queries;
+  loops.add_to_keys = add_to_keys;
+  return loops;
+}
+
+}  // namespace amx
+#endif
+
 }  // namespace
 
-const BackwardLoops& choose_backward([[maybe_unused]] bool native_bf16) {
+const BackwardLoops& choose_backward([[maybe_unused]] Isa isa, [[maybe_unused]] bool native_bf16) {
 #if FLEXATTN_HAS_NATIVE_BF16
   static constexpr BackwardLoops kNative = loops_of<NativePairs>(pair_tile);
+  static constexpr BackwardLoops kAmx = amx::loops();
   if (native_bf16) {
-    return kNative;
+    return isa == Isa::amx ? kAmx : kNative;
   }
 #endif
   static constexpr BackwardLoops kWidened = loops_of<F32>(nullptr);
@@ -299,7 +387,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace flexattn::cpu {
 const BackwardLoops& backward_loops(Isa isa, bool native_bf16) {
-  return FLEXATTN_FOR_ISA(isa, choose_backward)(native_bf16);
+  return FLEXATTN_FOR_ISA(isa, choose_backward)(isa, native_bf16);
 }
 }  // namespace flexattn::cpu
 #endif

@@ -32,13 +32,14 @@ struct PanelTerm {
   const float* weights;  // A tile, with each key's queries as words.
   const float* rows;     // From pack_summed_rows.
   std::int64_t queries;
-  std::uint32_t key_groups;  // A bit for each kKeyGroup keys that the tile has.
+  std::uint64_t key_pairs;  // Those that the tile has, as from TileMask::pairs_of.
 };
 
 struct BackwardLoops {
   std::int64_t lanes;
   std::int64_t panel_rows;
   int depth;
+  bool on_amx;  // Whether the caller must hold AmxRegisters.
 
   // A panel of queries, transposed.
   void (*pack_panel)(const TableRows& rows, float* to);
@@ -46,8 +47,10 @@ struct BackwardLoops {
   void (*pack_summed_rows)(const TableRows& rows, Matrix to);
   // A tile of keys, for sums over the head size.
   void (*pack_keys)(const TableRows& rows, Matrix to);
-  // A tile of keys, for sums over them: `to` has a row for each strip of kMostLanes columns.
-  void (*pack_summed_keys)(const TableRows& rows, Matrix to);
+  // The keys of a tile from `first` on, for sums over them: `to` has a row for each strip of
+  // kMostLanes columns. `pairs` are those that any panel sees, as from TileMask::pairs_of.
+  void (*pack_summed_keys)(const TableRows& rows, std::int64_t first, std::uint64_t pairs,
+                           Matrix to);
   // out[i] = a[i] . b[i]
   void (*dot_rows)(const TableRows& a, const TableRows& b, float* out);
 
@@ -60,11 +63,12 @@ struct BackwardLoops {
                 float* gradients);
   // Turns a tile into words of two queries. If `key_pairs` is set, it first gets words of two keys.
   // Null if `depth` is 1, as the tile then is both.
-  void (*make_pairs)(const TileMask& mask, float* tile, float* key_pairs);
+  void (*make_pairs)(const TileMask& mask, int queries, float* tile, float* key_pairs);
   // sums[d][query] += keys^T * tile
   void (*add_to_queries)(const TileMask& mask, int queries, Matrix keys, const float* tile,
                          std::int64_t dim, float* sums);
-  // sums[key][d] += weights * rows, summed over all `terms` before it is added.
+  // sums[key][d] += weights * rows, for all `terms`.
+  // `sums` has rows up to a multiple of kMostLanes.
   void (*add_to_keys)(std::span<const PanelTerm> terms, std::int64_t row_pitch, std::int64_t dim,
                       Matrix sums);
 
@@ -75,7 +79,7 @@ struct BackwardLoops {
                     std::byte* to);
 };
 
-// `native_bf16` needs Isa::avx512_bf16, and bf16 in every tensor that is packed.
+// `native_bf16` needs multiplies_bf16(isa), and bf16 in every tensor that is packed.
 const BackwardLoops& backward_loops(Isa isa, bool native_bf16);
 
 }  // namespace flexattn::cpu

@@ -1,6 +1,7 @@
 // The kernel for a few rows, whose speed is that of reading the keys and values once. Scores are
 // [row][key], and the next keys are fetched during the arithmetic.
 
+#include "cpu/amx.h"
 #include "cpu/kernels.h"
 #include "cpu/key_stream.h"
 #include "plan/schedule.h"
@@ -14,16 +15,12 @@
 #include <hwy/highway.h>
 
 #include "cpu/finish-inl.h"
-#include "templates/pack-inl.h"
+#include "cpu/stream_kernels-inl.h"
 #include "templates/softmax-inl.h"
-#include "templates/stream_pack-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {
 namespace {
-
-// On Intel's cores this reads memory a sixth faster than fetching into L2.
-using Ahead = Prefetcher<CacheLevel::l1>;
 
 // The keys that stay in L1 while all the rows, and all the passes along a value, go over them.
 constexpr std::int64_t kKeyBlock = 32;
@@ -31,84 +28,12 @@ constexpr std::int64_t kKeyBlock = 32;
 // Likewise, the columns of a whole tile of values.
 constexpr std::int64_t kValueSlice = std::int64_t{2} * kChunk;
 
-constexpr std::int64_t kScorePitch = kTileKeys + kMostLanes;
-
 // The vectors that the softmax takes together.
 constexpr int kWeighed = 4;
 
 // Memory would idle during the work between the micro-kernels, so that gives the prefetcher turns
 // too: this many in a tile, beside those of the softmax.
 constexpr int kSpareTurns = 6;
-
-// What depends on the stored type.
-struct StreamKernels {
-  std::int64_t element_bytes;  // Of what the micro-kernels read.
-  bool always_stages;
-  std::int64_t query_words;
-  int weight_depth;
-  float value_unit;  // For the values' scales; 0 if they have none.
-  void (*pack_queries)(const Context& context, const PanelState& state, float* units);
-  void (*stage)(const RowList<std::byte>& rows, std::byte* to, const std::byte** starts);
-  // For 1 to kRowGroup rows.
-  std::array<void (*)(const StreamBlock&, const float*, const float*, Ahead&), kRowGroup> keys;
-  std::array<void (*)(const StreamBlock&, Span, float*, Ahead&), kRowGroup> values;
-  void (*restore_order)(float* sums, std::int64_t size);
-};
-
-// Widening fp8 takes two steps, and staging makes the first.
-template <class T, Products kProducts>
-using OperandOf =
-    std::conditional_t<std::is_same_v<T, Fp8> && kProducts == Products::floats, Float16, T>;
-
-template <class T, Products kProducts>
-void pack_queries(const Context& context, const PanelState& state, float* units) {
-  constexpr int kWords = query_words(kProducts);
-  const plan::Rows& q = context.arguments.q;
-  const std::int64_t size = context.problem.qk_dim;
-  const int rows = state.panel.rows;
-  for (int index = 0; index < rows; ++index) {
-    const Query& query = state.panel.queries[index];
-    const std::byte* start = context.problem.query_row(q, query.request, query.head, query.token);
-    const int first = index / kRowGroup * kRowGroup;
-    float* to = state.queries + (first * ceil_div(size, kChunk) + index - first) * kWords;
-    with_element(q.dtype, [&]<class Q>(Q*) FLEXATTN_INLINE {
-      const Row<const Q> row{reinterpret_cast<const Q*>(start), q.dim_stride, size};
-      units[index] = pack_query<T, kProducts>(row, to, std::min(rows - first, kRowGroup) * kWords);
-    });
-  }
-}
-
-template <class T, class Operand>
-void stage(const RowList<std::byte>& rows, std::byte* to, const std::byte** starts) {
-  const RowList<T> own{rows.starts, rows.count, rows.size, rows.stride};
-  const std::int64_t pitch = round_up(own.size, kChunk) * std::int64_t{sizeof(Operand)};
-  for (std::int64_t index = 0; index < own.count; ++index, to += pitch) {
-    stage_row(own[index], reinterpret_cast<Operand*>(to));
-    starts[index] = to;
-  }
-  std::fill_n(starts + own.count, kLanes, to - pitch);
-}
-
-// The products with the keys, and with the values.
-template <class T, Products kProducts, Products kWeighted, int... kIndex>
-constexpr StreamKernels make_kernels(std::integer_sequence<int, kIndex...> /*rows*/) {
-  using Operand = OperandOf<T, kProducts>;
-  constexpr int kDepth = weight_depth(kWeighted);
-  return {sizeof(Operand),
-          !std::is_same_v<T, Operand>,
-          query_words(kProducts),
-          kDepth,
-          Quantized<T> ? kStoredUnit<T, kWeighted> : 0,
-          pack_queries<Operand, kProducts>,
-          stage<T, Operand>,
-          {stream_keys<T, Operand, kProducts, kIndex + 1, kScorePitch, Ahead>...},
-          {stream_values<Operand, kDepth, kIndex + 1, kScorePitch, Ahead>...},
-          restore_order<T, kWeighted>};
-}
-
-template <class T, Products kProducts = Products::floats, Products kWeighted = kProducts>
-constexpr StreamKernels kKernels =
-    make_kernels<T, kProducts, kWeighted>(std::make_integer_sequence<int, kRowGroup>());
 
 // Runs one item, or several joined ones: each is a panel here.
 class Decoder {
@@ -202,8 +127,8 @@ class Decoder {
 
   // The prefetcher's turns in one panel's products with rows of this size.
   std::int64_t turns(Span keys, std::int64_t size) const {
-    return ceil_div(rows_, kRowGroup) * keys.size() * size * kernels_.element_bytes /
-           Ahead::kTurnBytes;
+    const std::int64_t passes = kernels_.amx_keys != nullptr ? 1 : ceil_div(rows_, kRowGroup);
+    return passes * keys.size() * size * kernels_.element_bytes / Ahead::kTurnBytes;
   }
 
   KeyStream stream(std::size_t index) const { return {context_, items_[index]}; }
@@ -225,6 +150,9 @@ class Decoder {
       stream(index).read_scales(side, tile_.first, part, located_);
       ahead_.turn();
     }
+    if (kernels_.amx_keys != nullptr) {
+      return multiply_on_amx(side, index, part);
+    }
     // Blocks are for keys that several groups of rows read, for staging, and for precise sums.
     const bool whole = in_place(side) && (is_k ? rows_ <= kRowGroup : kernels_.weight_depth == 2);
     for (const Span segment : mask.segments()) {
@@ -237,6 +165,23 @@ class Decoder {
           multiply_values(index, block, whole ? kValueSlice : v_size_);
         }
       }
+    }
+  }
+
+  HWY_INLINE void multiply_on_amx(Side side, std::size_t index, Span part) {
+    const PanelState& state = panels_[index];
+    AmxStreamBlock block{stored_rows(side, {0, part.end}),
+                         part,
+                         TileMask::pairs_of(state.mask_owner->mask.segments()),
+                         rows_,
+                         scores(index),
+                         kScorePitch,
+                         scratch_.keys};
+    block.stored.scales = located_.scales.data();
+    if (side == Side::keys) {
+      kernels_.amx_keys(block, state.queries, ahead_);
+    } else {
+      kernels_.amx_values(block, state.weighted, ahead_);
     }
   }
 
@@ -424,18 +369,6 @@ class Decoder {
   std::array<float, plan::kMostJoinedRows> units_;  // Of queries in fixed point.
 };
 
-const StreamKernels& widening_kernels(const plan::Problem& problem) {
-#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
-  if (problem.kv_dtype == DType::i8 && problem.dtype == DType::bf16 &&
-      problem.qk_dim <= kMostFixedPointSize) {
-    return kKernels<std::int8_t, Products::integers, Products::floats>;
-  }
-#endif
-  const StreamKernels* kernels = nullptr;
-  with_stored(problem.kv_dtype, [&]<class T>(T*) FLEXATTN_INLINE { kernels = &kKernels<T>; });
-  return *kernels;
-}
-
 void decode(const Context& context, Items items, Items next, const Scratch& scratch) {
   Decoder(widening_kernels(context.problem), context, items, scratch).run(next);
 }
@@ -452,20 +385,38 @@ void decode_native(const Context& context, Items items, Items next, const Scratc
   }
   Decoder(*kernels, context, items, scratch).run(next);
 }
+
+// The cores that have AMX run vdpbf16ps at half the rate of f32 products, so few rows widen.
+template <class T>
+void decode_on_amx(const Context& context, Items items, Items next, const Scratch& scratch) {
+  const std::int64_t rows = items.front().rows();
+  if (rows <= (std::is_same_v<T, Fp8> ? 2 : kRowGroup)) {
+    return decode(context, items, next, scratch);
+  }
+  const AmxRegisters registers(true);
+  Decoder(rows <= kAmxRows ? kAmxKernels<T, 1> : kAmxKernels<T, 2>, context, items, scratch)
+      .run(next);
+}
+
+template <class T>
+const DecodeKernel& native_kernel(Isa isa) {
+  static constexpr DecodeKernel kAmx{kAmxStreamRows, decode_on_amx<T>};
+  static constexpr DecodeKernel kVectors{Quantized<T> ? 48 : 24, decode_native<T>};
+  return isa == Isa::amx ? kAmx : kVectors;
+}
 #endif
 
 }  // namespace
 
 // With more rows the prefill kernel is faster, as they repay staging the tile. It has the native
 // dot product only for keys of bf16.
-const DecodeKernel& choose_decode([[maybe_unused]] bool native_bf16,
+const DecodeKernel& choose_decode([[maybe_unused]] Isa isa, [[maybe_unused]] bool native_bf16,
                                   [[maybe_unused]] DType stored) {
 #if FLEXATTN_HAS_NATIVE_BF16
-  static constexpr DecodeKernel kBf16{24, decode_native<BFloat16>};
-  static constexpr DecodeKernel kI8{48, decode_native<std::int8_t>};
-  static constexpr DecodeKernel kFp8{48, decode_native<Fp8>};
   if (native_bf16) {
-    return stored == DType::i8 ? kI8 : stored == DType::fp8_e4m3 ? kFp8 : kBf16;
+    return stored == DType::i8         ? native_kernel<std::int8_t>(isa)
+           : stored == DType::fp8_e4m3 ? native_kernel<Fp8>(isa)
+                                       : native_kernel<BFloat16>(isa);
   }
 #endif
   static constexpr DecodeKernel kWidening{kLanes == 16 ? 24 : std::min(16, kPanelLanes), decode};
@@ -478,7 +429,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace flexattn::cpu {
 const DecodeKernel& decode_kernel(Isa isa, bool native_bf16, DType stored) {
-  return FLEXATTN_FOR_ISA(isa, choose_decode)(native_bf16, stored);
+  return FLEXATTN_FOR_ISA(isa, choose_decode)(isa, native_bf16, stored);
 }
 }  // namespace flexattn::cpu
 #endif

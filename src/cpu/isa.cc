@@ -10,6 +10,7 @@
 #include <cstdlib>
 
 #include "core/check.h"
+#include "cpu/amx.h"
 
 namespace flexattn {
 namespace {
@@ -21,7 +22,8 @@ struct IsaInfo {
 };
 
 // Best first.
-constexpr auto kIsas = std::to_array<IsaInfo>({{Isa::avx512_bf16, "avx512_bf16", HWY_AVX3},
+constexpr auto kIsas = std::to_array<IsaInfo>({{Isa::amx, "amx", HWY_AVX3},
+                                               {Isa::avx512_bf16, "avx512_bf16", HWY_AVX3},
                                                {Isa::avx512, "avx512", HWY_AVX3},
                                                {Isa::avx2, "avx2", HWY_AVX2},
                                                {Isa::neon, "neon", HWY_NEON},
@@ -42,9 +44,19 @@ bool has_native_bf16() {
 #endif
 }
 
+// Intel's cores run vdpbf16ps at half the rate of f32 products.
+bool bf16_vectors_are_slow() {
+#if HWY_ARCH_X86
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
 bool runs(const IsaInfo& info) {
   static const std::int64_t kTargets = (hwy::SupportedTargets() & HWY_TARGETS) | HWY_EMU128;
-  return (info.target & kTargets) != 0 && (info.isa != Isa::avx512_bf16 || has_native_bf16());
+  return (info.target & kTargets) != 0 && (!cpu::multiplies_bf16(info.isa) || has_native_bf16()) &&
+         (info.isa != Isa::amx || cpu::amx_is_granted());
 }
 
 const IsaInfo* read_process_cap() {
@@ -71,6 +83,12 @@ const IsaInfo* process_cap() {
   return kCap;
 }
 
+// Where AMX is refused, slow bf16 vectors are no fallback, unless FLEXATTN_MAX_ISA names them.
+bool is_usable(const IsaInfo& info) {
+  return runs(info) && (info.isa != Isa::avx512_bf16 || !bf16_vectors_are_slow() ||
+                        process_cap() == &info || cpu::amx_is_granted());
+}
+
 }  // namespace
 
 std::string_view to_string(Isa isa) { return find(isa)->name; }
@@ -80,7 +98,7 @@ namespace cpu {
 std::vector<Isa> usable_isas() {
   std::vector<Isa> isas;
   for (const IsaInfo* info = process_cap(); info != kIsas.end(); ++info) {
-    if (runs(*info)) {
+    if (is_usable(*info)) {
       isas.push_back(info->isa);
     }
   }
@@ -89,7 +107,7 @@ std::vector<Isa> usable_isas() {
 
 Isa best_isa(std::optional<Isa> cap) {
   const IsaInfo* first = cap ? std::max(find(*cap), process_cap()) : process_cap();
-  return std::find_if(first, kIsas.end(), runs)->isa;
+  return std::find_if(first, kIsas.end(), is_usable)->isa;
 }
 
 }  // namespace cpu

@@ -7,6 +7,9 @@
 
 namespace flexattn::cpu {
 
+// Whether it has products of bf16 as it is stored.
+constexpr bool multiplies_bf16(Isa isa) { return isa == Isa::avx512_bf16 || isa == Isa::amx; }
+
 // What this build and this CPU run under FLEXATTN_MAX_ISA, best first.
 std::vector<Isa> usable_isas();
 

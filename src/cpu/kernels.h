@@ -19,6 +19,9 @@ struct PrefillKernel {
   std::int64_t vector_rows;
   // The values of the summed dimension in one 32-bit word of a packed operand.
   int depth;
+  // How far scaled scores may rise before it moves the softmax's shift, if that is dear.
+  float shift_slack;
+  double key_overhead;  // As in plan::Tiling.
   RunItems run;
 };
 
@@ -28,7 +31,7 @@ struct DecodeKernel {
   RunItems run;
 };
 
-// `native_bf16` needs Isa::avx512_bf16, and bf16 queries, keys and values.
+// `native_bf16` needs multiplies_bf16(isa), and bf16 queries, keys and values.
 const PrefillKernel& prefill_kernel(Isa isa, bool native_bf16);
 // Here the keys and values may also be `stored` in 8 bits.
 const DecodeKernel& decode_kernel(Isa isa, bool native_bf16, DType stored);

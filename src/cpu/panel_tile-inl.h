@@ -7,6 +7,7 @@
 #define FLEXATTN_PANEL_TILE_INL_H
 #endif
 
+#include "cpu/amx_products-inl.h"
 #include "cpu/key_stream.h"
 #include "cpu/onednn_tiles.h"
 #include "templates/pack-inl.h"
@@ -18,13 +19,16 @@ namespace flexattn::cpu::HWY_NAMESPACE {
 // A fetch into L1 is faster on AMD's cores. On Intel's, which have the other formats, it holds up
 // the micro-kernel's loads.
 template <Format F>
-using Ahead = Prefetcher<F::kDepth == 2 ? CacheLevel::l1 : CacheLevel::l2>;
+using TileAhead = Prefetcher<F::kDepth == 2 && !kOnAmx<F> ? CacheLevel::l1 : CacheLevel::l2>;
 
 // Halves of a panel run apart if that spares them this many keys.
 inline constexpr std::int64_t kLeastSkipped = 24;
 
 // The micro-kernel runs a multiple of this many steps between the prefetcher's.
 inline constexpr std::int64_t kLeastPace = 16;
+
+// The multiply-adds of vectors that one of tiles stands for.
+inline constexpr std::int64_t kTurnsPerAmxStep = 256;
 
 // The multiply-adds of a key with a vector of queries, in both products: the prefetcher's turns.
 template <Format F>
@@ -39,7 +43,7 @@ struct StagedTile {
   const Scratch& scratch;
   std::int64_t first_key;
   const KeyRows& keys;
-  Ahead<F> ahead;
+  TileAhead<F> ahead;
 };
 
 // kVectors vectors of a panel, from the row `first` on, against the keys of a tile within `reach`.
@@ -83,19 +87,19 @@ class PanelTile {
 
   // K Q^T, the mods, and the running maximum.
   HWY_INLINE void compute_scores() {
-    if (context_.onednn != nullptr) {
+    if constexpr (kOnAmx<F>) {
+      multiply_keys_on_amx();
+    } else if (context_.onednn != nullptr) {
       context_.onednn->multiply_keys(scratch_, state_.queries, mask_);
     }
     for (const Span keys : segments_) {
-      const bool builtin = context_.onednn == nullptr;
-      const Strided bias =
-          builtin ? context_.score_mod.as_bias(mod_tile(keys), scratch_.mods) : Strided{};
+      const Strided bias = context_.score_mod.as_bias(mod_tile(keys), scratch_.mods);
       const bool rewrites = context_.rewrites_scores && bias.data == nullptr;
-      const Span changed = builtin && !rewrites ? masked_or_overrun(keys) : keys;
+      const Span changed = rewrites ? keys : masked_or_overrun(keys);
       const auto multiply = [&](Span some, bool final) FLEXATTN_INLINE {
-        if (builtin && !some.empty()) {
+        if (!some.empty()) {
           const auto row = static_cast<int>(some.begin - keys.begin);
-          multiply_keys(some, {bias.data != nullptr ? &bias.at<float>(row, 0) : nullptr,
+          finish_scores(some, {bias.data != nullptr ? &bias.at<float>(row, 0) : nullptr,
                                bias.row_step, final});
         }
       };
@@ -109,8 +113,22 @@ class PanelTile {
     }
   }
 
+  // Only the vector micro-kernel has its sums in registers, and so multiplies here.
+  HWY_INLINE void finish_scores(Span keys, const Epilogue& epilogue) {
+    if constexpr (!kOnAmx<F>) {
+      if (context_.onednn == nullptr) {
+        return multiply_keys(keys, epilogue);
+      }
+    }
+    if (epilogue.bias != nullptr || epilogue.raises_maximum) {
+      revisit_scores(keys, epilogue);
+    }
+  }
+
   HWY_INLINE void add_values() {
-    if (context_.onednn != nullptr) {
+    if constexpr (kOnAmx<F>) {
+      multiply_values_on_amx();
+    } else if (context_.onednn != nullptr) {
       add_onednn_product(context_.onednn->multiply_values(scratch_, mask_));
     } else if (scratch_.lost_offset != 0) {
       multiply_values<true>();
@@ -177,6 +195,28 @@ class PanelTile {
     }
   }
 
+  // The epilogue, for sums that are in memory.
+  HWY_NOINLINE void revisit_scores(Span keys, Epilogue epilogue) {
+    const Floats scale = splat(static_cast<float>(context_.arguments.scale));
+    Floats most[kVectors];
+    unroll<kVectors>([&](auto v) FLEXATTN_INLINE { most[v] = largest_[v]; });
+    float* scores = scratch_.scores + keys.begin * kPitch;
+    for (std::int64_t key = 0; key < keys.size(); ++key, scores += kPitch) {
+      unroll<kVectors>([&](auto v) FLEXATTN_INLINE {
+        Floats score = load(scores + v * kLanes);
+        if (epilogue.bias != nullptr) {
+          score =
+              hn::MulAdd(score, scale, load(epilogue.bias + key * epilogue.bias_step + v * kLanes));
+          store(score, scores + v * kLanes);
+        }
+        most[v] = hn::Max(most[v], score);
+      });
+    }
+    if (epilogue.raises_maximum) {
+      unroll<kVectors>([&](auto v) FLEXATTN_INLINE { largest_[v] = most[v]; });
+    }
+  }
+
   // The micro-kernel, with pauses for the prefetcher if that has much to fetch.
   template <class A>
   HWY_INLINE void multiply_and_fetch(Sums<kRows, kVectors>& sums, A a, LaneOperand<Stored> b,
@@ -237,6 +277,8 @@ class PanelTile {
         sum = weigh_column<F, kCoarse>(scratch_.scores + v * kLanes, keys, weigher, sum);
       }
       rescale_[v] = weigher.weight<false>(before);
+      shrinks_[v] =
+          !hn::AllTrue(kF32, hn::Or(hn::Eq(before, shift), hn::Eq(before, splat(-kInfinity))));
       accumulate_either(sum, v, &state_.sum[lane], &state_.sum_lost[lane]);
       store(shift, &state_.shift[lane]);
       store(largest_[v], &state_.largest[lane]);
@@ -303,6 +345,40 @@ class PanelTile {
     }
   }
 
+#if FLEXATTN_HAS_NATIVE_BF16
+  Span hull() const { return {segments_.front().begin, segments_.back().end}; }
+
+  auto pause() {
+    return [&](std::int64_t steps) FLEXATTN_INLINE { tile_.ahead.step(steps * kTurnsPerAmxStep); };
+  }
+
+  HWY_NOINLINE void multiply_keys_on_amx() {
+    amx_multiply_keys(scratch_.keys, scratch_.key_pitch, hull(), state_.queries + first_,
+                      kVectors * kLanes, context_.problem.qk_dim, scratch_.scores, kPitch, pause());
+  }
+
+  // The tiles add to the totals as they are, so those shrink in a pass of their own, which the
+  // shift's slack makes rare.
+  HWY_NOINLINE void multiply_values_on_amx() {
+    const std::int64_t v_dim = context_.problem.v_dim;
+    float* weighted = state_.weighted + first_;
+    for (std::int64_t v = 0; v < kVectors; ++v) {
+      clear_other_pairs(amx_window(hull()), TileMask::pairs_of(segments_),
+                        scratch_.scores + v * kLanes, 2 * kPitch);
+      const Floats rescale = rescale_[v];
+      for (std::int64_t d = 0; shrinks_[v] && d < v_dim; ++d) {
+        float* total = weighted + d * kPitch + v * kLanes;
+        store(hn::Mul(load(total), rescale), total);
+      }
+    }
+    amx_add_values(scratch_.values, scratch_.strip_step, hull(), scratch_.scores, 2 * kPitch,
+                   kVectors * kLanes, v_dim, weighted, kPitch, pause());
+  }
+#else
+  void multiply_keys_on_amx();
+  void multiply_values_on_amx();
+#endif
+
   StagedTile<F>& tile_;
   const Context& context_;
   const Scratch& scratch_;
@@ -314,6 +390,7 @@ class PanelTile {
   const std::span<const Span> segments_;
   Floats largest_[kVectors];
   Floats rescale_[kVectors];
+  bool shrinks_[kVectors];  // Whether any lane has earlier sums to rescale.
 };
 
 // Where a mask's edge crosses a wide panel, its halves skip more keys than the whole. That changes

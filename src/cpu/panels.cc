@@ -86,7 +86,9 @@ Scratch::Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes&
   query_words = qk_words * sizes.panel_rows;
   lost_offset = problem.dtype == DType::f32 ? v_words * sizes.panel_rows : 0;
   weighted_words = v_words * sizes.panel_rows + lost_offset;
-  const std::int64_t buffers = std::max(sizes.panels, ceil_div(sizes.joined_rows, panel_rows));
+  // The decode kernel may keep queries in f32, whatever the depth.
+  const std::int64_t buffers =
+      std::max(sizes.panels, ceil_div(sizes.joined_rows * sizes.depth, panel_rows));
   queries = arena.take<Query>(std::max(sizes.rows, sizes.joined_rows));
   panels = arena.take<PanelState>(std::max(sizes.panels, sizes.joined_items));
   packed_queries = arena.take<float>(buffers * query_words);
@@ -142,10 +144,17 @@ std::span<PanelState> start_joined(const Context& context, Items items, const Sc
     list_queries(context.problem, items[index], scratch.queries + row);
     const Panel panel{scratch.queries + row, static_cast<int>(items[index].rows()), false};
     start_panel(context, panel, panels.front(), state);
-    state.queries = scratch.packed_queries + row * (scratch.query_words / scratch.panel_rows);
+    state.queries = scratch.packed_queries + row * round_up(context.problem.qk_dim, kRowPadding);
     state.weighted = scratch.weighted + row * padded_v_dim(context.problem);
   }
   return panels;
+}
+
+void locate_queries(const Context& context, const Panel& panel, const std::byte** starts) {
+  for (const Query& query : std::span(panel.queries, panel.rows)) {
+    *starts++ =
+        context.problem.query_row(context.arguments.q, query.request, query.head, query.token);
+  }
 }
 
 void queue_rows(const Context& context, const plan::WorkItem& item, Items next, FetchQueue& queue) {

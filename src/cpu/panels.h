@@ -19,7 +19,7 @@ using Items = std::span<const plan::WorkItem>;
 // The running softmax of one panel.
 struct PanelState {
   alignas(kCacheLine) std::array<float, kMostPanelRows> largest;
-  // The score whose weight is 1. It is `largest`, or for f32 a little less.
+  // The score whose weight is 1. It is `largest`, or with slack a little less.
   alignas(kCacheLine) std::array<float, kMostPanelRows> shift;
   alignas(kCacheLine) std::array<float, kMostPanelRows> sum;
   // For f32, what rounding has taken from `sum`. That of `weighted` lies after it.
@@ -79,6 +79,9 @@ std::span<PanelState> start_panels(const Context& context, const plan::WorkItem&
 
 // A panel for each item, with no padding between their buffers.
 std::span<PanelState> start_joined(const Context& context, Items items, const Scratch& scratch);
+
+// Where the panel's queries begin.
+void locate_queries(const Context& context, const Panel& panel, const std::byte** starts);
 
 // Queues the item's outputs, and the queries of the first of `next`.
 void queue_rows(const Context& context, const plan::WorkItem& item, Items next, FetchQueue& queue);

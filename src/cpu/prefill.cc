@@ -1,5 +1,6 @@
 // The kernel for many rows. Scores are transposed: keys are rows and queries are lanes.
 
+#include "cpu/amx.h"
 #include "cpu/kernels.h"
 #include "cpu/key_stream.h"
 #include "cpu/onednn_tiles.h"
@@ -34,10 +35,7 @@ template <Format F>
 void pack_queries(const Context& context, PanelState& state) {
   const plan::Rows& q = context.arguments.q;
   const std::byte* starts[kQueryLanes<F>];
-  for (int row = 0; row < state.panel.rows; ++row) {
-    const Query& query = state.panel.queries[row];
-    starts[row] = context.problem.query_row(q, query.request, query.head, query.token);
-  }
+  locate_queries(context, state.panel, starts);
   with_input<F>(q.dtype, [&]<class T>(T*) FLEXATTN_INLINE {
     if constexpr (!Quantized<T>) {
       pack_transposed<F::kDepth>(
@@ -54,9 +52,9 @@ bool reads_keys_in_place(const Context& context, std::size_t panels) {
   const plan::Rows& k = context.arguments.k;
   const std::int64_t dim = context.problem.qk_dim;
   const std::int64_t row_bytes = dim * std::int64_t{sizeof(float)} / F::kDepth;
-  return context.onednn == nullptr && k.dtype == (F::kDepth == 2 ? DType::bf16 : DType::f32) &&
-         k.dim_stride == 1 && dim % F::kDepth == 0 &&
-         (panels == 1 || std::abs(k.token_step) <= 2 * row_bytes);
+  return !kOnAmx<F> && context.onednn == nullptr &&
+         k.dtype == (F::kDepth == 2 ? DType::bf16 : DType::f32) && k.dim_stride == 1 &&
+         dim % F::kDepth == 0 && (panels == 1 || std::abs(k.token_step) <= 2 * row_bytes);
 }
 
 // Brings a tile of V, and of K unless it is read `in_place`, into F's operand type and a layout
@@ -85,6 +83,18 @@ void stage_tile(const Context& context, const KeyStream& stream, KeyTile tile, b
     rows.starts[key] = reinterpret_cast<const std::byte*>(scratch.keys + key * scratch.key_pitch);
   }
 }
+
+#if FLEXATTN_HAS_NATIVE_BF16
+// AMX takes V^T.
+HWY_NOINLINE void restage_for_amx(const Context& context, std::span<const PanelState> panels,
+                                  Span seen, const Scratch& scratch) {
+  std::uint64_t pairs = 0;
+  for (const PanelState& state : panels) {
+    pairs |= TileMask::pairs_of(state.mask_owner->mask.segments());
+  }
+  turn_strips(scratch.values, scratch.strip_step, context.problem.v_dim, seen, pairs);
+}
+#endif
 
 // oneDNN takes K as rows without gaps, and V^T likewise.
 HWY_NOINLINE void restage_for_onednn(const Context& context, Span seen, int depth,
@@ -133,6 +143,7 @@ std::int64_t turns_in_tile(const plan::Problem& problem, std::span<const PanelSt
 
 template <Format F>
 void prefill(const Context& context, Items items, Items next, const Scratch& scratch) {
+  const AmxRegisters registers(kOnAmx<F>);
   const plan::WorkItem& item = items.front();
   const std::span<PanelState> panels = start_panels(context, item, scratch);
   for (PanelState& state : panels) {
@@ -145,6 +156,11 @@ void prefill(const Context& context, Items items, Items next, const Scratch& scr
   FetchQueue queue;
   for (KeyTile tile; next_tile(context, item, panels, scratch.mods, tile);) {
     stage_tile<F>(context, stream, tile, in_place, scratch, keys);
+#if FLEXATTN_HAS_NATIVE_BF16
+    if constexpr (kOnAmx<F>) {
+      restage_for_amx(context, panels, tile.seen, scratch);
+    }
+#endif
     if (context.onednn != nullptr) {
       restage_for_onednn(context, tile.seen, F::kDepth, scratch);
     }
@@ -166,15 +182,16 @@ void prefill(const Context& context, Items items, Items next, const Scratch& scr
 }
 
 template <Format F>
-constexpr PrefillKernel kPrefill{kQueryLanes<F>, kLanes, F::kDepth, prefill<F>};
+constexpr PrefillKernel kPrefill{kQueryLanes<F>,     kLanes,    F::kDepth, kOnAmx<F> ? 3 : 0,
+                                 kOnAmx<F> ? 32 : 4, prefill<F>};
 
 }  // namespace
 
-const PrefillKernel& choose_prefill([[maybe_unused]] bool native_bf16) {
+const PrefillKernel& choose_prefill([[maybe_unused]] Isa isa, [[maybe_unused]] bool native_bf16) {
 #if FLEXATTN_HAS_NATIVE_BF16
   static_assert(kQueryLanes<NativePairs> == 64, "onednn::Layout::pairs needs it");
   if (native_bf16) {
-    return kPrefill<NativePairs>;
+    return isa == Isa::amx ? kPrefill<AmxPairs> : kPrefill<NativePairs>;
   }
 #endif
   return kPrefill<F32>;
@@ -186,7 +203,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace flexattn::cpu {
 const PrefillKernel& prefill_kernel(Isa isa, bool native_bf16) {
-  return FLEXATTN_FOR_ISA(isa, choose_prefill)(native_bf16);
+  return FLEXATTN_FOR_ISA(isa, choose_prefill)(isa, native_bf16);
 }
 }  // namespace flexattn::cpu
 #endif

@@ -6,7 +6,6 @@
 #include <string>
 
 #include "core/check.h"
-#include "cpu/isa.h"
 #include "cpu/onednn.h"
 
 namespace flexattn::cpu {
@@ -35,18 +34,13 @@ ProviderFacts ProviderFacts::of_this_process() {
     const char* value = std::getenv("FLEXATTN_GEMM");
     return value != nullptr ? value : "";
   }();
-  return {onednn::available(), onednn::has_amx, kVariable.c_str()};
+  return {onednn::available(), kVariable.c_str()};
 }
 
-GemmProvider choose_provider(GemmProvider wanted, Isa isa, DType dtype,
-                             const ProviderFacts& facts) {
+GemmProvider choose_provider(GemmProvider wanted, const ProviderFacts& facts) {
   const bool by_variable = wanted == GemmProvider::automatic;
   switch (by_variable ? named_by(facts.variable) : wanted) {
     case GemmProvider::automatic:
-      // Only bf16 reaches AMX's tiles, and every CPU that has them has AVX512_BF16.
-      return isa == Isa::avx512_bf16 && dtype == DType::bf16 && facts.has_amx()
-                 ? GemmProvider::onednn
-                 : GemmProvider::builtin;
     case GemmProvider::builtin:
       return GemmProvider::builtin;
     case GemmProvider::onednn:
@@ -60,7 +54,7 @@ GemmProvider choose_provider(GemmProvider wanted, Isa isa, DType dtype,
 }
 
 std::vector<GemmProvider> usable_providers() {
-  std::vector providers = {choose_provider(GemmProvider::automatic, best_isa({}), DType::bf16)};
+  std::vector providers = {choose_provider(GemmProvider::automatic)};
   if (onednn::available()) {
     providers.push_back(providers[0] == GemmProvider::builtin ? GemmProvider::onednn
                                                               : GemmProvider::builtin);

@@ -39,6 +39,14 @@ struct TileMask {
     }
     return {room.data(), count};
   }
+  // A bit for each pair of keys that `segments` touch.
+  static std::uint64_t pairs_of(std::span<const Span> segments) {
+    std::uint64_t pairs = 0;
+    for (const Span keys : segments) {
+      pairs |= ~std::uint64_t{0} >> (64 - ceil_div(keys.size(), 2)) << keys.begin / 2;
+    }
+    return pairs;
+  }
   bool empty() const { return segment_count == 0; }
   Span hull() const { return {segment_list[0].begin, segment_list[segment_count - 1].end}; }
 };

@@ -8,9 +8,7 @@
 namespace flexattn::plan {
 namespace {
 
-// Reading a key costs about as much as this many rows' arithmetic on it, and packing and writing a
-// row about as much as this many keys'.
-constexpr double kKeyOverhead = 4;
+// Packing and writing a row costs about as much as its arithmetic on this many keys.
 constexpr double kRowOverhead = 16;
 
 // A panel stays whole unless it could end later than the other threads by this share of the run.
@@ -113,7 +111,7 @@ double Schedule::estimate(const WorkItem& item, double pairs) const {
       has_many_queries(problem_->requests[item.request])
           ? static_cast<double>(round_up(tokens, tiling_.vector_rows)) / static_cast<double>(tokens)
           : 1;
-  return pairs * (padding + kKeyOverhead / rows) + kRowOverhead * rows;
+  return pairs * (padding + tiling_.key_overhead / rows) + kRowOverhead * rows;
 }
 
 void Schedule::add(WorkItem item) {
@@ -213,6 +211,11 @@ void Schedule::add_shared_prefix(const SharedPrefix& prefix, Span heads) {
 bool Schedule::halve(std::size_t index, double most, double most_of_panel) {
   WorkItem& item = items_[index];
   if (item.cost <= most || !has_many_queries(problem_->requests[item.request])) {
+    return false;
+  }
+  // Both halves stage the keys, which a few threads feel more than a short wait.
+  if (static_cast<double>(item.rows() * tiling_.threads) <= 8 * tiling_.key_overhead &&
+      item.cost <= most_of_panel) {
     return false;
   }
   WorkItem rest = item;

@@ -23,6 +23,8 @@ struct Tiling {
   // Items of few queries with at most this many rows can be joined, if their keys alternate.
   std::int64_t joinable_rows = 0;
   int threads = 1;
+  double key_overhead =
+      4;  // Staging a key costs about as much as this many rows' arithmetic on it.
 };
 
 // The most that are joined.

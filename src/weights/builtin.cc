@@ -9,18 +9,20 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 
 #include "core/memory.h"
 #include "core/threads.h"
+#include "cpu/amx.h"
 #include "weights/kernels.h"
+#include "weights/staged_rows.h"
 #include "weights/strips.h"
 
 namespace flexattn::weights {
 namespace {
 
-// Long enough that adding a tile to its totals costs little, and short enough for L1 to hold the
-// tile's rows. The documented error bound depends on it.
-constexpr std::int64_t kChunkBlocks = 4;
+// Only the vector kernels widen a chunk.
+constexpr std::int64_t kChunkBlocks = Kernels{}.chunk_blocks;
 // An item's totals then take 128 KB of L2.
 constexpr std::int64_t kMostItemRows = 512;
 // From here on, widening a chunk once costs less than widening it in every tile.
@@ -31,19 +33,31 @@ constexpr std::int64_t kLeastSplitRows = 24;
 constexpr std::int64_t kWorkerProducts = std::int64_t{1} << 18;
 
 // Even tiles of that many rows are one of the two tallest, and have time to fetch a chunk.
-static_assert(kLeastRowsToReuse >= std::int64_t{kMostTileRows - 2} * (kMostTileRows - 1));
+static_assert(kLeastRowsToReuse >= std::int64_t{kMostVectorRows - 2} * (kMostVectorRows - 1));
 
 alignas(kCacheLine) constexpr float kZeros[kMostTileRows * kBlock] = {};
 
 // A pass stages at most 16 MB, unless a few rows are more than that.
 std::int64_t most_pass_rows(std::int64_t in_features) {
-  return std::clamp<std::int64_t>((1 << 22) / std::max<std::int64_t>(in_features, 1), kMostTileRows,
-                                  2 * kMostItemRows);
+  return std::clamp<std::int64_t>((1 << 22) / std::max<std::int64_t>(in_features, 1),
+                                  kMostVectorRows, 2 * kMostItemRows);
 }
 
-// Part `index` of `count` nearly equal ones.
-Span share(std::int64_t size, std::int64_t index, std::int64_t count) {
-  const auto edge = [&](std::int64_t i) { return size / count * i + std::min(i, size % count); };
+// AMX outruns L3, so its rows stay in L2 while the weight goes by.
+std::int64_t pass_rows(const Kernels& kernels, std::int64_t in_features) {
+  const std::int64_t most = most_pass_rows(in_features);
+  const std::int64_t in_l2 = std::max<std::int64_t>(
+      (1 << 19) / std::max<std::int64_t>(in_features, 1), 3 * std::int64_t{kMostTileRows});
+  return kernels.on_amx && most >= kMostTileRows ? round_down(std::min(most, in_l2), kMostTileRows)
+                                                 : most;
+}
+
+// Part `index` of `count` nearly equal ones, which begin at multiples of `grain`.
+Span share(std::int64_t size, std::int64_t index, std::int64_t count, std::int64_t grain = 1) {
+  const std::int64_t grains = ceil_div(size, grain);
+  const auto edge = [&](std::int64_t i) {
+    return std::min((grains / count * i + std::min(i, grains % count)) * grain, size);
+  };
   return {edge(index), edge(index + 1)};
 }
 
@@ -55,16 +69,13 @@ class Scratch {
         worker_words_(totals_words_ +
                       (rows >= kLeastRowsToReuse ? kChunkBlocks * kBlock * kBlock : 0)) {
     Arena arena(base);
-    x_ = arena.take<float>(ceil_div(in_features, kBlock) * block_step(rows, DType::f32) +
-                           kMostTileRows * kBlock);
+    const std::int64_t for_vectors =
+        ceil_div(in_features, kBlock) * StagedRows::for_vectors(rows, DType::f32).block_step +
+        kMostVectorRows * kBlock;
+    const std::int64_t for_amx = StagedRows::for_amx(in_features).at(round_up(rows, kAmxBand));
+    x_ = arena.take<float>(std::max(for_vectors, for_amx));
     workers_ = arena.take<float>(threads * worker_words_);
     bytes_ = arena.used();
-  }
-
-  static std::int64_t row_words(DType staged) { return staged == DType::f32 ? kBlock : kBlock / 2; }
-  // The spare line keeps a row's blocks in different cache sets.
-  static std::int64_t block_step(std::int64_t rows, DType staged) {
-    return rows * row_words(staged) + std::int64_t{kCacheLine / sizeof(float)};
   }
 
   std::size_t bytes() const { return bytes_; }
@@ -82,16 +93,16 @@ class Scratch {
 
 class Pass {
  public:
-  Pass(const Description& description, const Strips& strips, const Product& product,
-       const Scratch& scratch, Span rows)
+  Pass(const Description& description, const Strips& strips, const Kernels& kernels,
+       const Product& product, const Scratch& scratch, Span rows)
       : description_(description),
         strips_(strips),
         product_(product),
         scratch_(scratch),
-        kernels_(kernels_for(description.isa, description.dtype, product.x.dtype())),
+        kernels_(kernels),
         rows_(rows),
-        row_words_(Scratch::row_words(kernels_.x_dtype)),
-        block_step_(Scratch::block_step(rows.size(), kernels_.x_dtype)) {}
+        staged_(kernels.on_amx ? StagedRows::for_amx(description.in_features)
+                               : StagedRows::for_vectors(rows.size(), kernels.x_dtype)) {}
 
   void run() {
     stage();
@@ -106,6 +117,7 @@ class Pass {
     items_ = row_parts_ * strips_.groups();
     next_item_ = std::min(workers, items_);
     parallel_for(product_.pool, product_.threads, next_item_, [&](std::int64_t item, int worker) {
+      const cpu::AmxRegisters registers(kernels_.on_amx);
       while (item < items_) {
         item = run_item(item, worker);
       }
@@ -126,21 +138,32 @@ class Pass {
   }
 
   void stage_row(std::int64_t row) const {
-    for (std::int64_t block = 0; block < ceil_div(description_.in_features, kBlock); ++block) {
-      const Span inputs = block_span(block, description_.in_features);
-      float* to = scratch_.x() + block * block_step_ + row * row_words_;
-      if (inputs.size() < kBlock) {
-        std::fill_n(to, row_words_, 0);
+    const std::int64_t inputs = description_.in_features;
+    const Line from = product_.x.row(rows_.begin + row, 0);
+    // A piece that fills a cache line in the dtype that it has needs no call.
+    const bool copies = kernels_.on_amx && from.stride == 1;
+    float* block = scratch_.x() + staged_.at(row);
+    for (std::int64_t first = 0; first < inputs; first += kBlock, block += staged_.block_step) {
+      float* to = block;
+      for (std::int64_t at = first; at < std::min(first + kBlock, inputs);
+           at += staged_.piece, to += staged_.band_rows * staged_.piece_words) {
+        const std::int64_t count = std::min(inputs - at, staged_.piece);
+        if (count < staged_.piece) {
+          std::fill_n(to, staged_.piece_words, 0);
+        } else if (copies) {
+          std::memcpy(to, static_cast<const std::uint16_t*>(from.data) + at, kCacheLine);
+          continue;
+        }
+        convert(description_.isa, product_.x.row(rows_.begin + row, at), count, kernels_.x_dtype,
+                to);
       }
-      convert(description_.isa, product_.x.row(rows_.begin + row, inputs.begin), inputs.size(),
-              kernels_.x_dtype, to);
     }
   }
 
   // Returns the worker's next item, which it claims in time to fetch that one's first chunk.
   std::int64_t run_item(std::int64_t item, int worker) {
     const std::int64_t group = item % strips_.groups();
-    const Span rows = share(rows_.size(), item / strips_.groups(), row_parts_);
+    const Span rows = share(rows_.size(), item / strips_.groups(), row_parts_, kernels_.row_grain);
     const Span features = block_span(group, description_.out_features);
     const std::int64_t blocks = strips_.stored_blocks(group);
     if (blocks == 0) {
@@ -148,17 +171,18 @@ class Pass {
       write(rows, features, scratch_.totals(worker));
       return next_item_++;
     }
-    for (std::int64_t first = 0; first < blocks; first += kChunkBlocks) {
+    const std::int64_t chunk = kernels_.chunk_blocks;
+    for (std::int64_t first = 0; first < blocks; first += chunk) {
       Step step{.rows = rows,
                 .features = features,
-                .chunk = strips_.blocks(group, first, kChunkBlocks),
+                .chunk = strips_.blocks(group, first, chunk),
                 .first = first == 0,
-                .last = first + kChunkBlocks >= blocks};
+                .last = first + chunk >= blocks};
       if (step.last) {
         item = next_item_++;
-        step.next = strips_.blocks(item % strips_.groups(), 0, item < items_ ? kChunkBlocks : 0);
+        step.next = strips_.blocks(item % strips_.groups(), 0, item < items_ ? chunk : 0);
       } else {
-        step.next = strips_.blocks(group, first + kChunkBlocks, kChunkBlocks);
+        step.next = strips_.blocks(group, first + chunk, chunk);
       }
       run_step(step, worker);
     }
@@ -177,32 +201,39 @@ class Pass {
 
   void run_step(const Step& step, int worker) const {
     const bool reuse = step.rows.size() >= kLeastRowsToReuse;
-    Tile tile{.x_block_step = block_step_, .weight = step.chunk, .features = step.features.size()};
+    Tile tile{.x_block_step = staged_.block_step,
+              .x_band_step = staged_.band_step,
+              .weight = step.chunk,
+              .features = step.features.size()};
     if (reuse && kernels_.widen != nullptr) {
       kernels_.widen(step.chunk, tile.features, scratch_.widened(worker));
       tile.weight.data = reinterpret_cast<const std::byte*>(scratch_.widened(worker));
       tile.weight.strip_bytes = step.chunk.depth * kStrip * std::int64_t{sizeof(float)};
     }
-    const auto& kernels = reuse ? kernels_.reusing : kernels_.streaming;
+    const auto kernel = [&](std::int64_t rows) {
+      return (reuse ? kernels_.reusing
+                    : kernels_.streaming)[std::min<std::int64_t>(rows, kMostVectorRows) - 1];
+    };
 
     // The tiles fetch the next chunk between them, at an even pace. A lone tile does better to stay
     // just ahead of itself.
     const std::int64_t tiles = ceil_div(step.rows.size(), kernels_.tile_rows);
     const std::int64_t portion = step.next.depth * strips_.row_bytes() / tiles;
-    const std::int64_t fetches = step.chunk.depth / kQuad * kernels[kernels_.tile_rows - 1].fetches;
+    const std::int64_t fetches = step.chunk.depth / kQuad * kernel(kernels_.tile_rows).fetches;
     tile.ahead = tiles > 1 ? step.next.data : step.chunk.data + kLookAheadBytes;
     tile.ahead_strip_bytes = (tiles > 1 ? step.next : step.chunk).strip_bytes;
     tile.ahead_step = tiles > 1 ? portion / fetches : std::int64_t{kCacheLine};
 
     for (std::int64_t index = 0; index < tiles; ++index) {
-      const Span part = share(step.rows.size(), index, tiles);
-      tile.x = scratch_.x() + (step.rows.begin + part.begin) * row_words_;
+      const Span part = share(step.rows.size(), index, tiles, kernels_.row_grain);
+      tile.rows = part.size();
+      tile.x = scratch_.x() + staged_.at(step.rows.begin + part.begin);
       tile.after = scratch_.totals(worker) + part.begin * kBlock;
       tile.before = step.first ? kZeros : tile.after;
       if (step.last) {
         fetch_outputs(part.shifted(step.rows.begin), step.features);
       }
-      kernels[part.size() - 1].run(tile);
+      kernel(tile.rows).run(tile);
       if (step.last) {
         write(part.shifted(step.rows.begin), step.features, tile.after);
       }
@@ -237,8 +268,7 @@ class Pass {
   const Scratch& scratch_;
   const Kernels& kernels_;
   Span rows_;
-  std::int64_t row_words_;
-  std::int64_t block_step_;
+  StagedRows staged_;
   std::int64_t row_parts_ = 1;
   std::int64_t items_ = 0;
   alignas(kCacheLine) std::atomic<std::int64_t> next_item_{0};
@@ -268,9 +298,14 @@ class Builtin final : public Packed {
 
   void multiply(const Product& product, std::byte* workspace) const override {
     const Scratch scratch = lay_out(workspace, product.rows, product.threads);
-    const std::int64_t passes = ceil_div(product.rows, most_pass_rows(description().in_features));
+    const Kernels& kernels = kernels_for(description().isa, description().dtype, product.x.dtype());
+    const std::int64_t most = pass_rows(kernels, description().in_features);
+    const std::int64_t passes = ceil_div(product.rows, most);
+    const std::int64_t grain = most % kernels.row_grain == 0 ? kernels.row_grain : 1;
     for (std::int64_t pass = 0; pass < passes; ++pass) {
-      Pass(description(), strips_, product, scratch, share(product.rows, pass, passes)).run();
+      Pass(description(), strips_, kernels, product, scratch,
+           share(product.rows, pass, passes, grain))
+          .run();
     }
   }
 

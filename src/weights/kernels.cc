@@ -1,6 +1,7 @@
 #include "weights/kernels.h"
 
 #include "core/memory.h"
+#include "cpu/isa.h"
 
 #include "templates/highway.h"
 
@@ -10,7 +11,7 @@
 // Only after foreach_target.h.
 #include <hwy/highway.h>
 
-#include "templates/gemm-inl.h"
+#include "templates/amx-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {
@@ -153,6 +154,57 @@ void multiply_tile(const weights::Tile& tile) {
   }
 }
 
+#if FLEXATTN_HAS_NATIVE_BF16
+// A strip is a run of AMX's tiles as it lies. One that ends within a step is padded in a copy.
+// Fetching the weight early gains nothing here.
+void multiply_on_amx(const weights::Tile& tile) {
+  static_assert(weights::kAmxBand == kAmxRows);
+  constexpr std::int64_t kTileWords = kAmxRows * kStrip;
+  const weights::Blocks& weight = tile.weight;
+  const std::int64_t strip_words = weight.strip_bytes / std::int64_t{sizeof(float)};
+  const std::int64_t steps = ceil_div(weight.depth, kAmxDepth);
+  const std::int64_t last_words = (weight.depth - (steps - 1) * kAmxDepth) / 2 * kStrip;
+  alignas(kCacheLine) float products[weights::kMostTileRows * kBlock];
+  alignas(kCacheLine) float padded[2 * kTileWords];
+  const auto multiply = [&](auto sums, std::int64_t /*row*/, std::int64_t lane) FLEXATTN_INLINE {
+    const auto* strips = reinterpret_cast<const float*>(weight.data) + lane / kStrip * strip_words;
+    sums.clear();
+    for (std::int64_t step = 0; step < steps; ++step, strips += kTileWords) {
+      const float* x =
+          tile.x + weight.columns[step / 2] * tile.x_block_step + step % 2 * kTileWords;
+      AmxOperand lanes{strips, kStrip, strip_words, 0};
+      if (step == steps - 1 && last_words < kTileWords) {
+        for (const std::int64_t i : {0, 1}) {
+          float* to = padded + i * kTileWords;
+          std::fill(std::copy_n(strips + i * strip_words, last_words, to), to + kTileWords, 0);
+        }
+        lanes = {padded, kStrip, kTileWords, 0};
+      }
+      sums.template multiply<true>({x, kLanes, tile.x_band_step, 0}, lanes, 1);
+    }
+    sums.store(products + lane, kBlock);
+  };
+  for_amx_sums({0, tile.rows}, round_up(tile.features, 2 * kStrip), multiply);
+  for (std::int64_t at = 0; at < tile.rows * kBlock; at += kLanes) {
+    store(hn::Add(load(products + at), load(tile.before + at)), tile.after + at);
+  }
+}
+
+constexpr weights::Kernels amx_kernels() {
+  // A step rounds once for 32 features, so a longer chunk is within the same error bound.
+  weights::Kernels kernels{.x_dtype = DType::bf16,
+                           .tile_rows = weights::kMostTileRows,
+                           .row_grain = kAmxRows,
+                           .chunk_blocks = 32,
+                           .on_amx = true,
+                           .streaming = {},
+                           .reusing = {}};
+  kernels.streaming.fill({multiply_on_amx, 1});
+  kernels.reusing = kernels.streaming;
+  return kernels;
+}
+#endif
+
 template <Format F>
 void widen_strips(const weights::Blocks& blocks, std::int64_t features, float* to) {
   const std::int64_t steps = blocks.depth / F::kDepth;
@@ -192,10 +244,12 @@ constexpr weights::Kernels kKernels =
 
 }  // namespace
 
-const weights::Kernels& choose_kernels(DType dtype, [[maybe_unused]] bool native_bf16) {
+const weights::Kernels& choose_kernels([[maybe_unused]] Isa isa, DType dtype,
+                                       [[maybe_unused]] bool native_bf16) {
 #if FLEXATTN_HAS_NATIVE_BF16
+  static constexpr weights::Kernels kAmx = amx_kernels();
   if (native_bf16) {
-    return kKernels<NativePairs, NativePairs>;
+    return isa == Isa::amx ? kAmx : kKernels<NativePairs, NativePairs>;
   }
 #endif
   switch (dtype) {
@@ -219,8 +273,8 @@ namespace flexattn::weights {
 const Kernels& kernels_for(Isa isa, DType weight, DType x) {
   // Highway's dispatch names the targets' namespaces without their parent.
   using namespace cpu;  // NOLINT(google-build-using-namespace)
-  const bool native_bf16 = isa == Isa::avx512_bf16 && weight == DType::bf16 && x == DType::bf16;
-  return FLEXATTN_FOR_ISA(isa, choose_kernels)(weight, native_bf16);
+  const bool native_bf16 = multiplies_bf16(isa) && weight == DType::bf16 && x == DType::bf16;
+  return FLEXATTN_FOR_ISA(isa, choose_kernels)(isa, weight, native_bf16);
 }
 
 }  // namespace flexattn::weights

@@ -20,7 +20,7 @@ const weights::Packed& packed(const FrozenWeight& weight) {
 }
 
 std::shared_ptr<const weights::Packed> pack(const weights::Source& source, GemmProvider wanted) {
-  const GemmProvider provider = cpu::choose_provider(wanted, source.isa(), source.dtype());
+  const GemmProvider provider = cpu::choose_provider(wanted);
   // Only our kernels can leave blocks out.
   return provider == GemmProvider::onednn && !source.has_zero_blocks()
              ? weights::pack_for_onednn(source)

@@ -11,6 +11,7 @@
 
 #include "core/memory.h"
 #include "core/threads.h"
+#include "cpu/isa.h"
 #include "cpu/onednn.h"
 #include "weights/pages.h"
 
@@ -37,14 +38,14 @@ constexpr std::int64_t kChain = 256;
 
 // AMX rounds its running sum once in 32 features, so its chunks can be deep enough to be worth a
 // call. An odd multiple spreads the rows of x over more of the cache's sets.
-constexpr std::int64_t kAmxDepth = 9 * kChain;
+constexpr std::int64_t kChunkDepthOnAmx = 9 * kChain;
 
 std::int64_t bytes_of(DType dtype) { return static_cast<std::int64_t>(size_of(dtype)); }
 
 // Takes operands of `dtype` as they are. Null if oneDNN has no kernel for them, or would pad them.
 std::shared_ptr<const Matmul> find_native(DType dtype, Isa isa, std::int64_t width,
                                           std::int64_t depth) {
-  if (dtype != DType::f32 && (dtype != DType::bf16 || isa != Isa::avx512_bf16)) {
+  if (dtype != DType::f32 && (dtype != DType::bf16 || !cpu::multiplies_bf16(isa))) {
     return nullptr;
   }
   auto matmul = Matmul::find({tile_rows(dtype), width, depth, dtype, Layout::preferred});
@@ -167,9 +168,9 @@ class OnednnWeight final : public Packed {
   void cut() {
     const Description& weight = description();
     const bool amx =
-        weight.dtype == DType::bf16 && weight.isa == Isa::avx512_bf16 && cpu::onednn::has_amx();
+        weight.dtype == DType::bf16 && cpu::multiplies_bf16(weight.isa) && cpu::onednn::has_amx();
     padded_depth_ = round_up(weight.in_features, kDepthStep);
-    chunk_depth_ = std::min(amx ? kAmxDepth : kChain, padded_depth_);
+    chunk_depth_ = std::min(amx ? kChunkDepthOnAmx : kChain, padded_depth_);
     // oneDNN's blocks are 16, 32 or 64 wide on AVX-512, and may be 24 wide on AVX2.
     const auto fits = [&](std::int64_t width) {
       return chunk_depth_ > 0 && find_native(weight.dtype, weight.isa, width, chunk_depth_);

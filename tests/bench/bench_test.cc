@@ -193,6 +193,10 @@ TEST(Measurement, TakesTheSlowerCeiling) {
   m.ceilings = {.flops_per_second = 200, .bytes_per_second = 10};
   EXPECT_EQ(m.ceiling_fraction(), 0.25);
   EXPECT_TRUE(m.memory_bound());
+  EXPECT_FALSE(m.amx_fraction());
+  m.ceilings = {.flops_per_second = 50, .bytes_per_second = 100, .amx_flops_per_second = 200};
+  EXPECT_EQ(m.ceiling_fraction(), 0.5);
+  EXPECT_EQ(m.amx_fraction(), 0.125);
 }
 
 TEST(Measurement, RotatesUnlessWarm) {

@@ -18,44 +18,19 @@ namespace {
 
 using enum GemmProvider;
 using cpu::choose_provider;
-using cpu::ProviderFacts;
 
-ProviderFacts machine(bool amx, const char* variable = nullptr) {
-  return {true, amx ? +[] { return true; } : +[] { return false; }, variable};
-}
-
-TEST(Provider, IsOnednnOnlyWhereAmxHelpsOrItIsAskedFor) {
-  struct Choice {
-    GemmProvider wanted;
-    Isa isa;
-    DType dtype;
-    ProviderFacts facts;
-    GemmProvider expected;
-  };
-  const std::vector<Choice> choices = {
-      {automatic, Isa::avx512_bf16, DType::bf16, machine(true), onednn},
-      {automatic, Isa::avx512_bf16, DType::bf16, machine(true, ""), onednn},
-      {automatic, Isa::avx512_bf16, DType::bf16, machine(false), builtin},
-      {automatic, Isa::avx512, DType::bf16, machine(true), builtin},
-      {automatic, Isa::avx512_bf16, DType::f32, machine(true), builtin},
-      {automatic, Isa::avx512_bf16, DType::f16, machine(true), builtin},
-      {automatic, Isa::avx512_bf16, DType::i8, machine(true), builtin},
-      {automatic, Isa::avx512_bf16, DType::bf16, machine(true, "builtin"), builtin},
-      {automatic, Isa::portable, DType::f16, machine(false, "oneDNN"), onednn},
-      {builtin, Isa::avx512_bf16, DType::bf16, machine(true, "onednn"), builtin},
-      {onednn, Isa::avx2, DType::f32, machine(false, "builtin"), onednn}};
-  for (const Choice& choice : choices) {
-    EXPECT_EQ(choose_provider(choice.wanted, choice.isa, choice.dtype, choice.facts),
-              choice.expected)
-        << "choice " << &choice - choices.data();
-  }
+TEST(Provider, IsOnednnOnlyWhereItIsAskedFor) {
+  EXPECT_EQ(choose_provider(automatic, {true, nullptr}), builtin);
+  EXPECT_EQ(choose_provider(automatic, {true, ""}), builtin);
+  EXPECT_EQ(choose_provider(automatic, {true, "builtin"}), builtin);
+  EXPECT_EQ(choose_provider(automatic, {true, "oneDNN"}), onednn);
+  EXPECT_EQ(choose_provider(builtin, {true, "onednn"}), builtin);
+  EXPECT_EQ(choose_provider(onednn, {true, "builtin"}), onednn);
 }
 
 TEST(Provider, RefusesWhatItCannotGive) {
   const auto choose = [](GemmProvider wanted, bool built, const char* variable) {
-    ProviderFacts facts = machine(false, variable);
-    facts.has_onednn = built;
-    return [=] { choose_provider(wanted, Isa::avx2, DType::f32, facts); };
+    return [=] { choose_provider(wanted, {built, variable}); };
   };
   EXPECT_TRUE(is_refused({"FLEXATTN_GEMM", "'mkl'"}, choose(automatic, true, "mkl")));
   EXPECT_TRUE(is_refused({"provider number 7"}, choose(std::bit_cast<GemmProvider>(7), true, "")));
@@ -82,7 +57,8 @@ TEST(Provider, TheListIsWhatRuns) {
   }
 }
 
-// oneDNN's products span whole steps of keys, and so cover keys that our kernels skip.
+// AMX's and oneDNN's products span whole steps of keys, and so cover keys that the vector kernels
+// skip.
 TEST(Provider, KeysBetweenVisibleOnesMayHoldNan) {
   const MaskMod mask([](auto, auto, auto, auto kv) { return kv % 24 >= 8 && kv % 24 < 16; });
   for (const DType dtype : kDTypes) {

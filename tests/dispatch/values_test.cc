@@ -369,6 +369,16 @@ TEST(Values, LongRowsOfEqualTermsStayWithinTheBound) {
   }
 }
 
+// On AMX the softmax's shift lags behind the largest score, and moves in some lanes alone.
+TEST(Values, ScoresThatRiseAtAnotherRateInEachRow) {
+  const ScoreMod rising(
+      [](auto score, auto, auto, auto q, auto kv) { return score + kv * (q % 7 * 0.01 - 0.01); });
+  for (const std::int64_t q_len : {7, 30, 70}) {
+    EXPECT_TRUE(
+        matches_reference(Problem(DType::bf16, {1, 1, 1, q_len, 1100, 40}, {.score_mod = rising})));
+  }
+}
+
 TEST(Values, LargeHeadsOfEqualTermsStayWithinTheBound) {
   const Problem problem(DType::f32, {1, 1, 1, 65, 1, 576});
   fill(problem.q, 1);

@@ -101,3 +101,5 @@ asm(R"(
 // How the library looks for the extension.
 #define __builtin_cpu_supports(feature) \
   (__builtin_strcmp(feature, "avx512bf16") == 0 || __builtin_cpu_supports(feature))
+// It would pass the extension over on an Intel CPU.
+#define __builtin_cpu_is(vendor) false

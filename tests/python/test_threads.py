@@ -1,4 +1,4 @@
-"""Python's threads, and the interpreter's exit."""
+"""Python's threads, its signal stacks, and the interpreter's exit."""
 
 import subprocess
 import sys
@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 from oracle import assert_close, attend, normal, qkv
 
 import flexattn as fa
@@ -110,3 +111,20 @@ for _ in range(20):
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
     assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_a_process_that_is_refused_amx_runs_on_vectors():
+    """Linux refuses AMX while a thread has a signal stack too small for the tiles."""
+    if "amx" not in fa.system_info()["isas"]:
+        pytest.skip("needs AMX")
+    script = """
+import ctypes
+room = ctypes.create_string_buffer(8192)
+stack = (ctypes.c_size_t * 3)(ctypes.addressof(room), 0, len(room))
+assert ctypes.CDLL(None).sigaltstack(stack, None) == 0
+import flexattn as fa, numpy as np
+x = fa.Tensor(np.ones((1, 1, 70, 32), "f4")).to("bf16")
+assert np.allclose(fa.attention(x, x, x, out_dtype="f32").numpy(), 1)
+print(fa.system_info()["isas"][0])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "avx512\n"

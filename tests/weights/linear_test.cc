@@ -172,6 +172,20 @@ TEST(Linear, LongSumsKeepSmallTerms) {
   });
 }
 
+// A kernel that reads on past a strip's end meets the next strip, and zero times that is NaN.
+TEST(Linear, AnInfiniteWeightReachesOnlyItsOwnOutput) {
+  const Tensor x = random_tensor(DType::bf16, {20, 37}, 1);
+  const Tensor weight = random_tensor(DType::bf16, {48, 37}, 2);
+  fill(weight.slice(0, 16, 48), std::numeric_limits<double>::infinity());
+  for_each_kernel([&](const FreezeOptions& freezing) {
+    if (freezing.dtype != DType::i8) {
+      const FrozenWeight frozen = FrozenWeight::freeze(weight, freezing);
+      EXPECT_TRUE(
+          within_bound(product(x, frozen).slice(1, 0, 16), x, frozen.unpack().slice(0, 0, 16)));
+    }
+  });
+}
+
 TEST(Linear, OutMayBeXAndTheResidual) {
   for_each_kernel([&](const FreezeOptions& freezing) {
     const FrozenWeight frozen =

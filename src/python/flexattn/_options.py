@@ -11,7 +11,7 @@ from flexattn._block_mask import BlockMask
 from flexattn._mods import MaskModLike, ScoreModLike, compile_mod
 
 Backend: TypeAlias = Literal["automatic", "cpu", "reference", "cuda"]
-Isa: TypeAlias = Literal["portable", "neon", "avx2", "avx512", "avx512_bf16"]
+Isa: TypeAlias = Literal["portable", "neon", "avx2", "avx512", "avx512_bf16", "amx"]
 GemmProvider: TypeAlias = Literal["automatic", "builtin", "onednn"]
 
 
