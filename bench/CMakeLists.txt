@@ -6,6 +6,7 @@ add_library(flexattn_bench STATIC
 target_link_libraries(flexattn_bench
   PUBLIC flexattn_options
   PRIVATE hwy::hwy nlohmann_json::nlohmann_json)
+flexattn_precompile(flexattn_bench)
 # A ceiling must not drop with the build type.
 set_source_files_properties(ceiling_loops.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
 

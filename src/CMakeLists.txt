@@ -5,6 +5,7 @@ set_target_properties(flexattn_objects PROPERTIES
 target_link_libraries(flexattn_objects
   PUBLIC flexattn_options
   PRIVATE OpenMP::OpenMP_CXX hwy::hwy Eigen3::Eigen nlohmann_json::nlohmann_json)
+flexattn_precompile(flexattn_objects)
 
 # Adds sources that Highway compiles for each target. Kernels keep floats, integers and pairs of
 # bf16 in the same buffers.
@@ -12,6 +13,7 @@ function(flexattn_add_vector_sources)
   target_sources(flexattn_objects PRIVATE ${ARGN})
   set_property(SOURCE ${ARGN} TARGET_DIRECTORY flexattn_objects
     PROPERTY COMPILE_OPTIONS -fno-strict-aliasing ${FLEXATTN_SKIP_DEAR_CHECKS})
+  set_property(SOURCE ${ARGN} TARGET_DIRECTORY flexattn_objects PROPERTY SKIP_PRECOMPILE_HEADERS ON)
 endfunction()
 
 # A folder includes only from those before it.

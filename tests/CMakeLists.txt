@@ -12,6 +12,8 @@ function(flexattn_add_test name)
   target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   # Test code spends its time in the compiler, not in running.
   target_compile_options(${name}_test PRIVATE -O1 ${FLEXATTN_JUDGE_OPTIONS})
+  target_compile_definitions(${name}_test PRIVATE FLEXATTN_PRECOMPILE_GTEST)
+  flexattn_precompile(${name}_test REUSE_FROM flexattn_test_support)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
   if(name IN_LIST sanitized_tests)
     set_tests_properties(${name} PROPERTIES LABELS sanitize)

@@ -191,7 +191,10 @@ std::shared_ptr<const ResidentLists> resident_lists(const plan::Problem& problem
   }
   std::shared_ptr<const ResidentLists> resident = kCache->find(key.bytes());
   if (resident == nullptr) {
-    resident = upload_lists(problem, lists ? std::move(*lists) : list_work(problem, tiling));
+    if (!lists) {
+      lists = list_work(problem, tiling);
+    }
+    resident = upload_lists(problem, *lists);
     kCache->insert(key.bytes(), resident);
   }
   return resident;

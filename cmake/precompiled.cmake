@@ -1,0 +1,15 @@
+# flexattn_precompile(TARGET [REUSE_FROM OTHER]) gives a target a precompiled header, in a build of
+# the tests with GCC. Most files take longer over the standard headers than over their own code.
+function(flexattn_precompile target)
+  if(NOT FLEXATTN_BUILD_TESTS OR NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    return()
+  endif()
+  if(ARGN)
+    target_precompile_headers(${target} ${ARGN})
+  else()
+    target_precompile_headers(${target} PRIVATE ${PROJECT_SOURCE_DIR}/cmake/precompiled.h)
+  endif()
+endfunction()
+
+# A file with flags of its own cannot use the header. It then reads the text, which is no fault.
+set(CMAKE_PCH_WARN_INVALID OFF)
