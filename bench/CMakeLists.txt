@@ -8,7 +8,8 @@ target_link_libraries(flexattn_bench
   PRIVATE hwy::hwy nlohmann_json::nlohmann_json)
 flexattn_precompile(flexattn_bench)
 # A ceiling must not drop with the build type.
-set_source_files_properties(ceiling_loops.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
+set_source_files_properties(ceiling_loops.cc PROPERTIES
+  COMPILE_OPTIONS "-O3;-fno-sanitize=all" SKIP_PRECOMPILE_HEADERS ON)
 
 if(FLEXATTN_WITH_CUDA)
   set_source_files_properties(gpu_case.cc PROPERTIES

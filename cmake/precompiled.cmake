@@ -11,5 +11,6 @@ function(flexattn_precompile target)
   endif()
 endfunction()
 
-# A file with flags of its own cannot use the header. It then reads the text, which is no fault.
+# GCC reads the header's text where a file's macros differ, which is no fault. It does not compare
+# every flag, so a file whose code depends on a flag of its own sets SKIP_PRECOMPILE_HEADERS.
 set(CMAKE_PCH_WARN_INVALID OFF)

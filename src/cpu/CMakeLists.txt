@@ -16,4 +16,4 @@ endif()
 
 # They read and write the kernels' buffers.
 set_source_files_properties(mod_runner.cc mod_runner_tables.cc TARGET_DIRECTORY flexattn_objects
-  PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing)
+  PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing SKIP_PRECOMPILE_HEADERS ON)
