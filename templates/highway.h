@@ -46,3 +46,8 @@ Pointer for_isa(Isa isa, Pointer portable, Pointer neon, Pointer avx2, Pointer a
 }
 
 }  // namespace flexattn::cpu
+
+// Clang warns of a header that holds no function for the target, as those for bf16 do on AVX2.
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wpragma-clang-attribute"
+#endif
