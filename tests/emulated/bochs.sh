@@ -1,6 +1,6 @@
 #!/bin/bash
 # Usage: bochs.sh FOLDER PROGRAM [ARGUMENT...]
-# Runs a Linux program on Bochs's Skylake-X, which has AVX-512, by booting Debian's kernel with the
+# Runs a Linux program on Bochs's Cannon Lake, which has AVX-512, by booting Debian's kernel with the
 # program in its initramfs. FLEXATTN_* variables reach it. Its output and status become ours.
 
 # shellcheck source=tests/emulated/common.sh
@@ -33,8 +33,8 @@ END
 chmod +x initramfs/init
 (cd initramfs && find . | cpio --quiet -o -H newc) >cd/initrd
 
-# Bochs 2.7 reports a wrong size for compacted XSAVE areas, on which Linux would turn AVX off.
-kernel_options=("console=ttyS0,115200" quiet "clearcpuid=xsavec,xsaves"
+# Bochs 2.7 misreports the XSAVE areas of these features, on which Linux would turn AVX off.
+kernel_options=("console=ttyS0,115200" quiet "clearcpuid=xsavec,xsaves,pku"
   reboot=triple panic=-1 mitigations=off nokaslr cryptomgr.notests init_on_alloc=0)
 cp guest/boot/vmlinuz-* cd/linux
 cp /usr/lib/ISOLINUX/isolinux.bin /usr/lib/syslinux/modules/bios/ldlinux.c32 cd/

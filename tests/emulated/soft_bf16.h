@@ -1,6 +1,6 @@
 #pragma once
 
-// AVX512_BF16 for a CPU that has only AVX-512, as Debian's Bochs does. avx512.sh includes this in
+// AVX512_BF16 for a CPU that has only AVX-512, as Debian's Bochs does. avx512.sh brings this into
 // every file of its build. An assembler macro hides the instruction of the same name, so the
 // library's own source, inline assembly and feature detection run unchanged.
 //
