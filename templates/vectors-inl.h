@@ -221,8 +221,18 @@ struct Row {
     if (HWY_LIKELY(stride == 1 && at + kCount <= size)) {
       return data + at;
     }
-    gather_padded(data + at * stride, stride, std::clamp<std::int64_t>(size - at, 0, kCount), spare,
-                  kCount);
+    const std::int64_t count = std::clamp<std::int64_t>(size - at, 0, kCount);
+#if HWY_TARGET == HWY_AVX3
+    // A masked load does not touch the bytes that it leaves out. A row of 80 ends this way on AMX.
+    if constexpr (sizeof(spare) <= sizeof(__m512i)) {
+      if (stride == 1) {
+        const __m512i end = _mm512_maskz_loadu_epi8((1ULL << count * sizeof(T)) - 1, data + at);
+        std::memcpy(static_cast<void*>(spare), &end, sizeof(spare));
+        return spare;
+      }
+    }
+#endif
+    gather_padded(data + at * stride, stride, count, spare, kCount);
     return spare;
   }
 
