@@ -4,16 +4,21 @@ include(GoogleTest)
 set(sanitized_tests core io expr mask cache dispatch gradients linear constants layer capi)
 add_custom_target(sanitize_tests)
 
+# flexattn_test_code(TARGET [REUSE_FROM OTHER]) sets the flags that must agree wherever the tests'
+# precompiled header is used. Test code spends its time in the compiler, not in running.
+function(flexattn_test_code target)
+  target_compile_options(${target} PRIVATE -O1 ${FLEXATTN_JUDGE_OPTIONS})
+  target_compile_definitions(${target} PRIVATE FLEXATTN_PRECOMPILE_GTEST)
+  flexattn_precompile(${target} ${ARGN})
+endfunction()
+
 # flexattn_add_test(NAME SOURCE...) makes the GoogleTest program NAME_test. It is one CTest test,
 # since starting a process for each of its cases would take longer than running them.
 function(flexattn_add_test name)
   add_executable(${name}_test ${ARGN})
   target_link_libraries(${name}_test PRIVATE flexattn_objects GTest::gmock GTest::gtest_main)
   target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
-  # Test code spends its time in the compiler, not in running.
-  target_compile_options(${name}_test PRIVATE -O1 ${FLEXATTN_JUDGE_OPTIONS})
-  target_compile_definitions(${name}_test PRIVATE FLEXATTN_PRECOMPILE_GTEST)
-  flexattn_precompile(${name}_test REUSE_FROM flexattn_test_support)
+  flexattn_test_code(${name}_test REUSE_FROM flexattn_test_support)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
   if(name IN_LIST sanitized_tests)
     set_tests_properties(${name} PROPERTIES LABELS sanitize)

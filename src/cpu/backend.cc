@@ -59,7 +59,7 @@ class Executor final : public plan::Executor {
                      .item_panels = ceil_div(item_rows, prefill_->panel_rows),
                      .vector_rows = prefill_->vector_rows,
                      .cuts_panels = cuts_panels,
-                     .joinable_rows = decode_->most_rows,
+                     .decode_rows = decode_->most_rows,
                      .threads = team_,
                      .key_overhead = prefill_->key_overhead});
     const double work = schedule_.cost() * static_cast<double>(problem.qk_dim + problem.v_dim + 16);
@@ -126,7 +126,8 @@ class Executor final : public plan::Executor {
       for (Items items = schedule_.first_joined(rest), next; !items.empty(); items = next) {
         rest = rest.subspan(items.size());
         next = schedule_.first_joined(rest);
-        (decodes(items.front()) ? decode_->run : prefill_->run)(context, items, next, scratch);
+        const RunItems kernel = schedule_.decodes(items.front()) ? decode_->run : prefill_->run;
+        kernel(context, items, next, scratch);
         for (const plan::WorkItem& item : items) {
           if (observer != nullptr) {
             observer->item_done(&item - schedule_.items().data());
@@ -150,9 +151,9 @@ class Executor final : public plan::Executor {
     if (score_mod_.graph() != nullptr) {
       text += concat("score mod: ", score_mod_.element_steps(), " loops per pair\n");
     }
-    return concat(text, "schedule: ", schedule_.items().size(), " items (",
-                  std::ranges::count_if(schedule_.items(),
-                                        [&](const plan::WorkItem& item) { return decodes(item); }),
+    const auto decoded = std::ranges::count_if(
+        schedule_.items(), [&](const plan::WorkItem& item) { return schedule_.decodes(item); });
+    return concat(text, "schedule: ", schedule_.items().size(), " items (", decoded,
                   " on the decode kernel), ", schedule_.trees().merges().size(),
                   " merges of split keys, ", threads_, " threads\n");
   }
@@ -200,11 +201,6 @@ class Executor final : public plan::Executor {
             arena.take<std::atomic<std::int64_t>>(std::ssize(schedule_.trees().nodes())),
             arena.take<float>(schedule_.trees().slots() * partial_floats(*problem_)),
             arena.take<std::byte>(threads_ * thread_bytes_)};
-  }
-
-  bool decodes(const plan::WorkItem& item) const {
-    return item.rows() <= decode_->most_rows &&
-           !plan::has_many_queries(problem_->requests[item.request]);
   }
 
   Context bind(const plan::Arguments& arguments, const SharedScratch& shared) const {

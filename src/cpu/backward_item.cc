@@ -198,10 +198,8 @@ void BackwardWorker::run_block(Span panels, std::int64_t first_key, const UnitSu
       loops_.add_to_queries(mask, rows, summed_keys_, by_key, problem_.qk_dim,
                             query_sums + index * loops_.panel_rows * sizes_.qk_pitch);
     }
-    key_terms[count] = {gradients, queries_.summed + index * queries_.words, rows,
-                        TileMask::pairs_of(mask.segments())};
-    value_terms[count++] = {weights, d_outs_.summed + index * d_outs_.words, rows,
-                            TileMask::pairs_of(mask.segments())};
+    key_terms[count] = {gradients, queries_.summed + index * queries_.words, rows, mask.pairs()};
+    value_terms[count++] = {weights, d_outs_.summed + index * d_outs_.words, rows, mask.pairs()};
   }
   if (count > 0 && call_.d_k.data != nullptr) {
     loops_.add_to_keys({key_terms.data(), count}, queries_.pitch, problem_.qk_dim,
@@ -352,7 +350,7 @@ void BackwardWorker::stage_tile(std::int64_t first_key, Span seen) const {
   loops_.pack_keys(keys, rows_from(keys_, seen.begin));
   std::uint64_t pairs = 0;
   for (const PanelWork& work : std::span(panels_, panel_count_)) {
-    pairs |= TileMask::pairs_of(work.mask.segments());
+    pairs |= work.mask.pairs();
   }
   loops_.pack_summed_keys(keys, seen.begin, pairs, summed_keys_);
   loops_.pack_keys(list(call_.forward.v, problem_.v_dim), rows_from(values_, seen.begin));

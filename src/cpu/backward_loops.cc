@@ -317,7 +317,7 @@ void pair_tile(const TileMask& mask, int queries, float* tile, float* key_pairs)
   }
   HWY_NAMESPACE::pair_tile(mask, queries, tile, key_pairs);
   const Span window = amx_window(mask.hull());
-  const std::uint64_t kept = TileMask::pairs_of(mask.segments());
+  const std::uint64_t kept = mask.pairs();
   for (std::int64_t v = 0; v < kPanelVectors; ++v) {
     clear_other_pairs(window, kept, tile + v / 2 * kPanelLanes + v % 2 * kLanes,
                       std::int64_t{2} * kPanelLanes);

@@ -32,7 +32,7 @@ struct PanelTerm {
   const float* weights;  // A tile, with each key's queries as words.
   const float* rows;     // From pack_summed_rows.
   std::int64_t queries;
-  std::uint64_t key_pairs;  // Those that the tile has, as from TileMask::pairs_of.
+  std::uint64_t key_pairs;  // Those that the tile has, as from TileMask::pairs.
 };
 
 struct BackwardLoops {
@@ -48,7 +48,7 @@ struct BackwardLoops {
   // A tile of keys, for sums over the head size.
   void (*pack_keys)(const TableRows& rows, Matrix to);
   // The keys of a tile from `first` on, for sums over them: `to` has a row for each strip of
-  // kMostLanes columns. `pairs` are those that any panel sees, as from TileMask::pairs_of.
+  // kMostLanes columns. `pairs` are those that any panel sees, as from TileMask::pairs.
   void (*pack_summed_keys)(const TableRows& rows, std::int64_t first, std::uint64_t pairs,
                            Matrix to);
   // out[i] = a[i] . b[i]

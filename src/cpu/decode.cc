@@ -172,7 +172,7 @@ class Decoder {
     const PanelState& state = panels_[index];
     AmxStreamBlock block{stored_rows(side, {0, part.end}),
                          part,
-                         TileMask::pairs_of(state.mask_owner->mask.segments()),
+                         state.mask_owner->mask.pairs(),
                          rows_,
                          scores(index),
                          kScorePitch,

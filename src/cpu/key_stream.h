@@ -73,8 +73,7 @@ class KeyStream {
   struct Stretch {
     std::int64_t key;
     std::int64_t count;
-    std::int64_t page;  // In the problem's page list.
-    std::int64_t slot;
+    plan::KeyPlace place;
   };
 
   const plan::Request& request() const { return context_.problem.requests[request_]; }
@@ -83,23 +82,19 @@ class KeyStream {
 
   Stretch first_stretch(Span keys) const {
     const std::int64_t page_size = context_.problem.page_size;
-    if (page_size == 0) {
-      return {keys.begin, keys.size(), 0, request().kv_begin + keys.begin};
-    }
-    const std::int64_t slot = keys.begin % page_size;
-    return {keys.begin, std::min(keys.size(), page_size - slot),
-            request().kv_begin + keys.begin / page_size, slot};
+    const plan::KeyPlace place = context_.problem.key_place(request_, keys.begin);
+    return {keys.begin, page_size > 0 ? std::min(keys.size(), page_size - place.slot) : keys.size(),
+            place};
   }
 
   void advance(Stretch& stretch, Span keys) const {
     const std::int64_t key = stretch.key + stretch.count;
-    stretch = {key, std::min(keys.end - key, context_.problem.page_size), stretch.page + 1, 0};
+    const plan::KeyPlace next_page{stretch.place.page + 1, 0};
+    stretch = {key, std::min(keys.end - key, context_.problem.page_size), next_page};
   }
 
   const std::byte* row(const plan::Rows& rows, const Stretch& stretch) const {
-    const plan::Problem& problem = context_.problem;
-    return rows.row(problem.page_size > 0 ? problem.pages[stretch.page] : request_, kv_head_,
-                    stretch.slot);
+    return context_.problem.key_row(rows, request_, kv_head_, stretch.place);
   }
 
   [[gnu::always_inline]] static void fill_addresses(const std::byte* first, std::int64_t step,

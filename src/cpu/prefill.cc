@@ -90,7 +90,7 @@ HWY_NOINLINE void restage_for_amx(const Context& context, std::span<const PanelS
                                   Span seen, const Scratch& scratch) {
   std::uint64_t pairs = 0;
   for (const PanelState& state : panels) {
-    pairs |= TileMask::pairs_of(state.mask_owner->mask.segments());
+    pairs |= state.mask_owner->mask.pairs();
   }
   turn_strips(scratch.values, scratch.strip_step, context.problem.v_dim, seen, pairs);
 }

@@ -47,6 +47,7 @@ struct TileMask {
     }
     return pairs;
   }
+  std::uint64_t pairs() const { return pairs_of(segments()); }
   bool empty() const { return segment_count == 0; }
   Span hull() const { return {segment_list[0].begin, segment_list[segment_count - 1].end}; }
 };

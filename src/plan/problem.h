@@ -65,6 +65,12 @@ struct NewToken {
   std::int32_t subtree = 1;
 };
 
+// Where a key is stored.
+struct KeyPlace {
+  std::int64_t page = 0;  // In Problem::pages, if there are any.
+  std::int64_t slot = 0;  // The token within that page, or within the tensor.
+};
+
 // Requests whose first `keys` keys lie in the same pages.
 struct SharedPrefix {
   Span members;  // In Problem::prefix_members.
@@ -127,11 +133,17 @@ struct Problem {
                        std::int64_t token) const {
     return rows.row(b, head, requests[b].q_begin + token);
   }
+  KeyPlace key_place(std::int64_t b, std::int64_t key) const {
+    const std::int64_t begin = requests[b].kv_begin;
+    return page_size > 0 ? KeyPlace{begin + key / page_size, key % page_size}
+                         : KeyPlace{0, begin + key};
+  }
+  std::byte* key_row(const Rows& rows, std::int64_t b, std::int64_t kv_head, KeyPlace place) const {
+    return rows.row(page_size > 0 ? pages[place.page] : b, kv_head, place.slot);
+  }
   std::byte* key_row(const Rows& rows, std::int64_t b, std::int64_t kv_head,
                      std::int64_t key) const {
-    const std::int64_t begin = requests[b].kv_begin;
-    return page_size > 0 ? rows.row(pages[begin + key / page_size], kv_head, key % page_size)
-                         : rows.row(b, kv_head, begin + key);
+    return key_row(rows, b, kv_head, key_place(b, key));
   }
 
   // Each is null if the call has none.

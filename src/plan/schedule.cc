@@ -260,9 +260,8 @@ void Schedule::refine_tail() {
 }
 
 bool Schedule::is_joinable(const WorkItem& item) const {
-  return problem_->heads_alternate && item.rows() <= tiling_.joinable_rows &&
-         item.heads.size() == problem_->group() && item.members.empty() &&
-         !has_many_queries(problem_->requests[item.request]);
+  return problem_->heads_alternate && decodes(item) && item.heads.size() == problem_->group() &&
+         item.members.empty();
 }
 
 std::span<const WorkItem> Schedule::first_joined(std::span<const WorkItem> items) const {

@@ -20,11 +20,11 @@ struct Tiling {
   std::int64_t item_panels = 1;  // Panels worth running against one tile of keys.
   std::int64_t vector_rows = 1;  // A panel costs as if its rows were a multiple of this.
   bool cuts_panels = false;      // Whether a row's bits are the same in any piece of its panel.
-  // Items of few queries with at most this many rows can be joined, if their keys alternate.
-  std::int64_t joinable_rows = 0;
+  // The most rows of few queries that a decode kernel takes. It joins items whose keys alternate.
+  std::int64_t decode_rows = 0;
   int threads = 1;
-  double key_overhead =
-      4;  // Staging a key costs about as much as this many rows' arithmetic on it.
+  // Staging a key costs about as much as this many rows' arithmetic on it.
+  double key_overhead = 4;
 };
 
 // The most that are joined.
@@ -45,6 +45,10 @@ class Schedule {
   std::span<const WorkItem> turn(std::int64_t index) const {
     return {items_.data() + (index > 0 ? turn_ends_[index - 1] : 0),
             items_.data() + turn_ends_[index]};
+  }
+  bool decodes(const WorkItem& item) const {
+    return item.rows() <= tiling_.decode_rows &&
+           !has_many_queries(problem_->requests[item.request]);
   }
   // The first of `items`, and those after it that read the same keys of the next KV heads. A kernel
   // that takes them together reads memory in order.

@@ -48,8 +48,9 @@ std::int64_t pass_rows(const Kernels& kernels, std::int64_t in_features) {
   const std::int64_t most = most_pass_rows(in_features);
   const std::int64_t in_l2 = std::max<std::int64_t>(
       (1 << 19) / std::max<std::int64_t>(in_features, 1), 3 * std::int64_t{kMostTileRows});
-  return kernels.on_amx && most >= kMostTileRows ? round_down(std::min(most, in_l2), kMostTileRows)
-                                                 : most;
+  return kernels.on_amx() && most >= kMostTileRows
+             ? round_down(std::min(most, in_l2), kMostTileRows)
+             : most;
 }
 
 // Part `index` of `count` nearly equal ones, which begin at multiples of `grain`.
@@ -101,8 +102,8 @@ class Pass {
         scratch_(scratch),
         kernels_(kernels),
         rows_(rows),
-        staged_(kernels.on_amx ? StagedRows::for_amx(description.in_features)
-                               : StagedRows::for_vectors(rows.size(), kernels.x_dtype)) {}
+        staged_(kernels.on_amx() ? StagedRows::for_amx(description.in_features)
+                                 : StagedRows::for_vectors(rows.size(), kernels.x_dtype)) {}
 
   void run() {
     stage();
@@ -117,7 +118,7 @@ class Pass {
     items_ = row_parts_ * strips_.groups();
     next_item_ = std::min(workers, items_);
     parallel_for(product_.pool, product_.threads, next_item_, [&](std::int64_t item, int worker) {
-      const cpu::AmxRegisters registers(kernels_.on_amx);
+      const cpu::AmxRegisters registers(kernels_.on_amx());
       while (item < items_) {
         item = run_item(item, worker);
       }
@@ -141,7 +142,7 @@ class Pass {
     const std::int64_t inputs = description_.in_features;
     const Line from = product_.x.row(rows_.begin + row, 0);
     // A piece that fills a cache line in the dtype that it has needs no call.
-    const bool copies = kernels_.on_amx && from.stride == 1;
+    const bool copies = kernels_.on_amx() && from.stride == 1;
     float* block = scratch_.x() + staged_.at(row);
     for (std::int64_t first = 0; first < inputs; first += kBlock, block += staged_.block_step) {
       float* to = block;
@@ -210,16 +211,13 @@ class Pass {
       tile.weight.data = reinterpret_cast<const std::byte*>(scratch_.widened(worker));
       tile.weight.strip_bytes = step.chunk.depth * kStrip * std::int64_t{sizeof(float)};
     }
-    const auto kernel = [&](std::int64_t rows) {
-      return (reuse ? kernels_.reusing
-                    : kernels_.streaming)[std::min<std::int64_t>(rows, kMostVectorRows) - 1];
-    };
 
     // The tiles fetch the next chunk between them, at an even pace. A lone tile does better to stay
     // just ahead of itself.
     const std::int64_t tiles = ceil_div(step.rows.size(), kernels_.tile_rows);
     const std::int64_t portion = step.next.depth * strips_.row_bytes() / tiles;
-    const std::int64_t fetches = step.chunk.depth / kQuad * kernel(kernels_.tile_rows).fetches;
+    const std::int64_t fetches =
+        step.chunk.depth / kQuad * kernels_.for_tile(kernels_.tile_rows, reuse).fetches;
     tile.ahead = tiles > 1 ? step.next.data : step.chunk.data + kLookAheadBytes;
     tile.ahead_strip_bytes = (tiles > 1 ? step.next : step.chunk).strip_bytes;
     tile.ahead_step = tiles > 1 ? portion / fetches : std::int64_t{kCacheLine};
@@ -233,7 +231,7 @@ class Pass {
       if (step.last) {
         fetch_outputs(part.shifted(step.rows.begin), step.features);
       }
-      kernel(tile.rows).run(tile);
+      kernels_.for_tile(tile.rows, reuse).run(tile);
       if (step.last) {
         write(part.shifted(step.rows.begin), step.features, tile.after);
       }

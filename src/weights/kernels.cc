@@ -190,19 +190,12 @@ void multiply_on_amx(const weights::Tile& tile) {
   }
 }
 
-constexpr weights::Kernels amx_kernels() {
-  // A step rounds once for 32 features, so a longer chunk is within the same error bound.
-  weights::Kernels kernels{.x_dtype = DType::bf16,
-                           .tile_rows = weights::kMostTileRows,
-                           .row_grain = kAmxRows,
-                           .chunk_blocks = 32,
-                           .on_amx = true,
-                           .streaming = {},
-                           .reusing = {}};
-  kernels.streaming.fill({multiply_on_amx, 1});
-  kernels.reusing = kernels.streaming;
-  return kernels;
-}
+// A step rounds once for 32 features, so a longer chunk is within the same error bound.
+constexpr weights::Kernels kAmxKernels{.x_dtype = DType::bf16,
+                                       .tile_rows = weights::kMostTileRows,
+                                       .row_grain = kAmxRows,
+                                       .chunk_blocks = 32,
+                                       .amx = {multiply_on_amx, 1}};
 #endif
 
 template <Format F>
@@ -228,8 +221,7 @@ constexpr weights::Kernels make_kernels(std::integer_sequence<int, kIndex...> /*
   weights::Kernels kernels{
       .x_dtype = F::kWords == F::kDepth ? DType::f32 : DType::bf16,
       .tile_rows = kTileRows,
-      .streaming = {weights::Kernel{multiply_tile<F, kIndex + 1, kLines, false>, kLines}...},
-      .reusing = {}};
+      .streaming = {weights::Kernel{multiply_tile<F, kIndex + 1, kLines, false>, kLines}...}};
   kernels.reusing[kTileRows - 2] = {multiply_tile<Reused, kTileRows - 1, 1, true>, 1};
   kernels.reusing[kTileRows - 1] = {multiply_tile<Reused, kTileRows, 1, true>, 1};
   if constexpr (!std::is_same_v<F, Reused>) {
@@ -247,9 +239,8 @@ constexpr weights::Kernels kKernels =
 const weights::Kernels& choose_kernels([[maybe_unused]] Isa isa, DType dtype,
                                        [[maybe_unused]] bool native_bf16) {
 #if FLEXATTN_HAS_NATIVE_BF16
-  static constexpr weights::Kernels kAmx = amx_kernels();
   if (native_bf16) {
-    return isa == Isa::amx ? kAmx : kKernels<NativePairs, NativePairs>;
+    return isa == Isa::amx ? kAmxKernels : kKernels<NativePairs, NativePairs>;
   }
 #endif
   switch (dtype) {

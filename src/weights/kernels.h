@@ -42,7 +42,7 @@ struct Kernel {
   int fetches = 0;
 };
 
-// For one stored dtype. Kernels are indexed by their rows, less one. The last also takes any more.
+// For one stored dtype. Vector kernels are indexed by their rows, less one.
 struct Kernels {
   DType x_dtype = DType::f32;  // As it is staged.
   int tile_rows = 0;           // The most that a kernel takes.
@@ -50,14 +50,20 @@ struct Kernels {
   // Long enough that adding a tile to its totals costs little, and short enough for L1 to hold the
   // tile's rows. The documented error bound depends on it.
   std::int64_t chunk_blocks = 4;
-  bool on_amx = false;  // Whether the caller must hold AmxRegisters.
+  // If there is one, it takes every tile, and the caller must hold AmxRegisters.
+  Kernel amx = {};
   // For few rows. They read the weight as it is stored.
-  std::array<Kernel, kMostVectorRows> streaming;
+  std::array<Kernel, kMostVectorRows> streaming = {};
   // For many rows, so there are only the two tallest. They read what `widen` wrote, if there is
   // one, and fetch the next rows of x, for which its buffer has room.
-  std::array<Kernel, kMostVectorRows> reusing;
+  std::array<Kernel, kMostVectorRows> reusing = {};
   // Writes the strips that hold `features` as f32, one after another.
   void (*widen)(const Blocks& blocks, std::int64_t features, float* to) = nullptr;
+
+  bool on_amx() const { return amx.run != nullptr; }
+  Kernel for_tile(std::int64_t rows, bool reuse) const {
+    return on_amx() ? amx : (reuse ? reusing : streaming)[rows - 1];
+  }
 };
 
 const Kernels& kernels_for(Isa isa, DType weight, DType x);

@@ -94,7 +94,7 @@ TEST(Schedule, FewQueriesReadEachKeyOncePerKvHead) {
 
 TEST(Schedule, JoinsTheHeadsOfKeysThatAlternate) {
   Tiling tiling = kAvx2;
-  tiling.joinable_rows = 16;
+  tiling.decode_rows = 16;
   const auto joined = [&](std::int64_t group, bool token_major) {
     const Tensor kv = token_major ? Tensor::zeros(DType::bf16, {1, 100, 40, 8}).transpose(1, 2)
                                   : Tensor::zeros(DType::bf16, {1, 40, 100, 8});

@@ -3,9 +3,7 @@ add_library(flexattn_test_support STATIC allocations.cc guarded.cc oracle.cc pro
   gradients.cc random_problem.cc)
 target_link_libraries(flexattn_test_support PUBLIC flexattn_options GTest::gtest)
 target_include_directories(flexattn_test_support PUBLIC ${PROJECT_SOURCE_DIR}/tests)
-target_compile_options(flexattn_test_support PRIVATE -O1 ${FLEXATTN_JUDGE_OPTIONS})
-target_compile_definitions(flexattn_test_support PRIVATE FLEXATTN_PRECOMPILE_GTEST)
-flexattn_precompile(flexattn_test_support)
+flexattn_test_code(flexattn_test_support)
 
 # For programs that make allocations fail.
 add_library(flexattn_failing_new OBJECT failing_new.cc)
