@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import ggml_peer
+import layer_peers
 import linear_peers
 import onnxruntime_peer
 import openvino_peer
@@ -53,6 +54,10 @@ RUNNERS: dict[str, dict[str, Runner]] = {
         "openvino": (openvino_peer.linear_setups, openvino_peer.time_linear),
         "ggml": (ggml_peer.linear_setups, ggml_peer.time_linear),
         "eigen": (linear_peers.eigen_setups, linear_peers.time_eigen),
+    },
+    "layer": {
+        "sdpa": (layer_peers.torch_setups, layer_peers.time_torch),
+        "ggml": (layer_peers.ggml_setups, layer_peers.time_ggml),
     },
 }
 DEFAULT_NAMES = ["prefill", "backward", "serving", "weights", "mask-document"]
@@ -237,8 +242,8 @@ def main() -> None:
         if problem["kind"] not in RUNNERS:
             print(f"peers: no peer runs {name}", file=sys.stderr)
             continue
-        linear = problem["kind"] == "linear"
-        dtype = problem["storage"] if linear else problem.get("dtype", "")
+        linear = problem["kind"] in ("linear", "layer")
+        dtype = problem["storage"] if problem["kind"] == "linear" else problem.get("dtype", "")
         new = Row(workload["group"], dtype, paged=workload["paged"], linear=linear)
         row = results.rows.setdefault(name, new)
         if options.winners:

@@ -1,4 +1,4 @@
-"""As much of ggml's C interface as ggml_peer.py needs."""
+"""As much of ggml's C interface as the peers need."""
 
 import ctypes
 import math
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from problem import DTYPES, CannotRunError
 
-TYPES = {"f32": 0, "f16": 1, "q8_0": 8, "bf16": 30}
+TYPES = {"f32": 0, "f16": 1, "q8_0": 8, "i32": 26, "bf16": 30}
 CONTEXT_BYTES = 4 << 20  # For descriptions alone.
 
 Tensor = c_void_p
@@ -76,10 +76,12 @@ class Ggml:
         self._kept.append(encoded)
         return tensor
 
-    def leading_columns(self, tensor: Tensor, encoded: torch.Tensor, width: int) -> Tensor:
-        sizes = map(c_int64, [width, *reversed(encoded.shape[:3])])
-        strides = [c_size_t(n * encoded.element_size()) for n in reversed(encoded.stride()[:3])]
-        return self.op("view_4d", tensor, *sizes, *strides, c_size_t(0))
+    def view(self, tensor: Tensor, like: torch.Tensor, width: int = 0) -> Tensor:
+        """The part of `tensor` that `like` is of its own storage, or its first `width` columns."""
+        sizes = map(c_int64, [width or like.shape[-1], *reversed(like.shape[:-1])])
+        steps = [*reversed(like.stride()[:-1]), int(like.storage_offset())]
+        places = [c_size_t(n * like.element_size()) for n in steps]
+        return self.op(f"view_{like.dim()}d", tensor, *sizes, *places)
 
     def graph(self, outputs: list[Tensor]) -> Callable[[], None]:
         graph = self.op("new_graph")

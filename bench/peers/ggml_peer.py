@@ -125,26 +125,37 @@ def _pad_keys(part: Part) -> None:
         part.k, part.v = (pad(x, (0, 0, 0, extra)) for x in (part.k, part.v))
 
 
+def attend(
+    ggml: Ggml,
+    form: str,
+    inputs: tuple[Tensor, Tensor, Tensor, Tensor | None],
+    dim: int,
+    *,
+    max_bias: float = 0.0,
+    softcap: float = 0.0,
+) -> Tensor:
+    q, k, v, mask = inputs
+    scale = dim**-0.5
+    if form == FLASH:
+        return ggml.op(FLASH, q, k, v, mask, scale, max_bias, softcap)
+    scores = ggml.op(MATMUL, k, q)
+    if softcap:
+        scores, scale = ggml.op("tanh", ggml.op("scale", scores, scale / softcap)), softcap
+    return ggml.op(MATMUL, v, ggml.op("soft_max_ext", scores, mask, scale, max_bias))
+
+
 def _node(
     ggml: Ggml, part: Part, inputs: list[torch.Tensor], mask: Tensor | None, setup: Setup
 ) -> Tensor:
-    dim = part.q.shape[-1]
-    q, k, scale = ggml.tensor(inputs[0], "f32"), ggml.tensor(inputs[1], setup.dtype, dim), dim**-0.5
-    if setup.form == FLASH:
-        v_dim = part.v.shape[-1]
-        if len(inputs) == 2:
-            v = ggml.leading_columns(k, inputs[1], v_dim)
-        else:
-            v = ggml.tensor(inputs[2], setup.dtype, v_dim)
-        return ggml.op(FLASH, q, k, v, mask, scale, part.max_bias, part.softcap)
-    scores = ggml.op(MATMUL, k, q)
-    if part.softcap:
-        scores, scale = (
-            ggml.op("tanh", ggml.op("scale", scores, scale / part.softcap)),
-            part.softcap,
-        )
-    weights = ggml.op("soft_max_ext", scores, mask, scale, part.max_bias)
-    return ggml.op(MATMUL, ggml.tensor(inputs[2], setup.dtype), weights)
+    dim, v_dim = part.q.shape[-1], part.v.shape[-1]
+    q, k = ggml.tensor(inputs[0], "f32"), ggml.tensor(inputs[1], setup.dtype, dim)
+    if len(inputs) == 2:
+        v = ggml.view(k, inputs[1], v_dim)
+    else:
+        v = ggml.tensor(inputs[2], setup.dtype, v_dim if setup.form == FLASH else 0)
+    return attend(
+        ggml, setup.form, (q, k, v, mask), dim, max_bias=part.max_bias, softcap=part.softcap
+    )
 
 
 def _encoded(ggml: Ggml, part: Part, setup: Setup) -> list[torch.Tensor]:

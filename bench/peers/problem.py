@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
+from torch.nn.functional import pad
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 ROTATION_BYTES = 512 << 20
@@ -83,6 +84,24 @@ class LinearProblem(Exported):
         # The exported values are codes times scales, and each row has a code of 127.
         scales = weight.abs().amax(dim=1) / 127
         return (weight / scales[:, None]).round().to(torch.int8), scales
+
+
+class LayerProblem(Exported):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.heads: int = self.fields["heads"]
+        self.dim: int = self.fields["dim"]
+        self.cached_keys: int = self.fields["cached_keys"]
+
+    def stored(self, keys: int) -> list[torch.Tensor]:
+        """The two weights, and K and V as [heads, keys, dim], with zeros after the cached keys."""
+        room = (0, 0, 0, keys - self.cached_keys)
+        cache = [pad(self.tensor(name).transpose(0, 1), room) for name in "kv"]
+        return [self.tensor("qkv_weight"), self.tensor("output_weight"), *cache]
+
+    def error(self, out: torch.Tensor) -> float:
+        expected = self.tensor("check.expected").double()
+        return float((out.flatten().double() - expected).norm() / expected.norm())
 
 
 class PagedProblem(Exported):
@@ -210,6 +229,7 @@ class BackwardProblem(Problem):
 def load_problem(path: Path) -> Exported:
     kinds: dict[str, type[Exported]] = {
         "linear": LinearProblem,
+        "layer": LayerProblem,
         "backward": BackwardProblem,
         "paged": PagedProblem,
     }

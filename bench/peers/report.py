@@ -11,7 +11,7 @@ from results import OWN_DTYPE_PEERS, PEERS, Results, Row, Timing
 
 OTHERS = [peer for peer in PEERS if peer != "flexattn"]
 ATTENTION_PEERS = [peer for peer in PEERS if peer != "eigen"]
-LINEAR_PEERS = ["flexattn", "onednn", "openvino", "ggml", "eigen"]
+LINEAR_PEERS = ["flexattn", "sdpa", "onednn", "openvino", "ggml", "eigen"]
 # Rounding the weights and the output to bf16 stays below this.
 NOTABLE_ERROR = 4e-3
 CHART_LIMIT = 10  # Larger ratios are drawn here, to leave room for the close ones.
@@ -181,7 +181,7 @@ def markdown(results: Results) -> str:
         lines += [
             "",
             "Frozen weights, beside the peers' matrix products, which multiply a pruned weight's",
-            "zeros too.",
+            "zeros too. On layer-decode, SDPA stands for PyTorch's operations for the whole layer.",
             "",
             *_times(linear, LINEAR_PEERS),
         ]

@@ -52,7 +52,7 @@ class Row:
     dtype: str  # Empty for a mask workload. For a linear one, the weight's.
     timings: dict[str, list[Timing]] = field(default_factory=dict)
     paged: bool = False
-    linear: bool = False
+    linear: bool = False  # Whether it has frozen weights, alone or in a layer.
 
     def best(self, peer: str, dtype: str | None = None) -> Timing | None:
         """The peer's fastest set-up, in one dtype or in any."""
