@@ -2,6 +2,7 @@
 // [row][key], and the next keys are fetched during the arithmetic.
 
 #include "cpu/amx.h"
+#include "cpu/isa.h"
 #include "cpu/kernels.h"
 #include "cpu/key_stream.h"
 #include "plan/schedule.h"
@@ -362,7 +363,7 @@ class Decoder {
   const std::int64_t qk_size_;
   const std::int64_t v_size_;
   KeyTile tile_;
-  FetchQueue queue_;
+  FetchQueue queue_{prefers_unbroken_streams()};
   Ahead ahead_{queue_, 1};
   KeyRows located_{};
   std::array<const std::byte*, kKeyBlock + kLanes> staged_;

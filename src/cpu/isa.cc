@@ -95,6 +95,16 @@ std::string_view to_string(Isa isa) { return find(isa)->name; }
 
 namespace cpu {
 
+// Zen 5, the first of AMD's cores with vp2intersect, drops most software prefetches when it is
+// busy. It depends on its own prefetcher, which starts slowly after each jump.
+bool prefers_unbroken_streams() {
+#if HWY_ARCH_X86
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect");
+#else
+  return false;
+#endif
+}
+
 std::vector<Isa> usable_isas() {
   std::vector<Isa> isas;
   for (const IsaInfo* info = process_cap(); info != kIsas.end(); ++info) {

@@ -10,6 +10,9 @@ namespace flexattn::cpu {
 // Whether it has products of bf16 as it is stored.
 constexpr bool multiplies_bf16(Isa isa) { return isa == Isa::avx512_bf16 || isa == Isa::amx; }
 
+// Whether this CPU reads two streams that go on from tile to tile faster than four that jump.
+bool prefers_unbroken_streams();
+
 // What this build and this CPU run under FLEXATTN_MAX_ISA, best first.
 std::vector<Isa> usable_isas();
 

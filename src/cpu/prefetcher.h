@@ -2,7 +2,7 @@
 
 // Fetching memory early, four cache lines at a time between pieces of arithmetic: a burst would
 // stall the core until most of it had arrived. Memory is asked for in order and as four streams,
-// which is how the hardware's own prefetcher helps most.
+// which is how most CPUs' own prefetchers help most.
 
 #include <algorithm>
 #include <array>
@@ -30,7 +30,12 @@ class FetchQueue {
   struct Walk {
     const Run* runs;
     std::int64_t stream_bytes;
+    std::int64_t stride;  // With steps of this many bytes, the streams pass each line once.
   };
+
+  // With `keeps_pairs`, a queue of just two stretches is not cut up. Two streams share each of
+  // them, a line apart, and may pass its end by a line.
+  explicit FetchQueue(bool keeps_pairs = false) : keeps_pairs_(keeps_pairs) {}
 
   void add(const std::byte* first, std::int64_t bytes) {
     const auto address = reinterpret_cast<std::uintptr_t>(first);
@@ -58,6 +63,7 @@ class FetchQueue {
     std::int64_t bytes() const { return static_cast<std::int64_t>(end - begin); }
   };
 
+  bool keeps_pairs_;
   std::int64_t count_ = 0;
   std::array<Stretch, kCapacity + 1> stretches_;
   std::array<Run, kCapacity + kStreams> runs_;
@@ -74,7 +80,7 @@ class Prefetcher {
     const FetchQueue::Walk walk = queue.take();
     next_ = walk.runs;
     rate_ = ceil_div(walk.stream_bytes << kFractionBits, std::max<std::int64_t>(turns, 1));
-    stride_ = std::min<std::int64_t>(ceil_div(rate_, 1 << kFractionBits), kCacheLine);
+    stride_ = std::min<std::int64_t>(ceil_div(rate_, 1 << kFractionBits), walk.stride);
     start_run();
   }
 
@@ -147,7 +153,7 @@ class Prefetcher {
   const FetchQueue::Run* next_;
   std::int64_t rate_;  // Bytes of each stream in a turn, in fixed point.
   std::int64_t due_ = 0;
-  std::int64_t stride_;  // The same in whole bytes, and at most a line. 0 after the last run.
+  std::int64_t stride_;  // The same in whole bytes, and at most the walk's. 0 after the last run.
   std::int64_t offset_;  // From the run's ends.
   std::uintptr_t first_, second_, third_, fourth_;  // An array would stay in memory.
 };

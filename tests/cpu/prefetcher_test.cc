@@ -20,7 +20,7 @@ std::map<std::int64_t, int> walked_lines(FetchQueue& queue, std::span<const std:
   std::int64_t bytes = 0;
   for (const FetchQueue::Run* run = walk.runs; run->bytes > 0; bytes += run++->bytes) {
     for (const std::uintptr_t end : run->ends) {
-      for (std::uintptr_t at = end - run->bytes; at < end; at += kLine) {
+      for (std::uintptr_t at = end - run->bytes; at < end; at += walk.stride) {
         if (at - base < memory.size()) {
           ++lines[static_cast<std::int64_t>(at - base) / kLine];
         }
@@ -49,6 +49,30 @@ TEST(FetchQueue, WalksEachLineOnce) {
     }
     EXPECT_EQ(walked_lines(queue, {memory.get(), kBytes}), expected) << "seed " << seed;
   }
+}
+
+TEST(FetchQueue, KeepsAPairOfStretchesWhole) {
+  constexpr std::int64_t kLines = 64;
+  const std::shared_ptr<std::byte> memory = allocate(kLines * kLine);
+  FetchQueue queue(true);
+  const auto add = [&](Span lines) {
+    queue.add(memory.get() + lines.begin * kLine, lines.size() * kLine);
+  };
+  for (std::int64_t keys = 1; keys < 10; ++keys) {
+    for (std::int64_t values = 1; values < 10; ++values) {
+      add({0, keys});
+      add({32, 32 + values});
+      std::map<std::int64_t, int> walked = walked_lines(queue, {memory.get(), kLines * kLine});
+      for (std::int64_t line = 0; line < kLines; ++line) {
+        const std::int64_t past = line < 32 ? line - keys : line - 32 - values;
+        EXPECT_TRUE(past == 0 || (walked[line] > 0) == (past < 0))
+            << "line " << line << " of " << keys << " and " << values;
+      }
+    }
+  }
+  add({0, 8});
+  add({32, 40});
+  EXPECT_EQ(queue.take().stream_bytes, 8 * kLine);
 }
 
 TEST(FetchQueue, DropsWhatDoesNotFit) {
