@@ -7,7 +7,8 @@ FetchQueue::Walk FetchQueue::take() {
   for (std::int64_t index = 0; index < count_; ++index) {
     total += stretches_[index].bytes();
   }
-  const int abreast = keeps_pairs_ && count_ == 2 ? 2 : 1;
+  const bool is_pair = count_ == 2 && stretches_[0].bytes() == stretches_[1].bytes();
+  const int abreast = keeps_pairs_ && is_pair ? 2 : 1;
   const int parts = kStreams / abreast;
   const std::int64_t share = round_up(ceil_div(total, parts), kCacheLine);
   // Up to three lines that are in the cache make the parts equal.

@@ -30,11 +30,11 @@ class FetchQueue {
   struct Walk {
     const Run* runs;
     std::int64_t stream_bytes;
-    std::int64_t stride;  // With steps of this many bytes, the streams pass each line once.
+    std::int64_t stride;  // The longest step with which the streams miss no line.
   };
 
-  // With `keeps_pairs`, a queue of just two stretches is not cut up. Two streams share each of
-  // them, a line apart, and may pass its end by a line.
+  // With `keeps_pairs`, a queue of just two equal stretches is not cut up. Two streams share each
+  // of them, a line apart, and may pass its end by a line.
   explicit FetchQueue(bool keeps_pairs = false) : keeps_pairs_(keeps_pairs) {}
 
   void add(const std::byte* first, std::int64_t bytes) {

@@ -4,6 +4,7 @@
 
 #include <map>
 #include <span>
+#include <utility>
 
 #include "support/random.h"
 
@@ -51,28 +52,32 @@ TEST(FetchQueue, WalksEachLineOnce) {
   }
 }
 
-TEST(FetchQueue, KeepsAPairOfStretchesWhole) {
-  constexpr std::int64_t kLines = 64;
-  const std::shared_ptr<std::byte> memory = allocate(kLines * kLine);
+TEST(FetchQueue, KeepsOnlyTwoEqualStretchesWhole) {
+  constexpr std::int64_t kApart = 16;
+  const std::shared_ptr<std::byte> memory = allocate(3 * kApart * kLine);
   FetchQueue queue(true);
-  const auto add = [&](Span lines) {
-    queue.add(memory.get() + lines.begin * kLine, lines.size() * kLine);
-  };
-  for (std::int64_t keys = 1; keys < 10; ++keys) {
-    for (std::int64_t values = 1; values < 10; ++values) {
-      add({0, keys});
-      add({32, 32 + values});
-      std::map<std::int64_t, int> walked = walked_lines(queue, {memory.get(), kLines * kLine});
-      for (std::int64_t line = 0; line < kLines; ++line) {
-        const std::int64_t past = line < 32 ? line - keys : line - 32 - values;
-        EXPECT_TRUE(past == 0 || (walked[line] > 0) == (past < 0))
-            << "line " << line << " of " << keys << " and " << values;
-      }
+  const auto add = [&](std::initializer_list<std::int64_t> lengths) {
+    for (std::int64_t first = 0; const std::int64_t lines : lengths) {
+      queue.add(memory.get() + std::exchange(first, first + kApart) * kLine, lines * kLine);
     }
+  };
+  for (std::int64_t lines = 1; lines < 10; ++lines) {
+    std::map<std::int64_t, int> expected;
+    for (std::int64_t line = 0; line < round_up(lines, 2); ++line) {
+      expected[line] = expected[kApart + line] = 1;
+    }
+    add({lines, lines});
+    EXPECT_EQ(walked_lines(queue, {memory.get(), 3 * kApart * kLine}), expected) << lines;
   }
-  add({0, 8});
-  add({32, 40});
-  EXPECT_EQ(queue.take().stream_bytes, 8 * kLine);
+  const auto stride_of = [&](std::initializer_list<std::int64_t> lengths) {
+    add(lengths);
+    return queue.take().stride;
+  };
+  EXPECT_EQ(stride_of({8, 8}), 2 * kLine);
+  EXPECT_EQ(stride_of({}), kLine);
+  EXPECT_EQ(stride_of({8}), kLine);
+  EXPECT_EQ(stride_of({12, 8}), kLine);
+  EXPECT_EQ(stride_of({8, 8, 8}), kLine);
 }
 
 TEST(FetchQueue, DropsWhatDoesNotFit) {
