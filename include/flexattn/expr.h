@@ -28,12 +28,13 @@ template <class...>
 inline constexpr bool kNever = false;
 }  // namespace detail
 
-/// Mixed operands are promoted from boolean to int64 to float32.
+/// Mixed operands are promoted from boolean to int64 to float32 to float64.
 enum class ExprType {
   boolean,
   int64,
   float32,
   row,  ///< The last dimension of a captured tensor, which only `dot` takes.
+  float64,
 };
 
 /// A traced value. Immutable and cheap to copy. Operations throw Error(bad_expression) if types do
@@ -43,14 +44,14 @@ class FLEXATTN_API Expr {
   /// No value yet: using it is an error.
   Expr() = default;
 
-  /// A constant. Integers become int64, and floats are rounded to float32.
+  /// A constant. Integers become int64. A float takes the width of the floats that it meets.
   template <class T>
     requires std::is_arithmetic_v<T>
   Expr(T value) {
     if constexpr (std::is_same_v<T, bool>) {
       set_constant(ExprType::boolean, value ? 1 : 0, 0);
     } else if constexpr (std::is_integral_v<T>) {
-      set_constant(ExprType::int64, static_cast<std::int64_t>(value), 0);
+      set_constant(ExprType::int64, static_cast<std::int64_t>(value), static_cast<double>(value));
     } else {
       set_constant(ExprType::float32, 0, static_cast<double>(value));
     }
@@ -121,6 +122,7 @@ enum class Fn {
   bit_not, bit_and, bit_or, bit_xor, shift_left, shift_right, logical_not, logical_and, logical_or,
   less, less_equal, greater, greater_equal, equal, not_equal, where, dot,
   floor, exp, exp2, log, log2, sqrt, tanh, sigmoid, sin, cos, to_bool, to_int, to_float,
+  to_double, stop_gradient, int_pow,
 };
 // clang-format on
 
@@ -242,7 +244,8 @@ detail::Result<X, Low, High> clamp(const X& x, const Low& low, const High& high)
 inline Expr true_div(const Expr& x, const Expr& y) {
   return detail::call(detail::Fn::true_div, x, y);
 }
-/// An integer for two integers, unless the exponent is a negative constant.
+/// An integer for two integers, unless the exponent is written as a negative, like `-(h + 1)`. If
+/// an integer power meets a negative exponent all the same, the call ends in Error(mod_fault).
 inline Expr pow(const Expr& x, const Expr& y) { return detail::call(detail::Fn::pow, x, y); }
 /// Of two captured rows of one length, as a float: `dot(q_extra(b, h, q), k_extra(b, kv))`.
 inline Expr dot(const Expr& x, const Expr& y) { return detail::call(detail::Fn::dot, x, y); }
@@ -263,5 +266,9 @@ inline Expr to_bool(const Expr& x) { return detail::call(detail::Fn::to_bool, x)
 /// Truncates and saturates; NaN gives 0.
 inline IntExpr to_int(const Expr& x) { return IntExpr(detail::call(detail::Fn::to_int, x)); }
 inline Expr to_float(const Expr& x) { return detail::call(detail::Fn::to_float, x); }
+inline Expr to_double(const Expr& x) { return detail::call(detail::Fn::to_double, x); }
+
+/// The value of `x`, through which no gradient flows.
+inline Expr stop_gradient(const Expr& x) { return detail::call(detail::Fn::stop_gradient, x); }
 
 }  // namespace flexattn

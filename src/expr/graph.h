@@ -20,10 +20,13 @@ enum class Type : std::uint8_t {
   int64,
   float32,
   row,  // The last dimension of a table. Only `dot` takes it.
+  float64,
 };
 
+constexpr bool is_floating(Type type) { return type == Type::float32 || type == Type::float64; }
+
 // Casts are explicit nodes, so the operands of an operation have one type, unless said otherwise.
-// Every operation is defined for every input; apply() in expr/scalar_ops.h is the definition.
+// Each one from `dot` on has a row in expr/operations.cc, in this order, which defines it.
 enum class Op : std::uint8_t {
   // Leaves.
   score,
@@ -36,34 +39,34 @@ enum class Op : std::uint8_t {
   // A table without elements reads as 0.
   read,  // One index per dimension.
   row,   // One index per dimension but the last.
-  dot,   // Of two rows of one length, as float32.
-  // int64 or float32. Integers wrap. Float min and max return NaN if either operand is NaN.
+  dot,   // Of two rows of one length, as a float.
+  // Integers or floats.
   neg,
   abs,
   add,
   sub,
   mul,
-  floor_div,  // As in Python. A zero integer divisor gives 0.
-  mod,        // As in Python. A zero integer divisor gives 0.
+  floor_div,
+  mod,
   min,
   max,
   pow,
-  // boolean or int64.
+  // Booleans or integers.
   bit_not,
   bit_and,
   bit_or,
   bit_xor,
-  // int64. A count outside [0, 63] shifts every bit out.
+  // Integers.
   shift_left,
   shift_right,
-  // int64 or float32 operands, boolean result. `a > b` is stored as `b < a`.
+  // Integers or floats, with a boolean result. `a > b` is stored as `b < a`.
   less,
   less_equal,
   equal,
   not_equal,
   // A boolean, then two operands of the result's type.
   where,
-  // float32. Other code takes `exp` to `cos` as a range, so a new function goes between them.
+  // Floats.
   div,
   floor,
   exp,
@@ -75,8 +78,10 @@ enum class Op : std::uint8_t {
   sigmoid,
   sin,
   cos,
-  // From the operand's type to the node's, which is int64 or float32. Float to integer truncates
-  // and saturates, and NaN gives 0. A cast to boolean is `not_equal` with 0.
+  stop_gradient,
+  // The last. From the operand's type to the node's, which is an integer or a float. Float to
+  // integer truncates and saturates, and NaN gives 0. A cast to boolean is `not_equal` with 0.
+  // Unless it is exact, a cast from float64 to float32 keeps a finite value finite.
   cast,
 };
 
@@ -102,11 +107,11 @@ struct Node {
   std::uint8_t uses = 0;  // The leaves that it depends on.
   // A float that does not depend on the score, and feeds a comparison, floor, floor_div, mod or
   // integer cast. One wrong bit in it can hide a key or pick another table entry, so every reader
-  // computes it as apply() does and rounds it to float32: no approximations, no fused operations.
+  // computes it as apply() does and rounds it to its type: no approximations, no fused operations.
   bool exact = false;
   std::int32_t table = -1;  // For read and row: an index into Graph::captures.
   std::array<NodeId, kMaxRank> args{};
-  Value constant;  // A float constant holds a float32 value.
+  Value constant;  // A float32 constant holds a float32 value.
 
   std::span<const NodeId> operands() const { return {args.data(), arg_count}; }
 };
@@ -118,9 +123,9 @@ struct Graph {
   std::vector<std::string> names;  // One distinct identifier per capture.
   // boolean for a mask mod, float32 for a score mod. The nodes up to here are all that it needs.
   NodeId result = 0;
-  // boolean: true where `result` uses an out-of-range read or a zero integer divisor. It is made
-  // of ordinary nodes, so range analysis rules faults out, and backends find them, with no code of
-  // their own. It holds table sizes as constants.
+  // boolean: true where `result` uses an out-of-range read, a zero integer divisor or a negative
+  // integer exponent. It is made of ordinary nodes, so range analysis rules faults out, and
+  // backends find them, with no code of their own. It holds table sizes as constants.
   NodeId fault = 0;
 
   // The leaves that the mod depends on. `fault` is made from the result's nodes, so it adds none.

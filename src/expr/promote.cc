@@ -181,6 +181,8 @@ Expr record(Fn fn, const Expr& x, const Expr& y, const Expr& z) {
       return convert(x, Type::int64);
     case Fn::to_float:
       return convert(x, Type::float32);
+    default:
+      break;
   }
   fail(ErrorCode::unsupported, "this version of the library has no operation number ",
        static_cast<int>(fn));
