@@ -17,7 +17,7 @@ function(flexattn_add_vector_sources)
 endfunction()
 
 # A folder includes only from those before it.
-foreach(folder core io expr mask cache plan cpu cuda reference dispatch weights capi)
+foreach(folder core io expr mask cache plan cpu cuda reference dispatch weights layer capi)
   add_subdirectory(${folder})
 endforeach()
 

@@ -29,8 +29,8 @@ function(flexattn_add_test name)
   endif()
 endfunction()
 
-foreach(folder support core io expr mask cache plan cpu reference dispatch weights capi stress cuda
-    fuzz bench cli mpi docs package python)
+foreach(folder support core io expr mask cache plan cpu reference dispatch weights layer capi stress
+    cuda fuzz bench cli mpi docs package python)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()

@@ -19,7 +19,7 @@
 
 namespace flexattn {
 
-namespace weights {
+namespace layer {
 struct Layer;
 }
 
@@ -195,7 +195,7 @@ class FLEXATTN_API AttentionLayer {
 
  private:
   friend struct detail::Access;
-  std::shared_ptr<const weights::Layer> data_;
+  std::shared_ptr<const layer::Layer> data_;
 };
 
 /// What may differ between the runs of one LayerPlan. Set the fields by name.

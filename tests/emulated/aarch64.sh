@@ -20,4 +20,4 @@ run() {
 run dispatch/dispatch_test "${1:-$small_tests:Values.*:Accuracy.Layouts*:Accuracy.RandomProblems}"
 run dispatch/gradients_test "${1:-$small_gradient_tests:Gradients.OfCapturedTables}"
 run weights/linear_test "${1:-*}"
-run weights/layer_test "${1:-*}"
+run layer/layer_test "${1:-*}"

@@ -1,9 +1,9 @@
-#include "weights/head_loops.h"
+#include "layer/head_loops.h"
 
 #include "templates/highway.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "weights/head_loops.cc"
+#define HWY_TARGET_INCLUDE "layer/head_loops.cc"
 #include <hwy/foreach_target.h>
 // Only after foreach_target.h.
 #include <hwy/highway.h>
@@ -14,9 +14,9 @@ HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {
 namespace {
 
-static_assert(kLanes <= weights::kRowPadding);
+static_assert(kLanes <= layer::kRowPadding);
 
-void load_head(const weights::StoredRow& from, float* to) {
+void load_head(const layer::StoredRow& from, float* to) {
   with_element(from.dtype, [&]<class T>(T*) FLEXATTN_INLINE {
     const Row<const T> row{reinterpret_cast<const T*>(from.data), from.stride, from.size};
     for (std::int64_t at = 0; at < row.size; at += kLanes) {
@@ -25,7 +25,7 @@ void load_head(const weights::StoredRow& from, float* to) {
   });
 }
 
-void store_head(const float* from, const weights::StoredRow& to) {
+void store_head(const float* from, const layer::StoredRow& to) {
   with_element(to.dtype, [&]<class T>(T*) FLEXATTN_INLINE {
     const Row<T> row{reinterpret_cast<T*>(to.data), to.stride, to.size};
     for (std::int64_t at = 0; at < row.size; at += kLanes) {
@@ -52,7 +52,7 @@ void scale_head(const float* x, float factor, const float* weight, std::int64_t 
 }
 
 // Each loop overwrites what the one before it wrote past its part, so none needs a tail.
-void rotate_head(const float* x, const weights::Turns& turns, std::int64_t size, float* to) {
+void rotate_head(const float* x, const layer::Turns& turns, std::int64_t size, float* to) {
   const auto [cos, sin, pairs, interleaved] = turns;
   if (interleaved) {
     for (std::int64_t at = 0; at < 2 * pairs; at += kLanes) {
@@ -76,18 +76,17 @@ void rotate_head(const float* x, const weights::Turns& turns, std::int64_t size,
   }
 }
 
-constexpr weights::HeadLoops kHeadLoops{load_head, store_head, sum_squares, scale_head,
-                                        rotate_head};
+constexpr layer::HeadLoops kHeadLoops{load_head, store_head, sum_squares, scale_head, rotate_head};
 
 }  // namespace
 }  // namespace flexattn::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace flexattn::weights {
+namespace flexattn::layer {
 const HeadLoops& head_loops(Isa isa) {
   using namespace cpu;
   return *FLEXATTN_FOR_ISA(isa, kHeadLoops);
 }
-}  // namespace flexattn::weights
+}  // namespace flexattn::layer
 #endif

@@ -11,17 +11,17 @@
 #include "cpu/isa.h"
 #include "dispatch/workspace.h"
 #include "expr/graph.h"
-#include "weights/checks.h"
-#include "weights/head_pass.h"
-#include "weights/layer.h"
-#include "weights/layer_step.h"
+#include "layer/checks.h"
+#include "layer/head_pass.h"
+#include "layer/layer.h"
+#include "layer/step.h"
 
 namespace flexattn {
 namespace {
 
 using detail::Access;
-using weights::Layer;
-using weights::LayerShape;
+using layer::Layer;
+using layer::LayerShape;
 
 template <class Mod>
 std::span<const Captured> tables_of(const Mod& mod) {
@@ -64,7 +64,7 @@ Tensor placeholder(DType dtype, const Dims& sizes) {
 }
 
 void check_input(const Layer& layer, const Tensor& x) {
-  weights::check_activations({"x", x});
+  layer::check_activations({"x", x});
   const std::int64_t width = layer.weights.qkv.in_features();
   require(x.rank() == 2 && x.size(1) == width, "x must be [tokens, ", width, "], but has sizes ",
           x.sizes());
@@ -104,7 +104,7 @@ struct LayerPlan::State {
   ScoreMod score_mod;  // The planned layer's. `options` has it with unnamed tables.
   AttentionOptions options;
   Plan attention;
-  weights::StepTokens step;
+  layer::StepTokens step;
   std::size_t planned_bytes = 0;
 
   // The steps run one after another, so they share `scratch`. Attention's output goes where the
@@ -126,7 +126,7 @@ struct LayerPlan::State {
     return is_compute_dtype(page_dtype) ? page_dtype : DType::f32;
   }
 
-  weights::HeadPassSizes head_sizes() const {
+  layer::HeadPassSizes head_sizes() const {
     return {.tokens = tokens,
             .width = std::max(shape.q_width(), shape.v_width()),
             .dim = std::max(shape.qk_dim, shape.v_dim),
@@ -148,7 +148,7 @@ struct LayerPlan::State {
             rows(kv_dtype(), shape.v_width()),
             bytes((tables_of(score_mod).size() + 1) * sizeof(Binding)),
             bytes(std::max({layer.weights.qkv.workspace_bytes(tokens, execution),
-                            weights::scratch_bytes(head_sizes()), attention.workspace_bytes(),
+                            layer::scratch_bytes(head_sizes()), attention.workspace_bytes(),
                             layer.weights.output.workspace_bytes(tokens, execution)}))};
   }
 
@@ -228,11 +228,11 @@ struct LayerPlan::State {
       plan::check_tensor({"pages.v", pages.v}, page_dtype, v_sizes, pages.v.device());
     }
     const Dims sizes = {tokens, layer.weights.output.out_features()};
-    weights::check_activations({"out", out});
+    layer::check_activations({"out", out});
     check_floats({"out", out}, sizes);
     if (given.residual.defined()) {
       check_floats({"the residual", given.residual}, sizes);
-      weights::check_in_place(out, {"the residual", given.residual});
+      layer::check_in_place(out, {"the residual", given.residual});
     }
 
     const Tensor workspace(given.workspace.data(), DType::u8, {std::ssize(given.workspace)});
@@ -257,23 +257,23 @@ struct LayerPlan::State {
     linear(x, held.qkv, projected,
            {.bias = held.qkv_bias, .workspace = memory.scratch, .execution = execution});
 
-    const Qkv from = weights::split(shape, projected);
+    const Qkv from = layer::split(shape, projected);
     Qkv to{{memory.q, dtype, from.q.sizes()},
            {memory.k, kv_dtype(), from.k.sizes()},
            {memory.v, kv_dtype(), from.v.sizes()}};
     const RmsNorm* norm = &layer.config.norm;
     const bool rotate = layer.config.rotary.frequencies.defined();
-    const weights::HeadJob jobs[] = {
+    const layer::HeadJob jobs[] = {
         {from.q, to.q, held.q_norm.defined() ? norm : nullptr, held.q_norm, rotate},
         {from.k, to.k, held.k_norm.defined() ? norm : nullptr, held.k_norm, rotate},
         {from.v, to.v}};
-    weights::run_head_pass({.sizes = head_sizes(),
-                            .jobs = jobs,
-                            .rotary = rotate ? &layer.config.rotary : nullptr,
-                            .positions = step.positions(),
-                            .pool = execution.pool,
-                            .isa = isa},
-                           memory.scratch.data());
+    layer::run_head_pass({.sizes = head_sizes(),
+                          .jobs = jobs,
+                          .rotary = rotate ? &layer.config.rotary : nullptr,
+                          .positions = step.positions(),
+                          .pool = execution.pool,
+                          .isa = isa},
+                         memory.scratch.data());
     return to;
   }
 
@@ -332,14 +332,14 @@ void LayerPlan::replan(const AttentionLayer& layer, const Tensor& x, const Layer
       state_ = std::make_unique<State>();
     }
     state_->ready = false;
-    state_->prepare(weights::layer_of(layer), x, step, execution);
+    state_->prepare(layer::layer_of(layer), x, step, execution);
     state_->ready = true;
   });
 }
 
 void LayerPlan::run(const AttentionLayer& layer, const Tensor& x, const KeyValues& pages,
                     const Tensor& out, const LayerRunOptions& options) const {
-  guarded([&] { planned().run(weights::layer_of(layer), x, pages, out, options); });
+  guarded([&] { planned().run(layer::layer_of(layer), x, pages, out, options); });
 }
 
 void LayerPlan::run(const AttentionLayer& layer, const Tensor& x, KvCache& cache, int index,
@@ -364,8 +364,8 @@ std::size_t LayerPlan::workspace_bytes() const {
 
 std::size_t LayerPlan::workspace_bytes(const AttentionLayer& layer) const {
   return guarded([&] {
-    planned().check_layer(weights::layer_of(layer));
-    return dispatch::Workspace::padded(planned().bytes_for(weights::layer_of(layer)));
+    planned().check_layer(layer::layer_of(layer));
+    return dispatch::Workspace::padded(planned().bytes_for(layer::layer_of(layer)));
   });
 }
 

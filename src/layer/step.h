@@ -7,7 +7,7 @@
 
 #include "flexattn/layer.h"
 
-namespace flexattn::weights {
+namespace flexattn::layer {
 
 class StepTokens {
  public:
@@ -31,4 +31,4 @@ class StepTokens {
   std::vector<std::int64_t> keys_;
 };
 
-}  // namespace flexattn::weights
+}  // namespace flexattn::layer

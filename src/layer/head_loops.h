@@ -9,7 +9,7 @@
 #include "flexattn/dtype.h"
 #include "flexattn/execution.h"
 
-namespace flexattn::weights {
+namespace flexattn::layer {
 
 inline constexpr std::int64_t kRowPadding = 16;
 
@@ -42,4 +42,4 @@ struct HeadLoops {
 
 const HeadLoops& head_loops(Isa isa);
 
-}  // namespace flexattn::weights
+}  // namespace flexattn::layer

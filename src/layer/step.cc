@@ -1,13 +1,13 @@
-#include "weights/layer_step.h"
+#include "layer/step.h"
 
 #include <algorithm>
 
 #include "core/check.h"
 #include "core/scalar.h"
-#include "weights/checks.h"
+#include "layer/checks.h"
 
 namespace flexattn {
-namespace weights {
+namespace layer {
 namespace {
 
 // Calls `visit(request, tokens, first_key)`: a request's new tokens, and the key of the first.
@@ -125,7 +125,7 @@ bool StepTokens::has_keys_of(const RaggedBatch& batch, std::int64_t page_size) c
   return same && next == keys_.size();
 }
 
-}  // namespace weights
+}  // namespace layer
 
 LayerStep LayerStep::of(KvCache& cache, int layer) {
   const int group = cache.group_of(layer);

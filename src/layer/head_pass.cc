@@ -1,4 +1,4 @@
-#include "weights/head_pass.h"
+#include "layer/head_pass.h"
 
 #include <algorithm>
 #include <cmath>
@@ -9,11 +9,11 @@
 #include "core/threads.h"
 #include "cpu/isa.h"
 #include "dispatch/workspace.h"
-#include "weights/checks.h"
-#include "weights/head_loops.h"
+#include "layer/checks.h"
+#include "layer/head_loops.h"
 
 namespace flexattn {
-namespace weights {
+namespace layer {
 namespace {
 
 // Enough work to be worth waking a thread for.
@@ -213,20 +213,20 @@ void run_head_pass(const HeadPass& pass, std::byte* scratch) {
   parallel_for(pass.pool, pass.sizes.threads, ceil_div(pass.sizes.tokens, per_task), run_task);
 }
 
-}  // namespace weights
+}  // namespace layer
 
 void rms_norm(const Tensor& x, const Tensor& weight, const Tensor& out, const RmsNorm& norm,
               const Execution& execution) {
   guarded([&] {
-    weights::HeadJob job = weights::single_job(x, out, {"weight", weight});
-    weights::check_norm(norm);
+    layer::HeadJob job = layer::single_job(x, out, {"weight", weight});
+    layer::check_norm(norm);
     if (weight.defined()) {
       const std::int64_t dim = x.size(-1);
-      weights::check_vector({"weight", weight}, {dim, job.from.size(1) * dim});
+      layer::check_vector({"weight", weight}, {dim, job.from.size(1) * dim});
     }
     job.norm = &norm;
     job.weight = weight;
-    weights::run_alone(job, {}, execution);
+    layer::run_alone(job, {}, execution);
   });
 }
 
@@ -247,12 +247,12 @@ Tensor rotary_frequencies(std::int64_t dim, double base) {
 void rotary(const Tensor& x, const Tensor& positions, const Tensor& out, const Rotary& embedding,
             const Execution& execution) {
   guarded([&] {
-    weights::HeadJob job = weights::single_job(x, out, {"frequencies", embedding.frequencies});
-    weights::check_rotary(embedding, x.size(-1));
-    weights::checked_positions({"positions", positions}, x.size(0));
+    layer::HeadJob job = layer::single_job(x, out, {"frequencies", embedding.frequencies});
+    layer::check_rotary(embedding, x.size(-1));
+    layer::checked_positions({"positions", positions}, x.size(0));
     check_outputs({{"out", out}}, {{"positions", positions}});
     job.rotate = true;
-    weights::run_alone(job, {.rotary = &embedding, .positions = positions}, execution);
+    layer::run_alone(job, {.rotary = &embedding, .positions = positions}, execution);
   });
 }
 

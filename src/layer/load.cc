@@ -7,12 +7,12 @@
 #include "core/check.h"
 #include "core/scalar.h"
 #include "io/printable.h"
-#include "weights/layer.h"
+#include "layer/layer.h"
 
 namespace flexattn {
 namespace {
 
-using weights::LayerShape;
+using layer::LayerShape;
 using Sizes = std::vector<std::int64_t>;
 
 // In a wanted size: any will do.
@@ -256,7 +256,7 @@ Catalog catalog_of(const Constants& constants, std::string_view prefix) {
 AttentionLayer AttentionLayer::load(std::span<const SafetensorsFile> files, std::string_view prefix,
                                     const LayerConfig& config, const LayerLoadOptions& options) {
   return guarded([&] {
-    const LayerShape shape = weights::checked_shape(config);
+    const LayerShape shape = layer::checked_shape(config);
     const Catalog catalog = catalog_of(files, prefix);
     const Selection found = Selector(catalog, prefix, shape, options).select();
     const auto read = [&](const std::string& name) { return catalog.at(name).file->read(name); };
@@ -280,7 +280,7 @@ AttentionLayer AttentionLayer::load(const SafetensorsFile& file, std::string_vie
 AttentionLayer AttentionLayer::load(Constants& constants, std::string_view prefix,
                                     const LayerConfig& config, const LayerLoadOptions& options) {
   return guarded([&] {
-    const LayerShape shape = weights::checked_shape(config);
+    const LayerShape shape = layer::checked_shape(config);
     require(!options.names.qkv.empty(), "a store needs the name `qkv`, for the fused weight");
     const Catalog catalog = catalog_of(constants, prefix);
     const Selection found = Selector(catalog, prefix, shape, options).select();

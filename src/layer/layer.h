@@ -6,7 +6,7 @@
 
 #include "flexattn/layer.h"
 
-namespace flexattn::weights {
+namespace flexattn::layer {
 
 struct LayerShape {
   std::int64_t heads = 0;
@@ -41,4 +41,4 @@ const Layer& layer_of(const AttentionLayer& layer);
 // `qkv` is [tokens, qkv_width].
 Qkv split(const LayerShape& shape, const Tensor& qkv);
 
-}  // namespace flexattn::weights
+}  // namespace flexattn::layer

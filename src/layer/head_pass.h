@@ -9,7 +9,7 @@
 
 #include "flexattn/layer.h"
 
-namespace flexattn::weights {
+namespace flexattn::layer {
 
 // `from` and `to` are [tokens, heads, dim], and either apart or the same view.
 struct HeadJob {
@@ -43,4 +43,4 @@ std::size_t scratch_bytes(const HeadPassSizes& sizes);
 // `scratch` is aligned to a cache line and holds anything. Allocates nothing.
 void run_head_pass(const HeadPass& pass, std::byte* scratch);
 
-}  // namespace flexattn::weights
+}  // namespace flexattn::layer

@@ -1,14 +1,14 @@
-#include "weights/layer.h"
+#include "layer/layer.h"
 
 #include <cmath>
 #include <limits>
 
 #include "core/access.h"
 #include "core/check.h"
-#include "weights/checks.h"
+#include "layer/checks.h"
 
 namespace flexattn {
-namespace weights {
+namespace layer {
 namespace {
 
 // Keeps the workspace's size, which is this times the tokens, far from overflow.
@@ -106,24 +106,24 @@ Qkv split(const LayerShape& shape, const Tensor& qkv) {
           next(shape.kv_heads, shape.v_dim)};
 }
 
-}  // namespace weights
+}  // namespace layer
 
 AttentionLayer::AttentionLayer(const LayerConfig& config, const LayerWeights& weights) {
   guarded([&] {
-    const weights::LayerShape shape = weights::checked_shape(config);
-    weights::Layer layer{shape, config, weights::checked_weights(shape, weights)};
+    const layer::LayerShape shape = layer::checked_shape(config);
+    layer::Layer layer{shape, config, layer::checked_weights(shape, weights)};
     layer.config.kv_heads = shape.kv_heads;
     layer.config.v_dim = shape.v_dim;
     if (Tensor& frequencies = layer.config.rotary.frequencies; frequencies.defined()) {
-      frequencies = weights::read_only_copy(frequencies, DType::f64);
+      frequencies = layer::read_only_copy(frequencies, DType::f64);
     }
-    data_ = std::make_shared<const weights::Layer>(std::move(layer));
+    data_ = std::make_shared<const layer::Layer>(std::move(layer));
   });
 }
 
-const LayerConfig& AttentionLayer::config() const { return weights::layer_of(*this).config; }
+const LayerConfig& AttentionLayer::config() const { return layer::layer_of(*this).config; }
 
-const LayerWeights& AttentionLayer::weights() const { return weights::layer_of(*this).weights; }
+const LayerWeights& AttentionLayer::weights() const { return layer::layer_of(*this).weights; }
 
 void AttentionLayer::forward(const Tensor& x, const LayerStep& step, const Tensor& out,
                              const LayerOptions& options) const {
@@ -134,15 +134,15 @@ void AttentionLayer::forward(const Tensor& x, const LayerStep& step, const Tenso
 Qkv AttentionLayer::project_qkv(const Tensor& x, const Tensor& qkv,
                                 const Execution& execution) const {
   return guarded([&] {
-    const weights::Layer& layer = weights::layer_of(*this);
+    const layer::Layer& layer = layer::layer_of(*this);
     check_rank({"qkv", qkv}, 2, "[tokens, features]");
     linear(x, layer.weights.qkv, qkv, {.bias = layer.weights.qkv_bias, .execution = execution});
-    return weights::split(layer.shape, qkv);
+    return layer::split(layer.shape, qkv);
   });
 }
 
 AttentionOptions AttentionLayer::attention_options() const {
-  const weights::Layer& layer = weights::layer_of(*this);
+  const layer::Layer& layer = layer::layer_of(*this);
   return {.score_mod = layer.config.score_mod,
           .mask_mod = layer.config.mask_mod,
           .block_mask = layer.config.block_mask,
@@ -153,7 +153,7 @@ AttentionOptions AttentionLayer::attention_options() const {
 void AttentionLayer::project_output(const Tensor& attended, const Tensor& out,
                                     const LayerOptions& options) const {
   guarded([&] {
-    const auto& [shape, config, held] = weights::layer_of(*this);
+    const auto& [shape, config, held] = layer::layer_of(*this);
     check_rank({"attended", attended}, 3, "[tokens, heads, v_dim]");
     const Dims sizes = {attended.size(0), shape.heads, shape.v_dim};
     require(attended.sizes() == sizes, "attended must have sizes ", sizes, ", but has ",

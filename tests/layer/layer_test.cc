@@ -7,11 +7,11 @@
 #include <numeric>
 
 #include "io/scratch_folder.h"
+#include "layer/layer_model.h"
 #include "support/allocations.h"
 #include "support/errors.h"
 #include "support/oracle.h"
 #include "support/pools.h"
-#include "weights/layer_model.h"
 
 namespace flexattn::test {
 namespace {
