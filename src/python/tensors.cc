@@ -5,6 +5,9 @@
 #include <algorithm>
 #include <array>
 
+#include "core/access.h"
+#include "expr/graph.h"
+#include "mask/block_mask_data.h"
 #include "python/bindings.h"
 
 namespace flexattn::python {
@@ -140,6 +143,59 @@ nb::tuple to_tuple(const Dims& dims) {
   return nb::tuple(nb::cast(std::vector(dims.begin(), dims.end())));
 }
 
+// The deleter of a view's owner, when the view has a guard of flexattn/_memory.py.
+struct Guarded {
+  void operator()(const void* /*owned*/) {
+    guard.reset();
+    memory.reset();
+  }
+
+  std::shared_ptr<const void> memory;
+  std::shared_ptr<const void> guard;
+};
+
+Tensor guarded(const Tensor& view, nb::object guard) {
+  const Guarded both = {view.owner(), owner_of(guard.release().ptr(), [](void* held) {
+                          Py_DECREF(static_cast<PyObject*>(held));
+                        })};
+  ViewOptions options = {.strides = view.strides(),
+                         .device = view.device(),
+                         .owner = std::shared_ptr<const void>(both.guard.get(), both)};
+  return view.writable()
+             ? Tensor(view.mutable_data(), view.dtype(), view.sizes(), std::move(options))
+             : Tensor(view.data(), view.dtype(), view.sizes(), std::move(options));
+}
+
+// The guards of the views that a tensor, mod or block mask reads. Anything else has none.
+nb::list guards(nb::handle holder) {
+  nb::list found;
+  const auto add_view = [&](const Tensor& view) {
+    if (const auto* owner = std::get_deleter<Guarded>(view.owner())) {
+      found.append(nb::handle(static_cast<const PyObject*>(owner->guard.get())));
+    }
+  };
+  const auto add_mod = [&](const auto& mod) {
+    if (const auto& graph = detail::Access::graph(mod)) {
+      for (const Captured& table : graph->captures) {
+        add_view(table.values());
+      }
+    }
+  };
+  if (nb::isinstance<Tensor>(holder)) {
+    add_view(nb::cast<const Tensor&>(holder));
+  } else if (nb::isinstance<ScoreMod>(holder)) {
+    add_mod(nb::cast<const ScoreMod&>(holder));
+  } else if (nb::isinstance<MaskMod>(holder)) {
+    add_mod(nb::cast<const MaskMod&>(holder));
+  } else if (nb::isinstance<BlockMask>(holder)) {
+    const auto& data = detail::Access::data(nb::cast<const BlockMask&>(holder));
+    if (data && data->snapshot && data->snapshot->live()) {
+      add_mod(data->mod);
+    }
+  }
+  return found;
+}
+
 }  // namespace
 
 Tensor to_tensor(nb::handle array, std::string_view name) {
@@ -175,9 +231,15 @@ std::span<std::byte> bytes_of(const Tensor& tensor, std::string_view name) {
 }
 
 void bind_tensors(nb::module_& module) {
+  module.def("guards", guards, nb::arg().none());
   nb::class_<Tensor>(module, "Tensor")
-      .def("__init__",
-           [](Tensor* self, nb::handle array) { new (self) Tensor(to_tensor(array, "array")); })
+      .def(
+          "__init__",
+          [](Tensor* self, nb::handle array, std::string_view name) {
+            new (self) Tensor(to_tensor(array, name));
+          },
+          nb::arg("array"), nb::arg("name") = "array")
+      .def("guarded", guarded)
       .def_static("empty",
                   [](std::string_view dtype, const std::vector<std::int64_t>& sizes) {
                     return Tensor::empty(parse_enum<DType>(dtype, "dtype"), sizes);

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import mmap
 import subprocess
 import sys
 import weakref
@@ -64,6 +65,34 @@ def test_outputs_that_would_lose_the_result_are_refused():
 def test_misaligned_memory_is_refused():
     with pytest.raises(fa.InvalidArgumentError, match="align"):
         fa.Tensor(np.zeros(9, np.uint8)[1:].view(np.float32))
+
+
+@pytest.mark.parametrize("name", [name for name in DTYPES if np.dtype(DTYPES[name]).itemsize > 1])
+def test_another_byte_order_is_refused(name):
+    with pytest.raises(fa.InvalidArgumentError, match="byte order"):
+        fa.Tensor(np.zeros(3, np.dtype(DTYPES[name]).newbyteorder()))
+
+
+def test_read_only_memory_leaves_only_with_its_flag():
+    tensor = fa.Tensor(np.frombuffer(b"abcd", np.uint8))
+    for options in ({}, {"max_version": (0, 8)}):
+        with pytest.raises(BufferError, match="read-only"):
+            tensor.__dlpack__(**options)
+    copy = np.from_dlpack(tensor, copy=True)
+    copy[0] = 0
+    assert bytes(tensor.numpy()) == b"abcd"
+
+
+def test_viewed_memory_cannot_be_taken_away():
+    table, mapping = np.ones(8, np.float32), mmap.mmap(-1, 16)
+    mods = [fa.scores.alibi(table[4:]), fa.scores.alibi(np.ndarray(4, np.float32, mapping))]
+    with pytest.raises(ValueError, match="cannot resize"):
+        table.resize(1 << 20, refcheck=False)
+    with pytest.raises(BufferError):
+        mapping.close()
+    del mods
+    table.resize(1 << 20, refcheck=False)
+    mapping.close()
 
 
 class Foreign:

@@ -36,7 +36,7 @@ def test_results_are_tensors_and_mods_close_over_them():
             np.where(kv < 40, np.tanh(s), 40 / (kv + 1) - 1) + normal(4, 53)[h, kv]
         ),
     )
-    assert_close(out.float(), expected, 2e-2)
+    assert_close(out.detach().float(), expected, 2e-2)
     assert set(fa.ScoreMod(traced).captures) == {"table", "limit"}
 
 
@@ -59,3 +59,220 @@ def test_a_view_keeps_memory_that_its_tensor_gives_up():
     assert view.numpy().tolist() == before
     del view
     assert storage.expired()
+
+
+def without_memory():
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    freed, shrunk, ones = torch.ones(9), torch.ones(9), torch.ones(9)
+    slices = [freed[5:], shrunk[5:]]
+    freed.untyped_storage().resize_(0)
+    shrunk.untyped_storage().resize_(24)
+    with FakeTensorMode():
+        fake = torch.ones(9)
+    wrapped = TwoTensor(ones, ones)  # Like a DTensor, it holds tensors and has no memory.
+    others = fake, wrapped, ones.to("meta"), torch._efficientzerotensor(9)
+    return [*slices, *(x[5:] for x in others), torch._to_functional_tensor(ones[5:])]
+
+
+def test_a_tensor_without_memory_is_refused():
+    for tensor in without_memory():
+        for options in ({"sinks": tensor}, {"score_mod": lambda s, b, h, q, kv, t=tensor: t[h]}):
+            with pytest.raises(fa.InvalidArgumentError, match=r"no memory|freed or shrunk"):
+                fa.attention(*qkv(), **options)
+
+
+def users_of(table):
+    """Calls that read `table`, which is `[4]`, through a view that was taken now."""
+    q, k, v = qkv()
+    score = fa.ScoreMod(lambda s, b, h, q, kv: s * table[h])
+    mask = fa.MaskMod("kv > t[h]", {"t": table})
+    live = fa.BlockMask.create("kv % 2 == 0", 37, 53, heads=4).with_live_mask_mod(mask)
+    alibi, captured, store = fa.scores.alibi(table), fa.Captured(table), fa.Constants()
+    store["score"] = score
+    plans = [
+        fa.Plan(q, k, v, **option)
+        for option in ({"score_mod": score}, {"block_mask": live}, {"sinks": table})
+    ]
+    weights = [fa.FrozenWeight.freeze(normal(rows, 8)) for rows in (24, 8)]
+    layer = fa.AttentionLayer(fa.LayerConfig(heads=4, qk_dim=2, score_mod=score), *weights)
+    out, lse = fa.attention(q, k, v, return_lse=True)
+    return [
+        *(lambda m=m: fa.attention(q, k, v, score_mod=m) for m in (score, alibi, store["score"])),
+        lambda: fa.attention(q, k, v, score_mod=lambda s, b, h, q, kv: s * captured[h]),
+        lambda: fa.attention(q, k, v, mask_mod=mask & "kv < 9"),
+        lambda: fa.attention(q, k, v, block_mask=live),
+        lambda: fa.attention_backward(q, k, v, out, out, lse=lse, score_mod=score),
+        lambda: fa.BlockMask.create(mask, 37, 53, heads=4),
+        *(lambda plan=plan: plan.run(q, k, v) for plan in plans),
+        lambda: layer(normal(3, 8)),
+    ]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda t: t.resize_(1 << 20),
+        lambda t: t.untyped_storage().resize_(0),
+        lambda t: t.share_memory_(),
+        lambda t: t.set_(torch.zeros(4)),
+        lambda t: setattr(t, "data", t.double()),  # As Module.to does.
+    ],
+)
+def test_a_captured_tensor_that_has_moved_is_an_error(change):
+    table = torch.ones(4)
+    calls = users_of(table)
+    for call in calls:
+        call()
+    change(table)
+    for call in calls:
+        with pytest.raises(fa.InvalidArgumentError, match="since flexattn took a view"):
+            call()
+
+
+def test_snapshots_and_rebound_tables_outlive_their_tensors():
+    table, (q, k, v) = torch.ones(4), qkv()
+    plan = fa.Plan(
+        q,
+        k,
+        v,
+        score_mod=lambda s, b, h, q, kv: s * table[h],
+        mask_mod=lambda b, h, q, kv: kv >= table[h],
+    )
+    blocks = fa.BlockMask.create(lambda b, h, q, kv: kv >= table[h], 37, 53, heads=4)
+    table.untyped_storage().resize_(0)
+    expected, _ = attend(q, k, v, mask_mod=lambda b, h, q, kv: kv >= 1)
+    assert_close(plan.run(q, k, v, captures={"table": torch.ones(4)}), expected)
+    assert_close(fa.attention(q, k, v, block_mask=blocks), expected)
+
+
+def test_a_view_of_freed_storage_is_an_error():
+    weight, memory, store = torch.ones(4, 4), torch.zeros(1 << 12), fa.Constants()
+    view, store["w"] = fa.Tensor(weight), weight
+    cache = fa.KvCache([fa.LayerGroup([0], 1)], kv_heads=1, qk_dim=4, memory=memory)
+    cache.reserve({cache.add(): 4})
+    pages, token = cache.layer(0), normal(4, 1, 4)
+    for tensor in (weight, memory):
+        tensor.untyped_storage().resize_(0)
+    for call in (
+        view.numpy,
+        view.torch,
+        lambda: view.to("f16"),
+        lambda: fa.rms_norm(view),
+        lambda: store.freeze("w"),
+        lambda: cache.write(0, token, token),
+        lambda: fa.write_slots(pages, range(4), token, token),
+    ):
+        with pytest.raises(fa.InvalidArgumentError, match="since flexattn took a view"):
+            call()
+
+
+def test_memory_that_went_to_numpy_cannot_be_resized():
+    tensor = torch.ones(4)
+    array = fa.Tensor(tensor).numpy()
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.untyped_storage().resize_(0)
+    assert array.sum() == 4
+
+
+def test_pytorch_gets_no_read_only_memory():
+    tensor = fa.Tensor(np.frombuffer(b"abcd", np.uint8))
+    for export in (tensor.torch, lambda: torch.from_dlpack(tensor.__dlpack__())):
+        with pytest.raises(BufferError, match="read-only"):
+            export()
+
+
+def through_a_cache(x, planned):
+    cache = fa.KvCache([fa.LayerGroup([0], 2)], kv_heads=1, qk_dim=4)
+    sequence, ones = cache.add(), torch.ones(4, 1, 4)
+    for keys in (x[:, None], ones):
+        cache.reserve({sequence: 4})
+        cache.write(0, keys, ones)
+    if planned:
+        return fa.Plan(ones, cache.layer(0), cache.batch()).run(ones, cache.layer(0))
+    return cache.attention(0, ones)
+
+
+def through_slots(x):
+    pages = fa.KeyValues(torch.zeros(1, 1, 4, 4), torch.zeros(1, 1, 4, 4))
+    fa.write_slots(pages, range(4), x[:, None], x[:, None])
+    keys = torch.zeros(4, 1, 4)
+    fa.read_slots(pages, range(4), keys)
+    return keys
+
+
+def into_a_slice(x):
+    buffer = torch.zeros(8, 4)
+    fa.rms_norm(x, out=buffer[4:])
+    return buffer
+
+
+ONES, LSE = torch.ones(1, 4, 4, 4), torch.ones(1, 4, 4)
+WEIGHT = fa.FrozenWeight.freeze(normal(4, 4))
+LAYER = fa.AttentionLayer(
+    fa.LayerConfig(heads=1, qk_dim=4), fa.FrozenWeight.freeze(normal(12, 4)), WEIGHT
+)
+USES = {
+    "q": lambda x: fa.attention(x.expand(1, 4, 4, 4), ONES, ONES),
+    "lse": lambda x: fa.attention(ONES, x[None, None], ONES[:, :1], return_lse=True)[1],
+    "sinks": lambda x: fa.attention(ONES, ONES, ONES, sinks=x[0]),
+    "function": lambda x: fa.attention(ONES, ONES, ONES, score_mod=lambda s, b, h, q, kv: x[q, kv]),
+    "mod": lambda x: fa.attention(ONES, ONES, ONES, score_mod=fa.scores.dense_bias(x)),
+    "view": lambda x: fa.attention(ONES, ONES, fa.Tensor(x.expand(1, 4, 4, 4))),
+    "plan": lambda x: fa.Plan(ONES, ONES, ONES, sinks=x[0]).run(ONES, ONES, ONES),
+    "ragged": lambda x: fa.ragged_attention(
+        ONES[0], fa.KeyValues(x[:, None], x[:, None]), fa.RaggedBatch([0, 4])
+    ),
+    "merge": lambda x: fa.merge_states([(ONES, x.expand(1, 4, 4))]),
+    "backward": lambda x: (
+        fa.attention_backward(ONES, ONES, ONES, ONES, x.expand(1, 4, 4, 4), lse=LSE).v
+    ),
+    "linear": lambda x: fa.linear(ONES, WEIGHT, x[0]),
+    "prune": lambda x: fa.prune_blocks(x, 50, (2, 2)),
+    "layer": LAYER,
+    "cache": lambda x: through_a_cache(x, False),
+    "planned cache": lambda x: through_a_cache(x, True),
+    "slots": through_slots,
+    "out": into_a_slice,
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_no_gradient_is_dropped_silently(use):
+    x = torch.from_numpy(normal(4, 4)).requires_grad_()
+    with torch.no_grad():
+        expected = USES[use](x)
+    assert not expected.requires_grad and not USES[use](x.detach()).requires_grad
+    result = USES[use](x * 1)
+    assert torch.equal(result, expected)
+    with pytest.raises(fa.UnsupportedError, match=r"flexattn\.torch"):
+        (result.sum() + x.sum()).backward()
+
+
+def test_no_tangent_is_dropped_silently():
+    with torch.autograd.forward_ad.dual_level() as level:
+        dual = torch._make_dual(ONES, ONES, level=level)  # make_dual first compiles for seconds.
+        with pytest.raises(fa.UnsupportedError, match="tangent"):
+            fa.attention(ONES, ONES, dual)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: fa.attention(ONES, ONES, ONES, out=x),
+        lambda x: fa.attention(ONES, ONES, ONES, out=fa.Tensor(x)),
+        lambda x: fa.attention(ONES, ONES, ONES, max_scores=x[..., 0]),
+        lambda x: fa.Plan(ONES, ONES, ONES, lse=x[..., 0]).run(ONES, ONES, ONES),
+        lambda x: fa.attention_backward(*[ONES] * 5, lse=LSE, wrt={"k": x}),
+        lambda x: fa.linear(ONES, WEIGHT, out=x),
+        lambda x: fa.write_slots(fa.KeyValues(x, ONES * 1), range(4), ONES[0], ONES[0]),
+        lambda x: fa.read_slots(fa.KeyValues(ONES, ONES), range(4), x[0]),
+    ],
+)
+def test_autograd_notices_that_a_saved_tensor_was_written(write):
+    saved = torch.zeros(1, 4, 4, 4)
+    loss = (torch.ones(4, requires_grad=True) * saved).sum()
+    write(saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -10,7 +10,9 @@ from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 from flexattn import _core
+from flexattn._autograd import CALL
 from flexattn._errors import InvalidArgumentError, UnsupportedError
+from flexattn._memory import check_memory, is_torch, view_of
 
 
 class Array(Protocol):
@@ -74,27 +76,32 @@ def _numpy_dtype(name: DTypeName) -> np.dtype[Any]:
         ) from None
 
 
-def is_torch(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
-
-
 def export(array: Any) -> object:
     """What the extension makes a view of: a `_core.Tensor`, a DLPack capsule, or a capsule and the
     dtype that its bits stand for."""
     if isinstance(array, np.ndarray):
+        if not array.dtype.isnative:
+            raise BufferError(
+                "its byte order is not this machine's: convert it with "
+                "astype(array.dtype.newbyteorder('='))"
+            )
         if array.dtype.isbuiltin != 2:
             return array.__dlpack__(max_version=(1, 0))
         name = dtype_name(array.dtype.type)
         return array.view(_STORED_AS[name]).__dlpack__(max_version=(1, 0)), name
     if is_torch(array):
-        if array.is_neg():
-            raise BufferError("it is a lazily negated view: call resolve_neg()")
+        check_memory(array)
+        if CALL.inputs is not None:
+            CALL.inputs.append(array)
         # Unlike __dlpack__, this takes parameters, and waits for no stream. The capsule holds the
         # tensor and not its memory, which `Module.to` would free by assigning to `data`.
         return sys.modules["torch"].utils.dlpack.to_dlpack(array.detach())
     if isinstance(array, Tensor):
-        return array._handle
+        handle = array._checked()
+        if CALL.inputs is not None:
+            for guard in _core.guards(handle):
+                CALL.inputs += guard.arrays
+        return handle
     if isinstance(array, (list, tuple, range, np.generic)):
         copy = np.array(array, dtype=None if np.size(array) else np.int64)
         copy.flags.writeable = False  # As an output it would be lost.
@@ -167,12 +174,16 @@ class Immutable:
         return self
 
 
+class _ReadOnlyError(InvalidArgumentError, BufferError):
+    """A consumer could write to memory that is read-only."""
+
+
 class _Memory:
     """Shows NumPy a tensor's memory, and keeps it alive."""
 
     def __init__(self, tensor: Tensor, dtype: np.dtype[Any]) -> None:
         self.tensor = tensor
-        address, shape, strides, writable = tensor._handle.layout()
+        address, shape, strides, writable = tensor._pinned().layout()
         self.__array_interface__ = {
             "version": 3,
             "data": (address, not writable),
@@ -191,7 +202,17 @@ class Tensor:
     __slots__ = ("_handle",)
 
     def __init__(self, array: ArrayLike | _core.Tensor) -> None:
-        self._handle = array if isinstance(array, _core.Tensor) else _core.Tensor(array)
+        self._handle = array if isinstance(array, _core.Tensor) else view_of(array)
+
+    def _checked(self) -> _core.Tensor:
+        for guard in _core.guards(self._handle):
+            guard.check(current=False)
+        return self._handle
+
+    def _pinned(self) -> _core.Tensor:
+        for guard in _core.guards(self._checked()):
+            guard.pin()
+        return self._handle
 
     @staticmethod
     def empty(shape: Sequence[int], dtype: DTypeLike) -> Tensor:
@@ -212,7 +233,7 @@ class Tensor:
 
     def to(self, dtype: DTypeLike) -> Tensor:
         """A row-major copy on the host. Floats round to nearest even."""
-        return Tensor(self._handle.to(dtype_name(dtype)))
+        return Tensor(self._checked().to(dtype_name(dtype)))
 
     def numpy(self) -> NumpyArray:
         """The same memory. For bf16 and fp8 it needs the package ml_dtypes."""
@@ -226,10 +247,10 @@ class Tensor:
     def torch(self) -> Any:
         """The same memory as a PyTorch tensor."""
         _, _, strides, writable = self._handle.layout()
-        if not writable or min(strides, default=0) < 0:
-            raise InvalidArgumentError(
-                "PyTorch has no read-only tensors and no negative strides: copy it with to()"
-            )
+        if not writable:
+            raise _ReadOnlyError("PyTorch has no read-only tensors: copy it with to()")
+        if min(strides, default=0) < 0:
+            raise InvalidArgumentError("PyTorch has no negative strides: copy it with to()")
         return importlib.import_module("torch").from_dlpack(self.__dlpack__())
 
     def __deepcopy__(self, memo: object) -> Tensor:
@@ -239,7 +260,13 @@ class Tensor:
         return np.asarray(self.numpy(), dtype=dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._handle.exporter().__dlpack__(**options)
+        if options.pop("copy", None):
+            return self.to(self.dtype).__dlpack__(**options)
+        if not self._handle.layout()[3] and (options.get("max_version") or (0, 0))[0] < 1:
+            raise _ReadOnlyError(
+                "DLPack before version 1 cannot say that a tensor is read-only: copy it with to()"
+            )
+        return self._pinned().exporter().__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._handle.device()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, cast, overload
 
 from flexattn import _core
@@ -16,8 +16,10 @@ from flexattn._arrays import (
     returned_like,
     shape_of,
 )
+from flexattn._autograd import recorded, refuse_backward
 from flexattn._errors import InvalidArgumentError
 from flexattn._expr import Captured
+from flexattn._memory import Guard, view_of
 from flexattn._mods import ScoreMod
 from flexattn._options import (
     AttentionOptions,
@@ -26,6 +28,7 @@ from flexattn._options import (
     RaggedBatch,
     RunOptions,
     fields_of,
+    guards_of,
 )
 
 if TYPE_CHECKING:
@@ -43,22 +46,33 @@ if TYPE_CHECKING:
         stream: int | None
 
 
+# The options that are arrays which a call writes.
+_OUTPUTS = ("lse", "max_scores", "status", "workspace")
+
+
 def compute(
     model: Any,
     shape: Callable[[], tuple[int, ...]],
     options: dict[str, Any],
     return_lse: bool,
     call: Callable[[Array], None],
+    *,
+    held: Sequence[Guard] = (),
+    written: Iterable[Any] = (),
 ) -> Any:
-    """Runs `call(out)`, with the outputs that `options` lacks made like `model`."""
+    """Runs `call(out)`, with the outputs that `options` lacks made like `model`. `held` and
+    `written` are as for `recorded`, and leave out what is in `options`."""
     given, dtype = options.pop("out", None), options.pop("out_dtype", None)
     if given is not None and dtype is not None:
         raise InvalidArgumentError("give out or out_dtype, not both")
     out = empty_like(model, shape(), dtype) if given is None else given
     given_lse = options.get("lse")
+    written = (given, *map(options.get, _OUTPUTS), *written)
     if return_lse and given_lse is None:
         options["lse"] = empty_like(model, shape()[:-1], "f32")
-    call(out)
+    if sources := recorded(lambda: call(out), written, (*guards_of(options), *held)):
+        lse = options.get("lse") if given_lse is None else None
+        refuse_backward((out if given is None else None, lse), sources)
     if given is None:
         out = returned_like(model, out)
     if not return_lse:
@@ -100,7 +114,8 @@ def attention(
     The result is `out`, or a new array of q's kind and of `out_dtype`. The other keywords are
     those of AttentionOptions: score_mod, mask_mod, block_mask, scale, sinks, lse, max_scores,
     q_offset, q_offsets, kv_offset, head_offset, kv_lens, status, threads, backend, max_isa, gemm,
-    cuda_kernel and stream. No gradient is recorded: see `attention_backward`.
+    cuda_kernel and stream. `attention_backward` gives the gradients; PyTorch's `backward()` raises
+    if it reaches the result.
     """
     fields = fields_of(options, q)
     return compute(
@@ -171,6 +186,8 @@ class Plan:
         self._handle = _core.Plan()
         self._replanning = threading.Lock()
         self._score_mod: ScoreMod | None = None
+        # The guards of the arrays that a run uses, by the option that they came in.
+        self._held: dict[str, list[Guard]] = {}
         self.replan(q, k, v, **options)
 
     def replan(
@@ -181,14 +198,23 @@ class Plan:
         **options: Unpack[AttentionOptions],
     ) -> None:
         """Plans another call in this plan's memory. If that fails, replan it before it runs."""
+        given = options.get("score_mod")
+        score_mod = options["score_mod"] = None if given is None else ScoreMod(given)
         fields = fields_of(options, q)
+        for key in ("sinks", *_OUTPUTS):
+            if fields.get(key) is not None:
+                fields[key] = view_of(fields[key], key)
+        for guard in guards_of(fields):
+            guard.check()
+        # The plan has a snapshot of a mask mod, but a block mask's mod may be live.
+        kept = ("score_mod", "block_mask", "sinks", *_OUTPUTS)
+        held = {key: guards for key in kept if (guards := _core.guards(fields.get(key)))}
         with self._replanning:
             if isinstance(k, KeyValues) and isinstance(v, RaggedBatch):
                 self._handle.replan_ragged(q, vars(k), vars(v), fields)
             else:
                 self._handle.replan(q, k, v, fields)
-            score_mod = fields.get("score_mod")
-            self._score_mod = None if score_mod is None else ScoreMod(score_mod)
+            self._score_mod, self._held = score_mod, held
 
     @overload
     def run(
@@ -226,9 +252,19 @@ class Plan:
         as (Captured, values) pairs. `workspace` is a contiguous array of `workspace_bytes`.
         """
         fields = fields_of(options, q)
+        held: list[Guard] = []
+        written: list[Guard] = []
+        for option, guards in self._held.items():
+            if fields.get(option) is None:
+                held += guards
+                written += guards if option in _OUTPUTS else ()
         if (captures := fields.get("captures")) is not None:
             pairs = captures.items() if isinstance(captures, Mapping) else captures
-            fields["captures"] = [(self._capture(key)._handle, values) for key, values in pairs]
+            tables = [(self._capture(key), values) for key, values in pairs]
+            fields["captures"] = [(table._handle, values) for table, values in tables]
+            for table, _ in tables:
+                own = _core.guards(table._handle.values())
+                held = [guard for guard in held if guard not in own]
         if isinstance(k, KeyValues):
             if v is not None:
                 raise TypeError("a ragged plan runs on q and KeyValues alone")
@@ -238,6 +274,8 @@ class Plan:
                 fields,
                 return_lse,
                 lambda out: self._handle.run_ragged(q, vars(k), out, fields),
+                held=held,
+                written=written,
             )
         return compute(
             q,
@@ -245,6 +283,8 @@ class Plan:
             fields,
             return_lse,
             lambda out: self._handle.run(q, k, v, out, fields),
+            held=held,
+            written=written,
         )
 
     def _capture(self, key: str | Captured) -> Captured:

@@ -7,7 +7,8 @@ from typing import Literal, TypeAlias
 
 from flexattn import _core
 from flexattn._arrays import ArrayLike, Immutable, NumpyArray, Tensor
-from flexattn._mods import MaskMod, MaskModLike
+from flexattn._memory import check_views
+from flexattn._mods import MaskMod, MaskModLike, compile_mod
 
 BlockKind: TypeAlias = Literal["empty", "partial", "full"]
 _KINDS: tuple[BlockKind, ...] = ("empty", "partial", "full")
@@ -25,6 +26,13 @@ def _options(
     q_block, kv_block = block_size if isinstance(block_size, tuple) else (block_size, block_size)
     lengths = {"q_len": q_len, "kv_len": kv_len, "q_block": q_block, "kv_block": kv_block}
     return {**lengths, "batch": batch, "heads": heads, "threads": threads}
+
+
+def _as_it_is_now(mask_mod: MaskModLike) -> _core.MaskMod:
+    """The mod for a snapshot, which reads its arrays once."""
+    mod = compile_mod(_core.MaskMod, mask_mod)
+    check_views(mod)
+    return mod
 
 
 class BlockMask(Immutable):
@@ -55,7 +63,7 @@ class BlockMask(Immutable):
         """Without `batch` or `heads`, one mask serves them all, and the mod must not read `b` or
         `h`. `block_size` is one size, or that of queries and that of keys."""
         options = _options(q_len, kv_len, batch, heads, block_size, threads)
-        return BlockMask(_core.BlockMask.create(MaskMod(mask_mod)._handle, options))
+        return BlockMask(_core.BlockMask.create(_as_it_is_now(mask_mod), options))
 
     @staticmethod
     def from_indices(
@@ -72,7 +80,7 @@ class BlockMask(Immutable):
         """Imports block lists under the names that PyTorch and `to_indices` give them, in any
         order. Entries past a row's count, and -1, are skipped."""
         options = _options(q_len, kv_len, batch, heads, block_size, threads)
-        mod = None if mask_mod is None else MaskMod(mask_mod)._handle
+        mod = None if mask_mod is None else _as_it_is_now(mask_mod)
         return BlockMask(_core.BlockMask.from_indices(dict(indices), mod, options))
 
     def to_indices(self) -> dict[str, NumpyArray]:
@@ -86,7 +94,7 @@ class BlockMask(Immutable):
 
     def with_mask_mod(self, mask_mod: MaskModLike) -> BlockMask:
         """The same blocks, with another mod for the partial ones."""
-        return BlockMask(self._handle.with_mask_mod(MaskMod(mask_mod)._handle, False))
+        return BlockMask(self._handle.with_mask_mod(_as_it_is_now(mask_mod), False))
 
     def with_live_mask_mod(self, mask_mod: MaskModLike) -> BlockMask:
         """The same, but no snapshot: each call reads the mod's arrays as they are then."""

@@ -18,6 +18,8 @@ from flexattn._arrays import (
     shape_of,
 )
 from flexattn._attention import compute
+from flexattn._autograd import History, recorded
+from flexattn._memory import view_of
 from flexattn._options import Execution, KeyValues, RaggedBatch, fields_of
 
 if TYPE_CHECKING:
@@ -55,7 +57,8 @@ def write_slots(
 
     A slot is page * page_size + offset, or -1 to skip a token. If it fails, nothing is written.
     """
-    _core.write_slots(vars(pages), slots, k, v, fields_of(execution, k))
+    fields = fields_of(execution, k)
+    recorded(lambda: _core.write_slots(vars(pages), slots, k, v, fields), vars(pages).values())
 
 
 def read_slots(
@@ -66,7 +69,8 @@ def read_slots(
     **execution: Unpack[Execution],
 ) -> None:
     """The reverse: fills `k` and `v`, with the scales applied. The row of a -1 is left as it is."""
-    _core.read_slots(vars(pages), slots, k, v, fields_of(execution, pages.k))
+    fields = fields_of(execution, pages.k)
+    recorded(lambda: _core.read_slots(vars(pages), slots, k, v, fields), (k, v))
 
 
 @dataclass(frozen=True)
@@ -100,8 +104,17 @@ class KvCache:
     """
 
     def __init__(self, groups: Sequence[LayerGroup], **options: Unpack[CacheOptions]) -> None:
-        self._handle = _core.KvCache(*_cache_fields(groups, options))
+        layers, fields = _cache_fields(groups, options)
+        if fields.get("memory") is not None:
+            fields["memory"] = view_of(fields["memory"], "the cache's memory")
+        self._history = History(_core.guards(fields.get("memory")))
+        self._unchecked = _core.KvCache(layers, fields)
         self._v_dim = self._handle.layer(0)["v"].layout()[1][-1]
+
+    @property
+    def _handle(self) -> _core.KvCache:
+        self._history.check()
+        return self._unchecked
 
     @staticmethod
     def bytes_needed(groups: Sequence[LayerGroup], **options: Unpack[CacheOptions]) -> int:
@@ -155,12 +168,13 @@ class KvCache:
     def reserve(self, step: Step) -> None:
         """Starts a step: lengthens each sequence, or raises CacheFullError."""
         self._handle.reserve(_pairs(step))
+        self._history.cut()
 
     def write(
         self, layer: int, k: Array, v: Array | None = None, **execution: Unpack[Execution]
     ) -> None:
         """Stores one layer of the step's new tokens, `[tokens, kv_heads, dim]`."""
-        self._handle.write(layer, k, v, execution)
+        recorded(lambda: self._handle.write(layer, k, v, execution), (self._history,))
 
     @overload
     def attention(
@@ -188,11 +202,13 @@ class KvCache:
             fields,
             return_lse,
             lambda out: self._handle.attention(layer, q, out, more, fields),
+            held=(self._history,),
         )
 
     def layer(self, layer: int) -> KeyValues:
         """A layer's pages as Tensor views: the same in every step. They keep the memory alive."""
-        return KeyValues(**{key: Tensor(view) for key, view in self._handle.layer(layer).items()})
+        views = self._handle.layer(layer).items()
+        return KeyValues(**{key: Tensor(view.guarded(self._history)) for key, view in views})
 
     def batch(self, group: int = 0) -> RaggedBatch:
         """A copy of the step's lengths and page table, for a Plan."""

@@ -16,8 +16,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from flexattn import _core
-from flexattn._arrays import is_torch
 from flexattn._expr import TRACING, Captured, Expr, capture, handle_of
+from flexattn._memory import is_torch
 
 _Names: TypeAlias = frozenset[str]
 

@@ -11,6 +11,7 @@ import numpy as np
 from flexattn import _core
 from flexattn._arrays import Array, ArrayLike, Immutable, Tensor, dtype_name
 from flexattn._errors import ExpressionError
+from flexattn._memory import view_of
 
 ExprType: TypeAlias = Literal["bool", "int64", "float32", "row"]
 _TYPES: tuple[ExprType, ...] = ("bool", "int64", "float32", "row")
@@ -208,9 +209,9 @@ class Captured(_Operators):
     __slots__ = ("_handle", "ndim")
 
     def __init__(self, values: ArrayLike | _core.Captured, name: str = "") -> None:
-        self._handle = (
-            values if isinstance(values, _core.Captured) else _core.Captured(values, name)
-        )
+        if not isinstance(values, _core.Captured):
+            values = _core.Captured(view_of(values, name or "a table"), name)
+        self._handle = values
         self.ndim = self._handle.rank()
 
     @property

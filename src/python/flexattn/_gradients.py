@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, Generic, TypeAlias
 
 from flexattn import _core
 from flexattn._arrays import Array, ArrayT, DTypeLike, Tensor, empty_like, returned_like, shape_of
+from flexattn._autograd import recorded
 from flexattn._errors import InvalidArgumentError
 from flexattn._mods import ScoreMod
-from flexattn._options import AttentionOptions, KeyValues, RaggedBatch, fields_of
+from flexattn._options import AttentionOptions, KeyValues, RaggedBatch, fields_of, guards_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -72,14 +73,13 @@ def _differentiate(
     }
     sums = {name: place(array, name, tables[name], "f32") for name, array in given_tables.items()}
     pairs = [(tables[name]._handle, array) for name, array in sums.items()]
-    call(
-        {
-            **places,
-            "captures": pairs,
-            "grad_out": grad_out,
-            "grad_lse": options.pop("grad_lse", None),
-        }
-    )
+    gradients = {
+        **places,
+        "captures": pairs,
+        "grad_out": grad_out,
+        "grad_lse": options.pop("grad_lse", None),
+    }
+    recorded(lambda: call(gradients), [*places.values(), *sums.values()], guards_of(options))
 
     def results(written: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
         return {n: a if a is theirs[n] else returned_like(model, a) for n, a in written.items()}

@@ -22,8 +22,9 @@ from flexattn._attention import compute
 from flexattn._block_mask import BlockMask
 from flexattn._cache import KvCache
 from flexattn._errors import InvalidArgumentError
-from flexattn._mods import MaskModLike, ScoreModLike
-from flexattn._options import Execution, KeyValues, RaggedBatch, fields_of
+from flexattn._memory import Guard
+from flexattn._mods import MaskMod, MaskModLike, ScoreMod, ScoreModLike
+from flexattn._options import Execution, KeyValues, RaggedBatch, fields_of, guards_of
 from flexattn._safetensors import Path, SafetensorsFile
 from flexattn._weights import (
     Constants,
@@ -120,7 +121,12 @@ class LayerConfig:
     scale: float | None = None
 
     def _fields(self) -> dict[str, object]:
-        parts = {"norm": vars(self.norm), "rotary": self.rotary and self.rotary._fields()}
+        parts = {
+            "norm": vars(self.norm),
+            "rotary": self.rotary and self.rotary._fields(),
+            "score_mod": None if self.score_mod is None else ScoreMod(self.score_mod),
+            "mask_mod": None if self.mask_mod is None else MaskMod(self.mask_mod),
+        }
         return fields_of(vars(self) | parts, None)
 
 
@@ -146,6 +152,7 @@ class LayerStep:
             "slots": slots,
             "rotary_positions": rotary_positions,
         }
+        self._pages: KvCache | KeyValues | None = pages
 
     @staticmethod
     def of(
@@ -161,7 +168,15 @@ class LayerStep:
         batch = RaggedBatch([], parents=parents, positions=positions, share_prefixes=share_prefixes)
         step = LayerStep(batch, rotary_positions=rotary_positions)
         step._fields |= {"cache": cache._handle, "index": layer}
+        step._pages = cache
         return step
+
+
+def _effects(layer: AttentionLayer, pages: KvCache | KeyValues | None) -> dict[str, Any]:
+    """What `compute` must be told of a layer's call."""
+    if isinstance(pages, KvCache):
+        return {"held": (*layer._held, pages._history), "written": (pages._history,)}
+    return {"held": layer._held, "written": () if pages is None else vars(pages).values()}
 
 
 class AttentionLayer(Immutable):
@@ -190,10 +205,11 @@ class AttentionLayer(Immutable):
             "sinks": sinks,
         }
         weights = handle_of_weight(qkv, "qkv"), handle_of_weight(output, "output")
-        self._adopt(_core.AttentionLayer.make(config._fields(), *weights, arrays), config)
+        fields = config._fields()
+        self._adopt(_core.AttentionLayer.make(fields, *weights, arrays), config, guards_of(fields))
 
-    def _adopt(self, handle: _core.AttentionLayer, config: LayerConfig) -> None:
-        self._handle = handle
+    def _adopt(self, handle: _core.AttentionLayer, config: LayerConfig, held: list[Guard]) -> None:
+        self._handle, self._held = handle, held
         self.config = config
         self.qkv, self.output = map(FrozenWeight, handle.projections())
 
@@ -216,7 +232,7 @@ class AttentionLayer(Immutable):
         """
         found: _core.Constants | list[_core.SafetensorsFile]
         if isinstance(source, Constants):
-            found = source._handle
+            found = source._checked()
         else:
             files = (
                 [source]
@@ -227,11 +243,12 @@ class AttentionLayer(Immutable):
                 (file if isinstance(file, SafetensorsFile) else SafetensorsFile(file))._handle
                 for file in files
             ]
+        fields = config._fields()
         handle = _core.AttentionLayer.load(
-            found, prefix, config._fields(), dict(names or {}), freeze_fields(freeze), ignore_unused
+            found, prefix, fields, dict(names or {}), freeze_fields(freeze), ignore_unused
         )
         layer = cls.__new__(cls)
-        layer._adopt(handle, config)
+        layer._adopt(handle, config, guards_of(fields))
         return layer
 
     def _shape_for(self, x: Array) -> tuple[int, int]:
@@ -255,6 +272,7 @@ class AttentionLayer(Immutable):
             fields,
             False,
             lambda out: self._handle.forward(x, step._fields, out, fields),
+            **_effects(self, step._pages),
         )
 
 
@@ -274,6 +292,8 @@ class LayerPlan:
         self, layer: AttentionLayer, x: Array, step: LayerStep, **execution: Unpack[Execution]
     ) -> None:
         """Plans another step in this plan's memory."""
+        for guard in layer._held:
+            guard.check()
         self._handle.replan(layer._handle, x, step._fields, execution)
 
     def run(
@@ -302,6 +322,7 @@ class LayerPlan:
             fields,
             False,
             lambda result: self._handle.run(layer._handle, x, step, result, fields),
+            **_effects(layer, pages),
         )
 
     def explain(self) -> str:

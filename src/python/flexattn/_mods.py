@@ -10,6 +10,7 @@ from flexattn import _core
 from flexattn._arrays import ArrayLike, Immutable
 from flexattn._closures import trace
 from flexattn._expr import Captured, Expr, Operand, handle_of
+from flexattn._memory import view_of
 
 MaskModLike: TypeAlias = "MaskMod | str | Callable[[Any, Any, Any, Any], Any]"
 ScoreModLike: TypeAlias = "ScoreMod | str | Callable[[Any, Any, Any, Any, Any], Any]"
@@ -48,7 +49,7 @@ def compile_mod(kind: Any, source: object, tables: Tables | None = None) -> Any:
         captures = [
             table._handle.renamed(name)
             if isinstance(table, Captured)
-            else _core.Captured(table, name)
+            else _core.Captured(view_of(table, name), name)
             for name, table in tables.items()
         ]
         return kind.parse(source, captures)

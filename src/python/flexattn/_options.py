@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias, TypedDict
 from flexattn import _core
 from flexattn._arrays import Array, ArrayLike, current_stream
 from flexattn._block_mask import BlockMask
+from flexattn._memory import Guard
 from flexattn._mods import MaskModLike, ScoreModLike, compile_mod
 
 Backend: TypeAlias = Literal["automatic", "cpu", "reference", "cuda"]
@@ -96,6 +97,12 @@ class RaggedBatch:
     """`[tokens]`: what mods and the window see for each new token."""
     share_prefixes: bool = False
     """Reads pages that requests have in common once. Bits then depend on batch mates."""
+
+
+def guards_of(fields: dict[str, Any]) -> list[Guard]:
+    """Those of the arrays that the mods in the result of `fields_of` read."""
+    mods = fields.get("score_mod"), fields.get("mask_mod"), fields.get("block_mask")
+    return [guard for mod in mods if mod is not None for guard in _core.guards(mod)]
 
 
 def fields_of(given: Any, data: object) -> dict[str, Any]:

@@ -21,7 +21,9 @@ from flexattn._arrays import (
     shape_of,
 )
 from flexattn._attention import compute
+from flexattn._autograd import refuse_backward, requiring_grad
 from flexattn._block_mask import BlockMask
+from flexattn._memory import view_of
 from flexattn._mods import MaskMod, ScoreMod
 from flexattn._options import GemmProvider, Isa
 from flexattn._safetensors import Path, SafetensorsFile
@@ -63,7 +65,8 @@ class FrozenWeight(Immutable):
         *parts: Array, scales: ArrayLike | None = None, **options: Unpack[FreezeOptions]
     ) -> FrozenWeight:
         """Packs a weight `[out_features, in_features]`, or stacks several, such as Q, K and V.
-        They are not needed afterwards. `scales` are those of a weight that is i8 already."""
+        They are not needed afterwards. `scales` are those of a weight that is i8 already.
+        A frozen weight is a constant, and has no gradient."""
         fields = {**freeze_fields(options), "scales": scales}
         return FrozenWeight(
             _core.FrozenWeight.freeze([_core.Tensor(part) for part in parts], fields)
@@ -142,7 +145,10 @@ def linear(
 def prune_blocks(weight: ArrayT, sparsity: float, block: tuple[int, int] = (64, 64)) -> ArrayT:
     """A copy of `weight` in which `sparsity` percent of the blocks, those of least mean square,
     are zero. This changes what a model computes."""
-    return returned_like(weight, Tensor(_core.prune_blocks(_core.Tensor(weight), sparsity, *block)))
+    pruned = Tensor(_core.prune_blocks(_core.Tensor(weight), sparsity, *block))
+    result = returned_like(weight, pruned)
+    refuse_backward((result,), requiring_grad((weight,)))
+    return result
 
 
 @dataclass(frozen=True)
@@ -208,6 +214,13 @@ class Constants:
     def __init__(self) -> None:
         self._handle = _core.Constants()
 
+    def _checked(self) -> _core.Constants:
+        """The store, once it is known that the memory of its arrays is still there."""
+        for name in self:
+            if self.kind(name) == "tensor":
+                self.tensor(name)._checked()
+        return self._handle
+
     def load(self, file: SafetensorsFile | Path, prefix: str = "") -> None:
         """Adds the file's tensors whose names start with `prefix`: all of them, or none."""
         opened = file if isinstance(file, SafetensorsFile) else SafetensorsFile(file)
@@ -215,7 +228,7 @@ class Constants:
 
     def __setitem__(self, name: str, value: Constant | Array) -> None:
         self._handle.set(
-            name, value._handle if isinstance(value, Constant) else _core.Tensor(value)
+            name, value._handle if isinstance(value, Constant) else view_of(value, name)
         )
 
     def __getitem__(self, name: str) -> Any:
@@ -257,5 +270,5 @@ class Constants:
             vars(FreezeRequest(weight) if isinstance(weight, str) else weight)
             for weight in ([weights] if isinstance(weights, str) else weights)
         ]
-        entries, *totals = self._handle.freeze(requests, freeze_fields(options))
+        entries, *totals = self._checked().freeze(requests, freeze_fields(options))
         return FreezeReport([FreezeEntry(*entry) for entry in entries], *totals)  # type: ignore[arg-type]

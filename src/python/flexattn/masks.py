@@ -9,6 +9,7 @@ from numbers import Integral
 
 from flexattn import _core
 from flexattn._arrays import ArrayLike
+from flexattn._memory import view_of
 from flexattn._mods import MaskMod
 
 __all__ = [
@@ -42,13 +43,13 @@ def window(left: int, right: int) -> MaskMod:
 
 def prefix_lm(length: int | ArrayLike) -> MaskMod:
     """Causal, except that every query sees the first `length`, or `length[b]`, keys."""
-    given = int(length) if isinstance(length, Integral) else _core.Tensor(length)
+    given = int(length) if isinstance(length, Integral) else view_of(length)
     return MaskMod(_core.prefix_lm(given))
 
 
 def document(ids: ArrayLike) -> MaskMod:
     """Keys with the query's id, before or after it. `ids` is `[length]` or `[batch, length]`."""
-    return MaskMod(_core.document(_core.Tensor(ids)))
+    return MaskMod(_core.document(view_of(ids)))
 
 
 def chunked(size: int) -> MaskMod:
@@ -63,7 +64,7 @@ def dilated(step: int) -> MaskMod:
 
 def padding(lengths: ArrayLike) -> MaskMod:
     """kv < lengths[b]"""
-    return MaskMod(_core.padding(_core.Tensor(lengths)))
+    return MaskMod(_core.padding(view_of(lengths)))
 
 
 def neighborhood_2d(height: int, width: int, kernel_height: int, kernel_width: int) -> MaskMod:
@@ -74,4 +75,4 @@ def neighborhood_2d(height: int, width: int, kernel_height: int, kernel_width: i
 
 def dense(visible: ArrayLike) -> MaskMod:
     """Booleans `[batch, heads, q_len, kv_len]`, of which the first two may be left out."""
-    return MaskMod(_core.dense(_core.Tensor(visible)))
+    return MaskMod(_core.dense(view_of(visible)))

@@ -12,13 +12,13 @@ from flexattn._mods import ScoreMod, ScoreModLike, leaves
 __all__ = ["alibi", "bias_table", "compose", "dense_bias", "relative_position", "softcap"]
 
 
-def _table(values: object, name: str) -> _core.Captured:
-    return values._handle if isinstance(values, Captured) else _core.Captured(values, name)
+def _table(values: Captured | ArrayLike, name: str) -> _core.Captured:
+    return (values if isinstance(values, Captured) else Captured(values, name))._handle
 
 
 def alibi(slopes: int | Captured | ArrayLike) -> ScoreMod:
     """score + slopes[h] * (kv - q). A number of heads gives the standard slopes."""
-    given = int(slopes) if isinstance(slopes, Integral) else _table(slopes, "slopes")
+    given = int(slopes) if isinstance(slopes, int | Integral) else _table(slopes, "slopes")
     return ScoreMod(_core.alibi(given))
 
 
