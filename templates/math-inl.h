@@ -92,8 +92,9 @@ class ScaledExp {
   HWY_INLINE explicit ScaledExp(float scale)
       : factor_(splat(scale * kLog2E)), lowest_(splat(-126 / (scale * kLog2E))) {}
 
-  template <bool kCoarse, int kCount>
-  HWY_INLINE void apply(Floats (&x)[kCount]) const {
+  // With kAlsoFine, it adds to `fine_sum` what the results would be without kCoarse.
+  template <bool kCoarse, bool kAlsoFine = false, int kCount>
+  HWY_INLINE void apply(Floats (&x)[kCount], Floats* fine_sum = nullptr) const {
     const Floats magic = splat(kExponentMagic - 1);  // Half the power, times twice the polynomial.
     Floats rounded[kCount];
     Floats fractions[kCount];
@@ -103,6 +104,14 @@ class ScaledExp {
     unroll<kCount>([&](auto i) FLEXATTN_INLINE {
       fractions[i] = in_order(hn::MulAdd(x[i], factor_, hn::Sub(magic, rounded[i])));
     });
+    if constexpr (kAlsoFine) {
+      horner<2>(kExp2, fractions, x);
+      Floats sum = hn::Mul(x[0], power_of_magic(rounded[0]));
+      unroll<kCount - 1>([&](auto i) FLEXATTN_INLINE {
+        sum = hn::MulAdd(x[i + 1], power_of_magic(rounded[i + 1]), sum);
+      });
+      *fine_sum = hn::Add(*fine_sum, sum);
+    }
     if constexpr (kCoarse) {
       horner<2>(kExp2Coarse, fractions, x);
     } else {

@@ -94,6 +94,22 @@ HWY_INLINE void accumulate(Floats term, Floats rescale, float* total, float* los
   store(sum, total);
 }
 
+// The coarse exponential is good enough for weights of bf16, but would bias the lse. `both` makes
+// coarse weights, and sums fine ones beside them.
+enum class Exponential : std::uint8_t { fine, coarse, both };
+
+// Calls `body` with the one that a call needs, as a constant.
+template <class Body>
+HWY_INLINE void with_exponential(DType dtype, bool wants_lse, const Body& body) {
+  if (dtype != DType::bf16) {
+    body(std::integral_constant<Exponential, Exponential::fine>());
+  } else if (wants_lse) {
+    body(std::integral_constant<Exponential, Exponential::both>());
+  } else {
+    body(std::integral_constant<Exponential, Exponential::coarse>());
+  }
+}
+
 // Turns scores into weights, exp((score - shift) * scale). Subtracting first keeps them in
 // range, however large the scores are.
 struct Weigher {
@@ -104,29 +120,39 @@ struct Weigher {
   HWY_INLINE Weigher(Floats largest, float scale)
       : shift(hn::IfThenZeroElse(hn::Eq(largest, splat(-kInfinity)), largest)), exp(scale) {}
 
-  template <bool kCoarse, Format F = F32, int kCount>
-  HWY_INLINE void weigh(Floats (&scores)[kCount]) const {
+  template <Exponential kExp, Format F = F32, int kCount>
+  HWY_INLINE void weigh(Floats (&scores)[kCount], Floats* fine_sum = nullptr) const {
+    constexpr bool kCoarse = kExp != Exponential::fine;
+    constexpr bool kAlsoFine = kExp == Exponential::both;
     unroll<kCount>([&](auto i) FLEXATTN_INLINE { scores[i] = hn::Sub(scores[i], shift); });
 #if FLEXATTN_HAS_NATIVE_BF16
     if constexpr (kCoarse && kOnAmx<F>) {
+      if constexpr (kAlsoFine) {
+        Floats fine[kCount];
+        unroll<kCount>([&](auto i) FLEXATTN_INLINE { fine[i] = scores[i]; });
+        exp.apply<false>(fine);
+        unroll<kCount - 1>([&](auto i)
+                               FLEXATTN_INLINE { fine[0] = hn::Add(fine[0], fine[i + 1]); });
+        *fine_sum = hn::Add(*fine_sum, fine[0]);
+      }
       return exp.apply_by_scaling(scores);
     }
 #endif
-    exp.apply<kCoarse>(scores);
+    exp.apply<kCoarse, kAlsoFine>(scores, fine_sum);
   }
 
-  template <bool kCoarse>
   HWY_INLINE Floats weight(Floats score) const {
     Floats one[] = {score};
-    weigh<kCoarse>(one);
+    weigh<Exponential::fine>(one);
     return one[0];
   }
 };
 
 // Replaces scores by their weights, as F's lane operand, and adds them to `sum`. A pair of bf16
 // takes the place of its even key. `keys` starts at an even key.
-template <Format F, bool kCoarse>
-HWY_INLINE Floats weigh_column(float* scores, Span keys, Weigher weigher, Floats sum) {
+template <Format F, Exponential kExp>
+HWY_INLINE Floats weigh_column(float* scores, Span keys, Weigher weigher, Floats sum,
+                               Floats* fine_sum) {
   // Each key in flight takes three registers, and their chains are too long for a core to overlap.
   constexpr int kTogether = HWY_TARGET == HWY_AVX3 ? 8 : HWY_TARGET == HWY_NEON ? 4 : 2;
   const auto put = [&](float* row, Floats even, Floats odd) FLEXATTN_INLINE {
@@ -143,14 +169,14 @@ HWY_INLINE Floats weigh_column(float* scores, Span keys, Weigher weigher, Floats
   for (; left >= kTogether; left -= kTogether, row += kTogether * kQueryLanes<F>) {
     Floats some[kTogether];
     unroll<kTogether>([&](auto i) FLEXATTN_INLINE { some[i] = load(row + i * kQueryLanes<F>); });
-    weigher.weigh<kCoarse, F>(some);
+    weigher.weigh<kExp, F>(some, fine_sum);
     unroll<kTogether / 2>([&](auto i) FLEXATTN_INLINE {
       put(row + i * 2 * kQueryLanes<F>, some[2 * i], some[2 * i + 1]);
     });
   }
   for (; left > 0; left -= 2, row += 2 * kQueryLanes<F>) {
     Floats two[] = {load(row), left > 1 ? load(row + kQueryLanes<F>) : splat(-kInfinity)};
-    weigher.weigh<kCoarse, F>(two);
+    weigher.weigh<kExp, F>(two, fine_sum);
     put(row, two[0], two[1]);
   }
   return sum;

@@ -2,7 +2,8 @@ flexattn_add_vector_sources(backward_loops.cc decode.cc merge.cc mod_loops.cc pr
 target_sources(flexattn_objects PRIVATE
   amx.cc backend.cc context.cc isa.cc key_stream.cc mod.cc mod_program.cc mod_runner.cc
   mod_runner_tables.cc panels.cc onednn_tiles.cc prefetcher.cc provider.cc visibility.cc
-  backward.cc backward_item.cc backward_schedule.cc mod_backward.cc table_gradients.cc)
+  backward.cc backward_item.cc backward_schedule.cc mod_backward.cc table_gradients.cc
+  finite_copy.cc row_softmaxes.cc value_filter.cc)
 
 if(FLEXATTN_HAS_ONEDNN)
   target_sources(flexattn_objects PRIVATE onednn.cc)

@@ -13,6 +13,7 @@
 #include "cpu/observer.h"
 #include "cpu/onednn_tiles.h"
 #include "cpu/provider.h"
+#include "cpu/value_filter.h"
 #include "plan/box.h"
 #include "plan/schedule.h"
 
@@ -127,8 +128,12 @@ class Executor final : public plan::Executor {
         rest = rest.subspan(items.size());
         next = schedule_.first_joined(rest);
         const RunItems kernel = schedule_.decodes(items.front()) ? decode_->run : prefill_->run;
-        kernel(context, items, next, scratch);
+        const bool finished = kernel(context, items, next, scratch, nullptr);
         for (const plan::WorkItem& item : items) {
+          if (!finished) {
+            ValueFilter filter(context, item, scratch);
+            kernel(context, {&item, 1}, {}, scratch, &filter);
+          }
           if (observer != nullptr) {
             observer->item_done(&item - schedule_.items().data());
           }

@@ -3,7 +3,6 @@
 #include "cpu/backward.h"
 
 #include <algorithm>
-#include <cmath>
 #include <optional>
 #include <vector>
 
@@ -56,6 +55,15 @@ class Driver {
         threads_(count_threads()),
         workers_(threads_,
                  [&](Arena& arena, std::int64_t) { return BackwardWorker(arena, context); }) {}
+
+  void measure_huge_rows() {
+    const std::span<const Strip> strips = context_.schedule.strips();
+    const std::int64_t count = std::ssize(strips);
+    in_parallel(context_.softmaxes.any_huge() ? count * context_.problem.kv_heads : 0,
+                [&](std::int64_t index, int worker) {
+                  workers_[worker].measure(strips[index % count], index / count);
+                });
+  }
 
   void run_whole_units() {
     const Unit& longest = *std::ranges::max_element(units_, {}, &Unit::keys);
@@ -112,10 +120,8 @@ class Driver {
   // A sink is a key whose value is zero.
   void write_sinks() const {
     const plan::Problem& problem = context_.problem;
-    const plan::Arguments& forward = context_.call.forward;
     const plan::Rows& out = context_.call.d_sinks;
     in_parallel(out.data != nullptr ? problem.heads : 0, [&](std::int64_t head, int /*worker*/) {
-      const double sink = load_double(forward.sinks.row(0, head, 0), forward.sinks.dtype, 0);
       double sum = 0;
       std::array<float, kMostPanelRows> deltas{};
       for (std::int64_t b = 0; b < std::ssize(problem.requests); ++b) {
@@ -125,9 +131,11 @@ class Driver {
             compute_deltas(context_, b, head, {token, std::min(token + kMostPanelRows, q_len)},
                            deltas.data());
           }
-          const double lse = load_as<float>(problem.query_row(forward.lse, b, head, token), 0);
-          if (lse != -std::numeric_limits<double>::infinity()) {
-            sum -= std::exp(std::min(sink - lse, 0.0)) * deltas[token % kMostPanelRows];
+          const double weight = context_.softmaxes.sink_weight(
+              {static_cast<std::int32_t>(b), -1, static_cast<std::int32_t>(head),
+               static_cast<std::int32_t>(token), 0});
+          if (weight != 0) {
+            sum -= weight * deltas[token % kMostPanelRows];
           }
         }
       }
@@ -242,17 +250,20 @@ void run_backward(const plan::Problem& problem, const plan::Backward& call,
     mod_backward.emplace(call.derivative, score, box, scan_limit, tables);
   }
 
+  RowSoftmaxes softmaxes(problem, call.forward);
   const BackwardContext context{problem,
                                 call,
                                 listing,
                                 schedule,
                                 loops,
                                 sizes,
+                                softmaxes,
                                 mask_mod.bound(),
                                 score_mod.bound(),
                                 mod_backward && mod_backward->active() ? &*mod_backward : nullptr,
                                 std::max(mask_mod.scratch_bytes(), score_mod.scratch_bytes())};
   Driver driver(context, execution, team);
+  driver.measure_huge_rows();
   if (schedule.whole_units()) {
     driver.run_whole_units();
   } else {

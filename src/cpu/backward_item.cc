@@ -1,12 +1,14 @@
 #include "cpu/backward_item.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
-#include <cstring>
+#include <functional>
 #include <limits>
 
 #include "core/scalar.h"
 #include "cpu/amx.h"
+#include "cpu/finite_copy.h"
 
 namespace flexattn::cpu {
 namespace {
@@ -28,24 +30,6 @@ TableRows query_rows(const plan::Problem& problem, const plan::Rows& rows, std::
 }
 
 Span tokens_of(const Panel& panel) { return Span{0, panel.rows}.shifted(panel.queries[0].token); }
-
-// An empty row's query may hold anything. With a sink, the lse alone does not tell that it is
-// empty, but a query that is not finite would have spoilt it otherwise.
-bool is_empty_row(const plan::Problem& problem, const plan::Arguments& forward, const Query& query,
-                  float lse) {
-  const plan::Rows& sinks = forward.sinks;
-  if (sinks.data == nullptr || lse == -kInfinite ||
-      lse != static_cast<float>(load_double(sinks.row(0, query.head, 0), sinks.dtype, 0))) {
-    return lse == -kInfinite;
-  }
-  const std::byte* row = problem.query_row(forward.q, query.request, query.head, query.token);
-  for (std::int64_t d = 0; d < problem.qk_dim; ++d) {
-    if (!std::isfinite(load_double(row, forward.q.dtype, d * forward.q.dim_stride))) {
-      return true;
-    }
-  }
-  return false;
-}
 
 Matrix rows_from(Matrix matrix, std::int64_t row) {
   return {matrix.data + row * matrix.pitch, matrix.pitch};
@@ -94,7 +78,7 @@ BackwardWorker::BackwardWorker(Arena& arena, const BackwardContext& context)
       weights_(arena.take<float>(sizes_.block_panels * sizes_.tile_words)),
       gradients_(arena.take<float>(sizes_.block_panels * sizes_.tile_words)),
       spare_tile_(arena.take<float>(sizes_.tile_words)),
-      spare_rows_(arena.take<float>(kMostPanelRows * std::max(sizes_.qk_pitch, sizes_.v_pitch))),
+      spare_rows_(arena.take<float>(kTileKeys * std::max(sizes_.qk_pitch, sizes_.v_pitch))),
       mod_scratch_(arena.take<std::byte>(context.mod_bytes)) {
   const auto packed_rows = [&](std::int64_t pitch) -> PackedRows {
     const std::int64_t words = pitch * loops_.panel_rows / loops_.depth;
@@ -128,7 +112,7 @@ void BackwardWorker::run(const BackwardItem& item, const UnitSums& sums, Notes& 
     };
     float* query_sums =
         sums.queries + (index - unit.strips.begin) % unit.chunks * sizes_.strip_sums;
-    start_panels(strip);
+    start_panels(strip, false);
     if (item.chunk == 0) {
       std::fill_n(query_sums, panel_count_ * loops_.panel_rows * sizes_.qk_pitch, 0);
     }
@@ -151,21 +135,60 @@ void BackwardWorker::run(const BackwardItem& item, const UnitSums& sums, Notes& 
   }
 }
 
-void BackwardWorker::run_strip(Span keys, const UnitSums& sums, float* query_sums, Notes& notes) {
-  for (std::int64_t first_key = keys.begin;; first_key += kTileKeys) {
+void BackwardWorker::measure(const Strip& strip, std::int64_t kv_head) {
+  const AmxRegisters registers(loops_.on_amx);
+  RowSoftmaxes& softmaxes = context_.softmaxes;
+  kv_head_ = kv_head;
+  start_panels(strip, true);
+  for (PanelWork& work : std::span(panels_, panel_count_)) {
+    work.measured.fill({});
+  }
+  const Span keys{0, problem_.requests[request_].kv_len};
+  for (std::int64_t first_key = 0; next_tile(keys, first_key); first_key += kTileKeys) {
+    for (std::int64_t index = 0; index < panel_count_; ++index) {
+      PanelWork& work = panels_[index];
+      if (work.mask.empty()) {
+        continue;
+      }
+      std::array<float, kMostPanelRows> largest;
+      std::array<float, kMostPanelRows> sums;
+      compute_scores(index, first_key, weights_);
+      loops_.sum_weights(work.mask, work.panel.rows, softmaxes.scale(), weights_, largest.data(),
+                         sums.data());
+      for (int row = 0; row < work.panel.rows; ++row) {
+        work.measured[row].add(double{largest[row]} * std::abs(softmaxes.scale()), sums[row]);
+      }
+    }
+  }
+  for (const PanelWork& work : std::span(panels_, panel_count_)) {
+    for (int row = 0; row < work.panel.rows; ++row) {
+      softmaxes.set_measured(work.queries[row], work.measured[row]);
+    }
+  }
+}
+
+// Moves `first_key` on to a tile of which some panel sees a key, and stages it. False after the
+// last.
+bool BackwardWorker::next_tile(Span keys, std::int64_t& first_key) {
+  for (;; first_key += kTileKeys) {
     std::int64_t listed = keys.end;
     for (PanelWork& work : std::span(panels_, panel_count_)) {
       listed = std::min(listed, work.visibility.seek(first_key));
     }
     if (listed >= keys.end) {
-      return;
+      return false;
     }
     first_key = round_down(listed, kTileKeys);
     const Span seen = look({first_key, std::min(first_key + kTileKeys, keys.end)});
-    if (seen.empty()) {
-      continue;
+    if (!seen.empty()) {
+      stage_tile(first_key, seen);
+      return true;
     }
-    stage_tile(first_key, seen);
+  }
+}
+
+void BackwardWorker::run_strip(Span keys, const UnitSums& sums, float* query_sums, Notes& notes) {
+  for (std::int64_t first_key = keys.begin; next_tile(keys, first_key); first_key += kTileKeys) {
     for (std::int64_t first = 0; first < panel_count_; first += sizes_.block_panels) {
       run_block({first, std::min(first + sizes_.block_panels, panel_count_)}, first_key, sums,
                 query_sums, notes);
@@ -188,6 +211,7 @@ void BackwardWorker::run_block(Span panels, std::int64_t first_key, const UnitSu
     float* weights = weights_ + count * sizes_.tile_words;
     float* gradients = gradients_ + count * sizes_.tile_words;
     run_panel(index, first_key, weights, gradients, notes);
+    add_spoilt_d_outs(panels_[index], weights, rows_from(sums.values, first_key));
     const float* by_key = gradients;
     if (loops_.make_pairs != nullptr) {
       loops_.make_pairs(mask, rows, weights, nullptr);
@@ -211,58 +235,112 @@ void BackwardWorker::run_block(Span panels, std::int64_t first_key, const UnitSu
   }
 }
 
+ModTile BackwardWorker::mod_tile(const PanelWork& work, Span keys, std::int64_t first_key,
+                                 float* scores) const {
+  const std::int64_t pitch = loops_.panel_rows;
+  return {work.panel,
+          keys.shifted(first_key),
+          {scores + keys.begin * pitch, static_cast<std::int32_t>(pitch), 1}};
+}
+
+// mod(Q K^T). If the mod's derivatives read its argument, that is left in `spare_tile_`.
+void BackwardWorker::compute_scores(std::int64_t index, std::int64_t first_key, float* scores) {
+  const PanelWork& work = panels_[index];
+  const TileMask& mask = work.mask;
+  const std::int64_t pitch = loops_.panel_rows;
+  loops_.multiply_keys(mask, work.panel.rows, keys_, queries_.panels + index * queries_.words,
+                       problem_.qk_dim, scores);
+  for (const Span keys : mask.segments()) {
+    if (context_.mod_backward != nullptr && context_.mod_backward->reads_scores()) {
+      std::copy_n(scores + keys.begin * pitch, keys.size() * pitch,
+                  spare_tile_ + keys.begin * pitch);
+    }
+    if (context_.score_mod.defined()) {
+      context_.score_mod.apply_score(mod_tile(work, keys, first_key, scores),
+                                     mask.hides() ? &mask.visible[keys.begin] : nullptr,
+                                     mod_scratch_);
+    }
+  }
+}
+
+// A score that hides its key does so even if the pivot is NaN.
+void BackwardWorker::subtract_pivots(const PanelWork& work, float* scores) const {
+  const float hiding = context_.softmaxes.scale() < 0 ? kInfinite : -kInfinite;
+  for (const Span keys : work.mask.segments()) {
+    for (std::int64_t key = keys.begin; key < keys.end; ++key) {
+      float* line = scores + key * loops_.panel_rows;
+      for (int row = 0; row < work.panel.rows; ++row) {
+        const float pivot = work.pivots[row];
+        line[row] -= line[row] == hiding ? 0 : pivot;
+      }
+    }
+  }
+}
+
 // P = exp(mod(Q K^T) - lse), and dS = P * (dO V^T - delta), taken back through the mod.
 void BackwardWorker::run_panel(std::int64_t index, std::int64_t first_key, float* weights,
                                float* gradients, Notes& notes) {
   const PanelWork& work = panels_[index];
   const TileMask& mask = work.mask;
   const int rows = work.panel.rows;
-  const std::int64_t pitch = loops_.panel_rows;
-  const auto tile = [&](Span keys, float* scores) {
-    return ModTile{work.panel,
-                   keys.shifted(first_key),
-                   {scores + keys.begin * pitch, static_cast<std::int32_t>(pitch), 1}};
-  };
-  const ModBackward* backward = context_.mod_backward;
-  const bool has_mod = context_.score_mod.defined();
-
-  loops_.multiply_keys(mask, rows, keys_, queries_.panels + index * queries_.words, problem_.qk_dim,
-                       weights);
-  for (const Span keys : mask.segments()) {
-    if (backward != nullptr && backward->reads_scores()) {
-      std::copy_n(weights + keys.begin * pitch, keys.size() * pitch,
-                  spare_tile_ + keys.begin * pitch);
-    }
-    if (has_mod) {
-      context_.score_mod.apply_score(
-          tile(keys, weights), mask.hides() ? &mask.visible[keys.begin] : nullptr, mod_scratch_);
-    }
+  compute_scores(index, first_key, weights);
+  if (work.has_pivots) {
+    subtract_pivots(work, weights);
   }
   loops_.multiply_keys(mask, rows, values_, d_outs_.panels + index * d_outs_.words, problem_.v_dim,
                        gradients);
-  loops_.weigh(mask, rows, {work.lse.data(), work.delta.data(), has_mod ? 1 : scale_}, weights,
-               gradients);
-  if (backward != nullptr && backward_scratch_) {
+  loops_.weigh(mask, rows, {work.lse.data(), work.delta.data(), context_.softmaxes.scale()},
+               weights, gradients);
+  if (context_.mod_backward != nullptr && backward_scratch_) {
     for (const Span keys : mask.segments()) {
-      backward->apply(tile(keys, spare_tile_), gradients + keys.begin * pitch, *backward_scratch_,
-                      notes);
+      context_.mod_backward->apply(mod_tile(work, keys, first_key, spare_tile_),
+                                   gradients + keys.begin * loops_.panel_rows, *backward_scratch_,
+                                   notes);
     }
   }
 }
 
-void BackwardWorker::start_panels(const Strip& strip) {
+// Gives the keys that a query sees what make_finite took out of its dO.
+void BackwardWorker::add_spoilt_d_outs(const PanelWork& work, const float* weights,
+                                       Matrix sums) const {
+  const plan::Rows& d_out = call_.d_out;
+  for (std::uint64_t left = work.spoilt & work.live; left != 0; left &= left - 1) {
+    const int row = std::countr_zero(left);
+    const Query& query = work.queries[row];
+    const std::byte* given = problem_.query_row(d_out, request_, query.head, query.token);
+    for (std::int64_t d = 0; d < problem_.v_dim; ++d) {
+      const auto value = static_cast<float>(load_double(given, d_out.dtype, d * d_out.dim_stride));
+      spare_rows_[d] = std::isfinite(value) ? 0 : value;
+    }
+    for (const Span keys : work.mask.segments()) {
+      for (std::int64_t key = keys.begin; key < keys.end; ++key) {
+        if (weights[key * loops_.panel_rows + row] != 0) {
+          float* to = rows_from(sums, key).data;
+          std::transform(to, to + problem_.v_dim, spare_rows_, to, std::plus());
+        }
+      }
+    }
+  }
+}
+
+void BackwardWorker::start_panels(const Strip& strip, bool only_huge) {
   request_ = strip.request;
   const plan::Request& request = problem_.requests[request_];
   const auto head = static_cast<std::int32_t>(kv_head_ * problem_.group() + strip.member);
-  panel_count_ = ceil_div(strip.tokens.size(), loops_.panel_rows);
-  for (std::int64_t index = 0; index < panel_count_; ++index) {
-    PanelWork& work = panels_[index];
-    const std::int64_t first = strip.tokens.begin + index * loops_.panel_rows;
+  const auto is_huge = [&](const Query& query) { return context_.softmaxes.is_huge(query); };
+  panel_count_ = 0;
+  for (std::int64_t first = strip.tokens.begin; first < strip.tokens.end;
+       first += loops_.panel_rows) {
+    PanelWork& work = panels_[panel_count_];
     const auto rows = static_cast<int>(std::min(loops_.panel_rows, strip.tokens.end - first));
     for (int row = 0; row < rows; ++row) {
       work.queries[row] = {strip.request, -1, head, static_cast<std::int32_t>(first + row),
                            problem_.query_position(request, first + row)};
     }
+    if (only_huge && std::none_of(work.queries.begin(), work.queries.begin() + rows, is_huge)) {
+      continue;
+    }
+    ++panel_count_;
     work.panel = {work.queries.data(), rows, !request.placed};
     work.packed = false;
     work.visibility.start(problem_, context_.listing, work.panel);
@@ -297,41 +375,52 @@ Span BackwardWorker::look(Span keys) {
 void BackwardWorker::pack_panel(std::int64_t index) {
   PanelWork& work = panels_[index];
   work.packed = true;
+  work.has_pivots = false;
   work.live = 0;
   for (int row = 0; row < work.panel.rows; ++row) {
-    const Query& query = work.queries[row];
-    work.lse[row] =
-        load_as<float>(problem_.query_row(call_.forward.lse, request_, query.head, query.token), 0);
-    if (!is_empty_row(problem_, call_.forward, query, work.lse[row])) {
-      work.live |= std::uint64_t{1} << row;
-    }
+    const RowSoftmax softmax = context_.softmaxes.of(work.queries[row]);
+    work.lse[row] = softmax.lse;
+    work.pivots[row] = softmax.pivot;
+    work.has_pivots = work.has_pivots || softmax.pivot != 0;
+    work.live |= static_cast<std::uint64_t>(softmax.lse != -kInfinite) << row;
   }
   compute_deltas(context_, request_, work.queries[0].head, tokens_of(work.panel),
                  work.delta.data());
   pack_rows(work, call_.forward.q, problem_.qk_dim, index, queries_);
-  pack_rows(work, call_.d_out, problem_.v_dim, index, d_outs_);
+  work.spoilt = pack_rows(work, call_.d_out, problem_.v_dim, index, d_outs_);
 }
 
-void BackwardWorker::pack_rows(const PanelWork& work, const plan::Rows& rows, std::int64_t dim,
-                               std::int64_t index, const PackedRows& to) const {
+// Returns a bit for each row that is not finite.
+std::uint64_t BackwardWorker::pack_rows(const PanelWork& work, const plan::Rows& rows,
+                                        std::int64_t dim, std::int64_t index,
+                                        const PackedRows& to) const {
   RowStarts starts;
   TableRows list = query_rows(problem_, rows, dim, request_, work.queries[0].head,
                               tokens_of(work.panel), starts);
-  if (work.live != all_rows(work.panel)) {
-    // A weight of zero does not hide a NaN, so empty rows are packed as zeros.
-    const auto size = static_cast<std::int64_t>(size_of(rows.dtype));
-    auto* copy = reinterpret_cast<std::byte*>(spare_rows_);
-    std::memset(copy, 0, list.count * dim * size);
-    for (int row = 0; row < list.count; ++row, copy += dim * size) {
-      for (std::int64_t d = 0; (work.live >> row & 1) != 0 && d < dim; ++d) {
-        std::memcpy(copy + d * size, starts[row] + d * list.stride * size, size);
-      }
-      starts[row] = copy;
-    }
-    list.stride = 1;
-  }
   loops_.pack_panel(list, to.panels + index * to.words);
+  const std::uint64_t spoilt = make_finite(list, starts.data());
   loops_.pack_summed_rows(list, {to.summed + index * to.words, to.pitch});
+  return spoilt;
+}
+
+// Rows that are summed over meet the zeros of hidden pairs, so they must be finite. A pair that
+// sees a NaN in Q or K has one in dS already. `starts` are those of `rows`. Returns a bit for each
+// of the first 64 rows that changed.
+std::uint64_t BackwardWorker::make_finite(TableRows& rows, const std::byte** starts) const {
+  if (loops_.all_finite(rows)) {
+    return 0;
+  }
+  std::uint64_t changed = 0;
+  auto* copy = reinterpret_cast<std::byte*>(spare_rows_);
+  for (int row = 0; row < rows.count; ++row, copy += rows.size * size_of(rows.dtype)) {
+    if (copy_finite(starts[row], rows.dtype, rows.size, rows.stride, copy) &&
+        row < kMostPanelRows) {
+      changed |= std::uint64_t{1} << row;
+    }
+    starts[row] = copy;
+  }
+  rows.stride = 1;
+  return changed;
 }
 
 // Keys before the request's first one are hidden and may hold anything, so they repeat it.
@@ -346,12 +435,13 @@ void BackwardWorker::stage_tile(std::int64_t first_key, Span seen) const {
     return TableRows{starts.data(), static_cast<int>(seen.size()), dim, rows.dim_stride,
                      rows.dtype};
   };
-  const TableRows keys = list(call_.forward.k, problem_.qk_dim);
+  TableRows keys = list(call_.forward.k, problem_.qk_dim);
   loops_.pack_keys(keys, rows_from(keys_, seen.begin));
   std::uint64_t pairs = 0;
   for (const PanelWork& work : std::span(panels_, panel_count_)) {
     pairs |= work.mask.pairs();
   }
+  make_finite(keys, starts.data());
   loops_.pack_summed_keys(keys, seen.begin, pairs, summed_keys_);
   loops_.pack_keys(list(call_.forward.v, problem_.v_dim), rows_from(values_, seen.begin));
 }

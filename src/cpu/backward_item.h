@@ -11,6 +11,7 @@
 #include "cpu/backward_loops.h"
 #include "cpu/backward_schedule.h"
 #include "cpu/mod_backward.h"
+#include "cpu/row_softmaxes.h"
 #include "plan/listing.h"
 
 namespace flexattn::cpu {
@@ -36,6 +37,7 @@ struct BackwardContext {
   const BackwardSchedule& schedule;
   const BackwardLoops& loops;
   const BackwardSizes& sizes;
+  RowSoftmaxes& softmaxes;
   BoundMod mask_mod = {};
   BoundMod score_mod = {};
   const ModBackward* mod_backward = nullptr;  // Null if it would do nothing.
@@ -59,16 +61,22 @@ class BackwardWorker {
  public:
   BackwardWorker(Arena& arena, const BackwardContext& context);
 
+  // Gives RowSoftmaxes the strip's huge rows. All strips must be measured before any item runs.
+  void measure(const Strip& strip, std::int64_t kv_head);
   void run(const BackwardItem& item, const UnitSums& sums, Notes& notes);
 
  private:
   struct PanelWork {
     alignas(kCacheLine) std::array<float, kMostPanelRows> lse;
     alignas(kCacheLine) std::array<float, kMostPanelRows> delta;
+    std::array<float, kMostPanelRows> pivots;
+    std::array<ExpSum, kMostPanelRows> measured;
     std::array<Query, kMostPanelRows> queries;
     Panel panel;
     bool packed;
-    std::uint64_t live;  // A bit for each query whose row is not empty.
+    bool has_pivots;
+    std::uint64_t live;    // A bit for each query whose lse is not -inf.
+    std::uint64_t spoilt;  // And for each whose dO is not finite.
     PanelVisibility visibility;
     TileMask mask;
   };
@@ -81,16 +89,22 @@ class BackwardWorker {
   };
 
   void run_strip(Span keys, const UnitSums& sums, float* query_sums, Notes& notes);
-  void start_panels(const Strip& strip);
+  void start_panels(const Strip& strip, bool only_huge);
+  bool next_tile(Span keys, std::int64_t& first_key);
   Span look(Span keys);
   void pack_panel(std::int64_t index);
-  void pack_rows(const PanelWork& work, const plan::Rows& rows, std::int64_t dim,
-                 std::int64_t index, const PackedRows& to) const;
+  std::uint64_t pack_rows(const PanelWork& work, const plan::Rows& rows, std::int64_t dim,
+                          std::int64_t index, const PackedRows& to) const;
+  std::uint64_t make_finite(TableRows& rows, const std::byte** starts) const;
   void stage_tile(std::int64_t first_key, Span seen) const;
   void run_block(Span panels, std::int64_t first_key, const UnitSums& sums, float* query_sums,
                  Notes& notes);
   void run_panel(std::int64_t index, std::int64_t first_key, float* weights, float* gradients,
                  Notes& notes);
+  ModTile mod_tile(const PanelWork& work, Span keys, std::int64_t first_key, float* scores) const;
+  void compute_scores(std::int64_t index, std::int64_t first_key, float* scores);
+  void subtract_pivots(const PanelWork& work, float* scores) const;
+  void add_spoilt_d_outs(const PanelWork& work, const float* weights, Matrix sums) const;
   void write_queries(const float* sums) const;
   void write_keys(const plan::Rows& rows, Matrix sums, Span keys, std::int64_t dim,
                   float scale) const;

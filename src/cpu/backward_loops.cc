@@ -78,6 +78,18 @@ void dot_rows(const TableRows& a, const TableRows& b, float* out) {
   });
 }
 
+bool all_finite(const TableRows& rows) {
+  Floats spoilt = hn::Zero(kF32);
+  with_rows<1>(rows, [&](auto list) FLEXATTN_INLINE {
+    for (int row = 0; row < rows.count; ++row) {
+      for (std::int64_t at = 0; at < rows.size; at += kLanes) {
+        spoilt = hn::Or(spoilt, hn::Mul(list[row].floats(at), hn::Zero(kF32)));
+      }
+    }
+  });
+  return hn::AllTrue(kF32, hn::Eq(spoilt, hn::Zero(kF32)));
+}
+
 template <class Body>
 HWY_INLINE void with_width(std::int64_t lanes, const Body& body) {
   with_constant<kPanelVectors>(static_cast<int>(ceil_div(lanes, kLanes)), body);
@@ -118,6 +130,43 @@ void multiply_keys(const TileMask& mask, int queries, Matrix keys, const float* 
   });
 }
 
+// `scores` in the lanes from `lane` on that have a bit in `visible`, and -inf in the others.
+HWY_INLINE Floats where_visible(std::uint64_t visible, int lane, Floats scores) {
+  const auto bit = hn::Shl(hn::Set(kU32, 1), hn::Iota(kU32, 0));
+  const auto shown = hn::TestBit(hn::Set(kU32, static_cast<std::uint32_t>(visible >> lane)), bit);
+  return hn::IfThenElse(hn::RebindMask(kF32, shown), scores, splat(-kInfinity));
+}
+
+void sum_weights(const TileMask& mask, int queries, float scale, float* scores, float* largest,
+                 float* sums) {
+  const Floats sign = splat(scale < 0 ? -1 : 1);
+  // A scale of 0 would turn -inf into NaN.
+  const Floats size = splat(std::max(std::abs(scale), std::numeric_limits<float>::min()));
+  for (int lane = 0; lane < queries; lane += kLanes) {
+    Floats most = splat(-kInfinity);
+    for (const Span keys : mask.segments()) {
+      for (std::int64_t key = keys.begin; key < keys.end; ++key) {
+        float* at = scores + key * kPanelLanes + lane;
+        const Floats score = where_visible(mask.hides() ? mask.visible[key] : ~std::uint64_t{0},
+                                           lane, hn::Mul(load(at), sign));
+        store(score, at);
+        most = hn::Max(most, score);
+      }
+    }
+    const Floats shift = hn::IfThenZeroElse(hn::Eq(most, splat(-kInfinity)), most);
+    Floats sum = hn::Zero(kF32);
+    for (const Span keys : mask.segments()) {
+      for (std::int64_t key = keys.begin; key < keys.end; ++key) {
+        Floats weight[] = {hn::Mul(hn::Sub(load(scores + key * kPanelLanes + lane), shift), size)};
+        ScaledExp(1).apply<false>(weight);
+        sum = hn::Add(sum, weight[0]);
+      }
+    }
+    store(most, largest + lane);
+    store(sum, sums + lane);
+  }
+}
+
 // One column of vectors, four keys at a time.
 template <bool kHides>
 HWY_INLINE void weigh_lanes(const TileMask& mask, Span keys, int lane, const PanelSoftmax& softmax,
@@ -125,7 +174,6 @@ HWY_INLINE void weigh_lanes(const TileMask& mask, Span keys, int lane, const Pan
   const Floats scale = splat(softmax.scale);
   const Floats lse = load(softmax.lse + lane);
   const Floats delta = load(softmax.delta + lane);
-  const auto bit = hn::Shl(hn::Set(kU32, 1), hn::Iota(kU32, 0));
   for (std::int64_t key = keys.begin; key < keys.end; key += 4) {
     const std::int64_t at = key * kPanelLanes + lane;
     Floats weights[4];
@@ -134,9 +182,7 @@ HWY_INLINE void weigh_lanes(const TileMask& mask, Span keys, int lane, const Pan
       const Floats below = hn::NegMulAdd(load(scores + at + i * kPanelLanes), scale, lse);
       weights[i] = hn::Neg(at_least(0, below));
       if constexpr (kHides) {
-        const auto shown = static_cast<std::uint32_t>(mask.visible[key + i] >> lane);
-        weights[i] = hn::IfThenElse(hn::RebindMask(kF32, hn::TestBit(hn::Set(kU32, shown), bit)),
-                                    weights[i], splat(-kInfinity));
+        weights[i] = where_visible(mask.visible[key + i], lane, weights[i]);
       }
     });
     ScaledExp(1).apply<false>(weights);
@@ -280,8 +326,10 @@ constexpr BackwardLoops loops_of(decltype(BackwardLoops::make_pairs) pair) {
           pack_keys<F::kDepth>,
           pack_summed_keys<F::kDepth>,
           dot_rows,
+          all_finite,
           multiply_keys<F>,
           weigh,
+          sum_weights,
           pair,
           add_to_queries<F>,
           add_to_keys<F>,

@@ -53,6 +53,7 @@ struct BackwardLoops {
                            Matrix to);
   // out[i] = a[i] . b[i]
   void (*dot_rows)(const TableRows& a, const TableRows& b, float* out);
+  bool (*all_finite)(const TableRows& rows);
 
   // tile = keys * panel, over `dim` values.
   void (*multiply_keys)(const TileMask& mask, int queries, Matrix keys, const float* panel,
@@ -61,6 +62,10 @@ struct BackwardLoops {
   // are 0 for hidden pairs, and up to the end of the last group of keys.
   void (*weigh)(const TileMask& mask, int queries, const PanelSoftmax& softmax, float* scores,
                 float* gradients);
+  // For each query, the largest visible `score * sign(scale)`, and the sum of the weights if that
+  // score's is 1. It uses up the scores.
+  void (*sum_weights)(const TileMask& mask, int queries, float scale, float* scores, float* largest,
+                      float* sums);
   // Turns a tile into words of two queries. If `key_pairs` is set, it first gets words of two keys.
   // Null if `depth` is 1, as the tile then is both.
   void (*make_pairs)(const TileMask& mask, int queries, float* tile, float* key_pairs);

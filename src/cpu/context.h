@@ -21,8 +21,8 @@ inline std::int64_t padded_v_dim(const plan::Problem& problem) {
   return round_up(problem.v_dim, kRowPadding);
 }
 
-// A partial slot is the unnormalised output, then the shift, the sum of the weights and the largest
-// score.
+// A partial slot is the unnormalised output, then the shift, the sum of the weights, the largest
+// score and the sum for the lse.
 inline std::int64_t partial_floats(const plan::Problem& problem) {
   return padded_v_dim(problem) + kMostLanes;
 }
@@ -43,6 +43,8 @@ struct Context {
   float shift_slack = 0;      // How far the largest score may rise above the softmax's shift.
   float* partials = nullptr;  // The schedule's partial slots, each of partial_floats().
   const OnednnTiles* onednn = nullptr;  // If set, it takes the place of prefill's micro-kernels.
+
+  bool wants_lse() const { return arguments.lse.data != nullptr; }
 
   // The score mod, or the plain scale. `visible` is as in BoundMod.
   void rewrite_scores(const ModTile& tile, const std::uint64_t* visible, std::byte* scratch) const;

@@ -5,6 +5,7 @@
 #include "cpu/isa.h"
 #include "cpu/kernels.h"
 #include "cpu/key_stream.h"
+#include "cpu/value_filter.h"
 #include "plan/schedule.h"
 
 #include "templates/highway.h"
@@ -39,17 +40,20 @@ constexpr int kSpareTurns = 6;
 // Runs one item, or several joined ones: each is a panel here.
 class Decoder {
  public:
-  Decoder(const StreamKernels& kernels, const Context& context, Items items, const Scratch& scratch)
+  Decoder(const StreamKernels& kernels, const Context& context, Items items, const Scratch& scratch,
+          ValueFilter* filter)
       : kernels_(kernels),
         context_(context),
         items_(items),
         scratch_(scratch),
+        filter_(filter),
+        value_stride_(filter != nullptr ? 1 : context.arguments.v.dim_stride),
         panels_(start_joined(context, items, scratch)),
         rows_(panels_.front().panel.rows),
         qk_size_(round_up(context.problem.qk_dim, kChunk)),
         v_size_(round_up(context.problem.v_dim, kChunk)) {}
 
-  void run(Items next) {
+  bool run(Items next) {
     for (std::size_t index = 0; index < panels_.size(); ++index) {
       kernels_.pack_queries(context_, panels_[index], &units_[index * rows_]);
       std::fill_n(panels_[index].weighted, rows_ * v_size_, 0);
@@ -61,13 +65,29 @@ class Decoder {
         attend_joined(next);
       }
     }
+    if (filter_ == nullptr && !has_finite_sums()) {
+      return false;
+    }
     for (std::size_t index = 0; index < panels_.size(); ++index) {
       finish(index);
     }
     ahead_.finish();
+    return true;
   }
 
  private:
+  // A value that is not finite spoils its column in all of a panel's rows, so the first one tells.
+  bool has_finite_sums() const {
+    Floats total = hn::Zero(kF32);
+    for (const PanelState& state : panels_) {
+      for (std::int64_t d = 0; d < v_size_; d += kChunk) {
+        total =
+            hn::Add(total, hn::Add(load(state.weighted + d), load(state.weighted + d + kLanes)));
+      }
+    }
+    return std::isfinite(hn::GetLane(hn::SumOfLanes(kF32, total)));
+  }
+
   void attend_alone(Items next) {
     ahead_.turn();
     stream(0).queue_next(tile_, next, queue_);
@@ -145,7 +165,9 @@ class Decoder {
       return;
     }
     const bool is_k = side == Side::keys;
-    stream(index).locate(side, tile_.first, part, located_);
+    if (is_k || filter_ == nullptr) {
+      stream(index).locate(side, tile_.first, part, located_);
+    }
     ahead_.turn();
     if (is_k) {
       stream(index).read_scales(side, tile_.first, part, located_);
@@ -214,7 +236,7 @@ class Decoder {
     const bool is_k = side == Side::keys;
     return {&located_.starts[block.begin], block.size(),
             is_k ? context_.problem.qk_dim : context_.problem.v_dim,
-            (is_k ? context_.arguments.k : context_.arguments.v).dim_stride};
+            is_k ? context_.arguments.k.dim_stride : value_stride_};
   }
 
   // Rows that are strided, end within a grain or must change their type are staged first.
@@ -277,25 +299,36 @@ class Decoder {
       }
     }
     stream(index).read_scales(Side::values, tile_.first, mask.hull(), located_);
-    if (context_.problem.dtype == DType::bf16) {
-      exponentiate<true>(state, scores(index), whole);
-    } else {
-      exponentiate<false>(state, scores(index), whole);
+    if (filter_ != nullptr) {
+      filter_values(index);
     }
+    with_exponential(context_.problem.dtype, context_.wants_lse(), [&](auto kind) FLEXATTN_INLINE {
+      exponentiate<kind>(state, scores(index), whole);
+    });
   }
 
-  template <bool kCoarse>
+  // Leaves the copies located for `multiply`.
+  HWY_NOINLINE void filter_values(std::size_t index) {
+    const Span keys = panels_[index].mask_owner->mask.hull();
+    stream(index).locate(Side::values, tile_.first, keys, located_);
+    filter_->clean(keys, located_);
+    filter_->note_scores(panels_[index].panel, keys, scores(index), 1, kScorePitch);
+  }
+
+  template <Exponential kExp>
   HWY_INLINE void exponentiate(PanelState& state, float* line, Span keys) {
     const float unit = kernels_.value_unit;
+    float fine_sums[kMostPanelRows];
     for (int row = 0; row < state.panel.rows; ++row, line += kScorePitch) {
       const Weigher weigher(splat(state.shift[row]), context_.softmax_scale);
       Floats sum = hn::Zero(kF32);
+      Floats fine_sum = sum;
       for (std::int64_t key = keys.begin; key < keys.end; key += std::int64_t{kWeighed} * kLanes) {
         ahead_.turn();
         Floats weights[kWeighed];
         unroll<kWeighed>([&](auto i)
                              FLEXATTN_INLINE { weights[i] = load(line + key + i * kLanes); });
-        weigher.weigh<kCoarse>(weights);
+        weigher.weigh<kExp>(weights, &fine_sum);
         unroll<kWeighed>([&](auto i) FLEXATTN_INLINE {
           sum = hn::Add(sum, weights[i]);
           if (unit != 0) {
@@ -305,7 +338,13 @@ class Decoder {
         });
         store_weights(weights, line, key);
       }
-      state.sum[row] += hn::GetLane(hn::SumOfLanes(kF32, sum));
+      const float total = hn::GetLane(hn::SumOfLanes(kF32, sum));
+      state.sum[row] += total;
+      fine_sums[row] =
+          kExp == Exponential::both ? hn::GetLane(hn::SumOfLanes(kF32, fine_sum)) : total;
+    }
+    if (kExp != Exponential::coarse && context_.wants_lse()) {
+      state.add_to_lse({0, state.panel.rows}, fine_sums, context_.softmax_scale);
     }
   }
 
@@ -334,7 +373,7 @@ class Decoder {
   HWY_INLINE void raise_shift(PanelState& state, int row, Floats largest) const {
     const Floats before = splat(state.shift[row]);
     const Floats shift = next_shift(before, largest, context_.shift_slack);
-    const Floats rescale = Weigher(shift, context_.softmax_scale).weight<false>(before);
+    const Floats rescale = Weigher(shift, context_.softmax_scale).weight(before);
     state.largest[row] = hn::GetLane(largest);
     state.shift[row] = hn::GetLane(shift);
     state.sum[row] *= hn::GetLane(rescale);
@@ -349,8 +388,11 @@ class Decoder {
     for (int row = 0; row < rows_; ++row) {
       float* weighted = state.weighted + row * v_size_;
       kernels_.restore_order(weighted, v_size_);
+      if (filter_ != nullptr) {
+        filter_->restore(state.panel.queries[row], weighted, 1);
+      }
       finish_row(context_, items_[index], state.panel.queries[row],
-                 {weighted, state.shift[row], state.sum[row], state.largest[row]});
+                 row_state(state, row, weighted));
     }
   }
 
@@ -358,6 +400,8 @@ class Decoder {
   const Context& context_;
   const Items items_;
   const Scratch& scratch_;
+  ValueFilter* const filter_;
+  const std::int64_t value_stride_;
   const std::span<PanelState> panels_;
   const int rows_;  // Of each panel.
   const std::int64_t qk_size_;
@@ -370,32 +414,36 @@ class Decoder {
   std::array<float, plan::kMostJoinedRows> units_;  // Of queries in fixed point.
 };
 
-void decode(const Context& context, Items items, Items next, const Scratch& scratch) {
-  Decoder(widening_kernels(context.problem), context, items, scratch).run(next);
+bool decode(const Context& context, Items items, Items next, const Scratch& scratch,
+            ValueFilter* filter) {
+  return Decoder(widening_kernels(context.problem), context, items, scratch, filter).run(next);
 }
 
 #if FLEXATTN_HAS_NATIVE_BF16
 // Up to two rows wait for memory either way, so they keep their weights in f32.
 template <class T>
-void decode_native(const Context& context, Items items, Items next, const Scratch& scratch) {
+bool decode_native(const Context& context, Items items, Items next, const Scratch& scratch,
+                   ValueFilter* filter) {
   const StreamKernels* kernels = &kKernels<T, Products::bf16_pairs>;
   if constexpr (!Quantized<T>) {
     if (items.front().rows() <= 2) {
       kernels = &kKernels<T, Products::bf16_pairs, Products::floats>;
     }
   }
-  Decoder(*kernels, context, items, scratch).run(next);
+  return Decoder(*kernels, context, items, scratch, filter).run(next);
 }
 
 // The cores that have AMX run vdpbf16ps at half the rate of f32 products, so few rows widen.
 template <class T>
-void decode_on_amx(const Context& context, Items items, Items next, const Scratch& scratch) {
+bool decode_on_amx(const Context& context, Items items, Items next, const Scratch& scratch,
+                   ValueFilter* filter) {
   const std::int64_t rows = items.front().rows();
   if (rows <= (std::is_same_v<T, Fp8> ? 2 : kRowGroup)) {
-    return decode(context, items, next, scratch);
+    return decode(context, items, next, scratch, filter);
   }
   const AmxRegisters registers(true);
-  Decoder(rows <= kAmxRows ? kAmxKernels<T, 1> : kAmxKernels<T, 2>, context, items, scratch)
+  return Decoder(rows <= kAmxRows ? kAmxKernels<T, 1> : kAmxKernels<T, 2>, context, items, scratch,
+                 filter)
       .run(next);
 }
 

@@ -22,7 +22,13 @@ struct RowState {
   float shift;            // The score whose weight is 1.
   float sum;              // Of the weights. 0 if the query sees nothing.
   float largest;
+  float lse_sum;  // As PanelState::lse_sums.
 };
+
+inline RowState row_state(const PanelState& state, int row, const float* weighted) {
+  return {weighted, state.shift[row], state.sum[row], state.largest[row],
+          static_cast<float>(state.lse_sums[row].sum)};
+}
 
 inline bool has_statistics(const plan::Arguments& arguments) {
   return arguments.sinks.data != nullptr || arguments.lse.data != nullptr ||
@@ -35,25 +41,25 @@ inline float write_statistics(const Context& context, const Query& query, const 
   const auto row = [&](const plan::Rows& rows) FLEXATTN_INLINE {
     return context.problem.query_row(rows, query.request, query.head, query.token);
   };
-  const float own_shift = state.shift * context.softmax_scale;
-  float shift = own_shift;
-  float sum = state.sum;
-  float factor = sum == 0 ? 0 : 1 / sum;
+  // The product is exact in float64, so a huge shift is not rounded before it meets the sink.
+  const double shift = double{state.shift} * context.softmax_scale;
+  ExpSum total{shift, state.lse_sum};
+  float factor = state.sum == 0 ? 0 : 1 / state.sum;
   if (arguments.sinks.data != nullptr) {
-    const auto sink =
-        static_cast<float>(load_double(row(arguments.sinks), arguments.sinks.dtype, 0));
-    if (sum == 0) {
-      shift = sink;
-      sum = 1;
-    } else {
-      shift = std::max(shift, sink);
-      const float kept = std::exp(own_shift - shift);
-      sum = sum * kept + std::exp(sink - shift);
-      factor = kept / sum;
+    auto sink = static_cast<float>(load_double(row(arguments.sinks), arguments.sinks.dtype, 0));
+    if (state.sum != 0) {
+      sink = sink == kInfinity ? kNan : sink;  // As for any other logit.
+      // Of the keys and the sink, the greater has the weight 1.
+      const auto lead = static_cast<float>(shift - sink);
+      const float lesser = std::exp(-std::abs(lead));
+      factor = lead >= 0 ? 1 / (state.sum + lesser) : lesser / (state.sum * lesser + 1);
+    }
+    if (context.wants_lse()) {
+      total.add(sink, 1);
     }
   }
-  if (arguments.lse.data != nullptr) {
-    *reinterpret_cast<float*>(row(arguments.lse)) = sum == 0 ? -kInfinity : shift + std::log(sum);
+  if (context.wants_lse()) {
+    *reinterpret_cast<float*>(row(arguments.lse)) = static_cast<float>(total.lse());
   }
   if (arguments.max_scores.data != nullptr) {
     *reinterpret_cast<float*>(row(arguments.max_scores)) =
@@ -69,7 +75,7 @@ HWY_INLINE Row<T> output_row(const Context& context, const Query& query) {
   return {reinterpret_cast<T*>(row), out.dim_stride, context.problem.v_dim};
 }
 
-// An empty row's sums are not used: they hold NaN if a value that only others see is infinite.
+// An empty row gives zeros, whatever its factor.
 HWY_INLINE Floats normalize(const float* weighted, Floats sum, Floats factor) {
   return hn::IfThenZeroElse(hn::Eq(sum, hn::Zero(kF32)), hn::Mul(load(weighted), factor));
 }
@@ -101,8 +107,7 @@ HWY_NOINLINE void write_lanes(const Context& context, const PanelState& state, i
     rows[i] = output_row<T>(context, queries[i]).data;
   }
   for (int i = 0, row = first; i < count && has_statistics(context.arguments); ++i, ++row) {
-    factors[i] = write_statistics(context, queries[i],
-                                  {nullptr, state.shift[row], state.sum[row], state.largest[row]});
+    factors[i] = write_statistics(context, queries[i], row_state(state, row, nullptr));
   }
   const Floats factor = load(factors);
   const std::int64_t size = context.problem.v_dim;
@@ -169,6 +174,7 @@ inline void finish_row(const Context& context, const plan::WorkItem& item, const
   slot[floats] = state.shift;
   slot[floats + 1] = state.sum;
   slot[floats + 2] = state.largest;
+  slot[floats + 3] = state.lse_sum;
 }
 
 }  // namespace flexattn::cpu::HWY_NAMESPACE

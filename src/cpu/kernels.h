@@ -9,9 +9,12 @@
 
 namespace flexattn::cpu {
 
+class ValueFilter;
+
 // `next` is what the thread will run after these, if that is known. Only the decode kernel is given
-// several items, which are joined.
-using RunItems = void (*)(const Context& context, Items items, Items next, const Scratch& scratch);
+// several items, which are joined. False asks for each item again, alone and with a `filter`.
+using RunItems = bool (*)(const Context& context, Items items, Items next, const Scratch& scratch,
+                          ValueFilter* filter);
 
 // For many rows: it stages each tile of keys once, and runs GEMMs whose lanes are queries.
 struct PrefillKernel {

@@ -36,7 +36,7 @@ HWY_INLINE void add_weighted(const float* const* values, const float* factors, s
 }
 
 // Up to a vector's worth of rows, so that each child's weights take one exponential. Rows are
-// `pitch` apart, and their shift, sum and largest score come after `floats` values.
+// `pitch` apart, and the rest of their RowState comes after `floats` values.
 HWY_INLINE void add_rows(float* const* child, int children, int rows, std::int64_t floats,
                          std::int64_t pitch, float scale) {
   float weights[kMergeWidth][kLanes] = {};
@@ -55,17 +55,18 @@ HWY_INLINE void add_rows(float* const* child, int children, int rows, std::int64
     store(exp(load(weights[i])), weights[i]);
   }
   for (int row = 0; row < rows; ++row) {
-    // A part that saw nothing is left out: it may hold NaN, which a zero weight would not hide.
     const float* values[kMergeWidth] = {};
     float factors[kMergeWidth] = {};
     int count = 0;
     float sum = 0;
+    float lse_sum = 0;
     float largest = -kInfinity;
     for (int i = 0; i < children; ++i) {
       const float* part = child[i] + row * pitch;
       largest = std::max(largest, part[floats + 2]);
       if (part[floats + 1] != 0) {
         sum += weights[i][row] * part[floats + 1];
+        lse_sum += weights[i][row] * part[floats + 3];
         factors[count] = weights[i][row];
         values[count++] = part;
       }
@@ -79,6 +80,7 @@ HWY_INLINE void add_rows(float* const* child, int children, int rows, std::int64
     total[floats] = shifts[row];
     total[floats + 1] = sum;
     total[floats + 2] = largest;
+    total[floats + 3] = lse_sum;
   }
 }
 
@@ -102,7 +104,7 @@ void merge_node(const Context& context, const plan::MergeNode& node) {
                    {static_cast<std::int32_t>(merge.request), -1,
                     static_cast<std::int32_t>(merge.heads.begin + row / q_len),
                     static_cast<std::int32_t>(row % q_len), 0},
-                   {total, total[floats], total[floats + 1], total[floats + 2]});
+                   {total, total[floats], total[floats + 1], total[floats + 2], total[floats + 3]});
     }
   }
 }

@@ -10,6 +10,7 @@
 #include "cpu/amx_products-inl.h"
 #include "cpu/key_stream.h"
 #include "cpu/onednn_tiles.h"
+#include "cpu/value_filter.h"
 #include "templates/pack-inl.h"
 #include "templates/softmax-inl.h"
 
@@ -44,6 +45,7 @@ struct StagedTile {
   std::int64_t first_key;
   const KeyRows& keys;
   TileAhead<F> ahead;
+  const ValueFilter* filter;
 };
 
 // kVectors vectors of a panel, from the row `first` on, against the keys of a tile within `reach`.
@@ -65,11 +67,13 @@ class PanelTile {
 
   HWY_NOINLINE void attend() {
     compute_scores();
-    if (context_.problem.dtype == DType::bf16) {
-      weigh<true>();
-    } else {
-      weigh<false>();
+    if (tile_.filter != nullptr) {
+      for (const Span keys : segments_) {
+        tile_.filter->note_scores(own_rows(), keys, scratch_.scores, kPitch, 1);
+      }
     }
+    with_exponential(context_.problem.dtype, context_.wants_lse(),
+                     [&](auto kind) FLEXATTN_INLINE { this->template weigh<kind>(); });
     add_values();
   }
 
@@ -137,10 +141,14 @@ class PanelTile {
     }
   }
 
-  ModTile mod_tile(Span keys) const {
+  Panel own_rows() const {
     const Panel& whole = state_.panel;
-    return {{whole.queries + first_, std::min(whole.rows - first_, kVectors * kLanes),
-             whole.consecutive},
+    return {whole.queries + first_, std::min(whole.rows - first_, kVectors * kLanes),
+            whole.consecutive};
+  }
+
+  ModTile mod_tile(Span keys) const {
+    return {own_rows(),
             keys.shifted(tile_.first_key),
             {scratch_.scores + keys.begin * kPitch, kPitch, 1}};
   }
@@ -265,23 +273,29 @@ class PanelTile {
   }
 
   // Scores become weights, and what was summed so far learns by how much it must shrink.
-  template <bool kCoarse>
+  template <Exponential kExp>
   HWY_NOINLINE void weigh() {
+    float fine_sums[kVectors * kLanes];
     for (int v = 0; v < kVectors; ++v) {
       const int lane = first_ + v * kLanes;
       const Floats before = load(&state_.shift[lane]);
       const Floats shift = next_shift(before, largest_[v], context_.shift_slack);
       const Weigher weigher(shift, context_.softmax_scale);
       Floats sum = hn::Zero(kF32);
+      Floats fine_sum = sum;
       for (const Span keys : segments_) {
-        sum = weigh_column<F, kCoarse>(scratch_.scores + v * kLanes, keys, weigher, sum);
+        sum = weigh_column<F, kExp>(scratch_.scores + v * kLanes, keys, weigher, sum, &fine_sum);
       }
-      rescale_[v] = weigher.weight<false>(before);
+      store(kExp == Exponential::both ? fine_sum : sum, fine_sums + v * kLanes);
+      rescale_[v] = weigher.weight(before);
       shrinks_[v] =
           !hn::AllTrue(kF32, hn::Or(hn::Eq(before, shift), hn::Eq(before, splat(-kInfinity))));
       accumulate_either(sum, v, &state_.sum[lane], &state_.sum_lost[lane]);
       store(shift, &state_.shift[lane]);
       store(largest_[v], &state_.largest[lane]);
+    }
+    if (kExp != Exponential::coarse && context_.wants_lse()) {
+      state_.add_to_lse({first_, first_ + own_rows().rows}, fine_sums, context_.softmax_scale);
     }
   }
 

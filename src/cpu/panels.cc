@@ -57,6 +57,7 @@ void start_panel(const Context& context, const Panel& panel, const PanelState& o
   state.shift = state.largest;
   state.sum.fill(0);
   state.sum_lost.fill(0);
+  std::fill_n(state.lse_sums.begin(), panel.rows, ExpSum());
 }
 
 void queue_query_rows(const plan::Problem& problem, const plan::WorkItem& item,
@@ -75,6 +76,12 @@ void queue_query_rows(const plan::Problem& problem, const plan::WorkItem& item,
 }
 
 }  // namespace
+
+void PanelState::add_to_lse(Span rows, const float* sums, float scale) {
+  for (std::int64_t row = rows.begin; row < rows.end; ++row) {
+    lse_sums[row].add(double{shift[row]} * scale, *sums++);
+  }
+}
 
 Scratch::Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes& sizes)
     : panel_rows(sizes.panel_rows), movable_rows(sizes.movable_rows) {
@@ -99,6 +106,10 @@ Scratch::Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes&
   rows = arena.take<float>(kMostLanes * v_words);
   mods = arena.take<std::byte>(sizes.mod_bytes);
   onednn = arena.take<std::byte>(sizes.onednn_bytes);
+  finite_values = arena.take<std::byte>(kTileKeys * problem.v_dim *
+                                        static_cast<std::int64_t>(size_of(problem.kv_dtype)));
+  key_marks = arena.take<std::uint8_t>(kTileKeys * problem.v_dim);
+  row_marks = arena.take<std::uint8_t>(sizes.rows * problem.v_dim);
 }
 
 std::int64_t count_panels(const plan::Problem& problem, const plan::WorkItem& item,

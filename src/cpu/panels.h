@@ -9,6 +9,7 @@
 
 #include "core/memory.h"
 #include "cpu/context.h"
+#include "cpu/exp_sum.h"
 #include "cpu/prefetcher.h"
 #include "cpu/visibility.h"
 
@@ -31,6 +32,12 @@ struct PanelState {
   const PanelState* mask_owner;
   PanelVisibility visibility;
   TileMask mask;
+  // If the lse is wanted: `sum` again, of weights that are as exact as float32 allows. The output
+  // does not use it, and so has the same bits either way.
+  std::array<ExpSum, kMostPanelRows> lse_sums;
+
+  // Adds each row's sum over a tile, whose weights have the row's present shift.
+  void add_to_lse(Span rows, const float* sums, float scale);
 };
 
 // The most that any item of a plan needs.
@@ -66,6 +73,10 @@ struct Scratch {
   float* rows;    // A vector's worth of finished rows.
   std::byte* mods;
   std::byte* onednn;  // Laid out by OnednnTiles.
+  // For ValueFilter: a tile of values, and a byte for each element of that and of the item's sums.
+  std::byte* finite_values;
+  std::uint8_t* key_marks;
+  std::uint8_t* row_marks;
 
   Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes& sizes);
 };

@@ -62,7 +62,7 @@ bool reads_keys_in_place(const Context& context, std::size_t panels) {
 // `rows`.
 template <Format F>
 void stage_tile(const Context& context, const KeyStream& stream, KeyTile tile, bool in_place,
-                const Scratch& scratch, KeyRows& rows) {
+                const Scratch& scratch, ValueFilter* filter, KeyRows& rows) {
   const plan::Arguments& arguments = context.arguments;
   const plan::Problem& problem = context.problem;
   const std::int64_t first = tile.seen.begin;
@@ -70,6 +70,10 @@ void stage_tile(const Context& context, const KeyStream& stream, KeyTile tile, b
     const auto list = [&](Side side, std::int64_t dim, std::int64_t stride) FLEXATTN_INLINE {
       stream.locate(side, tile.first, tile.seen, rows);
       stream.read_scales(side, tile.first, tile.seen, rows);
+      if (side == Side::values && filter != nullptr) {
+        filter->clean(tile.seen, rows);
+        stride = 1;
+      }
       return RowList<T>{&rows.starts[first], tile.seen.size(), dim, stride, &rows.scales[first]};
     };
     pack_strips<F::kDepth>(list(Side::values, problem.v_dim, arguments.v.dim_stride),
@@ -110,9 +114,28 @@ HWY_NOINLINE void restage_for_onednn(const Context& context, Span seen, int dept
   }
 }
 
+// A value that is not finite spoils its column in all the rows of a product, which takes a panel or
+// half of one. So one row of each half tells.
+template <Format F>
+bool has_finite_sums(const PanelState& state, std::int64_t v_dim) {
+  Floats totals[4] = {hn::Zero(kF32), hn::Zero(kF32), hn::Zero(kF32), hn::Zero(kF32)};
+  for (int row = 0; row < state.panel.rows; row += kHalfPanel) {
+    for (std::int64_t d = 0; d < v_dim; d += 4) {
+      unroll<4>([&](auto i) FLEXATTN_INLINE {
+        totals[i] = hn::Add(totals[i], load(state.weighted + (d + i) * kQueryLanes<F> + row));
+      });
+    }
+  }
+  return std::isfinite(
+      hn::GetLane(hn::Add(hn::Add(totals[0], totals[1]), hn::Add(totals[2], totals[3]))));
+}
+
 template <Format F>
 void finish_panel(const Context& context, const plan::WorkItem& item, const PanelState& state,
-                  float* rows) {
+                  const ValueFilter* filter, float* rows) {
+  for (int row = 0; filter != nullptr && row < state.panel.rows; ++row) {
+    filter->restore(state.panel.queries[row], state.weighted + row, kQueryLanes<F>);
+  }
   if (item.merge < 0) {
     with_element(context.arguments.out.dtype, [&]<class T>(T*) FLEXATTN_INLINE {
       for (int row = 0; row < state.panel.rows; row += kLanes) {
@@ -127,7 +150,7 @@ void finish_panel(const Context& context, const plan::WorkItem& item, const Pane
       unpack_transposed(state.weighted + row, kQueryLanes<F>, context.problem.v_dim, rows, pitch);
     }
     finish_row(context, item, state.panel.queries[row],
-               {rows + row % kLanes * pitch, state.shift[row], state.sum[row], state.largest[row]});
+               row_state(state, row, rows + row % kLanes * pitch));
   }
 }
 
@@ -142,7 +165,8 @@ std::int64_t turns_in_tile(const plan::Problem& problem, std::span<const PanelSt
 }
 
 template <Format F>
-void prefill(const Context& context, Items items, Items next, const Scratch& scratch) {
+bool prefill(const Context& context, Items items, Items next, const Scratch& scratch,
+             ValueFilter* filter) {
   const AmxRegisters registers(kOnAmx<F>);
   const plan::WorkItem& item = items.front();
   const std::span<PanelState> panels = start_panels(context, item, scratch);
@@ -155,7 +179,7 @@ void prefill(const Context& context, Items items, Items next, const Scratch& scr
   KeyRows keys;
   FetchQueue queue;
   for (KeyTile tile; next_tile(context, item, panels, scratch.mods, tile);) {
-    stage_tile<F>(context, stream, tile, in_place, scratch, keys);
+    stage_tile<F>(context, stream, tile, in_place, scratch, filter, keys);
 #if FLEXATTN_HAS_NATIVE_BF16
     if constexpr (kOnAmx<F>) {
       restage_for_amx(context, panels, tile.seen, scratch);
@@ -169,7 +193,8 @@ void prefill(const Context& context, Items items, Items next, const Scratch& scr
       queue_rows(context, item, next, queue);
     }
     StagedTile<F> staged{
-        context, scratch, tile.first, keys, {queue, turns_in_tile<F>(context.problem, panels)}};
+        context, scratch, tile.first, keys, {queue, turns_in_tile<F>(context.problem, panels)},
+        filter};
     for (PanelState& state : panels) {
       if (!state.mask_owner->mask.empty()) {
         attend<F>(staged, state);
@@ -177,8 +202,14 @@ void prefill(const Context& context, Items items, Items next, const Scratch& scr
     }
   }
   for (const PanelState& state : panels) {
-    finish_panel<F>(context, item, state, scratch.rows);
+    if (filter == nullptr && !has_finite_sums<F>(state, context.problem.v_dim)) {
+      return false;
+    }
   }
+  for (const PanelState& state : panels) {
+    finish_panel<F>(context, item, state, filter, scratch.rows);
+  }
+  return true;
 }
 
 template <Format F>

@@ -137,7 +137,11 @@ Row attend(const Problem& problem, const Arguments& arguments, const Head& head,
   if (row.max_score != -kInfinity) {
     row.sum = std::exp(row.sink - row.shift);
     for (const Logit& logit : row.logits) {
-      const double weight = std::exp(logit.score - row.shift);
+      if (logit.score == -kInfinity) {
+        continue;  // It hides the key, whatever the value holds.
+      }
+      // A weight that underflowed would turn an infinite value into NaN.
+      const double weight = std::max(std::exp(logit.score - row.shift), 0x1p-800);
       row.sum += weight;
       row.out += weight * head.values.col(logit.column);
     }

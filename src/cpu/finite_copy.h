@@ -1,0 +1,18 @@
+#pragma once
+
+// A weight of zero does not keep NaN or infinity out of a sum, so a product whose operand holds one
+// takes a copy without them.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "flexattn/dtype.h"
+
+namespace flexattn::cpu {
+
+// Copies a row of f32, bf16, f16, fp8 or i8 to contiguous memory, with zeros in place of NaN and
+// infinity. Returns whether it had any.
+bool copy_finite(const std::byte* from, DType dtype, std::int64_t size, std::int64_t stride,
+                 std::byte* to);
+
+}  // namespace flexattn::cpu
