@@ -32,8 +32,8 @@ struct Gradients {
 };
 
 /// Takes the arguments of an earlier `attention` call, and reads the `out` and `options.lse` that
-/// it wrote. Hidden keys and empty rows get zero gradients. Any strides work. What it computes must
-/// overlap neither its inputs nor each other.
+/// it wrote. A query and a key that is hidden from it add nothing to any gradient, whatever they
+/// hold. Any strides work. It is an error if what it computes overlaps its inputs or each other.
 FLEXATTN_API void attention_backward(const Tensor& q, const Tensor& k, const Tensor& v,
                                      const Tensor& out, const Gradients& gradients,
                                      const AttentionOptions& options);

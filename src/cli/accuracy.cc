@@ -33,16 +33,20 @@ Reference solve(const Tensor& q, const Tensor& k, const Tensor& v, AttentionOpti
   return result;
 }
 
-// Each row is v, then |v|, so that one pass gives both the output and sum(p * |v|).
-Tensor beside_magnitudes(const Tensor& v) {
-  const std::int64_t dim = v.size(3);
-  const Tensor magnitudes = v.to(DType::f32);
+Tensor magnitudes_of(const Tensor& tensor) {
+  Tensor magnitudes = tensor.to(DType::f32);
   for (float& value : floats(magnitudes)) {
     value = std::abs(value);
   }
+  return magnitudes;
+}
+
+// Each row is v, then |v|, so that one pass gives both the output and sum(p * |v|).
+Tensor beside_magnitudes(const Tensor& v) {
+  const std::int64_t dim = v.size(3);
   Tensor both = Tensor::empty(v.dtype(), {v.size(0), v.size(1), v.size(2), 2 * dim});
   both.slice(3, 0, dim).copy_from(v);
-  both.slice(3, dim, 2 * dim).copy_from(magnitudes);
+  both.slice(3, dim, 2 * dim).copy_from(magnitudes_of(v));
   return both;
 }
 
@@ -56,6 +60,17 @@ Tensor score_magnitudes(const Tensor& q, const Tensor& k, const Tensor& v,
     return where(modified <= -1e9, 0.0, max(abs(modified), abs(score)));
   });
   return solve(q, k, v.slice(3, 0, 0), options).max_scores;
+}
+
+// Each row's largest visible scale * sum|q_i k_i|, which is what counts where products cancel.
+Tensor product_magnitudes(const Tensor& q, const Tensor& k, const Tensor& v,
+                          AttentionOptions options) {
+  options.score_mod = {};
+  if (options.scale) {
+    options.scale = std::abs(*options.scale);
+  }
+  return solve(magnitudes_of(q), magnitudes_of(k), magnitudes_of(v.slice(3, 0, 0)), options)
+      .max_scores;
 }
 
 double finite_or_zero(double value) { return std::isfinite(value) ? value : 0; }
@@ -74,6 +89,7 @@ Accuracy measure_accuracy(const Tensor& q, const Tensor& k, const Tensor& v, con
                           const AttentionOptions& options) {
   const Reference reference = solve(q, k, beside_magnitudes(v), options);
   const Tensor magnitudes = score_magnitudes(q, k, v, options);
+  const Tensor products = product_magnitudes(q, k, v, options);
   const Tensor dense_out = out.to(DType::f32);
   const Tensor dense_lse = options.lse.to(DType::f32);
 
@@ -82,6 +98,7 @@ Accuracy measure_accuracy(const Tensor& q, const Tensor& k, const Tensor& v, con
   const double roundoff = dtype == DType::f32 ? 0x1p-24 : dtype == DType::f16 ? 0x1p-11 : 0x1p-8;
   const double constant = dtype == DType::f32 ? 32 : 4;
   const double underflow = out.dtype() == DType::f16 ? 0x1p-25 : std::numeric_limits<float>::min();
+  const double roundings = std::max(1.0, 2 * static_cast<double>(q.size(3)) / constant);
   const auto dim = static_cast<std::size_t>(v.size(3));
 
   Accuracy result;
@@ -96,8 +113,9 @@ Accuracy measure_accuracy(const Tensor& q, const Tensor& k, const Tensor& v, con
     // The lse stands in for a sink, and for a row whose scores are all hugely negative.
     const double expected_lse = floats(reference.lse)[row];
     const double score =
-        std::max(finite_or_zero(floats(magnitudes)[row]), finite_or_zero(std::abs(expected_lse)));
-    const double lse_bound = roundoff + constant * 0x1p-24 * (1 + score);
+        std::max({finite_or_zero(floats(magnitudes)[row]), finite_or_zero(std::abs(expected_lse)),
+                  roundings * finite_or_zero(floats(products)[row])});
+    const double lse_bound = 32 * 0x1p-24 * (1 + score);
     result.max_lse_error =
         std::max(result.max_lse_error, record(lse[row], expected_lse, lse_bound));
 

@@ -20,12 +20,22 @@ void store(const plan::Rows& rows, std::byte* row, const VectorXd& values) {
   }
 }
 
+// A derivative that changes by less than this within a score's rounding is taken for smooth.
+constexpr double kLeastJump = 0x1p-7;
+
+// The nodes of the mod's derivative at a score, and for a bound perhaps at either side of it.
+struct ModValues {
+  std::vector<expr::Value> at;
+  std::vector<expr::Value> below;
+  std::vector<expr::Value> above;
+};
+
 class Pass {
  public:
-  Pass(const plan::Problem& problem, const plan::Backward& call, bool magnitudes)
+  Pass(const plan::Problem& problem, const plan::Backward& call, const BoundTerms* bound)
       : problem_(problem),
         call_(call),
-        magnitudes_(magnitudes),
+        bound_(bound),
         sinks_(problem.heads),
         largest_(problem.heads) {
     for (const Tensor& gradient : call.d_tables) {
@@ -50,15 +60,40 @@ class Pass {
   }
 
  private:
-  double signed_or_not(double value) const { return magnitudes_ ? std::abs(value) : value; }
+  double signed_or_not(double value) const { return bound_ != nullptr ? std::abs(value) : value; }
   template <class Values>
   Values signed_or_not(const Values& values) const {
-    return magnitudes_ ? Values(values.cwiseAbs()) : values;
+    return bound_ != nullptr ? Values(values.cwiseAbs()) : values;
   }
 
-  // One such as 1 - tanh^2 has an error that does not shrink with it.
-  double derivative(expr::Value value) const {
-    return magnitudes_ ? std::max(std::abs(value.f), 1.0) : value.f;
+  // One such as 1 - tanh^2 has an error that does not shrink with it, and one beside a kink may be
+  // off by all of its jump.
+  double derivative(const ModValues& values, expr::NodeId node) const {
+    const double value = values.at[node].f;
+    if (bound_ == nullptr) {
+      return value;
+    }
+    const double jump = values.below.empty() ? 0
+                                             : std::abs(values.above[node].f - value) +
+                                                   std::abs(value - values.below[node].f);
+    return std::max(std::abs(value), 1.0) + (jump > kLeastJump ? jump / bound_->relative : 0);
+  }
+
+  // `products` is the score with each product replaced by its magnitude.
+  void evaluate(expr::Position position, const Logit& logit, double products,
+                ModValues& values) const {
+    position.kv = logit.position;
+    const auto at = [&](double score, std::vector<expr::Value>& to) {
+      to.resize(call_.derivative.graph.nodes.size());
+      expr::evaluate(call_.derivative.graph, call_.tables, position, score, to);
+    };
+    at(logit.scaled, values.at);
+    if (products > 0) {
+      at(logit.scaled - 0x1p-19 * (1 + products), values.below);
+      at(logit.scaled + 0x1p-19 * (1 + products), values.above);
+    } else {
+      values.below.clear();
+    }
   }
 
   void run_kv_head(std::int64_t kv_head) {
@@ -117,26 +152,31 @@ class Pass {
     note_score(query, row.lse);
 
     VectorXd d_q = VectorXd::Zero(problem_.qk_dim);
-    std::vector<expr::Value> values(call_.derivative.graph.nodes.size());
+    ModValues values;
     for (const Logit& logit : row.logits) {
       const double weight = weight_of(logit.score);
       if (weight == 0) {
         continue;
       }
+      const double products =
+          bound_ != nullptr && bound_->for_any_input
+              ? std::abs(call_.forward.scale) * q.dot(head.keys.col(logit.column))
+              : 0;
+      note_score(query, products);
       note_score(query, logit.scaled);
       note_score(query, logit.score);
       const std::int64_t key = problem_.requests[query.request].first_key + logit.column;
       double gradient = weight * (d_out.dot(head.values.col(logit.column)) + common);
-      if (!values.empty()) {
-        expr::Position position = row.position;
-        position.kv = logit.position;
-        expr::evaluate(call_.derivative.graph, call_.tables, position, logit.scaled, values);
+      if (problem_.score_graph() != nullptr) {
+        evaluate(row.position, logit, products, values);
         add_to_tables(gradient, values);
-        gradient *= derivative(values[call_.derivative.slope]);
+        gradient *= derivative(values, call_.derivative.slope);
       }
       gradient *= signed_or_not(call_.forward.scale);
-      d_q += gradient * head.keys.col(logit.column);
-      sums.keys.col(key) += gradient * q;
+      if (gradient != 0) {  // As for the soft cap of an infinite score.
+        d_q += gradient * head.keys.col(logit.column);
+        sums.keys.col(key) += gradient * q;
+      }
       sums.values.col(key) += weight * d_out;
     }
     if (call_.d_q.data != nullptr) {
@@ -144,16 +184,16 @@ class Pass {
     }
   }
 
-  void add_to_tables(double gradient, std::span<const expr::Value> values) {
+  void add_to_tables(double gradient, const ModValues& values) {
     for (const expr::TableTerm& term : call_.derivative.terms) {
-      const double product = gradient * derivative(values[term.factor]);
-      const std::int64_t entry = values[term.entry].i;
+      const double product = gradient * derivative(values, term.factor);
+      const std::int64_t entry = values.at[term.entry].i;
       if (term.partner < 0) {
         tables_[term.table][entry] += product;
         continue;
       }
       const expr::Table& partner = call_.tables[term.partner];
-      const expr::TableRow row = expr::row_at(partner, values[term.partner_entry].i);
+      const expr::TableRow row = expr::row_at(partner, values.at[term.partner_entry].i);
       for (std::int64_t d = 0; d < row.size; ++d) {
         tables_[term.table][entry * row.size + d] += product * signed_or_not(row[d]);
       }
@@ -161,14 +201,14 @@ class Pass {
   }
 
   void note_score(Query query, double score) {
-    if (std::isfinite(score)) {
+    if (bound_ != nullptr && std::abs(score) < bound_->exact_from) {
       largest_[query.head] = std::max(largest_[query.head], std::abs(score));
     }
   }
 
   const plan::Problem& problem_;
   const plan::Backward& call_;
-  bool magnitudes_;
+  const BoundTerms* bound_;  // Null for the gradients themselves.
   std::vector<double> sinks_;
   std::vector<double> largest_;
   std::vector<std::vector<double>> tables_;
@@ -178,12 +218,12 @@ class Pass {
 
 void run_backward(const plan::Problem& problem, const plan::Backward& call,
                   const Execution& execution) {
-  Pass(problem, call, false).run(execution);
+  Pass(problem, call, nullptr).run(execution);
 }
 
 double bound_backward(const plan::Problem& problem, const plan::Backward& call,
-                      const Execution& execution) {
-  return Pass(problem, call, true).run(execution);
+                      const BoundTerms& terms) {
+  return Pass(problem, call, &terms).run({});
 }
 
 }  // namespace flexattn::reference

@@ -5,5 +5,6 @@
 flexattn_add_test(dispatch
   accuracy_test.cc values_test.cc mods_test.cc plan_test.cc merge_test.cc ragged_test.cc)
 target_link_libraries(dispatch_test PRIVATE flexattn_test_support)
-flexattn_add_test(gradients gradients_test.cc ../reference/differences_test.cc)
+flexattn_add_test(gradients
+  gradients_test.cc hidden_test.cc huge_bias_test.cc ../reference/differences_test.cc)
 target_link_libraries(gradients_test PRIVATE flexattn_test_support)

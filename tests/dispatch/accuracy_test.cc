@@ -238,6 +238,57 @@ TEST(Accuracy, LongSumsOfOneSign) {
   }
 }
 
+// The exponential that is good enough for weights of bf16 would make it 4e-5 too high.
+TEST(Accuracy, TheLseOfNarrowInputsIsAsExactAsFloat32) {
+  for (const DType dtype : {DType::bf16, DType::f16}) {
+    for (const Shape& shape : {Shape{1, 1, 1, 1, 256, 64}, Shape{1, 1, 1, 16, 256, 64},
+                               Shape{1, 1, 1, 130, 256, 64}, Shape{1, 1, 1, 3, 9000, 16}}) {
+      const Problem problem(dtype, shape);
+      const Tensor expected = run(problem, reference().execution).lse;
+      for (const Target& target : targets()) {
+        SCOPED_TRACE(problem.describe() + " on " + target.name);
+        const Outputs got = run(problem, target.execution);
+        EXPECT_TRUE(compare("lse", got.lse, expected, [](std::int64_t /*row*/) { return 5e-6; }));
+        const Tensor without_lse = Outputs(problem).out;
+        attention(problem.q, problem.k, problem.v, without_lse, {.execution = target.execution});
+        EXPECT_TRUE(same_bits(without_lse, got.out));
+      }
+    }
+  }
+}
+
+// Each tile moves the softmax's shift, which must not round the lse once more.
+TEST(Accuracy, TheLseOfALongRowThatCreepsUpwards) {
+  const Problem problem(DType::bf16, {1, 1, 1, 65, 20000, 1},
+                        {.score_mod = ScoreMod::parse("score + kv * 1e-5")});
+  fill(problem.q, 0);
+  Problem one_row = problem;
+  one_row.q = problem.q.slice(2, 0, 1);
+  const double expected = run(one_row, reference().execution).lse.get({0, 0, 0});
+  for (const Target& target : targets()) {
+    EXPECT_TRUE(is_all(run(problem, target.execution).lse, expected, 2e-6)) << target.name;
+  }
+}
+
+// Two channels of each key are near 400, and their products with a query nearly cancel.
+TEST(Accuracy, ProductsThatCancel) {
+  for (const DType dtype : kDTypes) {
+    for (const std::int64_t q_len : {2, 70}) {
+      Problem problem(dtype, {.q_len = q_len, .kv_len = 40, .qk_dim = 64});
+      problem.score_size.for_any_input = true;
+      fill(problem.q.select(3, 0), 3);
+      fill(problem.q.select(3, 63), -3);
+      Random random(1);
+      for (const int channel : {0, 63}) {
+        problem.k.select(3, channel).copy_from(tabulate(dtype, {1, 1, 40}, [&](const Dims& /*at*/) {
+          return 400 + random.bell();
+        }));
+      }
+      EXPECT_TRUE(matches_reference(problem));
+    }
+  }
+}
+
 // Small enough for an emulator, and reaches each kind of kernel with mods of each kind.
 TEST(Accuracy, SmallProblemsWithMods) {
   for (const std::int64_t q_len : {1, 35}) {

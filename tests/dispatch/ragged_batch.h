@@ -128,6 +128,7 @@ struct Batch {
   AttentionOptions options;  // Without outputs or an execution.
   std::optional<Int> window;
   DType out_dtype;
+  ScoreSize score_size;
 };
 
 struct Placement {
@@ -289,7 +290,7 @@ class BatchOracle {
   explicit BatchOracle(const Batch& batch) {
     for (Int r = 0; r < std::ssize(batch.sequences); ++r) {
       starts_.push_back(starts_.back() + batch.sequences[r].q_len);
-      oracles_.emplace_back(dense_problem(batch, r), batch.model.dtype);
+      oracles_.emplace_back(dense_problem(batch, r), batch.model.dtype, batch.model.storage);
     }
   }
 
@@ -340,6 +341,7 @@ class BatchOracle {
     const Sequence& sequence = batch.sequences[r];
     const AttentionOptions& given = batch.options;
     Problem problem(DType::f32, {}, {.scale = given.scale, .sinks = given.sinks});
+    problem.score_size = batch.score_size;
     problem.q = dense(sequence.q.to(DType::f32));
     problem.k = dense(dequantized(sequence.stored.k, sequence.stored.k_scales));
     problem.v = dense(dequantized(sequence.stored.v, sequence.stored.v_scales));

@@ -230,7 +230,7 @@ TEST(Values, SlotsPastALengthAreNeverUsed) {
 }
 
 // Adding a large negative number in place of selecting would let these through.
-TEST(Values, HiddenKeysMayHaveAnyScoreAndAnyFiniteValue) {
+TEST(Values, HiddenKeysMayHaveAnyScoreAndAnyValue) {
   on_every_target([](DType dtype, const Execution& execution) {
     for (const std::int64_t q_len : kQueryCounts) {
       for (const double hidden_score : {kInf, kNan, 1e38}) {
@@ -242,14 +242,14 @@ TEST(Values, HiddenKeysMayHaveAnyScoreAndAnyFiniteValue) {
             mean_position(dtype, {.q_len = q_len, .kv_len = 41},
                           {.score_mod = ScoreMod::parse("score + bias[kv]", {bias}),
                            .mask_mod = MaskMod::parse("kv % 2 == 0")});
-        fill(problem.v.slice(2, 1, 41, 2), dtype == DType::f16 ? 65504 : 3e38);
+        fill(problem.v.slice(2, 1, 41, 4), dtype == DType::f16 ? 65504 : 3e38);
+        fill(problem.v.slice(2, 3, 41, 4), hidden_score);
         EXPECT_TRUE(is_near(run(problem, execution).out, 20, dtype)) << hidden_score;
       }
     }
   });
 }
 
-// The most negative float is how many models write "hidden". It is still a finite logit.
 // Kernels that take keys in pairs must not give the odd one's value a second weight of zero.
 TEST(Values, AnInfiniteValueOfAnOddLastKeyStaysInfinite) {
   on_every_target([](DType dtype, const Execution& execution) {
@@ -261,6 +261,7 @@ TEST(Values, AnInfiniteValueOfAnOddLastKeyStaysInfinite) {
   });
 }
 
+// The most negative float is how many models write "hidden". It is still a finite logit.
 TEST(Values, BiasesAtTheEdgeOfFloat32) {
   on_every_target([](DType dtype, const Execution& execution) {
     for (const std::int64_t q_len : kQueryCounts) {

@@ -136,7 +136,7 @@ TEST(Oracle, RejectsWhatIsJustOutsideTheBound) {
     EXPECT_TRUE(accepts(&Outputs::out, 1.9 * bound));
     for (const auto member : {&Outputs::out, &Outputs::lse, &Outputs::max_scores}) {
       EXPECT_TRUE(accepts(member, 0));
-      EXPECT_FALSE(accepts(member, -2.1 * bound));
+      EXPECT_FALSE(accepts(member, member == &Outputs::out ? -2.1 * bound : -1.1 * 0x1p-19));
       EXPECT_FALSE(accepts(member, kNan));
     }
   }

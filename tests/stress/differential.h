@@ -5,10 +5,10 @@
 #include <cmath>
 #include <cstring>
 #include <map>
-#include <set>
 #include <string>
 
 #include "dispatch/random_batch.h"
+#include "support/extremes.h"
 #include "support/gradients.h"
 #include "support/pools.h"
 #include "support/random_mod.h"
@@ -46,9 +46,6 @@ class Tally {
     return text;
   }
 
-  // The seeds whose f32 scores cancel so far that they miss the bound.
-  std::set<std::uint64_t> cancelling;
-
   std::string table() const {
     std::string text;
     for (const auto& [topic, traits] : counts_) {
@@ -72,25 +69,6 @@ class Tally {
   std::map<std::string, std::map<std::string, Int, ShorterFirst>> counts_;
 };
 
-// The bound does not hold for products that cancel to far below their own size, as all of a row's
-// may if it has few keys. Such a miss is counted, and held to the size of the products instead.
-struct DenseJudge {
-  const Problem& problem;
-  Oracle oracle;
-  std::uint64_t seed;
-  Tally& tally;
-
-  testing::AssertionResult accepts(const Outputs& outputs) const {
-    testing::AssertionResult result = oracle.accepts(outputs);
-    if (result || problem.q.dtype() != DType::f32 || !problem.options.scale) {
-      return result;
-    }
-    const double size = std::abs(*problem.options.scale) * std::sqrt(problem.q.size(3));
-    tally.cancelling.insert(seed);
-    return oracle.for_products_of(size).accepts(outputs);
-  }
-};
-
 // One problem, which depends on its seed alone.
 class RandomCall {
  public:
@@ -109,6 +87,8 @@ class RandomCall {
   }
 
  private:
+  using Runs = std::vector<std::pair<Target, NamedGradients>>;
+
   // The reference takes nearly all of the time. These hold an ordinary problem's query-key pairs
   // and elements of K and V, and a long one may have kLonger times as many.
   static constexpr Int kPairs = 2000;
@@ -220,7 +200,61 @@ class RandomCall {
       batch.options.score_mod = mods.score();
       batch.options.mask_mod = batch.options.block_mask.defined() ? MaskMod() : mods.mask();
     }
+    batch.score_size.for_any_input = true;
+    add_huge_rows(batch.options, batch.score_size, false);
     return batch;
+  }
+
+  void add_huge_rows(AttentionOptions& options, ScoreSize& size, bool backward) {
+    const bool adds = random_.one_in(backward ? 2 : 8);
+    tally_.add_each("huge biases on whole rows", {{backward ? "backward" : "forward", adds}});
+    if (adds) {
+      options.score_mod = with_huge_rows(options.score_mod, random_);
+      size.exact_from = kLeastHugeBias;
+    }
+  }
+
+  // Puts NaN or infinity into a few places of some `inputs`, of which the last holds the values.
+  // `results` may then differ from `clean`, which has them for each target, only where they see
+  // one.
+  template <class Results>
+  testing::AssertionResult check_hidden(const char* pass, std::vector<Tensor> inputs,
+                                        bool values_are_keys, const Runs& clean,
+                                        const Results& results) {
+    const bool values_only = random_.one_in(2);
+    inputs.erase(inputs.begin(), values_only ? inputs.end() - 1 : inputs.begin());
+    const bool has_infinity = std::ranges::none_of(
+        inputs, [](const Tensor& input) { return input.dtype() == DType::fp8_e4m3; });
+    const double value = has_infinity ? random_.pick({kNan, kInf, -kInf}) : kNan;
+    const auto spoil_with = [&, seed = random_.next()](double with) {
+      for (std::size_t i = 0; i < inputs.size(); ++i) {
+        spoil(inputs[i], with, seed + i);
+      }
+    };
+    spoil_with(kNan);
+    const NamedGradients reach = results(reference().execution);
+    spoil_with(value);
+    // An infinite key may get a finite score or hide itself. A gradient skips weights of zero.
+    const bool must_show =
+        reach.contains("out") && (std::isnan(value) || (values_only && !values_are_keys));
+    const Tensor& first = reach.at(reach.contains("out") ? "out" : "q");
+    const Int nans = count_nans(first);
+    tally_.add_each(concat("NaN and infinity in the ", pass, " pass"),
+                    {{"hidden from all rows", nans == 0},
+                     {"hidden from some", nans > 0 && nans < first.numel()}});
+    for (const auto& [target, expected] : clean) {
+      for (const auto& [name, result] : results(target.execution)) {
+        if (auto same = differs_only_within(reach.at(name), result, expected.at(name), must_show);
+            !same) {
+          return same << ", in " << name << " with inputs of " << value << " on " << target.name;
+        }
+      }
+    }
+    return testing::AssertionSuccess();
+  }
+
+  static NamedGradients named(const Outputs& outputs) {
+    return {{"out", outputs.out}, {"lse", outputs.lse}, {"max_scores", outputs.max_scores}};
   }
 
   testing::AssertionResult check_dense(const Shape& shape) {
@@ -236,13 +270,13 @@ class RandomCall {
         *input = guarded_copy(*input, input->dtype());
       }
     }
+    add_huge_rows(options, problem.score_size, false);
     note_request(shape.heads / shape.kv_heads, {shape.q_len, shape.kv_len});
     note_call(problem.q, problem.k, problem.v, options);
-    const DenseJudge oracle{problem, Oracle(problem), seed_, tally_};
     return on_targets(
                options, [&](const Execution& execution) { return make_plan(problem, execution); },
                [&](const Plan& plan, const RunOptions& with) { return run(plan, problem, with); },
-               oracle)
+               Oracle(problem), {problem.k, problem.v}, false)
            << "\n"
            << problem.describe();
   }
@@ -263,6 +297,9 @@ class RandomCall {
                                        {"tree", call.ragged.parents.defined()},
                                        {"positions", call.ragged.positions.defined()},
                                        {"latent", batch.model.latent}});
+    // Codes of i8 are all finite, so there the scales are spoilt.
+    const bool scales =
+        call.kv.k_scales.defined() && (batch.model.storage == DType::i8 || random_.one_in(2));
     return on_targets(
         call.options, [&](const Execution& execution) { return call.plan(execution); },
         [&](const Plan& plan, RunOptions with) {
@@ -273,13 +310,33 @@ class RandomCall {
           return Outputs(take_output(outputs.out), take_output(outputs.lse),
                          take_output(outputs.max_scores));
         },
-        BatchOracle(batch));
+        BatchOracle(batch),
+        scales ? std::vector{call.kv.k_scales, call.kv.v_scales}
+               : std::vector{call.kv.k, call.kv.v},
+        batch.model.latent);
   }
 
   testing::AssertionResult check_gradients(const Shape& shape) {
-    const Problem problem = random_problem(seed_, shape, random_);
+    Problem problem = random_problem(seed_, shape, random_);
+    add_huge_rows(problem.options, problem.score_size, true);
     note_call(problem.q, problem.k, problem.v, problem.options);
-    return GradientOracle(problem, Loss(problem, random_.one_in(2))).accepts_every_target(problem);
+    const Loss loss(problem, random_.one_in(2));
+    const GradientOracle oracle(problem, loss);
+    const auto gradients = [&](const Execution& execution) {
+      return differentiate(problem, loss, execution);
+    };
+    Runs clean;
+    for (const Target& target : targets()) {
+      clean.emplace_back(target, gradients(target.execution));
+      if (testing::AssertionResult result = oracle.accepts(clean.back().second); !result) {
+        return result << "\non " << target.name << ", " << problem.describe()
+                      << "\nscore: " << to_string(problem.options.score_mod);
+      }
+    }
+    return check_hidden("backward", {problem.q, loss.d_out, problem.k, problem.v}, false, clean,
+                        gradients)
+           << "\n"
+           << problem.describe() << "\nscore: " << to_string(problem.options.score_mod);
   }
 
   // Poisoned, and ending at a guard page. Mapping one for each run would take longer than the run.
@@ -302,7 +359,8 @@ class RandomCall {
 
   template <class MakePlan, class Run, class Judge>
   testing::AssertionResult on_targets(const AttentionOptions& options, const MakePlan& make,
-                                      const Run& run_plan, const Judge& oracle) {
+                                      const Run& run_plan, const Judge& oracle,
+                                      const std::vector<Tensor>& keys_and_values, bool latent) {
     const int threads = random_.pick({1, 1, 2, 2, 3, 8, 64});
     SerialPool serial(threads);
     SpawningPool spawning(threads);
@@ -310,6 +368,7 @@ class RandomCall {
     ThreadPool* pool = threads == 3 ? static_cast<ThreadPool*>(&spawning) : &serial;
     tally_.add("threads", threads, on_openmp ? " of OpenMP" : " of a pool");
 
+    Runs clean;
     for (const Target& target : cpu_targets()) {
       Execution execution = target.execution;
       execution.threads = threads;
@@ -322,6 +381,7 @@ class RandomCall {
       }
       const Outputs outputs = run_plan(plan, {.workspace = workspace(plan.workspace_bytes())});
       note_plan(target.name, explanation);
+      clean.emplace_back(Target{target.name, execution}, named(outputs));
       testing::AssertionResult result = oracle.accepts(outputs);
       if (result && threads > 2) {
         execution.threads = 1;
@@ -334,7 +394,13 @@ class RandomCall {
                       << to_string(blocks.defined() ? blocks.mask_mod() : options.mask_mod);
       }
     }
-    return testing::AssertionSuccess();
+    if (random_.one_in(2)) {
+      return testing::AssertionSuccess();
+    }
+    return check_hidden("forward", keys_and_values, latent, clean, [&](const Execution& execution) {
+      const Plan plan = make(execution);
+      return named(run_plan(plan, {.workspace = workspace(plan.workspace_bytes())}));
+    });
   }
 
   void note_request(Int group, const Lengths& lengths) {
@@ -348,6 +414,15 @@ class RandomCall {
                  const AttentionOptions& options) {
     const BlockMask& blocks = options.block_mask;
     const auto is_odd = [](Int size) { return (size & (size - 1)) != 0; };
+    const auto reads_float64 = [](const auto& mod) {
+      return mod.defined() && std::ranges::any_of(mod.captures(), [](const Captured& table) {
+               return table.values().dtype() == DType::f64;
+             });
+    };
+    tally_.add_each(
+        "float64 tables",
+        {{"in the score mod", reads_float64(options.score_mod)},
+         {"in the mask", reads_float64(blocks.defined() ? blocks.mask_mod() : options.mask_mod)}});
     tally_.add("dtype", q.dtype());
     tally_.add_size("head size", q.size(-1), {15, 32, 63, 64, 127, 128, 512});
     tally_.add_each("layout", {{"contiguous keys", k.is_contiguous()},

@@ -91,10 +91,13 @@ GradientOracle::GradientOracle(const Problem& problem, const Loss& loss) : loss_
                           wide.options, [](Device device) { return device; });
   reference::run_backward(checked, call, {});
   expected_ = take_gradients(gradients);
-  const double score = reference::bound_backward(checked, call, {});
-  magnitudes_ = take_gradients(gradients);
   const DType dtype = problem.q.dtype();
-  relative_ = (dtype == DType::f32 ? 32 : 4) * (unit_roundoff(dtype) + 0x1p-24 * score);
+  const double constant = dtype == DType::f32 ? 32 : 4;
+  const ScoreSize& size = problem.score_size;
+  const double score = reference::bound_backward(
+      checked, call, {size.for_any_input, size.exact_from, constant * unit_roundoff(dtype)});
+  magnitudes_ = take_gradients(gradients);
+  relative_ = constant * (unit_roundoff(dtype) + 0x1p-24 * score);
 }
 
 AssertionResult GradientOracle::accepts(const NamedGradients& gradients) const {

@@ -19,17 +19,21 @@ Outputs solve(Problem problem) {
   return run(problem, reference().execution);
 }
 
+Tensor magnitudes_of(const Tensor& tensor) {
+  Tensor magnitudes = tensor.to(DType::f32);
+  for (float& value : std::span(magnitudes.data_as<float>(), magnitudes.numel())) {
+    value = std::abs(value);
+  }
+  return magnitudes;
+}
+
 // With |V| as further columns of V, so that the one run also gives sum(p * |v|).
 Outputs solve_with_mass(Problem problem) {
   const Tensor& v = problem.v;
   const std::int64_t columns = v.size(3);
-  const Tensor magnitudes = v.to(DType::f32);
-  for (float& value : std::span(magnitudes.data_as<float>(), magnitudes.numel())) {
-    value = std::abs(value);
-  }
   const Tensor both = Tensor::empty(v.dtype(), {v.size(0), v.size(1), v.size(2), 2 * columns});
   both.slice(3, 0, columns).copy_from(v);
-  both.slice(3, columns, 2 * columns).copy_from(magnitudes);
+  both.slice(3, columns, 2 * columns).copy_from(magnitudes_of(v));
   problem.v = both;
   return solve(problem);
 }
@@ -39,11 +43,26 @@ Tensor score_magnitudes(Problem problem) {
   const ScoreMod mod = problem.options.score_mod;
   problem.options.score_mod = ScoreMod([&](auto score, auto b, auto h, auto q, auto kv) {
     const auto modified = mod.defined() ? mod(score, b, h, q, kv) : score;
-    return where(modified < -1e30, 0.0, max(abs(modified), abs(score)));
+    const auto inexact = where(abs(modified) >= problem.score_size.exact_from, 0.0, abs(modified));
+    return where(modified < -1e30, 0.0, max(inexact, abs(score)));
   });
   problem.v = problem.v.slice(3, 0, 0);
   return solve(problem).max_scores;
 }
+
+// Each row's largest visible scale * sum|q_i k_i|.
+Tensor product_magnitudes(Problem problem) {
+  problem.q = magnitudes_of(problem.q);
+  problem.k = magnitudes_of(problem.k);
+  problem.v = problem.v.slice(3, 0, 0).to(DType::f32);
+  problem.options.score_mod = {};
+  if (problem.options.scale) {
+    problem.options.scale = std::abs(*problem.options.scale);
+  }
+  return solve(problem).max_scores;
+}
+
+double finite_magnitude(double value) { return std::isfinite(value) ? std::abs(value) : 0; }
 
 bool is_close(double value, double expected, double tolerance) {
   if (std::isnan(expected)) {
@@ -90,43 +109,40 @@ double unit_roundoff(DType dtype) {
   return dtype == DType::f32 ? 0x1p-24 : dtype == DType::f16 ? 0x1p-11 : 0x1p-8;
 }
 
-Oracle::Oracle(const Problem& problem, DType precision)
+Oracle::Oracle(const Problem& problem, DType precision, DType storage)
     : unit_roundoff_(unit_roundoff(precision)),
       constant_(precision == DType::f32 ? 32 : 4),
+      rounds_queries_(precision == DType::bf16 && storage == DType::i8),
       expected_(solve_with_mass(problem)) {
   const std::int64_t columns = problem.v.size(3);
   mass_ = expected_.out.slice(3, columns, 2 * columns).to(DType::f32);
   expected_.out = expected_.out.slice(3, 0, columns);
   const Tensor scores = score_magnitudes(problem);
+  const Tensor products = problem.score_size.for_any_input ? product_magnitudes(problem) : scores;
   const Tensor& sinks = problem.options.sinks;
   for (std::int64_t row = 0; row < scores.numel(); ++row) {
     const double sink = sinks.defined() ? sinks.get({index_of(row, scores.sizes())[1]}) : 0;
-    double magnitude = 0;
-    for (const double score : {double{scores.data_as<float>()[row]},
-                               double{expected_.max_scores.data_as<float>()[row]}, sink}) {
-      magnitude = std::max(magnitude, std::isfinite(score) ? std::abs(score) : 0);
-    }
-    magnitudes_.push_back(magnitude);
+    const auto inexact = [&](double score) {
+      return std::abs(score) < problem.score_size.exact_from ? std::abs(score) : 0;
+    };
+    magnitudes_.push_back(std::max({finite_magnitude(scores.data_as<float>()[row]),
+                                    finite_magnitude(products.data_as<float>()[row]), inexact(sink),
+                                    inexact(expected_.max_scores.data_as<float>()[row])}));
   }
-}
-
-Oracle Oracle::for_products_of(double size) const {
-  Oracle wider = *this;
-  for (double& magnitude : wider.magnitudes_) {
-    magnitude = std::max(magnitude, size);
-  }
-  return wider;
 }
 
 AssertionResult Oracle::accepts(const Outputs& outputs) const {
   const std::int64_t columns = mass_.size(3);
   const auto* mass = mass_.data_as<const float>();
+  const auto* winners = expected_.max_scores.data_as<const float>();
   const double underflow = outputs.out.dtype() == DType::f16 ? 0x1p-25 : 0;
   const auto per_element = [&](std::int64_t i) {
     return constant_ * (unit_roundoff_ + 0x1p-24 * magnitudes_[i / columns]) * mass[i] + underflow;
   };
   const auto per_row = [&](std::int64_t row) {
-    return unit_roundoff_ + constant_ * 0x1p-24 * (1 + magnitudes_[row]);
+    // Even an exact score rounds the lse.
+    const double step = 0x1p-24 * (1 + std::max(magnitudes_[row], finite_magnitude(winners[row])));
+    return std::min(unit_roundoff_ + constant_ * step, rounds_queries_ ? kInf : 32 * step);
   };
   AssertionResult result = compare("out", outputs.out, expected_.out, per_element);
   if (result) {

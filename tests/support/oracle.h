@@ -11,20 +11,18 @@ namespace flexattn::test {
 // The reference's answer to one problem, with the error that the library promises to stay within:
 //
 //   out               c * (u + 2^-24 * S) * sum(p * |v|), and half a subnormal step of an f16
-//   output lse, max scores   u + c * 2^-24 * (1 + S)
+//   lse, max scores   32 * 2^-24 * (1 + S), and no more than u + c * 2^-24 * (1 + S)
 //
 // `u` is the inputs' unit roundoff, and `c` is 4 for bf16 and f16 and 32 for f32. `S` is the
-// largest magnitude among the row's sink and visible scores, before and after the mod. Scores below
-// -1e30 stand for hidden keys, and would make the bound empty, so they count only where they win.
+// largest magnitude among the row's sink and visible scores, before and after the mod, and what the
+// problem's ScoreSize adds. Scores below -1e30 stand for hidden keys, and would make the bound
+// empty, so they count only where they win.
 // Infinities and NaNs must match.
 class Oracle {
  public:
-  explicit Oracle(const Problem& problem) : Oracle(problem, problem.q.dtype()) {}
-  // For a problem that is a wider copy of inputs in `precision`.
-  Oracle(const Problem& problem, DType precision);
-
-  // With `S` at least `size`: what is left of the promise where products of that size cancel.
-  Oracle for_products_of(double size) const;
+  explicit Oracle(const Problem& problem) : Oracle(problem, problem.q.dtype(), problem.k.dtype()) {}
+  // For a problem that is a wider copy of queries in `precision`, and of keys in `storage`.
+  Oracle(const Problem& problem, DType precision, DType storage);
 
   testing::AssertionResult accepts(const Outputs& outputs) const;
   // Runs `problem`, which must have the oracle's answer, on every target.
@@ -33,6 +31,7 @@ class Oracle {
  private:
   double unit_roundoff_;
   double constant_;
+  bool rounds_queries_;  // To fixed point, which leaves the lse the second bound alone.
   Outputs expected_;
   Tensor mass_;                     // sum(p * |v|)
   std::vector<double> magnitudes_;  // S

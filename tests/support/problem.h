@@ -28,6 +28,15 @@ struct Shape {
   bool shared_kv = false;  // K and V have one batch entry, which broadcasts.
 };
 
+// What the oracles count in `S`, the size of the scores in the error bounds.
+struct ScoreSize {
+  // Whether `S` is at least scale * sum|q_i k_i|, and gradients may take either side of a kink, as
+  // the documented bounds allow. Inputs that a test chose itself rarely need that.
+  bool for_any_input = false;
+  // Scores of this magnitude or more, after the mod, are exact in float32, and so are left out.
+  double exact_from = kInf;
+};
+
 // Tests change its fields and its tensors' values freely.
 struct Problem {
   // Seeded inputs of variance 1, which end at guard pages.
@@ -39,6 +48,7 @@ struct Problem {
   AttentionOptions options;  // Without outputs or an execution: `run` adds them.
   DType out_dtype;
   Layout out_layout = Layout::row_major;  // Of lse and max scores too.
+  ScoreSize score_size;
 
   std::string describe() const;
 };

@@ -31,6 +31,7 @@ Problem random_problem(std::uint64_t seed) {
 Problem random_problem(std::uint64_t seed, const Shape& shape, Random& random) {
   const DType dtype = kDTypes[seed % kDTypes.size()];
   Problem problem(dtype, shape, {}, seed);
+  problem.score_size.for_any_input = true;
   for (Tensor* input : {&problem.q, &problem.k, &problem.v}) {
     *input = guarded_copy(*input, dtype, random.pick(kLayouts));
   }
