@@ -226,7 +226,7 @@ USES = {
     ),
     "merge": lambda x: fa.merge_states([(ONES, x.expand(1, 4, 4))]),
     "backward": lambda x: (
-        fa.attention_backward(ONES, ONES, ONES, ONES, x.expand(1, 4, 4, 4), lse=LSE).v
+        fa.attention_backward(ONES, ONES, ONES, ONES * 1, x.expand(1, 4, 4, 4), lse=LSE).v
     ),
     "linear": lambda x: fa.linear(ONES, WEIGHT, x[0]),
     "prune": lambda x: fa.prune_blocks(x, 50, (2, 2)),
@@ -264,7 +264,7 @@ def test_no_tangent_is_dropped_silently():
         lambda x: fa.attention(ONES, ONES, ONES, out=fa.Tensor(x)),
         lambda x: fa.attention(ONES, ONES, ONES, max_scores=x[..., 0]),
         lambda x: fa.Plan(ONES, ONES, ONES, lse=x[..., 0]).run(ONES, ONES, ONES),
-        lambda x: fa.attention_backward(*[ONES] * 5, lse=LSE, wrt={"k": x}),
+        lambda x: fa.attention_backward(ONES, ONES, ONES, ONES * 1, ONES, lse=LSE, wrt={"k": x}),
         lambda x: fa.linear(ONES, WEIGHT, out=x),
         lambda x: fa.write_slots(fa.KeyValues(x, ONES * 1), range(4), ONES[0], ONES[0]),
         lambda x: fa.read_slots(fa.KeyValues(ONES, ONES), range(4), x[0]),

@@ -1,18 +1,23 @@
 """The two registered functions, called directly and compared with float64."""
 
+import copy
+import importlib
 import math
+import pickle
 import sys
 
 import needs
 import pytest
+from manual import ROOT
 
 import flexattn as fa
 
 torch = needs.package("torch")
-masking = needs.package("transformers").masking_utils
+transformers = needs.package("transformers")
+masking = transformers.masking_utils
 needs.package("flexattn.transformers")
 
-from flexattn.torch import create_block_mask  # noqa: E402
+from flexattn.torch import create_block_mask, scaled_dot_product_attention  # noqa: E402
 from flexattn.transformers import _mask, attention_forward, make_mask  # noqa: E402
 
 MODULE = torch.nn.Module()
@@ -186,3 +191,66 @@ def test_an_argument_of_the_models_eager_attention_is_never_ignored(monkeypatch)
     torch.testing.assert_close(out, reference(True))
     with pytest.raises(fa.UnsupportedError, match="Novel passes `gate`"):
         attention_forward(Novel(), Q, K, V, None, gate=COLUMNS)
+
+
+def test_a_query_batch_of_one_broadcasts(attend):
+    visible = random(2, 1, 5, 9) > -1
+    torch.testing.assert_close(attend(None, q=Q[:1]), reference(True, q=Q[:1]))
+    torch.testing.assert_close(attend(visible, q=Q[:1]), reference(visible, q=Q[:1]))
+    torch.testing.assert_close(
+        attend(make_mask(1, 5, 9), q=Q[:1]), reference(ROWS >= COLUMNS, q=Q[:1])
+    )
+
+
+@pytest.mark.parametrize("bounds", [[1, 5], [0, 4, 3], [0, 6]])
+def test_boundaries_that_do_not_fit_are_refused(bounds):
+    starts = {"cu_seq_lens_q": torch.tensor(bounds), "cu_seq_lens_k": torch.tensor(bounds)}
+    with pytest.raises(fa.InvalidArgumentError, match="cu_seq_lens_q must ascend from 0"):
+        attention_forward(MODULE, Q[:1], K[:1], V[:1], None, **starts)
+
+
+USES_OF_A_MASK = {
+    "comparison": lambda mask: mask == 0,
+    "slice": lambda mask: mask[:, 0, 1:],
+    "list": lambda mask: torch.tensor(mask.tolist()),
+    "numpy": lambda mask: torch.from_numpy(mask.numpy()),
+    "array": lambda mask: torch.from_numpy(mask.__array__()),
+    "dlpack": torch.from_dlpack,
+    "deepcopy": copy.deepcopy,
+    "pickle": lambda mask: pickle.loads(pickle.dumps(mask)),
+    "in place": lambda mask: (mask.clamp_(min=-3), mask + 0)[1],
+    "new shape": lambda mask: (mask.squeeze_(1), mask.new_ones(mask.shape) * mask)[1],
+    "sdpa": lambda mask: scaled_dot_product_attention(Q, Q, Q, mask),
+}
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("use", USES_OF_A_MASK)
+def test_a_model_computes_with_the_mask_that_eager_attention_has(use, inference):
+    results = []
+    for name in ("flexattn", "eager"):
+        config = transformers.PreTrainedConfig(attn_implementation=name)
+        with torch.inference_mode(inference):
+            mask = masking.create_causal_mask(
+                config, random(2, 5, 1), None, None, and_mask_function=lambda b, h, q, kv: kv != 1
+            )
+            results.append(USES_OF_A_MASK[use](mask))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_a_mask_of_a_compiled_graph_is_not_just_unequal():
+    with pytest.raises(fa.UnsupportedError, match="computes with its attention mask"):
+        _ = _mask.GraphMask(None, (1, 1, 5, 9)) == 0
+
+
+@pytest.mark.parametrize("version", ["4.57.6", "5.3.0", "5.23.1", "5.28.0.dev0"])
+def test_another_version_is_refused_before_anything_is_changed(version, monkeypatch):
+    manager = transformers.generation.continuous_batching.ContinuousBatchingManager
+    before = dict(vars(manager))
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
+    for name in ("flexattn.transformers", "flexattn.transformers._version"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    with pytest.raises(ImportError, match=rf"5\.24 to 5\.27, but {version}"):
+        importlib.import_module("flexattn.transformers")
+    assert vars(manager) == before
+    assert "transformers>=5.24,<5.28" in (ROOT / "pyproject.toml").read_text()

@@ -221,3 +221,61 @@ def test_continuous_batching_matches_generate(kind, monkeypatch):
     results = model.generate_batch(prompts, generation, batching, progress_bar=False)
     assert [result.generated_tokens for result in results.values()] == expected
     assert in_place == (set() if kind in ("deepseek_v3", "diffllama") else {0, 1})
+
+
+TOWER = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.3,
+}
+
+
+def flattened(*samples):
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    return collate([{"input_ids": ids} for ids in samples])
+
+
+@pytest.mark.parametrize("words", [2, 9])  # With 2, there are as many tokens as the tower has.
+def test_the_boundaries_of_text_do_not_cut_an_image(words):
+    torch.manual_seed(0)
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(image_size=12, patch_size=4, **TOWER),
+        text_config=transformers.LlamaConfig(**SIZES),
+        image_token_index=96,
+    )
+    model = transformers.LlavaForConditionalGeneration(config).eval()
+    batch, image = flattened(list(range(1, words)), [96] * 9), torch.randn(1, 3, 12, 12)
+    assert_same(model, lambda: model(**batch, pixel_values=image, use_cache=False).logits)
+
+
+def test_the_boundaries_of_text_do_not_cut_cross_attention():
+    torch.manual_seed(0)
+    config = transformers.BertConfig(is_decoder=True, add_cross_attention=True, **TOWER)
+    model, batch = transformers.BertModel(config).eval(), flattened([1, 2, 3], [4, 5])
+    starts = {key: batch[key] for key in ("cu_seq_lens_q", "cu_seq_lens_k")}
+    visible = torch.block_diag(torch.ones(3, 3), torch.ones(2, 2)).tril().log()[None, None]
+    states = torch.randn(1, 5, 32)
+    assert_same(
+        model,
+        lambda: model(batch["input_ids"], visible, encoder_hidden_states=states, **starts)[0],
+    )
+
+
+def test_packed_sequences_stay_apart_in_an_encoder():
+    torch.manual_seed(0)
+    model = transformers.BertModel(transformers.BertConfig(**TOWER)).eval()
+    samples = [1, 2, 3], [4, 5]
+    _, expected = both_ways(model, lambda: [model(torch.tensor([x]))[0] for x in samples])
+    model.set_attn_implementation("flexattn")
+    actual = model(**flattened(*samples))[0]
+    torch.testing.assert_close(actual, torch.cat(expected, 1), rtol=1e-4, atol=1e-4)
+
+
+def test_learned_queries_serve_several_windows():
+    torch.manual_seed(0)
+    config = transformers.Blip2QFormerConfig(encoder_hidden_size=32, **TOWER)
+    model = transformers.Blip2QFormerModel(config).eval()
+    queries, windows = torch.randn(1, 3, 32), torch.randn(3, 15, 32)
+    assert_same(model, lambda: model(queries, encoder_hidden_states=windows)[0])

@@ -59,16 +59,31 @@ def _causal(b: Any, h: Any, q: Any, kv: Any) -> Any:
     return q >= kv
 
 
+def _causal_bias(bias: Any, scores: list[int]) -> Mod:
+    """As in PyTorch, the sizes count only where the bias differs from `is_causal`."""
+    rows, columns = bias.seq_len_q, bias.seq_len_kv
+    if rows == columns or bias.variant.name == "UPPER_LEFT":
+        return _causal
+    if rows not in (1, scores[-2]) or columns not in (1, scores[-1]):
+        raise RuntimeError(f"a CausalBias of {rows} x {columns} does not broadcast to {scores}")
+    q_step, kv_step = int(rows != 1), int(columns != 1)
+    return lambda b, h, q, kv: q * q_step + (columns - rows) >= kv * kv_step
+
+
 def _mods(mask: Tensor | None, scores: list[int], causal: bool) -> tuple[Mod | None, Mod | None]:
-    if mask is None or 0 in scores:
+    if mask is None:
         return None, _causal if causal else None
     # A torch.nn.attention.bias.CausalBias is a tensor without values. Its module is slow to import.
-    if type(mask).__name__ == "CausalBias":
-        shift = mask.seq_len_kv - mask.seq_len_q if mask.variant.name == "LOWER_RIGHT" else 0
-        return None, lambda b, h, q, kv: q + shift >= kv
+    if any(kind.__name__ == "CausalBias" for kind in type(mask).__mro__):
+        if causal:
+            raise ValueError("a CausalBias does not go with is_causal=True")
+        return None, _causal_bias(mask, scores)
     if mask.dtype is not torch.bool and not mask.is_floating_point():
         raise RuntimeError(f"attn_mask must be boolean or a float, not {mask.dtype}")
-    read = _reader(mask, scores)
+    # A view gives a mask without memory, such as flexattn.transformers makes, its values.
+    read = _reader(mask if type(mask) is Tensor else mask.view(mask.shape), scores)
+    if 0 in scores:
+        return None, None
     if mask.dtype is not torch.bool:
         return lambda score, *at: score + read(*at), _causal if causal else None
     return None, (lambda *at: _causal(*at) & read(*at)) if causal else read

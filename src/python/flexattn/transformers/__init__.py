@@ -1,5 +1,10 @@
 """Importing this makes `attn_implementation="flexattn"` available to Hugging Face transformers."""
 
+# This comes first, since the other imports may fail with another version.
+from . import _version  # noqa: F401
+
+# isort: split
+
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from . import _paged

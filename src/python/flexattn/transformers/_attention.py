@@ -12,38 +12,9 @@ from flexattn.torch._attend import attend, autocast, fixed_scale
 from flexattn.torch._block_mask import TorchBlockMask
 from flexattn.torch._program import NO_PROGRAM, Program, table_name
 
-from . import _arguments, _paged
-from ._call import Call, Plans, both, fit, read, run_operator
+from . import _arguments, _packing, _paged
+from ._call import Call, Plans, band, fit, read, run_operator
 from ._mask import FunctionMask, GraphMask, program_of, values_of
-
-
-def _band(q: str, causal: bool, window: int | None) -> str:
-    """The mask of a call that was given none, where `q` is a query's position among the keys."""
-    terms = [f"({q}>=kv)"] if causal else []
-    if window is not None:
-        terms.append(f"({q}-kv<{window})" if causal else f"(abs({q}-kv)<{window})")
-    return "&".join(terms)
-
-
-def _within_sequences(call: Call, mask: Program, starts: Any, band: Any) -> Program:
-    """Keeps the sequences of a packed row apart. `band` is `(causal, window)`, or None."""
-    q_starts, kv_starts = (x.to(call.query.device, torch.int64) for x in starts)
-    if call.query.shape[0] != 1 or q_starts.dim() != 1 or q_starts.shape != kv_starts.shape:
-        raise InvalidArgumentError(
-            "cu_seq_lens_q and cu_seq_lens_k must be vectors of one length, for a batch of 1, but "
-            f"are {list(q_starts.shape)} and {list(kv_starts.shape)} for {call.query.shape[0]}"
-        )
-    queries = torch.arange(call.query.shape[2], device=q_starts.device)
-    # Padding after the last sequence has an empty range of keys.
-    after = torch.searchsorted(q_starts, queries, right=True)
-    following = after.clamp(max=q_starts.shape[0] - 1)
-    begins, ends = kv_starts[after - 1], kv_starts[following]
-    tables = [begins, ends, queries + ends - q_starts[following]]
-    begin, end, position = (f"{table_name(len(mask.tables) + i)}[q]" for i in range(3))
-    text = f"(kv>={begin})&(kv<{end})"
-    if band is not None and (inside := _band(position, *band)):
-        text += "&" + inside
-    return both(mask, text, tables)
 
 
 def _without_mask(call: Call, causal: bool, window: int | None) -> Tensor:
@@ -51,11 +22,11 @@ def _without_mask(call: Call, causal: bool, window: int | None) -> Tensor:
     # As with SDPA, several causal queries start at the first key, and a single one is the last.
     shift = 0 if causal and q_len > 1 else kv_len - q_len
     if call.is_plain():
-        return Plans(mask_mod=_band("q", causal, window) or None, q_offset=shift).run(call)
+        return Plans(mask_mod=band("q", causal, window) or None, q_offset=shift).run(call)
     if window is None:
-        return run_operator(call, Program(_band("q", causal and q_len > 1, None), []))
+        return run_operator(call, Program(band("q", causal and q_len > 1, None), []))
     offset = torch.full((), shift, device=call.query.device)
-    return run_operator(call, Program(_band(f"q+{table_name(0)}", causal, window), [offset]))
+    return run_operator(call, Program(band(f"q+{table_name(0)}", causal, window), [offset]))
 
 
 def _with_block_mask(call: Call, mask: TorchBlockMask) -> Tensor:
@@ -105,7 +76,7 @@ def _with_mask(call: Call, mask: Any, starts: Any) -> Tensor:
     else:
         raise InvalidArgumentError(f"attention_mask must be boolean or a float, not {mask.dtype}")
     if starts is not None:
-        program = _within_sequences(call, program, starts, None)
+        program = _packing.within_sequences(call, program, starts, None)
     return run_operator(call, program)
 
 
@@ -131,17 +102,23 @@ def attention_forward(
 
     `attention_mask` is from `make_mask`, a BlockMask, or a boolean or additive tensor. Only if it
     is None do `is_causal`, which defaults to the module's, and `sliding_window` apply. `s_aux` is
-    the sinks: one more logit per head.
+    the sinks: one more logit per head. `cu_seq_lens_q` and `cu_seq_lens_k` apply only to the
+    self-attention of a language model.
     """
     _arguments.check(module, dropout, rest)
     query, key, value = autocast(query, key, value)
+    if query.shape[0] == 1 and key.shape[0] != 1:  # Learned queries, which SDPA would broadcast.
+        query = query.expand(key.shape[0], -1, -1, -1)
     call = Call(query, key, value, fixed_scale(scaling), softcap or None, s_aux, ())
     if position_bias is not None:
         call = call._replace(biases=(fit(position_bias, call),))
     causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
 
     starts = None
-    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+    is_paged = _paged.WINDOW in rest
+    if (cu_seq_lens_q is not None or cu_seq_lens_k is not None) and (
+        is_paged or _packing.reads_the_packed_tokens(module, causal)
+    ):
         if not isinstance(cu_seq_lens_q, Tensor) or not isinstance(cu_seq_lens_k, Tensor):
             raise UnsupportedError(
                 f"{type(module).__name__} passes a {type(cu_seq_lens_q).__name__} and a "
@@ -149,6 +126,8 @@ def attention_forward(
                 "In continuous batching, every layer must have a cache of its own"
             )
         starts = (cu_seq_lens_q, cu_seq_lens_k)
+        if not is_paged and query.shape[0] == 1:
+            _packing.check_boundaries(call, starts)
         sliding_window = rest.get(_paged.WINDOW, sliding_window)
         if (layer := rest.get(_paged.LAYER)) is not None:
             if attention_mask is None and causal and call.is_plain():
@@ -160,5 +139,5 @@ def attention_forward(
         return _with_mask(call, attention_mask, starts), None
     if starts is None:
         return _without_mask(call, causal, sliding_window), None
-    program = _within_sequences(call, NO_PROGRAM, starts, (causal, sliding_window))
+    program = _packing.within_sequences(call, NO_PROGRAM, starts, (causal, sliding_window))
     return run_operator(call, program), None

@@ -76,6 +76,14 @@ def both(first: Program, text: str, tables: list[Tensor]) -> Program:
     return Program(f"({first.text})&({text})" if first.text else text, [*first.tables, *tables])
 
 
+def band(q: str, causal: bool, window: int | None) -> str:
+    """The mask of a call that was given none, where `q` is a query's position among the keys."""
+    terms = [f"({q}>=kv)"] if causal else []
+    if window is not None:
+        terms.append(f"({q}-kv<{window})" if causal else f"(abs({q}-kv)<{window})")
+    return "&".join(terms)
+
+
 def _score_program(call: Call) -> Program:
     if call.softcap is None and not call.biases:
         return NO_PROGRAM

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 from transformers import masking_utils
 
 from flexattn._block_mask import BlockMask
@@ -41,6 +41,16 @@ class GraphMask:
     @property
     def dtype(self) -> torch.dtype:
         raise UnsupportedError(_NO_VALUES)
+
+    def __eq__(self, other: object) -> bool:
+        raise UnsupportedError(_NO_VALUES)
+
+    __hash__ = object.__hash__
+
+
+def _of_the_values(name: str) -> Any:
+    """A method that looks at a tensor's memory, of which the dispatcher does not hear."""
+    return lambda mask, *args, **options: getattr(values_of(mask), name)(*args, **options)
 
 
 class FunctionMask(Tensor):
@@ -82,8 +92,15 @@ class FunctionMask(Tensor):
         # The compiler's copies have only the program.
         if func is torch.ops.aten.detach.default and args[0].make_values is None:
             return FunctionMask.of(program_of(args[0]), args[0].shape, args[0].dtype)
-        args, kwargs = _pytree.tree_map_only(FunctionMask, values_of, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        dense_args, kwargs = _pytree.tree_map_only(FunctionMask, values_of, (args, kwargs or {}))
+        result = func(*dense_args, **kwargs)
+        if torch.Tag.inplace_view in func.tags and isinstance(args[0], FunctionMask):
+            return _python_dispatch.return_and_correct_aliasing(func, args, kwargs, args[0])
+        return result
+
+    tolist, numpy = _of_the_values("tolist"), _of_the_values("numpy")
+    __array__, __dlpack__ = _of_the_values("__array__"), _of_the_values("__dlpack__")
+    __reduce_ex__, __deepcopy__ = _of_the_values("__reduce_ex__"), _of_the_values("__deepcopy__")
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"FunctionMask(shape={list(self.shape)})"
@@ -98,7 +115,7 @@ def values_of(mask: FunctionMask) -> Tensor:
     if mask.dense is None:
         if mask.make_values is None:
             raise UnsupportedError(_NO_VALUES)
-        mask.dense = mask.make_values().contiguous()
+        mask.dense = mask.make_values()
     return mask.dense
 
 
@@ -117,13 +134,16 @@ def _used_keys(program: Program, shape: Sequence[int], q_offset: int, kv_offset:
     return written if rest.sparsity() == 100 else kv_len
 
 
-def _dense(originals: list[Tensor], copies: list[Tensor], **arguments: Any) -> Tensor:
-    if not all(map(torch.equal, originals, copies)):
-        raise UnsupportedError(
-            "the model computes with its attention mask, but a tensor that the mask function "
-            "reads has changed since the mask was made"
-        )
-    return masking_utils.eager_mask(**arguments)
+def _dense(originals: list[Tensor], copies: list[Tensor], keys: Any, **arguments: Any) -> Tensor:
+    """`keys` are the dispatcher's when the mask was made: inside `__torch_dispatch__`, those that
+    vmap needs are off."""
+    with torch._C._ForceDispatchKeyGuard(*keys):
+        if not all(map(torch.equal, originals, copies)):
+            raise UnsupportedError(
+                "the model computes with its attention mask, but a tensor that the mask function "
+                "reads has changed since the mask was made"
+            )
+        return masking_utils.eager_mask(**arguments).contiguous()
 
 
 def _in_graph(
@@ -206,6 +226,7 @@ def make_mask(
         _dense,
         traced.tables,
         copies,
+        (torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()),
         batch_size=batch_size,
         q_length=q_length,
         kv_length=kv_length,

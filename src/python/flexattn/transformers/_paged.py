@@ -1,7 +1,8 @@
 """Continuous batching: ragged calls that read transformers' paged cache where it lies.
 
-transformers has no registry for this, so `install` wraps two of its methods. For a model with
-another attention implementation, both do just what they did.
+transformers has no registry for this, and its manager refuses every implementation but its own. So
+`install` wraps that check, and the first flexattn model to pass it wraps the cache's `update`. For
+a model with another implementation, both do just what they did.
 """
 
 from __future__ import annotations
@@ -142,26 +143,21 @@ def _wrap_update(update: Any) -> Any:
     return wrapper
 
 
-def _wrap_switch(switch: Any) -> Any:
-    """The original knows only transformers' own implementations, and refuses or replaces others."""
-
-    @functools.wraps(switch)
-    def wrapper(self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-        if model.config._attn_implementation not in NAMES:
-            switch(self, model, *args, **kwargs)
-
-    return wrapper
+@functools.cache
+def _wrap_the_cache() -> None:
+    cache = continuous_batching.PagedAttentionCache
+    cache.update = _wrap_update(cache.update)
 
 
 def install() -> None:
-    """Does nothing to a version of transformers whose continuous batching is built otherwise."""
     manager = continuous_batching.ContinuousBatchingManager
-    cache = continuous_batching.PagedAttentionCache
-    if hasattr(manager, "switch_to_cb_friendly_attn") and hasattr(
-        continuous_batching, "cache_allocators"
-    ):
-        for owner, name, wrap in (
-            (manager, "switch_to_cb_friendly_attn", _wrap_switch),
-            (cache, "update", _wrap_update),
-        ):
-            setattr(owner, name, wrap(getattr(owner, name)))
+    switch = manager.switch_to_cb_friendly_attn
+
+    @functools.wraps(switch)
+    def wrapper(self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+        if model.config._attn_implementation in NAMES:
+            _wrap_the_cache()
+        else:
+            switch(self, model, *args, **kwargs)
+
+    manager.switch_to_cb_friendly_attn = wrapper
