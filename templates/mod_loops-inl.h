@@ -9,6 +9,7 @@
 
 #include "cpu/mod_loops.h"
 #include "cpu/tiles.h"
+#include "templates/double_loops-inl.h"
 #include "templates/math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -138,6 +139,7 @@ inline Loop float_loop(expr::Op op) {
     case sigmoid: return FLEXATTN_LOOP(Floats, 1, math::sigmoid(x[0]));
     case sin: return FLEXATTN_LOOP(Floats, 1, sine_or_cosine<true>(x[0]));
     case cos: return FLEXATTN_LOOP(Floats, 1, sine_or_cosine<false>(x[0]));
+    case stop_gradient: return FLEXATTN_LOOP(Floats, 1, x[0]);
     case cast: return FLEXATTN_LOOP(Floats, 1, hn::ConvertTo(kI32, hn::IfThenZeroElse(hn::IsNaN(x[0]), x[0])));
     default: return nullptr;
       // clang-format on
@@ -176,6 +178,9 @@ inline Loop integer_loop(expr::Op op) {
 }
 
 inline Loop find_loop(expr::Op op, expr::Type from, expr::Type to) {
+  if (from == expr::Type::float64 || to == expr::Type::float64) {
+    return op == expr::Op::cast ? double_cast_loop(from, to) : double_loop(op);
+  }
   if (op == expr::Op::cast && from == expr::Type::boolean) {
     return to == expr::Type::float32 ? FLEXATTN_LOOP(Floats, 1, hn::And(x[0], splat(1)))
                                      : FLEXATTN_LOOP(Ints, 1, hn::And(x[0], splat_int(1)));
@@ -191,6 +196,8 @@ inline Loop fused_loop(Fused kind) {
       return FLEXATTN_LOOP(Floats, 3, hn::MulSub(x[0], x[1], x[2]));
     case Fused::sub_mul:
       return FLEXATTN_LOOP(Floats, 3, hn::NegMulAdd(x[0], x[1], x[2]));
+    case Fused::narrow:
+      return narrowing_loop();
     default:
       return FLEXATTN_LOOP(Floats, 1, x[0]);
   }

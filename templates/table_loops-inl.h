@@ -8,6 +8,7 @@
 #endif
 
 #include "cpu/mod_loops.h"
+#include "templates/double_loops-inl.h"
 #include "templates/gemm-inl.h"
 #include "templates/pack-inl.h"
 
@@ -53,8 +54,9 @@ HWY_INLINE Floats read_lanes(const TableDims& table, Ints offsets) {
   }
 }
 
-template <class Read>
-HWY_INLINE void read_vectors(const LoopArgs& args, const TableDims& table, const Read& read) {
+// Calls visit(row, lane, offsets) for each vector of the result.
+template <class Visit>
+HWY_INLINE void visit_offsets(const LoopArgs& args, const TableDims& table, const Visit& visit) {
   for (int row = 0; row < args.rows; ++row) {
     for (int lane = 0; lane < args.lanes; lane += kLanes) {
       Ints offsets = hn::Zero(kI32);
@@ -65,9 +67,26 @@ HWY_INLINE void read_vectors(const LoopArgs& args, const TableDims& table, const
         offsets = hn::Add(
             offsets, hn::Mul(clamp_index(index, table.sizes[dim]), splat_int(table.strides[dim])));
       }
-      store(read(offsets), &args.out.at<float>(row, lane));
+      visit(row, lane, offsets);
     }
   }
+}
+
+template <class Read>
+HWY_INLINE void read_vectors(const LoopArgs& args, const TableDims& table, const Read& read) {
+  visit_offsets(args, table, [&](int row, int lane, Ints offsets) FLEXATTN_INLINE {
+    store(read(offsets), &args.out.at<float>(row, lane));
+  });
+}
+
+inline void read_doubles(const LoopArgs& args, const TableDims& table) {
+  const void* const data = table.data;
+  visit_offsets(args, table, [&](int row, int lane, Ints offsets) FLEXATTN_INLINE {
+    std::int32_t at[kLanes];
+    hn::StoreU(offsets, kI32, at);
+    double* const to = &args.out.at<double>(row, lane);
+    unroll<kLanes>([&](auto i) FLEXATTN_INLINE { to[i] = load_as<double>(data, at[i]); });
+  });
 }
 
 inline void read_table(const LoopArgs& args, const TableDims& table) {
@@ -75,7 +94,9 @@ inline void read_table(const LoopArgs& args, const TableDims& table) {
     read_vectors(args, table,
                  [&](Ints offsets) FLEXATTN_INLINE { return read_lanes<T>(table, offsets); });
   };
-  if (table.dtype == DType::i64) {
+  if (table.dtype == DType::f64) {
+    read_doubles(args, table);
+  } else if (table.dtype == DType::i64) {
     // The values fit 32 bits, so their lower halves will do.
     read_vectors(args, table, [&](Ints offsets) FLEXATTN_INLINE {
       return hn::GatherIndex(kF32, static_cast<const float*>(table.data),
@@ -140,6 +161,25 @@ inline void dot_tables(const TableRows& per_row, const TableRows& per_lane, Stri
             }
           });
         }
+      }
+    }
+  }
+}
+
+inline void dot_doubles(const TableRows& per_row, const TableRows& per_lane, Strided out) {
+  const int lanes = (per_lane.count + kLanes - 1) / kLanes * kLanes;
+  double column[std::max<int>(kTileKeys, kMostPanelRows)] = {};
+  for (std::int64_t i = 0; i < per_lane.size; ++i) {
+    for (int lane = 0; lane < per_lane.count; ++lane) {
+      column[lane] = load_double(per_lane.starts[lane], per_lane.dtype, i * per_lane.stride);
+    }
+    for (int row = 0; row < per_row.count; ++row) {
+      const Doubles x =
+          splat_double(load_double(per_row.starts[row], per_row.dtype, i * per_row.stride));
+      for (int lane = 0; lane < lanes; lane += kDoubleLanes) {
+        double* const to = &out.at<double>(row, lane);
+        const Doubles sum = i == 0 ? hn::Zero(kF64) : hn::LoadU(kF64, to);
+        hn::StoreU(hn::Add(sum, hn::Mul(x, hn::LoadU(kF64, column + lane))), kF64, to);
       }
     }
   }

@@ -12,8 +12,8 @@
 #include "templates/table_loops-inl.h"
 
 namespace flexattn::cpu::HWY_NAMESPACE {
-constexpr ModLoops kModLoops{find_loop,  fused_loop, read_table,     transpose_table,
-                             dot_tables, to_bits,    compare_to_bits};
+constexpr ModLoops kModLoops{find_loop,  fused_loop,  read_table, transpose_table,
+                             dot_tables, dot_doubles, to_bits,    compare_to_bits};
 }  // namespace flexattn::cpu::HWY_NAMESPACE
 
 #if HWY_ONCE

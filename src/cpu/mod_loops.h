@@ -3,7 +3,7 @@
 // The vector loops that mod programs are made of, as plain functions for scalar code to call.
 //
 // Values are 32 bits wide: floats, integers that range analysis has shown to fit, and booleans as
-// all ones or zero. Loops work on whole vectors, so buffers are padded.
+// all ones or zero. Only a float64 takes 64. Loops work on whole vectors, so buffers are padded.
 
 #include <array>
 #include <cstddef>
@@ -41,6 +41,7 @@ enum class Fused : std::uint8_t {
   mul_add,  // a * b + c
   mul_sub,  // a * b - c
   sub_mul,  // c - a * b
+  narrow,   // A float64 as a float32 that is finite if it was.
 };
 
 // The dimensions of a table that vary in a read, one for each of a loop's inputs. No offset into
@@ -63,15 +64,18 @@ struct TableRows {
 };
 
 struct ModLoops {
-  // The loop for an operation on operands of type `from`, or null if it has only a scalar form.
+  // The loop for an operation whose first operand has the type `from`, or null if it has only a
+  // scalar form.
   Loop (*find)(expr::Op op, expr::Type from, expr::Type to);
   Loop (*fused)(Fused kind);
-  // out = table[in...]
+  // out = table[in...], as float64 if the table is.
   void (*read)(const LoopArgs& args, const TableDims& table);
   // out(i, lane) = element i of row `lane`. `out` has room for the rows rounded up to 16.
   void (*transpose)(const TableRows& per_lane, Strided out);
   // out(row, lane) = the dot product of their two rows, with the same room.
   void (*dot)(const TableRows& per_row, const TableRows& per_lane, Strided out);
+  // The same in float64, for rows of any dtype, summed in order as expr::apply does.
+  void (*double_dot)(const TableRows& per_row, const TableRows& per_lane, Strided out);
   // One word per row of a boolean, with a bit per lane. Bits past `lanes` hold junk.
   void (*to_bits)(const Strided& values, int rows, int lanes, std::uint64_t* bits);
   // The same words, in `out`, from a comparison of integers.

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "cpu/tiles.h"
+#include "expr/operations.h"
 
 namespace flexattn::cpu {
 namespace {
@@ -19,19 +20,13 @@ constexpr std::int32_t kUniformBytes = kMostLanes * 8;
 constexpr std::int32_t kStripBytes = (kTileKeys + kMostPanelRows + kMostLanes) * 8;
 constexpr std::int32_t kChunkBytes = kChunkValues * 8 + 5 * 64;
 
-// Whether the vector loop, if there is one, gives the correctly rounded result.
-bool rounds_correctly(Op op) {
-  const bool function = op >= Op::exp && op <= Op::cos;
-  return op == Op::sqrt || (!function && op != Op::pow);
-}
-
 Step constant_step(NodeId id, Type type, expr::Value value) {
   const auto integer = static_cast<std::int32_t>(type == Type::boolean ? -value.i : value.i);
   return {.kind = Step::Kind::constant,
           .node = id,
           .narrow = type == Type::float32 ? std::bit_cast<std::int32_t>(static_cast<float>(value.f))
                                           : integer,
-          .wide = value.i};
+          .wide = type == Type::float64 ? std::bit_cast<std::int64_t>(value.f) : value.i};
 }
 
 }  // namespace
@@ -201,8 +196,12 @@ void ModProgram::emit(NodeId id, Phase phase) {
     for (int i = 0; i < node.arg_count; ++i) {
       step.in[i] = info_[node.args[i]].step[along_diagonal(node.args[i], phase)];
     }
-    if (!node.exact || rounds_correctly(node.op)) {
-      step.loop = loops_->find(node.op, graph_->nodes[node.args[0]].type, node.type);
+    const Type from = graph_->nodes[node.args[0]].type;
+    if (from == Type::float64 && node.type == Type::float32 && !node.exact) {
+      step.loop = loops_->fused(Fused::narrow);
+    } else if (expr::is_operation(node.op) &&
+               !(node.exact && expr::operation(node.op).approximated())) {
+      step.loop = loops_->find(node.op, from, node.type);
     }
     if (node.type == Type::float32 && !node.exact) {
       simplify_division(step);

@@ -40,7 +40,7 @@ struct Step {
   // key, with a bit for each query.
   bool as_bits = false;
   expr::NodeId node = 0;  // Gives its type and range.
-  Loop loop = nullptr;    // For operands that fit 32 bits. Without one it runs in scalar code.
+  Loop loop = nullptr;    // For integers that fit 32 bits. Without one it runs in scalar code.
   std::array<std::int32_t, kMaxRank> in{};  // Earlier steps.
   std::int32_t offset = 0;                  // Of its values in the scratch memory, in bytes.
   std::int32_t narrow = 0;

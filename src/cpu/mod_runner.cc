@@ -121,6 +121,10 @@ int ModRunner::lanes_in(Phase phase) const {
   return lanes[static_cast<int>(phase)];
 }
 
+bool ModRunner::is_double(const Step& step) const {
+  return inputs_.graph->nodes[step.node].type == Type::float64;
+}
+
 bool ModRunner::is_wide(const Step& step) const {
   const Type type = inputs_.graph->nodes[step.node].type;
   return type == Type::row || (type == Type::int64 && !inputs_.ranges[step.node].fits_int32());
@@ -134,7 +138,7 @@ ModRunner::Operand ModRunner::operand(const Step& step, Phase user) const {
 
 // It sets the fields in place: copying them at once would wait for the stores to drain.
 void ModRunner::locate(const Step& step, Phase user, Strided& values) const {
-  const bool wide = is_wide(step);
+  const bool wide = is_wide(step) || is_double(step);
   const auto set = [&](const void* data, std::int64_t skip, int row_step, int lane_step) {
     values.data = static_cast<std::byte*>(const_cast<void*>(data)) + skip * (wide ? 8 : 4);
     values.row_step = row_step;
@@ -328,8 +332,9 @@ expr::Value ModRunner::Operand::get(int row, int lane) const {
   if (wide) {
     return {.i = values.at<std::int64_t>(row, lane)};
   }
-  if (type == Type::float32) {
-    return {.f = values.at<float>(row, lane)};
+  if (expr::is_floating(type)) {
+    return {.f =
+                type == Type::float64 ? values.at<double>(row, lane) : values.at<float>(row, lane)};
   }
   const std::int32_t word = values.at<std::int32_t>(row, lane);
   return {.i = type == Type::boolean ? word & 1 : word};
@@ -338,6 +343,8 @@ expr::Value ModRunner::Operand::get(int row, int lane) const {
 void ModRunner::Operand::set(int row, int lane, expr::Value value) const {
   if (wide) {
     values.at<std::int64_t>(row, lane) = value.i;
+  } else if (type == Type::float64) {
+    values.at<double>(row, lane) = value.f;
   } else if (type == Type::float32) {
     values.at<float>(row, lane) = static_cast<float>(value.f);
   } else {

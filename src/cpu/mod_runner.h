@@ -77,6 +77,8 @@ class ModRunner {
   template <class Body>
   void for_each_chunk(const Body& body);
   int lanes_in(Phase phase) const;
+  bool is_double(const Step& step) const;
+  // An integer that needs 64 bits, or a row.
   bool is_wide(const Step& step) const;
   Operand operand(const Step& step, Phase user) const;
   void locate(const Step& step, Phase user, Strided& values) const;

@@ -90,7 +90,7 @@ bool ModRunner::read_transposed(const Step& step, const LoopArgs& args) const {
 }
 
 bool ModRunner::dot_as_gemm(const Step& step, const LoopArgs& args) const {
-  if (step.phase != Phase::element || inputs_.graph->nodes[step.node].exact) {
+  if (step.phase != Phase::element || (inputs_.graph->nodes[step.node].exact && !is_double(step))) {
     return false;
   }
   std::array<RowStarts, 2> starts;
@@ -100,7 +100,7 @@ bool ModRunner::dot_as_gemm(const Step& step, const LoopArgs& args) const {
     const expr::Table& table = inputs_.tables[inputs_.graph->nodes[row.node].table];
     const bool per_lane = row.phase == lane_phase_;
     if ((!per_lane && row.phase != row_phase_) || !table.has_elements() ||
-        !is_compute_dtype(table.dtype)) {
+        !(is_double(step) || is_compute_dtype(table.dtype))) {
       return false;
     }
     const int last = table.sizes.size() - 1;
@@ -111,7 +111,7 @@ bool ModRunner::dot_as_gemm(const Step& step, const LoopArgs& args) const {
       starts[i][j] = element_at(table, (per_lane ? offsets.get(0, j) : offsets.get(j, 0)).i);
     }
   }
-  inputs_.loops->dot(sides[0], sides[1], args.out);
+  (is_double(step) ? inputs_.loops->double_dot : inputs_.loops->dot)(sides[0], sides[1], args.out);
   return true;
 }
 

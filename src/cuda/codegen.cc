@@ -11,6 +11,7 @@
 #include "core/scalar.h"
 #include "cuda/mod_fields.h"
 #include "cuda/precision.h"
+#include "expr/operations.h"
 #include "expr/scalar_ops.h"
 
 namespace flexattn::cuda {
@@ -22,47 +23,6 @@ using expr::NodeId;
 using expr::Op;
 using expr::Type;
 using Kind = TableField::Kind;
-
-// How an operation is spelt: a function of mod_ops.cuh, or an operator. Null means the usual one.
-struct Spelling {
-  Op op;
-  const char* integer;
-  const char* usual = nullptr;
-  const char* exact = nullptr;
-  const char* rough = nullptr;
-};
-
-constexpr std::array<Spelling, 29> kSpellings = {{
-    {Op::neg, "neg", "-"},
-    {Op::abs, "magnitude", "fabsf"},
-    {Op::add, "add", "+", "__fadd_rn"},
-    {Op::sub, "sub", "-", "__fsub_rn"},
-    {Op::mul, "mul", "*", "__fmul_rn"},
-    {Op::floor_div, "floor_div", "float_floor_div"},
-    {Op::mod, "floor_mod", "float_mod"},
-    {Op::min, "least", "float_min", "exact_min"},
-    {Op::max, "greatest", "float_max", "exact_max"},
-    {Op::pow, "power", "float_pow", "exact_pow"},
-    {Op::bit_not, "~"},
-    {Op::bit_and, "&"},
-    {Op::bit_or, "|"},
-    {Op::bit_xor, "^"},
-    {Op::shift_left, "shift_left"},
-    {Op::shift_right, "shift_right"},
-    {Op::less, "<", "<"},
-    {Op::less_equal, "<=", "<="},
-    {Op::equal, "==", "=="},
-    {Op::not_equal, "!=", "!="},
-    {Op::floor, nullptr, "floorf"},
-    {Op::exp, nullptr, "expf", "exact_exp", "fast_exp"},
-    {Op::exp2, nullptr, "exp2f", "exact_exp2", "exp2_flushed"},
-    {Op::log, nullptr, "logf", "exact_log", "fast_log"},
-    {Op::log2, nullptr, "log2f", "exact_log2", "__log2f"},
-    {Op::tanh, nullptr, "tanhf", "exact_tanh", "fast_tanh"},
-    {Op::sigmoid, nullptr, "sigmoid", "exact_sigmoid", "fast_sigmoid"},
-    {Op::sin, nullptr, "float_sin", "exact_sin"},
-    {Op::cos, nullptr, "float_cos", "exact_cos"},
-}};
 
 // In the order of DType.
 constexpr std::array<const char*, 13> kElementTypes = {
@@ -110,6 +70,9 @@ class Writer {
     if (node.type == Type::boolean) {
       return node.constant.i != 0 ? "true" : "false";
     }
+    if (node.type == Type::float64) {
+      return fields_.constant(node.constant.f);
+    }
     return node.type == Type::int64 ? fields_.integer(node.constant.i, wide)
                                     : fields_.constant(static_cast<float>(node.constant.f));
   }
@@ -139,8 +102,8 @@ class Writer {
     if (id <= graph_.result) {
       inherit_faults(id);
     }
-    const std::array<const char*, 4> types = {"bool", integer_type(precision_.wide[id]), "float",
-                                              "[[maybe_unused]] const char*"};
+    const std::array<const char*, 5> types = {"bool", integer_type(precision_.wide[id]), "float",
+                                              "[[maybe_unused]] const char*", "double"};
     values_.push_back(define(types.at(static_cast<std::size_t>(node.type)), expression(id)));
   }
 
@@ -171,7 +134,6 @@ class Writer {
 
   std::string expression(NodeId id) {
     const Node& node = graph_.nodes[id];
-    const Accuracy accuracy = precision_.accuracy[id];
     switch (node.op) {
       case Op::row:
         return address(id);
@@ -189,38 +151,64 @@ class Writer {
         const std::string if_false = operand(node.args[2], precision_.wide[id]);
         return concat(operand(node.args[0], false), " ? ", if_true, " : ", if_false);
       }
-      case Op::sqrt:
-        return call(accuracy <= Accuracy::precise ? "__fsqrt_rn" : "fast_sqrt", id, false);
-      case Op::div:
-        return float_division(id);
       default:
         break;
     }
-    if (expr::divides_integers(node.op, node.type)) {
-      return integer_division(id);
+    if (expr::is_floating(graph_.nodes[node.args[0]].type)) {
+      return on_floats(id);
     }
     if (node.op == Op::bit_not && node.type == Type::boolean) {
       return call("!", id, false);
     }
-    const Spelling& spelling = *std::ranges::find(kSpellings, node.op, &Spelling::op);
-    if (graph_.nodes[node.args[0]].type != Type::float32) {
-      const auto is_wide = [&](NodeId other) -> bool { return precision_.wide[other]; };
-      return call(spelling.integer, id,
-                  is_wide(id) || std::ranges::any_of(node.operands(), is_wide));
+    const Node& y = graph_.nodes[node.args[1]];
+    const bool positive = y.op == Op::constant && y.constant.i > 0;
+    if (expr::divides_integers(node.op, node.type) && positive) {
+      return division_by_constant(id);
     }
-    const char* special = accuracy == Accuracy::exact   ? spelling.exact
-                          : accuracy == Accuracy::rough ? spelling.rough
-                                                        : nullptr;
-    return call(special != nullptr ? special : spelling.usual, id, false);
+    if (const std::optional<Op> test = expr::fault_test(node.op, node.type); test && !positive) {
+      add_fault(id, concat(operand(node.args[1], precision_.wide[node.args[1]]), " ",
+                           expr::operation(*test).cuda.integer, " 0 ? ",
+                           plan::zero_divisor_status(mod_.kind), " : 0"));
+    }
+    const auto is_wide = [&](NodeId other) -> bool { return precision_.wide[other]; };
+    return call(expr::operation(node.op).cuda.integer, id,
+                is_wide(id) || std::ranges::any_of(node.operands(), is_wide));
   }
 
-  std::string call(std::string_view function, NodeId id, bool wide) {
+  std::string on_floats(NodeId id) {
     const Node& node = graph_.nodes[id];
-    const std::string x = operand(node.args[0], wide);
+    const expr::Operation& row = expr::operation(node.op);
+    const Accuracy accuracy = precision_.accuracy[id];
+    if (graph_.nodes[node.args[0]].type == Type::float64) {
+      return call(row.cuda.float64, id, false);
+    }
+    if (accuracy == Accuracy::exact && row.approximated() && row.cuda.exact == nullptr) {
+      return call(row.cuda.float64, id, false, "double");
+    }
+    if (accuracy <= Accuracy::precise && row.cuda.exact != nullptr) {
+      return call(row.cuda.exact, id, false);
+    }
+    const Node& divisor = graph_.nodes[node.args[1]];
+    const double size = std::abs(divisor.constant.f);
+    if (node.op == Op::div && divisor.op == Op::constant && size >= 0x1p-126 && size <= 0x1p126) {
+      const std::string x = operand(node.args[0], false);
+      return concat(x, " * ", fields_.constant(static_cast<float>(1 / divisor.constant.f)));
+    }
+    const bool rough = accuracy == Accuracy::rough && row.cuda.rough != nullptr;
+    return call(rough ? row.cuda.rough : row.cuda.float32, id, false);
+  }
+
+  std::string call(std::string_view function, NodeId id, bool wide, std::string_view as_type = {}) {
+    const Node& node = graph_.nodes[id];
+    const auto argument = [&](int i) {
+      const std::string value = operand(node.args[i], wide);
+      return as_type.empty() ? value : concat(as_type, "(", value, ")");
+    };
+    const std::string x = argument(0);
     if (node.arg_count == 1) {
       return concat(function, "(", x, ")");
     }
-    const std::string y = operand(node.args[1], wide);
+    const std::string y = argument(1);
     const bool is_operator = function.size() <= 2;
     return is_operator ? concat(x, " ", function, " ", y) : concat(function, "(", x, ", ", y, ")");
   }
@@ -228,37 +216,22 @@ class Writer {
   std::string cast(NodeId id) {
     const NodeId source = graph_.nodes[id].args[0];
     const std::string x = operand(source, precision_.wide[source]);
-    if (graph_.nodes[id].type == Type::int64 && graph_.nodes[source].type == Type::float32) {
+    if (graph_.nodes[id].type == Type::int64 && expr::is_floating(graph_.nodes[source].type)) {
       return concat("to_integer<", integer_type(precision_.wide[id]), ">(", x, ")");
+    }
+    if (graph_.nodes[source].type == Type::float64 && !graph_.nodes[id].exact) {
+      return concat("within_float32(", x, ")");
     }
     // The definition rounds twice, which shows past 2^53.
     return graph_.nodes[id].exact && precision_.wide[source] ? concat("double(", x, ")") : x;
   }
 
-  std::string float_division(NodeId id) {
-    const Node& node = graph_.nodes[id];
-    if (precision_.accuracy[id] <= Accuracy::precise) {
-      return call("__fdiv_rn", id, false);
-    }
-    const Node& divisor = graph_.nodes[node.args[1]];
-    const double size = std::abs(divisor.constant.f);
-    if (divisor.op == Op::constant && size >= 0x1p-126 && size <= 0x1p126) {
-      const std::string x = operand(node.args[0], false);
-      return concat(x, " * ", fields_.constant(static_cast<float>(1 / divisor.constant.f)));
-    }
-    return call("fast_div", id, false);
-  }
-
-  std::string integer_division(NodeId id) {
+  // Of integers, by a positive one.
+  std::string division_by_constant(NodeId id) {
     const Node& node = graph_.nodes[id];
     const bool wide = precision_.wide[id];
     const std::string x = operand(node.args[0], wide);
     const Node& divisor = graph_.nodes[node.args[1]];
-    if (divisor.op != Op::constant || divisor.constant.i <= 0) {
-      const std::string y = operand(node.args[1], wide);
-      add_fault(id, concat(y, " == 0 ? ", plan::zero_divisor_status(mod_.kind), " : 0"));
-      return concat(node.op == Op::mod ? "floor_mod(" : "floor_div(", x, ", ", y, ")");
-    }
     const auto d = static_cast<std::uint64_t>(divisor.constant.i);
     const auto shift = static_cast<std::int32_t>(std::bit_width(d - 1));
     const __uint128_t multiplier = ((__uint128_t{1} << ((wide ? 63 : 31) + shift)) + d - 1) / d;
@@ -308,7 +281,7 @@ class Writer {
     std::string types;
     std::string rows;
     std::int64_t length = 0;
-    bool exact = node.exact;
+    const bool exact = node.exact || node.type == Type::float64;
     for (const NodeId row : node.operands()) {
       const std::int32_t index = graph_.nodes[row].table;
       const expr::Table& table = mod_.tables[index];
@@ -317,7 +290,6 @@ class Writer {
       }
       const int last = table.sizes.size() - 1;
       length = table.sizes[last];
-      exact = exact || table.dtype == DType::f64 || !is_float(table.dtype);
       types += concat(types.empty() ? "" : ", ", element_type(table));
       rows += concat(values_[row], ", ", fields_.table(Kind::stride64, index, last), ", ");
     }

@@ -21,6 +21,7 @@ class ModFields {
  public:
   // Each use of a constant has its own field, so that two which happen to be equal change nothing.
   std::string constant(float value) { return add_constant("float", &value, 4); }
+  std::string constant(double value) { return add_constant("double", &value, 8); }
   std::string constant(std::int32_t value) { return add_constant("int", &value, 4); }
   std::string constant(std::uint32_t value) { return add_constant("unsigned", &value, 4); }
   std::string constant(std::int64_t value) { return add_constant("mod_ops::i64", &value, 8); }

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "expr/operations.h"
+
 namespace flexattn::cuda {
 namespace {
 
@@ -11,6 +13,7 @@ using expr::Graph;
 using expr::Node;
 using expr::NodeId;
 using expr::Op;
+using expr::Shape;
 using expr::Type;
 
 std::vector<NodeId> roots_of(const ModDescription& mod) {
@@ -54,7 +57,7 @@ void choose_widths(const ModDescription& mod, Precision& precision) {
     }
     from_data[id] = node.op == Op::read;
     for (const NodeId arg : node.operands()) {
-      from_data[id] = from_data[id] || from_data[arg] || graph.nodes[arg].type == Type::float32;
+      from_data[id] = from_data[id] || from_data[arg] || expr::is_floating(graph.nodes[arg].type);
     }
     if (!ranges[id].fits_int32()) {
       (from_data[id] ? wide_data : precision.wide_positions) = true;
@@ -72,36 +75,26 @@ void choose_widths(const ModDescription& mod, Precision& precision) {
 
 // A bound on how much an absolute error in operand `index` moves the node.
 double gain_of(const Graph& graph, const Node& node, int index) {
-  switch (node.op) {
-    case Op::neg:
-    case Op::abs:
-    case Op::add:
-    case Op::sub:
-    case Op::min:
-    case Op::max:
-    case Op::where:
-    case Op::tanh:
-    case Op::sigmoid:
-    case Op::sin:
-    case Op::cos:
+  constexpr double kUnbounded = std::numeric_limits<double>::infinity();
+  switch (expr::is_operation(node.op) ? expr::operation(node.op).shape : Shape::other) {
+    case Shape::copy:
+    case Shape::choice:
+    case Shape::sum:
+    case Shape::saturating:
+    case Shape::periodic:
       return 1;
-    case Op::mul:
-    case Op::div:
-      if (node.op == Op::mul && node.args[0] == node.args[1] &&
-          graph.nodes[node.args[0]].op == Op::tanh) {
+    case Shape::product: {
+      const Node& other = graph.nodes[node.args[1 - index]];
+      if (node.op == Op::mul && node.args[0] == node.args[1] && other.op == Op::tanh) {
         return 1;
       }
-      if (const Node& other = graph.nodes[node.args[1 - index]]; other.op == Op::constant) {
-        if (node.op == Op::mul) {
-          return std::abs(other.constant.f);
-        }
-        if (index == 0) {
-          return 1 / std::abs(other.constant.f);
-        }
+      if (other.op != Op::constant || (node.op == Op::div && index == 1)) {
+        return kUnbounded;
       }
-      [[fallthrough]];
+      return std::abs(node.op == Op::mul ? other.constant.f : 1 / other.constant.f);
+    }
     default:
-      return std::numeric_limits<double>::infinity();
+      return kUnbounded;
   }
 }
 
@@ -125,8 +118,7 @@ void choose_accuracy(const ModDescription& mod, Precision& precision) {
     } else if (mod.dtype != DType::f32 && gain[id] <= kMostGain) {
       precision.accuracy[id] = Accuracy::rough;
     }
-    const bool step = node.type != Type::float32 || node.op == Op::floor ||
-                      node.op == Op::floor_div || node.op == Op::mod;
+    const bool step = expr::is_step(node);
     for (int index = 0; index < node.arg_count; ++index) {
       const NodeId arg = node.args[index];
       gain[arg] += gain[id] * gain_of(graph, node, index);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "expr/operations.h"
 #include "expr/scalar_ops.h"
 #include "expr/simplify.h"
 
@@ -85,6 +86,18 @@ NodeId Builder::read(Op op, Type type, const Captured& table, std::span<const No
   return intern(node);
 }
 
+NodeId Builder::copy(const Node& node, std::span<const Captured> captures,
+                     std::span<const NodeId> ids) {
+  if (node.op == Op::constant) {
+    return constant(node.type, node.constant);
+  }
+  std::array<NodeId, kMaxRank> args{};
+  std::ranges::transform(node.operands(), args.begin(), [&](NodeId arg) { return ids[arg]; });
+  const std::span<const NodeId> operands(args.data(), node.arg_count);
+  return node.table >= 0 ? read(node.op, node.type, captures[node.table], operands)
+                         : add(node.op, node.type, operands);
+}
+
 NodeId Builder::constant(Type type, Value value) {
   Node node = make_node(Op::constant, type, {});
   node.constant = value;
@@ -138,18 +151,18 @@ NodeId Builder::intern(Node node) {
   if (std::ssize(nodes_) >= kMaxWorkingNodes) {
     fail_too_large();
   }
-  bool faults = node.table >= 0 && node.arg_count > 0;
-  if (divides_integers(node.op, node.type)) {
-    const Node& divisor = nodes_[node.args[1]];
-    faults = divisor.op != Op::constant || divisor.constant.i == 0;
+  bool may_fault = node.table >= 0 && node.arg_count > 0;
+  if (fault_test(node.op, node.type)) {
+    const Node& y = nodes_[node.args[1]];
+    may_fault = y.op != Op::constant || faults(node.op, node.type, y.constant.i);
   }
   node.uses = leaf_bit(node.op);
   for (const NodeId arg : node.operands()) {
     node.uses |= nodes_[arg].uses;
-    faults = faults || may_fault_[arg];
+    may_fault = may_fault || may_fault_[arg];
   }
   nodes_.push_back(node);
-  may_fault_.push_back(faults);
+  may_fault_.push_back(may_fault);
   return entry->second;
 }
 

@@ -24,6 +24,8 @@ class Builder {
   }
   // `op` is read or row.
   NodeId read(Op op, Type type, const Captured& table, std::span<const NodeId> indices);
+  // A node of another graph, which has these `captures`, and whose operands are `ids` here.
+  NodeId copy(const Node& node, std::span<const Captured> captures, std::span<const NodeId> ids);
   NodeId constant(Type type, Value value);
   NodeId integer(std::int64_t value) { return constant(Type::int64, {.i = value}); }
   NodeId boolean(bool value) { return constant(Type::boolean, {.i = value ? 1 : 0}); }

@@ -7,6 +7,8 @@
 #include "expr/builder.h"
 #include "expr/fault.h"
 #include "expr/names.h"
+#include "expr/narrow.h"
+#include "expr/operations.h"
 #include "expr/term.h"
 
 namespace flexattn::expr {
@@ -43,22 +45,24 @@ NodeId add_terms(Builder& builder, const Term& root) {
   return ids[&root];
 }
 
-// Whether the smallest change in a float operand can change the result by a step.
-bool is_discontinuous(const Node& node) {
-  return node.type != Type::float32 || node.op == Op::floor || node.op == Op::floor_div ||
-         node.op == Op::mod;
-}
-
-void mark_exact(Graph& graph) {
-  std::vector<bool> feeds_step(graph.result + 1);
-  for (NodeId id = graph.result; id >= 0; --id) {
-    Node& node = graph.nodes[id];
-    node.exact = node.type == Type::float32 && feeds_step[id] && (node.uses & kUsesScore) == 0;
-    if (feeds_step[id] || is_discontinuous(node)) {
-      for (const NodeId arg : node.operands()) {
+// Which nodes reach a step.
+std::vector<bool> find_feeders(std::span<const Node> nodes) {
+  std::vector<bool> feeds_step(nodes.size());
+  for (std::size_t id = nodes.size(); id-- > 0;) {
+    if (feeds_step[id] || is_step(nodes[id])) {
+      for (const NodeId arg : nodes[id].operands()) {
         feeds_step[arg] = true;
       }
     }
+  }
+  return feeds_step;
+}
+
+void mark_exact(Graph& graph) {
+  const std::vector<bool> feeds_step = find_feeders(std::span(graph.nodes).first(graph.result + 1));
+  for (NodeId id = 0; id <= graph.result; ++id) {
+    Node& node = graph.nodes[id];
+    node.exact = is_floating(node.type) && feeds_step[id] && (node.uses & kUsesScore) == 0;
   }
 }
 
@@ -69,6 +73,8 @@ Graph compile(const Expr& result) {
   std::array<NodeId, 2> roots = {add_terms(builder, term_of(result))};
   // First, so that the fault depends on the simplified result alone, not on how it was written.
   builder.keep_only(std::span(roots).first(1));
+  while (narrow(builder, roots[0], find_feeders(builder.nodes()))) {
+  }
   roots[1] = add_fault(builder, roots[0]);
   builder.keep_only(roots);
 

@@ -9,6 +9,7 @@
 #include "core/scalar.h"
 #include "expr/graph.h"
 #include "expr/table.h"
+#include "expr/tangent.h"
 
 namespace flexattn::expr {
 
@@ -46,12 +47,11 @@ struct Derivative {
   std::vector<TableTerm> terms;
 };
 
-inline bool is_one(const Node& node) { return node.op == Op::constant && node.constant.f == 1; }
-
 // `learned` lists the captures whose gradients are wanted.
 //
-// Steps have derivative 0, as has `abs` at 0. Where `min` and `max` tie, each side gets half. A
-// side that is not selected contributes exactly 0, even if its own derivative is infinite or NaN.
+// Steps have derivative 0, as have `stop_gradient`, and `abs` at 0. Where `min` and `max` tie, each
+// side gets half. A side that is not selected contributes exactly 0, even if its own derivative is
+// infinite or NaN.
 Derivative differentiate(const Graph& graph, std::span<const std::int32_t> learned);
 
 }  // namespace flexattn::expr

@@ -3,7 +3,6 @@
 #include <array>
 
 #include "core/check.h"
-#include "core/scalar.h"
 #include "expr/scalar_ops.h"
 
 namespace flexattn::expr {
@@ -74,10 +73,9 @@ NodeId culprit_of(const Graph& graph, NodeId id, std::span<const Table> tables,
       return culprits[arg];
     }
   }
-  const bool faults = node.table >= 0
-                          ? bad_dimension(node, tables[node.table].sizes, values) >= 0
-                          : divides_integers(node.op, node.type) && values[node.args[1]].i == 0;
-  return faults ? id : kNone;
+  const bool culprit = node.table >= 0 ? bad_dimension(node, tables[node.table].sizes, values) >= 0
+                                       : faults(node.op, node.type, values[node.args[1]].i);
+  return culprit ? id : kNone;
 }
 
 }  // namespace
@@ -96,7 +94,7 @@ void evaluate(const Graph& graph, std::span<const Table> tables, const Position&
   for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
     values[id] = value_of(graph, id, tables, position, score, values);
     if (graph.nodes[id].exact) {
-      values[id].f = round_to_float32(values[id].f);
+      values[id].f = rounded_to(graph.nodes[id].type, values[id].f);
     }
   }
 }
@@ -120,10 +118,17 @@ void throw_fault(const Graph& graph, std::span<const Table> tables, const Positi
     for (const std::string& name : graph.names) {
       names += concat(names.empty() ? "; it reads '" : ", '", name, "'");
     }
-    fail(ErrorCode::mod_fault, mod, " reads a table out of range or divides an integer by zero", at,
-         names);
+    fail(ErrorCode::mod_fault, mod,
+         " reads a table out of range, or has an integer divisor of zero or a negative integer "
+         "exponent",
+         at, names);
   }
   const Node& node = graph.nodes[culprits[graph.result]];
+  if (node.op == Op::pow) {
+    fail(ErrorCode::mod_fault, mod, " raises the integer ", values[node.args[0]].i,
+         " to the negative power ", values[node.args[1]].i, at,
+         ": make the base a float, as in 2.0 ** x");
+  }
   if (node.table < 0) {
     fail(ErrorCode::mod_fault, mod, " divides the integer ", values[node.args[0]].i, " by zero",
          at);

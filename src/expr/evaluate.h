@@ -22,12 +22,12 @@ struct Position {
 std::vector<Table> live_tables(const Graph& graph);
 
 // Computes every node into `values`, which has room for them. Floats are float64, but for exact
-// nodes. Allocates nothing.
+// float32 nodes. Allocates nothing.
 void evaluate(const Graph& graph, std::span<const Table> tables, const Position& position,
               double score, std::span<Value> values);
 
 // Throws Error(mod_fault) for a position at which Graph::fault is true, naming the table and the
-// index, or the zero divisor.
+// index, or the zero divisor or negative exponent.
 [[noreturn]] void throw_fault(const Graph& graph, std::span<const Table> tables,
                               const Position& position, double score);
 

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "expr/scalar_ops.h"
+#include "expr/operations.h"
 
 namespace flexattn::expr {
 namespace {
@@ -39,9 +39,9 @@ class FaultBuilder {
         fault = either(fault, out_of_range(node.args[i], size));
       }
     }
-    if (divides_integers(node.op, node.type)) {
-      fault = either(fault,
-                     builder_.add(Op::equal, Type::boolean, {node.args[1], builder_.integer(0)}));
+    if (const std::optional<Op> test = fault_test(node.op, node.type)) {
+      fault =
+          either(fault, builder_.add(*test, Type::boolean, {node.args[1], builder_.integer(0)}));
     }
     return fault;
   }

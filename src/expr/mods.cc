@@ -73,13 +73,15 @@ void ScoreMod::compile(const Expr& result) {
 
 MaskMod MaskMod::parse(std::string_view text, const std::vector<Captured>& captures) {
   MaskMod mod;
-  mod.compile(guarded([&] { return expr::parse(text, captures, Type::boolean); }));
+  mod.compile(
+      guarded([&] { return expr::parse(text, captures, Type::boolean, expr::Language::native); }));
   return mod;
 }
 
 ScoreMod ScoreMod::parse(std::string_view text, const std::vector<Captured>& captures) {
   ScoreMod mod;
-  mod.compile(guarded([&] { return expr::parse(text, captures, Type::float32); }));
+  mod.compile(
+      guarded([&] { return expr::parse(text, captures, Type::float32, expr::Language::native); }));
   return mod;
 }
 

@@ -10,37 +10,6 @@
 namespace flexattn::expr {
 namespace {
 
-using detail::Fn;
-
-constexpr auto kFunctions = std::to_array<Function>({
-    {"where", Fn::where, 3},
-    {"min", Fn::min, 2},
-    {"max", Fn::max, 2},
-    {"minimum", Fn::min, 2},
-    {"maximum", Fn::max, 2},
-    {"abs", Fn::abs, 1},
-    {"floor", Fn::floor, 1},
-    {"exp", Fn::exp, 1},
-    {"exp2", Fn::exp2, 1},
-    {"log", Fn::log, 1},
-    {"log2", Fn::log2, 1},
-    {"sqrt", Fn::sqrt, 1},
-    {"pow", Fn::pow, 2},
-    {"tanh", Fn::tanh, 1},
-    {"sigmoid", Fn::sigmoid, 1},
-    {"sin", Fn::sin, 1},
-    {"cos", Fn::cos, 1},
-    {"dot", Fn::dot, 2},
-    {"bool", Fn::to_bool, 1},
-    {"int", Fn::to_int, 1},
-    {"long", Fn::to_int, 1},
-    {"float", Fn::to_float, 1},
-    {"floor_div", Fn::floor_div, 2},
-    {"logical_and", Fn::logical_and, 2},
-    {"logical_or", Fn::logical_or, 2},
-    {"logical_not", Fn::logical_not, 1},
-});
-
 constexpr auto kKeywords = std::to_array<std::string_view>({"and", "or", "not", "if", "else"});
 constexpr auto kValues = std::to_array<std::string_view>(
     {"score", "b", "h", "q", "kv", "q_idx", "kv_idx", "True", "False", "inf", "nan"});
@@ -54,8 +23,6 @@ std::string as_identifier(std::string name) {
 }
 
 }  // namespace
-
-std::span<const Function> functions() { return kFunctions; }
 
 bool is_keyword(std::string_view name) {
   return std::ranges::find(kKeywords, name) != kKeywords.end();

@@ -11,15 +11,6 @@
 
 namespace flexattn::expr {
 
-struct Function {
-  std::string_view name;
-  detail::Fn fn;
-  int arity;
-};
-
-// All but clamp, which is no single operation.
-std::span<const Function> functions();
-
 constexpr bool is_digit(char c) { return c >= '0' && c <= '9'; }
 constexpr bool is_name_char(char c) {
   return is_digit(c) || c == '_' || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z');

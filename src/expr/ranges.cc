@@ -5,7 +5,7 @@
 #include <cmath>
 #include <optional>
 
-#include "core/scalar.h"
+#include "expr/operations.h"
 #include "expr/ranges_float.h"
 #include "expr/ranges_int.h"
 #include "expr/scalar_ops.h"
@@ -61,7 +61,7 @@ Range bound_read(const Node& node, const Table& table, std::int64_t scan_limit,
   if (!table.has_elements()) {
     return {};
   }
-  if (node.type == Type::float32 && !node.exact) {
+  if (is_floating(node.type) && !node.exact) {
     return kAnyFloat;
   }
   std::array<Span, kMaxRank> box;
@@ -69,7 +69,7 @@ Range bound_read(const Node& node, const Table& table, std::int64_t scan_limit,
     box[dim] = reach(ranges[node.args[dim]], table.sizes[dim]);
   }
   const std::optional<Extent> extent = extent_of(table, box, scan_limit);
-  if (node.type != Type::float32) {
+  if (!is_floating(node.type)) {
     if (extent.has_value()) {
       return {extent->min, extent->max};
     }
@@ -78,8 +78,8 @@ Range bound_read(const Node& node, const Table& table, std::int64_t scan_limit,
   if (!extent.has_value()) {
     return kAnyFloat;
   }
-  const double low = round_to_float32(float_of_key(extent->min));
-  const double high = round_to_float32(float_of_key(extent->max));
+  const double low = rounded_to(node.type, float_of_key(extent->min));
+  const double high = rounded_to(node.type, float_of_key(extent->max));
   return {.low = std::isnan(low) ? kAnyFloat.low : low,
           .high = std::isnan(high) ? kAnyFloat.high : high,
           .maybe_nan = std::isnan(high)};
@@ -100,60 +100,22 @@ Range bound_table_row(const Node& node, const Table& table, std::span<const Rang
 
 // For an operation on booleans or integers.
 Interval bound_integer(const Node& node, std::span<const Range> ranges) {
-  using namespace intervals;
-  const Interval x = interval_of(ranges[node.args[0]]);
-  const Interval y = node.arg_count > 1 ? interval_of(ranges[node.args[1]]) : x;
-  const bool boolean = node.type == Type::boolean;
-  switch (node.op) {
-    case Op::neg:
-      return difference({0, 0}, x);
-    case Op::abs:
-      return magnitude(x);
-    case Op::add:
-      return sum(x, y);
-    case Op::sub:
-      return difference(x, y);
-    case Op::mul:
-      return node.args[0] == node.args[1] ? product(magnitude(x), magnitude(x)) : product(x, y);
-    case Op::floor_div:
-      return quotient(x, y);
-    case Op::mod:
-      return modulo(x, y);
-    case Op::min:
-      return {std::min(x.min, y.min), std::min(x.max, y.max)};
-    case Op::max:
-      return {std::max(x.min, y.min), std::max(x.max, y.max)};
-    case Op::pow:
-      return power(x, y);
-    case Op::bit_not:
-      return boolean ? negation(x) : inverted(x);
-    case Op::bit_and:
-      return boolean ? Interval{x.min & y.min, x.max & y.max} : bitwise_and(x, y);
-    case Op::bit_or:
-      return boolean ? Interval{x.min | y.min, x.max | y.max} : bitwise_or(x, y);
-    case Op::bit_xor:
-      return bitwise_xor(x, y);
-    case Op::shift_left:
-      return shifted_left(x, y);
-    case Op::shift_right:
-      return shifted_right(x, y);
-    case Op::less:
-      return {x.max < y.min, x.min < y.max};
-    case Op::less_equal:
-      return {x.max <= y.min, x.min <= y.max};
-    case Op::equal:
-      return equality(x, y);
-    case Op::not_equal:
-      return negation(equality(x, y));
-    case Op::where: {
-      const Interval z = interval_of(ranges[node.args[2]]);
-      return x.single() ? (x.min != 0 ? y : z) : hull(y, z);
-    }
-    case Op::cast:
-      return x;
-    default:
-      return {};
+  Interval x = interval_of(ranges[node.args[0]]);
+  Interval y = node.arg_count > 1 ? interval_of(ranges[node.args[1]]) : x;
+  if (node.op == Op::cast) {
+    return x;
   }
+  if (node.op == Op::where) {
+    const Interval z = interval_of(ranges[node.args[2]]);
+    return x.single() ? (x.min != 0 ? y : z) : intervals::hull(y, z);
+  }
+  if (node.op == Op::mul && node.args[0] == node.args[1]) {
+    x = y = intervals::magnitude(x);
+  }
+  const Bounds& bounds = operation(node.op).bounds;
+  const auto bound =
+      node.type == Type::boolean && bounds.boolean != nullptr ? bounds.boolean : bounds.integer;
+  return bound != nullptr ? bound(x, y) : Interval{};
 }
 
 // If each operand has one value, computes the node's own. That settles what intervals cannot,
@@ -164,7 +126,7 @@ void pin(const Graph& graph, NodeId id, std::span<const Table> tables, std::span
   for (int i = 0; i < node.arg_count; ++i) {
     const Range& range = ranges[node.args[i]];
     // The bounds of a zero do not tell its sign.
-    const bool single = graph.nodes[node.args[i]].type == Type::float32
+    const bool single = is_floating(graph.nodes[node.args[i]].type)
                             ? range.low == range.high && range.low != 0 && !range.maybe_nan
                             : range.min == range.max;
     if (!single) {
@@ -173,8 +135,8 @@ void pin(const Graph& graph, NodeId id, std::span<const Table> tables, std::span
     operands[i] = {range.min, range.low};
   }
   const Value value = apply(graph, id, std::span(operands).first(node.arg_count), tables);
-  ranges[id] = node.type == Type::float32 ? range_of_float(round_to_float32(value.f))
-                                          : Range{value.i, value.i};
+  ranges[id] = is_floating(node.type) ? range_of_float(rounded_to(node.type, value.f))
+                                      : Range{value.i, value.i};
 }
 
 }  // namespace
@@ -202,8 +164,8 @@ void analyze(const Graph& graph, std::span<const Table> tables, const Box& box,
         range = range_of(interval_of(box.kv));
         continue;
       case Op::constant:
-        range = node.type == Type::float32 ? range_of_float(node.constant.f)
-                                           : Range{node.constant.i, node.constant.i};
+        range = is_floating(node.type) ? range_of_float(node.constant.f)
+                                       : Range{node.constant.i, node.constant.i};
         continue;
       case Op::read:
         range = bound_read(node, tables[node.table], scan_limit, ranges);
@@ -222,12 +184,13 @@ void analyze(const Graph& graph, std::span<const Table> tables, const Box& box,
       default:
         break;
     }
-    if (node.type == Type::float32) {
-      range = bound_float(node, ranges);
+    const Type operand_type = graph.nodes[node.args[0]].type;
+    if (is_floating(node.type)) {
+      range = bound_float(node, operand_type, ranges);
       if (node.exact && range.low != range.high) {
         pin(graph, id, tables, ranges);
       }
-    } else if (graph.nodes[node.args[0]].type == Type::float32) {
+    } else if (is_floating(operand_type)) {
       range = bound_from_float(node, ranges);
     } else {
       const Interval interval = bound_integer(node, ranges);

@@ -28,9 +28,17 @@ inline Interval hull(Interval x, Interval y) {
   return {std::min(x.min, y.min), std::max(x.max, y.max)};
 }
 
+inline Interval least(Interval x, Interval y) {
+  return {std::min(x.min, y.min), std::min(x.max, y.max)};
+}
+
+inline Interval greatest(Interval x, Interval y) {
+  return {std::max(x.min, y.min), std::max(x.max, y.max)};
+}
+
 // For an operation that is monotonic in each operand. `overflows(a, b, result)` computes it.
-template <class Operation>
-Interval corners(Interval x, Interval y, Operation overflows) {
+template <class Function>
+Interval corners(Interval x, Interval y, Function overflows) {
   std::array<std::int64_t, 4> at{};
   if (overflows(x.min, y.min, at[0]) || overflows(x.min, y.max, at[1]) ||
       overflows(x.max, y.min, at[2]) || overflows(x.max, y.max, at[3])) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// What each operation means, for one position.
+// Operations at one position, and the longer of the meanings in the table of operations.
 
 #include <cstdint>
 #include <optional>
@@ -17,17 +17,28 @@ constexpr std::int64_t clamp_index(std::int64_t index, std::int64_t size) {
   return from_start < 0 ? 0 : (from_start < size ? from_start : size - 1);
 }
 
-// Op::mod and Op::floor_div on integers. The smallest integer over -1 would trap in hardware.
+// Integers wrap, so their arithmetic is done on their bits.
+constexpr std::uint64_t bits(std::int64_t value) { return static_cast<std::uint64_t>(value); }
+constexpr std::int64_t wrap(std::uint64_t value) { return static_cast<std::int64_t>(value); }
+
+// As in Python, but a zero divisor gives 0. The smallest integer over -1 would trap in hardware.
 constexpr std::int64_t floor_mod(std::int64_t x, std::int64_t y) {
   const std::int64_t remainder = y == 0 || y == -1 ? 0 : x % y;
   return remainder != 0 && (remainder ^ y) < 0 ? remainder + y : remainder;
 }
 constexpr std::int64_t floor_div(std::int64_t x, std::int64_t y) {
   if (y == 0 || y == -1) {
-    return static_cast<std::int64_t>(static_cast<std::uint64_t>(x) * static_cast<std::uint64_t>(y));
+    return wrap(bits(x) * bits(y));
   }
   return x / y - (x % y != 0 && (x ^ y) < 0 ? 1 : 0);
 }
+
+// As in Python, but a zero divisor gives infinity or NaN.
+double float_mod(double x, double y);
+double float_floor_div(double x, double y);
+
+// A negative exponent gives 0.
+std::int64_t int_pow(std::int64_t base, std::int64_t exponent);
 
 // The value of node `id`, which is no leaf, given the values of its operands in order. Floats are
 // computed in float64 and not rounded. The value of a row is its offset in elements, in `i`.
@@ -38,13 +49,16 @@ Value apply(const Graph& graph, NodeId id, std::span<const Value> operands,
 // faults. `op` is no leaf and reads no table.
 std::optional<Value> fold(Op op, Type type, Type operand_type, std::span<const Value> operands);
 
-// An operation on one or two floats, in float64.
-double apply_float(Op op, double x, double y);
+// Whether an operation is a fault if its last operand is `y`.
+bool faults(Op op, Type type, std::int64_t y);
 
-// `value` as a float constant holds it: rounded to float32, and with one bit pattern for NaN.
-Value float_constant(double value);
+// `value` as a float constant holds it: rounded, and with one bit pattern for NaN.
+Value float_constant(Type type, double value);
+double rounded_to(Type type, double value);
 
-// Whether a zero second operand is a fault.
+// A finite `value`, clamped to the finite floats. Any other stays.
+double within_float32(double value);
+
 constexpr bool divides_integers(Op op, Type type) {
   return type == Type::int64 && (op == Op::floor_div || op == Op::mod);
 }

@@ -5,13 +5,16 @@
 #include <limits>
 
 #include "expr/names.h"
+#include "expr/operations.h"
 #include "flexattn/mods.h"
 
 namespace flexattn::expr {
 namespace {
 
+using detail::Fn;
+
 // clamp(x, min, max), where either bound may be a keyword or be left out.
-Expr call_clamp(std::span<const Argument> arguments) {
+Expr call_clamp(std::span<const Argument> arguments, Language language) {
   constexpr std::array<std::string_view, 3> kParameters = {"input", "min", "max"};
   std::array<const Expr*, 3> given = {};
   for (std::size_t i = 0; i < arguments.size(); ++i) {
@@ -27,18 +30,32 @@ Expr call_clamp(std::span<const Argument> arguments) {
   if (given[0] == nullptr || arguments.size() < 2) {
     fail(ErrorCode::bad_expression, "clamp takes a value, then min, max or both");
   }
-  const Expr raised = given[1] != nullptr ? max(*given[0], *given[1]) : *given[0];
-  return given[2] != nullptr ? min(raised, *given[2]) : raised;
+  const auto bounded = [&](const Expr& x, Fn fn, const Expr* bound) {
+    return bound != nullptr ? record(fn, language, {x, *bound}) : x;
+  };
+  return bounded(bounded(*given[0], Fn::max, given[1]), Fn::min, given[2]);
 }
 
-const Function& find_function(std::string_view name) {
-  const auto found = std::ranges::find(functions(), name, &Function::name);
-  if (found == functions().end()) {
-    std::string known = "clamp";
-    for (const Function& function : functions()) {
-      known += concat(", ", function.name);
+// Those with the most arguments first.
+std::string function_names() {
+  std::string names = "clamp";
+  for (const int arity : {3, 2, 1}) {
+    for (const Form& form : forms()) {
+      for (const std::string_view name : {form.syntax.function, form.syntax.synonym}) {
+        names += form.arity == arity && !name.empty() ? concat(", ", name) : "";
+      }
     }
-    fail(ErrorCode::bad_expression, "unknown function ", in_quotes(name), "; available: ", known);
+  }
+  return names + ", float";
+}
+
+const Form& find_function(std::string_view name) {
+  const auto found = std::ranges::find_if(forms(), [&](const Form& form) {
+    return form.syntax.function == name || form.syntax.synonym == name;
+  });
+  if (found == forms().end()) {
+    fail(ErrorCode::bad_expression, "unknown function ", in_quotes(name),
+         "; available: ", function_names());
   }
   return *found;
 }
@@ -114,11 +131,12 @@ std::string Scope::available() const {
   return list;
 }
 
-Expr call_function(std::string_view name, std::span<const Argument> arguments) {
+Expr call_function(std::string_view name, std::span<const Argument> arguments, bool is_method,
+                   Language language) {
   if (name == "clamp") {
-    return call_clamp(arguments);
+    return call_clamp(arguments, language);
   }
-  const Function& function = find_function(name);
+  const Form& function = find_function(name == "float" ? "float32" : name);
   for (const Argument& argument : arguments) {
     if (!argument.keyword.text.empty()) {
       fail(ErrorCode::bad_expression, name, " takes no keyword ", in_quotes(argument.keyword.text));
@@ -129,10 +147,14 @@ Expr call_function(std::string_view name, std::span<const Argument> arguments) {
     fail(ErrorCode::bad_expression, name, " takes ", variadic ? "at least " : "", function.arity,
          function.arity == 1 ? " argument" : " arguments", ", not ", arguments.size());
   }
+  // PyTorch's x.float() is a float32, but Python's float(x) loses nothing.
+  if (name == "float" && !is_method && language != Language::pytorch) {
+    return as_float(arguments[0].value, language);
+  }
   const auto operand = [&](int i) { return i < function.arity ? arguments[i].value : Expr(); };
-  Expr result = detail::call(function.fn, operand(0), operand(1), operand(2));
+  Expr result = record(function.fn, language, {operand(0), operand(1), operand(2)});
   for (const Argument& extra : arguments.subspan(function.arity)) {
-    result = detail::call(function.fn, result, extra.value);
+    result = record(function.fn, language, {result, extra.value});
   }
   return result;
 }

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "expr/lexer.h"
+#include "expr/typing.h"
 #include "flexattn/expr.h"
 
 namespace flexattn::expr {
@@ -36,7 +37,9 @@ struct Argument {
   Expr value;
 };
 
-// Calls the function `name`. Its errors have no column.
-Expr call_function(std::string_view name, std::span<const Argument> arguments);
+// Calls the function `name`, or the method of that name on the first argument. Its errors have no
+// column.
+Expr call_function(std::string_view name, std::span<const Argument> arguments, bool is_method,
+                   Language language);
 
 }  // namespace flexattn::expr

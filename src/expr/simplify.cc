@@ -54,6 +54,17 @@ Rewrite simplify_not(Builder& builder, const Node& x) {
   return {};
 }
 
+// Every type holds 0 and 1, and a float64 holds all that a float32 would of any value.
+Rewrite merge_casts(Builder& builder, const Node& inner, Type type) {
+  const Type source = builder.node(inner.args[0]).type;
+  const bool through_float64 =
+      inner.type == Type::float64 && (source == Type::float32 || type == Type::float32);
+  if (source != Type::boolean && !through_float64) {
+    return {};
+  }
+  return source == type ? inner.args[0] : builder.add(Op::cast, type, {inner.args[0]});
+}
+
 Rewrite simplify_unary(Builder& builder, const Node& node) {
   const Node x = builder.node(node.args[0]);
   switch (node.op) {
@@ -65,12 +76,10 @@ Rewrite simplify_unary(Builder& builder, const Node& node) {
       return x.op == Op::abs || x.op == Op::neg ? builder.add(Op::abs, node.type, {x.args[0]})
                                                 : Rewrite();
     case Op::floor:
-      return x.op == Op::floor ? node.args[0] : Rewrite();
+    case Op::stop_gradient:
+      return x.op == node.op ? node.args[0] : Rewrite();
     case Op::cast:
-      // Every type holds 0 and 1, so a boolean needs no second cast.
-      return x.op == Op::cast && builder.node(x.args[0]).type == Type::boolean
-                 ? builder.add(Op::cast, node.type, {x.args[0]})
-                 : Rewrite();
+      return x.op == Op::cast ? merge_casts(builder, x, node.type) : Rewrite();
     default:
       return {};
   }
@@ -159,19 +168,12 @@ Rewrite merge_offsets(Builder& builder, const Node& node) {
 }
 
 Rewrite simplify_int_power(Builder& builder, NodeId x, std::int64_t exponent) {
-  const NodeId one = builder.integer(1);
-  if (exponent < 0) {
-    // Text cannot say this power: there, a negative constant exponent gives a float.
-    const NodeId magnitude = builder.add(Op::abs, Type::int64, {x});
-    const NodeId is_unit = builder.add(Op::equal, Type::boolean, {magnitude, one});
-    return builder.add(Op::where, Type::int64,
-                       {is_unit, exponent % 2 != 0 ? x : one, builder.integer(0)});
-  }
   if (exponent == 0) {
-    return dropping(builder, x, one);
+    return dropping(builder, x, builder.integer(1));
   }
-  return exponent <= kMaxExpandedIntPower ? multiply_out(builder, Type::int64, x, exponent)
-                                          : Rewrite();
+  return exponent > 0 && exponent <= kMaxExpandedIntPower
+             ? multiply_out(builder, Type::int64, x, exponent)
+             : Rewrite();
 }
 
 Rewrite simplify_int_constant(Builder& builder, const Node& node, std::int64_t constant) {
@@ -216,15 +218,16 @@ Rewrite simplify_int_constant(Builder& builder, const Node& node, std::int64_t c
 }
 
 Rewrite simplify_float_power(Builder& builder, NodeId x, double exponent) {
+  const Type type = builder.node(x).type;
   if (exponent == 0) {
-    return dropping(builder, x, builder.constant(Type::float32, {.f = 1}));
+    return dropping(builder, x, builder.constant(type, {.f = 1}));
   }
   // Beyond a square the product rounds twice, which would show in an exact node. A value that
   // depends on the score is never one.
   const bool inexact = (builder.node(x).uses & kUsesScore) != 0;
   const double largest = inexact ? kMaxExpandedFloatPower : 2;
   if (exponent >= 1 && exponent <= largest && exponent == std::floor(exponent)) {
-    return multiply_out(builder, Type::float32, x, static_cast<std::int64_t>(exponent));
+    return multiply_out(builder, type, x, static_cast<std::int64_t>(exponent));
   }
   return {};
 }
@@ -245,8 +248,7 @@ Rewrite simplify_float_constant(Builder& builder, const Node& node, double const
           !std::isnormal(static_cast<float>(1 / constant))) {
         return {};
       }
-      return builder.add(Op::mul, Type::float32,
-                         {x, builder.constant(Type::float32, {.f = 1 / constant})});
+      return builder.add(Op::mul, node.type, {x, builder.constant(node.type, {.f = 1 / constant})});
     }
     case Op::pow:
       return simplify_float_power(builder, x, constant);
@@ -261,7 +263,7 @@ Rewrite simplify_binary(Builder& builder, const Node& node) {
   if (x.type == Type::row) {
     return {};
   }
-  if (x.type == Type::float32) {
+  if (is_floating(x.type)) {
     return y.op == Op::constant ? simplify_float_constant(builder, node, y.constant.f) : Rewrite();
   }
   if (y.op == Op::constant) {

@@ -36,17 +36,12 @@ bool fits_i32(const Table& table) {
 }
 
 // For a table of `count` > 0 elements that is copied.
-DType stored_dtype(const Graph& graph, std::int32_t index, const Table& table, std::int64_t count) {
+DType stored_dtype(const Table& table, std::int64_t count) {
   if (table.dtype == DType::boolean || bytes_of(DType::i32, count) > kMaxCopiedTableBytes) {
     return table.dtype;
   }
-  // A read rounds to float32 anyway, but a dot product rounds only its sum.
-  const bool unrounded =
-      table.dtype == DType::f64 && std::ranges::any_of(graph.nodes, [&](const Node& node) {
-        return node.op == Op::row && node.table == index;
-      });
   if (is_float(table.dtype)) {
-    return unrounded ? table.dtype : DType::f32;
+    return table.dtype == DType::f64 ? table.dtype : DType::f32;
   }
   return fits_i32(table) ? DType::i32 : table.dtype;
 }
@@ -153,7 +148,7 @@ void Snapshot::fill(const Graph& graph, bool summarize_borrowed) {
     Entry& entry = entries_[index];
     entry.count = lines.count() * lines.length();
     entry.copied = bytes_of(table.dtype, entry.count) <= kMaxCopiedTableBytes;
-    entry.dtype = entry.copied ? stored_dtype(graph, index, table, entry.count) : table.dtype;
+    entry.dtype = entry.copied ? stored_dtype(table, entry.count) : table.dtype;
     entry.summarized =
         entry.copied || (summarize_borrowed && lines.count() == 1 && lines.stride() == 1);
     lay_out(entry, needed);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <limits>
 #include <utility>
 
 #include "core/check.h"
@@ -19,8 +21,22 @@ struct detail::Tracer {
 
   static Expr wrap(expr::Term&& term) {
     Expr value;
-    value.term_ = std::make_shared<const expr::Term>(std::move(term));
+    value.term_.reset(new expr::Term(std::move(term)), release);
     return value;
+  }
+
+  // Freeing a term frees its operands. They wait in a list, so that a long chain takes no stack.
+  static void release(expr::Term* term) {
+    thread_local expr::Term* waiting = nullptr;
+    thread_local bool freeing = false;
+    term->next_to_free = std::exchange(waiting, term);
+    if (std::exchange(freeing, true)) {
+      return;
+    }
+    while (waiting != nullptr) {
+      delete std::exchange(waiting, waiting->next_to_free);
+    }
+    freeing = false;
   }
 
   static void rename(Captured& captured, std::string name) { captured.name_ = std::move(name); }
@@ -42,10 +58,57 @@ std::string index_count_message(const Captured& table, std::size_t count) {
 }  // namespace
 
 namespace expr {
+namespace {
+
+// Past this, float32 cannot tell a position from one that is a sixteenth away.
+constexpr double kLargeLiteral = 0x1p20;
+
+bool is_large(double literal) {
+  const double size = std::abs(literal);
+  return std::isfinite(size) && size != 0 &&
+         (size > kLargeLiteral || size < std::numeric_limits<float>::min());
+}
+
+bool is_written_negative(Op op, std::span<const Expr> args) {
+  if (args.empty()) {
+    return false;
+  }
+  const Term& x = term_of(args.front());
+  const Term& y = term_of(args.back());
+  switch (op) {
+    case Op::neg:
+      return !x.negative;
+    case Op::mul:
+    case Op::floor_div:
+      return x.negative != y.negative;
+    case Op::add:
+    case Op::max:
+      return x.negative && y.negative;
+    case Op::min:
+      return x.negative || y.negative;
+    case Op::sub:
+      return (x.negative || (x.op == Op::constant && x.constant.i == 0)) && !y.negative;
+    default:
+      return false;
+  }
+}
+
+// Notes where an integer comes from.
+void trace_origin(Term& term) {
+  term.from_table = term.op == Op::read;
+  term.negative = is_written_negative(term.op, term.args);
+  for (const Expr& arg : term.args) {
+    const Term& operand = term_of(arg);
+    term.from_table = term.from_table || operand.from_table || operand.type == Type::float64;
+    term.large = term.large || operand.large;
+  }
+}
+
+}  // namespace
 
 std::string_view to_string(Type type) {
-  constexpr std::array<std::string_view, 4> kNames = {"a boolean", "an integer", "a float",
-                                                      "a table row"};
+  constexpr std::array<std::string_view, 5> kNames = {"a boolean", "an integer", "a float",
+                                                      "a table row", "a float"};
   return kNames[static_cast<std::size_t>(type)];
 }
 
@@ -57,13 +120,52 @@ const Term& term_of(const Expr& value) {
   return *term;
 }
 
-Expr make_literal(double value) {
-  return detail::Tracer::wrap(
-      {.type = Type::float32, .constant = float_constant(value), .literal = value});
+Expr make_constant(Type type, Value value) {
+  return detail::Tracer::wrap({.type = type,
+                               .constant = value,
+                               .large = is_large(static_cast<double>(value.i)),
+                               .negative = value.i < 0});
 }
 
-Expr make_constant(Type type, Value value) {
-  return detail::Tracer::wrap({.type = type, .constant = value, .literal = value.f});
+Expr make_literal(double value) {
+  return detail::Tracer::wrap(
+      {.type = Type::float32,
+       .constant = float_constant(Type::float32, value),
+       .wide = make_constant(Type::float64, float_constant(Type::float64, value)),
+       .large = is_large(value)});
+}
+
+Expr make_integer_literal(std::int64_t wrapped, double value) {
+  // Wrapping takes a multiple of 2^64 off it, and rounding far less.
+  if (std::isnan(value) || std::abs(value - static_cast<double>(wrapped)) < 0x1p63) {
+    return make_constant(Type::int64, {.i = wrapped});
+  }
+  return detail::Tracer::wrap({.type = Type::int64,
+                               .constant = {.i = wrapped},
+                               .wide = make_constant(Type::float64, {.f = value}),
+                               .large = true,
+                               .negative = value < 0});
+}
+
+bool is_oversize(const Expr& value) {
+  return term_of(value).type == Type::int64 && term_of(value).wide;
+}
+
+Expr make_widthless(const Expr& narrow, const Expr& wide, bool large) {
+  Term term = term_of(narrow);
+  term.wide = wide;
+  term.large = large;
+  return detail::Tracer::wrap(std::move(term));
+}
+
+Expr with_fixed_width(const Expr& value) {
+  if (!term_of(value).wide) {
+    return value;
+  }
+  Term term = term_of(value);
+  term.wide.reset();
+  term.large = false;
+  return detail::Tracer::wrap(std::move(term));
 }
 
 Expr make_term(Op op, Type type, std::span<const Expr> args, std::optional<Captured> table) {
@@ -85,11 +187,15 @@ Expr make_term(Op op, Type type, std::span<const Expr> args, std::optional<Captu
     fail(ErrorCode::limit_exceeded, "the expression has a chain of more than ", kMaxDepth,
          " operations");
   }
-  return detail::Tracer::wrap({.op = op,
-                               .type = type,
-                               .depth = depth,
-                               .table = std::move(table),
-                               .args = {args.begin(), args.end()}});
+  Term term{.op = op,
+            .type = type,
+            .depth = depth,
+            .table = std::move(table),
+            .args = {args.begin(), args.end()}};
+  if (type == Type::int64) {
+    trace_origin(term);
+  }
+  return detail::Tracer::wrap(std::move(term));
 }
 
 Expr convert(const Expr& value, Type type) {
@@ -97,10 +203,16 @@ Expr convert(const Expr& value, Type type) {
   if (from == type) {
     return value;
   }
-  if (type == Type::boolean) {
-    return make_term(Op::not_equal, type, std::array{value, make_constant(from, {})});
+  const Term& term = term_of(value);
+  if (term.wide && type == Type::float64) {
+    return *term.wide;
   }
-  return make_term(Op::cast, type, std::array{value});
+  const Expr& source = term.wide && (term.large || term.op == Op::constant) ? *term.wide : value;
+  if (type == Type::boolean) {
+    return make_term(Op::not_equal, type,
+                     std::array{source, make_constant(term_of(source).type, {})});
+  }
+  return make_term(Op::cast, type, std::array{source});
 }
 
 Type scalar_type(const Expr& value) {
@@ -131,13 +243,18 @@ Captured renamed(Captured captured, std::string name) {
 static_assert(static_cast<int>(ExprType::boolean) == static_cast<int>(expr::Type::boolean) &&
               static_cast<int>(ExprType::int64) == static_cast<int>(expr::Type::int64) &&
               static_cast<int>(ExprType::float32) == static_cast<int>(expr::Type::float32) &&
-              static_cast<int>(ExprType::row) == static_cast<int>(expr::Type::row));
+              static_cast<int>(ExprType::row) == static_cast<int>(expr::Type::row) &&
+              static_cast<int>(ExprType::float64) == static_cast<int>(expr::Type::float64));
 
 void Expr::set_constant(ExprType type, std::int64_t integer, double real) {
   guarded([&] {
-    *this = expr::make_constant(static_cast<expr::Type>(type), type == ExprType::float32
-                                                                   ? expr::float_constant(real)
-                                                                   : expr::Value{.i = integer});
+    if (type == ExprType::float32) {
+      *this = expr::make_literal(real);
+    } else if (real >= 0x1p63) {
+      *this = expr::make_integer_literal(integer, real);
+    } else {
+      *this = expr::make_constant(static_cast<expr::Type>(type), {.i = integer});
+    }
   });
 }
 
@@ -176,11 +293,15 @@ Expr Captured::read(std::span<const Expr> indices) const {
         fail(ErrorCode::bad_expression, describe(*this), " is indexed by integers, not by ",
              expr::scalar_type(index));
       }
+      if (expr::is_oversize(index)) {
+        fail(ErrorCode::bad_expression, "an index of ", describe(*this), " does not fit 64 bits");
+      }
     }
     if (is_row) {
       return expr::make_term(expr::Op::row, expr::Type::row, indices, *this);
     }
-    const expr::Type type = is_float(table.dtype())     ? expr::Type::float32
+    const expr::Type type = table.dtype() == DType::f64 ? expr::Type::float64
+                            : is_float(table.dtype())   ? expr::Type::float32
                             : is_integer(table.dtype()) ? expr::Type::int64
                                                         : expr::Type::boolean;
     return expr::make_term(expr::Op::read, type, indices, *this);

@@ -14,7 +14,7 @@
 
 namespace flexattn::expr {
 
-// The longest chain of operations. Freeing a term recurses this deep; nothing else does.
+// The longest chain of operations.
 inline constexpr int kMaxDepth = 1024;
 
 struct Term {
@@ -24,7 +24,17 @@ struct Term {
   Value constant = {};
   std::optional<Captured> table = {};
   std::vector<Expr> args = {};
-  double literal = 0;  // A float constant before it was rounded to float32.
+
+  // The rest is for the typing rules.
+
+  // The same value in float64, of a float32 that has no width of its own yet, or of an integer
+  // constant whose true value does not fit 64 bits.
+  std::optional<Expr> wide = {};
+  bool large = false;       // It is made from a literal that leaves float32 few bits to spare.
+  bool from_table = false;  // An integer that is made from a table's, or from a float64.
+  bool negative = false;    // An integer that is written as a negative, like -(h + 1).
+
+  Term* next_to_free = nullptr;
 };
 
 std::string_view to_string(Type type);
@@ -33,7 +43,17 @@ std::string_view to_string(Type type);
 const Term& term_of(const Expr& value);
 
 Expr make_constant(Type type, Value value);
+// A float without a width.
 Expr make_literal(double value);
+// `value` is the integer's true value, roughly, of which `wrapped` has the last 64 bits.
+Expr make_integer_literal(std::int64_t wrapped, double value);
+// Whether `value` is such an integer, and the two differ.
+bool is_oversize(const Expr& value);
+
+// A float without a width, from its two versions.
+Expr make_widthless(const Expr& narrow, const Expr& wide, bool large);
+// A float32 that stays one.
+Expr with_fixed_width(const Expr& value);
 
 // Takes operands that have the types which `op` needs. Operations on constants are folded.
 Expr make_term(Op op, Type type, std::span<const Expr> args,

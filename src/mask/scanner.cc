@@ -65,7 +65,7 @@ Scanner::Scanner(const expr::Graph& graph, std::span<const expr::Table> tables)
   std::int64_t int_count = 0;
   std::int64_t float_count = 0;
   for (const Node& node : graph.nodes) {
-    std::int64_t& count = node.type == expr::Type::float32 ? float_count : int_count;
+    std::int64_t& count = expr::is_floating(node.type) ? float_count : int_count;
     slots_.push_back(count);
     count += kLanes;
     for (const NodeId operand : node.operands()) {
@@ -114,7 +114,7 @@ void Scanner::update(NodeId id, const expr::Position& first, int lanes) {
     return;
   }
   double* const values = floats(id);
-  for (int i = 0; i < (node.exact ? computed : 0); ++i) {
+  for (int i = 0; i < (node.exact && node.type == expr::Type::float32 ? computed : 0); ++i) {
     values[i] = round_to_float32(values[i]);
   }
   std::fill(values + computed, values + needed, double{*values});

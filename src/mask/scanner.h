@@ -37,7 +37,7 @@ class Scanner {
  private:
   std::int64_t* ints(expr::NodeId id) { return &ints_[slots_[id]]; }
   double* floats(expr::NodeId id) { return &floats_[slots_[id]]; }
-  bool is_float(expr::NodeId id) const { return graph_.nodes[id].type == expr::Type::float32; }
+  bool is_float(expr::NodeId id) const { return expr::is_floating(graph_.nodes[id].type); }
 
   void update(expr::NodeId id, const expr::Position& first, int lanes);
   void compute(expr::NodeId id, const expr::Position& first, int lanes);

@@ -5,6 +5,9 @@
 #include <algorithm>
 #include <array>
 
+#include "core/access.h"
+#include "expr/operations.h"
+#include "expr/parse.h"
 #include "expr/term.h"
 #include "flexattn/masks.h"
 #include "flexattn/scores.h"
@@ -14,18 +17,6 @@
 
 namespace flexattn::python {
 namespace {
-
-// By detail::Fn.
-// clang-format off
-constexpr auto kOperations = std::to_array<std::string_view>({
-    "neg", "abs", "add", "sub", "mul", "div", "true_div", "floor_div", "mod", "pow", "min", "max",
-    "bit_not", "bit_and", "bit_or", "bit_xor", "shift_left", "shift_right",
-    "logical_not", "logical_and", "logical_or",
-    "less", "less_equal", "greater", "greater_equal", "equal", "not_equal", "where", "dot",
-    "floor", "exp", "exp2", "log", "log2", "sqrt", "tanh", "sigmoid", "sin", "cos",
-    "to_bool", "to_int", "to_float"});
-// clang-format on
-static_assert(kOperations.size() == static_cast<std::size_t>(detail::Fn::to_float) + 1);
 
 constexpr std::array<std::pair<const char*, Tensor BlockIndices::*>, 8> kIndexTensors = {{
     {"kv_num_blocks", &BlockIndices::kv_num_blocks},
@@ -53,10 +44,37 @@ Expr constant(nb::handle value) {
 }
 
 Expr call(std::string_view name, const Expr& x, const Expr* y, const Expr* z) {
-  const auto* found = std::ranges::find(kOperations, name);
-  require(found != kOperations.end(), "there is no operation '", name, "'");
-  return detail::call(static_cast<detail::Fn>(found - kOperations.begin()), x,
-                      y != nullptr ? *y : Expr(), z != nullptr ? *z : Expr());
+  const auto found = std::ranges::find(expr::forms(), name, &expr::Form::name);
+  require(found != expr::forms().end(), "there is no operation '", name, "'");
+  return expr::record(found->fn, expr::Language::numpy,
+                      {x, y != nullptr ? *y : Expr(), z != nullptr ? *z : Expr()});
+}
+
+// The name and arity of each operation that text calls by that same name.
+nb::list functions() {
+  nb::list list;
+  for (const expr::Form& form : expr::forms()) {
+    if (form.syntax.function == form.name) {
+      list.append(nb::make_tuple(form.name, form.arity));
+    }
+  }
+  return list;
+}
+
+// Whether the mod depends on the batch entry "b", or on the head "h".
+template <class Mod>
+bool reads(const Mod& mod, std::string_view leaf) {
+  require(leaf == "b" || leaf == "h", "'", leaf, "' is neither b nor h");
+  return mod.defined() &&
+         (detail::Access::graph(mod)->uses() & (leaf == "b" ? expr::kUsesB : expr::kUsesH)) != 0;
+}
+
+template <class Mod>
+Mod parse_pytorch(std::string_view text, const std::vector<Captured>& captures) {
+  const auto type = std::is_same_v<Mod, MaskMod> ? expr::Type::boolean : expr::Type::float32;
+  return Mod([&](const auto&...) {
+    return guarded([&] { return expr::parse(text, captures, type, expr::Language::pytorch); });
+  });
 }
 
 void bind_expressions(nb::module_& module) {
@@ -69,6 +87,7 @@ void bind_expressions(nb::module_& module) {
   module.def("call_binary", [](std::string_view name, const Expr& x, const Expr& y) {
     return call(name, x, &y, nullptr);
   });
+  module.def("functions", functions);
   module.def("leaves", [] {
     const detail::Leaves at = detail::leaves();
     return std::vector<Expr>{at.score, at.b, at.h, at.q, at.kv};
@@ -91,7 +110,9 @@ void bind_mod(nb::module_& module, const char* name) {
   nb::class_<Mod>(module, name)
       .def("__init__", [](Mod* self, const Expr& result) { new (self) Mod(mod_of<Mod>(result)); })
       .def_static("parse", &Mod::parse)
+      .def_static("parse_pytorch", parse_pytorch<Mod>)
       .def("call", &Mod::operator())
+      .def("reads", reads<Mod>)
       .def("captures", &Mod::captures)
       .def("text", [](const Mod& self) { return to_string(self); });
 }

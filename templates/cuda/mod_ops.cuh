@@ -1,6 +1,6 @@
 #pragma once
 
-// The operations that generated mods are written in. src/expr/scalar_ops.cc defines what they mean,
+// The operations that generated mods are written in. src/expr/operations.cc names and defines them,
 // and src/cuda/codegen.h says how they are put together.
 
 #include "mod_intrinsics.cuh"
@@ -94,7 +94,7 @@ __device__ __forceinline__ T floor_mod(T x, T y) {
 
 template <class T>
 __device__ __forceinline__ T power(T base, T exponent) {
-  if (exponent < 0 && base != 1 && base != -1) {
+  if (exponent < 0) {
     return 0;
   }
   T result = 1;
@@ -126,16 +126,37 @@ __device__ __forceinline__ T to_integer(float x) {
   }
 }
 
-// Floats.
+template <class T>
+__device__ __forceinline__ T to_integer(double x) {
+  constexpr double kLimit = u64{1} << kSignBit<T>;
+  constexpr T kGreatest = (u64{1} << kSignBit<T>)-1;
+  return x != x ? 0 : (x >= kLimit ? kGreatest : static_cast<T>(fmax(x, -kLimit)));
+}
 
-__device__ __forceinline__ float exact_min(float x, float y) { return y != y || y < x ? y : x; }
-__device__ __forceinline__ float exact_max(float x, float y) { return y != y || x < y ? y : x; }
+// Floats. Where a float32 is wanted, a function that gives a float64 is rounded.
+
+template <class T>
+__device__ __forceinline__ T exact_min(T x, T y) {
+  return y != y || y < x ? y : x;
+}
+template <class T>
+__device__ __forceinline__ T exact_max(T x, T y) {
+  return y != y || x < y ? y : x;
+}
+
+__device__ __forceinline__ double double_sub(double x, double y) { return __dadd_rn(x, -y); }
+
+// A finite value stays finite.
+__device__ __forceinline__ float within_float32(double x) {
+  constexpr double kLargest = 0x1.fffffep127;
+  return fabs(x) > kLargest && x - x == 0 ? copysign(kLargest, x) : x;
+}
 
 __device__ __forceinline__ bool signs_differ(double remainder, double divisor) {
   return remainder != 0 && (remainder < 0) != (divisor < 0);
 }
 
-__device__ __noinline__ inline float float_mod(double x, double y) {
+__device__ __noinline__ inline double float_mod(double x, double y) {
   const double remainder = fmod(x, y);
   if (remainder == 0) {
     return copysign(0.0, y);
@@ -143,7 +164,7 @@ __device__ __noinline__ inline float float_mod(double x, double y) {
   return signs_differ(remainder, y) ? remainder + y : remainder;
 }
 
-__device__ __noinline__ inline float float_floor_div(double x, double y) {
+__device__ __noinline__ inline double float_floor_div(double x, double y) {
   if (y == 0) {
     return x / y;
   }
@@ -152,20 +173,19 @@ __device__ __noinline__ inline float float_floor_div(double x, double y) {
   return quotient == 0 ? copysign(0.0, x / y) : quotient;
 }
 
-// Rounded from float64, as exact nodes need. Inlined for each score of a tile, these would take
-// long to compile and spill its registers.
-#define FLEXATTN_EXACT(name, expression) \
-  __device__ __noinline__ inline float exact_##name(double x) { return expression; }
-FLEXATTN_EXACT(exp, exp(x))
-FLEXATTN_EXACT(exp2, exp2(x))
-FLEXATTN_EXACT(log, log(x))
-FLEXATTN_EXACT(log2, log2(x))
-FLEXATTN_EXACT(tanh, tanh(x))
-FLEXATTN_EXACT(sigmoid, 1 / (1 + exp(-x)))
-FLEXATTN_EXACT(sin, sin(x))
-FLEXATTN_EXACT(cos, cos(x))
-#undef FLEXATTN_EXACT
-__device__ __noinline__ inline float exact_pow(double x, double y) { return pow(x, y); }
+// Inlined for each score of a tile, these would take long to compile and spill its registers.
+#define FLEXATTN_DOUBLE(name, expression) \
+  __device__ __noinline__ inline double double_##name(double x) { return expression; }
+FLEXATTN_DOUBLE(exp, exp(x))
+FLEXATTN_DOUBLE(exp2, exp2(x))
+FLEXATTN_DOUBLE(log, log(x))
+FLEXATTN_DOUBLE(log2, log2(x))
+FLEXATTN_DOUBLE(tanh, tanh(x))
+FLEXATTN_DOUBLE(sigmoid, 1 / (1 + exp(-x)))
+FLEXATTN_DOUBLE(sin, sin(x))
+FLEXATTN_DOUBLE(cos, cos(x))
+#undef FLEXATTN_DOUBLE
+__device__ __noinline__ inline double double_pow(double x, double y) { return pow(x, y); }
 
 // The same holds for these, which are good to a few units in the last place.
 __device__ __noinline__ inline float float_sin(float x) { return sinf(x); }
@@ -245,8 +265,8 @@ __device__ __noinline__ float dot(const char* x, i64 x_stride, const char* y, i6
   return sum;
 }
 template <class X, class Y>
-__device__ __noinline__ float exact_dot(const char* x, i64 x_stride, const char* y, i64 y_stride,
-                                        i64 length) {
+__device__ __noinline__ double exact_dot(const char* x, i64 x_stride, const char* y, i64 y_stride,
+                                         i64 length) {
   double sum = 0;
   for (i64 i = 0; i < length; ++i) {
     sum = __dadd_rn(sum, __dmul_rn(load<X>(x + i * x_stride), load<Y>(y + i * y_stride)));

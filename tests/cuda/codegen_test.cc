@@ -17,6 +17,7 @@
 #include "flexattn/scores.h"
 #include "io/scratch_folder.h"
 #include "support/errors.h"
+#include "support/operations.h"
 #include "support/random_mod.h"
 
 namespace flexattn::test {
@@ -156,6 +157,31 @@ std::vector<Case> edge_cases() {
   return cases;
 }
 
+// Each row of the table: on integers, and on both floats where they are exact and where not.
+std::vector<Case> table_cases() {
+  std::vector<Case> cases;
+  for (const std::string& text : integer_calls("q % 9 - 4", "kv % 7 - 1")) {
+    cases.emplace_back(ScoreMod::parse(text));
+  }
+  for (const DType dtype : {DType::f32, DType::f64}) {
+    const Captured x(Tensor(std::vector<double>{0.3, 0.71, 1.13, 1.9}).to(dtype), "x");
+    std::string sum = "score";
+    for (const std::string& text : float_calls("x[q % 4] + x[h]", "x[kv % 4]")) {
+      sum += " + " + text;
+    }
+    for (const std::string& text : float_calls("x[q % 4] * x[h]", "x[kv % 4] * 1.1")) {
+      sum += " + (" + text + " < x[b])";
+    }
+    cases.emplace_back(ScoreMod::parse(sum, {x}));
+  }
+  const Captured far(std::vector<double>{-1e300, 1e300, 1.7e9 + 0.5, std::nan("")}, "far");
+  cases.emplace_back(ScoreMod::parse("score + far[q % 3]", {far}));
+  cases.emplace_back(ScoreMod::parse("int(far[q % 4]) % 101", {far}));
+  return cases;
+}
+
+TEST(Codegen, EveryRowOfTheTableMatchesTheGraph) { expect_right(table_cases()); }
+
 TEST(Codegen, RandomModsMatchTheGraph) { expect_right(random_cases(100)); }
 
 TEST(Codegen, EdgeCasesMatchTheGraph) { expect_right(edge_cases()); }
@@ -164,6 +190,7 @@ TEST(Codegen, NvrtcTakesItWithoutWarnings) {
   std::vector<Case> cases = random_cases(6);
   const std::vector<Case> edges = edge_cases();
   cases.insert(cases.end(), edges.begin(), edges.begin() + 15);
+  std::ranges::copy(table_cases(), std::back_inserter(cases));
   const auto program = cuda::compile({source_of(cases, "__global__"), "sm_80", {"mod0"}});
   EXPECT_TRUE(program->cubin().starts_with("\177ELF"));
   EXPECT_EQ(program->log(), "");

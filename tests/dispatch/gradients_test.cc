@@ -128,7 +128,8 @@ std::vector<ScoreMod> learnable_mods(const Shape& s) {
         "score + relative[h, kv - q]", "2 * tanh((score + dense[q, kv]) / 2)",
         "score + few[(q * kv) % 5] * few[-1 - kv % 2]", "score + dot(left[h, q], right[kv])",
         "score * dot(right[(q + 2 * kv) % 7], right[kv])", "where(kv < 3, score + few[kv], score)",
-        "dense[q, kv]"}) {
+        "dense[q, kv]",
+        "score * stop_gradient(tanh(score) * one) + (few[q % 5] - few[kv % 5]) ** 2"}) {
     mods.push_back(ScoreMod::parse(text, tables));
   }
   return mods;

@@ -4,6 +4,7 @@
 
 #include "core/check.h"
 #include "support/errors.h"
+#include "support/operations.h"
 #include "support/oracle.h"
 
 namespace flexattn::test {
@@ -69,6 +70,61 @@ TEST(Mods, EveryFloatOperation) {
       EXPECT_TRUE(matches_reference(Problem(DType::f32,
                                             {.heads = 2, .q_len = q_len, .kv_len = 43, .qk_dim = 4},
                                             {.score_mod = ScoreMod::parse(text, tables)})));
+    }
+  }
+}
+
+// Each row of the table, in both widths: on the score, and where it decides a step.
+TEST(Mods, EveryRowOfTheTableOfOperations) {
+  for (const DType dtype : {DType::f32, DType::f64}) {
+    const Captured x(tabulate(dtype, {43}, [](const Dims& i) { return 0.7 + std::sin(i[0]) / 5; }),
+                     "x");
+    std::vector<std::string> texts = float_calls("x[q] * x[kv] + 0.25", "x[kv]");
+    for (std::size_t i = 0, count = texts.size(); i < count; ++i) {
+      texts.push_back("(" + texts[i] + " < x[q])");
+    }
+    for (const std::string& text : texts) {
+      for (const std::int64_t q_len : {1, 35}) {
+        // The second sum keeps the first from being narrowed.
+        const ScoreMod mod = ScoreMod::parse("score + (" + text + " + x[q - kv])", {x});
+        EXPECT_TRUE(matches_reference(
+            Problem(DType::f32, {.q_len = q_len, .kv_len = 43, .qk_dim = 4}, {.score_mod = mod})))
+            << text << " in " << to_string(dtype);
+      }
+    }
+  }
+}
+
+// Each mod on timestamps must give what its twin on positions gives.
+TEST(Mods, TimestampsKeepTheirLastBits) {
+  constexpr std::int64_t kLength = 150;
+  const auto times = [](const Dims& i) { return 1.7e9 + static_cast<double>(i[0]); };
+  const std::vector<Captured> tables = {
+      Captured(tabulate(DType::f64, {kLength}, times), "t"),
+      Captured(tabulate(DType::i64, {kLength}, times), "n"),
+      Captured(tabulate(DType::f64, {kLength, 2},
+                        [&](const Dims& i) { return i[1] == 0 ? times(i) : 1; }),
+               "rows"),
+      Captured(tabulate(DType::f64, {kLength, 2},
+                        [&](const Dims& i) { return i[1] == 0 ? 1 : -times(i); }),
+               "columns")};
+  const auto options = [&](const char* score, const char* mask) {
+    return AttentionOptions{.score_mod = ScoreMod::parse(score, tables),
+                            .mask_mod = MaskMod::parse(mask, tables)};
+  };
+  for (const std::int64_t q_len : {2L, kLength}) {
+    Problem problem(DType::f32, {.q_len = q_len, .kv_len = kLength, .qk_dim = 4},
+                    options("score - (q - kv) / 64", "kv <= q"));
+    const Oracle oracle(problem);
+    for (const auto& [score, mask] :
+         {std::pair("score - (t[q] - t[kv]) / 64", "t[kv] <= t[q]"),
+          {"score + t[kv] / 64 - t[q] / 64", "t[kv] - 1 <= t[q] - 0.1"},
+          {"score + n[kv] / 64 - n[q] / 64", "n[kv] / 60 <= n[q] / 60"},
+          {"score - dot(rows[q], columns[kv]) / 64", "dot(rows[q], columns[kv]) >= 0"},
+          {"score - int(t[q] - t[kv]) / 64", "where(kv < 9, t[kv], n[kv]) < 1700000000.5 + q"}}) {
+      problem.options = options(score, mask);
+      EXPECT_TRUE(oracle.accepts_every_target(problem)) << score << " under " << mask;
+      EXPECT_TRUE(oracle.accepts(run(problem, reference().execution))) << score;
     }
   }
 }
@@ -216,6 +272,7 @@ TEST(Mods, UsedFaultsAreErrorsThatNameTheCause) {
       {"score + where(kv <= 30, short_table[kv], 0)", "", "short_table"},
       {"score + short_table[where(score > 0.5, 30, 0)]", "", "short_table"},
       {"score + 4 // (q - kv)", "", "zero"},
+      {"score + 2 ** (q - kv)", "", "negative"},
       {"", "whole[kv] >= short_table[kv]", "short_table"},
       {"", "(kv <= 30) & (short_table[kv] > 1)", "short_table"},
       {"", "q % whole[kv] == 0", "zero"}};

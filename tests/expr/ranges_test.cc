@@ -19,6 +19,7 @@
 #include "support/errors.h"
 #include "support/guarded.h"
 #include "support/indices.h"
+#include "support/operations.h"
 #include "support/random.h"
 #include "support/random_mod.h"
 
@@ -72,7 +73,7 @@ testing::AssertionResult is_sound(const Graph& graph, std::span<const Table> tab
         for (std::size_t id = 0; id < values.size() && wrong.empty(); ++id) {
           const auto [integer, real] = values[id];
           const Range& range = ranges[id];
-          const bool inside = graph.nodes[id].type != Type::float32
+          const bool inside = !is_floating(graph.nodes[id].type)
                                   ? range.min <= integer && integer <= range.max
                               : std::isnan(real) ? range.maybe_nan
                                                  : range.low <= real && real <= range.high;
@@ -143,18 +144,9 @@ TEST(Ranges, HoldEveryIntegerOperationAtItsEdges) {
                                                  kGreatest - 1,
                                                  kGreatest},
                        "t");
-  std::vector<std::string> texts{"-t[q]",
-                                 "~t[q]",
-                                 "abs(t[q])",
-                                 "t[q] * t[q]",
-                                 "min(t[q], t[kv])",
-                                 "max(t[q], t[kv])",
-                                 "t[t[q]]",
-                                 "where(t[q] < t[kv], t[q], t[kv])"};
-  for (const char* op :
-       {"+", "-", "*", "/", "//", "%", "**", "&", "|", "^", "<<", ">>", "<", "<=", "==", "!="}) {
-    texts.push_back(concat("t[q] ", op, " t[kv]"));
-  }
+  std::vector<std::string> texts = test::integer_calls("t[q]", "t[kv]");
+  texts.insert(texts.end(),
+               {"t[q] * t[q]", "t[q] / t[kv]", "t[t[q]]", "where(t[q] < t[kv], t[q], t[kv])"});
   expect_sound_on_pairs(table, texts);
 }
 
@@ -165,20 +157,17 @@ TEST(Ranges, HoldEveryFloatOperationAtItsEdges) {
                          0.3F,  0.5F,    1,       1.0000001F, 1.5F,  1.6F,   2,      3,
                          88,    89,      800,     16777216,   1e19F, 3e38F,  kInf,   kNan},
       "t");
-  std::vector<std::string> texts{"-t[q]",
-                                 "t[q] * t[q]",
-                                 "min(t[q], t[kv])",
-                                 "max(t[q], t[kv])",
-                                 "1 / (t[q] * t[kv])",
-                                 "where(t[q] < t[kv], t[q], t[kv])"};
-  for (const char* op : {"+", "-", "*", "/", "//", "%", "**", "<", "<=", "==", "!="}) {
-    texts.push_back(concat("t[q] ", op, " t[kv]"));
-  }
-  for (const char* name : {"abs", "floor", "exp", "exp2", "log", "log2", "sqrt", "tanh", "sigmoid",
-                           "sin", "cos", "int"}) {
-    texts.push_back(concat(name, "(t[q])"));
-  }
+  const Captured doubles(
+      std::vector<double>{-kInf,  -1e308,      -1e39,  -1.7e9,      -3,     -1,    -0.1,
+                          -1e-60, -5e-324,     -0.0,   0,           5e-324, 1e-60, 0.1,
+                          0.2,    0.3,         1,      1 + 0x1p-52, 2,      709,   710,
+                          1.7e9,  1.7e9 + 0.1, 0x1p53, 1e39,        1e308,  kInf,  kNan},
+      "t");
+  std::vector<std::string> texts = test::float_calls("t[q]", "t[kv]");
+  texts.insert(texts.end(), {"t[q] * t[q]", "1 / (t[q] * t[kv])", "int(t[q])", "float32(t[q])",
+                             "where(t[q] < t[kv], t[q], t[kv])"});
   expect_sound_on_pairs(table, texts);
+  expect_sound_on_pairs(doubles, texts);
 }
 
 TEST(Ranges, HoldRandomGraphs) {
@@ -316,9 +305,9 @@ TEST(Snapshot, CopiesAndSummarizesEveryDtypeAndLayoutExactly) {
       snapshot.take(graph_of(mod));
       test::poison(values);
       const Table& table = snapshot.tables()[0];
-      ASSERT_EQ(table.dtype, dtype == DType::boolean ? dtype
-                             : is_float(dtype)       ? DType::f32
-                                                     : DType::i32);
+      ASSERT_EQ(table.dtype, dtype == DType::boolean || dtype == DType::f64 ? dtype
+                             : is_float(dtype)                              ? DType::f32
+                                                                            : DType::i32);
       ASSERT_EQ(table.strides, (Dims{1500, 1}));
       for (int round = 0; round < 40; ++round) {
         const Span box[] = {random_span(random, 5, 3),

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "expr/compile.h"
+#include "expr/operations.h"
 #include "expr/parse.h"
 #include "expr/probe.h"
 #include "expr/scalar_ops.h"
@@ -191,7 +192,7 @@ TEST(Print, ShowsTheSimplifiedGraph) {
       {"score if 2 > 1 else t[99]", "score"},
       {"(-2.0) ** score - -0.0", "(-2.0) ** score - -0.0"},
       {"min(score, nan) + 1e30 * 1e30", "min(score, nan) + inf"},
-      {"score + max(q, 1 << 63)", "score + max(q, -9223372036854775807 - 1)"},
+      {"score + max(q, -1 << 63)", "score + max(q, -9223372036854775807 - 1)"},
   };
   for (const auto& [text, want] : cases) {
     EXPECT_EQ(to_string(ScoreMod::parse(text, tables())), want);
@@ -268,7 +269,7 @@ TEST(RandomMods, CoverEveryOperationAndStayTame) {
   EXPECT_EQ(std::ranges::count(seen, false), 0);
 }
 
-// Evaluates an expression as it was written, in float32, with no graph and no rewriting.
+// Evaluates an expression as it was written, rounding each float, with no graph and no rewriting.
 class Interpreter {
  public:
   explicit Interpreter(const expr::Position& at) : at_(at) {}
@@ -279,6 +280,15 @@ class Interpreter {
       known_[&term] = compute(term);
     }
     return known_[&term];
+  }
+
+  // Whether it has met a cast from float64 to float32, beneath which a graph may round sooner.
+  bool narrows() const {
+    return std::ranges::any_of(known_, [](const auto& entry) {
+      const expr::Term& term = *entry.first;
+      return term.op == Op::cast && term.type == Type::float32 &&
+             term.args[0].type() == ExprType::float64;
+    });
   }
 
  private:
@@ -300,8 +310,8 @@ class Interpreter {
       const std::int64_t size = table.size(0);
       const std::int64_t index = values[0].i < 0 ? values[0].i + size : values[0].i;
       const double entry = table.get({std::clamp<std::int64_t>(index, 0, size - 1)});
-      return {term.type == Type::float32 ? expr::Value{.f = entry}
-                                         : expr::Value{.i = static_cast<std::int64_t>(entry)},
+      return {expr::is_floating(term.type) ? expr::Value{.f = entry}
+                                           : expr::Value{.i = static_cast<std::int64_t>(entry)},
               fault || index < 0 || index >= size};
     }
     if (term.op == Op::where) {
@@ -324,7 +334,8 @@ class Interpreter {
 std::vector<Expr> tricky_expressions(Random& random) {
   const detail::Leaves at = detail::leaves();
   const Captured integers(std::vector<int>{0, 1, -1, 3});
-  const Captured floats(std::vector<double>{0.0, -0.0, kNan, kInf, -1.5, 0x1p-149});
+  const Captured floats(Tensor(std::vector<double>{0.0, -0.0, kNan, kInf, -1.5, 0x1p-149})
+                            .to(random.pick({DType::f32, DType::f64})));
   std::vector<Expr> pool = {at.q,        at.kv, floats(at.q), floats(at.kv % 6), integers(at.kv),
                             at.q < at.kv};
   const auto operand = [&]() -> Expr {
@@ -336,7 +347,7 @@ std::vector<Expr> tricky_expressions(Random& random) {
     return pool[pool.size() - random.between(1, random.one_in(2) ? 2 : std::ssize(pool))];
   };
   while (pool.size() < 16) {
-    const Fn last = random.one_in(4) ? Fn::to_float : Fn::where;
+    const Fn last = random.one_in(4) ? expr::forms().back().fn : Fn::where;
     const auto fn = random.one_in(4)
                         ? random.pick({Fn::logical_and, Fn::logical_or, Fn::logical_not, Fn::where})
                         : static_cast<Fn>(random.between(0, static_cast<int>(last)));
@@ -361,14 +372,18 @@ TEST(Simplify, KeepsEveryValueAndFault) {
       ASSERT_TRUE(round_trips(mod)) << to_string(mod);
       expr::Graph graph = expr::compile(value);
       for (expr::Node& node : graph.nodes) {
-        node.exact = node.type == Type::float32;
+        node.exact = expr::is_floating(node.type);
       }
       for (int i = 0; i < 6; ++i) {
         const auto index = [&] {
           return random.one_in(8) ? random.pick({kMin, kMax}) : random.between(-6, 6);
         };
         const expr::Position at = {.q = index(), .kv = index()};
-        const Outcome want = Interpreter(at)(value);
+        Interpreter interpreter(at);
+        const Outcome want = interpreter(value);
+        if (interpreter.narrows()) {
+          break;
+        }
         const Outcome got = run(graph, at);
         ASSERT_TRUE(got.fault == want.fault && got.value.i == want.value.i &&
                     same_float(got.value.f, want.value.f))

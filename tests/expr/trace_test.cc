@@ -102,9 +102,9 @@ TEST(Operations, IntegersAtTheEdges) {
 
 TEST(Operations, NegativeIntegerExponents) {
   const Expr power = pow(at().q, at().kv);
-  EXPECT_EQ(run_expr(power, {.q = 2, .kv = -1}).value.i, 0);
-  EXPECT_EQ(run_expr(power, {.q = -1, .kv = -3}).value.i, -1);
-  EXPECT_EQ(run_expr(power, {.q = -1, .kv = kMin}).value.i, 1);
+  EXPECT_TRUE(run_expr(power, {.q = 2, .kv = -1}).fault);
+  EXPECT_EQ(run_expr(pow(-1, at().kv), {.kv = -3}).value.i, -1);
+  EXPECT_EQ(run_expr(pow(-1, at().kv), {.kv = kMin}).value.i, 1);
   EXPECT_EQ(run_expr(pow(at().q, -2), {.q = 2}).value.f, 0.25);
 }
 
@@ -326,7 +326,7 @@ TEST(Graphs, MarkFloatsThatDecideAStepAsExact) {
   EXPECT_EQ(exact, (std::vector{Op::sqrt, Op::log}));
   EXPECT_EQ(graph_of(mod).uses(), expr::kUsesScore | expr::kUsesH | expr::kUsesQ | expr::kUsesKv);
   // In float64, 2^24 + 1 is above 2^24.
-  EXPECT_EQ(run_expr(at().q * 1.0 > 0x1p24, {.q = (1 << 24) + 1}).value.i, 0);
+  EXPECT_EQ(run_expr(to_float(at().q) > 0x1p24, {.q = (1 << 24) + 1}).value.i, 0);
 }
 
 TEST(Limits, LongChainsAndLargeGraphsAreRefused) {

@@ -61,7 +61,7 @@ const std::vector<std::string>& rules(char type, bool leaf) {
       split_words("(@+@) (@-@) (@*@) (@/@) (@//@) (@%@) (@**@) (@**#) (#/#) (@*#) (-@) abs(@) "
                   "min(@,@) max(@,@) where($,@,@) floor(@) exp(@) exp2(@) log(@) log2(@) sqrt(@) "
                   "tanh(@) sigmoid(@) sin(@) cos(@) float(#) float($) w[#,#] d[#] odd[#] "
-                  "dot(w[#],w[#])")};
+                  "dot(w[#],w[#]) double(@) float32(@) stop_gradient(@)")};
   return all[std::string_view("$#@").find(type) + (leaf ? 0 : 3)];
 }
 
@@ -139,7 +139,7 @@ Truth evaluate(const expr::Graph& graph, const expr::Box& box, double score, Ran
     for (std::size_t id = 0; id < values.size(); ++id) {
       const auto [integer, real] = values[id];
       const expr::Range& range = ranges[id];
-      const bool inside = graph.nodes[id].type != expr::Type::float32
+      const bool inside = !expr::is_floating(graph.nodes[id].type)
                               ? range.min <= integer && integer <= range.max
                           : std::isnan(real) ? range.maybe_nan
                                              : range.low <= real && real <= range.high;

@@ -67,7 +67,10 @@ class RandomMods {
   static constexpr int kQ = 2;
   static constexpr int kKv = 3;
 
-  enum class Holds { booleans, integers, floats };
+  enum class Holds { booleans, integers, floats, times };
+
+  // Times lie within 1 of this, where neighbouring float32 values are 128 apart.
+  static constexpr double kEpoch = 1.7e9;
 
   std::int64_t between(std::int64_t low, std::int64_t high) { return random_.between(low, high); }
   double uniform(double low, double high) { return low + (high - low) * random_.uniform(); }
@@ -103,7 +106,9 @@ class RandomMods {
     constexpr std::array kIntegers = {DType::i64, DType::i32, DType::i32, DType::i16,
                                       DType::i8,  DType::u8,  DType::u16, DType::u32};
     DType dtype = DType::boolean;
-    if (holds != Holds::booleans) {
+    if (holds == Holds::times) {
+      dtype = DType::f64;
+    } else if (holds != Holds::booleans) {
       dtype = holds == Holds::floats ? kFloats[between(0, std::ssize(kFloats) - 1)]
                                      : kIntegers[between(0, std::ssize(kIntegers) - 1)];
     }
@@ -118,8 +123,9 @@ class RandomMods {
     for (std::int64_t i = 0; i < count; ++i) {
       const std::int64_t whole =
           run > 0 ? i / run : (holds == Holds::booleans ? between(0, 1) : between(-4, 9));
+      const double real = uniform(-1, 1) + (holds == Holds::times ? kEpoch : 0);
       store_double(values.mutable_data(), dtype, i,
-                   holds == Holds::floats ? uniform(-1, 1) : static_cast<double>(whole));
+                   is_float(dtype) ? real : static_cast<double>(whole));
     }
     return Captured(strided ? values.slice(-1, 0, stored[sizes.size() - 1], 2) : values);
   }
@@ -210,7 +216,7 @@ class RandomMods {
     }
     return pick({x + y, x - y, x * y, min(x, y), max(x, y), x & y, x | y, x ^ y, x << (y % 4),
                  x >> (y % 70 - 2),
-                 to_int(pow(x % 5 - 2, y % 5 - 1))});  // A constant -1 gives a float.
+                 to_int(pow(x % 5 - 2, y % 5 - (wants_fault() ? 1 : 0)))});  // -1 may give a float.
   }
 
   Expr compare(const Expr& x, const Expr& y) {
@@ -263,6 +269,10 @@ class RandomMods {
   // A float in [-2, 2] that does not depend on the score.
   Expr bias(int depth) {
     const std::int64_t kind = between(0, depth <= 0 ? 3 : 8);
+    if (kind == 0 && one_in(2)) {
+      const Expr time = read(Holds::times, depth - 1);
+      return time - (one_in(3) ? Expr(kEpoch + 0.1) : read(Holds::times, depth - 1));
+    }
     if (kind <= 1) {
       return read(Holds::floats, depth - 1);
     }
@@ -280,7 +290,7 @@ class RandomMods {
     if (kind <= 6) {
       return pick({-x, abs(x), tanh(x), sigmoid(x), sin(3 * x), cos(3 * x), exp(x - 2), exp2(x - 1),
                    log(x + 3), log2(x + 3) - 1, sqrt(x + 3) - 1, pow(x + 3, 0.4), floor(x * 2) / 2,
-                   x % 0.75, floor_div(x, 0.75) / 2});
+                   x % 0.75, floor_div(x, 0.75) / 2, stop_gradient(x), to_double(x), to_float(x)});
     }
     const Expr y = bias(depth - 1);
     if (kind == 7) {
