@@ -24,6 +24,7 @@ enum class ConstantKind {
   mask_mod,
   score_mod,
   block_mask,
+  unreadable,  ///< A file's tensor whose dtype or rank a Tensor cannot have. Using it is an error.
 };
 
 /// What freezing did with an entry. The numbers are stable.
@@ -88,6 +89,8 @@ class FLEXATTN_API Constants {
   /// Sorted.
   std::vector<std::string> names() const;
   ConstantKind kind(std::string_view name) const;
+  /// The SafetensorsFile::folder() that `load` took the entry from. Empty if `set` gave it.
+  std::string folder(std::string_view name) const;
 
   /// Each throws if the entry is missing or of another kind. `tensor` also gives the original of a
   /// frozen weight if it was kept, and says so if it was pruned.

@@ -26,18 +26,26 @@ struct StoredTensor {
   std::optional<DType> dtype = {};  ///< Unset if the library has no such type.
   std::string stored_dtype = {};    ///< As the file spells it: "BF16", "F8_E5M2".
   std::vector<std::int64_t> sizes = {};
-  std::int64_t offset = 0;  ///< Of the first byte, from the start of the file.
+  std::int64_t offset = 0;  ///< Of the first byte, from the start of its file.
   std::int64_t bytes = 0;
+  int file = 0;  ///< Its place in SafetensorsFile::files().
 };
 
-/// A safetensors file, open for reading. Only its header is held in memory. Copies share the open
-/// file, and many threads may read from it at once.
+/// A safetensors file, or all the shards of a checkpoint, open for reading. Only the headers are
+/// held in memory. Copies share the open files, and many threads may read from them at once.
 class FLEXATTN_API SafetensorsFile {
  public:
-  /// Reads the header, and checks that its tensors cover the rest of the file exactly.
+  /// `path` is a file, an index such as model.safetensors.index.json, or a folder with either.
+  /// Reads the headers, and checks that their tensors cover the rest of each file exactly.
   static SafetensorsFile open(const std::string& path);
 
+  /// The file or the index.
   const std::string& path() const;
+  /// The absolute path of the folder that holds it.
+  const std::string& folder() const;
+  /// The paths of the shards, or of the one file.
+  std::span<const std::string> files() const;
+  /// Where shards disagree, the first one's.
   const SafetensorsMetadata& metadata() const;
   /// Sorted by name.
   std::span<const StoredTensor> tensors() const;
@@ -45,8 +53,11 @@ class FLEXATTN_API SafetensorsFile {
   const StoredTensor* find(std::string_view name) const;
 
   /// Reads one tensor into new memory, as Tensor::empty gives it, which outlives the file. Throws
-  /// if it is missing, or has a dtype or rank that a Tensor cannot.
+  /// if it is missing, has a dtype or rank that a Tensor cannot, or if its file was written to
+  /// after it was opened.
   Tensor read(std::string_view name) const;
+  /// u8 `[bytes]`: a tensor of any dtype and rank, as it is stored.
+  Tensor read_bytes(std::string_view name) const;
 
  private:
   struct State;
@@ -57,9 +68,9 @@ class FLEXATTN_API SafetensorsFile {
 
 /// Writes host tensors of any strides. Names and metadata are UTF-8.
 ///
-/// The file is written beside `path` and then renamed, so a failure leaves `path` as it was. A
-/// symbolic link is followed, and an existing file keeps its permissions. A device or a pipe, which
-/// cannot be replaced, is written directly.
+/// The file takes its place only when it is whole, so a failure or a signal leaves `path` as it
+/// was. A symbolic link is followed, and an existing file keeps its permissions. A device or a
+/// pipe, which cannot be replaced, is written directly.
 FLEXATTN_API void save_safetensors(const std::string& path,
                                    const std::map<std::string, Tensor>& tensors,
                                    const SafetensorsMetadata& metadata = {});

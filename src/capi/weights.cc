@@ -19,7 +19,7 @@ struct flexattn_freeze_report {
 
 namespace {
 
-static_assert(static_cast<int>(ConstantKind::block_mask) + 1 == FLEXATTN_CONSTANT_BLOCK_MASK);
+static_assert(static_cast<int>(ConstantKind::unreadable) + 1 == FLEXATTN_CONSTANT_UNREADABLE);
 static_assert(static_cast<int>(FreezeOutcome::skipped) == FLEXATTN_FREEZE_SKIPPED);
 
 FreezeOptions to_options(const flexattn_freeze_options* options) {

@@ -1,1 +1,2 @@
-target_sources(flexattn_objects PRIVATE file.cc header.cc printable.cc safetensors.cc)
+target_sources(flexattn_objects PRIVATE
+  checkpoint.cc file.cc file_kind.cc header.cc json.cc printable.cc safetensors.cc)

@@ -5,8 +5,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cerrno>
+#include <climits>
 #include <cstdio>
 #include <filesystem>
 #include <system_error>
@@ -18,16 +20,23 @@ namespace {
 // Some systems refuse a transfer of 2 GB.
 constexpr std::int64_t kMaxTransfer = std::int64_t{1} << 30;
 
-void check_call(bool ok, const std::string& path, const char* action) {
-  if (!ok) {
-    fail_file(path, "cannot ", action, ": ", std::generic_category().message(errno));
+// The temporary name of one OutputFile, in memory that a signal handler can read.
+enum class Slot { empty, filling, full };
+std::atomic<Slot> slot = Slot::empty;
+std::array<char, PATH_MAX> slot_name;
+
+bool publish(const std::string& name) {
+  Slot expected = Slot::empty;
+  if (name.size() >= slot_name.size() || !slot.compare_exchange_strong(expected, Slot::filling)) {
+    return false;
   }
+  std::copy_n(name.c_str(), name.size() + 1, slot_name.begin());
+  slot = Slot::full;
+  return true;
 }
 
-void check_path(const std::string& path) {
-  if (path.empty() || path.find('\0') != std::string::npos) {
-    fail(ErrorCode::bad_file, quote(path), " is not a file name");
-  }
+std::string path_of(const Descriptor& descriptor) {
+  return concat("/proc/self/fd/", descriptor.get());
 }
 
 // Whether `path` is one of this process's open descriptors, such as /dev/fd/1.
@@ -53,6 +62,18 @@ std::filesystem::path follow_links(std::filesystem::path path) {
 
 }  // namespace
 
+void check_call(bool ok, const std::string& path, const char* action) {
+  if (!ok) {
+    fail_file(path, "cannot ", action, ": ", std::generic_category().message(errno));
+  }
+}
+
+void check_path(const std::string& path) {
+  if (path.empty() || path.find('\0') != std::string::npos) {
+    fail(ErrorCode::bad_file, quote(path), " is not a file name");
+  }
+}
+
 void require_distinct(const std::string& input, const std::string& output) {
   std::error_code one_is_missing;
   if (std::filesystem::equivalent(input, output, one_is_missing)) {
@@ -77,6 +98,7 @@ InputFile::InputFile(std::string path) : path_(std::move(path)) {
     fail_file(path_, S_ISDIR(status.st_mode) ? "is a directory" : "is not a regular file");
   }
   size_ = status.st_size;
+  modified_ = status.st_mtim;
 }
 
 void InputFile::read(std::int64_t offset, void* data, std::int64_t bytes) const {
@@ -88,6 +110,51 @@ void InputFile::read(std::int64_t offset, void* data, std::int64_t bytes) const 
       fail_file(path_, "was truncated after it was opened: it has no byte ", offset + done);
     }
     done += std::max<ssize_t>(count, 0);
+  }
+  struct stat now = {};
+  check_call(::fstat(descriptor_.get(), &now) == 0, path_, "read");
+  if (now.st_size != size_ || now.st_mtim.tv_sec != modified_.tv_sec ||
+      now.st_mtim.tv_nsec != modified_.tv_nsec) {
+    fail_file(path_, "was changed after it was opened: open it again");
+  }
+}
+
+std::string InputFile::head(std::int64_t bytes) const {
+  std::string text(std::min(bytes, size_), '\0');
+  read(0, text.data(), std::ssize(text));
+  return text;
+}
+
+bool OutputFile::open_unnamed(unsigned mode) {
+  const std::filesystem::path folder = std::filesystem::path(target_).parent_path() / ".";
+  // Only /proc can give it a name later.
+  if (descriptor_.open(folder, O_WRONLY | O_TMPFILE, mode) &&
+      ::access(path_of(descriptor_).c_str(), F_OK) == 0) {
+    return true;
+  }
+  descriptor_.close();
+  return false;
+}
+
+template <class Create>
+void OutputFile::take_temporary_name(const Create& create) {
+  static std::atomic<std::int64_t> counter = 0;
+  const std::filesystem::path folder = std::filesystem::path(target_).parent_path();
+  while (true) {
+    temporary_ = folder / concat(".flexattn-", ::getpid(), "-", counter++);
+    published_ = publish(temporary_);
+    if (create(temporary_)) {
+      return;
+    }
+    forget_temporary_name();
+    check_call(errno == EEXIST, path_, "write");
+  }
+}
+
+void OutputFile::forget_temporary_name() {
+  temporary_.clear();
+  if (std::exchange(published_, false)) {
+    slot = Slot::empty;
   }
 }
 
@@ -114,14 +181,11 @@ OutputFile::OutputFile(std::string path) : path_(std::move(path)) {
              "write");
 
   target_ = target;
-  static std::atomic<std::int64_t> counter = 0;
-  while (temporary_.empty()) {
-    std::string name = target.parent_path() / concat(".flexattn-", ::getpid(), "-", counter++);
-    if (descriptor_.open(name, O_WRONLY | O_CREAT | O_EXCL, exists ? 0600 : 0666)) {
-      temporary_ = std::move(name);
-    } else {
-      check_call(errno == EEXIST, path_, "write");
-    }
+  const unsigned mode = exists ? 0600 : 0666;
+  if (!open_unnamed(mode)) {
+    take_temporary_name([&](const std::string& name) {
+      return descriptor_.open(name, O_WRONLY | O_CREAT | O_EXCL, mode);
+    });
   }
   if (exists) {
     // Only root may give a file away, and some file systems have no permissions. Where the group
@@ -136,6 +200,7 @@ OutputFile::OutputFile(std::string path) : path_(std::move(path)) {
 OutputFile::~OutputFile() {
   if (!temporary_.empty()) {
     ::unlink(temporary_.c_str());
+    forget_temporary_name();
   }
 }
 
@@ -149,11 +214,31 @@ void OutputFile::write(std::string_view bytes) {
 }
 
 void OutputFile::commit() {
-  const bool replaces = !temporary_.empty();
-  check_call(!replaces || ::fsync(descriptor_.get()) == 0, path_, "write");
-  check_call(descriptor_.close(), path_, "write");
-  check_call(!replaces || std::rename(temporary_.c_str(), target_.c_str()) == 0, path_, "write");
-  temporary_.clear();
+  if (target_.empty()) {
+    check_call(descriptor_.close(), path_, "write");
+    return;
+  }
+  check_call(::fsync(descriptor_.get()) == 0, path_, "write");
+  if (temporary_.empty()) {
+    const std::string unnamed = path_of(descriptor_);
+    const auto link_as = [&](const std::string& name) {
+      return ::linkat(AT_FDCWD, unnamed.c_str(), AT_FDCWD, name.c_str(), AT_SYMLINK_FOLLOW) == 0;
+    };
+    if (link_as(target_)) {
+      return;
+    }
+    // A link cannot replace a file.
+    take_temporary_name(link_as);
+  }
+  check_call(descriptor_.close() && std::rename(temporary_.c_str(), target_.c_str()) == 0, path_,
+             "write");
+  forget_temporary_name();
+}
+
+void remove_temporary_file() noexcept {
+  if (slot == Slot::full) {
+    ::unlink(slot_name.data());
+  }
 }
 
 }  // namespace flexattn::io

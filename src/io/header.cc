@@ -305,13 +305,21 @@ std::string format_header(const Header& header) {
   return text;
 }
 
-std::string some_names(std::span<const StoredTensor> tensors) {
-  constexpr std::size_t kShown = 8;
-  std::string text = tensors.empty() ? "none" : "";
-  for (std::size_t i = 0; i < std::min(tensors.size(), kShown); ++i) {
-    text += concat(i == 0 ? "" : ", ", io::quote(tensors[i].name));
+std::string why_unreadable(const StoredTensor& tensor) {
+  if (!tensor.dtype) {
+    return concat("tensor ", quote(tensor.name), " has the unsupported dtype ",
+                  quote(tensor.stored_dtype));
   }
-  return tensors.size() > kShown ? concat(text, " and ", tensors.size() - kShown, " more") : text;
+  return std::ssize(tensor.sizes) > kMaxRank
+             ? concat("tensor ", quote(tensor.name), " has ", tensor.sizes.size(),
+                      " dimensions, and the limit is ", kMaxRank)
+             : "";
+}
+
+std::string some_names(std::span<const StoredTensor> tensors) {
+  std::vector<std::string> names(tensors.size());
+  std::ranges::transform(tensors, names.begin(), &StoredTensor::name);
+  return quote_some(names);
 }
 
 }  // namespace flexattn::io

@@ -28,6 +28,9 @@ Header parse_header(std::string_view json, std::int64_t file_bytes, const std::s
 // only each one's name, dtype, sizes and bytes.
 std::string format_header(const Header& header);
 
+// Why a Tensor cannot hold it. Empty if one can.
+std::string why_unreadable(const StoredTensor& tensor);
+
 // The first few names, quoted, for an error.
 std::string some_names(std::span<const StoredTensor> tensors);
 

@@ -1,5 +1,6 @@
 #include "io/printable.h"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
@@ -61,6 +62,15 @@ std::string printable(std::string_view text) {
 std::string quote(std::string_view name) {
   constexpr std::size_t kLongest = 120;
   return concat("'", printable(name.substr(0, kLongest)), name.size() > kLongest ? "...'" : "'");
+}
+
+std::string quote_some(std::span<const std::string> names) {
+  constexpr std::size_t kShown = 8;
+  std::string text = names.empty() ? "none" : "";
+  for (std::size_t i = 0; i < std::min(names.size(), kShown); ++i) {
+    text += concat(i == 0 ? "" : ", ", quote(names[i]));
+  }
+  return names.size() > kShown ? concat(text, " and ", names.size() - kShown, " more") : text;
 }
 
 }  // namespace flexattn::io

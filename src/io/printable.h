@@ -3,6 +3,7 @@
 // Makes text from files and users safe to show.
 
 #include <array>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -18,5 +19,8 @@ std::string_view take_printable(std::string_view& text, std::array<char, 4>& esc
 
 // Printable, in single quotes, and cut short if it is long.
 std::string quote(std::string_view name);
+
+// The first few names, quoted, and how many more there are.
+std::string quote_some(std::span<const std::string> names);
 
 }  // namespace flexattn::io

@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <bit>
+#include <filesystem>
 
 #include "core/check.h"
+#include "io/checkpoint.h"
 #include "io/file.h"
+#include "io/file_kind.h"
 #include "io/header.h"
 
 namespace flexattn {
@@ -13,15 +16,18 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
 
 io::Header read_header(const io::InputFile& file) {
-  if (file.size() < io::kLengthBytes) {
-    io::fail_file(file.path(), "is truncated, or no safetensors file: it has only ", file.size(),
-                  " bytes");
-  }
   std::uint64_t length = 0;
-  file.read(0, &length, io::kLengthBytes);
-  if (std::cmp_greater(length, file.size() - io::kLengthBytes)) {
-    io::fail_file(file.path(), "is truncated, or no safetensors file: it has ", file.size(),
-                  " bytes, but announces a header of ", length);
+  file.read(0, &length, std::min(file.size(), io::kLengthBytes));
+  if (length == 0 || std::cmp_greater(length, file.size() - io::kLengthBytes)) {
+    // A header is a JSON object, and the first bytes of its length can be anything.
+    if (length <= kMaxSafetensorsHeaderBytes && file.head(io::kLengthBytes + 1).ends_with('{')) {
+      io::fail_file(file.path(), "is truncated: it has ", file.size(),
+                    " bytes, but announces a header of ", length);
+    }
+    io::refuse_known_formats(file, "a safetensors file");
+    io::fail_file(file.path(), file.size() <= io::kLengthBytes ? "is truncated, or " : "is ",
+                  "no safetensors file: it has ", file.size(), " bytes, and starts with ",
+                  io::quote(file.head(32)));
   }
   if (std::cmp_greater(length, kMaxSafetensorsHeaderBytes)) {
     fail(ErrorCode::limit_exceeded, io::printable(file.path()), ": its header has ", length,
@@ -30,6 +36,15 @@ io::Header read_header(const io::InputFile& file) {
   std::string json(length, '\0');
   file.read(io::kLengthBytes, json.data(), std::ssize(json));
   return io::parse_header(json, file.size(), file.path());
+}
+
+const StoredTensor& stored_in(const SafetensorsFile& file, std::string_view name) {
+  const StoredTensor* stored = file.find(name);
+  if (stored == nullptr) {
+    io::fail_file(file.path(), "has no tensor ", io::quote(name), "; it has ",
+                  io::some_names(file.tensors()));
+  }
+  return *stored;
 }
 
 // Wider elements come first, so that each tensor is aligned for readers that map the file.
@@ -53,9 +68,52 @@ std::vector<StoredTensor> lay_out(const std::map<std::string, Tensor>& tensors) 
 }  // namespace
 
 struct SafetensorsFile::State {
-  explicit State(const std::string& path) : file(path), header(read_header(file)) {}
+  explicit State(const std::string& given) : path(io::entry_file(given)) {
+    auto entry = std::make_unique<io::InputFile>(path);
+    std::error_code no_current_folder;
+    folder = std::filesystem::absolute(path, no_current_folder).parent_path();
+    if (io::starts_as_json(*entry)) {
+      add_shards(io::read_index(*entry));
+    } else {
+      header = read_header(*entry);
+      paths = {path};
+      files.push_back(std::move(entry));
+    }
+  }
 
-  io::InputFile file;
+  // A shard's tensors that the index leaves out count too, as in the transformers library.
+  void add_shards(const io::ShardIndex& index) {
+    paths = index.shards;
+    for (const std::string& shard : paths) {
+      const int number = static_cast<int>(files.size());
+      io::Header part = read_header(*files.emplace_back(std::make_unique<io::InputFile>(shard)));
+      header.metadata.merge(part.metadata);
+      for (StoredTensor& tensor : part.tensors) {
+        const auto listed = index.shard_of.find(tensor.name);
+        if (listed == index.shard_of.end() || listed->second == number) {
+          tensor.file = number;
+          header.tensors.push_back(std::move(tensor));
+        }
+      }
+    }
+    std::ranges::sort(header.tensors, {}, &StoredTensor::name);
+    const auto twice = std::ranges::adjacent_find(header.tensors, {}, &StoredTensor::name);
+    if (twice != header.tensors.end()) {
+      io::fail_file(path, "does not list ", io::quote(twice->name), ", which is in both ",
+                    io::quote(paths[twice[0].file]), " and ", io::quote(paths[twice[1].file]));
+    }
+    for (const auto& [name, shard] : index.shard_of) {
+      if (!std::ranges::binary_search(header.tensors, name, {}, &StoredTensor::name)) {
+        io::fail_file(paths[shard], "has no tensor ", io::quote(name), ", which ",
+                      io::printable(path), " puts there");
+      }
+    }
+  }
+
+  std::string path;
+  std::string folder;
+  std::vector<std::string> paths;
+  std::vector<std::unique_ptr<io::InputFile>> files;
   io::Header header;
 };
 
@@ -63,7 +121,11 @@ SafetensorsFile SafetensorsFile::open(const std::string& path) {
   return guarded([&] { return SafetensorsFile(std::make_shared<const State>(path)); });
 }
 
-const std::string& SafetensorsFile::path() const { return state_->file.path(); }
+const std::string& SafetensorsFile::path() const { return state_->path; }
+
+const std::string& SafetensorsFile::folder() const { return state_->folder; }
+
+std::span<const std::string> SafetensorsFile::files() const { return state_->paths; }
 
 const SafetensorsMetadata& SafetensorsFile::metadata() const { return state_->header.metadata; }
 
@@ -75,27 +137,28 @@ const StoredTensor* SafetensorsFile::find(std::string_view name) const {
   return found != all.end() && found->name == name ? &*found : nullptr;
 }
 
+Tensor SafetensorsFile::read_bytes(std::string_view name) const {
+  return guarded([&] {
+    const StoredTensor& stored = stored_in(*this, name);
+    Tensor bytes = Tensor::empty(DType::u8, {stored.bytes});
+    state_->files[stored.file]->read(stored.offset, bytes.mutable_data(), stored.bytes);
+    return bytes;
+  });
+}
+
 Tensor SafetensorsFile::read(std::string_view name) const {
   return guarded([&] {
-    const StoredTensor* stored = find(name);
-    if (stored == nullptr) {
-      io::fail_file(path(), "has no tensor ", io::quote(name), "; it has ",
-                    io::some_names(tensors()));
+    const StoredTensor& stored = stored_in(*this, name);
+    if (const std::string obstacle = io::why_unreadable(stored); !obstacle.empty()) {
+      fail(stored.dtype ? ErrorCode::limit_exceeded : ErrorCode::unsupported,
+           io::printable(files()[stored.file]), ": ", obstacle);
     }
-    if (!stored->dtype) {
-      fail(ErrorCode::unsupported, io::printable(path()), ": tensor ", io::quote(name),
-           " has the unsupported dtype ", io::quote(stored->stored_dtype));
-    }
-    if (std::ssize(stored->sizes) > kMaxRank) {
-      fail(ErrorCode::limit_exceeded, io::printable(path()), ": tensor ", io::quote(name), " has ",
-           stored->sizes.size(), " dimensions, and the limit is ", kMaxRank);
-    }
-    Tensor tensor = Tensor::empty(*stored->dtype, stored->sizes);
+    Tensor tensor = Tensor::empty(*stored.dtype, stored.sizes);
     auto* data = static_cast<std::uint8_t*>(tensor.mutable_data());
-    state_->file.read(stored->offset, data, stored->bytes);
+    state_->files[stored.file]->read(stored.offset, data, stored.bytes);
     if (tensor.dtype() == DType::boolean) {
       // A C++ bool that holds any other byte is undefined.
-      std::replace_if(data, data + stored->bytes, [](std::uint8_t byte) { return byte > 1; }, 1);
+      std::replace_if(data, data + stored.bytes, [](std::uint8_t byte) { return byte > 1; }, 1);
     }
     return tensor;
   });

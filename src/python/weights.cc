@@ -6,6 +6,7 @@
 #include <functional>
 
 #include "flexattn/constants.h"
+#include "io/header.h"
 #include "python/bindings.h"
 
 namespace flexattn::python {
@@ -38,7 +39,15 @@ void bind_files(nb::module_& module) {
              }
              return names;
            })
-      .def("read", &SafetensorsFile::read, ReleaseGil());
+      .def("describe",
+           [](const SafetensorsFile& self, std::string_view name) {
+             const StoredTensor* tensor = self.find(name);
+             require(tensor != nullptr, "there is no such tensor");
+             return nb::make_tuple(tensor->stored_dtype, tensor->sizes,
+                                   io::why_unreadable(*tensor).empty());
+           })
+      .def("read", &SafetensorsFile::read, ReleaseGil())
+      .def("read_bytes", &SafetensorsFile::read_bytes, ReleaseGil());
   module.def("save_safetensors",
              [](const nb::bytes& path, const std::map<std::string, Tensor>& tensors,
                 const SafetensorsMetadata& metadata) {

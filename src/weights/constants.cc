@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "io/header.h"
 #include "weights/store.h"
 
 namespace flexattn {
@@ -27,6 +28,9 @@ ConstantKind Constant::kind() const {
   if (std::holds_alternative<BlockMask>(other)) {
     return ConstantKind::block_mask;
   }
+  if (!unreadable.empty()) {
+    return ConstantKind::unreadable;
+  }
   return tensor.defined() ? ConstantKind::tensor : ConstantKind::pruned;
 }
 
@@ -38,6 +42,9 @@ const Constant& find_constant(const Store& store, std::string_view name) {
 
 const Tensor& find_tensor(const Store& store, std::string_view name) {
   const Constant& constant = find_constant(store, name);
+  if (!constant.unreadable.empty()) {
+    fail(ErrorCode::unsupported, constant.unreadable);
+  }
   if (!constant.tensor.defined()) {
     require(constant.packed_into.empty(), "the tensor '", name,
             "' was pruned: it was frozen into the weight '", constant.packed_into,
@@ -137,7 +144,12 @@ void Constants::load(const SafetensorsFile& file, std::string_view prefix) {
     for (const StoredTensor& stored : file.tensors()) {
       if (stored.name.starts_with(prefix)) {
         require(!stored.name.empty(), file.path(), " has a tensor without a name");
-        added[stored.name].tensor = file.read(stored.name);
+        weights::Constant& constant = added[stored.name];
+        constant.folder = file.folder();
+        constant.unreadable = io::why_unreadable(stored);
+        if (constant.unreadable.empty()) {
+          constant.tensor = file.read(stored.name);
+        }
       }
     }
     require(prefix.empty() || !added.empty(), file.path(),
@@ -170,6 +182,10 @@ std::vector<std::string> Constants::names() const {
 
 ConstantKind Constants::kind(std::string_view name) const {
   return guarded([&] { return weights::find_constant(state().store, name).kind(); });
+}
+
+std::string Constants::folder(std::string_view name) const {
+  return guarded([&] { return weights::find_constant(state().store, name).folder; });
 }
 
 Tensor Constants::tensor(std::string_view name) const {
@@ -228,6 +244,8 @@ std::string_view to_string(ConstantKind kind) {
       return "score_mod";
     case ConstantKind::block_mask:
       return "block_mask";
+    case ConstantKind::unreadable:
+      return "unreadable";
   }
   fail(ErrorCode::invalid_argument, "unknown constant kind ", static_cast<int>(kind));
 }

@@ -57,9 +57,11 @@ class Freezer {
 
  private:
   bool needs_packing(const FreezeRequest& request) const {
-    return request.parts.empty()
-               ? find_constant(store_, request.name).kind() == ConstantKind::tensor
-               : !store_.contains(request.name) || replaced_part(request) != nullptr;
+    if (!request.parts.empty()) {
+      return !store_.contains(request.name) || replaced_part(request) != nullptr;
+    }
+    const ConstantKind kind = find_constant(store_, request.name).kind();
+    return kind == ConstantKind::tensor || kind == ConstantKind::unreadable;
   }
 
   // A part that was set anew after this very request was packed, or null.

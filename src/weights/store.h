@@ -27,6 +27,9 @@ struct Constant {
   // Tells what is set under a name from whatever had that name before. Freezing keeps it.
   std::uint64_t serial = next_serial();
   std::vector<std::uint64_t> part_serials = {};
+  // For what `load` added: its checkpoint's folder, and why it has no tensor, if so.
+  std::string folder = {};
+  std::string unreadable = {};
 
   ConstantKind kind() const;
 };

@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -11,6 +12,7 @@
 #include <random>
 
 #include "core/check.h"
+#include "io/file.h"
 #include "io/printable.h"
 #include "io/scratch_folder.h"
 #include "support/errors.h"
@@ -89,6 +91,7 @@ TEST_F(Safetensors, RefusesATensorOnlyWhenItIsRead) {
   EXPECT_EQ(file.find("wid"), nullptr);
   expect_error(ErrorCode::unsupported, "'wide' has the unsupported dtype 'U64'",
                [&] { file.read("wide"); });
+  EXPECT_EQ(bytes_of(file.read_bytes("wide")), "12345678");
   expect_error(ErrorCode::limit_exceeded, "'deep' has 9 dimensions", [&] { file.read("deep"); });
   expect_error(ErrorCode::bad_file, "no tensor 'q'; it has 'deep', 'flags'",
                [&] { file.read("q"); });
@@ -114,7 +117,8 @@ TEST_F(Safetensors, RefusesInconsistentHeaders) {
     return "{" + entry("a", dtype, shape, offsets) + "}";
   };
   const std::vector<std::pair<std::string, std::string>> cases = {
-      {"", "not valid JSON"},
+      {"", "starts with zeros"},
+      {" ", "not valid JSON"},
       {"{" + a, "not valid JSON"},
       {"{" + a + "}x", "not valid JSON"},
       {"{" + a + "}\0x"s, "not valid JSON"},
@@ -164,6 +168,107 @@ TEST_F(Safetensors, RefusesOtherFiles) {
   folder_.write("file", length_prefix(kMaxSafetensorsHeaderBytes + 1));
   fs::resize_file(path_, kMaxSafetensorsHeaderBytes + 9);
   expect_error(ErrorCode::limit_exceeded, "the limit is 100000000", open_path(path_));
+}
+
+TEST_F(Safetensors, SaysWhatAnotherFileIs) {
+  const std::string zip = "PK\3\4"s + std::string(26, '\0');
+  const std::pair<std::string, std::string> cases[] = {
+      {"version https://git-lfs.github.com/spec/v1\noid sha256:12\nsize 5\n", "Git LFS pointer"},
+      {"\x93NUMPY\1\0v\0{'descr': '<f4'}"s, ".npy"},
+      {zip + "q.npy", ".npz archive"},
+      {zip + "model/data.pkl", "PyTorch file"},
+      {"\x80\2\x8a\nl\xfc\x9c"
+       "F\xf9 j\xa8P",
+       "pickle"},
+      {"GGUF\3\0\0\0\1\0\0\0"s, "GGUF"},
+      {"\n<!DOCTYPE html><html>", "HTML page"},
+      {"", "empty"},
+      {R"({"model_type": "llama"})", "JSON file, but no checkpoint's index"},
+      {"Entry not found", "starts with 'Entry not found'"},
+  };
+  for (const auto& test : cases) {
+    expect_error(ErrorCode::bad_file, test.second, [&] { open(test.first); });
+  }
+  // These lengths start as a pickle and as JSON do.
+  for (const std::size_t length : {0x280, 0x7b}) {
+    const std::string whole = file_bytes("{}" + std::string(length - 2, ' '));
+    EXPECT_TRUE(open(whole).tensors().empty());
+    expect_error(ErrorCode::bad_file, "is truncated", [&] { open(whole.substr(0, 20)); });
+  }
+}
+
+TEST_F(Safetensors, OpensACheckpointByItsFolderOrIndex) {
+  const auto open_folder = [&] { return SafetensorsFile::open(folder_.path()); };
+  const auto index = [&](const std::string& map) {
+    return folder_.write("model.safetensors.index.json",
+                         concat("\xef\xbb\xbf{\r\n\"weight_map\": {", map, "}}"));
+  };
+  folder_.write("pytorch_model.bin", "");
+  expect_error(ErrorCode::bad_file, "no safetensors file; it has 'pytorch_model.bin'", open_folder);
+  save_safetensors(folder_.path("a.safetensors"), small_);
+  EXPECT_EQ(open_folder().read("x").get({1}), 2);
+  save_safetensors(folder_.path("b.safetensors"),
+                   {{"x", std::vector<float>{7, 8}}, {"y", std::vector<float>{3}}});
+  expect_error(ErrorCode::bad_file, "no model.safetensors.index.json", open_folder);
+
+  const std::string path = index(R"("y": "b.safetensors", "x": "a.safetensors")");
+  for (const SafetensorsFile& file : {open_folder(), SafetensorsFile::open(path)}) {
+    EXPECT_EQ(file.tensors().size(), 2U);
+    EXPECT_EQ(file.read("x").get({1}), 2);
+    EXPECT_EQ(file.read("y").get({0}), 3);
+    EXPECT_TRUE(file.files()[file.find("y")->file].ends_with("b.safetensors"));
+  }
+
+  folder_.write("pointer", "version https://git-lfs.github.com/spec/v1\n");
+  const std::pair<std::string, std::string> cases[] = {
+      {R"("x": "c", "y": "b.safetensors", "z": "d")", "2 of its 3 shards are missing: 'c', 'd'"},
+      {R"("x": "../a.safetensors")", "no file within its folder"},
+      {concat(R"("x": ")", folder_.path("a.safetensors"), '"'), "no file within its folder"},
+      {R"("x": 1)", "no file within its folder"},
+      {R"("y": "a.safetensors")", "a.safetensors: has no tensor 'y'"},
+      {R"("x": "pointer")", "pointer: is a Git LFS pointer"},
+      {R"("x": "a.safetensors",)", "not valid JSON"},
+      {R"("x": )" + std::string(1000, '['), "nests deeper"},
+  };
+  for (const auto& test : cases) {
+    index(test.first);
+    expect_error(ErrorCode::bad_file, test.second, open_folder);
+  }
+}
+
+TEST_F(Safetensors, NeverMixesTwoVersionsOfAFile) {
+  save_safetensors(path_, small_);
+  const auto replaced = SafetensorsFile::open(path_);
+  save_safetensors(path_, {{"y", std::vector<float>{3, 4}}});
+  EXPECT_EQ(replaced.read("x").get({1}), 2);
+
+  fs::last_write_time(path_, fs::last_write_time(path_) - std::chrono::seconds(1));
+  const auto overwritten = SafetensorsFile::open(path_);
+  folder_.write("file", folder_.read("file").replace(10, 1, "z"));
+  expect_error(ErrorCode::bad_file, "changed after it was opened", [&] { overwritten.read("y"); });
+}
+
+TEST_F(Safetensors, AWriterThatIsKilledLeavesNothingBehind) {
+  if (io::Descriptor probe; !probe.open(folder_.path(), O_WRONLY | O_TMPFILE, 0600)) {
+    GTEST_SKIP() << "this file system has no unnamed files";
+  }
+  folder_.write("file", "old");
+  for (const int signal : {SIGTERM, SIGKILL}) {
+    for (const char* name : {"file", "new"}) {
+      const pid_t child = ::fork();
+      if (child == 0) {
+        io::OutputFile file(folder_.path(name));
+        file.write("half");
+        std::raise(signal);
+        ::_exit(0);
+      }
+      int status = 0;
+      ASSERT_EQ(::waitpid(child, &status, 0), child);
+      EXPECT_EQ(WTERMSIG(status), signal);
+    }
+  }
+  EXPECT_EQ(folder_.read("file"), "old");
+  EXPECT_EQ(folder_.names(), Names{"file"});
 }
 
 TEST_F(Safetensors, RefusesEveryTruncation) {

@@ -1,5 +1,6 @@
 """Frozen weights, the store, safetensors files and the layer."""
 
+import json
 import weakref
 
 import ml_dtypes
@@ -48,6 +49,38 @@ def test_safetensors_round_trip(tmp_path):
         fa.SafetensorsFile(bytes(tmp_path) + b"/missing\xff")
     with pytest.raises(fa.InvalidArgumentError, match="null byte"):
         fa.SafetensorsFile(f"{tmp_path}/file\0.txt")
+
+
+def test_a_tensor_of_another_dtype_leaves_the_rest_readable(tmp_path):
+    arrays = {
+        "F32": np.array([1.5], np.float32),
+        "U64": np.array([[2**63, 1]], np.uint64),
+        "F8_E5M2": np.array([0.75, -4], ml_dtypes.float8_e5m2),
+        "F8_E8M0": np.array(8, ml_dtypes.float8_e8m0fnu),
+        "F4": np.array([0x21], np.uint8),
+    }
+    header, data = {}, b""
+    for name, array in arrays.items():
+        offsets = [len(data), len(data) + array.nbytes]
+        shape = [2] if name == "F4" else array.shape
+        header[name] = {"dtype": name, "shape": shape, "data_offsets": offsets}
+        data += array.tobytes()
+    text = json.dumps(header).encode()
+    (tmp_path / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+    loaded = fa.load_safetensors(tmp_path)
+    raw = loaded.pop("F4")
+    assert (raw.dtype, raw.shape, raw.data.numpy().tolist()) == ("F4", (2,), [0x21])
+    assert len(loaded) == 4
+    for name, array in loaded.items():
+        assert array.dtype == arrays[name].dtype and np.array_equal(array, arrays[name])
+
+    store = fa.Constants()
+    store.load(tmp_path)
+    assert (store["F32"].numpy()[0], store.kind("U64")) == (1.5, "unreadable")
+    for use in (store.tensor, store.freeze):
+        with pytest.raises(fa.UnsupportedError, match="'U64' has the unsupported dtype"):
+            use("U64")
 
 
 def test_the_store_frees_what_nothing_else_shares():

@@ -88,7 +88,8 @@ enum {
   FLEXATTN_CONSTANT_PRUNED = 3,
   FLEXATTN_CONSTANT_MASK_MOD = 4,
   FLEXATTN_CONSTANT_SCORE_MOD = 5,
-  FLEXATTN_CONSTANT_BLOCK_MASK = 6
+  FLEXATTN_CONSTANT_BLOCK_MASK = 6,
+  FLEXATTN_CONSTANT_UNREADABLE = 7
 };
 enum { FLEXATTN_FREEZE_FREED = 0, FLEXATTN_FREEZE_KEPT = 1, FLEXATTN_FREEZE_SKIPPED = 2 };
 
@@ -120,7 +121,8 @@ typedef struct flexattn_freeze_entry {
 FLEXATTN_API flexattn_status flexattn_constants_create(flexattn_constants** constants,
                                                        flexattn_error* error);
 FLEXATTN_API void flexattn_constants_free(flexattn_constants* constants);
-/// Adds the tensors of a safetensors file whose names start with `prefix`, which may be NULL.
+/// Adds the tensors whose names start with `prefix`, which may be NULL. `path` is a safetensors
+/// file, or a checkpoint's index or folder.
 FLEXATTN_API flexattn_status flexattn_constants_load(flexattn_constants* constants,
                                                      const char* path, const char* prefix,
                                                      flexattn_error* error);

@@ -65,7 +65,7 @@ from flexattn._layer import (
 )
 from flexattn._mods import MaskMod, MaskModLike, ScoreMod, ScoreModLike, leaves
 from flexattn._options import AttentionOptions, Execution, KeyValues, RaggedBatch
-from flexattn._safetensors import SafetensorsFile, load_safetensors, save_safetensors
+from flexattn._safetensors import RawTensor, SafetensorsFile, load_safetensors, save_safetensors
 from flexattn._weights import (
     Constants,
     FreezeReport,
@@ -112,6 +112,7 @@ __all__ = [
     "OutOfMemoryError",
     "Plan",
     "RaggedBatch",
+    "RawTensor",
     "RmsNorm",
     "Rotary",
     "SafetensorsFile",

@@ -185,7 +185,7 @@ class FreezeReport:
 
 Constant: TypeAlias = Tensor | FrozenWeight | MaskMod | ScoreMod | BlockMask
 ConstantKind: TypeAlias = Literal[
-    "tensor", "frozen", "pruned", "mask_mod", "score_mod", "block_mask"
+    "tensor", "frozen", "pruned", "mask_mod", "score_mod", "block_mask", "unreadable"
 ]
 _KINDS: tuple[ConstantKind, ...] = (
     "tensor",
@@ -194,6 +194,7 @@ _KINDS: tuple[ConstantKind, ...] = (
     "mask_mod",
     "score_mod",
     "block_mask",
+    "unreadable",
 )
 _WRAPPERS: dict[type, Any] = {
     _core.Tensor: Tensor,
@@ -253,7 +254,8 @@ class Constants:
         return len(self._handle.names())
 
     def kind(self, name: str) -> ConstantKind:
-        """A "pruned" name is that of a tensor which was frozen under another name, and freed."""
+        """A "pruned" name is that of a tensor which was frozen under another name, and freed.
+        An "unreadable" one is that of a file's tensor whose dtype or rank the library lacks."""
         return _KINDS[self._handle.kind(name)]
 
     def tensor(self, name: str) -> Tensor:
