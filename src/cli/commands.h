@@ -12,6 +12,10 @@ namespace flexattn::cli {
 struct RunArguments {
   std::string input;
   std::string output;
+  std::string q = "q";  // The tensors' names.
+  std::string k = "k";
+  std::string v = "v";
+  std::optional<std::string> layout;
   std::optional<std::string> mask;
   std::optional<std::string> score;
   std::vector<std::string> aliases;

@@ -16,6 +16,7 @@
 #include "cli/commands.h"
 #include "core/check.h"
 #include "core/math.h"
+#include "io/file.h"
 #include "io/printable.h"
 
 namespace flexattn::cli {
@@ -44,8 +45,9 @@ constexpr const char* kBenchExamples = R"(Examples:
 
 constexpr const char* kRunExamples =
     R"(IN holds q, k and v in f32, bf16 or f16: [batch, heads, length, dim],
-[heads, length, dim] or [length, dim]. Expressions are Python's, over b, h, q, kv
-and score, and read any other tensor of IN by its name.
+[heads, length, dim] or [length, dim]. With --layout blhd the length comes before
+the heads. Expressions are Python's, over b, h, q, kv and score, and read any
+other tensor of IN by its name.
 
 Examples:
   flexattn run in.safetensors -o out.safetensors --mask 'q >= kv' --check
@@ -181,8 +183,14 @@ void add_bench_command(CLI::App& app) {
 void add_run_command(CLI::App& app) {
   const auto args = std::make_shared<RunArguments>();
   CLI::App& run = *app.add_subcommand("run", "Compute attention on a safetensors file");
-  add_text(run, "IN", "FILE", args->input, "A safetensors file with q, k and v")->required();
+  add_text(run, "IN", "FILE", args->input, "A safetensors file, index or folder with q, k and v")
+      ->required();
   add_text(run, "-o,--output", "FILE", args->output, "Where to write out and lse")->required();
+  add_text(run, "--q", "TENSOR", args->q, "The queries' name (default: q)");
+  add_text(run, "--k", "TENSOR", args->k, "The keys' name (default: k)");
+  add_text(run, "--v", "TENSOR", args->v, "The values' name (default: v)");
+  add_text(run, "--layout", "ORDER", args->layout,
+           "bhld (default), or blhd for [batch, length, heads, dim]");
   add_text(run, "--mask", "EXPR", args->mask, "Which keys a query sees (default: all)");
   add_text(run, "--score", "EXPR", args->score, "The score's new value");
   add_aliases(run, args->aliases);
@@ -253,6 +261,23 @@ void run_tool(int argc, char** argv) {
   }
 }
 
+void end_without_leftovers(int signal) {
+  io::remove_temporary_file();
+  std::signal(signal, SIG_DFL);
+  std::raise(signal);
+}
+
+void handle_signals() {
+  // Past `ulimit -f`, a write then fails and is cleaned up, where it would kill the process.
+  std::signal(SIGXFSZ, SIG_IGN);
+  for (const int signal : {SIGHUP, SIGINT, SIGQUIT, SIGTERM}) {
+    // As under nohup.
+    if (std::signal(signal, end_without_leftovers) == SIG_IGN) {
+      std::signal(signal, SIG_IGN);
+    }
+  }
+}
+
 int report(const std::string& message, int status) {
   std::fprintf(stderr, "flexattn: %s\n", io::printable(message).c_str());
   return status;
@@ -263,8 +288,7 @@ int report(const std::string& message, int status) {
 
 int main(int argc, char** argv) {
   namespace cli = flexattn::cli;
-  // Past `ulimit -f`, a write then fails and is cleaned up, where it would kill the process.
-  std::signal(SIGXFSZ, SIG_IGN);
+  cli::handle_signals();
   try {
     cli::run_tool(argc, argv);
     return 0;

@@ -10,11 +10,13 @@ std::string mask_command(const MaskArguments& arguments) {
   const auto q_len = arguments.q_len ? arguments.q_len : arguments.len;
   const auto kv_len = arguments.kv_len ? arguments.kv_len : arguments.len;
   require(q_len && kv_len, "give --len, or both --q-len and --kv-len");
-  io::require_distinct(arguments.tables.value_or(""), arguments.svg.value_or(""));
+  std::optional<SafetensorsFile> file;
+  if (arguments.tables) {
+    file = SafetensorsFile::open(*arguments.tables);
+    require_no_input(*file, arguments.svg.value_or(""));
+  }
 
-  Tables tables(
-      arguments.tables ? std::optional(SafetensorsFile::open(*arguments.tables)) : std::nullopt,
-      arguments.aliases);
+  Tables tables(file, arguments.aliases);
   const MaskMod mod = tables.parse_mask(arguments.mask);
   // With the batch entry and head as constants, no other one is built.
   const MaskMod shown([&](auto /*b*/, auto /*h*/, auto q, auto kv) {
@@ -31,9 +33,9 @@ std::string mask_command(const MaskArguments& arguments) {
   if (!arguments.svg) {
     return draw_text(picture);
   }
-  io::OutputFile file(*arguments.svg);
-  file.write(draw_svg(picture, arguments.mask));
-  file.commit();
+  io::OutputFile svg(*arguments.svg);
+  svg.write(draw_svg(picture, arguments.mask));
+  svg.commit();
   return concat(picture.caption[0], "\n", picture.caption[1], "\n");
 }
 

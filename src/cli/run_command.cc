@@ -5,7 +5,8 @@
 #include "cli/tables.h"
 #include "core/check.h"
 #include "flexattn/attention.h"
-#include "io/file.h"
+#include "io/header.h"
+#include "io/printable.h"
 
 namespace flexattn::cli {
 namespace {
@@ -16,6 +17,26 @@ Tensor with_rank(Tensor tensor, int rank) {
     tensor = tensor.rank() < rank ? tensor.unsqueeze(0) : tensor.select(0, 0);
   }
   return tensor;
+}
+
+Tensor read_input(const SafetensorsFile& file, const std::string& name, const char* flag) {
+  require(file.find(name) != nullptr, file.path(), ": has no tensor ", io::quote(name), "; it has ",
+          io::some_names(file.tensors()), "; ", flag, " names another");
+  return file.read(name);
+}
+
+// Whether the length comes before the heads. `k` has the file's sizes.
+bool is_length_first(const std::optional<std::string>& layout, const Tensor& k) {
+  if (layout) {
+    require(layout == "bhld" || layout == "blhd", "--layout must be bhld or blhd, not ",
+            io::quote(*layout));
+  } else if (k.rank() > 2) {
+    require(
+        k.size(-3) <= k.size(-2) || k.numel() == 0, "k has sizes ", k.sizes(), ", which would be ",
+        k.size(-3), " KV heads of only ", k.size(-2),
+        " keys: give --layout blhd if the length comes before the heads, or else --layout bhld");
+  }
+  return layout == "blhd" && k.rank() > 2;
 }
 
 AttentionOptions options_for(const RunArguments& arguments, const SafetensorsFile& file) {
@@ -37,20 +58,24 @@ AttentionOptions options_for(const RunArguments& arguments, const SafetensorsFil
 
 std::string run_command(const RunArguments& arguments) {
   const auto file = SafetensorsFile::open(arguments.input);
-  io::require_distinct(arguments.input, arguments.output);
+  require_no_input(file, arguments.output);
   AttentionOptions options = options_for(arguments, file);
 
-  Tensor q = file.read("q");
-  Tensor k = file.read("k");
-  Tensor v = file.read("v");
+  Tensor q = read_input(file, arguments.q, "--q");
+  Tensor k = read_input(file, arguments.k, "--k");
+  Tensor v = read_input(file, arguments.v, "--v");
   const int rank = q.rank();
   require(rank >= 2 && rank <= 4 && k.rank() == rank && v.rank() == rank,
           "q, k and v must all be [batch, heads, length, dim], [heads, length, dim] or "
           "[length, dim], but are ",
           q.sizes(), ", ", k.sizes(), " and ", v.sizes());
-  q = with_rank(q, 4);
-  k = with_rank(k, 4);
-  v = with_rank(v, 4);
+  const bool length_first = is_length_first(arguments.layout, k);
+  const auto swapped = [&](const Tensor& tensor) {
+    return length_first ? tensor.transpose(1, 2) : tensor;
+  };
+  q = swapped(with_rank(q, 4));
+  k = swapped(with_rank(k, 4));
+  v = swapped(with_rank(v, 4));
 
   const Plan plan(q, k, v, options);
   const Tensor out = Tensor::empty(arguments.out_f32 ? DType::f32 : q.dtype(),
@@ -70,8 +95,8 @@ std::string run_command(const RunArguments& arguments) {
     report += concat("check passed: ", accuracy, "\n");
   }
 
-  const Tensor saved_out = with_rank(out, rank);
-  const Tensor saved_lse = with_rank(options.lse, rank - 1);
+  const Tensor saved_out = with_rank(swapped(out), rank);
+  const Tensor saved_lse = with_rank(swapped(options.lse), rank - 1);
   save_safetensors(arguments.output, {{"out", saved_out}, {"lse", saved_lse}});
   return concat(report, "wrote out ", out.dtype(), " ", saved_out.sizes(), " and lse f32 ",
                 saved_lse.sizes(), "\n");

@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "expr/names.h"
+#include "io/file.h"
 #include "io/header.h"
 #include "io/printable.h"
 
@@ -36,6 +37,13 @@ std::string other_names(const std::optional<SafetensorsFile>& file) {
 }
 
 }  // namespace
+
+void require_no_input(const SafetensorsFile& input, const std::string& output) {
+  io::require_distinct(input.path(), output);
+  for (const std::string& shard : input.files()) {
+    io::require_distinct(shard, output);
+  }
+}
 
 Tables::Tables(std::optional<SafetensorsFile> file, const std::vector<std::string>& aliases)
     : file_(std::move(file)) {
@@ -80,6 +88,30 @@ Mod Tables::parse(const std::string& text, const char* what) {
 
 MaskMod Tables::parse_mask(const std::string& text) { return parse<MaskMod>(text, "mask"); }
 
-ScoreMod Tables::parse_score(const std::string& text) { return parse<ScoreMod>(text, "score mod"); }
+// Whether it parses as a mask, once a number stands in for the score.
+bool Tables::is_condition(const std::string& score) {
+  std::string mask;
+  std::string word;
+  for (const char c : score + ' ') {
+    if (expr::is_name_char(c)) {
+      word += c;
+    } else {
+      mask += concat(word == "score" ? "(q/1)" : word, c);
+      word.clear();
+    }
+  }
+  try {
+    return MaskMod::parse(mask, named_in(mask)).defined();
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+ScoreMod Tables::parse_score(const std::string& text) {
+  require(!is_condition(text), "--score ", io::quote(text),
+          " is true or false, so it would make each score 1 or 0 and hide no key: a condition goes "
+          "in --mask");
+  return parse<ScoreMod>(text, "score mod");
+}
 
 }  // namespace flexattn::cli

@@ -12,6 +12,9 @@
 
 namespace flexattn::cli {
 
+// Throws if writing to `output` would replace the file, or its index or one of its shards.
+void require_no_input(const SafetensorsFile& input, const std::string& output);
+
 // Reads only the tensors that an expression names, each once.
 class Tables {
  public:
@@ -19,10 +22,12 @@ class Tables {
   Tables(std::optional<SafetensorsFile> file, const std::vector<std::string>& aliases);
 
   MaskMod parse_mask(const std::string& text);
+  // Refuses a condition, which is meant as a mask and would hide nothing.
   ScoreMod parse_score(const std::string& text);
 
  private:
   std::vector<Captured> named_in(const std::string& text);
+  bool is_condition(const std::string& score);
   template <class Mod>
   Mod parse(const std::string& text, const char* what);
 

@@ -136,6 +136,38 @@ TEST_F(Tool, RunAppliesEachOption) {
   EXPECT_NEAR(result("lse").get({0, 0, 0}), std::log(1 + 2 + 4 + 8), 1e-5);
 }
 
+TEST_F(Tool, RunTakesOtherNamesAndLayouts) {
+  const Tensor q = normal(DType::f32, {2, 4, 9, 8}, 1);
+  const Tensor k = normal(DType::f32, {2, 2, 9, 8}, 2);
+  const Tensor v = normal(DType::f32, {2, 2, 9, 8}, 3);
+  save("in", {{"q", q}, {"k", k}, {"v", v}});
+  output_of("run in -o out --mask 'q >= kv'");
+  const Tensor out = result("out");
+  const Tensor lse = result("lse");
+
+  // As a checkpoint's shards.
+  std::filesystem::create_directory(files_.path("model"));
+  save("model/a", {{"layers.0.q", q.transpose(1, 2)}});
+  save("model/b", {{"K", k.transpose(1, 2)}, {"value", v.transpose(1, 2)}});
+  files_.write("model/model.safetensors.index.json",
+               R"({"weight_map": {"layers.0.q": "a", "K": "b", "value": "b"}})");
+  const std::string run = "run model --q layers.0.q --k K --v value --mask 'q >= kv'";
+  expect_refusal("run model -o out", "--q names another");
+  expect_refusal(run + " -o out", "9 KV heads of only 2 keys: give --layout");
+  expect_refusal(run + " -o out --layout lbhd", "bhld or blhd");
+  expect_refusal(run + " -o model/b --layout blhd", "would replace the input");
+  output_of(run + " -o out --layout blhd --check");
+  EXPECT_EQ(result("out").sizes(), Dims({2, 9, 4, 8}));
+  EXPECT_NEAR(result("out").get({1, 7, 3, 5}), out.get({1, 3, 7, 5}), 1e-5);
+  EXPECT_NEAR(result("lse").get({1, 7, 3}), lse.get({1, 3, 7}), 1e-5);
+
+  save("in", positions({4, 1, 1}));
+  output_of("run in -o out --layout blhd");
+  EXPECT_NEAR(result("out").get({3, 0, 0}), 1.5, 1e-5);
+  output_of("run in -o out --layout bhld");
+  EXPECT_NEAR(result("out").get({3, 0, 0}), 3, 1e-5);
+}
+
 TEST_F(Tool, RunKeepsTheRank) {
   for (const Dims& sizes : {Dims{4, 1}, Dims{1, 4, 1}, Dims{2, 2, 1}}) {
     save("in", positions(sizes));
@@ -225,6 +257,9 @@ TEST_F(Tool, RefusesBadInputInOneLineAndWritesNothing) {
       {"run in -o out --score 'score + bias[h]'", "in has 'k', 'q', 'short', 'v'"},
       {"run in -o out --mask 'short[kv] > 0'", "short"},
       {"run in -o out --mask '" + std::string(5000, '(') + "'", "mask: "},
+      {"run in -o out --score 'q >= kv'", "--mask"},
+      {"run in -o out --score '(score > 0) & (short[0] > 0)'", "--mask"},
+      {"bench --score 'q >= kv'", "--mask"},
       {"run in -o out --scale nan", "--scale needs a number"},
       {"run in -o out --threads -1", "--threads needs an integer from 0"},
       {"run in -o out --sinks sink", "no tensor 'sink'"},
