@@ -24,7 +24,8 @@ class Packed;
 /// Set the fields by name: later releases add more.
 struct FreezeOptions {
   /// How it is stored: f32, bf16, f16 or i8. The default is the weight's own dtype. For i8, each
-  /// output feature's scale takes its largest magnitude to 127.
+  /// output feature's scale takes its largest magnitude to 127. A value too large for f16 is an
+  /// error.
   std::optional<DType> dtype = {};
   /// `[out_features]`, floats: the scales of a weight that is i8 already.
   Tensor scales = {};

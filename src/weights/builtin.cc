@@ -9,7 +9,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <cstring>
+#include <limits>
 
 #include "core/memory.h"
 #include "core/threads.h"
@@ -68,7 +70,8 @@ class Scratch {
   Scratch(std::byte* base, std::int64_t rows, std::int64_t in_features, int threads)
       : totals_words_(std::min(rows, kMostItemRows) * kBlock),
         worker_words_(totals_words_ +
-                      (rows >= kLeastRowsToReuse ? kChunkBlocks * kBlock * kBlock : 0)) {
+                      (rows >= kLeastRowsToReuse ? kChunkBlocks * kBlock * kBlock : 0)),
+        row_marks_(1 + ceil_div(in_features, kBlock)) {
     Arena arena(base);
     const std::int64_t for_vectors =
         ceil_div(in_features, kBlock) * StagedRows::for_vectors(rows, DType::f32).block_step +
@@ -76,6 +79,7 @@ class Scratch {
     const std::int64_t for_amx = StagedRows::for_amx(in_features).at(round_up(rows, kAmxBand));
     x_ = arena.take<float>(std::max(for_vectors, for_amx));
     workers_ = arena.take<float>(threads * worker_words_);
+    marks_ = arena.take<bool>(rows * row_marks_);
     bytes_ = arena.used();
   }
 
@@ -83,12 +87,16 @@ class Scratch {
   float* x() const { return x_; }
   float* totals(int worker) const { return workers_ + worker * worker_words_; }
   float* widened(int worker) const { return totals(worker) + totals_words_; }
+  // Whether a row of x has a NaN or an infinity, and if so, whether each of its blocks has.
+  bool* marks(std::int64_t row) const { return marks_ + row * row_marks_; }
 
  private:
   std::int64_t totals_words_;
   std::int64_t worker_words_;
+  std::int64_t row_marks_;
   float* x_;
   float* workers_;
+  bool* marks_;
   std::size_t bytes_;
 };
 
@@ -102,6 +110,8 @@ class Pass {
         scratch_(scratch),
         kernels_(kernels),
         rows_(rows),
+        skips_blocks_(strips.stored_elements() <
+                      description.out_features * description.in_features),
         staged_(kernels.on_amx() ? StagedRows::for_amx(description.in_features)
                                  : StagedRows::for_vectors(rows.size(), kernels.x_dtype)) {}
 
@@ -134,6 +144,9 @@ class Pass {
                    const std::int64_t end = std::min((item + 1) * each, rows_.size());
                    for (std::int64_t row = item * each; row < end; ++row) {
                      stage_row(row);
+                     if (skips_blocks_) {
+                       mark_not_finite(row);
+                     }
                    }
                  });
   }
@@ -158,6 +171,34 @@ class Pass {
         convert(description_.isa, product_.x.row(rows_.begin + row, at), count, kernels_.x_dtype,
                 to);
       }
+    }
+  }
+
+  void mark_not_finite(std::int64_t row) const {
+    const std::int64_t inputs = description_.in_features;
+    const auto is_not_finite = [&](Span columns) {
+      return std::isnan(largest_magnitude(
+          description_.isa, product_.x.row(rows_.begin + row, columns.begin), columns.size()));
+    };
+    bool* marks = scratch_.marks(row);
+    marks[0] = is_not_finite({0, inputs});
+    for (std::int64_t block = 0; marks[0] && block < ceil_div(inputs, kBlock); ++block) {
+      marks[1 + block] = is_not_finite(block_span(block, inputs));
+    }
+  }
+
+  // A NaN or an infinity times the zeros of a block that was left out is NaN.
+  void add_skipped_products(std::int64_t row, std::int64_t group, float* sums) const {
+    const bool* marks = scratch_.marks(row);
+    if (!marks[0]) {
+      return;
+    }
+    const auto stored = strips_.blocks(group, 0, strips_.stored_blocks(group)).columns;
+    const auto multiplied =
+        std::ranges::count_if(stored, [&](std::int32_t block) { return marks[1 + block]; });
+    const std::span all(marks + 1, ceil_div(description_.in_features, kBlock));
+    if (multiplied < std::ranges::count(all, true)) {
+      std::fill_n(sums, kBlock, std::numeric_limits<float>::quiet_NaN());
     }
   }
 
@@ -251,7 +292,10 @@ class Pass {
     }
   }
 
-  void write(Span rows, Span features, const float* sums) const {
+  void write(Span rows, Span features, float* sums) const {
+    for (std::int64_t row = rows.begin; skips_blocks_ && row < rows.end; ++row) {
+      add_skipped_products(row, features.begin / kBlock, sums + (row - rows.begin) * kBlock);
+    }
     finish(description_.isa, product_,
            {.rows = rows.shifted(rows_.begin),
             .columns = features,
@@ -266,6 +310,7 @@ class Pass {
   const Scratch& scratch_;
   const Kernels& kernels_;
   Span rows_;
+  bool skips_blocks_;
   StagedRows staged_;
   std::int64_t row_parts_ = 1;
   std::int64_t items_ = 0;

@@ -63,6 +63,7 @@ Source::Source(std::span<const Tensor> parts, const FreezeOptions& options)
       find_scales();
     }
   }
+  check_range();
   find_zero_blocks();
 }
 
@@ -126,6 +127,40 @@ void Source::find_scales() {
   const auto bad = std::ranges::find_if(scales_, [](float scale) { return std::isnan(scale); });
   require(bad == scales_.end(), "cannot store the weight as i8: output feature ",
           bad - scales_.begin(), " has a value that is not finite in float32");
+}
+
+// Refuses a finite value that would be stored as infinity. bf16 has the exponents of f32.
+void Source::check_range() const {
+  const auto narrows = [&](const Tensor& part) {
+    return dtype_ == DType::f16 ? part.dtype() != dtype_ : part.dtype() == DType::f64;
+  };
+  if (dtype_ == DType::i8 || in_features_ == 0 || std::ranges::none_of(parts_, narrows)) {
+    return;
+  }
+  const auto overflows = [&](double value) {
+    double stored = 0;  // Room for any dtype.
+    store_double(&stored, dtype_, 0, value);
+    return std::isfinite(value) && std::isinf(load_double(&stored, dtype_, 0));
+  };
+  std::vector<double> too_large(out_features());
+  parallel_for(pool_, threads_, ceil_div(out_features(), kBlock), [&](std::int64_t block, int) {
+    const Span rows = block_span(block, out_features());
+    for (std::int64_t row = rows.begin; row < rows.end; ++row) {
+      const Line from = line(row, 0);
+      const double scale = scales_.empty() ? 1 : scales_[row];
+      const double largest = largest_magnitude(isa_, from, in_features_) * scale;
+      const bool suspect = std::isnan(largest) || overflows(largest);
+      for (std::int64_t i = 0; suspect && i < in_features_; ++i) {
+        const double value = load_double(from.data, from.dtype, i * from.stride) * scale;
+        too_large[row] = overflows(value) ? value : too_large[row];
+      }
+    }
+  });
+  const auto bad = std::ranges::find_if(too_large, [](double value) { return value != 0; });
+  if (bad != too_large.end()) {
+    fail(ErrorCode::invalid_argument, "cannot store the weight as ", dtype_, ": output feature ",
+         bad - too_large.begin(), " has the value ", *bad, ", which would become infinity");
+  }
 }
 
 void Source::find_zero_blocks() {

@@ -54,6 +54,7 @@ class Source {
   Line line(std::int64_t row, std::int64_t column) const;
   void take_scales(const Tensor& scales);
   void find_scales();
+  void check_range() const;
   void find_zero_blocks();
 
   std::span<const Tensor> parts_;

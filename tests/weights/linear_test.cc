@@ -273,12 +273,19 @@ TEST(Freeze, ZeroBlocksAreNeitherStoredNorMultiplied) {
     EXPECT_EQ(frozen.sparsity(), 75);
     EXPECT_LT(frozen.bytes(), size_of(frozen.dtype()) * 3 * 64 * 64 + 2048);
     for (const Int rows : {1, 50}) {
-      const Tensor x =
-          tabulate(DType::bf16, {rows, 256}, [](const Dims& i) { return i[1] == 0 ? kNan : 1; });
+      const Tensor x = tabulate(DType::bf16, {rows, 256}, [](const Dims&) { return 1; });
       const Tensor out = product(x, frozen);
       EXPECT_TRUE(is_all(out.slice(1, 0, 64), 128 * 127));
       EXPECT_TRUE(is_all(out.slice(1, 64, 128), 0));
-      EXPECT_TRUE(is_all(out.slice(1, 128, 192), kNan));
+
+      // As in a dense product, and in that row alone.
+      x.set({rows - 1, 70}, std::numeric_limits<double>::infinity());
+      const Tensor spoilt = product(x, frozen);
+      EXPECT_TRUE(same_bits(spoilt.slice(0, 0, rows - 1), out.slice(0, 0, rows - 1)));
+      EXPECT_EQ(spoilt.get({rows - 1, 0}), std::numeric_limits<double>::infinity());
+      EXPECT_TRUE(is_all(spoilt.select(0, rows - 1).slice(0, 64, 192), kNan));
+      x.set({rows - 1, 0}, kNan);
+      EXPECT_TRUE(is_all(product(x, frozen).select(0, rows - 1), kNan));
     }
   });
 }
@@ -347,6 +354,9 @@ TEST(Freeze, RefusesBadInput) {
       {{"scales", "[2]", "[3]"}, {codes}, {.scales = w.select(0, 0)}},
       {{"scales", "finite"}, {codes}, {.scales = nans.select(1, 0)}},
       {{"feature 2", "not finite"}, {w, nans}, {.dtype = DType::i8}},
+      {{"f16", "feature 2", "70000"},
+       {w, Tensor(std::vector<float>{1, std::nanf(""), 70000}).view({1, 3})},
+       {.dtype = DType::f16}},
       {{"thread count", "-1"}, {w}, {.execution = {.threads = -1}}},
   };
   for (const auto& bad : cases) {
