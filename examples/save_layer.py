@@ -8,14 +8,10 @@
 
 The file holds q, k and v in bf16, after the rotary embedding, and `expected`: what the model's own
 attention makes of them in float32, before the output projection.
-
-`record` saves a whole attention module's inputs and outputs instead, over a prefill and some decode
-steps, for examples/checkpoint/match_layer.cc.
 """
 
 import argparse
 import sys
-from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -54,14 +50,14 @@ which left forty minutes late because the dentist had not quite finished.
 """
 
 
-def load_model(names: list[str], attention: str) -> tuple[str, Any, Any]:
+def load_model(names: list[str]) -> tuple[str, Any, Any]:
     """The first of `names` that is available, with its tokenizer."""
     from transformers import AutoModel, AutoTokenizer
 
     for name in names:
         try:
             model = AutoModel.from_pretrained(
-                name, dtype=torch.float32, attn_implementation=attention
+                name, dtype=torch.float32, attn_implementation="record"
             )
             return name, model.eval(), AutoTokenizer.from_pretrained(name)
         except OSError as error:
@@ -98,7 +94,7 @@ def save(args: argparse.Namespace) -> None:
         return result
 
     AttentionInterface.register("record", record)
-    name, model, tokenizer = load_model([args.model] if args.model else MODELS, "record")
+    name, model, tokenizer = load_model([args.model] if args.model else MODELS)
     ids = token_ids(args, name, model, tokenizer)
     if len(ids) % BLOCK == 0:
         ids = ids[:-1]  # A ragged last block is the harder case.
@@ -110,67 +106,6 @@ def save(args: argparse.Namespace) -> None:
     save_file(tensors, args.file, metadata={"model": name, "layer": str(args.layer)})
     shapes = ", ".join(f"{key} {list(value.shape)}" for key, value in tensors.items())
     print(f"{name}, layer {args.layer}, {len(ids)} tokens: {shapes}\nNext: {command}")
-
-
-def record_module(model: Any, layer: int, ids: list[int], steps: int, file: Path) -> None:
-    """Runs a Llama-style decoder on `ids`, the last `steps` of them one by one, from its cache."""
-    from transformers import DynamicCache
-
-    module, config = model.layers[layer].self_attn, model.config
-    inputs: list[torch.Tensor] = []
-    outputs: list[torch.Tensor] = []
-
-    def hook(_module: Any, _args: Any, kwargs: Any, output: Any) -> None:
-        inputs.append(kwargs["hidden_states"][0])
-        outputs.append(output[0][0])
-
-    prefill = len(ids) - steps
-    cache = DynamicCache(config=config)
-    # The argument's name depends on the version of transformers.
-    keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
-    with torch.no_grad(), module.register_forward_hook(hook, with_kwargs=True):
-        for chunk in [ids[:prefill], *([token] for token in ids[prefill:])]:
-            model(torch.tensor([chunk]), use_cache=True, **{keyword: cache})
-
-    # Gemma 3 has a rotary embedding for each type of layer.
-    rotary = model.rotary_emb
-    kind = "" if hasattr(rotary, "inv_freq") else f"{config.layer_types[layer]}_"
-    settings = {
-        "layer": layer,
-        "prefill": prefill,
-        "heads": config.num_attention_heads,
-        "kv_heads": config.num_key_value_heads,
-        "dim": module.head_dim,
-        "scale": module.scaling,
-        "window": getattr(module, "sliding_window", getattr(config, "sliding_window", 0)) or 0,
-        "eps": config.rms_norm_eps,
-        "one_plus_weight": int(config.model_type.startswith("gemma")),
-        "rotary_factor": getattr(rotary, f"{kind}attention_scaling"),
-    }
-    tensors = {key: torch.tensor(value, dtype=torch.float64) for key, value in settings.items()}
-    tensors.update(
-        x=torch.cat(inputs),
-        expected=torch.cat(outputs),
-        frequencies=getattr(rotary, f"{kind}inv_freq"),
-    )
-    save_file(tensors, file)
-
-
-def record_layer(args: argparse.Namespace) -> None:
-    from huggingface_hub import snapshot_download
-
-    name, model, tokenizer = load_model([args.model or MODELS[0]], "eager")
-    if not hasattr(model, "rotary_emb"):
-        sys.exit(f"{name} is not a Llama-style decoder")
-    ids = token_ids(args, name, model, tokenizer)
-    if not 0 <= args.steps < len(ids):
-        sys.exit(f"the text has {len(ids)} tokens, so --steps must be 0 to {len(ids) - 1}")
-    record_module(model, args.layer, ids, args.steps, args.file)
-
-    shards = "model*.safetensors"
-    folder = name if Path(name).is_dir() else snapshot_download(name, allow_patterns=shards)
-    print(f"{name}, layer {args.layer}: {len(ids)} tokens", file=sys.stderr)
-    print(*sorted(Path(folder).glob(shards)), sep="\n")
 
 
 def compare(args: argparse.Namespace) -> None:
@@ -193,18 +128,10 @@ def main() -> None:
 
     saving = commands.add_parser("save", help="run the model and save one layer's q, k and v")
     saving.set_defaults(action=save)
-    recording = commands.add_parser(
-        "record", help="save a whole attention module's run, and print the checkpoint's files"
-    )
-    recording.add_argument("--steps", type=int, default=32, help="decode steps (default: 32)")
-    recording.set_defaults(action=record_layer)
-    for command, models in (saving, MODELS), (recording, MODELS[:1]):
-        command.add_argument("file", type=Path)
-        command.add_argument(
-            "--model", help=f"a name or folder (default: {', else '.join(models)})"
-        )
-        command.add_argument("--layer", type=int, default=5, help="from 0 (default: 5)")
-        command.add_argument("--text", type=Path, help="a text file (default: a short story)")
+    saving.add_argument("file", type=Path)
+    saving.add_argument("--model", help=f"a name or folder (default: {', else '.join(MODELS)})")
+    saving.add_argument("--layer", type=int, default=5, help="from 0 (default: 5)")
+    saving.add_argument("--text", type=Path, help="a text file (default: a short story)")
 
     comparing = commands.add_parser("compare", help="compare flexattn's output with the layer's")
     comparing.add_argument("file", type=Path, help="what `save` wrote")

@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "flexattn/attention.h"
 #include "flexattn/constants.h"
@@ -52,6 +53,13 @@ struct Rotary {
   Tensor frequencies = {};
   RotaryLayout layout = RotaryLayout::half_split;
   double factor = 1;  ///< Multiplies the sines and cosines, as YaRN's attention factor does.
+
+  /// A sequence longer than this has other frequencies, given by one of the next two fields.
+  std::optional<std::int64_t> original_length = {};
+  Tensor long_frequencies = {};  ///< `[n]`, as in LongRoPE.
+  /// Dynamic NTK scaling: frequency i is divided by g^(i / (n - 1)), where g is
+  /// 1 + dynamic_factor * (length / original_length - 1).
+  double dynamic_factor = 0;
 };
 
 /// f64 `[dim / 2]`: base^(-2i / dim), which turn the first `dim` elements of a head.
@@ -60,7 +68,8 @@ FLEXATTN_API Tensor rotary_frequencies(std::int64_t dim, double base = 10000);
 /// Turns each pair (a, b) of `x` into (a cos - b sin, b cos + a sin), at the angle position *
 /// frequency. Angles are float64, so they stay accurate at positions in the millions.
 ///
-/// `x` and `out` are as for `rms_norm`. `positions` is `[tokens]`, integers.
+/// `x` and `out` are as for `rms_norm`. `positions` is `[tokens]`, integers. The sequence's length
+/// is the largest of them plus 1.
 FLEXATTN_API void rotary(const Tensor& x, const Tensor& positions, const Tensor& out,
                          const Rotary& embedding, const Execution& execution = {});
 
@@ -71,7 +80,7 @@ struct LayerConfig {
   std::int64_t qk_dim = 0;
   std::optional<std::int64_t> v_dim = {};  ///< The default is `qk_dim`.
 
-  RmsNorm norm = {};   ///< For those of Q and K that have a norm weight.
+  RmsNorm norm = {};   ///< For those of Q, K and V that have a norm weight.
   Rotary rotary = {};  ///< After the norm. Without frequencies there is none.
 
   /// As in AttentionOptions. Without a mask a token also sees later ones: give a decoder's layer a
@@ -80,11 +89,15 @@ struct LayerConfig {
   MaskMod mask_mod = {};
   BlockMask block_mask = {};
   std::optional<double> scale = {};
+
+  /// The layer projects Q alone, and attends to pages that another layer wrote in the same step.
+  bool shares_kv = false;
 };
 
 /// Only the first two are required. The tensors hold floats. Set the fields by name.
 struct LayerWeights {
-  /// `[heads * qk_dim + kv_heads * (qk_dim + v_dim), width]`: all of Q, then K, then V.
+  /// `[heads * qk_dim + kv_heads * (qk_dim + v_dim), width]`: all of Q, then K, then V. With
+  /// `shares_kv`, Q alone.
   FrozenWeight qkv = {};
   FrozenWeight output = {};  ///< `[any width, heads * v_dim]`
   Tensor qkv_bias = {};
@@ -92,6 +105,7 @@ struct LayerWeights {
   Tensor q_norm = {};  ///< `[qk_dim]` or `[heads * qk_dim]`, as for `rms_norm`.
   Tensor k_norm = {};  ///< `[qk_dim]` or `[kv_heads * qk_dim]`
   Tensor sinks = {};   ///< `[heads]`
+  Tensor v_norm = {};  ///< `[v_dim]` or `[kv_heads * v_dim]`
 };
 
 /// What follows the prefix in a checkpoint's names. An empty name is not looked for.
@@ -115,6 +129,15 @@ struct LayerLoadOptions {
   /// Without this, a tensor under the prefix that the layer would not use is an error, since it
   /// usually means that the model computes something else.
   bool ignore_unused = false;
+  /// Without this, it is an error if the checkpoint's config.json describes another layer.
+  bool ignore_config = false;
+};
+
+/// Set the fields by name: later releases add more.
+struct CheckpointOptions {
+  FreezeOptions freeze = {};  ///< For both projections. Its `scales` must be unset.
+  /// Fields of config.json that would be refused, but that you know to leave attention as it is.
+  std::vector<std::string> ignore_fields = {};
 };
 
 /// A step's requests, and where one layer's keys and values go. Set the fields by name.
@@ -131,6 +154,10 @@ struct FLEXATTN_API LayerStep {
   /// `[tokens]`, integers: what the rotary embedding alone sees. The default is what mods see: a
   /// token's place in its sequence or tree, or `batch.positions`.
   Tensor rotary_positions = {};
+  /// `[requests]`, integers: the lengths that choose the frequencies of a Rotary with an
+  /// `original_length`. The default is a request's largest position plus 1. With that default, a
+  /// step that would switch a request with cached keys to `long_frequencies` is an error.
+  Tensor rotary_lengths = {};
 };
 
 /// Set the fields by name: later releases add more.
@@ -156,6 +183,17 @@ class FLEXATTN_API AttentionLayer {
   /// Shares the frozen weights and the mods, and copies the other tensors.
   AttentionLayer(const LayerConfig& config, const LayerWeights& weights);
 
+  /// Layer number `layer` of a Hugging Face checkpoint's folder, as its config.json describes it.
+  /// A model type or a field that is not implemented is refused as ErrorCode::unsupported.
+  static AttentionLayer load(const std::string& folder, int layer,
+                             const CheckpointOptions& options = {});
+  /// The same from a checkpoint that is open already.
+  static AttentionLayer load(const SafetensorsFile& checkpoint, int layer,
+                             const CheckpointOptions& options = {});
+  /// How many layers the config.json of a folder announces.
+  static int count(const std::string& folder);
+
+  /// With a config of your own, which the checkpoint's config.json must not contradict.
   /// Reads the tensors whose names start with `prefix`, such as "model.layers.5.self_attn.", from
   /// a checkpoint's files. It checks every name and size first, and holds the originals of one
   /// frozen weight at a time.
@@ -173,6 +211,11 @@ class FLEXATTN_API AttentionLayer {
   const LayerConfig& config() const;
   /// The tensors are f32, and read-only.
   const LayerWeights& weights() const;
+  /// By the checkpoint's config.json, the most keys that a query sees: the window for the layer's
+  /// cache group. Unset if it sees all. A step with a shorter window is an error.
+  std::optional<std::int64_t> window() const;
+  /// By config.json, the layer whose pages this one runs on, if its config has `shares_kv`.
+  std::optional<int> kv_source() const;
 
   /// Runs every step, and stores the new tokens' keys and values in `step.pages`.
   ///

@@ -91,14 +91,25 @@ void stage_weight(const HeadJob& job, float* to) {
 }
 
 // A float32 angle would be off by up to 0.03 at position 10^6.
-Turns turns_at(const Rotary& rotary, std::int64_t position, const WorkerRows& rows) {
-  const Tensor& frequencies = rotary.frequencies;
+Turns turns_at(const Rotary& rotary, std::int64_t position, std::int64_t length,
+               const WorkerRows& rows) {
+  const bool is_long = rotary.original_length && length > *rotary.original_length;
+  const Tensor& frequencies =
+      is_long && rotary.long_frequencies.defined() ? rotary.long_frequencies : rotary.frequencies;
   const Turns turns{rows.cos, rows.sin, frequencies.size(0),
                     rotary.layout == RotaryLayout::interleaved};
+  // Each frequency shrinks by this much more than the one before it.
+  double decay = 1;
+  if (is_long && turns.pairs > 1) {
+    const double excess =
+        static_cast<double>(length) / static_cast<double>(*rotary.original_length) - 1;
+    decay = std::pow(1 + rotary.dynamic_factor * excess, -1 / static_cast<double>(turns.pairs - 1));
+  }
+  auto distance = static_cast<double>(position);
   for (std::int64_t i = 0; i < turns.pairs; ++i) {
-    const double angle =
-        static_cast<double>(position) *
-        load_double(frequencies.data(), frequencies.dtype(), i * frequencies.strides()[0]);
+    const double angle = distance * load_double(frequencies.data(), frequencies.dtype(),
+                                                i * frequencies.strides()[0]);
+    distance *= decay;
     const auto cos = static_cast<float>(std::cos(angle) * rotary.factor);
     const auto sin = static_cast<float>(std::sin(angle) * rotary.factor);
     if (turns.interleaved) {
@@ -195,15 +206,16 @@ void run_head_pass(const HeadPass& pass, std::byte* scratch) {
     }
   }
   const std::int64_t per_task = tokens_per_task(pass.sizes);
-  const Tensor& positions = pass.positions;
+  const auto at = [](const Tensor& integers, std::int64_t token) {
+    return load_int(integers.data(), integers.dtype(), token * integers.stride(0));
+  };
   const auto run_task = [&](std::int64_t task, int worker) {
     const WorkerRows rows = memory.rows(worker);
     const std::int64_t end = std::min((task + 1) * per_task, pass.sizes.tokens);
     for (Token token{loops, rows, task * per_task}; token.index < end; ++token.index) {
       if (pass.rotary != nullptr) {
-        const std::int64_t position =
-            load_int(positions.data(), positions.dtype(), token.index * positions.stride(0));
-        token.turns = turns_at(*pass.rotary, position, rows);
+        token.turns = turns_at(*pass.rotary, at(pass.positions, token.index),
+                               at(pass.lengths, token.index), rows);
       }
       for (std::int64_t job = 0; job < std::ssize(pass.jobs); ++job) {
         run_job(pass.jobs[job], memory.weight(job), token);
@@ -249,10 +261,19 @@ void rotary(const Tensor& x, const Tensor& positions, const Tensor& out, const R
   guarded([&] {
     layer::HeadJob job = layer::single_job(x, out, {"frequencies", embedding.frequencies});
     layer::check_rotary(embedding, x.size(-1));
-    layer::checked_positions({"positions", positions}, x.size(0));
-    check_outputs({{"out", out}}, {{"positions", positions}});
+    const plan::Integers places = layer::checked_positions({"positions", positions}, x.size(0));
+    check_outputs({{"out", out}},
+                  {{"positions", positions}, {"long_frequencies", embedding.long_frequencies}});
+    std::int64_t length = 0;
+    for (std::int64_t token = 0; token < x.size(0); ++token) {
+      length = std::max(length, places[token] + 1);
+    }
     job.rotate = true;
-    layer::run_alone(job, {.rotary = &embedding, .positions = positions}, execution);
+    layer::run_alone(job,
+                     {.rotary = &embedding,
+                      .positions = positions,
+                      .lengths = Tensor(&length, {1}).expand({x.size(0)})},
+                     execution);
   });
 }
 

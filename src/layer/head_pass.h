@@ -33,8 +33,9 @@ struct HeadPassSizes {
 struct HeadPass {
   HeadPassSizes sizes = {};
   std::span<const HeadJob> jobs = {};
-  const Rotary* rotary = nullptr;  // With `positions`, if any job rotates.
+  const Rotary* rotary = nullptr;  // With the next two, if any job rotates.
   Tensor positions = {};
+  Tensor lengths = {};  // [tokens]: that of each token's sequence.
   ThreadPool* pool = nullptr;
   Isa isa = Isa::portable;
 };

@@ -32,23 +32,28 @@ Tensor optional_vector(Named named, std::initializer_list<std::int64_t> sizes) {
   return read_only_copy(named.tensor, DType::f32);
 }
 
-LayerWeights checked_weights(const LayerShape& shape, const LayerWeights& given) {
+LayerWeights checked_weights(const LayerShape& shape, const LayerConfig& config,
+                             const LayerWeights& given) {
   require(given.qkv.defined(), "the qkv weight is not defined");
   require(given.output.defined(), "the output weight is not defined");
-  require(given.qkv.out_features() == shape.qkv_width(), "the qkv weight has ",
-          given.qkv.out_features(), " output features, but ", shape, " need ", shape.qkv_width());
+  const std::int64_t width = projected_width(shape, config);
+  require(given.qkv.out_features() == width, "the qkv weight has ", given.qkv.out_features(),
+          " output features, but ", shape, " need ", width);
+  require(!config.shares_kv || (!given.k_norm.defined() && !given.v_norm.defined()),
+          "a layer that shares another's keys and values has no k_norm or v_norm");
   require(given.output.in_features() == shape.attended_width(), "the output weight has ",
           given.output.in_features(), " input features, but ", shape, " give ",
           shape.attended_width());
   return {
       .qkv = given.qkv,
       .output = given.output,
-      .qkv_bias = optional_vector({"qkv_bias", given.qkv_bias}, {shape.qkv_width()}),
+      .qkv_bias = optional_vector({"qkv_bias", given.qkv_bias}, {width}),
       .output_bias =
           optional_vector({"output_bias", given.output_bias}, {given.output.out_features()}),
       .q_norm = optional_vector({"q_norm", given.q_norm}, {shape.qk_dim, shape.q_width()}),
       .k_norm = optional_vector({"k_norm", given.k_norm}, {shape.qk_dim, shape.k_width()}),
       .sinks = optional_vector({"sinks", given.sinks}, {shape.heads}),
+      .v_norm = optional_vector({"v_norm", given.v_norm}, {shape.v_dim, shape.v_width()}),
   };
 }
 
@@ -71,7 +76,7 @@ LayerShape checked_shape(const LayerConfig& config) {
   plan::check_limit("a projection's width", std::max(shape.qkv_width(), shape.attended_width()),
                     kMaxWidth);
   check_norm(config.norm);
-  if (config.rotary.frequencies.defined()) {
+  if (config.rotary.frequencies.defined() || config.rotary.long_frequencies.defined()) {
     check_rotary(config.rotary, shape.qk_dim);
   }
   require(!config.mask_mod.defined() || !config.block_mask.defined(),
@@ -91,6 +96,27 @@ LayerShape checked_shape(const LayerConfig& config) {
   return shape;
 }
 
+std::int64_t projected_width(const LayerShape& shape, const LayerConfig& config) {
+  return config.shares_kv ? shape.q_width() : shape.qkv_width();
+}
+
+AttentionLayer make_layer(const LayerConfig& config, const LayerWeights& weights,
+                          const std::optional<Reach>& reach) {
+  const LayerShape shape = checked_shape(config);
+  Layer layer{shape, config, checked_weights(shape, config, weights), reach};
+  layer.config.kv_heads = shape.kv_heads;
+  layer.config.v_dim = shape.v_dim;
+  Rotary& rotary = layer.config.rotary;
+  for (Tensor* frequencies : {&rotary.frequencies, &rotary.long_frequencies}) {
+    if (frequencies->defined()) {
+      *frequencies = read_only_copy(*frequencies, DType::f64);
+    }
+  }
+  AttentionLayer result;
+  detail::Access::data(result) = std::make_shared<const Layer>(std::move(layer));
+  return result;
+}
+
 const Layer& layer_of(const AttentionLayer& layer) {
   require(layer.defined(), "the layer is not defined");
   return *detail::Access::data(layer);
@@ -102,28 +128,29 @@ Qkv split(const LayerShape& shape, const Tensor& qkv) {
     end += heads * dim;
     return qkv.slice(1, end - heads * dim, end).view({qkv.size(0), heads, dim});
   };
+  if (qkv.size(1) == shape.q_width()) {
+    return {next(shape.heads, shape.qk_dim)};
+  }
   return {next(shape.heads, shape.qk_dim), next(shape.kv_heads, shape.qk_dim),
           next(shape.kv_heads, shape.v_dim)};
 }
 
 }  // namespace layer
 
-AttentionLayer::AttentionLayer(const LayerConfig& config, const LayerWeights& weights) {
-  guarded([&] {
-    const layer::LayerShape shape = layer::checked_shape(config);
-    layer::Layer layer{shape, config, layer::checked_weights(shape, weights)};
-    layer.config.kv_heads = shape.kv_heads;
-    layer.config.v_dim = shape.v_dim;
-    if (Tensor& frequencies = layer.config.rotary.frequencies; frequencies.defined()) {
-      frequencies = layer::read_only_copy(frequencies, DType::f64);
-    }
-    data_ = std::make_shared<const layer::Layer>(std::move(layer));
-  });
-}
+AttentionLayer::AttentionLayer(const LayerConfig& config, const LayerWeights& weights)
+    : AttentionLayer(guarded([&] { return layer::make_layer(config, weights, std::nullopt); })) {}
 
 const LayerConfig& AttentionLayer::config() const { return layer::layer_of(*this).config; }
 
 const LayerWeights& AttentionLayer::weights() const { return layer::layer_of(*this).weights; }
+
+std::optional<std::int64_t> AttentionLayer::window() const {
+  return layer::layer_of(*this).reach.value_or(layer::Reach{}).window;
+}
+
+std::optional<int> AttentionLayer::kv_source() const {
+  return layer::layer_of(*this).reach.value_or(layer::Reach{}).kv_source;
+}
 
 void AttentionLayer::forward(const Tensor& x, const LayerStep& step, const Tensor& out,
                              const LayerOptions& options) const {
@@ -153,7 +180,7 @@ AttentionOptions AttentionLayer::attention_options() const {
 void AttentionLayer::project_output(const Tensor& attended, const Tensor& out,
                                     const LayerOptions& options) const {
   guarded([&] {
-    const auto& [shape, config, held] = layer::layer_of(*this);
+    const auto& [shape, config, held, reach] = layer::layer_of(*this);
     check_rank({"attended", attended}, 3, "[tokens, heads, v_dim]");
     const Dims sizes = {attended.size(0), shape.heads, shape.v_dim};
     require(attended.sizes() == sizes, "attended must have sizes ", sizes, ", but has ",

@@ -1,197 +1,23 @@
+// Reads a layer's tensors from a checkpoint or a store, and freezes them.
+
 #include <algorithm>
-#include <map>
-#include <set>
+#include <filesystem>
 #include <string>
 #include <vector>
 
 #include "core/check.h"
-#include "core/scalar.h"
 #include "io/printable.h"
-#include "layer/layer.h"
+#include "layer/agreement.h"
+#include "layer/model_config.h"
+#include "layer/selection.h"
 
 namespace flexattn {
+namespace layer {
 namespace {
-
-using layer::LayerShape;
-using Sizes = std::vector<std::int64_t>;
-
-// In a wanted size: any will do.
-constexpr std::int64_t kAny = -1;
-
-// What a checkpoint or a store has under one name.
-struct Entry {
-  Sizes sizes = {};
-  std::optional<DType> dtype = {};
-  std::string dtype_name = {};
-  ConstantKind kind = ConstantKind::tensor;
-  const SafetensorsFile* file = nullptr;
-};
-// Those under the prefix, by their whole names.
-using Catalog = std::map<std::string, Entry, std::less<>>;
-
-// A run of the fused projection's features. It has no bias if `bias` is empty.
-struct BiasPart {
-  std::string bias;
-  std::int64_t features = 0;
-};
-
-// The whole names of a layer's tensors. Those that it lacks are empty.
-struct Selection {
-  std::vector<std::string> qkv_parts;
-  std::vector<BiasPart> qkv_biases;
-  std::string output;
-  std::string output_bias;
-  std::string q_norm;
-  std::string k_norm;
-  std::string sinks;
-};
-
-std::string quoted(std::string_view name) { return concat("'", io::printable(name), "'"); }
-
-std::string show(const Sizes& sizes) {
-  std::string text;
-  for (const std::int64_t size : sizes) {
-    text += concat(text.empty() ? "" : ", ", size == kAny ? "any" : std::to_string(size));
-  }
-  return concat("[", text, "]");
-}
-
-// Finds and checks a layer's tensors, and reads none.
-class Selector {
- public:
-  Selector(const Catalog& catalog, std::string_view prefix, const LayerShape& shape,
-           const LayerLoadOptions& options)
-      : catalog_(catalog), prefix_(prefix), shape_(shape), options_(options) {}
-
-  Selection select() {
-    require(!options_.freeze.scales.defined(),
-            "freeze.scales would apply to both projections: freeze i8 weights in a Constants, and "
-            "load the layer from that");
-    require(!catalog_.empty(), "no tensor's name starts with ", quoted(prefix_));
-    const LayerNames& names = options_.names;
-    const LayerNames usual;
-    Selection found;
-    select_qkv(found);
-    found.output = matrix(names.output, {kAny, shape_.attended_width()});
-    found.output_bias = bias(names.output, catalog_.at(found.output).sizes[0]);
-    found.q_norm = vector(names.q_norm, names.q_norm != usual.q_norm || has(names.k_norm),
-                          {{shape_.qk_dim}, {shape_.q_width()}});
-    found.k_norm = vector(names.k_norm, names.k_norm != usual.k_norm || has(names.q_norm),
-                          {{shape_.qk_dim}, {shape_.k_width()}});
-    found.sinks = vector(names.sinks, names.sinks != usual.sinks, {{shape_.heads}});
-    check_all_used();
-    return found;
-  }
-
- private:
-  const Entry* find(const std::string& name, std::string_view ending = {}) const {
-    const auto entry = catalog_.find(concat(prefix_, name, ending));
-    return name.empty() || entry == catalog_.end() ? nullptr : &entry->second;
-  }
-  bool has(const std::string& name, std::string_view ending = {}) const {
-    return find(name, ending) != nullptr;
-  }
-  bool has_weight(const std::string& name, ConstantKind kind) const {
-    const Entry* entry = find(name, ".weight");
-    return entry != nullptr && entry->kind == kind;
-  }
-
-  std::string take(const std::string& name, const std::vector<Sizes>& choices,
-                   bool any_dtype = false) {
-    std::string whole = concat(prefix_, name);
-    const Entry* entry = find(name);
-    require(entry != nullptr, "there is no tensor ", quoted(whole));
-    require(entry->kind != ConstantKind::pruned, "the tensor ", quoted(whole),
-            " was frozen into a weight of another name, and pruned");
-    std::string wanted;
-    bool fits = false;
-    for (const Sizes& sizes : choices) {
-      wanted += concat(wanted.empty() ? "" : " or ", show(sizes));
-      fits = fits || std::ranges::equal(sizes, entry->sizes, [](auto want, auto size) {
-               return want == kAny || want == size;
-             });
-    }
-    require(fits, "for ", shape_, ", ", quoted(whole), " must have sizes ", wanted, ", but has ",
-            show(entry->sizes));
-    // Fewer bits would need scales, which checkpoints store in no one way.
-    require(any_dtype || entry->kind == ConstantKind::frozen ||
-                (entry->dtype && is_compute_dtype(*entry->dtype)),
-            quoted(whole), " must be f32, bf16 or f16, but is ", io::printable(entry->dtype_name));
-    used_.insert(whole);
-    return whole;
-  }
-
-  std::string matrix(const std::string& name, const Sizes& sizes, bool any_dtype = false) {
-    require(!name.empty(), "a projection that the layer needs has an empty name");
-    return take(name + ".weight", {sizes}, any_dtype);
-  }
-  std::string bias(const std::string& name, std::int64_t features) {
-    return has(name, ".bias") ? take(name + ".bias", {{features}}) : "";
-  }
-  std::string vector(const std::string& name, bool required, const std::vector<Sizes>& choices) {
-    return !name.empty() && (required || has(name)) ? take(name, choices) : "";
-  }
-
-  void select_qkv(Selection& found) {
-    const LayerNames& names = options_.names;
-    const std::pair<const std::string&, std::int64_t> parts[] = {
-        {names.q, shape_.q_width()}, {names.k, shape_.k_width()}, {names.v, shape_.v_width()}};
-    const auto is_original = [&](const auto& part) {
-      return has_weight(part.first, ConstantKind::tensor);
-    };
-    const bool frozen = has_weight(names.qkv, ConstantKind::frozen);
-    const bool fused = frozen || (has(names.qkv, ".weight") && !has(names.q, ".weight"));
-    if (fused && !(frozen && std::ranges::any_of(parts, is_original))) {
-      found.qkv_parts = {matrix(names.qkv, {shape_.qkv_width(), kAny})};
-    } else {
-      std::int64_t width = kAny;
-      for (const auto& [name, features] : parts) {
-        // The store knows whether originals beside a frozen weight are its own or newer.
-        if (frozen && !has_weight(name, ConstantKind::tensor)) {
-          found.qkv_parts.push_back(concat(prefix_, name, ".weight"));
-          continue;
-        }
-        found.qkv_parts.push_back(matrix(name, {features, width}, frozen));
-        width = catalog_.at(found.qkv_parts.back()).sizes[1];
-        require(!has_weight(name, ConstantKind::frozen), quoted(found.qkv_parts.back()),
-                " is frozen on its own, but a layer needs Q, K and V as one weight");
-      }
-    }
-    if (frozen) {
-      for (const std::string& name : {names.q, names.k, names.v, names.qkv}) {
-        used_.insert(concat(prefix_, name, ".weight"));
-      }
-    }
-
-    if (fused && has(names.qkv, ".bias")) {
-      found.qkv_biases = {{bias(names.qkv, shape_.qkv_width()), shape_.qkv_width()}};
-    } else {
-      for (const auto& [name, features] : parts) {
-        found.qkv_biases.push_back({bias(name, features), features});
-      }
-    }
-  }
-
-  void check_all_used() const {
-    for (const auto& [name, entry] : catalog_) {
-      // Old checkpoints hold the frequencies, which the configuration gives.
-      require(options_.ignore_unused || used_.contains(name) ||
-                  entry.kind == ConstantKind::pruned || name.ends_with("rotary_emb.inv_freq"),
-              "the layer would not use ", io::quote(name),
-              ": give its name in `names`, or set ignore_unused");
-    }
-  }
-
-  const Catalog& catalog_;
-  std::string_view prefix_;
-  const LayerShape& shape_;
-  const LayerLoadOptions& options_;
-  std::set<std::string> used_;
-};
 
 // Everything but the two frozen weights.
 template <class Read>
-LayerWeights read_vectors(const Selection& found, const LayerShape& shape, const Read& read) {
+LayerWeights read_vectors(const Selection& found, const LayerConfig& config, const Read& read) {
   const auto optional = [&](const std::string& name) {
     return name.empty() ? Tensor() : read(name).to(DType::f32);
   };
@@ -203,7 +29,7 @@ LayerWeights read_vectors(const Selection& found, const LayerShape& shape, const
   for (const auto& [bias, features] : found.qkv_biases) {
     if (!bias.empty()) {
       if (!held.qkv_bias.defined()) {
-        held.qkv_bias = Tensor::zeros(DType::f32, {shape.qkv_width()});
+        held.qkv_bias = Tensor::zeros(DType::f32, {projected_width(checked_shape(config), config)});
       }
       held.qkv_bias.slice(0, begin, begin + features).copy_from(read(bias));
     }
@@ -212,63 +38,136 @@ LayerWeights read_vectors(const Selection& found, const LayerShape& shape, const
   return held;
 }
 
-Catalog catalog_of(std::span<const SafetensorsFile> files, std::string_view prefix) {
-  Catalog catalog;
-  for (const SafetensorsFile& file : files) {
-    for (const StoredTensor& stored : file.tensors()) {
-      if (stored.name.starts_with(prefix)) {
-        const auto [entry, added] = catalog.try_emplace(
-            stored.name,
-            Entry{stored.sizes, stored.dtype, stored.stored_dtype, ConstantKind::tensor, &file});
-        require(added, io::quote(stored.name), " is in both ", quoted(entry->second.file->path()),
-                " and ", quoted(file.path()));
-      }
+// Views of the rows of a fused weight or bias that goes head by head: all of Q's, K's, then V's.
+std::vector<Tensor> ordered_rows(const Tensor& fused, const LayerShape& shape) {
+  require(shape.kv_heads == shape.heads, "a weight whose rows alternate by head needs as many KV ",
+          "heads as heads, but the layer has ", shape);
+  std::vector<Tensor> parts;
+  for (std::int64_t part = 0; part < 3; ++part) {
+    for (std::int64_t head = 0; head < shape.heads; ++head) {
+      const std::int64_t begin = (3 * head + part) * shape.qk_dim;
+      parts.push_back(fused.slice(0, begin, begin + shape.qk_dim));
     }
   }
-  return catalog;
+  return parts;
 }
 
-// It holds no tensor, which would keep freezing from freeing it.
-Catalog catalog_of(const Constants& constants, std::string_view prefix) {
-  Catalog catalog;
-  for (const std::string& name : constants.names()) {
-    if (!name.starts_with(prefix)) {
-      continue;
-    }
-    const ConstantKind kind = constants.kind(name);
-    if (kind == ConstantKind::tensor) {
-      const Tensor tensor = constants.tensor(name);
-      catalog[name] = {{tensor.sizes().begin(), tensor.sizes().end()},
-                       tensor.dtype(),
-                       std::string(to_string(tensor.dtype()))};
-    } else if (kind == ConstantKind::frozen) {
-      const FrozenWeight weight = constants.weight(name);
-      catalog[name] = {.sizes = {weight.out_features(), weight.in_features()}, .kind = kind};
-    } else if (kind == ConstantKind::pruned) {
-      catalog[name].kind = kind;
+Tensor joined(const std::vector<Tensor>& vectors) {
+  const Tensor all = Tensor::empty(DType::f32, {std::ssize(vectors), vectors[0].size(0)});
+  for (std::int64_t i = 0; i < all.size(0); ++i) {
+    all.select(0, i).copy_from(vectors[i]);
+  }
+  return all.view({all.numel()});
+}
+
+// It holds the originals of one frozen weight at a time.
+LayerWeights read_weights(const Catalog& catalog, const Selection& found, const LayerConfig& config,
+                          const FreezeOptions& options, bool rows_by_head) {
+  const auto read = [&](const std::string& name) { return catalog.at(name).file->read(name); };
+  LayerWeights held = read_vectors(found, config, read);
+  std::vector<Tensor> parts(found.qkv_parts.size());
+  std::ranges::transform(found.qkv_parts, parts.begin(), read);
+  if (rows_by_head) {
+    const LayerShape shape = checked_shape(config);
+    parts = ordered_rows(parts[0], shape);
+    if (held.qkv_bias.defined()) {
+      held.qkv_bias = joined(ordered_rows(held.qkv_bias, shape));
     }
   }
-  return catalog;
+  held.qkv = FrozenWeight::freeze(parts, options);
+  parts.clear();
+  held.output = FrozenWeight::freeze(read(found.output), options);
+  return held;
+}
+
+// The checks of a load with the caller's config.
+std::optional<Reach> check_choice(const Catalog& catalog, const Selection& found,
+                                  const LayerConfig& config, const LayerLoadOptions& options) {
+  const std::vector<std::string> unused = unused_tensors(catalog, found, config);
+  require(options.ignore_unused || unused.empty(), "the layer would not use ",
+          io::quote_some(unused), ": give its name in `names`, or set ignore_unused");
+  return options.ignore_config ? std::nullopt : check_agreement(catalog, found, config);
+}
+
+// Whether checkpoints hold the tensor although their model does not read it.
+bool is_left_over(std::string_view name, const Recipe& recipe) {
+  const auto is_of = [&](std::string_view part) { return name.starts_with(concat(part, ".")); };
+  // GPT-NeoX saved its causal mask.
+  return (recipe.rows_by_head && (name == "bias" || name == "masked_bias")) ||
+         (recipe.config.shares_kv && (is_of("k_proj") || is_of("v_proj") || is_of("k_norm")));
+}
+
+Tensor ones(std::int64_t size) { return std::vector<float>(size, 1); }
+
+AttentionLayer load_described(const SafetensorsFile& checkpoint, const ModelConfig& model,
+                              int layer, const FreezeOptions& freeze) {
+  const Recipe recipe = model.recipe(layer);
+  const LayerConfig& config = recipe.config;
+  const std::string prefix = model.prefix_in(checkpoint, layer);
+  Catalog catalog = catalog_of({&checkpoint, 1}, prefix);
+  std::erase_if(catalog, [&](const auto& entry) {
+    return is_left_over(std::string_view(entry.first).substr(prefix.size()), recipe);
+  });
+  const Selection found =
+      select_tensors(catalog, prefix, config, {.names = recipe.names, .freeze = freeze});
+  check_tensors(catalog, found, recipe, model.path());
+  if (const auto unused = unused_tensors(catalog, found, config); !unused.empty()) {
+    fail(ErrorCode::unsupported, io::printable(model.path()), " does not call for ",
+         io::quote_some(unused));
+  }
+
+  LayerWeights held = read_weights(catalog, found, config, freeze, recipe.rows_by_head);
+  if (recipe.qk_norm == QkNorm::unweighted) {
+    held.q_norm = held.k_norm = ones(config.qk_dim);
+  }
+  if (recipe.v_norm) {
+    held.v_norm = ones(config.qk_dim);
+  }
+  return make_layer(config, held, recipe.reach);
+}
+
+// `path` is a checkpoint's folder, or a file in it.
+std::string folder_of(const std::string& path) {
+  io::check_path(path);
+  std::error_code missing;
+  return std::filesystem::is_regular_file(path, missing)
+             ? std::filesystem::path(path).parent_path().string()
+             : path;
 }
 
 }  // namespace
+}  // namespace layer
+
+AttentionLayer AttentionLayer::load(const std::string& folder, int layer,
+                                    const CheckpointOptions& options) {
+  return guarded([&] {
+    const layer::ModelConfig model(layer::folder_of(folder), options.ignore_fields);
+    // What the configuration rules out is the better error, and may explain what else is missing.
+    model.recipe(layer);
+    return layer::load_described(SafetensorsFile::open(folder), model, layer, options.freeze);
+  });
+}
+
+AttentionLayer AttentionLayer::load(const SafetensorsFile& checkpoint, int layer,
+                                    const CheckpointOptions& options) {
+  return guarded([&] {
+    const layer::ModelConfig model(checkpoint.folder(), options.ignore_fields);
+    return layer::load_described(checkpoint, model, layer, options.freeze);
+  });
+}
+
+int AttentionLayer::count(const std::string& folder) {
+  return guarded([&] { return layer::ModelConfig(layer::folder_of(folder), {}).layers(); });
+}
 
 AttentionLayer AttentionLayer::load(std::span<const SafetensorsFile> files, std::string_view prefix,
                                     const LayerConfig& config, const LayerLoadOptions& options) {
   return guarded([&] {
-    const LayerShape shape = layer::checked_shape(config);
-    const Catalog catalog = catalog_of(files, prefix);
-    const Selection found = Selector(catalog, prefix, shape, options).select();
-    const auto read = [&](const std::string& name) { return catalog.at(name).file->read(name); };
-    const auto freeze = [&](const std::vector<std::string>& names) {
-      std::vector<Tensor> parts(names.size());
-      std::ranges::transform(names, parts.begin(), read);
-      return FrozenWeight::freeze(parts, options.freeze);
-    };
-    LayerWeights held = read_vectors(found, shape, read);
-    held.qkv = freeze(found.qkv_parts);
-    held.output = freeze({found.output});
-    return AttentionLayer(config, held);
+    const layer::Catalog catalog = layer::catalog_of(files, prefix);
+    const layer::Selection found = layer::select_tensors(catalog, prefix, config, options);
+    const auto reach = layer::check_choice(catalog, found, config, options);
+    return layer::make_layer(
+        config, layer::read_weights(catalog, found, config, options.freeze, false), reach);
   });
 }
 
@@ -280,22 +179,21 @@ AttentionLayer AttentionLayer::load(const SafetensorsFile& file, std::string_vie
 AttentionLayer AttentionLayer::load(Constants& constants, std::string_view prefix,
                                     const LayerConfig& config, const LayerLoadOptions& options) {
   return guarded([&] {
-    const LayerShape shape = layer::checked_shape(config);
     require(!options.names.qkv.empty(), "a store needs the name `qkv`, for the fused weight");
-    const Catalog catalog = catalog_of(constants, prefix);
-    const Selection found = Selector(catalog, prefix, shape, options).select();
-    LayerWeights held =
-        read_vectors(found, shape, [&](const std::string& name) { return constants.tensor(name); });
+    const layer::Catalog catalog = layer::catalog_of(constants, prefix);
+    const layer::Selection found = layer::select_tensors(catalog, prefix, config, options);
+    const auto reach = layer::check_choice(catalog, found, config, options);
+    LayerWeights held = layer::read_vectors(
+        found, config, [&](const std::string& name) { return constants.tensor(name); });
 
-    const std::string qkv = concat(prefix, options.names.qkv, ".weight");
-    std::vector<FreezeRequest> requests = {{.name = qkv}, {.name = found.output}};
+    std::vector<FreezeRequest> requests = {{.name = found.qkv_parts[0]}, {.name = found.output}};
     if (found.qkv_parts.size() > 1) {
-      requests[0].parts = found.qkv_parts;
+      requests[0] = {concat(prefix, options.names.qkv, ".weight"), found.qkv_parts};
     }
     constants.freeze(requests, options.freeze);
-    held.qkv = constants.weight(qkv);
+    held.qkv = constants.weight(requests[0].name);
     held.output = constants.weight(found.output);
-    return AttentionLayer(config, held);
+    return layer::make_layer(config, held, reach);
   });
 }
 

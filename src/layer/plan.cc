@@ -217,6 +217,9 @@ struct LayerPlan::State {
   void check_run(const Layer& layer, const Tensor& x, const KeyValues& pages, const Tensor& out,
                  const LayerRunOptions& given) const {
     check_layer(layer);
+    step.check_fit(layer);
+    require(paged || !layer.config.shares_kv,
+            "the layer shares another's keys and values, so its step needs that layer's pages");
     check_input(layer, x);
     require(x.size(0) == tokens && x.dtype() == dtype, "the plan is for ", tokens, " tokens of ",
             dtype, ", but x has ", x.size(0), " of ", x.dtype());
@@ -253,24 +256,25 @@ struct LayerPlan::State {
   // Q, K and V as attention and the cache take them.
   Qkv project(const Layer& layer, const Tensor& x, const Memory& memory) const {
     const LayerWeights& held = layer.weights;
-    const Tensor projected(memory.projected, DType::f32, {tokens, shape.qkv_width()});
+    const Tensor projected(memory.projected, DType::f32, {tokens, held.qkv.out_features()});
     linear(x, held.qkv, projected,
            {.bias = held.qkv_bias, .workspace = memory.scratch, .execution = execution});
 
     const Qkv from = layer::split(shape, projected);
     Qkv to{{memory.q, dtype, from.q.sizes()},
-           {memory.k, kv_dtype(), from.k.sizes()},
-           {memory.v, kv_dtype(), from.v.sizes()}};
+           {memory.k, kv_dtype(), {tokens, shape.kv_heads, shape.qk_dim}},
+           {memory.v, kv_dtype(), {tokens, shape.kv_heads, shape.v_dim}}};
     const RmsNorm* norm = &layer.config.norm;
     const bool rotate = layer.config.rotary.frequencies.defined();
     const layer::HeadJob jobs[] = {
         {from.q, to.q, held.q_norm.defined() ? norm : nullptr, held.q_norm, rotate},
         {from.k, to.k, held.k_norm.defined() ? norm : nullptr, held.k_norm, rotate},
-        {from.v, to.v}};
+        {from.v, to.v, held.v_norm.defined() ? norm : nullptr, held.v_norm}};
     layer::run_head_pass({.sizes = head_sizes(),
-                          .jobs = jobs,
+                          .jobs = std::span(jobs).first(layer.config.shares_kv ? 1 : 3),
                           .rotary = rotate ? &layer.config.rotary : nullptr,
                           .positions = step.positions(),
+                          .lengths = step.rotary_lengths(),
                           .pool = execution.pool,
                           .isa = isa},
                          memory.scratch.data());
@@ -304,7 +308,7 @@ struct LayerPlan::State {
     const Memory memory = carve(layer, arena);
 
     const auto [q, k, v] = project(layer, x, memory);
-    if (paged) {
+    if (paged && !layer.config.shares_kv) {
       cache::write_distinct_slots(pages, step.slots(), k, v, execution);
     }
     linear(attend(layer, q, paged ? pages : KeyValues{k, v}, memory), layer.weights.output, out,

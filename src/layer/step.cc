@@ -53,6 +53,7 @@ void describe_keys(const RaggedBatch& batch, std::int64_t page_size, const Visit
 void StepTokens::take(const LayerStep& step, std::int64_t tokens) {
   positions_.resize(tokens);
   take_positions(step);
+  take_lengths(step);
   slots_.clear();
   keys_.clear();
   if (step.pages.k.defined()) {
@@ -84,6 +85,53 @@ void StepTokens::take_positions(const LayerStep& step) {
       positions_[token] = parent < 0 ? first_key : positions_[tokens.begin + parent] + 1;
     }
   });
+}
+
+void StepTokens::take_lengths(const LayerStep& step) {
+  rotary_lengths_.resize(positions_.size());
+  growths_.clear();
+  growths_.reserve(step.batch.q_starts.size(0));
+  window_ = step.batch.window;
+  most_keys_ = 0;
+  for_each_request(step.batch, [&](std::int64_t request, Span tokens, std::int64_t first_key) {
+    if (tokens.empty()) {
+      return;
+    }
+    most_keys_ = std::max(most_keys_, first_key + tokens.size());
+    const auto [first, last] =
+        std::ranges::minmax(std::span(positions_).subspan(tokens.begin, tokens.size()));
+    std::int64_t length = last + 1;
+    if (step.rotary_lengths.defined()) {
+      length = plan::Integers({"rotary_lengths", step.rotary_lengths},
+                              step.batch.q_starts.size(0) - 1)[request];
+      require(length > 0, "rotary_lengths[", request, "] must be positive, but is ", length);
+    } else if (first_key > 0) {
+      growths_.push_back({first, length});
+    }
+    std::fill_n(rotary_lengths_.begin() + tokens.begin, tokens.size(), length);
+  });
+}
+
+void StepTokens::check_fit(const Layer& layer) const {
+  if (const Rotary& rotary = layer.config.rotary; rotary.long_frequencies.defined()) {
+    const std::int64_t limit = rotary.original_length.value_or(0);
+    for (const Span growth : growths_) {
+      require(growth.begin > limit || growth.end <= limit, "a request grows from ", growth.begin,
+              " to ", growth.end, " tokens, but past ", limit,
+              " its rotary frequencies (longrope) are not those of its cached keys: compute it "
+              "again from its first token, or give every step its final length in rotary_lengths");
+    }
+  }
+  if (!layer.reach) {
+    return;
+  }
+  const std::int64_t needed = std::min(layer.reach->window.value_or(most_keys_), most_keys_);
+  const std::int64_t shown = std::min(window_.value_or(most_keys_), most_keys_);
+  require(shown >= needed, "the step's window shows ", shown, " keys, but by its config.json the ",
+          "layer sees ", needed, ": give its cache group the layer's window()");
+  require(shown == needed || !layer.reach->mask_lacks_window, "by its config.json the layer has a ",
+          "sliding_window of ", needed, ", but its mask and the step show ", shown,
+          " keys: load it with AttentionLayer::load(folder, layer)");
 }
 
 void StepTokens::take_slots(const LayerStep& step) {

@@ -3,9 +3,11 @@
 // What a layer needs to know of a step's new tokens, beyond what attention's plan holds.
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
-#include "flexattn/layer.h"
+#include "core/math.h"
+#include "layer/layer.h"
 
 namespace flexattn::layer {
 
@@ -16,16 +18,26 @@ class StepTokens {
 
   // Each is [tokens]. There are no slots without pages.
   Tensor positions() const { return positions_; }
+  Tensor rotary_lengths() const { return rotary_lengths_; }
   Tensor slots() const { return slots_; }
 
   // Whether a cache's batch has the lengths, pages and window that this one had.
   bool has_keys_of(const RaggedBatch& batch, std::int64_t page_size) const;
 
+  // Throws if the step's window or lengths would make this layer differ from its model's.
+  void check_fit(const Layer& layer) const;
+
  private:
   void take_positions(const LayerStep& step);
+  void take_lengths(const LayerStep& step);
   void take_slots(const LayerStep& step);
 
   std::vector<std::int64_t> positions_;
+  std::vector<std::int64_t> rotary_lengths_;
+  // For each request that has cached keys and no given rotary length, its length before and after.
+  std::vector<Span> growths_;
+  std::optional<std::int64_t> window_;
+  std::int64_t most_keys_ = 0;  // Of any request.
   std::vector<std::int64_t> slots_;
   std::vector<std::int64_t> sorted_slots_;
   std::vector<std::int64_t> keys_;

@@ -11,12 +11,13 @@ namespace {
 
 using SharedPlan = Shared<LayerPlan>;
 
-constexpr std::array<std::pair<const char*, Tensor LayerWeights::*>, 5> kLayerTensors = {{
+constexpr std::array<std::pair<const char*, Tensor LayerWeights::*>, 6> kLayerTensors = {{
     {"qkv_bias", &LayerWeights::qkv_bias},
     {"output_bias", &LayerWeights::output_bias},
     {"q_norm", &LayerWeights::q_norm},
     {"k_norm", &LayerWeights::k_norm},
     {"sinks", &LayerWeights::sinks},
+    {"v_norm", &LayerWeights::v_norm},
 }};
 
 RmsNorm to_norm(const nb::dict& fields) {
@@ -32,6 +33,9 @@ Rotary to_rotary(const nb::dict& fields) {
       .read("frequencies", rotary.frequencies)
       .read("interleaved", interleaved)
       .read("factor", rotary.factor)
+      .read("original_length", rotary.original_length)
+      .read("long_frequencies", rotary.long_frequencies)
+      .read("dynamic_factor", rotary.dynamic_factor)
       .finish();
   rotary.layout = interleaved ? RotaryLayout::interleaved : RotaryLayout::half_split;
   return rotary;
@@ -52,15 +56,45 @@ LayerConfig to_config(const nb::dict& fields) {
       .read("mask_mod", config.mask_mod)
       .read("block_mask", config.block_mask)
       .read("scale", config.scale)
+      .read("shares_kv", config.shares_kv)
       .finish();
   config.norm = to_norm(norm);
   config.rotary = to_rotary(rotary);
   return config;
 }
 
-LayerLoadOptions to_load_options(const nb::dict& names, const nb::dict& freeze,
-                                 bool ignore_unused) {
-  LayerLoadOptions options = {.freeze = to_freeze_options(freeze), .ignore_unused = ignore_unused};
+std::string text_of(const nb::bytes& path) { return {path.c_str(), path.size()}; }
+
+template <class Handle>
+std::optional<Handle> if_defined(const Handle& handle) {
+  return handle.defined() ? std::optional(handle) : std::nullopt;
+}
+
+// The reverse of `to_config`, for a layer that config.json describes.
+nb::dict config_fields(const AttentionLayer& layer) {
+  const LayerConfig& config = layer.config();
+  const Rotary& rotary = config.rotary;
+  nb::dict fields;
+  fields["heads"] = config.heads;
+  fields["kv_heads"] = config.kv_heads;
+  fields["qk_dim"] = config.qk_dim;
+  fields["v_dim"] = config.v_dim;
+  fields["norm"] = nb::make_tuple(config.norm.eps, config.norm.one_plus_weight);
+  fields["rotary"] = nb::make_tuple(
+      if_defined(rotary.frequencies), rotary.layout == RotaryLayout::interleaved, rotary.factor,
+      rotary.original_length, if_defined(rotary.long_frequencies), rotary.dynamic_factor);
+  fields["score_mod"] = if_defined(config.score_mod);
+  fields["mask_mod"] = config.mask_mod;
+  fields["scale"] = config.scale;
+  fields["shares_kv"] = config.shares_kv;
+  return fields;
+}
+
+LayerLoadOptions to_load_options(const nb::dict& names, const nb::dict& freeze, bool ignore_unused,
+                                 bool ignore_config) {
+  LayerLoadOptions options = {.freeze = to_freeze_options(freeze),
+                              .ignore_unused = ignore_unused,
+                              .ignore_config = ignore_config};
   Fields(names)
       .read("q", options.names.q)
       .read("k", options.names.k)
@@ -86,6 +120,7 @@ struct StepSource {
         .read("pages", pages)
         .read("slots", given.slots)
         .read("rotary_positions", given.rotary_positions)
+        .read("rotary_lengths", given.rotary_lengths)
         .finish();
     given.batch = to_ragged_batch(batch);
     given.pages = to_key_values(pages);
@@ -105,6 +140,7 @@ struct StepSource {
       step.batch.positions = given.batch.positions;
       step.batch.share_prefixes = given.batch.share_prefixes;
       step.rotary_positions = given.rotary_positions;
+      step.rotary_lengths = given.rotary_lengths;
       function(step);
     });
   }
@@ -148,9 +184,10 @@ AttentionLayer make_layer(const nb::dict& config, const FrozenWeight& qkv,
 }
 
 AttentionLayer load_layer(nb::handle source, std::string_view prefix, const nb::dict& fields,
-                          const nb::dict& names, const nb::dict& freeze, bool ignore_unused) {
+                          const nb::dict& names, const nb::dict& freeze, bool ignore_unused,
+                          bool ignore_config) {
   const LayerConfig config = to_config(fields);
-  const LayerLoadOptions options = to_load_options(names, freeze, ignore_unused);
+  const LayerLoadOptions options = to_load_options(names, freeze, ignore_unused, ignore_config);
   if (nb::isinstance<Shared<Constants>>(source)) {
     return nb::cast<Shared<Constants>&>(source).write(
         [&](Constants& store) { return AttentionLayer::load(store, prefix, config, options); });
@@ -158,6 +195,17 @@ AttentionLayer load_layer(nb::handle source, std::string_view prefix, const nb::
   const auto files = nb::cast<std::vector<SafetensorsFile>>(source);
   const WithoutGil released;
   return AttentionLayer::load(files, prefix, config, options);
+}
+
+AttentionLayer load_checkpoint(nb::handle source, int layer, const nb::dict& freeze,
+                               const std::vector<std::string>& ignore_fields) {
+  const CheckpointOptions options{to_freeze_options(freeze), ignore_fields};
+  const auto load = [&](const auto& checkpoint) {
+    const WithoutGil released;
+    return AttentionLayer::load(checkpoint, layer, options);
+  };
+  return nb::isinstance<nb::bytes>(source) ? load(text_of(nb::borrow<nb::bytes>(source)))
+                                           : load(nb::cast<SafetensorsFile>(source));
 }
 
 void forward(const AttentionLayer& self, nb::handle x, const nb::dict& step, nb::handle out,
@@ -210,6 +258,12 @@ void bind_layer(nb::module_& module) {
   nb::class_<AttentionLayer>(module, "AttentionLayer")
       .def_static("make", make_layer)
       .def_static("load", load_layer)
+      .def_static("load_checkpoint", load_checkpoint)
+      .def_static("count",
+                  [](const nb::bytes& path) { return AttentionLayer::count(text_of(path)); })
+      .def("config", config_fields)
+      .def("window", &AttentionLayer::window)
+      .def("kv_source", &AttentionLayer::kv_source)
       .def("projections",
            [](const AttentionLayer& self) {
              return std::pair(self.weights().qkv, self.weights().output);

@@ -7,6 +7,8 @@
 
 #include <cmath>
 #include <cstdio>
+#include <filesystem>
+#include <fstream>
 #include <numeric>
 #include <stdexcept>
 #include <string>
@@ -160,6 +162,20 @@ void pruning() {
   expect(frozen.sparsity(), 75);
 }
 
+void loading_a_checkpoint() {
+  const std::string folder = "checkpoint";
+  std::filesystem::create_directory(folder);
+  std::ofstream(folder + "/config.json") << R"({"model_type": "mistral", "hidden_size": 16,
+      "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2})";
+  std::map<std::string, fa::Tensor> tensors;
+  for (const std::string name : {"q", "k", "v", "o"}) {
+    tensors["model.layers.0.self_attn." + name + "_proj.weight"] = counting({16, 16});
+  }
+  fa::save_safetensors(folder + "/model.safetensors", tensors);
+#include "blocks/layer_2.cpp"
+  expect(static_cast<double>(cache.options().groups[0].window.value_or(0)), 4096);
+}
+
 void loading_a_layer() {
   const fa::Tensor weight = counting({16, 16});
   fa::save_safetensors("model.safetensors", {{"model.layers.5.self_attn.q_proj.weight", weight},
@@ -167,7 +183,7 @@ void loading_a_layer() {
                                              {"model.layers.5.self_attn.v_proj.weight", weight},
                                              {"model.layers.5.self_attn.o_proj.weight", weight}});
   const fa::LayerConfig config{.heads = 2, .qk_dim = 8};
-#include "blocks/layer_2.cpp"
+#include "blocks/layer_3.cpp"
   expect(layer.weights().qkv.unpack().get({47, 0}), 15);
 }
 
@@ -191,8 +207,9 @@ void loading_a_layer() {
 // NOLINTEND(bugprone-suspicious-include)
 
 int main() try {
-  for (const auto run : {mods, block_masks, ragged_batch, packed_keys, own_pages, cache_step, tree,
-                         merging, plans, numa_nodes, pruning, loading_a_layer}) {
+  for (const auto run :
+       {mods, block_masks, ragged_batch, packed_keys, own_pages, cache_step, tree, merging, plans,
+        numa_nodes, pruning, loading_a_checkpoint, loading_a_layer}) {
     run();
   }
 } catch (const std::exception& error) {

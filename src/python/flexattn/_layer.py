@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
 from flexattn import _core
 from flexattn._arrays import (
@@ -57,12 +58,20 @@ class Rotary:
     """Frequency i turns elements i and i + n, as in Llama, or 2i and 2i + 1, as in GPT-J."""
     factor: float = 1.0
     """Multiplies the sines and cosines, as YaRN's attention factor does."""
+    original_length: int | None = None
+    """A sequence longer than this has other frequencies, given by one of the next two fields."""
+    long_frequencies: ArrayLike | None = None
+    """`[n]`, as in LongRoPE."""
+    dynamic_factor: float = 0.0
+    """Dynamic NTK scaling: frequency i is divided by g^(i / (n - 1)), where g is
+    1 + dynamic_factor * (length / original_length - 1)."""
 
     def _fields(self) -> dict[str, object]:
         if self.layout not in ("half_split", "interleaved"):
             raise InvalidArgumentError(f"layout is {self.layout!r}, not half_split or interleaved")
-        interleaved = self.layout == "interleaved"
-        return {"frequencies": self.frequencies, "interleaved": interleaved, "factor": self.factor}
+        fields = dict(vars(self))
+        fields["interleaved"] = fields.pop("layout") == "interleaved"
+        return fields
 
 
 def rms_norm(
@@ -113,12 +122,14 @@ class LayerConfig:
     kv_heads: int | None = None
     v_dim: int | None = None
     norm: RmsNorm = RmsNorm()
-    """For those of Q and K that have a norm weight."""
+    """For those of Q, K and V that have a norm weight."""
     rotary: Rotary | None = None
     score_mod: ScoreModLike | None = None
     mask_mod: MaskModLike | None = None
     block_mask: BlockMask | None = None
     scale: float | None = None
+    shares_kv: bool = False
+    """The layer projects Q alone, and attends to pages that another wrote in the same step."""
 
     def _fields(self) -> dict[str, object]:
         parts = {
@@ -130,12 +141,30 @@ class LayerConfig:
         return fields_of(vars(self) | parts, None)
 
 
+def _config_of(handle: _core.AttentionLayer) -> LayerConfig:
+    fields = handle.config()
+    frequencies, interleaved, factor, length, long, dynamic = fields["rotary"]
+    fields["rotary"] = frequencies and Rotary(
+        Tensor(frequencies).numpy(),
+        "interleaved" if interleaved else "half_split",
+        factor,
+        length,
+        long and Tensor(long).numpy(),
+        dynamic,
+    )
+    fields["norm"] = RmsNorm(*fields["norm"])
+    fields["mask_mod"] = MaskMod(fields["mask_mod"])
+    fields["score_mod"] = fields["score_mod"] and ScoreMod(fields["score_mod"])
+    return LayerConfig(**fields)
+
+
 class LayerStep:
     """A step's requests, and where one layer's keys and values go.
 
     With `pages`, `batch.kv_lens` counts the new tokens, and `slots` defaults to where the page
     table puts them. Without, nothing is cached. `rotary_positions` is what the rotary embedding
-    alone sees.
+    alone sees. `rotary_lengths` has the length of each request that chooses the frequencies of a
+    Rotary with an `original_length`; the default is its largest position plus 1.
     """
 
     def __init__(
@@ -145,12 +174,14 @@ class LayerStep:
         *,
         slots: ArrayLike | None = None,
         rotary_positions: ArrayLike | None = None,
+        rotary_lengths: ArrayLike | None = None,
     ) -> None:
         self._fields: dict[str, Any] = {
             "batch": vars(batch),
             "pages": None if pages is None else vars(pages),
             "slots": slots,
             "rotary_positions": rotary_positions,
+            "rotary_lengths": rotary_lengths,
         }
         self._pages: KvCache | KeyValues | None = pages
 
@@ -163,10 +194,11 @@ class LayerStep:
         positions: ArrayLike | None = None,
         share_prefixes: bool = False,
         rotary_positions: ArrayLike | None = None,
+        rotary_lengths: ArrayLike | None = None,
     ) -> LayerStep:
         """Whichever step `cache` is in when this is used, for one of its layers."""
         batch = RaggedBatch([], parents=parents, positions=positions, share_prefixes=share_prefixes)
-        step = LayerStep(batch, rotary_positions=rotary_positions)
+        step = LayerStep(batch, rotary_positions=rotary_positions, rotary_lengths=rotary_lengths)
         step._fields |= {"cache": cache._handle, "index": layer}
         step._pages = cache
         return step
@@ -177,6 +209,58 @@ def _effects(layer: AttentionLayer, pages: KvCache | KeyValues | None) -> dict[s
     if isinstance(pages, KvCache):
         return {"held": (*layer._held, pages._history), "written": (pages._history,)}
     return {"held": layer._held, "written": () if pages is None else vars(pages).values()}
+
+
+_Source: TypeAlias = Constants | SafetensorsFile | Path | Sequence[SafetensorsFile | Path]
+
+
+def _load_checkpoint(
+    folder: SafetensorsFile | Path,
+    layer: int,
+    *,
+    ignore_fields: Sequence[str] = (),
+    **freeze: Unpack[FreezeOptions],
+) -> tuple[_core.AttentionLayer, LayerConfig, list[Guard]]:
+    handle = _core.AttentionLayer.load_checkpoint(
+        folder._handle if isinstance(folder, SafetensorsFile) else os.fsencode(folder),
+        operator.index(layer),
+        freeze_fields(freeze),
+        [ignore_fields] if isinstance(ignore_fields, str) else list(ignore_fields),
+    )
+    return handle, _config_of(handle), []
+
+
+def _load_with_config(
+    source: _Source,
+    prefix: str,
+    config: LayerConfig,
+    *,
+    names: Mapping[str, str] | None = None,
+    ignore_unused: bool = False,
+    ignore_config: bool = False,
+    **freeze: Unpack[FreezeOptions],
+) -> tuple[_core.AttentionLayer, LayerConfig, list[Guard]]:
+    found: _core.Constants | list[_core.SafetensorsFile]
+    if isinstance(source, Constants):
+        found = source._checked()
+    else:
+        is_one = isinstance(source, SafetensorsFile | str | bytes | os.PathLike)
+        files: Any = [source] if is_one else source
+        found = [
+            (file if isinstance(file, SafetensorsFile) else SafetensorsFile(file))._handle
+            for file in files
+        ]
+    fields = config._fields()
+    handle = _core.AttentionLayer.load(
+        found,
+        prefix,
+        fields,
+        dict(names or {}),
+        freeze_fields(freeze),
+        ignore_unused,
+        ignore_config,
+    )
+    return handle, config, guards_of(fields)
 
 
 class AttentionLayer(Immutable):
@@ -196,6 +280,7 @@ class AttentionLayer(Immutable):
         q_norm: ArrayLike | None = None,
         k_norm: ArrayLike | None = None,
         sinks: ArrayLike | None = None,
+        v_norm: ArrayLike | None = None,
     ) -> None:
         arrays = {
             "qkv_bias": qkv_bias,
@@ -203,6 +288,7 @@ class AttentionLayer(Immutable):
             "q_norm": q_norm,
             "k_norm": k_norm,
             "sinks": sinks,
+            "v_norm": v_norm,
         }
         weights = handle_of_weight(qkv, "qkv"), handle_of_weight(output, "output")
         fields = config._fields()
@@ -213,42 +299,63 @@ class AttentionLayer(Immutable):
         self.config = config
         self.qkv, self.output = map(FrozenWeight, handle.projections())
 
+    @property
+    def window(self) -> int | None:
+        """By the checkpoint's config.json, the most keys that a query sees: the window for the
+        layer's cache group. None if it sees all."""
+        return self._handle.window()
+
+    @property
+    def kv_source(self) -> int | None:
+        """By config.json, the layer whose pages this one runs on, if its config has `shares_kv`."""
+        return self._handle.kv_source()
+
+    @staticmethod
+    def count(folder: Path) -> int:
+        """How many layers the config.json of a checkpoint's folder announces."""
+        return _core.AttentionLayer.count(os.fsencode(folder))
+
+    @overload
     @classmethod
     def load(
         cls,
-        source: Constants | SafetensorsFile | Path | Sequence[SafetensorsFile | Path],
+        folder: SafetensorsFile | Path,
+        layer: int,
+        *,
+        ignore_fields: Sequence[str] = (),
+        **freeze: Unpack[FreezeOptions],
+    ) -> AttentionLayer: ...
+
+    @overload
+    @classmethod
+    def load(
+        cls,
+        source: _Source,
         prefix: str,
         config: LayerConfig,
         *,
         names: Mapping[str, str] | None = None,
         ignore_unused: bool = False,
+        ignore_config: bool = False,
         **freeze: Unpack[FreezeOptions],
-    ) -> AttentionLayer:
-        """Reads the tensors whose names start with `prefix`, such as "model.layers.5.self_attn.",
-        from a checkpoint's files or a store.
+    ) -> AttentionLayer: ...
 
-        `names` replaces what follows the prefix for any of q, k, v, qkv, output, q_norm, k_norm
-        and sinks. Without `ignore_unused`, a tensor that the layer would not use is an error.
+    @classmethod
+    def load(cls, *args: Any, **options: Any) -> AttentionLayer:
+        """`load(folder, layer)` reads a layer of a Hugging Face checkpoint, as its config.json
+        describes it. A model type or field that is not implemented is an UnsupportedError, unless
+        the field is one of `ignore_fields`.
+
+        `load(source, prefix, config)` reads the tensors whose names start with `prefix`, such as
+        "model.layers.5.self_attn.", from files or a store. `names` replaces what follows the prefix
+        for any of q, k, v, qkv, output, q_norm, k_norm and sinks. Without `ignore_unused`, a tensor
+        that the layer would not use is an error. Without `ignore_config`, so is a config that the
+        checkpoint's config.json contradicts.
         """
-        found: _core.Constants | list[_core.SafetensorsFile]
-        if isinstance(source, Constants):
-            found = source._checked()
-        else:
-            files = (
-                [source]
-                if isinstance(source, SafetensorsFile | str | bytes | os.PathLike)
-                else source
-            )
-            found = [
-                (file if isinstance(file, SafetensorsFile) else SafetensorsFile(file))._handle
-                for file in files
-            ]
-        fields = config._fields()
-        handle = _core.AttentionLayer.load(
-            found, prefix, fields, dict(names or {}), freeze_fields(freeze), ignore_unused
-        )
+        has_prefix = "prefix" in options or (len(args) > 1 and isinstance(args[1], str))
+        load: Any = _load_with_config if has_prefix else _load_checkpoint
         layer = cls.__new__(cls)
-        layer._adopt(handle, config, guards_of(fields))
+        layer._adopt(*load(*args, **options))
         return layer
 
     def _shape_for(self, x: Array) -> tuple[int, int]:
