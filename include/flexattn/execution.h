@@ -50,13 +50,16 @@ class FLEXATTN_API ThreadPool {
   virtual int threads() const = 0;
 
   /// Calls `task(context, i)` once for each i in [0, count), and returns when all have finished.
-  /// `count` is at most threads(). Tasks never wait for each other, so any order will do.
+  /// `count` is at most threads(). Tasks never wait for each other, so any order will do. The
+  /// caller's thread runs any task that has not started when this returns, and none runs twice.
   virtual void run(int count, Task task, void* context) = 0;
 };
 
 /// Where a call runs. The threads, the pool and the stream never change the bits of a result.
 struct Execution {
-  int threads = 0;             ///< At most this many. 0 is all of the pool's, or OpenMP's default.
+  /// At most this many: fewer where the system has no room. 0 is all of the pool's, or OpenMP's
+  /// default.
+  int threads = 0;
   ThreadPool* pool = nullptr;  ///< Borrowed: it must outlive any plan made with it.
   Backend backend = Backend::automatic;
   /// Caps the instruction set. The variable FLEXATTN_MAX_ISA caps it for the whole process.

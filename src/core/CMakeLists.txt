@@ -1,2 +1,3 @@
 target_sources(flexattn_objects PRIVATE
-  check.cc mapping.cc memory.cc operands.cc overlap.cc scalar.cc tensor.cc threads.cc)
+  check.cc fork.cc mapping.cc memory.cc operands.cc overlap.cc room.cc scalar.cc team.cc tensor.cc
+  threads.cc user_pool.cc)

@@ -1,11 +1,11 @@
 #include "core/threads.h"
 
-#include <omp.h>
-
 #include <cfenv>
 #include <utility>
 
 #include "core/check.h"
+#include "core/team.h"
+#include "core/user_pool.h"
 
 namespace flexattn {
 namespace {
@@ -36,14 +36,13 @@ FloatControl exchange_float_control(const FloatControl& control) {
 }  // namespace
 
 int thread_count(const Execution& execution) {
-  constexpr int kMaxThreads = 4096;
   require(execution.threads >= 0, "the thread count is negative: ", execution.threads);
   if (execution.threads > kMaxThreads) {
     fail(ErrorCode::limit_exceeded, "the thread count ", execution.threads,
          " is past the limit of ", kMaxThreads);
   }
   if (execution.pool == nullptr) {
-    return execution.threads > 0 ? execution.threads : omp_get_max_threads();
+    return execution.threads > 0 ? execution.threads : std::min(default_team_size(), kMaxThreads);
   }
   const int available = execution.pool->threads();
   require(available > 0, "the thread pool reports ", available, " threads");
@@ -62,16 +61,11 @@ void run_tasks(ThreadPool* pool, int threads, int count, ThreadPool::Task task, 
     return;
   }
   if (pool != nullptr) {
-    pool->run(count, run, &job);
+    run_on_pool(*pool, count, run, &job);
   } else if (count == 1) {
     run(&job, 0);
   } else {
-    // libgomp rebuilds its team, which allocates and starts threads, whenever the size changes.
-    // So a short list runs on the whole team too, with the spare threads idle.
-#pragma omp parallel num_threads(threads)
-    for (int index = omp_get_thread_num(); index < count; index += omp_get_num_threads()) {
-      run(&job, index);
-    }
+    run_on_team(threads, count, run, &job);
   }
 }
 

@@ -8,6 +8,8 @@
 #include <array>
 #include <cstdint>
 
+#include "core/fork.h"
+
 namespace flexattn::cpu {
 namespace {
 
@@ -36,8 +38,7 @@ constexpr TileShapes kWholeTiles{
 }  // namespace
 
 bool amx_is_granted() {
-  static const bool kGranted = request_amx();
-  return kGranted;
+  return made_once([] { return request_amx(); });
 }
 
 AmxRegisters::AmxRegisters(bool wanted) : held_(wanted) {

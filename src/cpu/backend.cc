@@ -6,6 +6,7 @@
 #include <atomic>
 
 #include "core/check.h"
+#include "core/fork.h"
 #include "core/threads.h"
 #include "cpu/backward.h"
 #include "cpu/isa.h"
@@ -32,9 +33,8 @@ constexpr double kWorkPerThread = 1 << 17;
 std::int64_t item_bytes() {
   constexpr std::int64_t kLeast = std::int64_t{256} << 10;
 #ifdef _SC_LEVEL2_CACHE_SIZE
-  static const std::int64_t kBytes =
-      std::clamp<std::int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE) / 2, kLeast, 2 * kLeast);
-  return kBytes;
+  return std::clamp<std::int64_t>(made_once([] { return sysconf(_SC_LEVEL2_CACHE_SIZE); }) / 2,
+                                  kLeast, 2 * kLeast);
 #else
   return kLeast;
 #endif

@@ -1,5 +1,6 @@
 #include "cpu/isa.h"
 
+#include "core/fork.h"
 #include "templates/highway.h"
 // Only after the settings above.
 #include <hwy/targets.h>
@@ -54,8 +55,9 @@ bool bf16_vectors_are_slow() {
 }
 
 bool runs(const IsaInfo& info) {
-  static const std::int64_t kTargets = (hwy::SupportedTargets() & HWY_TARGETS) | HWY_EMU128;
-  return (info.target & kTargets) != 0 && (!cpu::multiplies_bf16(info.isa) || has_native_bf16()) &&
+  const std::int64_t targets =
+      made_once([] { return (hwy::SupportedTargets() & HWY_TARGETS) | HWY_EMU128; });
+  return (info.target & targets) != 0 && (!cpu::multiplies_bf16(info.isa) || has_native_bf16()) &&
          (info.isa != Isa::amx || cpu::amx_is_granted());
 }
 
@@ -79,8 +81,7 @@ const IsaInfo* read_process_cap() {
 }
 
 const IsaInfo* process_cap() {
-  static const IsaInfo* const kCap = read_process_cap();
-  return kCap;
+  return made_once([] { return read_process_cap(); });
 }
 
 // Where AMX is refused, slow bf16 vectors are no fallback, unless FLEXATTN_MAX_ISA names them.

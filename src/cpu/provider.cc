@@ -6,6 +6,7 @@
 #include <string>
 
 #include "core/check.h"
+#include "core/fork.h"
 #include "cpu/onednn.h"
 
 namespace flexattn::cpu {
@@ -30,11 +31,11 @@ GemmProvider named_by(const char* variable) {
 }  // namespace
 
 ProviderFacts ProviderFacts::of_this_process() {
-  static const std::string kVariable = [] {
+  const std::string& variable = made_once([]() -> std::string {
     const char* value = std::getenv("FLEXATTN_GEMM");
     return value != nullptr ? value : "";
-  }();
-  return {onednn::available(), kVariable.c_str()};
+  });
+  return {onednn::available(), variable.c_str()};
 }
 
 GemmProvider choose_provider(GemmProvider wanted, const ProviderFacts& facts) {

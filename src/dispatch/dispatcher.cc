@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "core/check.h"
+#include "core/fork.h"
 #include "core/threads.h"
 #include "cpu/backend.h"
 #include "cpu/isa.h"
@@ -76,11 +77,10 @@ Tensor normalized(const Tensor& tensor) {
 }
 
 bool verbose() {
-  static const bool kVerbose = [] {
+  return made_once([] {
     const char* value = std::getenv("FLEXATTN_VERBOSE");
     return value != nullptr && *value != '\0' && std::string_view(value) != "0";
-  }();
-  return kVerbose;
+  });
 }
 
 }  // namespace dispatch

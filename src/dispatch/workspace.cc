@@ -3,8 +3,45 @@
 #include <utility>
 
 #include "core/check.h"
+#include "core/fork.h"
 
 namespace flexattn::dispatch {
+namespace {
+
+constinit std::mutex claims_mutex;
+Workspace* first_claim = nullptr;
+std::uint32_t claims_depth = 0;
+
+}  // namespace
+
+void Workspace::claim(std::span<std::byte> given) {
+  const Span range =
+      Span{0, std::ssize(given)}.shifted(reinterpret_cast<std::intptr_t>(given.data()));
+  thread_ = std::this_thread::get_id();
+  const GuardedLock lock(claims_mutex);
+  if (std::exchange(claims_depth, fork_depth()) != fork_depth()) {
+    first_claim = nullptr;  // Those runs go on in the parent alone.
+  }
+  for (const Workspace* other = first_claim; other != nullptr; other = other->next_) {
+    // A layer's run lends a part of its workspace to each of its steps.
+    const bool lent =
+        other->thread_ == thread_ && other->claimed_.contains(range) && other->claimed_ != range;
+    require(lent || other->claimed_.intersect(range).empty(),
+            "another run is using the workspace: give each thread its own");
+  }
+  claimed_ = range;
+  next_ = std::exchange(first_claim, this);
+}
+
+void Workspace::give_up() {
+  const GuardedLock lock(claims_mutex);
+  for (Workspace** link = &first_claim; *link != nullptr; link = &(*link)->next_) {
+    if (*link == this) {
+      *link = next_;
+      return;
+    }
+  }
+}
 
 Workspace::Buffer& Workspace::thread_buffer() {
   thread_local Buffer buffer;
@@ -15,6 +52,7 @@ Workspace::Workspace(std::span<std::byte> given, std::size_t bytes) {
   if (given.data() != nullptr) {
     require(given.size() >= padded(bytes), "the workspace has ", given.size(),
             " bytes, but the plan needs ", padded(bytes));
+    claim(given);
     void* start = given.data();
     std::size_t space = given.size();
     data_ = static_cast<std::byte*>(std::align(kCacheLine, bytes, start, space));
@@ -31,6 +69,9 @@ Workspace::Workspace(std::span<std::byte> given, std::size_t bytes) {
 }
 
 Workspace::~Workspace() {
+  if (!claimed_.empty()) {
+    give_up();
+  }
   if (borrowed_.memory != nullptr) {
     thread_buffer() = std::move(borrowed_);
   }

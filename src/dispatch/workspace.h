@@ -3,7 +3,9 @@
 #include <cstddef>
 #include <memory>
 #include <span>
+#include <thread>
 
+#include "core/math.h"
 #include "core/memory.h"
 
 namespace flexattn::dispatch {
@@ -14,7 +16,7 @@ class Workspace {
   // What a caller must provide so that `bytes` remain after alignment.
   static constexpr std::size_t padded(std::size_t bytes) { return bytes + kCacheLine; }
 
-  // `given` is empty or has at least padded(bytes).
+  // `given` is empty or has at least padded(bytes). It is an error if another run is using it.
   Workspace(std::span<std::byte> given, std::size_t bytes);
   Workspace(const Workspace&) = delete;
   Workspace& operator=(const Workspace&) = delete;
@@ -30,6 +32,13 @@ class Workspace {
   };
   static Buffer& thread_buffer();
 
+  // These keep the list of the callers' workspaces that are in use.
+  void claim(std::span<std::byte> given);
+  void give_up();
+
+  Span claimed_;
+  std::thread::id thread_;
+  Workspace* next_ = nullptr;
   Buffer borrowed_;
   std::byte* data_ = nullptr;
 };

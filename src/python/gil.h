@@ -12,6 +12,8 @@
 #include <shared_mutex>
 #include <utility>
 
+#include "core/fork.h"
+
 namespace flexattn::python {
 
 // Other Python threads run during its life. Unlike nanobind's guard, it does not end the process
@@ -26,6 +28,19 @@ class WithoutGil {
  private:
   PyThreadState* state_;
 };
+
+// os.fork waits until this is gone, so that its child finds no object half changed. They may nest.
+class ObjectUse {
+ public:
+  ObjectUse();
+  ObjectUse(const ObjectUse&) = delete;
+  ObjectUse& operator=(const ObjectUse&) = delete;
+  ~ObjectUse();
+};
+
+// For os.register_at_fork. A handler of pthread_atfork would wait with the GIL held.
+void before_fork();
+void after_fork();
 
 // An object whose non-const calls need it to themselves. The functions run without the GIL, so
 // they must not touch Python's objects, and must return copies.
@@ -49,23 +64,20 @@ class Shared {
   // The same for a caller that has released the GIL.
   template <class Function>
   auto read_released(const Function& function) const {
-    // Waiting its turn keeps a stream of readers from starving a writer.
-    std::unique_lock turn(turnstile_);
+    const ObjectUse use;
     const std::shared_lock lock(mutex_);
-    turn.unlock();
     return function(value_);
   }
   template <class Function>
   auto write_released(const Function& function) {
-    const std::lock_guard turn(turnstile_);
+    const ObjectUse use;
     const std::lock_guard lock(mutex_);
     return function(value_);
   }
 
  private:
   T value_;
-  mutable std::mutex turnstile_;
-  mutable std::shared_mutex mutex_;
+  mutable SharedMutex mutex_;
 };
 
 // An owner whose last copy calls `release(object)` with the GIL, on whichever thread drops it.

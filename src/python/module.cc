@@ -113,6 +113,7 @@ NB_MODULE(_core, module) {
   module.attr("__version__") = FLEXATTN_VERSION;
   module.def("system_info", python::describe_system);
   module.def("stop_releasing", python::stop_releasing);
+  module.def("before_fork", python::before_fork).def("after_fork", python::after_fork);
   python::bind_tensors(module);
   python::bind_mods(module);
   python::bind_attention(module);

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
+
 #include "support/errors.h"
 #include "support/pools.h"
 
@@ -61,6 +63,43 @@ TEST_F(ParallelFor, AsksThePoolForNoMoreTasksThanItems) {
   SerialPool pool(8);
   parallel_for(&pool, 8, 3, [](std::int64_t /*item*/, int /*worker*/) {});
   EXPECT_EQ(pool.most_tasks(), 3);
+}
+
+// Breaks ThreadPool's contract in the way that `misrun` does.
+struct BrokenPool : ThreadPool {
+  int threads() const override { return 3; }
+  void run(int /*count*/, Task task, void* context) override { misrun(task, context); }
+
+  std::function<void(Task, void*)> misrun;
+};
+
+TEST(RunTasks, RunsEachTaskOnceWhateverThePoolDoes) {
+  using Task = ThreadPool::Task;
+  std::array<std::atomic<int>, 3> calls = {};
+  const Task count = [](void* context, int index) noexcept {
+    std::this_thread::yield();
+    ++static_cast<decltype(calls)*>(context)->at(index);
+  };
+  std::function<void()> late;
+  std::jthread unawaited;
+  const std::function<void(Task, void*)> misruns[] = {
+      [&](Task task, void* context) { late = [=] { task(context, 0); }; },
+      [&](Task /*task*/, void* /*context*/) { late(); },
+      [&](Task task, void* context) { unawaited = std::jthread(task, context, 1); },
+      [](Task task, void* context) {
+        for (const int index : {1, 1, 3, -1}) {
+          task(context, index);
+        }
+      }};
+  BrokenPool pool;
+  for (const auto& misrun : misruns) {
+    pool.misrun = misrun;
+    run_tasks(&pool, 3, 3, count, &calls);
+    late();
+    for (std::atomic<int>& each : calls) {
+      EXPECT_EQ(each.exchange(0), 1);
+    }
+  }
 }
 
 TEST(ThreadCount, FollowsTheRequestAndThePool) {

@@ -5,6 +5,7 @@ registers an attention implementation. Neither is imported until it is asked for
 """
 
 import atexit as _atexit
+import os as _os
 
 from flexattn import _core, masks, scores
 from flexattn._arrays import Array, ArrayLike, DTypeLike, DTypeName, Tensor
@@ -163,3 +164,6 @@ __all__ = [
 ]
 
 _atexit.register(_core.stop_releasing)
+_os.register_at_fork(
+    before=_core.before_fork, after_in_parent=_core.after_fork, after_in_child=_core.after_fork
+)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, cast, overload
@@ -184,7 +185,8 @@ class Plan:
         **options: Unpack[AttentionOptions],
     ) -> None:
         self._handle = _core.Plan()
-        self._replanning = threading.Lock()
+        # By process, since the child of a fork may inherit a lock that is held.
+        self._replanning: dict[int, threading.Lock] = {}
         self._score_mod: ScoreMod | None = None
         # The guards of the arrays that a run uses, by the option that they came in.
         self._held: dict[str, list[Guard]] = {}
@@ -209,7 +211,7 @@ class Plan:
         # The plan has a snapshot of a mask mod, but a block mask's mod may be live.
         kept = ("score_mod", "block_mask", "sinks", *_OUTPUTS)
         held = {key: guards for key in kept if (guards := _core.guards(fields.get(key)))}
-        with self._replanning:
+        with self._replanning.setdefault(os.getpid(), threading.Lock()):
             if isinstance(k, KeyValues) and isinstance(v, RaggedBatch):
                 self._handle.replan_ragged(q, vars(k), vars(v), fields)
             else:
