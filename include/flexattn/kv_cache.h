@@ -23,7 +23,8 @@ namespace flexattn {
 ///
 /// Any strides work. Values round to nearest even. For i8 and fp8_e4m3 pages, a row's scale takes
 /// its largest magnitude to 127 or 448, and a row that holds a NaN or an infinity becomes all NaN.
-/// A slot may appear once. If the call throws, it has written nothing.
+/// A slot that appears twice is an error, and so is, in a KvCache's pages, one that the current
+/// step has not reserved. If the call throws, it has written nothing.
 FLEXATTN_API void write_slots(const KeyValues& pages, const Tensor& slots, const Tensor& k,
                               const Tensor& v = {}, const Execution& execution = {});
 
@@ -65,11 +66,14 @@ struct Append {
 /// The paged keys and values of a whole model.
 ///
 /// A step is one `reserve`, then for each layer a `write` and attention over `layer` and `batch`.
-/// It lasts until the next `reserve`, `release`, `truncate`, `keep` or `fork`. A call that throws
-/// changes nothing, and does not end the step.
+/// It lasts until the next `reserve`, `cancel`, `release`, `truncate`, `keep` or `fork`. A call
+/// that throws changes nothing, and does not end the step.
 ///
-/// Const calls, and writes to different layers, may run at once on many threads, as long as none
-/// reads a layer that another writes. Any other call needs the cache to itself.
+/// No sequence sees what another wrote, unless it was forked from it. Reading a token that was
+/// reserved and never written is an error, and so is a plan or batch of another step or group.
+///
+/// Any thread may make any call. Const calls, attention and writes to different layers run at once,
+/// and the other calls wait for them.
 class FLEXATTN_API KvCache {
  public:
   /// The size that `options.memory` must have.
@@ -115,8 +119,10 @@ class FLEXATTN_API KvCache {
   /// first new token. If any group lacks pages, it fails with ErrorCode::cache_full. It allocates
   /// only for more requests, more tokens or longer sequences than it has had room for.
   void reserve(std::span<const Append> step);
-  /// Stores one layer of the step's new tokens, in the step's order, as `write_slots` does. They
-  /// hold unspecified values until then.
+  /// Takes the current step back, and ends it: each sequence has its length of before `reserve`.
+  /// Pages that had left a window stay freed.
+  void cancel();
+  /// Stores one layer of the step's new tokens, in the step's order, as `write_slots` does.
   void write(int layer, const Tensor& k, const Tensor& v = {}, const Execution& execution = {});
 
   /// A layer's pages: the same views in every step.
@@ -124,7 +130,8 @@ class FLEXATTN_API KvCache {
   /// The step's `q_starts`, `kv_lens`, `page_table` and `window`: views that hold until the step
   /// ends. The table has -1 for freed pages and past a sequence's last one.
   RaggedBatch batch(int group) const;
-  /// `[tokens]`, i64: the slots of the step's new tokens, for code that fills `layer` by itself.
+  /// `[tokens]`, i64: the slots of the step's new tokens. Code that fills `layer` by itself calls
+  /// this first: it blanks those slots in the unwritten layers, by which the cache sees the writes.
   Tensor slots(int group) const;
 
  private:

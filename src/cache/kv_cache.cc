@@ -4,11 +4,14 @@
 #include "flexattn/kv_cache.h"
 
 #include <atomic>
+#include <mutex>
+#include <shared_mutex>
+#include <utility>
 
+#include "cache/ledger.h"
 #include "cache/pages.h"
 #include "cache/slots.h"
-#include "cache/step.h"
-#include "cache/storage.h"
+#include "cache/stamp.h"
 #include "core/check.h"
 
 namespace flexattn {
@@ -26,21 +29,29 @@ std::uint64_t number_of(SequenceId id) { return static_cast<std::uint64_t>(id); 
 struct Sequence {
   SequenceId id = {};                // Unset while the entry is vacant.
   std::vector<cache::Chain> chains;  // By group.
-  std::uint64_t last_named = 0;      // By which call of `gather`.
+  std::vector<Span> holes;           // By layer, tokens that include all that were left blank.
+  bool has_holes = false;
+  std::uint64_t last_named = 0;  // By which call of `gather`.
 
   std::int64_t length() const { return chains.front().length; }
 };
 
 struct Group {
   cache::PagePool pool;
-  cache::StepTables tables = {};
   std::vector<cache::Growth> growth = {};  // What `gather` last found.
+};
+
+// One request of the current step.
+struct Reservation {
+  std::uint64_t sequence = 0;  // Its index.
+  Span tokens;
 };
 
 }  // namespace
 
 struct KvCache::State {
-  explicit State(const KvCacheOptions& options) : storage(options) {
+  explicit State(const KvCacheOptions& options)
+      : ledger(cache::Ledger::create(options)), storage(ledger->storage) {
     for (int group = 0; group < std::ssize(options.groups); ++group) {
       groups.push_back({.pool = cache::PagePool(storage, group)});
     }
@@ -60,11 +71,24 @@ struct KvCache::State {
     return layer;
   }
 
-  const cache::StepTables& step_tables(int index) {
-    const Group& found = group(index);
-    require(in_step, "there is no current step: reserve starts one, and release, truncate, keep ",
-            "and fork end it");
-    return found.tables;
+  // Calls `body`, which looks at the sequences or the step.
+  template <class Body>
+  auto look(const Body& body) {
+    return guarded([&] {
+      const std::shared_lock lock(ledger->mutex);
+      return body(*this);
+    });
+  }
+
+  // Calls `body`, which changes them, once no other thread uses the cache.
+  template <class Body>
+  auto change(const Body& body) {
+    return guarded([&] {
+      const std::scoped_lock lock(ledger->mutex);
+      const ForkGuard whole;
+      ledger->check_memory();
+      return body(*this);
+    });
   }
 
   Sequence& find(SequenceId id) {
@@ -84,7 +108,8 @@ struct KvCache::State {
       if (vacant.capacity() <= sequences.size()) {
         vacant.reserve(2 * sequences.size() + 1);
       }
-      sequences.push_back({.chains = std::vector<cache::Chain>(groups.size())});
+      sequences.push_back({.chains = std::vector<cache::Chain>(groups.size()),
+                           .holes = std::vector<Span>(storage.layers())});
       vacant.push_back(sequences.size() - 1);
     }
     return sequences[vacant.back()];
@@ -144,16 +169,94 @@ struct KvCache::State {
     for (int g = 0; g < group_count(); ++g) {
       groups[g].pool.truncate(sequence.chains[g], length);
     }
-    in_step = false;
+    narrow_holes(sequence);
   }
 
-  cache::Storage storage;
+  // Blanks the tokens that the step has left unwritten, unless they have been cut off. Forks and
+  // copies then take the blanks along, and whoever reads one gets an error.
+  void end_step() {
+    if (!ledger->in_step()) {
+      return;
+    }
+    for (std::int64_t r = 0; r < std::ssize(reserved); ++r) {
+      Span& tokens = reserved[r].tokens;
+      if (const std::int64_t length = sequences[reserved[r].sequence].length();
+          length < tokens.end) {
+        tokens.end = length;
+        for (cache::StepTables& tables : ledger->tables) {
+          tables.shorten(r, length);
+        }
+      }
+    }
+    for (int layer = 0; layer < storage.layers(); ++layer) {
+      if (!ledger->is_written(layer)) {
+        ledger->blank_alone(layer);
+        for (const auto& [index, tokens] : reserved) {
+          add_holes(sequences[index], layer, tokens);
+        }
+      }
+    }
+    ledger->end_step();
+  }
+
+  static void add_holes(Sequence& sequence, int layer, Span tokens) {
+    if (!tokens.empty()) {
+      Span& holes = sequence.holes[layer];
+      holes = holes.empty() ? tokens : hull(holes, tokens);
+      sequence.has_holes = true;
+    }
+  }
+
+  // Drops the ends of `holes` that are written or no longer held.
+  void narrow_holes(Sequence& sequence) const {
+    if (!std::exchange(sequence.has_holes, false)) {
+      return;
+    }
+    for (int layer = 0; layer < storage.layers(); ++layer) {
+      const cache::PagePool& pool = groups[storage.group_of(layer)].pool;
+      const cache::Chain& chain = sequence.chains[storage.group_of(layer)];
+      const auto is_blank = [&](std::int64_t position) {
+        const std::int64_t slot = pool.slot(chain, position);
+        return storage.first_blank(layer, {slot, slot + 1}).has_value();
+      };
+      Span& holes = sequence.holes[layer];
+      holes = holes.intersect({pool.first_held(chain), chain.length});
+      while (!holes.empty() && !is_blank(holes.begin)) {
+        ++holes.begin;
+      }
+      while (!holes.empty() && !is_blank(holes.end - 1)) {
+        --holes.end;
+      }
+      sequence.has_holes = sequence.has_holes || !holes.empty();
+    }
+  }
+
+  // The chains have grown, and `reserved` has room.
+  void begin_step(std::span<const Append> step) {
+    reserved.clear();
+    for (cache::LayerRecord& layer : ledger->layers) {
+      layer.has_holes = false;
+    }
+    for (const auto& [id, tokens] : step) {
+      Sequence& sequence = find(id);
+      reserved.push_back(
+          {number_of(id) % kMaxSequences, {sequence.length() - tokens, sequence.length()}});
+      narrow_holes(sequence);
+      for (int layer = 0; sequence.has_holes && layer < storage.layers(); ++layer) {
+        ledger->layers[layer].has_holes |= !sequence.holes[layer].empty();
+      }
+    }
+    ledger->begin_step();
+  }
+
+  std::shared_ptr<cache::Ledger> ledger;
+  cache::Storage& storage;
   std::vector<Group> groups;
   // Vacant entries keep their chains' capacity for the next sequence.
   std::vector<Sequence> sequences;
   std::vector<std::uint64_t> vacant;
+  std::vector<Reservation> reserved;
   std::uint64_t gathers = 0;
-  bool in_step = false;
 };
 
 std::size_t KvCache::bytes_needed(const KvCacheOptions& options) {
@@ -178,15 +281,14 @@ int KvCache::group_of(int layer) const {
 }
 
 SequenceId KvCache::add() {
-  return guarded([&] {
-    state().next_vacant();
-    return state().occupy();
+  return state().change([](State& self) {
+    self.next_vacant();
+    return self.occupy();
   });
 }
 
 SequenceId KvCache::fork(SequenceId parent, std::optional<std::int64_t> length) {
-  return guarded([&] {
-    State& self = state();
+  return state().change([&](State& self) {
     Sequence& child = self.next_vacant();
     const Sequence& source = self.find(parent);
     const std::int64_t tokens = length.value_or(source.length());
@@ -194,37 +296,39 @@ SequenceId KvCache::fork(SequenceId parent, std::optional<std::int64_t> length) 
     for (int g = 0; g < self.group_count(); ++g) {
       child.chains[g].pages.reserve(source.chains[g].pages.size());
     }
+    self.end_step();
     for (int g = 0; g < self.group_count(); ++g) {
       self.groups[g].pool.share(source.chains[g], tokens, child.chains[g]);
     }
-    self.in_step = false;
+    std::ranges::copy(source.holes, child.holes.begin());
+    child.has_holes = source.has_holes;
+    self.narrow_holes(child);
     return self.occupy();
   });
 }
 
 void KvCache::release(SequenceId sequence) {
-  guarded([&] {
-    State& self = state();
+  state().change([&](State& self) {
     Sequence& found = self.find(sequence);
     self.cut(found, 0);
+    self.end_step();
     found.id = {};
     self.vacant.push_back(number_of(sequence) % kMaxSequences);
   });
 }
 
 void KvCache::truncate(SequenceId sequence, std::int64_t length) {
-  guarded([&] {
-    State& self = state();
+  state().change([&](State& self) {
     Sequence& found = self.find(sequence);
     self.check_prefix(found, length);
     self.cut(found, length);
+    self.end_step();
   });
 }
 
 void KvCache::keep(SequenceId sequence, std::int64_t start,
                    std::span<const std::int64_t> accepted) {
-  guarded([&] {
-    State& self = state();
+  state().change([&](State& self) {
     Sequence& found = self.find(sequence);
     require(start >= 0 && start <= found.length(), "a branch cannot start at ", start,
             " in sequence ", number_of(sequence), ", which has ", found.length(), " tokens");
@@ -247,6 +351,7 @@ void KvCache::keep(SequenceId sequence, std::int64_t start,
       self.check_free(g, self.groups[g].pool.shared_pages(found.chains[g], moved));
     }
 
+    self.end_step();
     for (int g = 0; g < self.group_count(); ++g) {
       cache::PagePool& pool = self.groups[g].pool;
       cache::Chain& chain = found.chains[g];
@@ -257,23 +362,31 @@ void KvCache::keep(SequenceId sequence, std::int64_t start,
                           1);
       }
     }
+    for (int layer = 0; found.has_holes && layer < self.storage.layers(); ++layer) {
+      State::add_holes(found, layer, moved);
+    }
     self.cut(found, moved.end);
   });
 }
 
-std::int64_t KvCache::length(SequenceId sequence) const { return state().find(sequence).length(); }
+std::int64_t KvCache::length(SequenceId sequence) const {
+  return state().look([&](State& self) { return self.find(sequence).length(); });
+}
 
 std::int64_t KvCache::first_held(SequenceId sequence, int group) const {
-  const cache::PagePool& pool = state().group(group).pool;
-  return pool.first_held(state().find(sequence).chains[group]);
+  return state().look([&](State& self) {
+    const cache::PagePool& pool = self.group(group).pool;
+    return pool.first_held(self.find(sequence).chains[group]);
+  });
 }
 
 void KvCache::read(SequenceId sequence, int layer, std::int64_t begin, const Tensor& k,
                    const Tensor& v, const Execution& execution) const {
   guarded([&] {
     State& self = state();
-    const Sequence& found = self.find(sequence);
     const int g = group_of(layer);
+    cache::LayerAccess access(self.ledger, layer);
+    const Sequence& found = self.find(sequence);
     const Tensor& either = k.defined() ? k : v;
     require(either.rank() == 3, "k or v must be [tokens, kv_heads, dim], but has sizes ",
             either.sizes());
@@ -287,42 +400,63 @@ void KvCache::read(SequenceId sequence, int layer, std::int64_t begin, const Ten
     for (std::int64_t i = 0; i < tokens; ++i) {
       places[i] = self.groups[g].pool.slot(found.chains[g], begin + i);
     }
-    read_slots(self.storage.layer(layer), places, k, v, execution);
+    cache::read_slots(access, self.storage.layer(layer), places, k, v, execution);
   });
 }
 
-std::int64_t KvCache::pages_free(int group) const { return state().group(group).pool.free_pages(); }
+std::int64_t KvCache::pages_free(int group) const {
+  return state().look([&](State& self) { return self.group(group).pool.free_pages(); });
+}
 
 std::int64_t KvCache::pages_needed(std::span<const Append> step, int group) {
-  return guarded([&] {
-    Group& found = state().group(group);
-    state().gather(step);
+  return state().change([&](State& self) {
+    Group& found = self.group(group);
+    self.gather(step);
     return found.pool.pages_needed(found.growth);
   });
 }
 
 void KvCache::reserve(std::span<const Append> step) {
-  guarded([&] {
-    State& self = state();
+  state().change([&](State& self) {
     self.gather(step);
     for (int g = 0; g < self.group_count(); ++g) {
       self.check_free(g, self.groups[g].pool.pages_needed(self.groups[g].growth));
     }
-    for (Group& group : self.groups) {
+    for (int g = 0; g < self.group_count(); ++g) {
+      const Group& group = self.groups[g];
       group.pool.make_room(group.growth);
-      group.tables.make_room(group.growth, group.pool.page_size());
+      self.ledger->tables[g].make_room(group.growth, group.pool.page_size());
     }
-    for (Group& group : self.groups) {
+    if (step.size() > self.reserved.capacity()) {
+      self.reserved.reserve(2 * step.size());
+    }
+
+    self.end_step();
+    for (int g = 0; g < self.group_count(); ++g) {
+      Group& group = self.groups[g];
       group.pool.grow(group.growth);
-      group.tables.fill(group.growth, group.pool);
+      self.ledger->tables[g].fill(group.growth, group.pool);
     }
-    self.in_step = true;
+    self.begin_step(step);
+  });
+}
+
+void KvCache::cancel() {
+  state().change([](State& self) {
+    self.ledger->check_in_step();
+    for (const auto& [index, tokens] : self.reserved) {
+      self.cut(self.sequences[index], tokens.begin);
+    }
+    self.ledger->end_step();
   });
 }
 
 void KvCache::write(int layer, const Tensor& k, const Tensor& v, const Execution& execution) {
   guarded([&] {
-    cache::write_distinct_slots(this->layer(layer), slots(group_of(layer)), k, v, execution);
+    const int group = group_of(layer);
+    cache::LayerAccess access(state().ledger, layer);
+    cache::write_distinct_slots(access, this->layer(layer),
+                                state().ledger->step_tables(group).slots(), k, v, execution);
   });
 }
 
@@ -331,11 +465,24 @@ const KeyValues& KvCache::layer(int layer) const {
 }
 
 RaggedBatch KvCache::batch(int group) const {
-  RaggedBatch result = state().step_tables(group).batch();
-  result.window = options().groups[group].window;
-  return result;
+  return state().look([&](State& self) {
+    self.group(group);
+    RaggedBatch result = self.ledger->step_tables(group).batch();
+    result.window = options().groups[group].window;
+    result.page_table = cache::stamped(result.page_table, self.ledger->step_number(group));
+    return result;
+  });
 }
 
-Tensor KvCache::slots(int group) const { return state().step_tables(group).slots(); }
+Tensor KvCache::slots(int group) const {
+  return state().look([&](State& self) {
+    self.group(group);
+    self.ledger->check_in_step();
+    for (const int layer : options().groups[group].layers) {
+      self.ledger->blank(layer);
+    }
+    return cache::stamped(self.ledger->step_tables(group).slots(), self.ledger->step_number(group));
+  });
+}
 
 }  // namespace flexattn

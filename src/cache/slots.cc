@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cache/rows.h"
+#include "cache/stamp.h"
 #include "core/check.h"
 #include "core/math.h"
 #include "core/operands.h"
@@ -206,12 +207,42 @@ void copy_all(Direction direction, const Side& keys, const Side& values, const T
   });
 }
 
+void write_checked(LayerAccess& access, const KeyValues& pages, const Tensor& slots,
+                   const Tensor& k, const Tensor& v, const Execution& execution) {
+  const auto copy = [&] {
+    copy_all(Direction::into_pages, key_side(pages, k), value_side(pages, v), slots, execution);
+  };
+  if (access.has_owners()) {
+    access.write(pages, slots, copy);
+  } else {
+    copy();
+  }
+}
+
 }  // namespace
 
-void write_distinct_slots(const KeyValues& pages, const Tensor& slots, const Tensor& k,
-                          const Tensor& v, const Execution& execution) {
+void write_distinct_slots(LayerAccess& access, const KeyValues& pages, const Tensor& slots,
+                          const Tensor& k, const Tensor& v, const Execution& execution) {
   check_write(pages, slots, k, v);
-  copy_all(Direction::into_pages, key_side(pages, k), value_side(pages, v), slots, execution);
+  write_checked(access, pages, slots, k, v, execution);
+}
+
+void read_slots(LayerAccess& access, const KeyValues& pages, const Tensor& slots, const Tensor& k,
+                const Tensor& v, const Execution& execution) {
+  const Side keys = key_side(pages, k);
+  const Side values = value_side(pages, v);
+  check_call(pages, slots, keys, values);
+  check_outputs({keys.dense, values.dense},
+                {keys.pages, keys.scales, values.pages, values.scales, {"slots", slots}});
+  if (access.has_owners()) {
+    access.start_reading();
+    for (std::int64_t token = 0; token < slots.size(0); ++token) {
+      if (const std::int64_t slot = slot_at(slots, token); slot >= 0) {
+        access.check_written({slot, slot + 1});
+      }
+    }
+  }
+  copy_all(Direction::out_of_pages, keys, values, slots, execution);
 }
 
 }  // namespace cache
@@ -219,22 +250,20 @@ void write_distinct_slots(const KeyValues& pages, const Tensor& slots, const Ten
 void write_slots(const KeyValues& pages, const Tensor& slots, const Tensor& k, const Tensor& v,
                  const Execution& execution) {
   guarded([&] {
+    cache::LayerAccess access(pages);
+    access.check_step(cache::step_of(slots));
     cache::check_write(pages, slots, k, v);
     cache::check_distinct(slots);
-    cache::copy_all(cache::Direction::into_pages, cache::key_side(pages, k),
-                    cache::value_side(pages, v), slots, execution);
+    cache::write_checked(access, pages, slots, k, v, execution);
   });
 }
 
 void read_slots(const KeyValues& pages, const Tensor& slots, const Tensor& k, const Tensor& v,
                 const Execution& execution) {
   guarded([&] {
-    const cache::Side keys = cache::key_side(pages, k);
-    const cache::Side values = cache::value_side(pages, v);
-    cache::check_call(pages, slots, keys, values);
-    check_outputs({keys.dense, values.dense},
-                  {keys.pages, keys.scales, values.pages, values.scales, {"slots", slots}});
-    cache::copy_all(cache::Direction::out_of_pages, keys, values, slots, execution);
+    cache::LayerAccess access(pages);
+    access.check_step(cache::step_of(slots));
+    cache::read_slots(access, pages, slots, k, v, execution);
   });
 }
 

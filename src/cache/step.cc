@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 namespace flexattn::cache {
 namespace {
@@ -25,6 +26,8 @@ Tensor view_of(const Tensor& matrix, const Dims& sizes, const Dims& strides = {}
   return {matrix.data(), matrix.dtype(), sizes, {.strides = strides, .owner = matrix.owner()}};
 }
 
+std::int64_t first_slot(const SlotRun& run) { return run.slots.begin; }
+
 }  // namespace
 
 void StepTables::make_room(std::span<const Growth> step, std::int64_t page_size) {
@@ -39,6 +42,10 @@ void StepTables::make_room(std::span<const Growth> step, std::int64_t page_size)
   enlarge(slots_, DType::i64, 1, tokens);
   enlarge(page_table_, DType::i32, std::ssize(step), ceil_div(longest, page_size));
   filled_.resize(page_table_.size(0));
+  const std::size_t most_runs = tokens / page_size + 2 * step.size();
+  if (most_runs > runs_.capacity()) {
+    runs_.reserve(2 * most_runs);
+  }
 }
 
 void StepTables::fill(std::span<const Growth> step, const PagePool& pool) {
@@ -46,14 +53,21 @@ void StepTables::fill(std::span<const Growth> step, const PagePool& pool) {
   auto* kv_lens = kv_lens_.data_as<std::int64_t>();
   auto* slots = slots_.data_as<std::int64_t>();
   auto* row = page_table_.data_as<std::int32_t>();
+  runs_.clear();
+  page_size_ = pool.page_size();
   requests_ = std::ssize(step);
   tokens_ = 0;
   columns_ = 0;
   q_starts[0] = 0;
   for (std::int64_t r = 0; r < requests_; ++r, row += page_table_.size(1)) {
     const Chain& chain = *step[r].chain;
-    for (std::int64_t at = chain.length - step[r].tokens; at < chain.length; ++at) {
-      slots[tokens_++] = pool.slot(chain, at);
+    for (std::int64_t at = chain.length - step[r].tokens; at < chain.length;) {
+      const std::int64_t first = pool.slot(chain, at);
+      const std::int64_t count = std::min(chain.length - at, page_size_ - at % page_size_);
+      runs_.push_back({{first, first + count}, r, at});
+      std::iota(slots + tokens_, slots + tokens_ + count, first);
+      tokens_ += count;
+      at += count;
     }
     q_starts[r + 1] = tokens_;
     kv_lens[r] = chain.length;
@@ -62,6 +76,7 @@ void StepTables::fill(std::span<const Growth> step, const PagePool& pool) {
     filled_[r] = {chain.first, chain.end()};
     columns_ = std::max(columns_, chain.end());
   }
+  std::ranges::sort(runs_, {}, first_slot);
 }
 
 RaggedBatch StepTables::batch() const {
@@ -71,5 +86,53 @@ RaggedBatch StepTables::batch() const {
 }
 
 Tensor StepTables::slots() const { return view_of(slots_, {tokens_}); }
+
+std::span<const std::int64_t> StepTables::slot_list() const {
+  return {slots_.data_as<const std::int64_t>(), static_cast<std::size_t>(tokens_)};
+}
+
+void StepTables::shorten(std::int64_t request, std::int64_t length) {
+  for (SlotRun& run : runs_) {
+    if (run.request == request) {
+      run.slots.end =
+          run.slots.begin + std::clamp<std::int64_t>(length - run.position, 0, run.slots.size());
+    }
+  }
+}
+
+bool StepTables::is_reserved(std::int64_t slot) const {
+  const auto after = std::ranges::upper_bound(runs_, slot, {}, first_slot);
+  return after != runs_.begin() && slot < std::prev(after)->slots.end;
+}
+
+bool StepTables::is_held(std::int64_t likely, std::span<const std::int64_t> pages,
+                         std::int64_t keys) const {
+  for (std::int64_t i = 0; i < requests_; ++i) {
+    if (holds((likely + i) % requests_, pages, keys)) {
+      return true;
+    }
+  }
+  return false;
+}
+
+bool StepTables::holds(std::int64_t request, std::span<const std::int64_t> pages,
+                       std::int64_t keys) const {
+  const auto* row = page_table_.data_as<const std::int32_t>() + request * page_table_.stride(0);
+  const std::int64_t length = kv_lens_.data_as<const std::int64_t>()[request];
+  const Span held = filled_[request];
+  // Pages in their own order need no search.
+  std::int64_t column = held.begin;
+  for (const std::int64_t page : pages) {
+    if (column == held.end || row[column] != page) {
+      column = std::find(row + held.begin, row + held.end, page) - row;
+    }
+    if (column == held.end || column * page_size_ + std::min(keys, page_size_) > length) {
+      return false;
+    }
+    ++column;
+    keys -= page_size_;
+  }
+  return true;
+}
 
 }  // namespace flexattn::cache

@@ -10,6 +10,13 @@
 
 namespace flexattn::cache {
 
+// Some of a request's new tokens, which lie in one page.
+struct SlotRun {
+  Span slots;
+  std::int64_t request = 0;
+  std::int64_t position = 0;  // Of the first.
+};
+
 // What attention and writes need to know of one group's step.
 //
 // The page table has a column for every page of the longest history. It is kept between steps, and
@@ -25,15 +32,30 @@ class StepTables {
   // Read-only views.
   RaggedBatch batch() const;
   Tensor slots() const;
+  std::span<const std::int64_t> slot_list() const;
+
+  // The step's slots, in ascending order.
+  std::span<const SlotRun> runs() const { return runs_; }
+  // Takes the request's tokens from `length` on out of `runs`, as the step ends.
+  void shorten(std::int64_t request, std::int64_t length);
+  bool is_reserved(std::int64_t slot) const;
+
+  // Whether one of the requests, of which `likely` is tried first, holds the first `keys` tokens of
+  // `pages`. They may be any of its pages, in any order.
+  bool is_held(std::int64_t likely, std::span<const std::int64_t> pages, std::int64_t keys) const;
 
  private:
+  bool holds(std::int64_t request, std::span<const std::int64_t> pages, std::int64_t keys) const;
+
   // Each is larger than a step needs. The first three are single rows.
   Tensor q_starts_;
   Tensor kv_lens_;
   Tensor slots_;
   Tensor page_table_;
   std::vector<Span> filled_;  // For each row of the page table, the entries that are not -1.
+  std::vector<SlotRun> runs_;
 
+  std::int64_t page_size_ = 1;
   std::int64_t requests_ = 0;
   std::int64_t tokens_ = 0;
   std::int64_t columns_ = 0;

@@ -1,6 +1,8 @@
 #include "cache/storage.h"
 
-#include <cstring>
+#include <algorithm>
+#include <array>
+#include <functional>
 #include <limits>
 #include <memory>
 #include <string_view>
@@ -117,25 +119,45 @@ std::byte* align_up(std::byte* address, std::size_t alignment) {
   return address + (alignment - reinterpret_cast<std::uintptr_t>(address) % alignment) % alignment;
 }
 
-// Each page of `paged` is row-major, and holds a row or a scale for each token and head.
-void copy_rows(const Tensor& paged, std::int64_t from, std::int64_t to, std::int64_t count) {
-  if (!paged.defined()) {
-    return;
+// One of a layer's tensors. Each page is row-major, with a row or a scale for each head and token.
+class PagedRows {
+ public:
+  explicit PagedRows(const Tensor& paged)
+      : data_(static_cast<std::byte*>(paged.mutable_data())),
+        heads_(paged.size(1)),
+        page_size_(paged.size(2)),
+        page_bytes_(paged.stride(0) * static_cast<std::int64_t>(size_of(paged.dtype()))),
+        row_bytes_(paged.stride(2) * static_cast<std::int64_t>(size_of(paged.dtype()))) {}
+
+  std::int64_t heads() const { return heads_; }
+  // One head's rows for slots in one page.
+  std::span<std::byte> of(std::int64_t head, Span slots) const {
+    return {data_ + slots.begin / page_size_ * page_bytes_ +
+                (head * page_size_ + slots.begin % page_size_) * row_bytes_,
+            static_cast<std::size_t>(slots.size() * row_bytes_)};
   }
-  const std::int64_t heads = paged.size(1);
-  const std::int64_t page_size = paged.size(2);
-  const auto element = static_cast<std::int64_t>(size_of(paged.dtype()));
-  const std::int64_t bytes = paged.stride(2) * element;
-  const auto first_row = [&](std::int64_t slot) {
-    return static_cast<std::byte*>(paged.mutable_data()) +
-           slot / page_size * paged.stride(0) * element + slot % page_size * bytes;
-  };
-  const std::byte* source = first_row(from);
-  std::byte* target = first_row(to);
-  for (std::int64_t head = 0; head < heads; ++head) {
-    std::memcpy(target + head * page_size * bytes, source + head * page_size * bytes,
-                count * bytes);
-  }
+
+ private:
+  std::byte* data_;
+  std::int64_t heads_;
+  std::int64_t page_size_;
+  std::int64_t page_bytes_;
+  std::int64_t row_bytes_;
+};
+
+// Null for those that the layer lacks, or that are views of another.
+std::array<const Tensor*, 4> tensors_of(const KeyValues& layer, bool latent) {
+  const bool scaled = layer.k_scales.defined();
+  return {&layer.k, scaled ? &layer.k_scales : nullptr, latent ? nullptr : &layer.v,
+          scaled && !latent ? &layer.v_scales : nullptr};
+}
+
+// A signalling NaN in bf16, and a NaN in f16 and, twice over, in f32. Rows of 8-bit codes have no
+// such value, so they become zeros and their scales are the blanks.
+constexpr std::uint16_t kBlank = 0x7FA5;
+
+std::span<std::uint16_t> halves_of(std::span<std::byte> bytes) {
+  return {reinterpret_cast<std::uint16_t*>(bytes.data()), bytes.size() / 2};
 }
 
 }  // namespace
@@ -148,26 +170,75 @@ std::size_t Storage::bytes_needed(const KvCacheOptions& options) {
 Storage::Storage(const KvCacheOptions& options)
     : options_(options), groups_of_layers_(check_options(options)) {
   const std::size_t bytes = bytes_needed(options);
+  std::shared_ptr<std::byte> own;
+  std::byte* base = nullptr;
   if (options.memory.data() == nullptr) {
-    const std::shared_ptr<std::byte> memory =
-        map_memory(bytes, bytes >= kLeastForHugePages, "a cache");
-    lay_out(options, groups_of_layers_, memory.get(), memory, layers_);
+    own = map_memory(bytes, bytes >= kLeastForHugePages, "a cache");
+    base = own.get();
   } else {
     require(options.memory.size() >= bytes, "the cache needs ", bytes,
             " bytes, but its memory has ", options.memory.size());
-    lay_out(options, groups_of_layers_, align_up(options.memory.data(), kCacheLine), nullptr,
-            layers_);
+    base = align_up(options.memory.data(), kCacheLine);
+  }
+  const std::size_t used = lay_out(options, groups_of_layers_, base, own, layers_);
+  addresses_ =
+      Span{0, static_cast<std::int64_t>(used)}.shifted(reinterpret_cast<std::intptr_t>(base));
+}
+
+int Storage::layer_at(const void* address) const {
+  const auto after = std::ranges::upper_bound(layers_, address, std::less(),
+                                              [](const KeyValues& each) { return each.k.data(); });
+  return static_cast<int>(after - layers_.begin()) - 1;
+}
+
+void Storage::blank(int layer, Span slots) {
+  for (const Tensor* tensor : tensors_of(layers_[layer], options_.latent)) {
+    if (tensor == nullptr || slots.empty()) {
+      continue;
+    }
+    const PagedRows rows(*tensor);
+    for (std::int64_t head = 0; head < rows.heads(); ++head) {
+      if (is_quantized(tensor->dtype())) {
+        std::ranges::fill(rows.of(head, slots), std::byte{0});
+      } else {
+        std::ranges::fill(halves_of(rows.of(head, slots)), kBlank);
+      }
+    }
   }
 }
 
+std::optional<std::int64_t> Storage::first_blank(int layer, Span slots) const {
+  std::optional<std::int64_t> found;
+  for (const Tensor* tensor : tensors_of(layers_[layer], options_.latent)) {
+    if (tensor == nullptr || is_quantized(tensor->dtype())) {
+      continue;
+    }
+    const PagedRows rows(*tensor);
+    for (std::int64_t head = 0; head < rows.heads() && !slots.empty(); ++head) {
+      const std::span<const std::uint16_t> halves = halves_of(rows.of(head, slots));
+      const std::size_t width = halves.size() / slots.size();
+      for (std::int64_t i = 0; i < slots.size(); ++i) {
+        if (std::ranges::all_of(halves.subspan(i * width, width),
+                                [](std::uint16_t half) { return half == kBlank; })) {
+          found = slots.end = slots.begin + i;
+        }
+      }
+    }
+  }
+  return found;
+}
+
 void Storage::copy(int group, std::int64_t from, std::int64_t to, std::int64_t count) {
-  for (const int index : options_.groups[group].layers) {
-    const KeyValues& layer = layers_[index];
-    copy_rows(layer.k, from, to, count);
-    copy_rows(layer.k_scales, from, to, count);
-    if (!options_.latent) {
-      copy_rows(layer.v, from, to, count);
-      copy_rows(layer.v_scales, from, to, count);
+  for (const int layer : options_.groups[group].layers) {
+    for (const Tensor* tensor : tensors_of(layers_[layer], options_.latent)) {
+      if (tensor == nullptr) {
+        continue;
+      }
+      const PagedRows rows(*tensor);
+      for (std::int64_t head = 0; head < rows.heads(); ++head) {
+        std::ranges::copy(rows.of(head, {from, from + count}),
+                          rows.of(head, {to, to + count}).begin());
+      }
     }
   }
 }

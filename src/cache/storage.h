@@ -2,8 +2,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
+#include "core/math.h"
 #include "flexattn/kv_cache.h"
 
 namespace flexattn::cache {
@@ -20,6 +22,16 @@ class Storage {
   const KeyValues& layer(int layer) const { return layers_[layer]; }
   int group_of(int layer) const { return groups_of_layers_[layer]; }
 
+  Span addresses() const { return addresses_; }
+  // The layer whose tensors have `address`, which is one of those.
+  int layer_at(const void* address) const;
+
+  // Overwrites the keys, values and scales of slots in one page with a NaN that no arithmetic
+  // gives.
+  void blank(int layer, Span slots);
+  // The first of the slots, in one page, with a row of a key or value that is still blank.
+  std::optional<std::int64_t> first_blank(int layer, Span slots) const;
+
   // Copies `count` tokens from one slot on to another, in every layer of the group, as they are
   // stored. Each run lies within a page, and the two do not overlap.
   void copy(int group, std::int64_t from, std::int64_t to, std::int64_t count);
@@ -28,6 +40,7 @@ class Storage {
   KvCacheOptions options_;
   std::vector<int> groups_of_layers_;
   std::vector<KeyValues> layers_;
+  Span addresses_;
 };
 
 }  // namespace flexattn::cache

@@ -59,18 +59,6 @@ AttentionOptions to_options(const flexattn_attention_options& given) {
           .execution = to_execution(given.execution)};
 }
 
-RaggedBatch to_batch(const flexattn_ragged_batch* batch) {
-  const flexattn_ragged_batch given = read(batch, "batch");
-  return {.q_starts = to_tensor(given.q_starts, "q_starts"),
-          .kv_starts = to_tensor(given.kv_starts, "kv_starts"),
-          .kv_lens = to_tensor(given.kv_lens, "kv_lens"),
-          .page_table = to_tensor(given.page_table, "page_table"),
-          .window = unless_zero(given.window),
-          .parents = to_tensor(given.parents, "parents"),
-          .positions = to_tensor(given.positions, "positions"),
-          .share_prefixes = boolean(given.share_prefixes, "share_prefixes")};
-}
-
 const Captured& find_learned(const flexattn_score_mod* mod, std::string_view name) {
   if (mod != nullptr) {
     const std::vector<Captured>& captures = *deref(mod, "score_mod").captures;

@@ -98,7 +98,8 @@ char* new_string(std::string_view text) {
 
 std::size_t tagged_size(const void* tagged, const char* name) {
   const std::uint64_t size = deref(static_cast<const std::uint64_t*>(tagged), name);
-  require(size >= kTagBytes && size <= kMaxStructBytes && size % kTagBytes == 0, name,
+  // A size with room for no field is that of a pointer to the struct.
+  require(size > kTagBytes && size <= kMaxStructBytes && size % kTagBytes == 0, name,
           ".struct_size is ", size, ": set it to the struct's sizeof");
   return size;
 }

@@ -1,15 +1,9 @@
 // The KV cache, and pages that the caller manages.
 
 #include "capi/convert.h"
-#include "flexattn/kv_cache.h"
 
 using namespace flexattn;
 using namespace flexattn::capi;
-
-struct flexattn_cache {
-  KvCache value;
-  std::vector<Append> step = {};  // Kept, so that a step allocates no more than in C++.
-};
 
 namespace {
 
@@ -36,14 +30,20 @@ auto& cache_of(Handle* cache) {
   return deref(cache, "cache").value;
 }
 
-std::span<const Append> to_step(flexattn_cache* cache, const flexattn_append* step,
-                                std::int64_t count) {
-  std::vector<Append>& copy = deref(cache, "cache").step;
-  copy.clear();
-  for (const flexattn_append& request : array(step, count, "step")) {
-    copy.push_back({SequenceId{request.sequence}, request.tokens});
+// Calls `use` with the step in its C++ form.
+template <class Use>
+auto with_step(flexattn_cache* cache, const flexattn_append* step, std::int64_t count,
+               const Use& use) {
+  const std::scoped_lock lock(deref(cache, "cache").step_mutex);
+  std::vector<Append>& copy = cache->step;
+  {
+    const ForkGuard whole;
+    copy.clear();
+    for (const flexattn_append& request : array(step, count, "step")) {
+      copy.push_back({SequenceId{request.sequence}, request.tokens});
+    }
   }
-  return copy;
+  return use(copy);
 }
 
 }  // namespace
@@ -162,13 +162,22 @@ flexattn_status flexattn_cache_pages_needed(flexattn_cache* cache, const flexatt
                                             int64_t request_count, int32_t group, int64_t* pages,
                                             flexattn_error* error) {
   return give(pages, error, [&] {
-    return cache_of(cache).pages_needed(to_step(cache, step, request_count), group);
+    return with_step(cache, step, request_count, [&](std::span<const Append> appends) {
+      return cache->value.pages_needed(appends, group);
+    });
   });
 }
 
 flexattn_status flexattn_cache_reserve(flexattn_cache* cache, const flexattn_append* step,
                                        int64_t request_count, flexattn_error* error) {
-  return call(error, [&] { cache_of(cache).reserve(to_step(cache, step, request_count)); });
+  return call(error, [&] {
+    with_step(cache, step, request_count,
+              [&](std::span<const Append> appends) { cache->value.reserve(appends); });
+  });
+}
+
+flexattn_status flexattn_cache_cancel(flexattn_cache* cache, flexattn_error* error) {
+  return call(error, [&] { cache_of(cache).cancel(); });
 }
 
 flexattn_status flexattn_cache_write(flexattn_cache* cache, int32_t layer, const flexattn_tensor* k,

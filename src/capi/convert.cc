@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "cache/stamp.h"
 #include "core/access.h"
 #include "expr/graph.h"
 
@@ -40,7 +41,9 @@ Tensor view_of(const flexattn_tensor& tensor) {
   const DType dtype = to_dtype(tensor.dtype, "the dtype");
   const Dims sizes = to_dims(tensor.sizes, tensor.rank);
   const Dims strides = to_dims(tensor.strides, tensor.rank);
-  check_flags(tensor.flags, FLEXATTN_STRIDED | FLEXATTN_READ_ONLY, "flags");
+  const std::uint64_t step = cache::step_in(tensor.flags);
+  check_flags(tensor.flags, FLEXATTN_STRIDED | FLEXATTN_READ_ONLY | cache::stamp_for(step),
+              "flags");
   const bool strided = (tensor.flags & FLEXATTN_STRIDED) != 0;
   require(strided || std::ranges::count(strides, 0) == strides.size(), "the strides are ", strides,
           ", but flags lacks FLEXATTN_STRIDED");
@@ -48,7 +51,8 @@ Tensor view_of(const flexattn_tensor& tensor) {
                       .device = to_device(tensor),
                       .owner = value_or_none(tensor.owner, "the owner")};
   if ((tensor.flags & FLEXATTN_READ_ONLY) != 0) {
-    return {static_cast<const void*>(tensor.data), dtype, sizes, std::move(options)};
+    return cache::stamped({static_cast<const void*>(tensor.data), dtype, sizes, std::move(options)},
+                          step);
   }
   return {tensor.data, dtype, sizes, std::move(options)};
 }
@@ -108,6 +112,7 @@ flexattn_tensor borrowed(const Tensor& tensor) {
   std::ranges::copy(tensor.sizes(), view.sizes);
   std::ranges::copy(tensor.strides(), view.strides);
   view.flags = FLEXATTN_STRIDED | (tensor.writable() ? 0 : FLEXATTN_READ_ONLY);
+  view.flags |= cache::stamp_for(cache::step_of(tensor));
   if (tensor.device().type == DeviceType::cuda) {
     view.device = FLEXATTN_DEVICE_CUDA;
     view.device_index = tensor.device().index;
@@ -147,6 +152,18 @@ KeyValues to_key_values(const flexattn_key_values* kv, const char* name) {
   const flexattn_key_values given = read(kv, name);
   return {to_tensor(given.k, "k"), to_tensor(given.v, "v"), to_tensor(given.k_scales, "k_scales"),
           to_tensor(given.v_scales, "v_scales")};
+}
+
+RaggedBatch to_batch(const flexattn_ragged_batch* batch) {
+  const flexattn_ragged_batch given = read(batch, "batch");
+  return {.q_starts = to_tensor(given.q_starts, "q_starts"),
+          .kv_starts = to_tensor(given.kv_starts, "kv_starts"),
+          .kv_lens = to_tensor(given.kv_lens, "kv_lens"),
+          .page_table = to_tensor(given.page_table, "page_table"),
+          .window = unless_zero(given.window),
+          .parents = to_tensor(given.parents, "parents"),
+          .positions = to_tensor(given.positions, "positions"),
+          .share_prefixes = boolean(given.share_prefixes, "share_prefixes")};
 }
 
 }  // namespace flexattn::capi

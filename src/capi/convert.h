@@ -7,8 +7,10 @@
 #include <vector>
 
 #include "capi/boundary.h"
+#include "core/fork.h"
 #include "flexattn/block_mask.h"
 #include "flexattn/execution.h"
+#include "flexattn/kv_cache.h"
 #include "flexattn/mods.h"
 #include "flexattn/ragged.h"
 #include "flexattn/tensor.h"
@@ -39,6 +41,12 @@ struct flexattn_score_mod {
 };
 struct flexattn_block_mask {
   flexattn::BlockMask value;
+};
+struct flexattn_cache {
+  flexattn::KvCache value;
+  // Kept, so that a step allocates no more than in C++.
+  std::vector<flexattn::Append> step = {};
+  flexattn::SharedMutex step_mutex = {};
 };
 
 namespace flexattn::capi {
@@ -87,5 +95,6 @@ flexattn_tensor owned(const Tensor& tensor);
 
 Execution to_execution(const flexattn_execution* execution);
 KeyValues to_key_values(const flexattn_key_values* kv, const char* name);
+RaggedBatch to_batch(const flexattn_ragged_batch* batch);
 
 }  // namespace flexattn::capi

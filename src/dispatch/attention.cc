@@ -5,6 +5,7 @@
 #include "core/check.h"
 #include "dispatch/dispatcher.h"
 #include "dispatch/workspace.h"
+#include "plan/cached_step.h"
 #include "plan/dense.h"
 #include "plan/ragged.h"
 #include "plan/status.h"
@@ -15,6 +16,7 @@ struct Plan::State {
   bool ready = false;
   plan::Problem problem;
   plan::Sizes sizes;
+  plan::CachedStep step;  // For paged keys.
   RunOptions defaults;
   Backend wanted = Backend::automatic;
   const plan::BackendEntry* entry = nullptr;
@@ -97,9 +99,13 @@ struct Plan::State {
                                         scratch_bytes());
     Arena arena(workspace.data());
     const Scratch scratch = carve(arena);
-    executor->run(
-        plan::bind(problem, sizes, q, kv, out, options, scratch.tables, dispatch::normalized),
-        on_host() ? scratch.backend : given.data());
+    const plan::Arguments arguments =
+        plan::bind(problem, sizes, q, kv, out, options, scratch.tables, dispatch::normalized);
+    std::optional<cache::LayerAccess> pages;
+    if (problem.page_size > 0) {
+      step.start_run(pages.emplace(kv), problem);
+    }
+    executor->run(arguments, on_host() ? scratch.backend : given.data());
   }
 };
 
@@ -128,9 +134,13 @@ void Plan::replan(const Tensor& q, const Tensor& k, const Tensor& v,
 void Plan::replan(const Tensor& q, const KeyValues& kv, const RaggedBatch& batch,
                   const AttentionOptions& options) {
   State::replan(*this, options, [&](plan::Problem& problem) {
-    return plan::describe_ragged(dispatch::normalized(q),
-                                 {dispatch::normalized(kv.k), dispatch::normalized(kv.v)}, batch,
-                                 options, problem);
+    const cache::LayerAccess pages(batch.page_table.defined() ? kv : KeyValues());
+    const std::uint64_t step = pages.step(batch);
+    const plan::Sizes sizes = plan::describe_ragged(
+        dispatch::normalized(q), {dispatch::normalized(kv.k), dispatch::normalized(kv.v)}, batch,
+        options, problem);
+    state_->step = {step, pages, problem};
+    return sizes;
   });
 }
 

@@ -3,7 +3,6 @@
 #include <memory_resource>
 #include <vector>
 
-#include "cache/slots.h"
 #include "core/access.h"
 #include "core/check.h"
 #include "core/scalar.h"
@@ -309,7 +308,7 @@ struct LayerPlan::State {
 
     const auto [q, k, v] = project(layer, x, memory);
     if (paged && !layer.config.shares_kv) {
-      cache::write_distinct_slots(pages, step.slots(), k, v, execution);
+      step.write(pages, k, v, execution);
     }
     linear(attend(layer, q, paged ? pages : KeyValues{k, v}, memory), layer.weights.output, out,
            {.bias = layer.weights.output_bias,
@@ -348,13 +347,7 @@ void LayerPlan::run(const AttentionLayer& layer, const Tensor& x, const KeyValue
 
 void LayerPlan::run(const AttentionLayer& layer, const Tensor& x, KvCache& cache, int index,
                     const Tensor& out, const LayerRunOptions& options) const {
-  guarded([&] {
-    const int group = cache.group_of(index);
-    require(planned().step.has_keys_of(cache.batch(group), cache.options().page_size),
-            "the plan is not for the current step of group ", group, ", which has layer ", index,
-            ": replan after each reserve, and give each group a plan");
-    run(layer, x, cache.layer(index), out, options);
-  });
+  run(layer, x, cache.layer(index), out, options);
 }
 
 const LayerPlan::State& LayerPlan::planned() const {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cache/slots.h"
+#include "cache/stamp.h"
 #include "core/check.h"
 #include "core/scalar.h"
 #include "layer/checks.h"
@@ -31,36 +33,20 @@ std::int64_t page_at(const Tensor& table, std::int64_t request, std::int64_t ind
                   request * table.strides()[0] + index * table.strides()[1]);
 }
 
-// Calls `visit` with each number that says where a paged batch's keys are.
-template <class Visit>
-void describe_keys(const RaggedBatch& batch, std::int64_t page_size, const Visit& visit) {
-  visit(batch.window.value_or(0));
-  for_each_request(batch, [&](std::int64_t request, Span tokens, std::int64_t first_key) {
-    visit(tokens.size());
-    visit(first_key);
-    // Entries before the window may hold anything.
-    const std::int64_t begin =
-        batch.window ? std::max<std::int64_t>(first_key + 1 - *batch.window, 0) / page_size : 0;
-    const std::int64_t end = ceil_div(first_key + tokens.size(), page_size);
-    for (std::int64_t index = begin; index < end; ++index) {
-      visit(page_at(batch.page_table, request, index));
-    }
-  });
-}
-
 }  // namespace
 
 void StepTokens::take(const LayerStep& step, std::int64_t tokens) {
+  // The views of a cache's step do not change while this lives.
+  const cache::LayerAccess access(step.pages);
+  cache_step_ = access.step(step.batch);
+  access.check_step(cache::step_of(step.slots));
   positions_.resize(tokens);
   take_positions(step);
   take_lengths(step);
   slots_.clear();
-  keys_.clear();
   if (step.pages.k.defined()) {
     slots_.resize(tokens);
     take_slots(step);
-    describe_keys(step.batch, step.pages.k.size(2),
-                  [&](std::int64_t number) { keys_.push_back(number); });
   }
 }
 
@@ -164,13 +150,11 @@ void StepTokens::take_slots(const LayerStep& step) {
   }
 }
 
-bool StepTokens::has_keys_of(const RaggedBatch& batch, std::int64_t page_size) const {
-  std::size_t next = 0;
-  bool same = true;
-  describe_keys(batch, page_size, [&](std::int64_t number) {
-    same = same && next < keys_.size() && keys_[next++] == number;
-  });
-  return same && next == keys_.size();
+void StepTokens::write(const KeyValues& pages, const Tensor& k, const Tensor& v,
+                       const Execution& execution) const {
+  cache::LayerAccess access(pages);
+  access.check_step(cache_step_);
+  cache::write_distinct_slots(access, pages, slots_, k, v, execution);
 }
 
 }  // namespace layer

@@ -16,13 +16,13 @@ class StepTokens {
   // Attention has checked `step.batch`. This checks the rest, and reuses its own memory.
   void take(const LayerStep& step, std::int64_t tokens);
 
-  // Each is [tokens]. There are no slots without pages.
+  // Each is [tokens].
   Tensor positions() const { return positions_; }
   Tensor rotary_lengths() const { return rotary_lengths_; }
-  Tensor slots() const { return slots_; }
 
-  // Whether a cache's batch has the lengths, pages and window that this one had.
-  bool has_keys_of(const RaggedBatch& batch, std::int64_t page_size) const;
+  // Stores the new tokens' keys and values, unless the pages are a cache's that is in another step.
+  void write(const KeyValues& pages, const Tensor& k, const Tensor& v,
+             const Execution& execution) const;
 
   // Throws if the step's window or lengths would make this layer differ from its model's.
   void check_fit(const Layer& layer) const;
@@ -40,7 +40,7 @@ class StepTokens {
   std::int64_t most_keys_ = 0;  // Of any request.
   std::vector<std::int64_t> slots_;
   std::vector<std::int64_t> sorted_slots_;
-  std::vector<std::int64_t> keys_;
+  std::uint64_t cache_step_ = 0;
 };
 
 }  // namespace flexattn::layer

@@ -10,7 +10,7 @@ set(package ${PROJECT_BINARY_DIR}/python/flexattn)
 
 # The domain keeps its types apart from those of other extensions that use the library.
 nanobind_add_module(flexattn_python NB_DOMAIN flexattn NB_SUPPRESS_WARNINGS
-  attention.cc cache.cc gil.cc layer.cc mod_cache.cc mods.cc module.cc tensors.cc weights.cc)
+  attention.cc cache.cc gil.cc layer.cc mod_cache.cc mods.cc module.cc step_arrays.cc tensors.cc weights.cc)
 target_link_libraries(flexattn_python PRIVATE flexattn_objects)
 set_target_properties(flexattn_python PROPERTIES
   OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY $<1:${package}>)

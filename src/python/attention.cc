@@ -5,6 +5,7 @@
 #include "flexattn/gradients.h"
 #include "flexattn/merge.h"
 #include "python/bindings.h"
+#include "python/step_arrays.h"
 
 namespace flexattn::python {
 namespace {
@@ -229,6 +230,7 @@ RaggedBatch to_ragged_batch(const nb::dict& fields) {
       .read("positions", batch.positions)
       .read("share_prefixes", batch.share_prefixes)
       .finish();
+  batch.page_table = restamped(batch.page_table);
   return batch;
 }
 

@@ -1,6 +1,7 @@
 // The KV cache, and pages that the caller manages.
 
 #include "python/bindings.h"
+#include "python/step_arrays.h"
 
 namespace flexattn::python {
 namespace {
@@ -12,7 +13,7 @@ template <auto kMove>
 void move_slots(const nb::dict& kv, nb::handle slots, nb::handle k, nb::handle v,
                 const nb::dict& fields) {
   const KeyValues pages = to_key_values(kv);
-  const Tensor places = to_tensor(slots, "slots");
+  const Tensor places = restamped(to_tensor(slots, "slots"));
   const Tensor keys = to_tensor(k, "k");
   const Tensor values = to_tensor(v, "v");
   const Execution execution = to_execution(fields);
@@ -55,9 +56,6 @@ std::vector<Append> to_appends(const Step& step) {
   return appends;
 }
 
-// The step's tables are reused by the next one, which Python cannot be kept from starting.
-Tensor copy_of(const Tensor& tensor) { return tensor.to(tensor.dtype()); }
-
 nb::dict layer_views(const SharedCache& self, int layer) {
   Tensor memory;
   const KeyValues pages = self.read([&](const Cache& held) {
@@ -80,9 +78,9 @@ nb::dict layer_views(const SharedCache& self, int layer) {
 nb::tuple step_batch(const SharedCache& self, int group) {
   RaggedBatch batch = self.read([&](const Cache& held) {
     const RaggedBatch views = held.cache.batch(group);
-    return RaggedBatch{.q_starts = copy_of(views.q_starts),
-                       .kv_lens = copy_of(views.kv_lens),
-                       .page_table = copy_of(views.page_table),
+    return RaggedBatch{.q_starts = copy_for_python(views.q_starts),
+                       .kv_lens = copy_for_python(views.kv_lens),
+                       .page_table = copy_for_python(views.page_table),
                        .window = views.window};
   });
   return nb::make_tuple(batch.q_starts, batch.kv_lens, batch.page_table, batch.window);
@@ -149,6 +147,7 @@ void bind_cache(nb::module_& module) {
       .def("fork", locked(&KvCache::fork))
       .def("release", locked(&KvCache::release))
       .def("truncate", locked(&KvCache::truncate))
+      .def("cancel", locked(&KvCache::cancel))
       .def("length", locked(&KvCache::length))
       .def("first_held", locked(&KvCache::first_held))
       .def("pages_free", locked(&KvCache::pages_free))
@@ -195,7 +194,8 @@ void bind_cache(nb::module_& module) {
       .def("layer", layer_views)
       .def("batch", step_batch)
       .def("slots", [](const SharedCache& self, int group) {
-        return self.read([&](const Cache& held) { return copy_of(held.cache.slots(group)); });
+        return self.read(
+            [&](const Cache& held) { return copy_for_python(held.cache.slots(group)); });
       });
 }
 

@@ -65,6 +65,8 @@ TEST(KvCache, RandomOperationsMatchAPlainCopy) {
       ASSERT_FALSE(HasFailure()) << "at operation " << operation;
     }
     model.release_all();
+    EXPECT_GT(model.unwritten_reads(), 10);
+    EXPECT_GT(model.stale_runs(), 100);
     for (const ErrorCode code :
          {ErrorCode::cache_full, ErrorCode::invalid_argument, ErrorCode::out_of_memory}) {
       failures[code] += model.failures(code);

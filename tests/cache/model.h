@@ -9,9 +9,11 @@
 #include <set>
 #include <vector>
 
+#include "flexattn/attention.h"
 #include "flexattn/error.h"
 #include "flexattn/kv_cache.h"
 #include "support/allocations.h"
+#include "support/errors.h"
 #include "support/oracle.h"
 #include "values.h"
 
@@ -22,21 +24,17 @@ class Model {
   Model(const KvCacheOptions& options, std::uint64_t seed)
       : options_(options),
         cache_(options),
+        plain_(plain_options(options)),
         random_(seed),
         k_(random_floats({kWords, options.kv_heads, options.qk_dim}, random_)),
         v_(options.latent ? Tensor()
                           : random_floats({kWords, options.kv_heads, *options.v_dim}, random_)),
         stored_k_(Tensor::empty(DType::f32, k_.sizes())),
         stored_v_(Tensor::empty(DType::f32, {kWords, options.kv_heads, *options.v_dim})) {
-    // What each word reads back as, from a cache in which nothing is ever moved or shared.
-    KvCacheOptions simple = options;
-    simple.groups = {{.layers = {0}, .pages = kWords}};
-    simple.memory = {};
-    KvCache plain(simple);
-    const Append all{plain.add(), kWords};
-    plain.reserve({&all, 1});
-    plain.write(0, k_, v_);
-    plain.read(all.sequence, 0, 0, stored_k_, stored_v_);
+    const Append all{plain_.add(), kWords};
+    plain_.reserve({&all, 1});
+    plain_.write(0, k_, v_);
+    plain_.read(all.sequence, 0, 0, stored_k_, stored_v_);
   }
 
   void operate() {
@@ -58,7 +56,10 @@ class Model {
     } else {
       step();
     }
-    compare();
+    if (!random_.one_in(4)) {
+      compare();
+      compare_plan();
+    }
   }
 
   void release_all() {
@@ -70,9 +71,28 @@ class Model {
 
   // How often a call failed with this code.
   int failures(ErrorCode code) { return failures_[code]; }
+  // How often an unwritten token or a plan of an earlier step was refused.
+  int unwritten_reads() const { return unwritten_reads_; }
+  int stale_runs() const { return stale_runs_; }
 
  private:
   static constexpr std::int64_t kWords = 251;
+  // A word has this bit, shifted by the layer, where that layer of its token was never written.
+  static constexpr std::int64_t kUnwritten = 256;
+
+  // A cache that holds each word at that slot, and in which nothing is ever moved or shared.
+  static KvCacheOptions plain_options(KvCacheOptions options) {
+    options.groups = {{.layers = {0}, .pages = kWords}};
+    options.memory = {};
+    return options;
+  }
+  static std::int64_t row_of(std::int64_t word, int layer) {
+    return (word % kUnwritten + layer) % kWords;
+  }
+  static bool are_written(std::span<const std::int64_t> words, int layer) {
+    return std::ranges::none_of(words,
+                                [&](auto word) { return (word & kUnwritten << layer) != 0; });
+  }
 
   // By page number within a sequence, a name that only sequences sharing that page have in common.
   using Pages = std::map<std::int64_t, std::int64_t>;
@@ -162,6 +182,7 @@ class Model {
   void release(std::int64_t index) {
     if (attempt({}, [&] { cache_.release(copies_[index].id); })) {
       copies_.erase(copies_.begin() + index);
+      plan_is_current_ = false;
     }
   }
 
@@ -172,6 +193,7 @@ class Model {
                 [&] { child.id = cache_.fork(child.id, length); })) {
       cut(child, length);
       copies_.push_back(child);
+      plan_is_current_ = false;
     }
   }
 
@@ -180,6 +202,7 @@ class Model {
     const std::int64_t length = pick_prefix(copy);
     if (attempt(valid_if(can_resume(copy, length)), [&] { cache_.truncate(copy.id, length); })) {
       cut(copy, length);
+      plan_is_current_ = false;
     }
   }
 
@@ -208,6 +231,7 @@ class Model {
     if (attempt(expected, [&] { cache_.keep(old.id, start, accepted); })) {
       cut(next[index], length);
       copies_ = next;
+      plan_is_current_ = false;
     }
   }
 
@@ -237,19 +261,130 @@ class Model {
       return;
     }
     copies_ = next;
+    const bool careless = random_.one_in(8);
     for (int layer = 0; layer < cache_.layers(); ++layer) {
-      cache_.write(layer, rows(k_, words, layer), options_.latent ? v_ : rows(v_, words, layer));
+      write(step, words, layer, careless);
     }
-    for (int group = 0; group < groups(); ++group) {
+    // Reading blanks a layer that was skipped, which the end of the step must otherwise do.
+    for (int group = 0; group < groups() && !(careless && random_.one_in(2)); ++group) {
       compare_batch(step, group);
     }
+    plan(step);
+    if (careless && random_.one_in(2)) {
+      compare_plan();
+      cancel(step);
+    }
+  }
+
+  // Writes the layer in one of the ways that there are. If `careless`, it may leave tokens out.
+  void write(const std::vector<Append>& step, const std::vector<std::int64_t>& words, int layer,
+             bool careless) {
+    const Tensor k = rows(k_, words, layer);
+    const Tensor v = options_.latent ? v_ : rows(v_, words, layer);
+    const std::int64_t way = random_.between(careless ? 0 : 2, 7);
+    std::vector<bool> skipped(words.size(), way < 2);
+    if (way == 1) {
+      EXPECT_TRUE(is_refused({"k"}, [&] { cache_.write(layer, k.slice(2, 1, k.size(2)), v); }));
+    } else if (way == 2 || way == 3) {
+      const Tensor slots = cache_.slots(cache_.group_of(layer)).to(DType::i64);
+      for (std::int64_t i = 0; i < std::ssize(words); ++i) {
+        skipped[i] = careless && random_.one_in(3);
+        if (skipped[i]) {
+          slots.set({i}, -1);
+        } else if (way == 2) {
+          store_by_hand(layer, slots.data_as<std::int64_t>()[i], row_of(words[i], layer));
+        }
+      }
+      if (way == 3) {
+        write_slots(cache_.layer(layer), slots, k, v);
+      }
+    } else if (way > 3) {
+      cache_.write(layer, k, v);
+    }
+    std::size_t token = 0;
+    for (std::size_t r = 0; r < step.size(); ++r) {
+      for (std::int64_t& word : std::span(copies_[r].words).last(step[r].tokens)) {
+        word |= skipped[token++] ? kUnwritten << layer : 0;
+      }
+    }
+  }
+
+  void store_by_hand(int layer, std::int64_t slot, std::int64_t row) const {
+    const auto at = [&](const Tensor& pages, std::int64_t place) {
+      return pages.select(0, place / options_.page_size).select(1, place % options_.page_size);
+    };
+    for (const auto part :
+         {&KeyValues::k, &KeyValues::v, &KeyValues::k_scales, &KeyValues::v_scales}) {
+      if ((plain_.layer(0).*part).defined()) {
+        at(cache_.layer(layer).*part, slot).copy_from(at(plain_.layer(0).*part, row));
+      }
+    }
+  }
+
+  void cancel(const std::vector<Append>& step) {
+    if (attempt({}, [&] { cache_.cancel(); })) {
+      for (std::size_t r = 0; r < step.size(); ++r) {
+        cut(copies_[r], std::ssize(copies_[r].words) - step[r].tokens);
+      }
+      plan_is_current_ = false;
+    }
+  }
+
+  // Plans the step's attention in one layer, and keeps the plan past the step.
+  void plan(const std::vector<Append>& step) {
+    plan_is_current_ = false;
+    compare_plan();
+    const int layer = static_cast<int>(random_.between(0, cache_.layers() - 1));
+    const int group = cache_.group_of(layer);
+    std::int64_t tokens = 0;
+    plan_sees_written_ = true;
+    for (std::size_t r = 0; r < step.size(); ++r) {
+      const std::span words(copies_[r].words);
+      const std::int64_t first = window_start(group, std::ssize(words) - step[r].tokens);
+      plan_sees_written_ &= step[r].tokens == 0 || are_written(words.subspan(first), layer);
+      tokens += step[r].tokens;
+    }
+    queries_ = Tensor::zeros(DType::f32, {tokens, options_.kv_heads, options_.qk_dim});
+    pages_ = cache_.layer(layer);
+    plan_.replan(queries_, pages_, cache_.batch(group), {.execution = {.threads = 1}});
+    plan_is_current_ = true;
+  }
+
+  void compare_plan() {
+    if (!queries_.defined()) {
+      return;
+    }
+    const Tensor out =
+        Tensor::empty(DType::f32, {queries_.size(0), options_.kv_heads, *options_.v_dim});
+    const auto run = [&] { plan_.run(queries_, pages_, out); };
+    if (!plan_is_current_) {
+      EXPECT_TRUE(is_refused({"current step"}, run));
+      ++stale_runs_;
+    } else if (!plan_sees_written_) {
+      EXPECT_TRUE(is_refused({"never written"}, run));
+      ++unwritten_reads_;
+    } else {
+      run();
+      EXPECT_TRUE(out.numel() == 0 || is_all(out, 0, 100)) << "attention read a blank";
+    }
+  }
+
+  // Whether `read` gave the words. It must be refused if one of them was never written.
+  bool reads(std::span<const std::int64_t> words, int layer, const std::function<void()>& read) {
+    if (are_written(words, layer)) {
+      read();
+      return true;
+    }
+    EXPECT_TRUE(is_refused({"never written"}, read));
+    ++unwritten_reads_;
+    return false;
   }
 
   static Tensor rows(const Tensor& table, std::span<const std::int64_t> words, int layer) {
     Tensor result = Tensor::empty(DType::f32, {std::ssize(words), table.size(1), table.size(2)});
     const std::int64_t size = table.stride(0);
     for (std::int64_t i = 0; i < std::ssize(words); ++i) {
-      std::copy_n(table.data_as<float>() + (words[i] + layer) % kWords * size, size,
+      std::copy_n(table.data_as<float>() + row_of(words[i], layer) * size, size,
                   result.data_as<float>() + i * size);
     }
     return result;
@@ -278,8 +413,10 @@ class Model {
       }
       const Tensor expected = rows(stored_k_, std::span(copy.words).subspan(first), layer);
       const Tensor k = Tensor::empty(DType::f32, expected.sizes());
-      read_slots(cache_.layer(layer), slots, k);
-      EXPECT_TRUE(same_bits(k, expected));
+      if (reads(std::span(copy.words).subspan(first), layer,
+                [&] { read_slots(cache_.layer(layer), slots, k); })) {
+        EXPECT_TRUE(same_bits(k, expected));
+      }
     }
   }
 
@@ -296,13 +433,16 @@ class Model {
       const Tensor expected_v = rows(stored_v_, std::span(copy.words).subspan(first), layer);
       const Tensor k = Tensor::empty(DType::f32, expected_k.sizes());
       const Tensor v = Tensor::empty(DType::f32, expected_v.sizes());
-      cache_.read(copy.id, layer, first, k, v);
-      ASSERT_TRUE(same_bits(k, expected_k) && same_bits(v, expected_v)) << "layer " << layer;
+      if (reads(std::span(copy.words).subspan(first), layer,
+                [&] { cache_.read(copy.id, layer, first, k, v); })) {
+        ASSERT_TRUE(same_bits(k, expected_k) && same_bits(v, expected_v)) << "layer " << layer;
+      }
     }
   }
 
   KvCacheOptions options_;
   KvCache cache_;
+  KvCache plain_;
   Random random_;
   Tensor k_;
   Tensor v_;
@@ -311,6 +451,14 @@ class Model {
   Copies copies_;
   std::int64_t last_name_ = 0;
   std::map<ErrorCode, int> failures_;
+  int unwritten_reads_ = 0;
+  int stale_runs_ = 0;
+
+  Plan plan_;
+  Tensor queries_;
+  KeyValues pages_;
+  bool plan_is_current_ = false;
+  bool plan_sees_written_ = false;
 };
 
 }  // namespace flexattn::test

@@ -189,7 +189,7 @@ TEST(CApi, StructsOfOtherReleases) {
   EXPECT_TRUE(is_all(outputs.out, 1.5, 1e-6));
   options.later = 1;
   FAILS(FLEXATTN_UNSUPPORTED, "sets a field at byte", attend, p, outputs, &options);
-  for (const std::uint64_t size : {0UL, 12UL, 1UL << 40}) {
+  for (const std::uint64_t size : {0UL, 8UL, 12UL, 1UL << 40}) {
     options.known.struct_size = size;
     INVALID("options.struct_size is " + std::to_string(size), attend, p, outputs, &options);
   }

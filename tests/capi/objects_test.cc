@@ -214,6 +214,21 @@ TEST(CApi, ServesFromACache) {
   EXPECT_EQ(number, 32);
   step.tokens = 1000;
   FAILS(FLEXATTN_CACHE_FULL, "pages", flexattn_cache_reserve, cache, &step, 1);
+
+  const Tensor outputs = Tensor::empty(DType::f32, {70, 4, 16});
+  const View out(outputs);
+  INVALID("current step", flexattn_plan_run_ragged, plan, q, &pages, out, nullptr);
+  INVALID("current step", flexattn_write_slots, &pages, &slots, k, v, nullptr);
+  auto batch = sized<flexattn_ragged_batch>();
+  const View query(ragged(p.q).slice(0, 0, 1)), result(outputs.slice(0, 0, 1));
+  OK(flexattn_cache_batch, cache, 0, &batch);
+  INVALID("never written", flexattn_attention_ragged, query, &pages, result, &batch, nullptr);
+  OK(flexattn_cache_cancel, cache);
+  OK(flexattn_cache_length, cache, step.sequence, &number);
+  EXPECT_EQ(number, 71);
+  step.tokens = 1;
+  OK(flexattn_cache_reserve, cache, &step, 1);
+  INVALID("current step", flexattn_attention_ragged, query, &pages, result, &batch, nullptr);
 }
 
 TEST(CApi, FrozenWeights) {

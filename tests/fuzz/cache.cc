@@ -167,7 +167,7 @@ void edit_cache(Session& s) {
   auto* number = s.result<std::int64_t>();
   const Numbers before = state_of(s);
   bool changes = false;
-  switch (s.between(0, 5)) {
+  switch (s.between(0, 6)) {
     case 0: {
       auto* fork = s.result<flexattn_sequence>();
       changes = FLEXATTN_CALL(s, cache_fork, cache, sequence, s.one_in(2) ? position : -1, fork);
@@ -195,6 +195,9 @@ void edit_cache(Session& s) {
       FLEXATTN_CALL(s, cache_read, cache, sequence, layer, position, room.k, room.v, s.execution());
       break;
     }
+    case 5:
+      changes = FLEXATTN_CALL(s, cache_cancel, cache);
+      break;
     default:
       FLEXATTN_CALL(s, cache_length, cache, sequence, number);
       FLEXATTN_CALL(s, cache_first_held, cache, sequence, s.int32(0), number);

@@ -95,3 +95,60 @@ def test_pages_of_the_callers():
     values = np.empty_like(V)
     fa.read_slots(pages, slots, None, values)
     assert_close(values, V, 0.07)
+
+
+def used_cache():
+    """Its pages hold 768, from a sequence that has been released."""
+    cache = fa.KvCache([fa.LayerGroup([0, 1], pages=4)], dtype="f32", **SIZES)
+    before = cache.add()
+    cache.reserve({before: 14})
+    for layer in range(2):
+        cache.write(layer, K, np.full_like(V, 768))
+    cache.release(before)
+    return cache
+
+
+def test_a_step_that_was_not_written_is_an_error_and_can_be_taken_back():
+    cache = used_cache()
+    sequence = cache.add()
+    cache.reserve({sequence: 4})
+    with pytest.raises(fa.InvalidArgumentError):
+        cache.write(0, K, V)
+    cache.reserve({sequence: 4})
+    cache.write(0, K[:4], V[:4])
+    for call in (lambda: cache.attention(0, Q[:4]), lambda: cache.read(sequence, 0)):
+        with pytest.raises(fa.InvalidArgumentError, match="never written"):
+            call()
+    cache.cancel()
+    assert cache.length(sequence) == 4
+
+
+def test_the_callers_own_code_may_fill_the_pages():
+    cache = used_cache()
+    cache.reserve({cache.add(): 14})
+    page, offset = np.divmod(cache.slots(), 4)
+    cache.layer(0).k.numpy()[page, :, offset] = K
+    with pytest.raises(fa.InvalidArgumentError, match="never written"):
+        cache.attention(0, Q)
+    cache.layer(0).v.numpy()[page, :, offset] = V
+    assert_close(cache.attention(0, Q), expected(None))
+    assert np.isnan(cache.layer(1).v.numpy()[page, :, offset]).all()
+
+
+def test_a_plan_a_batch_and_slots_end_with_their_step():
+    cache = used_cache()
+    first, pages = cache.add(), cache.layer(0)
+    cache.reserve({first: 2})
+    batch, slots = cache.batch(), cache.slots()
+    plan = fa.Plan(Q[:2], pages, batch)
+    cache.release(first)
+    cache.reserve({cache.add(): 2})
+    cache.write(0, K[:2], V[:2])
+    assert np.array_equal(cache.slots(), slots)
+    for call in (
+        lambda: plan.run(Q[:2], pages),
+        lambda: fa.ragged_attention(Q[:2], pages, batch),
+        lambda: fa.write_slots(pages, slots[1:], K[:1], V[:1]),
+    ):
+        with pytest.raises(fa.InvalidArgumentError, match="current step"):
+            call()

@@ -74,17 +74,24 @@ def test_threads_trace_run_and_replan_at_once():
 
 def test_threads_share_a_cache():
     cache = fa.KvCache([fa.LayerGroup([0], 400)], kv_heads=1, qk_dim=8, page_size=2)
+    prefix, tokens = cache.add(), normal(5, 1, 8)
+    cache.reserve({prefix: 5})
+    cache.write(0, tokens, tokens)
+    wanted = cache.read(prefix, 0)
 
     def work(index):
         for _ in range(200):
-            sequence = cache.add()
+            sequence = cache.fork(prefix)
             cache.reserve({sequence: 9 + index})
             twin = cache.fork(sequence)
             cache.release(sequence)
-            assert len(cache.read(twin, 0)[0]) == 9 + index
+            assert cache.length(twin) == 14 + index
+            cache.truncate(twin, 5)
+            assert np.array_equal(cache.read(twin, 0), wanted)
             cache.release(twin)
 
     in_threads(work)
+    cache.release(prefix)
     assert cache.pages_free() == 400
 
 

@@ -185,3 +185,15 @@ def test_a_layer_decodes(way):
         else:
             out = layer(TOKENS[new], step)
         assert_close(out, layer_output()[new], 1e-4)
+
+    # The same slot, for a later step.
+    plan = fa.LayerPlan(layer, TOKENS[new], step)
+    cache.cancel()
+    cache.reserve({sequence: 1})
+    with pytest.raises(fa.InvalidArgumentError, match="current step"):
+        plan.run(layer, TOKENS[new], *pages)
+    if way.endswith("pages"):
+        with pytest.raises(fa.InvalidArgumentError, match="current step"):
+            layer(TOKENS[new], step)
+    with pytest.raises(fa.InvalidArgumentError, match="never written"):
+        cache.read(sequence, 1)

@@ -263,8 +263,11 @@ inline void cache(Trial& trial) {
   step({{ids[0], 1}, {ids[1], 13}}, 14);
   const Append too_many{ids[0], 100};
   trial.refused(ErrorCode::cache_full, [&] { cache.reserve({&too_many, 1}); });
-  ids.push_back(trial([&] { return cache.fork(ids[1], 22); }));
+  const Append taken_back{ids[0], 3};
+  trial([&] { cache.reserve({&taken_back, 1}); });
+  trial([&] { cache.cancel(); });
   in_step = false;
+  ids.push_back(trial([&] { return cache.fork(ids[1], 22); }));
   const std::int64_t accepted[] = {1, 3};
   trial([&] { cache.keep(ids[1], 18, accepted); });
   trial([&] { cache.truncate(ids[2], 21); });

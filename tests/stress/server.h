@@ -147,6 +147,10 @@ class Server {
       ++counts_.evictions;
     }
     cache_.reserve(step);
+    if (traffic_.one_in(16)) {
+      cache_.cancel();
+      cache_.reserve(step);
+    }
     return step;
   }
 

@@ -18,7 +18,7 @@ FLEXATTN_API flexattn_status flexattn_read_slots(const flexattn_key_values* page
                                                  const flexattn_execution* execution,
                                                  flexattn_error* error);
 
-/// Calls that take it as const, and writes to different layers, may run at once.
+/// Any thread may make any call on it, but for flexattn_cache_free.
 typedef struct flexattn_cache flexattn_cache;
 /// Names a sequence of one cache. It is never 0.
 typedef uint64_t flexattn_sequence;
@@ -114,6 +114,8 @@ FLEXATTN_API flexattn_status flexattn_cache_pages_needed(flexattn_cache* cache,
 FLEXATTN_API flexattn_status flexattn_cache_reserve(flexattn_cache* cache,
                                                     const flexattn_append* step,
                                                     int64_t request_count, flexattn_error* error);
+/// Takes the current step back, and ends it.
+FLEXATTN_API flexattn_status flexattn_cache_cancel(flexattn_cache* cache, flexattn_error* error);
 FLEXATTN_API flexattn_status flexattn_cache_write(flexattn_cache* cache, int32_t layer,
                                                   const flexattn_tensor* k,
                                                   const flexattn_tensor* v,
@@ -123,7 +125,8 @@ FLEXATTN_API flexattn_status flexattn_cache_write(flexattn_cache* cache, int32_t
 FLEXATTN_API flexattn_status flexattn_cache_layer(const flexattn_cache* cache, int32_t layer,
                                                   flexattn_key_values* pages,
                                                   flexattn_error* error);
-/// These two give views, with no owner, that hold until the step ends.
+/// These two give views, with no owner, that hold until the step ends. The upper bits of the
+/// `flags` of the page table and the slots name the step, so that later use is an error.
 FLEXATTN_API flexattn_status flexattn_cache_batch(const flexattn_cache* cache, int32_t group,
                                                   flexattn_ragged_batch* batch,
                                                   flexattn_error* error);

@@ -95,8 +95,10 @@ class KvCache:
     """The paged keys and values of a whole model.
 
     A step is one `reserve`, then for each layer a `write` and an `attention`. It lasts until the
-    next `reserve`, `release`, `truncate`, `keep` or `fork`. A call that fails changes nothing.
-    Any thread may call any method: one that changes the cache waits for the others.
+    next `reserve`, `cancel`, `release`, `truncate`, `keep` or `fork`. A call that fails changes
+    nothing. Reading a token that was reserved and never written is an error, and so are a plan,
+    batch and slots of another step. Any thread may call any method: one that changes the cache
+    waits for the others.
 
     `dtype` is f32, bf16 (the default), f16, i8 or fp8_e4m3. `v_dim` defaults to `qk_dim`, and
     `page_size` to 32. With `latent` it stores keys alone, whose first `v_dim` elements are the
@@ -170,6 +172,10 @@ class KvCache:
         self._handle.reserve(_pairs(step))
         self._history.cut()
 
+    def cancel(self) -> None:
+        """Takes the current step back: each sequence has its length of before `reserve`."""
+        self._handle.cancel()
+
     def write(
         self, layer: int, k: Array, v: Array | None = None, **execution: Unpack[Execution]
     ) -> None:
@@ -217,5 +223,5 @@ class KvCache:
         return RaggedBatch(q_starts, kv_lens=kv_lens, page_table=page_table, window=window)
 
     def slots(self, group: int = 0) -> NumpyArray:
-        """The slots of the step's new tokens, for code that fills `layer` by itself."""
+        """The slots of the step's new tokens. Code that fills `layer` by itself calls this first."""
         return Tensor(self._handle.slots(group)).numpy()

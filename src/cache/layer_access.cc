@@ -1,0 +1,137 @@
+#include "cache/layer_access.h"
+
+#include "cache/ledger.h"
+#include "cache/stamp.h"
+#include "core/check.h"
+#include "core/operands.h"
+#include "core/scalar.h"
+
+namespace flexattn::cache {
+namespace {
+
+std::int64_t address_of(const Tensor& tensor) {
+  return reinterpret_cast<std::intptr_t>(tensor.data());
+}
+
+// Whether a slot means the same in `view` as in `whole`, of which it may be some heads or channels.
+bool has_slots_of(const Tensor& view, const Tensor& whole) {
+  if (!whole.defined() || view.rank() != whole.rank() || view.dtype() != whole.dtype() ||
+      view.size(2) != whole.size(2)) {
+    return false;
+  }
+  const auto steps_alike = [&](int dim) {
+    return view.size(dim) <= 1 || view.stride(dim) == whole.stride(dim);
+  };
+  const std::int64_t offset =
+      (address_of(view) - address_of(whole)) / static_cast<std::int64_t>(size_of(whole.dtype()));
+  return steps_alike(0) && steps_alike(2) && offset >= 0 && offset < whole.stride(0) &&
+         offset % whole.stride(1) < whole.stride(2);
+}
+
+}  // namespace
+
+LayerAccess::LayerAccess(std::shared_ptr<Ledger> ledger, int layer)
+    : ledger_(std::move(ledger)), layer_(layer), step_lock_(ledger_->mutex) {
+  ledger_->check_memory();
+}
+
+LayerAccess::LayerAccess(const KeyValues& pages) : ledger_(Ledger::find(pages.k.data())) {
+  if (ledger_ == nullptr) {
+    return;
+  }
+  const Storage& storage = ledger_->storage;
+  layer_ = storage.layer_at(pages.k.data());
+  step_lock_ = std::shared_lock(ledger_->mutex);
+  if (!has_owners()) {
+    return;
+  }
+  const KeyValues& own = storage.layer(layer_);
+  const auto check = [&](Named named, const Tensor& of_keys, const Tensor& of_values) {
+    const Span range{address_of(named.tensor), address_of(named.tensor) + 1};
+    require(!storage.addresses().contains(range) || named.tensor.numel() == 0 ||
+                has_slots_of(named.tensor, of_keys) || has_slots_of(named.tensor, of_values),
+            named.name, " lies in a KvCache, but is not the pages of its layer ", layer_,
+            ", nor some of their heads or channels");
+  };
+  check({"k", pages.k}, own.k, own.v);
+  check({"v", pages.v}, own.v, own.k);
+  check({"k_scales", pages.k_scales}, own.k_scales, own.v_scales);
+  check({"v_scales", pages.v_scales}, own.v_scales, own.k_scales);
+}
+
+bool LayerAccess::has_owners() const { return ledger_ != nullptr && ledger_->has_had_a_step(); }
+
+void LayerAccess::check_step(std::uint64_t number) const {
+  if (ledger_ == nullptr || number == 0) {
+    return;
+  }
+  const int group = ledger_->storage.group_of(layer_);
+  require(ledger_->in_step() && ledger_->step_number(group) == number,
+          "the plan, batch or slots are not for the current step of this cache's group ", group,
+          ", which has layer ", layer_,
+          ": take new ones after each reserve, and give each cache and group its own");
+}
+
+std::uint64_t LayerAccess::step(const RaggedBatch& batch) const {
+  const std::uint64_t number = step_of(batch.page_table);
+  check_step(number);
+  return has_owners() && ledger_->in_step()
+             ? ledger_->step_number(ledger_->storage.group_of(layer_))
+             : number;
+}
+
+bool LayerAccess::is_held(std::int64_t request, std::span<const std::int64_t> pages,
+                          std::int64_t keys) const {
+  return ledger_->in_step() &&
+         ledger_->step_tables(ledger_->storage.group_of(layer_)).is_held(request, pages, keys);
+}
+
+bool LayerAccess::start_reading() {
+  LayerRecord& record = ledger_->layers[layer_];
+  ledger_->blank(layer_);
+  shared_lock_ = std::shared_lock(record.mutex);
+  return ledger_->in_step() && ledger_->is_written(layer_) && !record.has_holes;
+}
+
+void LayerAccess::check_written(Span slots) const {
+  if (const auto slot = ledger_->storage.first_blank(layer_, slots)) {
+    fail(ErrorCode::invalid_argument, "slot ", *slot, " of layer ", layer_,
+         " was reserved and never written: write the layer first, cancel the step, or truncate the "
+         "sequence (code that fills the pages by itself calls slots() before it does)");
+  }
+}
+
+bool LayerAccess::start_writing(const KeyValues& pages, const Tensor& slots) {
+  const KeyValues& own = ledger_->storage.layer(layer_);
+  const int group = ledger_->storage.group_of(layer_);
+  const StepTables& tables = ledger_->step_tables(group);
+  const std::span<const std::int64_t> reserved = tables.slot_list();
+  std::int64_t count = 0;
+  for (std::int64_t token = 0; token < slots.size(0); ++token) {
+    const std::int64_t slot = load_int(slots.data(), slots.dtype(), token * slots.strides()[0]);
+    require(slot < 0 || (token < std::ssize(reserved) && slot == reserved[token]) ||
+                tables.is_reserved(slot),
+            "slots[", token, "] is ", slot, ", which the current step of the cache's group ", group,
+            " has not reserved");
+    count += slot >= 0 ? 1 : 0;
+  }
+  const auto same = [](const Tensor& a, const Tensor& b) {
+    return !b.defined() || same_view(a, b);
+  };
+  const bool whole = count == std::ssize(reserved) && same(pages.k, own.k) &&
+                     same(pages.v, own.v) && same(pages.k_scales, own.k_scales) &&
+                     same(pages.v_scales, own.v_scales);
+  SharedMutex& mutex = ledger_->layers[layer_].mutex;
+  if (whole) {
+    sole_lock_ = std::unique_lock(mutex);
+  } else {
+    // The parts of a layer may be written at once.
+    ledger_->blank(layer_);
+    shared_lock_ = std::shared_lock(mutex);
+  }
+  return whole;
+}
+
+void LayerAccess::mark_written() { ledger_->layers[layer_].content = Content::written; }
+
+}  // namespace flexattn::cache
