@@ -1,2 +1,3 @@
 target_sources(flexattn_objects PRIVATE
-  block_mask.cc build.cc classify.cc drawing.cc indices.cc scanner.cc)
+  block_judge.cc block_mask.cc build.cc classify.cc drawing.cc indices.cc run_forecast.cc
+  scanner.cc)

@@ -34,10 +34,14 @@ inline std::int64_t checked_blocks(std::int64_t length, std::int64_t block) {
   return blocks;
 }
 
+[[noreturn]] inline void refuse_runs() {
+  fail(ErrorCode::limit_exceeded, "the block mask has more than ", kMaxRuns,
+       " runs of like blocks, which is the limit; use larger blocks");
+}
+
 inline void check_run_count(std::int64_t runs) {
   if (runs > kMaxRuns) {
-    fail(ErrorCode::limit_exceeded, "the block mask has more than ", kMaxRuns,
-         " runs of like blocks, which is the limit; use larger blocks");
+    refuse_runs();
   }
 }
 

@@ -10,6 +10,7 @@
 #include "flexattn/masks.h"
 #include "mask/block_mask_data.h"
 #include "mask/brute_force.h"
+#include "mask/run_forecast.h"
 #include "support/errors.h"
 #include "support/guarded.h"
 
@@ -196,6 +197,44 @@ TEST(BlockMask, RefusesBadArguments) {
            [&] { none.with_mask_mod(causal); }, [&] { none.block(0, 0, 0, 0); }}) {
     EXPECT_TRUE(is_refused({"not defined"}, call));
   }
+}
+
+// Whether the forecast refuses the mask, over 2^20 x 2^20 blocks of 1, within so many samples.
+bool is_forecast_to_exceed(const char* text, int samples) {
+  const BlockMask small = BlockMask::create(MaskMod::parse(text), {.q_block = 1, .kv_block = 1});
+  mask::BlockMaskData data = *detail::Access::data(small);
+  data.q_len = data.kv_len = 1 << 20;
+  mask::BlockJudge judge(data);
+  mask::RunForecast forecast(data);
+  return static_cast<bool>(fails_with(ErrorCode::limit_exceeded, {"runs"}, [&] {
+    for (int i = 0; i < samples; ++i) {
+      forecast.sample(judge);
+    }
+  }));
+}
+
+TEST(RunForecast, TellsMasksPastTheLimitFromThoseWithin) {
+  for (const char* text :
+       {"(q + kv) % 2 == 0", "kv % 4096 == 0", "(kv % 2 == 0) & (q < 512)",
+        "(kv % 2 == 0) & (abs(q - kv) < 256)", "(q * 40503 ^ kv * 2654435761) % 997 < 1"}) {
+    EXPECT_TRUE(is_forecast_to_exceed(text, 4000)) << text;
+  }
+  // The first two have exactly 2^27 runs.
+  for (const char* text : {"kv % 8192 == 1", "(kv % 2 == 0) & (q < 256)", "q >= kv"}) {
+    EXPECT_FALSE(is_forecast_to_exceed(text, 4000)) << text;
+  }
+}
+
+TEST(BlockMask, IsRefusedForTooManyRunsBeforeItHasBuiltThem) {
+  // Building would meet the division by zero half way through the first row.
+  const MaskMod mod = MaskMod::parse("(kv % 2 == 0) ^ (1 // (abs(kv - 500000) + q) > 1)");
+  EXPECT_TRUE(fails_with(ErrorCode::limit_exceeded, {"runs", "larger blocks"}, [&] {
+    BlockMask::create(mod, {.q_len = 1 << 20,
+                            .kv_len = 1 << 20,
+                            .q_block = 1,
+                            .kv_block = 1,
+                            .execution = {.threads = 1}});
+  }));
 }
 
 TEST(BlockIndices, AreInPyTorchsOrder) {
