@@ -5,6 +5,7 @@
 #include <charconv>
 
 #include "expr/names.h"
+#include "expr/stray_character.h"
 
 namespace flexattn::expr {
 namespace {
@@ -13,6 +14,7 @@ using Kind = Token::Kind;
 
 constexpr auto kPairs =
     std::to_array<std::string_view>({"**", "//", "<<", ">>", "<=", ">=", "==", "!=", ":="});
+constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
 constexpr std::string_view kSingles = "+-*/%&|^~<>()[],.=";
 
 bool is_printable(char c) { return c >= ' ' && c <= '~'; }
@@ -72,8 +74,10 @@ std::size_t symbol_length(const Token& token, std::string_view rest) {
     fail_at(token, "'?' is not Python: use where(condition, a, b)");
   }
   if (!is_printable(rest[0])) {
-    fail_at(token, "unexpected byte ", static_cast<int>(static_cast<unsigned char>(rest[0])),
-            ", which is no printable ASCII character");
+    fail_at(token, "unexpected ", describe_stray_character(rest));
+  }
+  if (rest[0] == '\\') {
+    fail_at(token, "a backslash continues a line only as its last character");
   }
   if (kSingles.find(rest[0]) == std::string_view::npos) {
     fail_at(token, "unexpected ", in_quotes(rest.substr(0, 1)));
@@ -81,12 +85,41 @@ std::size_t symbol_length(const Token& token, std::string_view rest) {
   return 1;
 }
 
+// Skips blanks, comments, and backslashes that join two lines.
+std::size_t skip_blanks(std::string_view text, std::size_t offset) {
+  while (true) {
+    offset = std::min(text.find_first_not_of(" \t\f\r\n", offset), text.size());
+    const std::string_view rest = text.substr(offset);
+    if (rest.starts_with('#')) {
+      offset = text.find_first_of("\r\n", offset);
+    } else if (rest.starts_with("\\\n") || rest.starts_with("\\\r")) {
+      offset += 2;
+    } else {
+      return offset;
+    }
+  }
+}
+
+std::size_t mark_length(std::string_view text) {
+  return text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0;
+}
+
 }  // namespace
 
+std::string place_of(const Token& token) {
+  const std::string_view before = token.before.substr(mark_length(token.before));
+  const std::size_t newline = before.rfind('\n');
+  if (newline == std::string_view::npos) {
+    return concat("column ", before.size() + 1);
+  }
+  return concat("line ", std::ranges::count(before, '\n') + 1, ", column ",
+                before.size() - newline);
+}
+
 Token read_token(std::string_view text, std::size_t offset) {
-  offset = std::min(text.find_first_not_of(" \t\r\n", offset), text.size());
+  offset = skip_blanks(text, std::max(offset, mark_length(text)));
   const std::string_view rest = text.substr(offset);
-  Token token{.column = offset + 1};
+  Token token{.before = text.substr(0, offset)};
   if (rest.empty()) {
     return token;
   }

@@ -31,7 +31,7 @@ Expr located(const Token& token, const Step& step) {
   try {
     return step();
   } catch (const Error& error) {
-    fail(error.code(), "column ", token.column, ": ", error.what());
+    fail(error.code(), place_of(token), ": ", error.what());
   }
 }
 
@@ -93,7 +93,7 @@ class Parser {
   // What the text must go on with.
   enum class Next { operand, operation, nothing };
 
-  Token peek() const { return read_token(text_, token_.column - 1 + token_.text.size()); }
+  Token peek() const { return read_token(text_, token_.end()); }
 
   Token advance() {
     const Token taken = token_;
@@ -141,7 +141,7 @@ class Parser {
 
   Next push(Pending pending) {
     if (pending.nests() && ++nesting_ > kMaxNesting) {
-      fail(ErrorCode::limit_exceeded, "column ", token_.column, ": the expression is nested more than ",
+      fail(ErrorCode::limit_exceeded, place_of(token_), ": the expression is nested more than ",
            kMaxNesting, " levels deep");
     }
     pending_.push_back(std::move(pending));

@@ -9,6 +9,14 @@
 
 namespace flexattn::io {
 
+struct Character {
+  char32_t code = 0;
+  std::string_view bytes = {};  // Empty if they are not UTF-8.
+};
+
+// `text` is not empty.
+Character first_character(std::string_view text);
+
 // One line of valid UTF-8. Each byte of a control character, of a character that breaks or reorders
 // a line, or of invalid UTF-8 becomes \xNN. Applying it twice changes nothing more.
 std::string printable(std::string_view text);

@@ -89,6 +89,8 @@ TEST(Parse, FollowsPython) {
       {"(d := q + kv) * d", 25},
       {"(x := q * q, y := x + 1, x * y)[-1]", 90},
       {" q\n\t+ kv ", 5},
+      {"# q \xe2\x89\xa5 0\r\n(q  # it's (\r + kv)\f# * 2", 5},
+      {"\xef\xbb\xbfq + \\\n kv + \\\r\n 1\n", 6},
   };
   for (const auto& [text, want] : cases) {
     const double got = run(graph_of(ScoreMod::parse(text, tables())), {0, 1, 3, 2}, 0.5).value.f;
@@ -115,8 +117,14 @@ TEST(Parse, ErrorsGiveTheColumnAndTheCause) {
       {"q >= kv && b", 9, "use 'and'"},
       {"q ? 1 : 0", 3, "where"},
       {"q $ 1", 3, "'$'"},
-      {"q \xe2\x89\xa5 kv", 3, "byte 226"},
-      {std::string("q\0", 2), 2, "byte 0"},
+      {"q \xe2\x89\xa5 kv", 3, "U+2265 (greater-than or equal to): write >="},
+      {"\xef\xbb\xbfq\xc2\xa0> kv", 2, "no-break space"},
+      {"q > \xce\xb1", 5, "U+03B1 ('\xce\xb1')"},
+      {"q > \xe9", 5, "not UTF-8"},
+      {"\xff\xfeq", 1, "is UTF-16"},
+      {"q > \\ \nkv", 5, "last character"},
+      {"# q > kv", 9, "found the end"},
+      {std::string("q\0", 2), 2, "U+0000 (null)"},
       {"q > 1.0f", 5, "'1.0f' is not a number"},
       {"q > 0x", 5, "not a number"},
       {"q > 010", 5, "leading zero"},
@@ -145,6 +153,8 @@ TEST(Parse, ErrorsGiveTheColumnAndTheCause) {
       MaskMod::parse(bad.text, tables());
     })) << bad.text;
   }
+  EXPECT_TRUE(fails_with(ErrorCode::bad_expression, {"line 3, column 6: ", "'k'"},
+                         [] { MaskMod::parse("# Causal.\r\n(q\r\n  >= k)"); }));
 }
 
 TEST(Parse, AmbiguousNamesAreRefusedWhereUsed) {
