@@ -1,9 +1,11 @@
 #pragma once
 
-// Ready-made mask mods. They combine with `&`, `|` and `~`. Tensors are viewed, not copied, and a
-// batch or head dimension of size 1 broadcasts.
+// Ready-made mask mods. They combine with `&`, `|` and `~`. A mod keeps its own copy of a
+// std::vector, and views a Tensor or a std::span. A batch or head dimension of size 1 broadcasts.
 
 #include <cstdint>
+#include <utility>
+#include <vector>
 
 #include "flexattn/export.h"
 #include "flexattn/mods.h"
@@ -23,9 +25,17 @@ FLEXATTN_API MaskMod window(std::int64_t left, std::int64_t right);
 /// Causal, except that every query sees the first `length` keys. `lengths` is `[batch]`, integers.
 FLEXATTN_API MaskMod prefix_lm(std::int64_t length);
 FLEXATTN_API MaskMod prefix_lm(const Tensor& lengths);
+template <Element T>
+MaskMod prefix_lm(std::vector<T> lengths) {
+  return prefix_lm(Tensor(std::move(lengths)));
+}
 
 /// Keys with the query's id, before or after it. `ids` is `[length]` or `[batch, length]`.
 FLEXATTN_API MaskMod document(const Tensor& ids);
+template <Element T>
+MaskMod document(std::vector<T> ids) {
+  return document(Tensor(std::move(ids)));
+}
 
 /// Keys in the query's chunk of `size` positions, before or after it.
 FLEXATTN_API MaskMod chunked(std::int64_t size);
@@ -35,6 +45,10 @@ FLEXATTN_API MaskMod dilated(std::int64_t step);
 
 /// kv < lengths[b]. `lengths` is `[batch]`, integers.
 FLEXATTN_API MaskMod padding(const Tensor& lengths);
+template <Element T>
+MaskMod padding(std::vector<T> lengths) {
+  return padding(Tensor(std::move(lengths)));
+}
 
 /// An image whose pixels are the tokens, row by row, and the patch that each of them sees.
 struct Neighborhood {

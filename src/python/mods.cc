@@ -125,10 +125,10 @@ void bind_ready_made(nb::module_& module) {
            [](const std::variant<std::int64_t, Tensor>& length) {
              return std::visit([](const auto& given) { return masks::prefix_lm(given); }, length);
            })
-      .def("document", masks::document)
+      .def("document", [](const Tensor& ids) { return masks::document(ids); })
       .def("chunked", masks::chunked)
       .def("dilated", masks::dilated)
-      .def("padding", masks::padding)
+      .def("padding", [](const Tensor& lengths) { return masks::padding(lengths); })
       .def("neighborhood_2d",
            [](std::int64_t height, std::int64_t width, std::int64_t kernel_height,
               std::int64_t kernel_width) {

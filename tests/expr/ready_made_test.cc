@@ -1,6 +1,8 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <functional>
+#include <span>
 #include <vector>
 
 #include "expr/probe.h"
@@ -87,6 +89,23 @@ TEST(Masks, ByTable) {
     const Tensor all = visible.expand({kBatch, kHeads, kLength, kLength});
     EXPECT_TRUE(is(masks::dense(visible), [&](At p) { return all.get({p.b, p.h, p.q, p.kv}); }));
   }
+}
+
+TEST(ReadyMade, ModsOutliveTheVectorsThatTheyAreMadeFrom) {
+  std::vector<int> ids(kLength, 1), lengths(kBatch, 5);
+  std::vector<float> floats(kHeads, 0.5F);
+  const MaskMod document = masks::document(ids), padding = masks::padding(lengths);
+  const MaskMod prefix = masks::prefix_lm(lengths), viewing = masks::padding(std::span(lengths));
+  const ScoreMod alibi = scores::alibi(floats), bias = scores::bias_table(floats);
+  ids[3] = 2;
+  std::ranges::fill(lengths, 9);
+  std::ranges::fill(floats, 3.0F);
+  EXPECT_TRUE(is(document, [](At) { return true; }));
+  EXPECT_TRUE(is(padding, [](At at) { return at.kv < 5; }));
+  EXPECT_TRUE(is(prefix, [](At at) { return at.kv <= at.q || at.kv < 5; }));
+  EXPECT_TRUE(is(alibi, [](At at) { return kScore + 0.5 * static_cast<double>(at.kv - at.q); }));
+  EXPECT_TRUE(is(bias, [](At) { return kScore + 0.5; }));
+  EXPECT_TRUE(is(viewing, [](At at) { return at.kv < 9; }));
 }
 
 TEST(Masks, NeighborhoodsKeepTheirSizeAtTheBorders) {
