@@ -26,14 +26,18 @@ endforeach()
 set_tests_properties(mpi_3_ranks PROPERTIES ENVIRONMENT FLEXATTN_TEST_MPI_THREADS=1)
 set_tests_properties(mpi_2_ranks PROPERTIES ENVIRONMENT FLEXATTN_TEST_ALLOCATION_STRIDE=1)
 
-set(example ${PROJECT_SOURCE_DIR}/examples/mpi/long_context.cc)
-add_executable(example_long_context ${example})
-target_link_libraries(example_long_context PRIVATE flexattn::mpi)
-target_compile_options(example_long_context PRIVATE -O0 -Wall)
-add_test(NAME mpi_example
-  COMMAND ${CMAKE_COMMAND} "-DPROGRAM=${launch};2;$<TARGET_FILE:example_long_context>"
-    -DSOURCE=${example} -P ${PROJECT_SOURCE_DIR}/tests/docs/run_example.cmake)
-set_tests_properties(mpi_example PROPERTIES TIMEOUT 60)
+function(add_mpi_example name test source)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE flexattn::mpi)
+  target_compile_options(${name} PRIVATE -O0 -Wall)
+  add_test(NAME ${test}
+    COMMAND ${CMAKE_COMMAND} "-DPROGRAM=${launch};2;$<TARGET_FILE:${name}>"
+      -DSOURCE=${source} -P ${PROJECT_SOURCE_DIR}/tests/docs/run_example.cmake)
+  set_tests_properties(${test} PROPERTIES TIMEOUT 60)
+endfunction()
+add_mpi_example(example_long_context mpi_example ${PROJECT_SOURCE_DIR}/examples/mpi/long_context.cc)
+add_mpi_example(released_long_context released_mpi
+  ${PROJECT_BINARY_DIR}/tests/docs/released/blocks/mpi_1.cpp)
 
 # The slow checks, for `make check-full`.
 add_custom_target(check_mpi_large USES_TERMINAL VERBATIM

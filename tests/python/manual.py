@@ -10,6 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("FLEXATTN_BUILD_DIR", ROOT / "build"))
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RELEASED = ROOT / "tests/released/manual"
 FOLDERS = (
     ".ci",
     "bench",
@@ -53,11 +54,16 @@ def prose(page: Path) -> str:
     return _FENCED.sub("", page.read_text("utf-8"))
 
 
-def python_of(page: str) -> str:
+def python_of(page: str | Path) -> str:
     """The page's Python blocks, as one program."""
     code = "\n".join(block.code for block in blocks(ROOT / page) if block.language == "python")
     assert code, f"{page} has no Python"
     return code
+
+
+def programs_of(page: str) -> list[str]:
+    """The page's Python as it was released, if that differs, and then as it is today."""
+    return list(dict.fromkeys([python_of(RELEASED / Path(page).name), python_of(page)]))
 
 
 @functools.cache
@@ -69,5 +75,5 @@ def sources() -> dict[str, str]:
     return {
         file.relative_to(ROOT).as_posix(): file.read_text("utf-8", "replace")
         for file in files
-        if file.is_file()
+        if file.is_file() and RELEASED not in file.parents
     }

@@ -32,7 +32,7 @@ def test_each_block_has_a_test(block):
     elif block.language == "cmake":
         assert a_test_has(f"blocks/{block}"), f"include blocks/{block} in a test's project"
     elif block.language == "python":
-        call = f'python_of("{block.page.relative_to(ROOT)}")'
+        call = f'programs_of("{block.page.relative_to(ROOT)}")'
         assert a_test_has(call), f"no test runs manual.{call}"
     else:
         # test_docs_commands.py has the first two, and the third is no code.
@@ -41,8 +41,9 @@ def test_each_block_has_a_test(block):
 
 def test_the_python_page_runs_in_order(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "__main__"}
-    exec(manual.python_of("docs/python.md"), names)
+    for program in manual.programs_of("docs/python.md"):
+        names = {"__name__": "__main__"}
+        exec(program, names)
     drawing = str(names["mask"]).replace(" \n", "\n")
     assert drawing in (ROOT / "docs/python.md").read_text("utf-8")
 

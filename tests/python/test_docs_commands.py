@@ -20,8 +20,12 @@ from manual import BUILD, PAGES, ROOT
 
 import flexattn as fa
 
-SCRIPTS = [block for block in manual.blocks(*PAGES) if block.language == "sh"]
-SESSIONS = [block for block in manual.blocks(*PAGES) if block.language == "console"]
+# Today's blocks, and the released ones that differ.
+BLOCKS = {
+    block.code: block for block in manual.blocks(*sorted(manual.RELEASED.glob("*.md")), *PAGES)
+}.values()
+SCRIPTS = [block for block in BLOCKS if block.language == "sh"]
+SESSIONS = [block for block in BLOCKS if block.language == "console"]
 # test_docs.py checks the paths and variables in their arguments.
 OTHER_PROGRAMS = {
     ".",

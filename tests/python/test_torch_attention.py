@@ -60,8 +60,8 @@ def test_names_and_signatures():
 
 
 def test_the_manuals_examples_run():
-    exec(manual.python_of("README.md"), {"__name__": "__main__"})
-    exec(manual.python_of("docs/pytorch.md"), {"__name__": "__main__"})
+    for program in manual.programs_of("README.md") + manual.programs_of("docs/pytorch.md"):
+        exec(program, {"__name__": "__main__"})
 
 
 @pytest.mark.parametrize("name", score_mods())

@@ -2,10 +2,9 @@
 
 import gc
 import math
-import runpy
 import weakref
-from pathlib import Path
 
+import manual
 import needs
 import pytest
 
@@ -259,5 +258,8 @@ def test_an_exported_graph(enabled):
 
 
 def test_the_example_follows_plain_attention():
-    example = runpy.run_path(str(Path(__file__).resolve().parents[2] / "examples/fine_tune.py"))
-    assert example["main"](["--steps", "12"]) == 0
+    released = manual.python_of(manual.RELEASED / "examples.md")
+    for program in {released, manual.sources()["examples/fine_tune.py"]}:
+        example = {"__name__": __name__}
+        exec(program, example)
+        assert example["main"](["--steps", "12"]) == 0

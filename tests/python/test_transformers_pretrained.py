@@ -78,7 +78,8 @@ def test_vit(monkeypatch):
 def test_the_manuals_examples():
     needs.package("psutil")
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    names = {}
-    exec(manual.python_of("docs/transformers.md").replace(name, needs.model(name)), names)
-    assert "Paris" in names["tokenizer"].decode(names["tokens"][0])
-    assert len(names["results"]) == 2
+    for program in manual.programs_of("docs/transformers.md"):
+        names = {}
+        exec(program.replace(name, needs.model(name)), names)
+        assert "Paris" in names["tokenizer"].decode(names["tokens"][0])
+        assert len(names["results"]) == 2
