@@ -16,6 +16,10 @@
 
 namespace flexattn {
 
+namespace detail {
+struct OneCall;
+}
+
 /// Set the fields by name: later releases add more.
 struct AttentionOptions {
   ScoreMod score_mod = {};
@@ -95,9 +99,8 @@ struct RunOptions {
 
 /// A checked and scheduled attention call, to be run many times: once per layer, say.
 ///
-/// It holds the tensors' sizes and dtypes, but not their memory or strides. It snapshots the
-/// lengths, offsets, page table and a mask mod's tables; one past 16 MiB is borrowed, and must not
-/// change. Many threads may run one plan at once.
+/// It holds the tensors' sizes and dtypes, but not their memory or strides. It copies the lengths,
+/// offsets, page table and a mask mod's tables. Many threads may run one plan at once.
 class FLEXATTN_API Plan {
  public:
   /// An empty plan, for `replan`.
@@ -131,6 +134,7 @@ class FLEXATTN_API Plan {
   std::string explain() const;
 
  private:
+  friend struct detail::OneCall;
   struct State;
   const State& planned() const;
 

@@ -4,6 +4,7 @@
 
 #include "core/check.h"
 #include "dispatch/dispatcher.h"
+#include "dispatch/one_call.h"
 #include "dispatch/workspace.h"
 #include "plan/cached_step.h"
 #include "plan/dense.h"
@@ -14,6 +15,7 @@ namespace flexattn {
 
 struct Plan::State {
   bool ready = false;
+  bool one_call = false;
   plan::Problem problem;
   plan::Sizes sizes;
   plan::CachedStep step;  // For paged keys.
@@ -53,6 +55,7 @@ struct Plan::State {
       }
       State& state = *plan.state_;
       state.ready = false;
+      state.problem.kept = !state.one_call;
       state.sizes = describe(state.problem);
       state.prepare(options);
       state.ready = true;
@@ -180,14 +183,25 @@ std::string Plan::explain() const {
   });
 }
 
+Plan detail::OneCall::plan() {
+  Plan plan;
+  plan.state_ = guarded([] { return std::make_unique<Plan::State>(); });
+  plan.state_->one_call = true;
+  return plan;
+}
+
 void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
                const AttentionOptions& options) {
-  Plan(q, k, v, options).run(q, k, v, out);
+  Plan plan = detail::OneCall::plan();
+  plan.replan(q, k, v, options);
+  plan.run(q, k, v, out);
 }
 
 void attention(const Tensor& q, const KeyValues& kv, const Tensor& out, const RaggedBatch& batch,
                const AttentionOptions& options) {
-  Plan(q, kv, batch, options).run(q, kv, out);
+  Plan plan = detail::OneCall::plan();
+  plan.replan(q, kv, batch, options);
+  plan.run(q, kv, out);
 }
 
 }  // namespace flexattn

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 #include <limits>
+#include <numeric>
 #include <utility>
 
 #include "core/check.h"
@@ -13,6 +14,11 @@
 
 namespace flexattn::expr {
 namespace {
+
+// A copy gets the kernels' own types only while that cannot waste much memory.
+constexpr std::int64_t kMaxWidenedElements = std::int64_t{1} << 22;
+// Summarizing a table costs about as much as scanning it this often.
+constexpr double kScansPerSummary = 4;
 
 std::int64_t bytes_of(DType dtype, std::int64_t count) {
   return count * static_cast<std::int64_t>(size_of(dtype));
@@ -35,15 +41,55 @@ bool fits_i32(const Table& table) {
   return std::in_range<std::int32_t>(extent.min) && std::in_range<std::int32_t>(extent.max);
 }
 
-// For a table of `count` > 0 elements that is copied.
-DType stored_dtype(const Table& table, std::int64_t count) {
-  if (table.dtype == DType::boolean || bytes_of(DType::i32, count) > kMaxCopiedTableBytes) {
+// For a table of `count` > 0 elements that is packed.
+DType packed_dtype(const Table& table, std::int64_t count) {
+  if (table.dtype == DType::boolean || table.dtype == DType::f64 ||
+      (size_of(table.dtype) < size_of(DType::i32) && count > kMaxWidenedElements)) {
     return table.dtype;
   }
   if (is_float(table.dtype)) {
-    return table.dtype == DType::f64 ? table.dtype : DType::f32;
+    return DType::f32;
   }
   return fits_i32(table) ? DType::i32 : table.dtype;
+}
+
+// The offsets from a table's lowest element to its highest.
+Span offsets_of(const Table& table) {
+  Span offsets{0, 1};
+  for (int dim = 0; dim < table.sizes.size(); ++dim) {
+    const std::int64_t reach = (table.sizes[dim] - 1) * table.strides[dim];
+    (reach < 0 ? offsets.begin : offsets.end) += reach;
+  }
+  return offsets;
+}
+
+// Whether the elements overlap and leave no gap, as in a Toeplitz matrix that views one row.
+bool overlaps_densely(const Table& table) {
+  std::array<int, kMaxRank> order;
+  const std::span dims = std::span(order).first(table.sizes.size());
+  std::iota(dims.begin(), dims.end(), 0);
+  std::ranges::partial_sort(dims, dims.end(), {},
+                            [&](int dim) { return std::abs(table.strides[dim]); });
+  std::int64_t covered = 1;
+  bool overlaps = false;
+  for (const int dim : dims) {
+    const std::int64_t stride = table.sizes[dim] > 1 ? std::abs(table.strides[dim]) : 0;
+    if (stride > covered) {
+      return false;
+    }
+    overlaps = overlaps || (stride > 0 && stride < covered);
+    covered += (table.sizes[dim] - 1) * stride;
+  }
+  return overlaps;
+}
+
+Table copy_as_laid_out(Table table, std::byte* to) {
+  const Span offsets = offsets_of(table);
+  const std::int64_t before = bytes_of(table.dtype, -offsets.begin);
+  std::memcpy(to, static_cast<const std::byte*>(table.data) - before,
+              bytes_of(table.dtype, offsets.size()));
+  table.data = to + before;
+  return table;
 }
 
 void copy_line(const Table& from, std::int64_t offset, const TableLines& lines, DType dtype,
@@ -76,7 +122,7 @@ void copy_line(const Table& from, std::int64_t offset, const TableLines& lines, 
   }
 }
 
-Table copy_table(const Table& from, DType dtype, std::byte* to) {
+Table pack(const Table& from, DType dtype, std::byte* to) {
   Table copy{to, dtype, from.sizes, from.strides};
   std::int64_t stride = 1;
   for (int dim = from.sizes.size() - 1; dim >= 0; --dim) {
@@ -117,7 +163,27 @@ void Snapshot::borrow(const Graph& graph) {
   }
 }
 
-void Snapshot::fill(const Graph& graph, bool summarize_borrowed) {
+Snapshot::Entry Snapshot::entry_for(const Table& table, std::optional<double> reads) {
+  using Kept = Entry::Kept;
+  if (!table.has_elements()) {
+    return {};
+  }
+  const TableLines lines(table, whole_box(table));
+  const std::int64_t count = lines.count() * lines.length();
+  if (reads && *reads < kScansPerSummary * static_cast<double>(count)) {
+    return {};
+  }
+  if (reads && lines.count() == 1 && lines.stride() == 1) {
+    return {Kept::viewed, table.dtype, count, true, {}};
+  }
+  if (overlaps_densely(table)) {
+    return {Kept::as_laid_out, table.dtype, offsets_of(table).size(), false, {}};
+  }
+  return {Kept::packed, packed_dtype(table, count), count, true, {}};
+}
+
+void Snapshot::fill(const Graph& graph, std::optional<double> reads) {
+  using Kept = Entry::Kept;
   const auto count = static_cast<std::int32_t>(graph.captures.size());
   tables_.clear();
   source_.reset();
@@ -127,7 +193,7 @@ void Snapshot::fill(const Graph& graph, bool summarize_borrowed) {
 
   const auto lay_out = [](const Entry& entry, Arena& arena) {
     std::byte* const copy =
-        arena.take<std::byte>(entry.copied ? bytes_of(entry.dtype, entry.count) : 0);
+        arena.take<std::byte>(entry.kept != Kept::viewed ? bytes_of(entry.dtype, entry.count) : 0);
     return std::pair(
         copy, arena.take<Extent>(
                   entry.summarized ? TableSummary::storage_size(entry.dtype, entry.count) : 0));
@@ -140,18 +206,8 @@ void Snapshot::fill(const Graph& graph, bool summarize_borrowed) {
       fail(ErrorCode::unsupported, "a mask's tables must be on the host, but '", graph.names[index],
            "' is on ", values.device());
     }
-    if (values.numel() == 0) {
-      continue;
-    }
-    const Table table = Table::of(values);
-    const TableLines lines(table, whole_box(table));
-    Entry& entry = entries_[index];
-    entry.count = lines.count() * lines.length();
-    entry.copied = bytes_of(table.dtype, entry.count) <= kMaxCopiedTableBytes;
-    entry.dtype = entry.copied ? stored_dtype(table, entry.count) : table.dtype;
-    entry.summarized =
-        entry.copied || (summarize_borrowed && lines.count() == 1 && lines.stride() == 1);
-    lay_out(entry, needed);
+    entries_[index] = entry_for(Table::of(values), reads);
+    lay_out(entries_[index], needed);
   }
   if (needed.used() > 0 && (memory_ == nullptr || needed.used() > capacity_)) {
     memory_.reset();
@@ -164,8 +220,10 @@ void Snapshot::fill(const Graph& graph, bool summarize_borrowed) {
     Entry& entry = entries_[index];
     const auto [copy, extents] = lay_out(entry, arena);
     Table table = Table::of(graph.captures[index].values());
-    if (entry.copied) {
-      table = copy_table(table, entry.dtype, copy);
+    if (entry.kept == Kept::packed) {
+      table = pack(table, entry.dtype, copy);
+    } else if (entry.kept == Kept::as_laid_out) {
+      table = copy_as_laid_out(table, copy);
     }
     if (entry.summarized) {
       entry.summary = TableSummary(table.data, table.dtype, entry.count, extents);

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -12,15 +13,11 @@
 
 namespace flexattn::expr {
 
-// A table is copied if its elements take at most this, broadcast ones counted once.
-inline constexpr std::int64_t kMaxCopiedTableBytes = std::int64_t{16} << 20;
-
 // A graph's tables as they were at one moment, with the summaries that make range analysis quick.
-// Small tables are copied; large ones are borrowed from the graph, which must outlive this.
 //
-// A copy is row-major, but broadcast dimensions keep their stride of 0. It holds
-// integers as i32 and floats as f32 where the values and the limit allow, so a Table's dtype may
-// differ from its capture's.
+// A copy is row-major, but broadcast dimensions keep their stride of 0, and a table whose elements
+// overlap keeps all its strides. A small one holds integers as i32 and floats as f32 where that
+// changes no value, so a Table's dtype may differ from its capture's.
 class Snapshot {
  public:
   Snapshot() = default;
@@ -35,11 +32,13 @@ class Snapshot {
   Snapshot& operator=(Snapshot&&) noexcept = default;
   ~Snapshot() = default;
 
-  // Reuses its memory: it allocates only for tables larger, or more, than it has held. It does not
-  // read borrowed tables. Throws Error(unsupported) for a table that is not on the host.
-  void take(const Graph& graph) { fill(graph, false); }
-  // Also summarizes borrowed row-major tables, which pays if the snapshot is used at length.
-  void take_and_summarize_borrowed(const Graph& graph) { fill(graph, true); }
+  // Copies the tables. It reuses its memory, and so allocates only for tables larger, or more, than
+  // it has held. Throws Error(unsupported) for a table that is not on the host.
+  void take(const Graph& graph) { fill(graph, std::nullopt); }
+  // For one call, during which the tables cannot change, and whose analysis looks at about `reads`
+  // elements. It views the tables, and spends time only on those that analysis reads many times
+  // over: they are summarized, for which one with gaps between its elements is first packed.
+  void view(const Graph& graph, double reads) { fill(graph, reads); }
   // No snapshot at all: views of the tables, on any device, whose values may change between calls.
   void borrow(const Graph& graph);
 
@@ -50,14 +49,17 @@ class Snapshot {
 
  private:
   struct Entry {
+    enum class Kept { viewed, packed, as_laid_out };
+
+    Kept kept = Kept::viewed;
     DType dtype = DType::f32;  // As stored.
-    std::int64_t count = 0;    // Of elements, broadcast ones counted once.
-    bool copied = false;
+    std::int64_t count = 0;    // Of stored elements.
     bool summarized = false;
     TableSummary summary;
   };
 
-  void fill(const Graph& graph, bool summarize_borrowed);
+  static Entry entry_for(const Table& table, std::optional<double> reads);
+  void fill(const Graph& graph, std::optional<double> reads);
 
   std::vector<Table> tables_;
   std::vector<Entry> entries_;

@@ -15,7 +15,7 @@ struct Table {
   DType dtype = DType::f32;
   Dims sizes;
   Dims strides;
-  const TableSummary* summary = nullptr;  // Set for a snapshot, whose values cannot change.
+  const TableSummary* summary = nullptr;  // Only while the values cannot change.
 
   bool has_elements() const { return std::ranges::find(sizes, 0) == sizes.end(); }
 

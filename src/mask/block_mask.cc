@@ -72,7 +72,7 @@ void set_mod(BlockMaskData& data, const MaskMod& mod) {
   data.snapshot = nullptr;
   if (mod.defined()) {
     auto snapshot = make_attachable<expr::Snapshot>();
-    snapshot->take_and_summarize_borrowed(*Access::graph(mod));
+    snapshot->take(*Access::graph(mod));
     data.snapshot = std::move(snapshot);
   }
 }

@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "core/scalar.h"
+#include "plan/listing.h"
 
 namespace flexattn::plan {
 namespace {
@@ -89,7 +90,7 @@ void bind_values(const Problem& problem, const Place& place, const RunOptions& o
   if (const expr::Graph* mask = problem.mask_graph()) {
     for (std::size_t index = 0; index < mask->captures.size(); ++index) {
       const Tensor& values = mask->captures[index].values();
-      if (problem.mask_tables()[index].data == values.data()) {  // Borrowed, not copied.
+      if (problem.mask_tables()[index].data == values.data()) {  // Viewed, not copied.
         check_apart(outputs, {mask->names[index], values});
       }
       // Host tables can be uploaded, but no backend reads those of another device.
@@ -161,8 +162,10 @@ void set_mods(const ScoreMod& score_mod, const MaskMod& mask_mod, const BlockMas
   problem.mask_mod = block_mask.defined() ? problem.blocks()->mod : mask_mod;
   if (block_mask.defined()) {
     check_block_mask(problem, *problem.blocks(), exact);
-  } else if (mask_mod.defined()) {
+  } else if (mask_mod.defined() && problem.kept) {
     problem.mask_snapshot.take(*problem.mask_graph());
+  } else if (mask_mod.defined()) {
+    problem.mask_snapshot.view(*problem.mask_graph(), Listing::keys_to_bound(problem));
   }
 }
 

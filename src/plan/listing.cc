@@ -14,6 +14,15 @@ bool same_positions(const Request& a, const Request& b) {
 
 }  // namespace
 
+double Listing::keys_to_bound(const Problem& problem) {
+  double keys = 0;
+  for (const Request& request : problem.requests) {
+    keys +=
+        static_cast<double>(ceil_div(request.q_len, kBlock) * (request.kv_len - request.first_key));
+  }
+  return keys;
+}
+
 void Listing::build(const Problem& problem) {
   problem_ = &problem;
   rows_.clear();

@@ -44,6 +44,9 @@ struct KeyRuns {
 
 class Listing {
  public:
+  // How many keys it passes over to bound a bare mask mod, once for each row of blocks.
+  static double keys_to_bound(const Problem& problem);
+
   // A bare mask mod is bounded by range analysis alone. What that leaves undecided is partial,
   // and kernels skip it if it turns out empty. Reuses its memory.
   void build(const Problem& problem);

@@ -106,6 +106,9 @@ struct Problem {
   MaskMod mask_mod;  // The caller's, or the block mask's.
   BlockMask block_mask;
   expr::Snapshot mask_snapshot;  // Unused with a block mask, which has its own.
+  // Whether it outlives the call that describes it, and so needs a copy of a bare mask mod's
+  // tables.
+  bool kept = false;
 
   std::int64_t group() const { return kv_heads > 0 ? heads / kv_heads : 0; }
 

@@ -197,6 +197,40 @@ TEST(Plans, SnapshotLengthsAndOffsetsAndCanBeReplanned) {
   }
 }
 
+TEST(Plans, AndBlockMasksSnapshotATableOfAnySize) {
+  constexpr std::int64_t kLength = 4104;  // Its square is past 16 MiB.
+  const Tensor visible = sparse_zeros(DType::boolean, {kLength, kLength});
+  const Tensor last_row = visible.select(0, kLength - 1);
+  const Shape shape{.q_len = 1, .kv_len = kLength};
+  const Execution& execution = targets().front().execution;
+  last_row.set({10}, 1);
+  Problem problem = mean_position(DType::f32, shape,
+                                  {.mask_mod = masks::dense(visible), .q_offset = kLength - 1});
+  const Plan plan = make_plan(problem, execution);
+  const BlockMask mask =
+      BlockMask::create(problem.options.mask_mod, {.q_len = kLength, .kv_len = kLength});
+  last_row.set({20}, 1);
+  EXPECT_EQ(run(problem, execution).out.get({0, 0, 0, 0}), 15);
+  EXPECT_EQ(run(plan, problem).out.get({0, 0, 0, 0}), 10);
+  problem.options = {.block_mask = mask, .q_offset = kLength - 1};
+  EXPECT_EQ(run(problem, execution).out.get({0, 0, 0, 0}), 10);
+}
+
+TEST(Memory, ACallWithABareModTouchesOnlyTheEntriesThatItNeeds) {
+  // Every row but the first is an inaccessible page, so a copy of the table would crash.
+  const Tensor row = guarded_copy(Tensor::zeros(DType::boolean, {256}), DType::boolean);
+  row.set({10}, 1);
+  const Tensor visible(row.data(), DType::boolean, {8, 256});
+  const Problem problem =
+      mean_position(DType::f32, {.q_len = 1, .kv_len = 256}, {.mask_mod = masks::dense(visible)});
+  for (const Target& target : cpu_targets()) {
+    const Tensor out = Tensor::empty(DType::f32, {1, 1, 1, problem.v.size(3)});
+    attention(problem.q, problem.k, problem.v, out,
+              {.mask_mod = problem.options.mask_mod, .execution = target.execution});
+    EXPECT_EQ(out.get({0, 0, 0, 0}), 10);
+  }
+}
+
 TEST(Memory, TheCounterSeesAllocations) {
   EXPECT_GE(count_allocations([] { Tensor::empty(DType::f32, {1}); }), 2);
   EXPECT_EQ(count_allocations([] {}), 0);

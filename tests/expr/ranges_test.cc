@@ -341,8 +341,7 @@ TEST(Snapshot, KeepsWideIntegersAndBroadcasts) {
 }
 
 TEST(Snapshot, CopiesStridedTablesThatKeepTheirDtype) {
-  // The narrow ones would be past the limit as i32.
-  constexpr std::int64_t kLong = kMaxCopiedTableBytes / 4 + 1;
+  constexpr std::int64_t kLong = (1 << 22) + 1;  // Too long to be widened to i32.
   for (const auto& [dtype, size, value] :
        {std::tuple(DType::i8, kLong, -7.0), std::tuple(DType::i16, kLong, -700.0),
         std::tuple(DType::i64, std::int64_t{9}, 0x1p40)}) {
@@ -358,27 +357,37 @@ TEST(Snapshot, CopiesStridedTablesThatKeepTheirDtype) {
   }
 }
 
-TEST(Snapshot, CopiesUpToTheLimitAndBorrowsPastIt) {
-  const Tensor values = test::sparse_zeros(DType::boolean, {kMaxCopiedTableBytes + 1});
-  values.set({12345678}, 1);
-  const MaskMod largest = reader_of(values.slice(0, 0, kMaxCopiedTableBytes));
-  Snapshot copied;
-  copied.take(graph_of(largest));
-  EXPECT_NE(copied.tables()[0].data, values.data());
-  EXPECT_EQ(copied.tables()[0].dtype, DType::boolean);
-  EXPECT_GT(copied.bytes(), std::size_t{kMaxCopiedTableBytes});
+TEST(Snapshot, CopiesOverlappingElementsOnce) {
+  constexpr std::int64_t kLength = 100000;
+  const Tensor row = Tensor::zeros(DType::i16, {2 * kLength - 1});
+  row.set({kLength + 4}, 7);
+  const Tensor toeplitz(row.data_as<std::int16_t>() + kLength - 1, {kLength, kLength},
+                        {.strides = {-1, 1}});
+  const MaskMod mod = reader_of(toeplitz);
+  Snapshot snapshot;
+  snapshot.take(graph_of(mod));
+  test::poison(row);
+  EXPECT_LT(snapshot.bytes(), std::size_t{5} * kLength);
+  const Table& table = snapshot.tables()[0];
+  EXPECT_EQ(extent_of(table, std::array{Span{20, 21}, Span{25, 26}}, 1), (Extent{7, 7}));
+  EXPECT_EQ(extent_of(table, std::array{Span{kLength - 1, kLength}, Span{0, 9}}, 9),
+            (Extent{0, 0}));
+}
 
-  const MaskMod larger = reader_of(values);
-  Snapshot borrowed;
-  borrowed.take(graph_of(larger));
-  EXPECT_EQ(borrowed.tables()[0].data, values.data());
-  EXPECT_LT(borrowed.bytes(), 1000U);
+TEST(Snapshot, ForOneCallSummarizesOnlyWhatIsReadManyTimes) {
+  const Tensor values = Tensor::zeros(DType::i64, {100000});
+  values.set({12345}, 1);
+  const MaskMod mod = reader_of(values);
+  Snapshot snapshot;
+  snapshot.view(graph_of(mod), 1e5);
+  EXPECT_EQ(snapshot.tables()[0].data, values.data());
+  EXPECT_LT(snapshot.bytes(), 1000U);
 
-  borrowed.take_and_summarize_borrowed(graph_of(larger));
-  for (const Table& table : {copied.tables()[0], borrowed.tables()[0]}) {
-    EXPECT_EQ(extent_of(table, std::array{Span{3, 12345678}}, 0), (Extent{0, 0}));
-    EXPECT_EQ(extent_of(table, std::array{Span{3, 16000000}}, 0), (Extent{0, 1}));
-  }
+  snapshot.view(graph_of(mod), 1e7);
+  const Table& table = snapshot.tables()[0];
+  EXPECT_EQ(table.data, values.data());
+  EXPECT_EQ(extent_of(table, std::array{Span{3, 12345}}, 0), (Extent{0, 0}));
+  EXPECT_EQ(extent_of(table, std::array{Span{3, 99999}}, 0), (Extent{0, 1}));
 }
 
 TEST(Snapshot, RefusesTablesOffTheHost) {
