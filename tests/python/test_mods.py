@@ -58,13 +58,55 @@ def test_numpy_means_the_same_traced(text):
         ),
         (lambda q, kv: (True | (q > 1)) & (4 | kv > 5), "(4 | kv) > 5"),
         (lambda q, kv: fa.clamp(q, max=3) + fa.clamp(kv, 1, 2), "min(q, 3) + clamp(kv, 1, 2)"),
-        (lambda q, kv: fa.sigmoid(q) + fa.to_int(kv / 2), "sigmoid(q) + int(kv / 2)"),
+        (lambda q, kv: fa.to_int(fa.sigmoid(q) * 9), "int(sigmoid(double(q)) * 9)"),
         (lambda q, kv: fa.to_bool(q) * fa.to_float(kv), "bool(q) * float(kv)"),
-        (lambda q, kv: math.floor(q / 2) + fa.Expr(2), "floor(q / 2) + 2"),
+        (lambda q, kv: math.floor(q / 2) + fa.Expr(2), "floor(double(q) / 2) + 2"),
     ],
 )
 def test_functions_give_the_mod_that_text_does(traced, text):
     assert str(fa.ScoreMod(lambda s, b, h, q, kv: traced(q, kv))) == str(fa.ScoreMod(text))
+
+
+TIMES, SECONDS = 1.7e9 + np.arange(11), 1_700_000_000 + 20 * np.arange(11)
+BYTES = np.array([3, 250, 0, 128, 7, 99, 200, 1, 255, 64, 31], np.uint8)
+SIGNED, WORDS, FLAGS = BYTES.view(np.int8), BYTES.astype(np.int32) << 23, BYTES % 2 == 1
+TENTHS = np.arange(11, dtype=np.float32) / 10
+PROMOTIONS = """
+TIMES[kv] <= TIMES[q] | s + TIMES[kv] - TIMES[q] | SECONDS[q] / 60 - SECONDS[kv] / 60
+np.floor(SECONDS[q] / 60) == SECONDS[kv] // 60 | SECONDS[kv] + TENTHS[q] - SECONDS[0]
+TIMES[kv] > 1.7e9 + 4.5 | TIMES[kv] > TIMES[4] | SECONDS[kv].astype(float) % 7
+TIMES[kv].astype(np.float32) - 1.7e9 | TENTHS[kv] <= 0.1 | TENTHS[kv] <= np.float64(0.1)
+TENTHS[kv] <= float(TIMES[0] / 1.7e10) | (q + 2**24) * 1.0 - (kv + 2**24) | q * 0.1 > kv * 0.3
+(BYTES[q] - BYTES[kv]) / 64 | (BYTES[q] - kv) / 64 | (BYTES[kv] + 10) // 64 | ~BYTES[kv] > 9
+-BYTES[kv] > 9 | abs(SIGNED[kv]) > 0 | SIGNED[q] * SIGNED[kv] > 0 | (SIGNED[q] + BYTES[kv]) / 64
+(BYTES[kv] << 2) % 7 | BYTES[kv] * np.uint8(3) % 7 | np.where(q > kv, BYTES[q], 1) * 2 % 7
+BYTES[kv] * TENTHS[1] == np.float32(0.3) | (WORDS[kv] * 3 + WORDS[q]) % 7 | BYTES[kv] > -1
+SECONDS[kv].astype(np.int32) * 2 > 0 | FLAGS[q] + FLAGS[kv] | FLAGS[kv] + (q > 3)
+np.add(q > 1, kv > 1) | sum([FLAGS[q], FLAGS[kv]])
+"""
+
+
+@pytest.mark.parametrize("text", PROMOTIONS.strip().replace("\n", " | ").split(" | "))
+def test_types_are_promoted_as_in_numpy(text):
+    function = eval(f"lambda s, b, h, q, kv: {text}")
+    check_score(function)
+    check_score(fa.ScoreMod(function), function)
+
+
+def test_positions_have_pythons_meaning_where_numpy_has_another_or_none():
+    check_score(
+        lambda s, b, h, q, kv: s - 2 ** -(h + 1) * abs(q - kv) + ((q > 1) + (kv > 1)),
+        lambda s, b, h, q, kv: s - 0.5 ** (h + 1) * abs(q - kv) + (q > 1) + (kv > 1),
+    )
+    with pytest.raises(fa.ModFaultError):
+        fa.attention(Q, K, V, score_mod=lambda s, b, h, q, kv: s + 2 ** (1 - h))
+
+
+def test_every_function_of_the_table_is_there():
+    assert {"exp", "logical_and", "stop_gradient"} <= set(fa.__all__)
+    assert str(fa.ScoreMod(fa.stop_gradient(fa.leaves().score))) == "stop_gradient(score)"
+    with pytest.raises(TypeError, match="log takes 1"):
+        fa.log(2, 3)
 
 
 def test_chained_indices_and_rows():

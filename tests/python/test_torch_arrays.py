@@ -195,17 +195,17 @@ def through_a_cache(x, planned):
 
 
 def through_slots(x):
-    pages = fa.KeyValues(torch.zeros(1, 1, 4, 4), torch.zeros(1, 1, 4, 4))
+    pages = fa.KeyValues(*torch.zeros(2, 1, 1, 4, 4))
     fa.write_slots(pages, range(4), x[:, None], x[:, None])
     keys = torch.zeros(4, 1, 4)
     fa.read_slots(pages, range(4), keys)
     return keys
 
 
-def into_a_slice(x):
+def into_slices(x):
     buffer = torch.zeros(8, 4)
-    fa.rms_norm(x, out=buffer[4:])
-    return buffer
+    first = fa.rms_norm(x, out=buffer[:4])
+    return fa.rms_norm(first, out=buffer[4:])
 
 
 ONES, LSE = torch.ones(1, 4, 4, 4), torch.ones(1, 4, 4)
@@ -234,7 +234,7 @@ USES = {
     "cache": lambda x: through_a_cache(x, False),
     "planned cache": lambda x: through_a_cache(x, True),
     "slots": through_slots,
-    "out": into_a_slice,
+    "out": into_slices,
 }
 
 
@@ -276,3 +276,77 @@ def test_autograd_notices_that_a_saved_tensor_was_written(write):
     write(saved)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+class Biased(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w = torch.nn.Parameter(torch.from_numpy(normal(8)) / 2)
+        self.linear = torch.nn.Linear(8, 4)
+
+
+TORCH_FORMULAS = """
+w[0] | 1 / w[1] | w.exp()[h] | torch.tanh(2 * w)[h] | w.sum() | w[::2][h] | w.view(2, 4).T[h, 1]
+w.view(4, 2).mean(dim=1)[h] | (w * torch.arange(8))[h] | w[h] + w.detach()[0] * w.data[h]
+w[0].where(w[1] > 0, w[2]) | w.softmax(0)[h] + w[h] | torch.nn.functional.softplus(w)[h]
+model.linear(w)[h] | w.sort().values[h] | w.bfloat16()[h] | (1 - w)[h] * torch.tensor(2.0).item()
+"""
+
+
+@pytest.mark.parametrize("text", TORCH_FORMULAS.strip().replace("\n", " | ").split(" | "))
+def test_a_kept_mod_follows_its_tensors(text):
+    model, (q, k, v) = Biased(), map(torch.from_numpy, qkv(kv_heads=4, q_len=5, kv_len=6))
+    scope = {"torch": torch, "model": model, "w": model.w}
+    function = eval(f"lambda s, b, h, q, kv: s * ({text})", scope)
+    mod = fa.ScoreMod(function)
+    with torch.no_grad():
+        model.w.mul_(-1.5)
+        model.linear.weight.mul_(2)
+    scores = function(q.double() @ k.double().mT / 4, 0, torch.arange(4)[:, None, None], 0, 0)
+    expected = scores.softmax(-1) @ v.double()
+    (gradient,) = torch.autograd.grad(expected.square().sum() / 2, model.w)
+    for score_mod in (function, mod):
+        with torch.no_grad():
+            out, lse = fa.attention(q, k, v, score_mod=score_mod, return_lse=True)
+            options = {"lse": lse, "score_mod": score_mod, "captures": ["w"]}
+            actual = fa.attention_backward(q, k, v, out, out, **options).captures["w"]
+        torch.testing.assert_close(out, expected.float(), rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(actual, gradient, rtol=1e-3, atol=1e-3)
+
+
+def test_the_parameters_of_a_module_are_followed():
+    model = Biased()
+    mod = fa.ScoreMod(lambda s, b, h, q, kv: s * float(model.w[0]) * model.w[1].item())
+    model.w.data.fill_(2)
+    assert_close(fa.attention(*qkv(), score_mod=mod), attend(*qkv(), scale=1)[0], 1e-4)
+    for function, words in (
+        (lambda s, b, h, q, kv: s if model.w[0] > 0 else -s, "a branch on it"),
+        (lambda s, b, h, q, kv: s * model.w.mul_(2)[h], "cannot write"),
+    ):
+        with pytest.raises(fa.ExpressionError, match=words):
+            fa.ScoreMod(function)
+
+
+def test_a_branch_on_being_a_tensor_must_not_change_the_meaning():
+    def either(s, b, h, q, kv):
+        return (torch if isinstance(s, torch.Tensor) else np).tanh(s)
+
+    assert str(fa.ScoreMod(either)) == "tanh(score)"
+    for function in (
+        lambda s, b, h, q, kv: s - kv if isinstance(kv, torch.Tensor) else s,
+        lambda s, b, h, q, kv: s - kv if torch.is_tensor(kv) else s,
+    ):
+        with pytest.raises(fa.ExpressionError, match=r"is a torch\.Tensor"):
+            fa.attention(*qkv(), score_mod=function)
+
+
+def test_the_backward_of_an_autograd_function_is_not_lost():
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 1)
+        backward = staticmethod(lambda ctx, gradient: -gradient)
+
+    reverse = Reversed.apply
+    for function in (lambda s, *_: Reversed.apply(s), lambda s, *_: reverse(s)):
+        out, lse = fa.attention(*qkv(), score_mod=function, return_lse=True)
+        with pytest.raises(fa.ExpressionError, match="backward of Reversed"):
+            fa.attention_backward(*qkv(), out, out, lse=lse, score_mod=function)

@@ -5,9 +5,12 @@ registers an attention implementation. Neither is imported until it is asked for
 """
 
 import atexit as _atexit
+import builtins as _builtins
 import os as _os
+from collections.abc import Callable as _Callable
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from flexattn import _core, masks, scores
+from flexattn import _core, _expr, masks, scores
 from flexattn._arrays import Array, ArrayLike, DTypeLike, DTypeName, Tensor
 from flexattn._attention import Plan, attention, merge_states, ragged_attention
 from flexattn._block_mask import BlockMask
@@ -31,23 +34,11 @@ from flexattn._expr import (
     Expr,
     Operand,
     clamp,
-    cos,
     dot,
-    exp,
-    exp2,
-    floor,
-    log,
-    log2,
-    logical_and,
-    logical_not,
-    logical_or,
     maximum,
     minimum,
-    sigmoid,
-    sin,
-    sqrt,
-    tanh,
     to_bool,
+    to_double,
     to_float,
     to_int,
     where,
@@ -125,19 +116,10 @@ __all__ = [
     "attention",
     "attention_backward",
     "clamp",
-    "cos",
     "dot",
-    "exp",
-    "exp2",
-    "floor",
     "leaves",
     "linear",
     "load_safetensors",
-    "log",
-    "log2",
-    "logical_and",
-    "logical_not",
-    "logical_or",
     "masks",
     "maximum",
     "merge_states",
@@ -151,17 +133,26 @@ __all__ = [
     "rotary_frequencies",
     "save_safetensors",
     "scores",
-    "sigmoid",
-    "sin",
-    "sqrt",
     "system_info",
-    "tanh",
     "to_bool",
+    "to_double",
     "to_float",
     "to_int",
     "where",
     "write_slots",
 ]
+
+# exp, tanh, stop_gradient and the other functions of mods come from the library's table.
+for _name, _function in _expr.FUNCTIONS.items():
+    if _name not in globals() and not hasattr(_builtins, _name):
+        globals()[_name] = _function
+        __all__.append(_name)
+
+if _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _Callable[..., Expr]:
+        return _expr.FUNCTIONS[name]
+
 
 _atexit.register(_core.stop_releasing)
 _os.register_at_fork(

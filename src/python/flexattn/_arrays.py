@@ -160,6 +160,9 @@ def returned_like(model: Any, result: Any) -> Any:
 
 def current_stream(array: Any) -> int | None:
     """The CUDA stream on which PyTorch would queue work on `array`."""
+    if type(array) is Tensor:
+        viewed = (x for guard in _core.guards(array._handle) for x in guard.arrays)
+        array = next(viewed, None)
     if is_torch(array) and array.is_cuda:
         return int(sys.modules["torch"].cuda.current_stream(array.device).cuda_stream)
     return None

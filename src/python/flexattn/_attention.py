@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, cast, overload
 
 from flexattn import _core
@@ -18,7 +18,7 @@ from flexattn._arrays import (
     shape_of,
 )
 from flexattn._autograd import recorded, refuse_backward
-from flexattn._errors import InvalidArgumentError
+from flexattn._errors import InvalidArgumentError, UnsupportedError
 from flexattn._expr import Captured
 from flexattn._memory import Guard, view_of
 from flexattn._mods import ScoreMod
@@ -31,6 +31,7 @@ from flexattn._options import (
     fields_of,
     guards_of,
 )
+from flexattn._recipes import Computed, array_of, computed_from
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -59,7 +60,7 @@ def compute(
     call: Callable[[Array], None],
     *,
     held: Sequence[Guard] = (),
-    written: Iterable[Any] = (),
+    written: Collection[Any] = (),
 ) -> Any:
     """Runs `call(out)`, with the outputs that `options` lacks made like `model`. `held` and
     `written` are as for `recorded`, and leave out what is in `options`."""
@@ -68,7 +69,8 @@ def compute(
         raise InvalidArgumentError("give out or out_dtype, not both")
     out = empty_like(model, shape(), dtype) if given is None else given
     given_lse = options.get("lse")
-    written = (given, *map(options.get, _OUTPUTS), *written)
+    if given is not None or not options.keys().isdisjoint(_OUTPUTS):
+        written = (given, *map(options.get, _OUTPUTS), *written)
     if return_lse and given_lse is None:
         options["lse"] = empty_like(model, shape()[:-1], "f32")
     if sources := recorded(lambda: call(out), written, (*guards_of(options), *held)):
@@ -217,6 +219,7 @@ class Plan:
             else:
                 self._handle.replan(q, k, v, fields)
             self._score_mod, self._held = score_mod, held
+            self._computes = any(isinstance(x, Computed) for x in held.get("score_mod", ()))
 
     @overload
     def run(
@@ -265,6 +268,7 @@ class Plan:
             tables = [(self._capture(key), values) for key, values in pairs]
             fields["captures"] = [(table._handle, values) for table, values in tables]
             for table, _ in tables:
+                self._check_rebinding(table)
                 own = _core.guards(table._handle.values())
                 held = [guard for guard in held if guard not in own]
         if isinstance(k, KeyValues):
@@ -288,6 +292,13 @@ class Plan:
             held=held,
             written=written,
         )
+
+    def _check_rebinding(self, table: Captured) -> None:
+        if self._computes and (others := computed_from(array_of(table), self.captures)):
+            raise UnsupportedError(
+                f"a run cannot rebind {table.name}, since the score mod also computes "
+                f"{', '.join(others)} from it: compute that outside the mod, and rebind both"
+            )
 
     def _capture(self, key: str | Captured) -> Captured:
         if isinstance(key, Captured):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NoReturn
 
 from flexattn import _core
@@ -30,6 +30,11 @@ class _Call(threading.local):
 CALL = _Call()
 
 
+def _anything() -> Any:
+    """Stands for sources that are no longer known."""
+    return sys.modules["torch"].zeros((), device="cpu", requires_grad=True)
+
+
 class History(Guard):
     """The guard of memory that calls write and later calls read, such as a cache's. `inner` are
     the guards of that memory, if it is the caller's."""
@@ -47,7 +52,7 @@ class History(Guard):
     def cut(self) -> None:
         """Lets go of the graphs of the tensors that were written, but remembers that there were."""
         if self.sources:
-            self.sources = [sys.modules["torch"].zeros((), requires_grad=True)]
+            self.sources = [_anything()]
 
     def check(self, current: bool = True) -> None:
         for guard in self.inner:
@@ -76,6 +81,8 @@ def _refusal() -> Any:
 def _places(arrays: Iterable[Any]) -> Iterable[Any]:
     """The PyTorch tensors and the histories behind arrays."""
     for array in arrays:
+        if array is None:
+            continue
         if isinstance(array, History):
             yield array
             yield from _places(array.inner)
@@ -85,6 +92,17 @@ def _places(arrays: Iterable[Any]) -> Iterable[Any]:
             yield array
         elif isinstance(handle := getattr(array, "_handle", None), _core.Tensor):
             yield from _places(_core.guards(handle))
+
+
+def _tensors(arrays: Iterable[Any]) -> list[Any]:
+    return [place for place in _places(arrays) if type(place) is not History]
+
+
+def is_followed_by_autograd(array: Any) -> bool:
+    """Whether `array` requires a gradient, or may have a tangent."""
+    return is_torch(array) and (
+        array.requires_grad or sys.modules["torch"].autograd.forward_ad._current_level >= 0
+    )
 
 
 def requiring_grad(arrays: Sequence[Any]) -> list[Any]:
@@ -99,33 +117,42 @@ def requiring_grad(arrays: Sequence[Any]) -> list[Any]:
         raise UnsupportedError(f"an input has a tangent, which would be lost: {_ADVICE}")
     if not torch.is_grad_enabled():
         return []
-    return [x for x in arrays if isinstance(x, torch.Tensor) and x.requires_grad]
+    return [x for x in arrays if getattr(x, "requires_grad", False)]
+
+
+def _is_marked(tensor: Any) -> bool:
+    return tensor is not None and isinstance(tensor.grad_fn, _refusal()._backward_cls)
+
+
+def _mark(result: Any, sources: list[Any]) -> None:
+    # PyTorch refuses to mark some views, such as those from `unbind`, or to use them afterwards.
+    base = result if result._base is None else result._base
+    if base.is_leaf and base.requires_grad:
+        if any(source is not result for source in sources):
+            raise UnsupportedError(
+                f"flexattn has written to a leaf that requires a gradient, but {_ADVICE}"
+            )
+        return
+    inputs = [x._base if _is_marked(x._base) else x for x in sources]
+    # A buffer that is written again and again would hold the graphs of all its calls. One that is
+    # among the sources twice is an input too.
+    if _is_marked(base) and sum(source is result for source in sources) < 2:
+        base.detach_()
+    _refusal().apply(base, _anything(), *(x for x in inputs if x is not base))
 
 
 def refuse_backward(results: Iterable[Any], sources: list[Any]) -> None:
     """Records that `results` were computed from `sources`, which require a gradient."""
-    if not sources:
-        return
-    for result in _places(results):
+    for result in _places(results) if sources else ():
         if isinstance(result, History):
             known = set(map(id, result.sources))
             result.sources = [x for x in sources if id(x) not in known] or result.sources
-        elif result.is_floating_point():
-            base = result if result._base is None else result._base
-            if base.is_leaf and base.requires_grad:
-                if any(source is not result for source in sources):
-                    raise UnsupportedError(
-                        f"flexattn has written to a leaf that requires a gradient, but {_ADVICE}"
-                    )
-            elif not result.is_inference():
-                # A buffer that is used again and again would hold the graphs of all its calls.
-                if result is base and isinstance(result.grad_fn, _refusal()._backward_cls):
-                    result.detach_()
-                _refusal().apply(result, *(source for source in sources if source is not result))
+        elif result.is_floating_point() and not result.is_inference():
+            _mark(result, sources)
 
 
 def recorded(
-    call: Callable[[], object], written: Iterable[Any] = (), held: Sequence[Guard] = ()
+    call: Callable[[], object], written: Collection[Any] = (), held: Sequence[Guard] = ()
 ) -> list[Any]:
     """Runs a call of the extension, and returns those of its inputs that require a gradient.
 
@@ -139,16 +166,15 @@ def recorded(
     torch = sys.modules.get("torch")
     if torch is None:
         call()
-        return inputs
+        return []
 
-    written = [array for array in written if array is not None]
     CALL.inputs = inputs
     try:
         call()
     finally:
         CALL.inputs = None
-        if written:
-            torch.autograd.graph.increment_version(list(filter(is_torch, _places(written))))
-    sources = requiring_grad(inputs)
-    refuse_backward(written, sources)
-    return sources
+        if written and (tensors := _tensors(written)):
+            torch.autograd.graph.increment_version(tensors)
+    if inputs and (inputs := requiring_grad(inputs)):
+        refuse_backward(written, inputs)
+    return inputs

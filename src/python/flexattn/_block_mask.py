@@ -30,7 +30,7 @@ def _options(
 
 def _as_it_is_now(mask_mod: MaskModLike) -> _core.MaskMod:
     """The mod for a snapshot, which reads its arrays once."""
-    mod = compile_mod(_core.MaskMod, mask_mod)
+    mod = compile_mod(_core.MaskMod, mask_mod, "snapshot")
     check_views(mod)
     return mod
 

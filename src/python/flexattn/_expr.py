@@ -4,66 +4,130 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, cast
 
 import numpy as np
 
-from flexattn import _core
+from flexattn import _core, _promotion
 from flexattn._arrays import Array, ArrayLike, Immutable, Tensor, dtype_name
+from flexattn._autograd import is_followed_by_autograd
 from flexattn._errors import ExpressionError
 from flexattn._memory import view_of
+from flexattn._promotion import BOOL, INT64, NARROW, TYPES, Kind
 
-ExprType: TypeAlias = Literal["bool", "int64", "float32", "row"]
-_TYPES: tuple[ExprType, ...] = ("bool", "int64", "float32", "row")
+ExprType: TypeAlias = Literal["bool", "int64", "float32", "float64", "row"]
 
 Operand: TypeAlias = "Expr | Captured | bool | int | float | np.generic | Array"
 """A traced value, a number, or an array of rank 0, whose value is read at call time."""
 
 
-def handle_of(value: object) -> _core.Expr:
+def _made(handle: _core.Expr, kind: Kind | None = None) -> Expr:
+    result = object.__new__(Expr)
+    result._handle, result._kind = handle, kind
+    return result
+
+
+def traced(value: Any) -> Expr:
+    """An operand as a traced value."""
     if isinstance(value, Expr):
-        return value._handle
-    if isinstance(value, (int, float)):
-        return _core.Expr(value)
+        return value
     if isinstance(value, np.generic) and isinstance(number := value.item(), int | float):
-        return _core.Expr(number)
-    if not isinstance(value, Captured):
+        constant = _core.Expr(number)
+        if isinstance(number, float):
+            return _made(_core.call("to_double" if value.itemsize >= 8 else "to_float", constant))
+        return _made(constant, NARROW.get(f"{value.dtype.kind}{8 * value.itemsize}"))
+    if isinstance(value, (int, float)):
+        return _made(_core.Expr(value))
+    if not isinstance(value, Table):
         if not hasattr(value, "__dlpack__"):
             raise ExpressionError(f"a mod cannot compute with {type(value).__name__}")
         value = capture(value)
     if value.ndim != 0:
         raise ExpressionError(
-            f"a mod computes with single values: index the array of shape {value.shape}"
+            f"a mod computes with single values: index the array of shape {tuple(value.shape)}"
         )
-    return value._handle.read(())
+    return value.read(())
+
+
+def handle_of(value: object) -> _core.Expr:
+    return traced(value)._handle
 
 
 def apply(name: str, *operands: object) -> Expr:
-    """Records the operation that the C++ enumeration `detail::Fn` calls `name`."""
-    return Expr(_core.call(name, *map(handle_of, operands)))
+    """Records the operation that the library's table of operations calls `name`."""
+    values = [traced(operand) for operand in operands]
+    if name.startswith("to_") or all(value._kind is None for value in values):
+        return _made(_core.call(name, *(value._handle for value in values)))
+    typed = [
+        _promotion.Value(x._handle, x._kind, given if type(given) in (bool, int, float) else None)  # type: ignore[arg-type]
+        for x, given in zip(values, operands, strict=True)
+    ]
+    return _made(*_promotion.call(name, typed))
 
 
 def _unary(name: str) -> Callable[[Operand], Expr]:
-    return lambda x: Expr(_core.call(name, handle_of(x)))
+    return lambda x: apply(name, x)
+
+
+def _function(name: str, arity: int) -> Callable[..., Expr]:
+    def record(*operands: Operand) -> Expr:
+        if len(operands) != arity:
+            raise TypeError(f"{name} takes {arity} operands in a mod, not {len(operands)}")
+        return apply(name, *operands)
+
+    record.__name__ = record.__qualname__ = name
+    return record
 
 
 def _binary(name: str) -> Callable[[Operand, Operand], Expr]:
     # A function that is passed as a mod is traced at each call, so this saves Python calls.
     def record(x: Operand, y: Operand) -> Expr:
+        first = x if type(x) is Expr else traced(x)
+        second = y if type(y) is Expr else traced(y)
+        if first._kind is not None or second._kind is not None:
+            return apply(name, x, y)
         result = object.__new__(Expr)
-        result._handle = _core.call_binary(
-            name,
-            x._handle if type(x) is Expr else handle_of(x),
-            y._handle if type(y) is Expr else handle_of(y),
-        )
+        result._handle = _core.call_binary(name, first._handle, second._handle)
+        result._kind = None
         return result
 
     return record
 
 
-def _reflected(name: str) -> Callable[[Operand, Operand], Expr]:
-    record = _binary(name)
+_sum = _binary("add")
+
+
+def _numpy_add(x: Operand, y: Operand) -> Expr:
+    both_bool = traced(x)._handle.type() == BOOL == traced(y)._handle.type()
+    return apply("bit_or", x, y) if both_bool else _sum(x, y)
+
+
+def _add(x: Operand, y: Operand) -> Expr:
+    """Two booleans add up to an integer in Python, and to their `|` if an array is behind one."""
+    result = _sum(x, y)
+    if result._handle.type() == INT64 and handle_of(x).type() == BOOL == handle_of(y).type():
+        either = apply("bit_or", x, y)
+        return either if _core.ScoreMod(result._handle).captures() else result
+    return result
+
+
+def _reflected(operation: Any) -> Callable[[Operand, Operand], Expr]:
+    record = _binary(operation) if isinstance(operation, str) else operation
     return lambda y, x: record(x, y)
+
+
+def _dot(x: Operand, y: Operand) -> Expr:
+    if isinstance(x, _Slice) and isinstance(y, _Slice):
+        length = x._table.shape[-1]
+        if (x._table.is_formula or y._table.is_formula) and length == y._table.shape[-1]:
+            return fold("add", [x[i] * y[i] for i in range(length)])
+    return apply("dot", x, y)
+
+
+def fold(name: str, values: Sequence[Expr]) -> Expr:
+    """Combines `values` by a binary operation, in a tree whose chains are short."""
+    half = len(values) // 2
+    return apply(name, fold(name, values[:half]), fold(name, values[half:])) if half else values[0]
 
 
 _equal, _not_equal = _binary("equal"), _binary("not_equal")
@@ -74,7 +138,7 @@ class _Operators(Immutable):
 
     __slots__ = ()
 
-    __add__, __radd__ = _binary("add"), _reflected("add")
+    __add__, __radd__ = _add, _reflected(_add)
     __sub__, __rsub__ = _binary("sub"), _reflected("sub")
     __mul__, __rmul__ = _binary("mul"), _reflected("mul")
     __truediv__, __rtruediv__ = _binary("true_div"), _reflected("true_div")
@@ -86,7 +150,7 @@ class _Operators(Immutable):
     __xor__, __rxor__ = _binary("bit_xor"), _reflected("bit_xor")
     __lshift__, __rlshift__ = _binary("shift_left"), _reflected("shift_left")
     __rshift__, __rrshift__ = _binary("shift_right"), _reflected("shift_right")
-    __matmul__ = _binary("dot")
+    __matmul__ = _dot
     __lt__, __le__ = _binary("less"), _binary("less_equal")
     __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
     __neg__, __abs__, __invert__ = _unary("neg"), _unary("abs"), _unary("bit_not")
@@ -99,7 +163,7 @@ class _Operators(Immutable):
         return _not_equal(self, other)
 
     def __pos__(self) -> Expr:
-        return Expr(handle_of(self))
+        return traced(self)
 
     def __ceil__(self) -> Expr:
         return -apply("floor", apply("neg", self))
@@ -135,43 +199,46 @@ class _Operators(Immutable):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Expr:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        return _call_foreign("numpy", name, inputs, options)
+        return call_foreign("numpy", name, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Expr:
-        return _call_foreign("numpy", function.__name__, args, options)
+        return call_foreign("numpy", function.__name__, args, options)
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), options: Any = None
     ) -> Expr:
         if function.__name__ == "__getitem__":
-            return capture(args[0])[args[1]]
-        name = function.__name__.strip("_")
-        if name in _TORCH_REFLECTED:
-            name, args = name[1:], args[::-1]
-        return _call_foreign("torch", name, args, options or {})
+            return (args[0] if isinstance(args[0], Table) else capture(args[0]))[args[1]]
+        return call_foreign("torch", function.__name__, args, options or {})
 
 
 class Expr(_Operators):
-    """A traced value: a boolean, a 64-bit integer or a float32. Mixed operands are promoted in
-    that order."""
+    """A traced value. Mixed operands are promoted as in NumPy, where `b`, `h`, `q` and `kv` would
+    be int64, and `score` float32."""
 
-    __slots__ = ("_handle",)
+    __slots__ = ("_handle", "_kind")
+    _handle: _core.Expr
+    _kind: Kind | None
 
     def __init__(self, value: Operand | _core.Expr) -> None:
         """A constant, or the value of an array of rank 0."""
-        self._handle = value if isinstance(value, _core.Expr) else handle_of(value)
+        same = _made(value) if isinstance(value, _core.Expr) else traced(value)
+        self._handle, self._kind = same._handle, same._kind
 
     @property
     def type(self) -> ExprType:
-        return _TYPES[self._handle.type()]
+        return cast(ExprType, TYPES[self._handle.type()])
 
     def astype(self, dtype: object) -> Expr:
-        """A cast to a boolean, to the one integer type or to the one float type."""
-        name = {int: "i64", float: "f32"}.get(dtype) or dtype_name(dtype)  # type: ignore[call-overload]
+        """A cast to a boolean, i32, i64, f32 or f64."""
+        name = {int: "i64", float: "f64"}.get(dtype) or dtype_name(dtype)  # type: ignore[call-overload]
         if name not in _CASTS:
-            raise ExpressionError(f"a mod has booleans, i64 and f32, and cannot cast to {name}")
-        return apply(_CASTS[name], self)
+            raise ExpressionError(f"a mod can cast to {', '.join(_CASTS)}, but not to {name}")
+        result = apply(_CASTS[name], self)
+        if name == "i32":
+            return _made(*_promotion.wrapped(result._handle, np.dtype(np.int32)))
+        return result
 
     def __getitem__(self, index: Operand | tuple[Operand, ...]) -> Expr:
         raise ExpressionError("a single traced value cannot be indexed")
@@ -180,7 +247,36 @@ class Expr(_Operators):
         return f"<flexattn.Expr of type {self.type}>"
 
 
-_CASTS = {"bool": "to_bool", "i32": "to_int", "i64": "to_int", "f32": "to_float", "f64": "to_float"}
+_CASTS = {
+    "bool": "to_bool",
+    "i32": "to_int",
+    "i64": "to_int",
+    "f32": "to_float",
+    "f64": "to_double",
+}
+
+
+class Table(Immutable):
+    """What traced values can index."""
+
+    __slots__ = ()
+
+    is_formula = False
+    """Whether its elements are computed in the mod, so that it has no rows in memory."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def ndim(self) -> int: ...
+        @property
+        def shape(self) -> tuple[int, ...]: ...
+        def read(self, indices: Sequence[Operand]) -> Expr: ...
+
+    def __getitem__(self, index: Any) -> Expr:
+        indices = index if isinstance(index, tuple) else (index,)
+        while indices and isinstance(indices[-1], slice) and indices[-1] == slice(None):
+            indices = indices[:-1]
+        return _Slice(self, indices) if len(indices) < self.ndim else self.read(indices)
 
 
 class _Slice(Expr):
@@ -188,9 +284,8 @@ class _Slice(Expr):
 
     __slots__ = ("_indices", "_table")
 
-    def __init__(self, table: Captured, indices: tuple[Operand, ...]) -> None:
-        self._table = table
-        self._indices = indices
+    def __init__(self, table: Table, indices: tuple[Operand, ...]) -> None:
+        self._table, self._indices, self._kind = table, indices, None
 
     @property
     def _handle(self) -> _core.Expr:  # type: ignore[override]
@@ -200,19 +295,29 @@ class _Slice(Expr):
         return self._table[self._indices + (index if isinstance(index, tuple) else (index,))]
 
 
-class Captured(_Operators):
+class Captured(_Operators, Table):
     """An array that a mod reads: `table[h, kv - q]`. It is viewed, not copied.
 
     `name` appears in printed mods and in errors, and lets a plan's run rebind it.
     """
 
-    __slots__ = ("_handle", "ndim")
+    __slots__ = ("_handle", "_kind", "ndim")
+    ndim: int
+
+    def __new__(cls, values: Any, name: str = "") -> Captured:
+        # Its elements are traced already, and a table of them would hide where they come from.
+        if isinstance(values, Table) and values.is_formula and not name:
+            return cast(Captured, values)
+        return object.__new__(cls)
+
+    def __copy__(self) -> Captured:
+        return self
 
     def __init__(self, values: ArrayLike | _core.Captured, name: str = "") -> None:
         if not isinstance(values, _core.Captured):
             values = _core.Captured(view_of(values, name or "a table"), name)
-        self._handle = values
-        self.ndim = self._handle.rank()
+        self._handle, self.ndim = values, values.rank()
+        self._kind = NARROW.get(values.values().dtype())
 
     @property
     def name(self) -> str:
@@ -228,15 +333,12 @@ class Captured(_Operators):
 
     def read(self, indices: Sequence[Operand]) -> Expr:
         """The element at one index per dimension. Without the last, the row that `dot` takes."""
-        return Expr(self._handle.read([handle_of(index) for index in indices]))
+        return _made(self._handle.read([handle_of(index) for index in indices]), self._kind)
 
     def __getitem__(self, index: Operand | tuple[Operand, ...]) -> Expr:
         if type(index) is Expr and self.ndim == 1:
-            return Expr(self._handle.read((index._handle,)))
-        indices = index if isinstance(index, tuple) else (index,)
-        while indices and isinstance(indices[-1], slice) and indices[-1] == slice(None):
-            indices = indices[:-1]
-        return _Slice(self, indices) if len(indices) < self.ndim else self.read(indices)
+            return _made(self._handle.read((index._handle,)), self._kind)
+        return Table.__getitem__(self, index)
 
     def __repr__(self) -> str:
         return f"Captured({self.values!r}, name={self.name!r})"
@@ -249,7 +351,12 @@ def capture(array: Any) -> Captured:
         return Captured(array)
     key = id(array)
     if key not in known:
-        known[key] = array, Captured(array, TRACING.names.get(key, ""))
+        name = TRACING.names.get(key, "")
+        # A guard takes time, and within one call only autograd has a use for it.
+        if TRACING.is_for_one_call and not is_followed_by_autograd(array):
+            known[key] = array, Captured(_core.Captured(array, name))
+        else:
+            known[key] = array, Captured(array, name)
     return known[key][1]
 
 
@@ -257,6 +364,12 @@ class _Tracing(threading.local):
     # By id. The array is held so that no other takes its id.
     tables: dict[int, tuple[object, Captured]] | None = None
     names: dict[int, str]
+    # How the mod that is being traced follows its arrays, unless it takes them as they are now.
+    following: Any = None
+    is_for_one_call = False
+    # Whether `isinstance` takes traced values for PyTorch's tensors, and whether it was asked.
+    as_tensors = False
+    asked_for_tensor = False
 
 
 TRACING = _Tracing()
@@ -274,17 +387,18 @@ def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None) ->
 
 
 minimum, maximum = _binary("min"), _binary("max")
-logical_and, logical_or = _binary("logical_and"), _binary("logical_or")
-logical_not = _unary("logical_not")
-dot = _binary("dot")
-floor, sqrt = _unary("floor"), _unary("sqrt")
-exp, exp2, log, log2 = _unary("exp"), _unary("exp2"), _unary("log"), _unary("log2")
-tanh, sigmoid, sin, cos = _unary("tanh"), _unary("sigmoid"), _unary("sin"), _unary("cos")
-to_bool, to_int, to_float = _unary("to_bool"), _unary("to_int"), _unary("to_float")
+dot = _dot
+to_bool, to_int = _unary("to_bool"), _unary("to_int")
+to_float, to_double = _unary("to_float"), _unary("to_double")
 
-# The functions of NumPy and PyTorch, and the operators of their arrays, by their names there.
+# The named functions of the library's table of operations, each of which the package exports.
+FUNCTIONS: dict[str, Callable[..., Expr]] = {
+    name: _function(name, arity) for name, arity in _core.functions()
+}
+
+# The functions and operators of NumPy and PyTorch that have other names there.
 _BY_ALIASES: dict[str, Callable[..., Expr]] = {
-    "add": _binary("add"),
+    "add": _numpy_add,
     "subtract sub": _binary("sub"),
     "multiply mul": _binary("mul"),
     "divide true_divide div truediv": _binary("true_div"),
@@ -305,7 +419,7 @@ _BY_ALIASES: dict[str, Callable[..., Expr]] = {
     "negative neg": _unary("neg"),
     "absolute abs": _unary("abs"),
     "invert bitwise_not": _unary("bit_not"),
-    "positive": Expr,
+    "positive pos": Expr,
     "square": lambda x: apply("mul", x, x),
     "ceil": lambda x: Expr(x).__ceil__(),
     "sign": lambda x: where(Expr(x) > 0, 1, where(Expr(x) < 0, -1, x)),
@@ -315,18 +429,21 @@ _BY_ALIASES: dict[str, Callable[..., Expr]] = {
     "dot matmul": dot,
     "minimum": minimum,
     "maximum": maximum,
-    "logical_and": logical_and,
-    "logical_or": logical_or,
-    "sigmoid expit": sigmoid,
-    **{name: _unary(name) for name in ("floor", "sqrt", "exp", "exp2", "log", "log2")},
-    **{name: _unary(name) for name in ("tanh", "sin", "cos", "logical_not")},
+    "expit": FUNCTIONS["sigmoid"],
+    "detach": FUNCTIONS["stop_gradient"],
 }
-_FOREIGN = {name: function for names, function in _BY_ALIASES.items() for name in names.split()}
+# In both libraries, `min` and `max` reduce an array.
+FOREIGN = {name: function for name, function in FUNCTIONS.items() if name not in ("min", "max")} | {
+    name: function for names, function in _BY_ALIASES.items() for name in names.split()
+}
 _TORCH_REFLECTED = {"rsub", "rdiv", "rtruediv", "rfloordiv", "rmod", "rpow"}
 
 
-def _call_foreign(library: str, name: str, args: Sequence[Any], options: dict[str, Any]) -> Expr:
-    function = _FOREIGN.get(name)
+def call_foreign(library: str, name: str, args: Sequence[Any], options: dict[str, Any]) -> Expr:
+    name = name.strip("_")
+    if name in _TORCH_REFLECTED:
+        name, args = name[1:], args[::-1]
+    function = FOREIGN.get(name)
     if function is None:
         raise ExpressionError(f"a mod cannot use {library}.{name}")
     options = {key.removeprefix("a_"): value for key, value in options.items()}

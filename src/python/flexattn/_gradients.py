@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any, Generic, TypeAlias
 from flexattn import _core
 from flexattn._arrays import Array, ArrayT, DTypeLike, Tensor, empty_like, returned_like, shape_of
 from flexattn._autograd import recorded
-from flexattn._errors import InvalidArgumentError
-from flexattn._mods import ScoreMod
+from flexattn._errors import InvalidArgumentError, UnsupportedError
+from flexattn._memory import is_torch
+from flexattn._mods import ScoreMod, compile_mod
 from flexattn._options import AttentionOptions, KeyValues, RaggedBatch, fields_of, guards_of
+from flexattn._recipes import Computed, array_of, computed_from
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -39,13 +41,80 @@ class Gradients(Generic[ArrayT]):
     captures: dict[str, ArrayT] = field(default_factory=dict)
 
 
-def _by_name(keyword: str, wanted: Wanted, known: Iterable[str]) -> dict[str, Any]:
+def _by_name(wanted: Wanted) -> dict[str, Any]:
     names = [wanted] if isinstance(wanted, str) else wanted
-    given = dict(names) if isinstance(names, Mapping) else dict.fromkeys(names)
+    return dict(names) if isinstance(names, Mapping) else dict.fromkeys(names)
+
+
+def _check_names(keyword: str, given: Iterable[str], known: Iterable[str]) -> None:
     for name in given:
         if name not in known:
             raise InvalidArgumentError(f"{keyword} names {name!r}, but the call has {list(known)}")
-    return given
+
+
+def _fields_of(given: Any, q: Array) -> dict[str, Any]:
+    """The same as `fields_of`, with a function traced so that no term of a gradient is lost."""
+    options: dict[str, Any] = given
+    learned = options.get("captures") or ()
+    options["captures"] = learned = _by_name(learned)
+    if (score_mod := options.get("score_mod")) is not None:
+        options["score_mod"] = compile_mod(_core.ScoreMod, score_mod, "call", gradients=learned)
+    return fields_of(options, q)
+
+
+def _as_torch(array: Any) -> Any:
+    return array.detach() if is_torch(array) else Tensor(array).torch()
+
+
+class _TableGradients:
+    """The gradients of a score mod's arrays. The extension gives those of its tables, some of which
+    may be computed from an array."""
+
+    def __init__(self, score_mod: Any, wanted: dict[str, Any], model: Any) -> None:
+        self._tables = tables = {} if score_mod is None else ScoreMod(score_mod).captures
+        self._arrays = {name: array_of(table) for name, table in tables.items()}
+        for guard in _core.guards(score_mod):
+            for root in guard.recipe.sources if isinstance(guard, Computed) else ():
+                self._arrays.setdefault(root.name or "table", root.array)
+        _check_names("captures", wanted, self._arrays)
+
+        def new(array: Any, name: str) -> Any:
+            return empty_like(model, shape_of(array, name), "f32")
+
+        self.results = {
+            name: new(tables.get(name, self._arrays[name]), name) if given is None else given
+            for name, given in wanted.items()
+        }
+        self.places = {name: array for name, array in self.results.items() if name in tables}
+        self._terms = {name: self._computed_from(name) for name in wanted}
+        _check_names("captures", [name for name in wanted if not self._terms[name]], tables)
+        for terms in self._terms.values():
+            for name in terms.keys() - self.places.keys():
+                self.places[name] = new(tables[name], name)
+
+    def _computed_from(self, name: str) -> dict[str, Computed]:
+        terms = computed_from(self._arrays[name], self._tables)
+        terms = {key: guard for key, guard in terms.items() if "float" in guard.recipe.dtype}
+        for key, guard in terms.items():
+            if not guard.recipe.is_all_torch:
+                raise UnsupportedError(
+                    f"the gradient of {name} cannot be followed through {key}: compute that "
+                    "outside the mod, and ask for its gradient"
+                )
+        return terms
+
+    def pairs(self) -> list[tuple[_core.Captured, Any]]:
+        return [(self._tables[name]._handle, array) for name, array in self.places.items()]
+
+    def add_the_computed_terms(self) -> None:
+        for name, terms in self._terms.items():
+            if terms:
+                total = _as_torch(self.results[name])
+                if name not in self.places:
+                    total.zero_()
+                for key, guard in terms.items():
+                    term = guard.gradient(self._arrays[name], _as_torch(self.places[key]))
+                    total += term.to(total.device)
 
 
 def _differentiate(
@@ -58,33 +127,33 @@ def _differentiate(
     model, dtype = inputs["q"], options.pop("grad_dtype", None)
     if options.get("sinks") is not None:
         inputs["sinks"] = Tensor(options["sinks"])
-    score_mod = options.get("score_mod")
-    tables = {} if score_mod is None else ScoreMod(score_mod).captures
-    wrt, learned = options.pop("wrt", None), options.pop("captures", None)
-    given = _by_name("wrt", list(inputs) if wrt is None else wrt, inputs)
-    given_tables = _by_name("captures", learned or (), tables)
-
-    def place(array: Any, name: str, source: Any, dtype: DTypeLike) -> Any:
-        return empty_like(model, shape_of(source, name), dtype) if array is None else array
-
+    wrt, given_tables = options.pop("wrt", None), options.pop("captures")
+    given = _by_name(list(inputs) if wrt is None else wrt)
+    _check_names("wrt", given, inputs)
+    tables = _TableGradients(options.get("score_mod"), given_tables, model)
     places = {
-        name: place(array, name, inputs[name], "f32" if name == "sinks" else dtype)
+        name: empty_like(model, shape_of(inputs[name], name), "f32" if name == "sinks" else dtype)
+        if array is None
+        else array
         for name, array in given.items()
     }
-    sums = {name: place(array, name, tables[name], "f32") for name, array in given_tables.items()}
-    pairs = [(tables[name]._handle, array) for name, array in sums.items()]
     gradients = {
         **places,
-        "captures": pairs,
+        "captures": tables.pairs(),
         "grad_out": grad_out,
         "grad_lse": options.pop("grad_lse", None),
     }
-    recorded(lambda: call(gradients), [*places.values(), *sums.values()], guards_of(options))
+
+    def run() -> None:
+        call(gradients)
+        tables.add_the_computed_terms()
+
+    recorded(run, [*places.values(), *tables.results.values()], guards_of(options))
 
     def results(written: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
         return {n: a if a is theirs[n] else returned_like(model, a) for n, a in written.items()}
 
-    return Gradients(**results(places, given), captures=results(sums, given_tables))
+    return Gradients(**results(places, given), captures=results(tables.results, given_tables))
 
 
 def attention_backward(
@@ -102,7 +171,7 @@ def attention_backward(
 
     If `wrt` or `captures` is a dictionary, its arrays are overwritten and returned.
     """
-    fields = fields_of(options, q)
+    fields = _fields_of(options, q)
     return _differentiate(
         {"q": q, "k": k, "v": v},
         grad_out,
@@ -120,7 +189,7 @@ def ragged_attention_backward(
     **options: Unpack[BackwardOptions],
 ) -> Gradients[ArrayT]:
     """`attention_backward` for a `ragged_attention` call on packed keys and values of q's dtype."""
-    fields = fields_of(options, q)
+    fields = _fields_of(options, q)
     return _differentiate(
         {"q": q, "k": kv.k, "v": kv.v},
         grad_out,

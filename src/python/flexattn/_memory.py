@@ -6,8 +6,8 @@ that was made from it.
 
 from __future__ import annotations
 
-import contextlib
 import mmap
+import operator
 import sys
 import weakref
 from collections.abc import Sequence
@@ -27,14 +27,16 @@ def is_torch(value: object) -> bool:
 def check_memory(tensor: Any) -> None:
     """Raises unless the elements of a PyTorch tensor lie in its storage, as its strides say."""
     try:
-        storage, shape = tensor.untyped_storage(), tensor.shape
-        if 0 in shape:
+        storage, count = tensor.untyped_storage(), tensor.numel()
+        if count == 0:
             return
-        last = tensor.storage_offset()
-        for size, stride in zip(shape, tensor.stride(), strict=True):
-            last += (size - 1) * stride
-        needed, held = (last + 1) * tensor.element_size(), storage.nbytes()
-        is_real = needed > held or (storage.device.type != "meta" and storage.data_ptr() != 0)
+        if not tensor.is_contiguous():
+            strides = tensor.stride()
+            count = sum(map(operator.mul, tensor.shape, strides)) - sum(strides) + 1
+        needed, held = (tensor.storage_offset() + count) * tensor.element_size(), storage.nbytes()
+        # A fake tensor, which is of a subclass, warns if it is asked for its address.
+        is_fake = type(tensor).__name__ != "Tensor" and storage.device.type == "meta"
+        is_real = needed > held or not (is_fake or tensor.is_nested or storage.data_ptr() == 0)
     except RuntimeError:
         is_real = False
     if not is_real:
@@ -44,8 +46,8 @@ def check_memory(tensor: Any) -> None:
         )
     if needed > held:
         raise InvalidArgumentError(
-            f"the storage of a tensor of shape {list(shape)} has been freed or shrunk: it holds "
-            f"{held} bytes of {needed}"
+            f"the storage of a tensor of shape {list(tensor.shape)} has been freed or shrunk: it "
+            f"holds {held} bytes of {needed}"
         )
     if tensor.is_neg():
         raise InvalidArgumentError("it is a lazily negated view: call resolve_neg()")
@@ -60,11 +62,6 @@ class Guard:
     def arrays(self) -> Sequence[Any]:
         """The caller's arrays that the view's values come from."""
         return ()
-
-    @property
-    def is_computed(self) -> bool:
-        """Whether the view is of a result that was computed from `arrays`."""
-        return False
 
     def check(self, current: bool = True) -> None:
         """Raises if the memory is gone. With `current`, also if the array has moved elsewhere."""
@@ -131,11 +128,11 @@ def view_of(array: Any, name: str = "array") -> _core.Tensor:
     if isinstance(array, np.ndarray):
         return _core.Tensor(array, name).guarded(_NumpyGuard(array))
     if not is_torch(array):
-        return _core.Tensor(array, name)
+        own_view = getattr(type(array), "_flexattn_view", None)
+        return _core.Tensor(array, name) if own_view is None else own_view(array)
     torch = sys.modules["torch"]._C
     # A mod's tracer watches every use of a tensor, and this is none of the mod's.
-    is_watched = torch._is_torch_function_mode_enabled()
-    with torch.DisableTorchFunction() if is_watched else contextlib.nullcontext():
+    with torch.DisableTorchFunction():
         return _core.Tensor(array, name).guarded(_TorchGuard(array, name))
 
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from flexattn import _core
 from flexattn._arrays import ArrayLike, Immutable
-from flexattn._closures import trace
-from flexattn._expr import Captured, Expr, Operand, handle_of
+from flexattn._closures import Search
+from flexattn._errors import ExpressionError
+from flexattn._expr import TRACING, Captured, Expr, Operand, handle_of
+from flexattn._live import Following
 from flexattn._memory import view_of
 
 MaskModLike: TypeAlias = "MaskMod | str | Callable[[Any, Any, Any, Any], Any]"
@@ -41,8 +44,58 @@ def _parse(kind: Any, text: str) -> Any:
     return kind.parse(text, [])
 
 
-def compile_mod(kind: Any, source: object, tables: Tables | None = None) -> Any:
-    """The extension's mod of class `kind` for whatever stands for one."""
+Lifetime: TypeAlias = Literal["call", "snapshot", "kept"]
+"""What a mod is made for: one call, a copy of its arrays' present values, or any later call."""
+
+
+def _run(kind: Any, function: Callable[..., object]) -> Any:
+    arguments = _LEAVES if kind is _core.ScoreMod else _MASK_LEAVES
+    if TRACING.following is None:
+        return kind(handle_of(Search().call(function, arguments)))
+    with TRACING.following.watching_torch():
+        return kind(handle_of(Search().call(function, arguments)))
+
+
+def _check_as_tensors(mod: Any, function: Callable[..., object]) -> None:
+    TRACING.as_tensors, other = True, mod
+    # A branch that needs a real tensor is plainly not meant for traced values.
+    with contextlib.suppress(AttributeError, TypeError, ExpressionError):
+        other = _run(type(mod), function)
+    if other.text() != mod.text():
+        raise ExpressionError(
+            "the mod asks whether a traced value is a torch.Tensor, and means another thing if it "
+            "is: remove the test, or use flexattn.torch"
+        )
+
+
+def _trace(
+    kind: Any, function: Callable[..., object], following: Following | None, is_for_one_call: bool
+) -> Any:
+    state = TRACING.__dict__
+    outer = state.copy()
+    # A mod that is made inside another captures an array as the same table, if that has a guard.
+    if not outer or outer["is_for_one_call"]:
+        state["tables"], state["names"] = {}, {}
+    state["following"], state["is_for_one_call"] = following, is_for_one_call
+    try:
+        mod = _run(kind, function)
+        if "asked_for_tensor" in state and not TRACING.as_tensors:
+            _check_as_tensors(mod, function)
+        return mod
+    finally:
+        state.clear()
+        state.update(outer)
+
+
+def compile_mod(
+    kind: Any,
+    source: object,
+    lifetime: Lifetime,
+    tables: Tables | None = None,
+    gradients: Collection[str] | None = None,
+) -> Any:
+    """The extension's mod of class `kind` for whatever stands for one. If the call is a backward
+    pass, `gradients` names the arrays whose gradients it wants."""
     if isinstance(source, str):
         if not tables:
             return _parse(kind, source)
@@ -60,7 +113,9 @@ def compile_mod(kind: Any, source: object, tables: Tables | None = None) -> Any:
             raise TypeError(f"expected a {kind.__name__}, not a {type(source).__name__}")
         return source._handle
     if callable(source):
-        return kind(trace(source, _LEAVES if kind is _core.ScoreMod else _MASK_LEAVES))
+        if lifetime == "kept" or gradients is not None:
+            return _trace(kind, source, Following(kind is _core.ScoreMod, gradients), False)
+        return _trace(kind, source, None, lifetime == "call")
     if isinstance(source, Expr):
         return kind(source._handle)
     if not isinstance(source, kind):
@@ -69,7 +124,8 @@ def compile_mod(kind: Any, source: object, tables: Tables | None = None) -> Any:
 
 
 class MaskMod(Immutable):
-    """Says whether query `q` of batch entry `b` and head `h` sees key `kv`. Immutable.
+    """Says whether query `q` of batch entry `b` and head `h` sees key `kv`. Immutable, but it
+    reads its arrays at each call.
 
     `source` is a function of `(b, h, q, kv)`, which is called once with traced values; an
     expression of `leaves()`; or text such as "(q >= kv) & (doc[q] == doc[kv])", which finds its
@@ -81,7 +137,7 @@ class MaskMod(Immutable):
     def __init__(
         self, source: MaskModLike | Expr | _core.MaskMod, tables: Tables | None = None
     ) -> None:
-        self._handle: _core.MaskMod = compile_mod(_core.MaskMod, source, tables)
+        self._handle: _core.MaskMod = compile_mod(_core.MaskMod, source, "kept", tables)
 
     def __call__(self, b: Operand, h: Operand, q: Operand, kv: Operand) -> Expr:
         """This mask at other positions, for use inside another mod."""
@@ -125,7 +181,7 @@ class ScoreMod(Immutable):
     def __init__(
         self, source: ScoreModLike | Expr | _core.ScoreMod, tables: Tables | None = None
     ) -> None:
-        self._handle: _core.ScoreMod = compile_mod(_core.ScoreMod, source, tables)
+        self._handle: _core.ScoreMod = compile_mod(_core.ScoreMod, source, "kept", tables)
 
     def __call__(self, score: Operand, b: Operand, h: Operand, q: Operand, kv: Operand) -> Expr:
         """This mod on another score or at other positions, for use inside another mod."""

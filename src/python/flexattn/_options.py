@@ -101,17 +101,20 @@ class RaggedBatch:
 
 def guards_of(fields: dict[str, Any]) -> list[Guard]:
     """Those of the arrays that the mods in the result of `fields_of` read."""
-    mods = fields.get("score_mod"), fields.get("mask_mod"), fields.get("block_mask")
-    return [guard for mod in mods if mod is not None for guard in _core.guards(mod)]
+    guards = []
+    for name in ("score_mod", "mask_mod", "block_mask"):
+        if name in fields:
+            guards += _core.guards(fields[name])
+    return guards
 
 
 def fields_of(given: Any, data: object) -> dict[str, Any]:
     """Turns keyword arguments into the extension's fields, in place, for a call on `data`."""
     options: dict[str, Any] = given
     if (score_mod := options.get("score_mod")) is not None:
-        options["score_mod"] = compile_mod(_core.ScoreMod, score_mod)
+        options["score_mod"] = compile_mod(_core.ScoreMod, score_mod, "call")
     if (mask_mod := options.get("mask_mod")) is not None:
-        options["mask_mod"] = compile_mod(_core.MaskMod, mask_mod)
+        options["mask_mod"] = compile_mod(_core.MaskMod, mask_mod, "call")
     if isinstance(block_mask := options.get("block_mask"), BlockMask):
         options["block_mask"] = block_mask._handle
     if options.get("stream") is None and (stream := current_stream(data)) is not None:

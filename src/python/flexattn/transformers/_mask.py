@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils import _python_dispatch, _pytree
 from transformers import masking_utils
 
+from flexattn import _core
 from flexattn._block_mask import BlockMask
 from flexattn._errors import UnsupportedError
 from flexattn._mods import MaskMod
@@ -120,7 +121,8 @@ def values_of(mask: FunctionMask) -> Tensor:
 
 
 def _mod(text: str, tables: Sequence[Tensor]) -> MaskMod:
-    return MaskMod(text, {table_name(number): table for number, table in enumerate(tables)})
+    captures = [_core.Captured(table, table_name(number)) for number, table in enumerate(tables)]
+    return MaskMod(_core.MaskMod.parse_pytorch(text, captures))
 
 
 def _used_keys(program: Program, shape: Sequence[int], q_offset: int, kv_offset: int) -> int:
