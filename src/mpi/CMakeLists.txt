@@ -1,9 +1,11 @@
 # A library of its own, so that flexattn itself never depends on MPI.
-add_library(flexattn_mpi channel.cc checks.cc decode.cc group.cc masks.cc prefill.cc)
+add_library(flexattn_mpi channel.cc checks.cc decode.cc group.cc masks.cc partial.cc prefill.cc)
 add_library(flexattn::mpi ALIAS flexattn_mpi)
 target_link_libraries(flexattn_mpi
   PUBLIC flexattn MPI::MPI_CXX
   PRIVATE $<BUILD_INTERFACE:flexattn_options> Threads::Threads)
+set_source_files_properties(group.cc
+  PROPERTIES COMPILE_DEFINITIONS FLEXATTN_VERSION="${PROJECT_VERSION}")
 # The time goes to the kernels, which are not here.
 target_compile_options(flexattn_mpi PRIVATE $<$<CONFIG:Release>:-O1>)
 set_target_properties(flexattn_mpi PROPERTIES EXPORT_NAME mpi

@@ -14,6 +14,7 @@ namespace flexattn::mpi {
 namespace {
 
 constexpr std::int64_t kMaxRanges = std::int64_t{1} << 24;
+constexpr std::int64_t kMostExpanded = std::int64_t{1} << 16;
 constexpr std::size_t kShownText = 200;
 
 // `attention` never sees the caller's outputs or sinks: they are used once all ranks have
@@ -51,7 +52,11 @@ void check_results(const Call& call) {
                                                   {"sinks", options.sinks}});
 }
 
-std::uint64_t hash_values(const Tensor& tensor) {
+std::uint64_t hash_values(Tensor tensor) {
+  // A broadcast that is too large to spell out counts once.
+  for (int dim = 0; dim < tensor.rank() && tensor.numel() > kMostExpanded; ++dim) {
+    tensor = tensor.stride(dim) == 0 ? tensor.slice(dim, 0, 1) : tensor;
+  }
   const Tensor dense = tensor.is_contiguous() ? tensor : tensor.to(tensor.dtype());
   return hash_bytes({static_cast<const char*>(dense.data()),
                      static_cast<std::size_t>(dense.numel()) * size_of(dense.dtype())});
@@ -59,7 +64,7 @@ std::uint64_t hash_values(const Tensor& tensor) {
 
 template <class Mod>
 void sign_mod(std::string_view name, const Mod& mod, const std::vector<Captured>& tables,
-              std::int64_t table_limit, Signature& signature) {
+              Signature& signature) {
   if (!mod.defined()) {
     signature.add(name, "unset");
     return;
@@ -71,12 +76,12 @@ void sign_mod(std::string_view name, const Mod& mod, const std::vector<Captured>
     const Tensor& values = table.values();
     check_on_host({table.name(), values});
     hash = hash_next(hash, hash_bytes(concat(values.dtype(), values.sizes())));
-    hash = hash_next(hash, values.numel() <= table_limit ? hash_values(values) : 0);
+    hash = hash_next(hash, hash_values(values));
   }
   signature.add(concat("the hash of the tables of ", name), hash);
 }
 
-void sign_block_mask(const BlockMask& mask, std::int64_t table_limit, Signature& signature) {
+void sign_block_mask(const BlockMask& mask, Signature& signature) {
   if (!mask.defined()) {
     signature.add("block_mask", "unset");
     return;
@@ -85,15 +90,13 @@ void sign_block_mask(const BlockMask& mask, std::int64_t table_limit, Signature&
   signature.add("block_mask", data.q_len, " x ", data.kv_len, " in blocks of ", data.q_block, " x ",
                 data.kv_block, ", with ", data.rows->runs(), " runs");
   std::uint64_t hash = 0;
-  if (data.rows->rows() + data.rows->runs() <= table_limit) {
-    for (std::int64_t row = 0; row < data.rows->rows(); ++row) {
-      for (const mask::Run& run : data.rows->row(row)) {
-        hash = hash_next(hash_next(hash + row, run.begin), 2 * std::int64_t{run.end} + run.full);
-      }
+  for (std::int64_t row = 0; row < data.rows->rows(); ++row) {
+    for (const mask::Run& run : data.rows->row(row)) {
+      hash = hash_next(hash_next(hash + row, run.begin), 2 * std::int64_t{run.end} + run.full);
     }
   }
   signature.add("the hash of block_mask's blocks", hash);
-  sign_mod("block_mask's mod", data.mod, snapshot_tables(mask), table_limit, signature);
+  sign_mod("block_mask's mod", data.mod, snapshot_tables(mask), signature);
 }
 
 }  // namespace
@@ -107,7 +110,7 @@ void sign_values(std::string_view name, const Tensor& tensor, Signature& signatu
   signature.add(name, tensor.sizes(), " with the hash ", hash_values(tensor.to(DType::f64)));
 }
 
-void check_and_sign(const Call& call, std::int64_t table_limit, Signature& signature) {
+void check_and_sign(const Call& call, Signature& signature) {
   const auto& [q, kv, out, options] = call;
   check_on_host({"q", q});
   check_results(call);
@@ -123,24 +126,22 @@ void check_and_sign(const Call& call, std::int64_t table_limit, Signature& signa
   signature.add("v_dim", kv.v.size(-1));
   signature.add("scale", options.scale ? concat(*options.scale) : "unset");
   signature.add("head_offset", options.head_offset.value_or(0));
-  signature.add("max_scores", options.max_scores.defined() ? "set" : "unset");
   sign_values("sinks", options.sinks, signature);
   sign_values("kv_lens", options.kv_lens, signature);
   const auto sign = [&](std::string_view name, const auto& mod) {
-    sign_mod(name, mod, mod.defined() ? mod.captures() : std::vector<Captured>(), table_limit,
-             signature);
+    sign_mod(name, mod, mod.defined() ? mod.captures() : std::vector<Captured>(), signature);
   };
   sign("score_mod", options.score_mod);
   sign("mask_mod", options.mask_mod);
-  sign_block_mask(options.block_mask, table_limit, signature);
+  sign_block_mask(options.block_mask, signature);
 }
 
-void check_and_sign_dense(const Call& call, std::int64_t table_limit, Signature& signature) {
+void check_and_sign_dense(const Call& call, Signature& signature) {
   const auto& [q, kv, out, options] = call;
   // The whole tensors are only planned, and a run on none of their rows checks the options.
   const Plan shapes(q, kv.k, kv.v, {.execution = options.execution});
   signature.add("batch", q.size(0));
-  check_and_sign(call, table_limit, signature);
+  check_and_sign(call, signature);
   AttentionOptions rest = options;
   rest.q_offset = options.q_offset.value_or(0);
   rest.kv_lens = rest.lse = rest.max_scores = {};

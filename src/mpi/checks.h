@@ -21,11 +21,10 @@ struct Call {
 };
 
 // Checks the outputs, and signs the shapes and options, of a call whose q, k and v have passed
-// `attention`'s checks. Of a mod's tables with more than `table_limit` elements, it signs no
-// values.
-void check_and_sign(const Call& call, std::int64_t table_limit, Signature& signature);
+// `attention`'s checks.
+void check_and_sign(const Call& call, Signature& signature);
 // The same for dense tensors, after all of `attention`'s checks that do not depend on positions.
-void check_and_sign_dense(const Call& call, std::int64_t table_limit, Signature& signature);
+void check_and_sign_dense(const Call& call, Signature& signature);
 
 // Signs a tensor's values, or that it is unset.
 void sign_values(std::string_view name, const Tensor& tensor, Signature& signature);

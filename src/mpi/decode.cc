@@ -1,5 +1,9 @@
 // Decode: each rank attends to its own keys, and the ranks merge their results.
 
+#include <algorithm>
+#include <array>
+#include <utility>
+
 #include "core/scalar.h"
 #include "mpi/calls.h"
 #include "mpi/masks.h"
@@ -7,9 +11,6 @@
 
 namespace flexattn::mpi {
 namespace {
-
-// Larger tables would take as long to compare as a short step to compute.
-constexpr std::int64_t kComparedElements = std::int64_t{1} << 16;
 
 // Merges the ranks' results. Each rank merges an even share of the rows, in rank order, and sends
 // it to the others. So a rank's traffic does not grow with their number, and all get the same bits
@@ -22,8 +23,7 @@ class Exchange {
       : channel_(channel),
         call_(call),
         row_sizes_(std::span(call.out.sizes().begin(), call.out.sizes().end() - 1)),
-        queries_(call.out.rank() == 4 ? call.out.size(2) : 1),
-        rows_(row_sizes_[0] * row_sizes_[1] * queries_),
+        rows_(row_sizes_[0] * row_sizes_[1] * (call.out.rank() == 4 ? call.out.size(2) : 1)),
         dim_(call.out.size(-1)),
         mine_(share(channel.rank())) {
     const std::int64_t width = kHeader + dim_;
@@ -95,39 +95,21 @@ class Exchange {
   void pack(const Partial& result) const {
     local_.slice(1, kHeader, kHeader + dim_).copy_from(result.out.view({rows_, dim_}));
     local_.select(1, kLse).copy_from(result.lse.view({rows_}));
-    if (result.max_scores.defined()) {
-      local_.select(1, kMaxScore).copy_from(result.max_scores.view({rows_}));
-    }
+    local_.select(1, kMaxScore).copy_from(result.max_scores.view({rows_}));
     gathered_.select(0, channel_.rank()).copy_from(share_of(local_, channel_.rank()));
   }
 
-  // To merge_states the share is one token with a head for each row, so each row has its own sink.
   void merge() const {
-    std::vector<AttentionState> parts;
+    std::vector<Partial> parts;
     for (int rank = 0; rank < channel_.size(); ++rank) {
       const Tensor records = gathered_.slice(0, rank, rank + 1);
-      parts.push_back({records.slice(2, kHeader, kHeader + dim_), records.select(2, kLse)});
+      parts.push_back({records.slice(2, kHeader, kHeader + dim_), records.select(2, kLse),
+                       records.select(2, kMaxScore)});
     }
-    const Tensor records = share_of(merged_, channel_.rank());
-    MergeOptions options{.lse = records.select(1, kLse).unsqueeze(0),
-                         .execution = call_.options.execution};
-    if (const Tensor& sinks = call_.options.sinks; sinks.defined()) {
-      std::vector<float> per_row;
-      for (std::int64_t row = mine_.begin; row < mine_.end; ++row) {
-        per_row.push_back(static_cast<float>(sinks.get({row / queries_ % row_sizes_[1]})));
-      }
-      options.sinks = std::move(per_row);
-    }
-    merge_states(parts, share_of(merged_values(), channel_.rank()).unsqueeze(0), options);
-
-    const float* gathered = gathered_.data_as<float>();
-    for (std::int64_t row = 0; row < mine_.size(); ++row) {
-      float top = kNoScore;
-      for (int rank = 0; rank < channel_.size(); ++rank) {
-        top = max_or_nan(top, gathered[(rank * mine_.size() + row) * (kHeader + dim_) + kMaxScore]);
-      }
-      records.data_as<float>()[row * records.size(1) + kMaxScore] = top;
-    }
+    const Tensor records = share_of(merged_, channel_.rank()).unsqueeze(0);
+    merge_finally(parts, call_, mine_.begin,
+                  {share_of(merged_values(), channel_.rank()).unsqueeze(0), records.select(2, kLse),
+                   records.select(2, kMaxScore)});
   }
 
   // Allocates nothing, so it cannot fail.
@@ -144,7 +126,6 @@ class Exchange {
   Channel& channel_;
   const Call& call_;
   Dims row_sizes_;
-  std::int64_t queries_;
   std::int64_t rows_;
   std::int64_t dim_;
   Span mine_;
@@ -200,7 +181,8 @@ std::vector<std::int64_t> check_ragged(const Call& call, const RaggedBatch& batc
   signature.add("q's sizes", call.q.sizes());
   sign_values("q_starts", batch.q_starts, signature);
   signature.add("window", batch.window ? concat(*batch.window) : "unset");
-  check_and_sign(call, kComparedElements, signature);
+  check_and_sign(call, signature);
+  sign_values("q", call.q, signature);
 
   const std::int64_t count = batch.q_starts.size(0) - 1;
   require(std::ssize(keys) == count, "there are ranges for ", keys.size(),
@@ -283,11 +265,21 @@ Partial attend_to_pages(const Call& call, RaggedBatch batch, const std::vector<R
   if (batch.window && batch.page_table.defined()) {
     drop_hidden_pages(call.kv.k.size(2), requests, batch);
   }
-  const AttentionOptions placed =
-      placed_options(call.options, batch.window, requests, call.q.size(1));
-  batch.window = {};
-  const Partial result = Partial::empty(call.out.sizes(), call.options);
-  attention(call.q, call.kv, result.out, batch, result.as_output_of(placed));
+  const std::optional<std::int64_t> window = std::exchange(batch.window, {});
+  const std::int64_t heads = call.q.size(1);
+  const auto row_of = [&](const Expr& b, const Expr& head, const Expr& q) {
+    std::vector<std::int64_t> shifts(count);
+    for (std::int64_t request = 0; request < count; ++request) {
+      shifts[request] = starts[request] - requests[request].queries.begin;
+    }
+    return (q + Captured(std::move(shifts))(b)) * heads + head;
+  };
+  const Partial result = Partial::empty(call.out.sizes());
+  result.compute(call.options, row_of, [&](const Tensor& out, const AttentionOptions& options) {
+    KeyValues kv = call.kv;
+    kv.v = kv.v.slice(-1, 0, out.size(-1));
+    attention(call.q, kv, out, batch, placed_options(options, window, requests, heads));
+  });
   return result;
 }
 
@@ -299,10 +291,11 @@ Counters decode_dense(Channel& channel, const Call& call, const Ranges& keys) {
   channel.together(
       [&] {
         signature.add("the call", "dense decode");
-        check_and_sign_dense(call, kComparedElements, signature);
+        check_and_sign_dense(call, signature);
         check_ranges("the keys", keys, call.kv.k.size(2));
         signature.add("q_len", call.q.size(2));
         signature.add("q_offset", call.options.q_offset.value_or(0));
+        sign_values("q", call.q, signature);
         sign_values("q_offsets", call.options.q_offsets, signature);
         exchange.emplace(channel, call);
       },

@@ -1,3 +1,4 @@
+#include <atomic>
 #include <limits>
 #include <utility>
 
@@ -29,7 +30,19 @@ Ranges zigzag(std::int64_t length, int rank, int ranks, std::int64_t alignment) 
 struct Group::State {
   explicit State(Channel&& made) : channel(std::move(made)) {}
 
+  // Two calls at once would take each other's messages.
+  template <class Body>
+  Counters call(const Body& body) {
+    return guarded([&] {
+      require(!in_use.test_and_set(), "a group takes one call at a time, and another is under way");
+      const auto release = [](std::atomic_flag* flag) { flag->clear(); };
+      const std::unique_ptr<std::atomic_flag, decltype(release)> held(&in_use, release);
+      return body(channel);
+    });
+  }
+
   Channel channel;
+  std::atomic_flag in_use;
 };
 
 Group::Group(MPI_Comm communicator, const GroupOptions& options) {
@@ -45,6 +58,7 @@ Group::Group(MPI_Comm communicator, const GroupOptions& options) {
                 ", outside [1, 2^31 - 1]");
         signature.add(name, value);
       };
+      signature.add("the version of flexattn", FLEXATTN_VERSION);
       take("piece_length", options.piece_length);
       take("max_message_bytes", options.max_message_bytes);
       state_ = std::make_unique<State>(std::move(channel));
@@ -67,19 +81,21 @@ int Group::size() const { return state().channel.size(); }
 
 Counters Group::decode(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
                        const Ranges& keys, const AttentionOptions& options) {
-  return guarded([&] { return decode_dense(state().channel, {q, {k, v}, out, options}, keys); });
+  return state().call(
+      [&](Channel& channel) { return decode_dense(channel, {q, {k, v}, out, options}, keys); });
 }
 
 Counters Group::decode(const Tensor& q, const KeyValues& kv, const Tensor& out,
                        const RaggedBatch& batch, const std::vector<Ranges>& keys,
                        const AttentionOptions& options) {
-  return guarded(
-      [&] { return decode_ragged(state().channel, {q, kv, out, options}, batch, keys); });
+  return state().call(
+      [&](Channel& channel) { return decode_ragged(channel, {q, kv, out, options}, batch, keys); });
 }
 
 Counters Group::prefill(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
                         const Shard& shard, const AttentionOptions& options) {
-  return guarded([&] { return prefill_ring(state().channel, {q, {k, v}, out, options}, shard); });
+  return state().call(
+      [&](Channel& channel) { return prefill_ring(channel, {q, {k, v}, out, options}, shard); });
 }
 
 }  // namespace flexattn::mpi

@@ -3,7 +3,7 @@
 // Hashes that find accidental differences between ranks. Unlike std::hash, they are the same in
 // every process.
 
-#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <cstring>
 #include <string_view>
@@ -16,12 +16,24 @@ constexpr std::uint64_t hash_next(std::uint64_t hash, std::uint64_t value) {
   return hash ^ (hash >> 29);
 }
 
+// Four chains run side by side, as tables may be large.
 inline std::uint64_t hash_bytes(std::string_view bytes) {
+  using Words = std::array<std::uint64_t, 4>;
+  Words chains{};
+  const auto add = [&](const Words& words) {
+    chains = {hash_next(chains[0], words[0]), hash_next(chains[1], words[1]),
+              hash_next(chains[2], words[2]), hash_next(chains[3], words[3])};
+  };
   std::uint64_t hash = bytes.size();
-  for (std::size_t at = 0; at < bytes.size(); at += sizeof(hash)) {
-    std::uint64_t word = 0;
-    std::memcpy(&word, bytes.data() + at, std::min(sizeof(word), bytes.size() - at));
-    hash = hash_next(hash, word);
+  for (Words words; bytes.size() >= sizeof(words); bytes.remove_prefix(sizeof(words))) {
+    std::memcpy(words.data(), bytes.data(), sizeof(words));
+    add(words);
+  }
+  Words last{};
+  bytes.copy(reinterpret_cast<char*>(last.data()), bytes.size());
+  add(last);
+  for (const std::uint64_t chain : chains) {
+    hash = hash_next(hash, chain);
   }
   return hash;
 }

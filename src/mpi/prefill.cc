@@ -1,6 +1,10 @@
 // Prefill: the queries stay, and the keys pass round a ring. In step s a rank computes with the
 // keys of the rank s places before it, while it sends them on and receives those of the next step.
 
+#include <algorithm>
+#include <array>
+
+#include "flexattn/merge.h"
 #include "mpi/calls.h"
 #include "mpi/masks.h"
 #include "mpi/partial.h"
@@ -8,7 +12,6 @@
 namespace flexattn::mpi {
 namespace {
 
-constexpr std::int64_t kComparedElements = std::int64_t{1} << 24;
 constexpr std::int64_t kMaxPieces = std::int64_t{1} << 24;
 
 struct Piece {
@@ -117,7 +120,13 @@ class Ring {
       channel_.wait();
     }
     Partial result;
-    attempt(failure, [&] { result = sum_.finish(call_.options.execution); });
+    attempt(failure, [&] {
+      result = sum_.finish(call_.options.execution);
+      const std::int64_t rows = result.lse.numel();
+      const Partial flat{result.out.view({1, rows, result.out.size(3)}), result.lse.view({1, rows}),
+                         result.max_scores.view({1, rows})};
+      merge_finally({&flat, 1}, call_, 0, flat);
+    });
     channel_.agree(failure);
     channel_.release();
 
@@ -125,8 +134,7 @@ class Ring {
     const AttentionOptions& options = call_.options;
     const AttentionState whole{result.out, result.lse};
     const auto write = [&](const Execution& execution) {
-      merge_states({&whole, 1}, call_.out,
-                   {.sinks = options.sinks, .lse = options.lse, .execution = execution});
+      merge_states({&whole, 1}, call_.out, {.lse = options.lse, .execution = execution});
     };
     try {
       write(options.execution);
@@ -254,7 +262,7 @@ Counters prefill_ring(Channel& channel, const Call& call, const Shard& shard) {
         signature.add("the call", "prefill");
         require(!call.options.q_offset && !call.options.q_offsets.defined(),
                 "the ranges give the queries' positions: leave q_offset and q_offsets unset");
-        check_and_sign_dense(call, kComparedElements, signature);
+        check_and_sign_dense(call, signature);
         check_ranges("the queries", shard.queries, call.q.size(2));
         check_ranges("the keys", shard.keys, call.kv.k.size(2));
         signature.add("the batch sizes of k and v", call.kv.k.size(0), " and ", call.kv.v.size(0));

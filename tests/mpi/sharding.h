@@ -98,6 +98,15 @@ inline AttentionOptions writing(const Problem& problem, const Outputs& outputs) 
   return options;
 }
 
+// A token-major dense tensor as a ragged one.
+inline Tensor tokens(const Tensor& dense) {
+  Dims sizes = {dense.size(0) * dense.size(2), dense.size(1)};
+  if (dense.rank() == 4) {
+    sizes.push_back(dense.size(3));
+  }
+  return dense.transpose(1, 2).view(sizes);
+}
+
 struct Pages {
   KeyValues kv;
   RaggedBatch batch;
