@@ -131,12 +131,9 @@ class Driver {
             compute_deltas(context_, b, head, {token, std::min(token + kMostPanelRows, q_len)},
                            deltas.data());
           }
-          const double weight = context_.softmaxes.sink_weight(
-              {static_cast<std::int32_t>(b), -1, static_cast<std::int32_t>(head),
-               static_cast<std::int32_t>(token), 0});
-          if (weight != 0) {
-            sum -= weight * deltas[token % kMostPanelRows];
-          }
+          sum += sink_term({static_cast<std::int32_t>(b), -1, static_cast<std::int32_t>(head),
+                            static_cast<std::int32_t>(token), 0},
+                           deltas[token % kMostPanelRows]);
         }
       }
       store_double(out.row(0, head, 0), out.dtype, 0, sum);
@@ -147,6 +144,25 @@ class Driver {
   template <class Body>
   void in_parallel(std::int64_t count, const Body& body) const {
     parallel_for(pool_, team_, count, body, threads_);
+  }
+
+  // One row's share in its sink's gradient. Where the sink has all of the weight, the output is
+  // zero whatever the inputs are, so its gradient plays no part, even if it is NaN.
+  double sink_term(const Query& query, float delta) const {
+    const double weight = context_.softmaxes.sink_weight(query);
+    const plan::Backward& call = context_.call;
+    const auto element = [&](const plan::Rows& rows, std::int64_t d) {
+      return load_double(context_.problem.query_row(rows, query.request, query.head, query.token),
+                         rows.dtype, d * rows.dim_stride);
+    };
+    bool empty = weight == 1;
+    for (std::int64_t d = 0; empty && d < context_.problem.v_dim; ++d) {
+      empty = element(call.forward.out, d) == 0;
+    }
+    if (empty) {
+      return call.d_lse.data != nullptr ? element(call.d_lse, 0) : 0;
+    }
+    return weight != 0 ? -weight * delta : 0;
   }
 
   std::int64_t widest_wavefront() const {

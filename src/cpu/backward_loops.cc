@@ -81,9 +81,18 @@ void dot_rows(const TableRows& a, const TableRows& b, float* out) {
 bool all_finite(const TableRows& rows) {
   Floats spoilt = hn::Zero(kF32);
   with_rows<1>(rows, [&](auto list) FLEXATTN_INLINE {
-    for (int row = 0; row < rows.count; ++row) {
-      for (std::int64_t at = 0; at < rows.size; at += kLanes) {
-        spoilt = hn::Or(spoilt, hn::Mul(list[row].floats(at), hn::Zero(kF32)));
+    const auto note = [&](Floats values) FLEXATTN_INLINE {
+      spoilt = hn::Or(spoilt, hn::Mul(values, hn::Zero(kF32)));
+    };
+    const std::int64_t whole = list.in_place(4 * kLanes);
+    for (std::int64_t index = 0; index < list.count; ++index) {
+      const auto row = list[index];
+      std::int64_t at = 0;
+      for (; at < whole; at += std::int64_t{4} * kLanes) {
+        unroll<4>([&](auto i) FLEXATTN_INLINE { note(widen(row.data + at + i * kLanes)); });
+      }
+      for (; at < row.size; at += kLanes) {
+        note(row.floats(at));
       }
     }
   });

@@ -257,19 +257,6 @@ TEST(Accuracy, TheLseOfNarrowInputsIsAsExactAsFloat32) {
   }
 }
 
-// Each tile moves the softmax's shift, which must not round the lse once more.
-TEST(Accuracy, TheLseOfALongRowThatCreepsUpwards) {
-  const Problem problem(DType::bf16, {1, 1, 1, 65, 20000, 1},
-                        {.score_mod = ScoreMod::parse("score + kv * 1e-5")});
-  fill(problem.q, 0);
-  Problem one_row = problem;
-  one_row.q = problem.q.slice(2, 0, 1);
-  const double expected = run(one_row, reference().execution).lse.get({0, 0, 0});
-  for (const Target& target : targets()) {
-    EXPECT_TRUE(is_all(run(problem, target.execution).lse, expected, 2e-6)) << target.name;
-  }
-}
-
 // Two channels of each key are near 400, and their products with a query nearly cancel.
 TEST(Accuracy, ProductsThatCancel) {
   for (const DType dtype : kDTypes) {

@@ -220,8 +220,8 @@ TEST(Gradients, EmptyRowsAndUnusedKeysGiveZerosWhateverTheyHold) {
       fill(problem.q.slice(2, 0, 3), kNan);
       fill(problem.k.slice(2, 35, 40), kNan);
       fill(problem.v.slice(2, 35, 40), kNan);
+      fill(loss.d_out.slice(2, 0, 3), kNan);
       if (!sinks) {
-        fill(loss.d_out.slice(2, 0, 3), kNan);
         fill(loss.d_lse.slice(2, 20, 21), kNan);
       }
       for (const Target& target : targets()) {
