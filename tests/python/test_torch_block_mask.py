@@ -11,7 +11,7 @@ torch = needs.package("torch")
 import torch.nn.attention.flex_attention as theirs  # noqa: E402
 from torch.nn.attention.experimental._paged_attention import PagedAttention  # noqa: E402
 from torch.utils import _pytree  # noqa: E402
-from torch_oracle import KV, B, H, Q, causal, check, evaluate, mask_mods, score_mods, tensors  # noqa: E402
+from torch_oracle import KV, B, H, Q, causal, check, mask_mods, score_mods, tensors  # noqa: E402
 
 from flexattn.torch import BlockMask, create_block_mask, flex_attention  # noqa: E402
 
@@ -113,7 +113,7 @@ def test_partial_blocks_read_live_values(make):
 @pytest.mark.parametrize(
     ("q_len", "batch", "heads"), [(1, 1, 1), (5, B, 1), (1, 1, H), (1, B + 1, H), (16, B, H)]
 )
-def test_a_long_decode_step_keeps_to_its_blocks(q_len, batch, heads, gap):
+def test_a_long_decode_step(q_len, batch, heads, gap):
     q, k, v = tensors(q_len, 1100, kv_heads=2)
     hidden, last = torch.tensor(gap), torch.tensor(1099)
 
@@ -121,23 +121,16 @@ def test_a_long_decode_step_keeps_to_its_blocks(q_len, batch, heads, gap):
         return ((kv - 100 * b - 50 * h - 150).abs() * 2 >= hidden) & (kv + q <= last)
 
     mask = create_block_mask(mod, batch, heads, q_len, 1100, "cpu", (16, 32))
-    padded = torch.zeros(batch, heads, 16, 35 * 32, dtype=torch.bool)
-    padded[..., :q_len, :1100] = evaluate(mod, (batch, heads, q_len, 1100), "cpu")
-    blocks = padded[:B].unflatten(3, (35, 32)).transpose(2, 3).flatten(3)
-    full, listed = (
-        x.repeat_interleave(32, 2)[:, :, None, :1100] for x in (blocks.all(3), blocks.any(3))
-    )
     for values in ((gap, 1099), (0, 1099), (40, 333)):
         hidden.fill_(values[0])
         last.fill_(values[1])
-        visible = full | (listed & evaluate(mod, (B, H, q_len, 1100), "cpu"))
-        check(flex_attention(q, k, v, block_mask=mask, enable_gqa=True), q, k, v, visible=visible)
+        check(flex_attention(q, k, v, block_mask=mask, enable_gqa=True), q, k, v, None, mod)
 
 
 @makers
-def test_full_and_empty_blocks_ignore_the_mod(make):
+def test_full_and_empty_blocks_of_given_lists_ignore_the_mod(make):
     q, k, v = tensors(32, 32)
-    mask = make(causal, None, None, 32, 32, "cpu", 16)
+    mask = make(causal, None, None, 32, 32, "cpu", 16)[:]
     mask.mask_mod = lambda b, h, q, kv: kv % 4 == b
     rows, columns = torch.arange(32)[:, None] // 16, torch.arange(32) // 16
     partial = torch.arange(32) % 4 == torch.arange(B).view(B, 1, 1, 1)

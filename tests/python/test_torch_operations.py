@@ -206,7 +206,7 @@ def lost_update(s, b, h, q, kv):
         (lambda s, b, h, q, kv: FLOATS + s, "must return one value"),
         (lambda s, b, h, q, kv: None, "must return one value"),
         (lambda s, b, h, q, kv: s & 1, "'&'"),
-        (lambda s, b, h, q, kv: s + "1", "operand of type str"),
+        (lambda s, b, h, q, kv: s + 1j, "operand of type complex"),
         (lambda s, b, h, q, kv: s.to(torch.complex64), "complex64"),
         (lambda s, b, h, q, kv: 2**q**-1, "power -1"),
         (lambda s, b, h, q, kv: q.add_(s), "does not fit its target"),

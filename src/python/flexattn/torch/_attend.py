@@ -11,9 +11,8 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from flexattn._errors import UnsupportedError
 
 from . import _ops
-from ._block_mask import TorchBlockMask, operands_of
+from ._block_mask import TorchBlockMask, check_planes, operands_of
 from ._native import Problem
-from ._steps import with_bare_mask
 from ._tracer import Mod, trace_mod
 
 
@@ -64,19 +63,21 @@ def attend(
     blocks: list[Tensor] = []
     block_size = (1, 1)
     if block_mask is not None:
+        check_planes(block_mask, query)
         blocks, block_size = operands_of(block_mask), block_mask.BLOCK_SIZE
         mask_mod = block_mask.mask_mod
     if torch.compiler.is_dynamo_compiling():
         from . import _compile
 
         rest = (blocks, block_size, scale, sinks)
-        return _compile.attend(query, key, value, score_mod, mask_mod, rest, max_scores)
+        return _compile.attend(query, key, value, score_mod, mask_mod, rest, (max_scores, lse))
     device = query.device
     # After a graph break in a mod, Dynamo would go on to compile the tracer's own frames.
     compiler = set_eval_frame(None)
     try:
-        score, mask = trace_mod(score_mod, device, True), trace_mod(mask_mod, device, False)
+        score = trace_mod(score_mod, device, True, query.requires_grad or key.requires_grad)
+        mask = trace_mod(mask_mod, device, False)
         problem = Problem(query, key, value, score, mask, blocks, block_size, scale, sinks)
-        return _ops.run(with_bare_mask(problem), lse, max_scores)
+        return _ops.run(problem, lse, max_scores)
     finally:
         set_eval_frame(compiler)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +12,14 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask as TorchBlockMask
 from torch.utils import _pytree
 
-from . import _native, _ops
+from flexattn._errors import InvalidArgumentError
+
+from . import _blocks, _ops
+from ._handles import Owner, make_handle, read_handle
+from ._recording import is_recorded, unrecorded
 from ._tracer import Mod, trace_mod
 
-__all__ = ["BlockMask", "TorchBlockMask", "create_block_mask", "operands_of"]
+__all__ = ["BlockMask", "TorchBlockMask", "check_planes", "create_block_mask", "operands_of"]
 
 # What newer versions of PyTorch keep for their own backward pass.
 _WRITE_ORDER = ("dq_write_order", "dq_write_order_full", "dq_kv_order", "dq_kv_order_spt")
@@ -34,6 +38,16 @@ def _lists(grid: Tensor) -> list[Tensor]:
     return [grid.sum(-1).int().contiguous(), order.int().contiguous()]
 
 
+def _to_keep(make: Callable[[], Any], sources: Sequence[Any]) -> Any:
+    """Tensors for a mask to hold. A mask of real tensors outlasts any tracer that is running."""
+    if torch.compiler.is_dynamo_compiling() or any(
+        t is not None and type(t) is not Tensor for t in sources
+    ):
+        return make()
+    with unrecorded():
+        return make()
+
+
 def _list_property(group: str, position: int) -> Any:
     def get(self: BlockMask) -> Any:
         return (self._kv_lists() if group == "kv" else self._q_lists())[position]
@@ -50,14 +64,18 @@ def _list_property(group: str, position: int) -> Any:
 
 
 class BlockMask(TorchBlockMask):
-    """A torch.nn.attention.flex_attention.BlockMask that `create_block_mask` makes as runs of
-    blocks. Once an index tensor has been read, the tensors are the mask, and calls see edits."""
+    """A torch.nn.attention.flex_attention.BlockMask.
+
+    One from `create_block_mask` hides what its `mask_mod` hides at the time of each call. Once its
+    index tensors are edited or sliced they are the mask, as are those that the caller gives.
+    """
 
     # The defaults are for the base class's constructor, which assigns all eight tensors.
     _kv: Sequence[Any] | None = (None,) * 4
     _q: Sequence[Any] | None = (None,) * 4
-    # While `_kv` is None: the blocks, the shape of `kv_indices`, and where it is to lie.
+    # None unless the mask comes from `create_block_mask`: see `_blocks`.
     _handle: Any = None
+    # While `_kv` is None: the shape of `kv_indices`, and where it is to lie.
     _grid: tuple[int, int, int, int]
     _device: torch.device
 
@@ -75,31 +93,50 @@ class BlockMask(TorchBlockMask):
 
     def _kv_lists(self) -> Sequence[Any]:
         if self._kv is None:
-            self._kv = _ops.lists_of_handle(self._handle, self._grid, self._device)
+            self._handle, self._kv = _to_keep(self._make_kv_lists, [self._handle])
         return self._kv
+
+    def _make_kv_lists(self) -> tuple[Tensor, list[Tensor]]:
+        lists = _ops.lists_of_handle(self._handle, self._grid, self._device)
+        return _ops.handle_for_lists([self._handle], lists), lists
 
     def _q_lists(self) -> Sequence[Any]:
         if self._q is None:
-            counts, indices, full_counts, full_indices = self._kv_lists()
-            columns = (self.seq_lengths[1] + self.BLOCK_SIZE[1] - 1) // self.BLOCK_SIZE[1]
-            full: list[Any] = [None, None]
-            if full_counts is not None:
-                full = _lists(_listed(full_counts, full_indices, columns).mT)
-            self._q = _lists(_listed(counts, indices, columns).mT) + full
+            self._q = _to_keep(self._make_q_lists, self._kv_lists())
         return self._q
 
+    def _make_q_lists(self) -> list[Any]:
+        counts, indices, full_counts, full_indices = self._kv_lists()
+        columns = (self.seq_lengths[1] + self.BLOCK_SIZE[1] - 1) // self.BLOCK_SIZE[1]
+        full: list[Any] = [None, None]
+        if full_counts is not None:
+            full = _lists(_listed(full_counts, full_indices, columns).mT)
+        return _lists(_listed(counts, indices, columns).mT) + full
+
     def _twin(self) -> BlockMask:
-        """A shallow copy, on which tensors can be made without turning this mask into them."""
+        """A shallow copy, on which tensors can be made without this mask keeping them."""
         twin = _mask_of(self._kv, self.seq_lengths, self.BLOCK_SIZE, self.mask_mod)
-        twin._q = self._q
+        twin._q, twin._handle = self._q, self._handle
         if self._kv is None:
-            twin._handle, twin._grid, twin._device = self._handle, self._grid, self._device
+            twin._grid, twin._device = self._grid, self._device
         return _with_write_order(twin, self)
 
     __copy__ = _twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_kv": self._twin()._kv_lists(), "_handle": None}
+        twin = self._twin()
+        state = {**self.__dict__, "_kv": twin._kv_lists(), "_handle": twin._handle}
+        if type(twin._handle) is Tensor and not twin._handle.is_meta:
+            # The copy has tables of its own, so the blocks that fit one would not fit the other.
+            with unrecorded():
+                state["_handle"] = make_handle(Owner(None), read_handle(twin._handle)[1])
+        return state
+
+    def _adjust(self, new_q_len: int, new_kv_len: int) -> BlockMask:
+        cropped = TorchBlockMask._adjust(self, new_q_len, new_kv_len)
+        if self._handle is not None:
+            cropped._handle = _ops.handle_for_lists(operands_of(self), operands_of(cropped))
+        return cropped
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -132,7 +169,9 @@ class BlockMask(TorchBlockMask):
     def sparsity(self) -> float:
         """The percentage of blocks that are not computed."""
         if self._kv is None and self._grid == _ops.grid_of(self.shape, self.BLOCK_SIZE):
-            return _native.blocks_of(self._handle).sparsity()
+            made = read_handle(self._handle)[0].made
+            if made is not None:
+                return made.sparsity()
         return TorchBlockMask.sparsity(self._twin())
 
     def to_dense(self) -> Tensor:
@@ -165,22 +204,60 @@ def _mask_of(lists: Sequence[Any] | None, lengths: Any, block_size: Any, mod: Mo
     return mask
 
 
+def _flatten(mask: BlockMask) -> tuple[list[Any], Any]:
+    """The handle is one more leaf, which only masks that follow their mod have."""
+    leaves, context = mask._flatten()
+    handles = [] if mask._handle is None else [mask._handle]
+    return [*leaves, *handles], (context, len(leaves))
+
+
+def _flatten_with_keys(mask: BlockMask) -> tuple[list[Any], Any]:
+    leaves, context = _flatten(mask)
+    keys = [key for key, _ in mask._flatten_with_keys()[0]]
+    return list(zip([*keys, _pytree.GetAttrKey("_handle")], leaves, strict=False)), context
+
+
+def _unflatten(leaves: Any, context: Any) -> BlockMask:
+    leaves, (inner, count) = tuple(leaves), context
+    mask = BlockMask._unflatten(leaves[:count], inner)
+    if len(leaves) > count:
+        mask._handle = leaves[count]
+    return mask
+
+
 _pytree.register_pytree_node(
     BlockMask,
-    BlockMask._flatten,
-    BlockMask._unflatten,
-    flatten_with_keys_fn=BlockMask._flatten_with_keys,
+    _flatten,
+    _unflatten,
+    flatten_with_keys_fn=_flatten_with_keys,
     serialized_type_name="flexattn.torch.BlockMask",
 )
+
+
+def _handles_of(mask: TorchBlockMask) -> list[Tensor]:
+    return [mask._handle] if isinstance(mask, BlockMask) and mask._handle is not None else []
 
 
 def operands_of(mask: TorchBlockMask) -> list[Tensor]:
     """The `blocks` of a Problem."""
     if isinstance(mask, BlockMask) and mask._kv is None:
         return [mask._handle]
+    operands = [*_handles_of(mask), mask.kv_num_blocks, mask.kv_indices]
     if mask.full_kv_num_blocks is None:
-        return [mask.kv_num_blocks, mask.kv_indices]
-    return [mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices]
+        return operands
+    return [*operands, mask.full_kv_num_blocks, mask.full_kv_indices]
+
+
+def check_planes(mask: TorchBlockMask, query: Tensor) -> None:
+    """A mask that was made for fewer batch entries or heads was made for another call."""
+    if not _handles_of(mask):
+        return
+    sizes = mask.shape[:-2]
+    for what, size, needed in zip(("batch entries", "heads"), sizes, query.shape, strict=False):
+        if size != 1 and size < needed:
+            raise InvalidArgumentError(
+                f"block_mask was created for {size} {what}, but the query has {needed}"
+            )
 
 
 def create_block_mask(
@@ -198,8 +275,9 @@ def create_block_mask(
 ) -> BlockMask:
     """Finds the empty, partial and full blocks of `mask_mod`, without evaluating every pair.
 
-    `B` or `H` may be None or 1 if the blocks are the same for all. With `separate_full_blocks`
-    false, full blocks are listed as partial. The last two arguments serve PyTorch's own backward.
+    A `B` or `H` of None or 1 serves any number. A call builds the blocks again if the mod or the
+    values that it reads have changed. With `separate_full_blocks` false, full blocks are listed as
+    partial. The last two arguments serve PyTorch's own backward.
     """
     if torch_flex._get_mod_type(mask_mod) != torch_flex._ModificationType.MASK_MOD:
         raise AssertionError(f"create_block_mask takes a mask mod, not the score mod {mask_mod}")
@@ -215,19 +293,20 @@ def create_block_mask(
     mask = _mask_of(None, (Q_LEN, KV_LEN), tuple(block_size), mask_mod)
 
     if torch.compiler.is_dynamo_compiling():
-        from ._compile import build_lists
+        from ._compile import new_handle
 
-        mask._kv = build_lists(mask_mod, sizes, mask.BLOCK_SIZE, device)
-    elif _ops.is_recorded():
-        mask._kv = _ops.lists_for(trace_mod(mask_mod, device, False), sizes, block_size, device)
+        mask._handle = new_handle(mask_mod, sizes, mask.BLOCK_SIZE, device)
+    elif is_recorded():
+        mask._handle = _ops.new_handle(trace_mod(mask_mod, device, False), sizes, block_size)
     else:
         sizes = (int(sizes[0]), int(sizes[1]), int(Q_LEN), int(KV_LEN))
-        blocks = _native.build_blocks(trace_mod(mask_mod, device, False), sizes, block_size)
-        mask._handle = _native.make_handle(blocks)
-        mask._grid, mask._device = _ops.grid_of(sizes, block_size), device
+        mask._handle = _blocks.new_handle(trace_mod(mask_mod, device, False), sizes, block_size)
+    mask._grid, mask._device = _ops.grid_of(sizes, block_size), device
 
     if not separate_full_blocks:
-        mask._kv = [*_lists(mask.to_dense()), None, None]
+        partial = _lists(mask.to_dense())
+        mask._kv = [*partial, None, None]
+        mask._handle = _ops.handle_for_lists([mask._handle], partial)
     if compute_dq_write_order and hasattr(torch_flex, "_compute_dq_write_order_from_block_mask"):
         orders = torch_flex._compute_dq_write_order_from_block_mask(mask, dq_kv_order)
         mask.dq_write_order, mask.dq_write_order_full = orders

@@ -22,10 +22,11 @@ from torch.overrides import TorchFunctionMode
 from . import _ops, _tracer
 from ._native import Problem
 from ._program import NO_PROGRAM, Program
-from ._rescue import Constructors
+from ._stand_ins import StandIns
 from ._tracer import Mod
 
-_RUNNING = contextvars.ContextVar("flexattn_subgraph_is_running", default=False)
+# The mode of the subgraph that is running, or None while Dynamo records it.
+_RUNNING = contextvars.ContextVar[StandIns | None]("flexattn_running_subgraph", default=None)
 
 
 def _replace_data_reads(subgraph: Any) -> None:
@@ -43,9 +44,10 @@ def _running(subgraph: Callable[..., Any]) -> Callable[..., Any]:
     _replace_data_reads(subgraph)
 
     def run(*args: Any) -> Any:
-        token = _RUNNING.set(True)
+        mode = StandIns()
+        token = _RUNNING.set(mode)
         try:
-            with Constructors():
+            with mode:
                 return subgraph(*args)
         finally:
             _RUNNING.reset(token)
@@ -55,8 +57,8 @@ def _running(subgraph: Callable[..., Any]) -> Callable[..., Any]:
 
 @torch.compiler.allow_in_graph
 def _arguments(device: torch.device, with_score: bool, learns: bool) -> tuple[Any, ...]:
-    if _RUNNING.get():
-        return _tracer.arguments(device, with_score)
+    if mode := _RUNNING.get():
+        return _tracer.arguments(mode, device, with_score, learns)
     positions = tuple(torch.zeros((), dtype=torch.int64, device=device) for _ in range(4))
     if not with_score:
         return positions
@@ -101,12 +103,15 @@ def _apply(mod: Mod | None, device: torch.device, with_score: bool, learns: bool
 
 
 def _program(argument: Any, result: Any, with_score: bool) -> Program:
-    return NO_PROGRAM if argument is None else _tracer.finish(argument.trace, result, with_score)
+    mode = _RUNNING.get()
+    if mode is None or argument is None:
+        return NO_PROGRAM
+    return _tracer.finish(mode, argument, result, with_score)
 
 
 @torch.compiler.allow_in_graph
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, score: Any, mask: Any, rest: Any, max_scores: bool
+    query: Tensor, key: Tensor, value: Tensor, score: Any, mask: Any, rest: Any, wanted: Any
 ) -> tuple[Tensor, ...]:
     if not _RUNNING.get():
         # Autograd has to see which results need gradients.
@@ -114,7 +119,7 @@ def _attend(
         programs = Program("", tables), NO_PROGRAM
     else:
         programs = _program(score[0], score[1], True), _program(mask[0], mask[1], False)
-    return tuple(_ops.through_operator(Problem(query, key, value, *programs, *rest), max_scores))
+    return tuple(_ops.through_operator(Problem(query, key, value, *programs, *rest), *wanted))
 
 
 def attend(
@@ -124,28 +129,31 @@ def attend(
     score_mod: Mod | None,
     mask_mod: Mod | None,
     rest: tuple[Any, ...],
-    max_scores: bool,
+    wanted: tuple[bool, bool],
 ) -> tuple[Tensor, ...]:
-    """`rest` is the fields of a Problem that follow its programs."""
+    """`rest` is the fields of a Problem that follow its programs. `wanted` says whether the
+    largest scores are, and the lse."""
+
+    # An exported program may be given inputs that require gradients, whatever its examples were.
+    learns = query.requires_grad or key.requires_grad or torch.compiler.is_exporting()
 
     def subgraph(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-        score = _apply(score_mod, query.device, True, query.requires_grad or key.requires_grad)
+        score = _apply(score_mod, query.device, True, learns)
         mask = _apply(mask_mod, query.device, False)
-        return _attend(query, key, value, score, mask, rest, max_scores)
+        return _attend(query, key, value, score, mask, rest, wanted)
 
     return dynamo_bypassing_wrapper(_running, subgraph, query, key, value)
 
 
 @torch.compiler.allow_in_graph
-def _build(mask: Any, sizes: Any, block_size: Any, device: torch.device) -> tuple[Tensor, ...]:
-    program = _program(mask[0], mask[1], False) if _RUNNING.get() else NO_PROGRAM
-    return tuple(_ops.lists_for(program, sizes, block_size, device))
+def _new_handle(mask: Any, sizes: Any, block_size: Any) -> tuple[Tensor]:
+    return (_ops.new_handle(_program(mask[0], mask[1], False), sizes, block_size),)
 
 
-def build_lists(
+def new_handle(
     mask_mod: Mod, sizes: Sequence[int], block_size: Sequence[int], device: torch.device
-) -> list[Tensor]:
-    def subgraph() -> tuple[Tensor, ...]:
-        return _build(_apply(mask_mod, device, False), sizes, block_size, device)
+) -> Tensor:
+    def subgraph() -> tuple[Tensor]:
+        return _new_handle(_apply(mask_mod, device, False), sizes, block_size)
 
-    return list(dynamo_bypassing_wrapper(_running, subgraph))
+    return dynamo_bypassing_wrapper(_running, subgraph)[0]

@@ -26,6 +26,10 @@ def _truth(x: Any) -> Any:
     return store(x, torch.bool) if type(x) is Scalar else bool(x)
 
 
+def _double(x: Any) -> Any:
+    return store(x, torch.float64) if type(x) is Scalar else x
+
+
 def _of_float(function: Function) -> Function:
     return lambda input, *args, **kwargs: function(as_float(input), *args, **kwargs)
 
@@ -120,8 +124,11 @@ def log1p(x: Scalar) -> Scalar:
     # Near 0, forming 1 + x would lose x's low bits. There, use the series of 2 atanh(x / (2 + x)).
     s = x / (2 + x)
     square = s * s
-    series = s * (2 + square * (2 / 3 + square * (2 / 5 + square * (2 / 7))))
-    return where(abs(x) < 0.25, series, (1 + x).log())
+    last = 19 if x.dtype is torch.float64 else 7
+    series: Any = 2 / last
+    for power in range(last - 2, 0, -2):
+        series = 2 / power + square * series
+    return where(abs(x) < 0.25, s * series, (1 + x).log())
 
 
 @elementwise("expm1", "special_expm1")
@@ -177,7 +184,7 @@ def logit(x: Scalar, eps: Any = None) -> Scalar:
 def nan_to_num(input: Scalar, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Scalar:
     if not _is_float(input):
         return input.copy()
-    largest = min(torch.finfo(input.dtype).max, torch.finfo(torch.float32).max)
+    largest = torch.finfo(input.dtype).max
     result = where(input.isnan(), 0.0 if nan is None else nan, input)
     result = where(input == math.inf, largest if posinf is None else posinf, result)
     return where(input == -math.inf, -largest if neginf is None else neginf, result)
@@ -185,6 +192,8 @@ def nan_to_num(input: Scalar, nan: Any = None, posinf: Any = None, neginf: Any =
 
 @elementwise("masked_fill")
 def masked_fill(input: Scalar, mask: Scalar, value: Any) -> Scalar:
+    if type(value) is Scalar:
+        value = store(value, input.dtype)
     return store(where(mask, value, input), input.dtype)
 
 
@@ -202,7 +211,7 @@ _ONE_LINERS: dict[str, Function] = {
     "square": lambda input: input**2,
     "reciprocal": lambda input: 1 / input,
     "rsqrt": lambda input: 1 / input.sqrt(),
-    "float_power": lambda input, exponent: store(input * 1.0, torch.float64) ** exponent,
+    "float_power": lambda input, exponent: _double(input) ** _double(exponent),
     "log10": lambda input: input.log2() * math.log10(2),
     "tan": lambda input: input.sin() / input.cos(),
     "sinh": lambda input: input.tanh() * cosh(input),

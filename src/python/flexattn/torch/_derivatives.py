@@ -18,21 +18,18 @@ from ._values import Array, Scalar
 
 def tracked(*values: Any) -> bool:
     """Whether a gradient may flow through any of the values."""
-    return any(
-        type(x) is Scalar and x.dtype.is_floating_point and x.trace.carries_gradient(x.text)
-        for x in values
-    )
+    return any(type(x) is Scalar and x.carries_gradient() for x in values)
 
 
 @structural("detach", "data")
 def detach(input: Any) -> Any:
     if type(input) is Scalar:
-        text = input.trace.without_gradient(input.text) if tracked(input) else input.text
-        return Scalar(input.trace, text, input.dtype)
+        return Scalar(input.trace, input.trace.without_gradient(input.text), input.dtype)
     source = input.copy()
     if not input.trace.differentiable:
         return source
     result = Array(input.trace, input.shape, input.dtype, lambda index: detach(source.at(index)))
+    result.detached = True
     if source.origin is not None:
         result.origin = (source.origin[0].detach(), source.origin[1])
     return result
@@ -44,10 +41,7 @@ def with_gradient_of(value: Scalar, source: Scalar) -> Scalar:
         return value
     fixed = detach(value)
     # Subtracting the zero keeps the sign of a zero value.
-    text = (
-        f"where({source.isfinite().text},{(fixed - (detach(source) - source)).text},{fixed.text})"
-    )
-    return Scalar(value.trace, value.trace.emit(text), value.dtype)
+    return (fixed - (detach(source) - source)).where(source.isfinite(), fixed)
 
 
 def shared_evenly(extremum: Scalar, values: Sequence[Scalar]) -> Scalar:

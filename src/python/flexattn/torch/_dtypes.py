@@ -16,13 +16,14 @@ KINDS: dict[torch.dtype, int] = {
     **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32, torch.float64), FLOAT),
     torch.float8_e4m3fn: FLOAT,
 }
-NUMBER_DTYPES: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float32}
+NUMBER_TYPES = frozenset((bool, int, float))
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 INDEX_DTYPES = frozenset((torch.int8, torch.int16, torch.int32, torch.int64))
 SYMBOL_DTYPES = {
     torch.SymBool: torch.bool,
     torch.SymInt: torch.int64,
-    torch.SymFloat: torch.float32,
+    torch.SymFloat: torch.float64,
 }
 
 
@@ -30,6 +31,12 @@ def kind_of(dtype: torch.dtype) -> int:
     if dtype not in KINDS:
         raise unsupported(f"the dtype {dtype}")
     return KINDS[dtype]
+
+
+def dtype_of_number(number: float) -> torch.dtype:
+    if type(number) is float:
+        return torch.get_default_dtype()
+    return torch.bool if type(number) is bool else torch.int64
 
 
 def literal(number: float) -> str:

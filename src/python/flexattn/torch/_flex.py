@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import torch.nn.attention.flex_attention as torch_flex
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest
@@ -86,7 +87,9 @@ def flex_attention(
     if key.dtype is not dtype or value.dtype is not dtype:
         if max(key.dtype.itemsize, value.dtype.itemsize) > dtype.itemsize:
             raise ValueError(f"key is {key.dtype} and value {value.dtype}, but query is {dtype}")
-        key, value = key.to(dtype), value.to(dtype)
+        # Neither float16 nor bfloat16 holds all of the other's values.
+        mixed = {dtype, key.dtype, value.dtype} >= {torch.float16, torch.bfloat16}
+        query, key, value = (t.to(torch.float32 if mixed else dtype) for t in (query, key, value))
     want_lse = return_lse if return_aux is None else return_aux.lse
     want_max = return_aux is not None and return_aux.max_scores
     out, lse, max_scores = attend(
@@ -99,6 +102,8 @@ def flex_attention(
         lse=want_lse,
         max_scores=want_max,
     )
+    if query.dtype is not dtype:
+        out = out.to(dtype)
     if return_aux is not None:
         return out, AuxOutput(lse if want_lse else None, max_scores if want_max else None)
     return (out, lse) if return_lse else out

@@ -3,32 +3,27 @@
 from __future__ import annotations
 
 import functools
-import re
-import secrets
-import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from flexattn import _core
-from flexattn._errors import InvalidArgumentError, ModFaultError, UnsupportedError
+from flexattn._errors import ModFaultError, UnsupportedError
 
-from ._parsing import parse
+from ._blocks import blocks_for, pinned
+from ._lists import one_partial_block
+from ._parsing import explain, parse
 from ._program import Program, check_derivative, table_name
 
-LIST_NAMES = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
 _SOURCE_NAMES = ("q", "k", "v", "sinks")
-_HOST = torch.device("cpu")
 
 
 class Problem(NamedTuple):
     """One attention call.
 
-    `blocks` is empty, or one handle from `make_handle`, or the first two or all four of
-    LIST_NAMES. With blocks, `mask` decides the partial ones; without, every pair.
+    `blocks` is empty, and `mask` then decides every pair, or is a mask as `_blocks` describes.
     """
 
     query: Tensor
@@ -42,153 +37,14 @@ class Problem(NamedTuple):
     sinks: Tensor | None
 
 
-def _explain(error: ModFaultError, **programs: Program) -> ModFaultError:
-    """Says which tensors the generated names in a fault's message stand for."""
-    notes = [
-        f"{table_name(index)} of the {role} mod is a {table.dtype} of shape {list(table.shape)}"
-        for role, program in programs.items()
-        for index, table in enumerate(program.tables)
-    ]
-    return ModFaultError(f"{error} ({'; '.join(notes)})" if notes else str(error))
-
-
-def _round_up(length: int, block: int) -> int:
-    return -(-length // block) * block
-
-
-def build_blocks(mask: Program, sizes: Sequence[int], block_size: Sequence[int]) -> _core.BlockMask:
-    """The blocks of a mask of `[batch, heads, q_len, kv_len]`, without its mod.
-
-    As in PyTorch, a size of 1 stands for any batch entry or head, and ragged blocks are padded
-    with hidden pairs: they are never full, so a mod that changes later still decides them.
-    """
-    batch, heads, q_len, kv_len = sizes
-    if min(sizes) < 0 or min(block_size) < 1:
-        raise InvalidArgumentError(
-            f"a block mask cannot have sizes {list(sizes)} and blocks of {list(block_size)}"
-        )
-    text = mask.text
-    for name, size in (("b", batch), ("h", heads)):
-        if size == 1:
-            text = re.sub(rf"\b{name}\b", "0", text)
-    options = {
-        "batch": None if batch == 1 else batch,
-        "heads": None if heads == 1 else heads,
-        "q_len": _round_up(q_len, block_size[0]),
-        "kv_len": _round_up(kv_len, block_size[1]),
-        "q_block": block_size[0],
-        "kv_block": block_size[1],
-        "threads": torch.get_num_threads(),
-    }
-    mod = parse(_core.MaskMod, f"({text})&(q<{q_len})&(kv<{kv_len})", mask.tables, _HOST)
-    try:
-        blocks = _core.BlockMask.create(mod, options)
-    except ModFaultError as error:
-        raise _explain(error, mask=mask) from None
-    return blocks.with_mask_mod(parse(_core.MaskMod, "True", (), _HOST), True)
-
-
-def lists_of(blocks: _core.BlockMask, device: torch.device) -> list[Tensor]:
-    tables = blocks.to_indices()
-    return [torch.from_dlpack(tables[name].exporter()).to(device) for name in LIST_NAMES]
-
-
-class _Owner:
-    def __init__(self, blocks: _core.BlockMask) -> None:
-        self.blocks = blocks
-
-
-_OWNERS: weakref.WeakValueDictionary[int, _Owner] = weakref.WeakValueDictionary()
-
-
-def make_handle(blocks: _core.BlockMask) -> Tensor:
-    """A tensor that stands for `blocks` and keeps them alive, so they can be a graph's input."""
-    # A random number means nothing in another process, where a saved graph might take it.
-    number = secrets.randbits(63)
-    with torch.inference_mode(False):  # A backward pass may have to save it.
-        handle = torch.tensor([number], device=_HOST)
-    handle.flexattn_owner = _OWNERS[number] = _Owner(blocks)
-    return handle
-
-
-def blocks_of(handle: Tensor) -> _core.BlockMask:
-    owner = _OWNERS.get(handle.item())
-    if owner is None:
-        raise InvalidArgumentError(
-            "this graph holds a BlockMask that no longer exists: pass the mask as an input, or "
-            "read its kv_indices before exporting"
-        )
-    return owner.blocks
-
-
-def _import_lists(lists: Sequence[Tensor], layout: Sequence[int]) -> _core.BlockMask:
-    batch, heads, kv_len, q_block, kv_block = layout
-    tables = {}
-    for name, table in zip(LIST_NAMES, lists, strict=False):
-        missing = (4 if name.endswith("indices") else 3) - table.dim()
-        if missing > 0:
-            table = table[(None,) * missing]
-        if table.shape[0] > batch or table.shape[1] > heads:
-            table = table[:batch, :heads]
-        tables[name] = table
-    indices = tables["kv_indices"]
-    options = {
-        "q_len": indices.shape[2] * q_block,
-        "kv_len": max(indices.shape[-1] * kv_block, _round_up(kv_len, kv_block)),
-        "q_block": q_block,
-        "kv_block": kv_block,
-    }
-    return _core.BlockMask.from_indices(tables, None, options)
-
-
-_IMPORTED = WeakIdKeyDictionary()
-
-
-def _import_gpu_lists(lists: Sequence[Tensor], layout: Sequence[int]) -> _core.BlockMask:
-    """Reuses the last import, and so its copy on the GPU, if the lists have the same values.
-
-    Version counters would save the comparison, but miss writes by kernels and through `.data`.
-    """
-    copies = [table.to(_HOST, copy=True) for table in lists]
-    known_layout, known, blocks = _IMPORTED.get(lists[1], (None, (), None))
-    if (
-        known_layout != layout
-        or len(known) != len(copies)
-        or not all(map(torch.equal, known, copies))
-    ):
-        blocks = _import_lists(copies, layout)
-        _IMPORTED[lists[1]] = (layout, copies, blocks)
-    return blocks
-
-
-def _blocks_for(problem: Problem) -> _core.BlockMask:
-    batch, heads, _, _ = problem.query.shape
-    q_block, kv_block = problem.block_size
-    lists = problem.blocks
-    if len(lists) == 1:
-        blocks = blocks_of(lists[0])
-        if (
-            blocks.batch() in (None, batch)
-            and blocks.heads() in (None, heads)
-            and (blocks.q_block(), blocks.kv_block()) == (q_block, kv_block)
-        ):
-            return blocks
-        lists = lists_of(blocks, _HOST)
-    layout = (batch, heads, problem.key.shape[2], q_block, kv_block)
-    return _import_lists(lists, layout) if lists[1].is_cpu else _import_gpu_lists(lists, layout)
+def _blocks_of(problem: Problem) -> _core.BlockMask | None:
+    kv_len = problem.key.shape[2]
+    return blocks_for(problem.blocks, problem.mask, problem.query, kv_len, problem.block_size)
 
 
 def with_fixed_blocks(problem: Problem) -> Problem:
     """The same problem, which later edits of its block lists do not reach."""
-    if len(problem.blocks) < 2:
-        return problem
-    return problem._replace(blocks=[make_handle(_blocks_for(problem))])
-
-
-@functools.lru_cache(maxsize=16)
-def _one_partial_block(q_len: int, kv_len: int) -> _core.BlockMask:
-    lists = (torch.ones(1, dtype=torch.int32, device=_HOST), torch.tensor([[0]], device=_HOST))
-    return _import_lists(lists, (1, 1, kv_len, max(q_len, 1), max(kv_len, 1)))
+    return problem._replace(blocks=pinned(_blocks_of(problem)))
 
 
 @functools.cache
@@ -226,7 +82,7 @@ def empty_statistic(query: Tensor) -> Tensor:
 
 
 def _options_of(problem: Problem) -> dict[str, Any]:
-    query, key, _, score, mask, blocks, _, scale, sinks = problem
+    query, key, _, score, mask, _, _, scale, sinks = problem
     device, on_host = query.device, query.is_cpu
     options: dict[str, Any] = {"threads": torch.get_num_threads()}
     if not on_host:
@@ -238,10 +94,12 @@ def _options_of(problem: Problem) -> dict[str, Any]:
     if score.text:
         options["score_mod"] = parse(_core.ScoreMod, score.text, score.tables, device)
     mod = parse(_core.MaskMod, mask.text or "True", mask.tables, device)
-    if blocks or (mask.tables and not on_host):
+    blocks = _blocks_of(problem) if problem.blocks else None
+    if blocks is None and mask.tables and not on_host:
         # On a GPU, only a block mask's mod can read tables that lie there.
-        listed = _blocks_for(problem) if blocks else _one_partial_block(query.size(2), key.size(2))
-        options["block_mask"] = listed.with_mask_mod(mod, True)
+        blocks = one_partial_block(query.size(2), key.size(2))
+    if blocks is not None:
+        options["block_mask"] = blocks.with_mask_mod(mod, True)
         options["kv_offset"] = 0  # With an offset, the padded mask need only cover the tensors.
     elif mask.text:
         options["mask_mod"] = mod
@@ -260,7 +118,7 @@ def run(problem: Problem, lse: bool, max_scores: bool) -> tuple[Tensor, Any, Any
     try:
         _core.attention(query, key, value, out, options)
     except ModFaultError as error:
-        raise _explain(error, score=score, mask=mask) from None
+        raise explain(error, score=score, mask=mask) from None
     return out, options.get("lse"), options.get("max_scores")
 
 
@@ -307,5 +165,5 @@ def run_backward(
     try:
         _core.attention_backward(query, key, value, results[0], places, options)
     except ModFaultError as error:
-        raise _explain(error, score=score, mask=mask) from None
+        raise explain(error, score=score, mask=mask) from None
     return [gradient.to(sources[i]) for i, gradient in zip(wanted, gradients, strict=True)]

@@ -1,7 +1,8 @@
 """The PyTorch operators, through which calls reach compiled graphs and autograd.
 
 Every tensor that a mod reads is an operand, and the text is all else that a mod needs. A graph
-therefore holds no captured value, and means the same in any process.
+therefore holds no captured value, and means the same in any process. Saved programs name
+these operators, so none may go or change its schema.
 """
 
 from __future__ import annotations
@@ -15,10 +16,12 @@ from torch.autograd import forward_ad
 
 from flexattn._errors import UnsupportedError
 
-from . import _native
+from . import _blocks, _native
 from ._dtypes import PLAIN_TENSORS
+from ._handles import HANDLE_SIZE, HOST
 from ._native import Problem
 from ._program import Program, traced_without_grad
+from ._recording import is_recorded
 
 _LIBRARY = torch.library.Library("flexattn", "DEF")
 # Block lists pass through the host, which a CUDA graph cannot replay.
@@ -32,7 +35,7 @@ def _define(schema: str, real: Any, fake: Any) -> Any:
     return getattr(torch.ops.flexattn, name).default
 
 
-# The operands that describe a Problem, in both operators.
+# The operands that describe a Problem, in all operators of attention.
 _PROBLEM = (
     "Tensor query, Tensor key, Tensor value, Tensor? sinks, Tensor[] score_tables, "
     "Tensor[] mask_tables, Tensor[] blocks, str score_text, str mask_text, SymInt[] block_size, "
@@ -69,6 +72,14 @@ _attention_op = _define(
     f"attention({_PROBLEM}, bool max_scores) -> (Tensor, Tensor, Tensor)",
     _attention,
     _fake_attention,
+)
+
+
+# Without the lse, which takes time, and so without a backward pass.
+_output_op = _define(
+    f"attention_output({_PROBLEM}) -> Tensor",
+    lambda *operands: _native.run(_problem_of(operands), False, False)[0],
+    lambda query, key, value, *_: _native.empty_output(query, value),
 )
 
 
@@ -178,11 +189,40 @@ def grid_of(sizes: Sequence[int], block_size: Sequence[int]) -> tuple[int, int, 
     return sizes[0], sizes[1], rows, (sizes[3] + block_size[1] - 1) // block_size[1]
 
 
-_build_lists = _define(
-    "build_lists(str text, Tensor[] tables, SymInt[] sizes, SymInt[] block_size, Device device) "
-    "-> Tensor[]",
-    lambda text, tables, sizes, block_size, device: _native.lists_of(
-        _native.build_blocks(Program(text, tables), sizes, block_size), device
+def _empty_handle(*_: Any) -> Tensor:
+    return torch.empty(HANDLE_SIZE, dtype=torch.int64, device=HOST)
+
+
+def _new_handle(text: str, tables: list[Tensor], sizes: Any, block_size: Any) -> Tensor:
+    return _blocks.new_handle(Program(text, tables), sizes, block_size)
+
+
+_MASK = "str text, Tensor[] tables, SymInt[] sizes, SymInt[] block_size"
+_new_handle_op = _define(f"new_handle({_MASK}) -> Tensor", _new_handle, _empty_handle)
+
+
+def new_handle(mask: Program, sizes: Sequence[int], block_size: Sequence[int]) -> Tensor:
+    tables = [table.detach() for table in mask.tables]
+    return _new_handle_op(mask.text, tables, sizes, block_size)
+
+
+lists_of_handle = _define(
+    "lists_of_handle(Tensor handle, SymInt[] grid, Device device) -> Tensor[]",
+    lambda handle, grid, device: _blocks.first_lists(handle, device),
+    lambda handle, grid, device: _empty_lists(grid, device),
+)
+
+handle_for_lists = _define(
+    "handle_for_lists(Tensor[] blocks, Tensor[] lists) -> Tensor",
+    _blocks.handle_for_lists,
+    _empty_handle,
+)
+
+# Programs that were saved before there was `new_handle` make their masks with this.
+_define(
+    f"build_lists({_MASK}, Device device) -> Tensor[]",
+    lambda text, tables, sizes, block_size, device: _blocks.first_lists(
+        _new_handle(text, tables, sizes, block_size), device
     ),
     lambda text, tables, sizes, block_size, device: _empty_lists(
         grid_of(sizes, block_size), device
@@ -190,38 +230,21 @@ _build_lists = _define(
 )
 
 
-def lists_for(
-    mask: Program, sizes: Sequence[int], block_size: Sequence[int], device: torch.device
-) -> list[Tensor]:
-    tables = [table.detach() for table in mask.tables]
-    return _build_lists(mask.text, tables, sizes, block_size, device)
-
-
-lists_of_handle = _define(
-    "lists_of_handle(Tensor handle, SymInt[] grid, Device device) -> Tensor[]",
-    lambda handle, grid, device: _native.lists_of(_native.blocks_of(handle), device),
-    lambda handle, grid, device: _empty_lists(grid, device),
-)
-
-
-def is_recorded() -> bool:
-    """Whether something watches PyTorch's operators, and would miss a direct call."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-    )
-
-
 def _are_plain(tensors: Sequence[Tensor | None]) -> bool:
     return all(t is None or (type(t) in PLAIN_TENSORS and not t.is_meta) for t in tensors)
 
 
-def through_operator(problem: Problem, max_scores: bool) -> tuple[Tensor, Tensor, Tensor]:
-    if not torch.is_grad_enabled():
-        # The graph may run with gradients later, but the text then lacks what detach() did.
-        problem = problem._replace(score=traced_without_grad(problem.score))
+def through_operator(
+    problem: Problem, max_scores: bool, lse: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The results of `run`, by an operator."""
+    if torch.is_grad_enabled():
+        return _attention_op(*_operands_of(problem), max_scores)
+    if torch.compiler.is_compiling() and not (lse or max_scores or torch.compiler.is_exporting()):
+        out = _output_op(*_operands_of(problem))
+        return out, out.new_empty(0), out.new_empty(0)
+    # The graph may run with gradients later, but the text then lacks what stopped them in the mod.
+    problem = problem._replace(score=traced_without_grad(problem.score))
     return _attention_op(*_operands_of(problem), max_scores)
 
 
@@ -236,8 +259,10 @@ def run(problem: Problem, lse: bool, max_scores: bool) -> tuple[Tensor, Any, Any
             raise UnsupportedError("flexattn.torch has no forward-mode derivatives")
         plain &= type(tensor) in PLAIN_TENSORS
         needs_gradient |= tensor.requires_grad
+    for tensor in problem.mask.tables:
+        plain &= type(tensor) in PLAIN_TENSORS
     if not plain or is_recorded():
-        return through_operator(problem, max_scores)
+        return through_operator(problem, max_scores, lse)
     if needs_gradient and torch.is_grad_enabled():
         return _EagerAttention.apply(problem, max_scores, *tensors)
     return _native.run(problem, lse, max_scores)

@@ -1,120 +1,173 @@
 """PyTorch's type rules, and its operations that the library has as well.
 
-An operand is a Scalar or a Python number, and at least one is a Scalar. Floats of every width are
-computed as float32, as compiled PyTorch does for narrow ones; only a cast rounds to fewer bits.
+An operand is a Scalar or a Python number, and at least one is a Scalar. Floats of 16 bits are
+computed as float32. In a score mod only a cast rounds to fewer bits, as in compiled PyTorch. A mask
+mod rounds as eager PyTorch does, since there a last bit decides whether a key is seen.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+import operator
 from typing import Any
 
 import torch
 
 from ._derivatives import with_gradient_of
-from ._dtypes import BOOLEAN, FLOAT, INTEGER, KINDS, NUMBER_DTYPES, kind_of, literal
+from ._dtypes import (
+    BOOLEAN,
+    FLOAT,
+    HALF_DTYPES,
+    INTEGER,
+    KINDS,
+    NUMBER_TYPES,
+    dtype_of_number,
+    kind_of,
+    literal,
+)
 from ._program import Trace, TraceError, unsupported
 from ._registry import Function, elementwise
 from ._values import Scalar, own
 
-_LEAVES = ("b", "h", "q", "kv")
-_LARGE_CONSTANT = 2**24
+# No position reaches this, as far as the wrapping of int32 is concerned.
+_POSITION_MAGNITUDE = 2**29
 _promote_types = functools.cache(torch.promote_types)
 
 
-def _operand(trace: Trace, value: Any, dtype: torch.dtype) -> tuple[str, torch.dtype]:
-    """The text of `value`, and the dtype of an operation between it and a `dtype`."""
+def position(trace: Trace, name: str) -> Scalar:
+    trace.magnitudes[name] = _POSITION_MAGNITUDE
+    return Scalar(trace, name, torch.int64)
+
+
+def _dtype_of(trace: Trace, value: Any) -> torch.dtype:
     if type(value) is Scalar:
-        other = own(trace, value).dtype
-        return value.text, _promote_types(dtype, other)
-    if type(value) not in NUMBER_DTYPES:
+        return own(trace, value).dtype
+    if type(value) not in NUMBER_TYPES:
         raise unsupported(f"an operand of type {type(value).__name__}")
-    other = NUMBER_DTYPES[type(value)]
-    return literal(value), other if KINDS[other] > KINDS[dtype] else dtype
+    return dtype_of_number(value)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) is not Scalar or value.text in value.trace.numbers
+
+
+def _promoted(trace: Trace, x: Any, y: Any) -> torch.dtype:
+    first, second = _dtype_of(trace, x), _dtype_of(trace, y)
+    if KINDS[first] != KINDS[second]:
+        return max(first, second, key=KINDS.__getitem__)
+    if first is second or _is_number(y):
+        return first
+    return second if _is_number(x) else _promote_types(first, second)
+
+
+def _text_for(value: Any, dtype: torch.dtype) -> str:
+    """An operand of an operation in `dtype`. The library promotes to all but float64 as we do."""
+    if type(value) is not Scalar:
+        return literal(value)
+    if dtype is torch.float64 or (dtype in HALF_DTYPES and value.trace.is_mask):
+        return cast(value, dtype).text
+    return value.text
 
 
 def unify(x: Any, y: Any) -> tuple[Trace, str, str, torch.dtype]:
     """The trace, the text of both operands, and the dtype of an operation between them."""
-    if type(x) is not Scalar:
-        text, dtype = _operand(y.trace, x, y.dtype)
-        return y.trace, text, y.text, dtype
-    if type(y) is Scalar and y.dtype is x.dtype and y.trace is x.trace:
-        return x.trace, x.text, y.text, x.dtype
-    text, dtype = _operand(x.trace, y, x.dtype)
-    return x.trace, x.text, text, dtype
+    trace = x.trace if type(x) is Scalar else y.trace
+    if type(x) is type(y) and x.dtype is y.dtype and y.trace is trace:
+        return trace, x.text, y.text, x.dtype
+    dtype = _promoted(trace, x, y)
+    return trace, _text_for(x, dtype), _text_for(y, dtype), dtype
 
 
-def constant(trace: Trace, number: Any) -> Scalar:
-    return Scalar(trace, *_operand(trace, number, torch.bool))
+def constant(trace: Trace, number: Any, dtype: torch.dtype | None = None) -> Scalar:
+    """A Python number as a tensor of `dtype`, or of the dtype that PyTorch would choose."""
+    natural = _dtype_of(trace, number)
+    dtype = dtype or natural
+    if dtype is torch.bool:
+        return Scalar(trace, literal(bool(number)), dtype)
+    if KINDS[dtype] == FLOAT:
+        pattern = "double({})" if dtype is torch.float64 else "float({})"
+        return Scalar(trace, trace.emit(pattern, literal(number)), dtype)
+    return store(Scalar(trace, literal(number), natural), dtype)
 
 
 def same_type(x: Any, y: Any) -> tuple[Scalar, Scalar]:
     """Both operands as Scalars of their common dtype."""
-    trace, _, _, dtype = unify(x, y)
-    first, second = (v if type(v) is Scalar else constant(trace, v) for v in (x, y))
-    return store(first, dtype), store(second, dtype)
+    trace = x.trace if type(x) is Scalar else y.trace
+    dtype = _promoted(trace, x, y)
+    first, second = (
+        store(v, dtype) if type(v) is Scalar else constant(trace, v, dtype) for v in (x, y)
+    )
+    return first, second
 
 
 def float_dtype(dtype: torch.dtype) -> torch.dtype:
-    return dtype if KINDS[dtype] == FLOAT else torch.float32
+    return dtype if KINDS[dtype] == FLOAT else torch.get_default_dtype()
 
 
 def as_float(x: Scalar) -> Scalar:
     return store(x, float_dtype(x.dtype))
 
 
-def _wrap(trace: Trace, text: str, dtype: torch.dtype) -> Scalar:
-    limits = torch.iinfo(dtype)
-    name = trace.emit(f"({text}+{-limits.min})%{2**limits.bits}-{-limits.min}")
-    trace.large.add(name)
-    return Scalar(trace, name, dtype)
-
-
-def fit(trace: Trace, expression: str, dtype: torch.dtype, *linear: str) -> Scalar:
-    """Records an operation whose result may overflow `dtype`, and wraps as PyTorch does.
-
-    Wrapping an int32 takes 64-bit arithmetic, which is slow. Sums and differences, whose operands
-    are given as `linear`, are spared it unless an operand is large: one that a product, a shift
-    or a cast has wrapped, or a large constant. Hashes thus wrap, and positions stay fast.
-    """
-    name = trace.emit(expression)
-    if dtype is torch.int64 or KINDS[dtype] != INTEGER:
-        return Scalar(trace, name, dtype)
-    if dtype is torch.int32 and linear and not any(_is_large(trace, text) for text in linear):
-        return Scalar(trace, name, dtype)
-    return _wrap(trace, name, dtype)
-
-
-def _is_large(trace: Trace, text: str) -> bool:
+def _magnitude(trace: Trace, text: str) -> float:
     digits = text.strip("(-)")
-    return text in trace.large or (digits.isdigit() and int(digits) >= _LARGE_CONSTANT)
+    return int(digits) if digits.isdigit() else trace.magnitudes.get(text, math.inf)
 
 
-def _select(trace: Trace, expression: str, dtype: torch.dtype, x: str, y: str) -> Scalar:
-    """Records an operation whose result fits wherever its operands do."""
-    name = trace.emit(expression)
-    if dtype is torch.int32 and (_is_large(trace, x) or _is_large(trace, y)):
-        trace.large.add(name)
+def _narrowed(trace: Trace, text: str, dtype: torch.dtype) -> Scalar:
+    """An integer as a `dtype`, wrapped as in PyTorch unless it is sure to fit.
+
+    Wrapping an int32 takes 64-bit arithmetic, which is slow. Sums of positions are spared it.
+    """
+    limits = torch.iinfo(dtype)
+    if dtype is torch.int64 or (limits.min and _magnitude(trace, text) <= limits.max):
+        return Scalar(trace, text, dtype)
+    name = trace.emit(f"({{}}+{-limits.min})%{2**limits.bits}-{-limits.min}", text)
+    trace.magnitudes[name] = max(-limits.min, limits.max)
     return Scalar(trace, name, dtype)
+
+
+def _emit_integer(trace: Trace, pattern: str, bound: Function, *operands: str) -> str:
+    """Records an integer operation, whose magnitude is at most `bound` of its operands'."""
+    name = trace.emit(pattern, *operands)
+    magnitude = bound([_magnitude(trace, text) for text in operands])
+    if magnitude < math.inf:
+        trace.magnitudes[name] = magnitude
+    return name
+
+
+def fit(trace: Trace, pattern: str, dtype: torch.dtype, bound: Function, *operands: str) -> Scalar:
+    """Records an operation whose result may overflow `dtype`."""
+    if KINDS[dtype] != INTEGER:
+        return Scalar(trace, trace.emit(pattern, *operands), dtype)
+    return _narrowed(trace, _emit_integer(trace, pattern, bound, *operands), dtype)
+
+
+def _unbounded(_: Any) -> float:
+    return math.inf
+
+
+def _twice(magnitudes: list[float]) -> float:
+    return 2 * max(magnitudes) + 1
 
 
 @elementwise("store")
 def store(x: Scalar, dtype: torch.dtype) -> Scalar:
-    """`x` as a `dtype`, without rounding a float."""
-    source, target = KINDS[x.dtype], kind_of(dtype)
-    text = x.text
-    if source != target:
-        text = x.trace.emit(f"{('bool', 'int', 'float')[target]}({text})")
-    if target != INTEGER or source == BOOLEAN or dtype in (torch.int64, x.dtype):
-        return Scalar(x.trace, text, dtype)
-    if dtype is torch.int32 and text in _LEAVES:
-        return Scalar(x.trace, text, dtype)
+    """`x` as a `dtype`, without rounding a float to fewer than 32 bits."""
+    trace, text, source, target = x.trace, x.text, KINDS[x.dtype], kind_of(dtype)
+    if dtype is x.dtype:
+        return Scalar(trace, text, dtype)
+    if dtype is torch.float64:
+        return Scalar(trace, trace.emit("double({})", trace.numbers.get(text, text)), dtype)
+    if source != target or x.dtype is torch.float64:
+        text = trace.emit(("bool({})", "int({})", "float({})")[target], text)
+    if target != INTEGER or source == BOOLEAN:
+        return Scalar(trace, text, dtype)
     if source == INTEGER:
         have, room = torch.iinfo(x.dtype), torch.iinfo(dtype)
         if room.min <= have.min and have.max <= room.max:
-            return Scalar(x.trace, text, dtype)
-    return _wrap(x.trace, text, dtype)
+            return Scalar(trace, text, dtype)
+    return _narrowed(trace, text, dtype)
 
 
 def cast(x: Scalar, dtype: torch.dtype) -> Scalar:
@@ -122,21 +175,26 @@ def cast(x: Scalar, dtype: torch.dtype) -> Scalar:
     if dtype is torch.float8_e4m3fn:
         raise unsupported(f"a cast to {dtype}")
     result = store(x, dtype)
-    if dtype not in (torch.float16, torch.bfloat16) or x.dtype in (dtype, torch.bool):
-        return result
+    return result if x.dtype in (dtype, torch.bool) else round_to_dtype(result)
+
+
+@elementwise("round_to_dtype")
+def round_to_dtype(input: Scalar) -> Scalar:
+    if input.dtype not in HALF_DTYPES:
+        return input
+    x, limits = store(input, torch.float32), torch.finfo(input.dtype)
     # If log2 errs across an integer, x is so near a power of two that either step rounds it there.
-    limits = torch.finfo(dtype)
-    fraction_bits = -round(math.log2(limits.eps))
-    least = max(round(math.log2(limits.tiny)), fraction_bits - 126)
-    step = (abs(result).log2().floor().clamp(least, 127) - fraction_bits).exp2()
-    rounded = (result / step).round() * step
-    return with_gradient_of(where(abs(rounded) > limits.max, result * math.inf, rounded), result)
+    unit = abs(x).log2().floor().clamp(round(math.log2(limits.tiny)), 126).exp2()
+    steps = where(abs(x) < 2.0**127, constant(x.trace, 1 / limits.eps, x.dtype), 0.5 / limits.eps)
+    rounded = (x / unit * steps).round() / steps * unit
+    rounded = where(abs(rounded) > limits.max, x * math.inf, rounded)
+    return store(with_gradient_of(rounded, x), input.dtype)
 
 
 @elementwise("add")
 def add(input: Any, other: Any, *, alpha: Any = None) -> Scalar:
     trace, x, y, dtype = unify(input, other if alpha is None else other * alpha)
-    return fit(trace, f"{x}|{y}" if dtype is torch.bool else f"{x}+{y}", dtype, x, y)
+    return fit(trace, "{}|{}" if dtype is torch.bool else "{}+{}", dtype, sum, x, y)
 
 
 @elementwise("sub", "subtract")
@@ -144,36 +202,38 @@ def sub(input: Any, other: Any, *, alpha: Any = None) -> Scalar:
     trace, x, y, dtype = unify(input, other if alpha is None else other * alpha)
     if dtype is torch.bool:
         raise TraceError("booleans cannot be subtracted: use `^` or `~`")
-    return fit(trace, f"{x}-{y}", dtype, x, y)
+    return fit(trace, "{}-{}", dtype, sum, x, y)
 
 
 @elementwise("mul", "multiply")
 def mul(input: Any, other: Any) -> Scalar:
     trace, x, y, dtype = unify(input, other)
-    return fit(trace, f"{x}*{y}", dtype)
+    return fit(trace, "{}*{}", dtype, math.prod, x, y)
 
 
 @elementwise("true_divide")
 def true_divide(input: Any, other: Any) -> Scalar:
     trace, x, y, dtype = unify(input, other)
-    return Scalar(trace, trace.emit(f"{x}/{y}"), float_dtype(dtype))
+    if dtype is not torch.float64 and float_dtype(dtype) is torch.float64:
+        x = trace.emit("double({})", x)
+    return Scalar(trace, trace.emit("{}/{}", x, y), float_dtype(dtype))
 
 
 @elementwise("pow")
 def power(input: Any, exponent: Any) -> Scalar:
     trace, x, y, dtype = unify(input, exponent)
     if KINDS[dtype] == FLOAT:
-        return Scalar(trace, trace.emit(f"{x}**{y}"), dtype)
+        return Scalar(trace, trace.emit("{}**{}", x, y), dtype)
     if dtype is torch.bool or (type(exponent) is int and exponent < 0):
         raise TraceError(f"a {dtype} cannot be raised to the power {exponent!r}: use a float")
     # The library makes a float of a negative exponent, once it is known to be a constant.
-    return fit(trace, f"int({x}**{y})", dtype)
+    return fit(trace, "int({}**{})", dtype, _unbounded, x, y)
 
 
 @elementwise("bitwise_left_shift")
 def left_shift(input: Any, other: Any) -> Scalar:
     trace, x, y, dtype = _unify_kinds("<<", input, other, (INTEGER,))
-    return fit(trace, f"{x}<<{y}", dtype)
+    return fit(trace, "{}<<{}", dtype, _unbounded, x, y)
 
 
 def _unify_kinds(
@@ -185,40 +245,45 @@ def _unify_kinds(
     return unified
 
 
-def _binary(pattern: str, *kinds: int) -> Function:
+def _binary(pattern: str, bound: Function, *kinds: int) -> Function:
+    """An operation whose result fits wherever its operands do."""
     name = pattern.replace("{}", "").strip("(,)")
 
     def function(input: Any, other: Any) -> Scalar:
         trace, x, y, dtype = _unify_kinds(name, input, other, kinds)
-        return _select(trace, pattern.format(x, y), dtype, x, y)
+        if KINDS[dtype] != INTEGER:
+            return Scalar(trace, trace.emit(pattern, x, y), dtype)
+        return Scalar(trace, _emit_integer(trace, pattern, bound, x, y), dtype)
 
     return function
 
 
 def _comparison(symbol: str) -> Function:
     def function(input: Any, other: Any) -> Scalar:
-        trace, x, y, _ = unify(input, other)
-        return Scalar(trace, trace.emit(f"{x}{symbol}{y}"), torch.bool)
+        trace, x, y, dtype = unify(input, other)
+        if trace.is_mask and dtype in HALF_DTYPES and type(other) is not Scalar:
+            y = round_to_dtype(constant(trace, other, dtype)).text
+        return Scalar(trace, trace.emit(f"{{}}{symbol}{{}}", x, y), torch.bool)
 
     return function
 
 
 def _float_function(name: str) -> Function:
     def function(input: Scalar) -> Scalar:
-        text = input.trace.emit(f"{name}({input.text})")
-        return Scalar(input.trace, text, float_dtype(input.dtype))
+        dtype = float_dtype(input.dtype)
+        return Scalar(input.trace, input.trace.emit(name + "({})", _text_for(input, dtype)), dtype)
 
     return function
 
 
-elementwise("floor_divide")(_binary("{}//{}", INTEGER, FLOAT))
-elementwise("remainder")(_binary("{}%{}", INTEGER, FLOAT))
-elementwise("bitwise_and")(_binary("{}&{}", BOOLEAN, INTEGER))
-elementwise("bitwise_or")(_binary("{}|{}", BOOLEAN, INTEGER))
-elementwise("bitwise_xor")(_binary("{}^{}", BOOLEAN, INTEGER))
-elementwise("bitwise_right_shift")(_binary("{}>>{}", INTEGER))
-minimum = elementwise("minimum")(_binary("min({},{})", BOOLEAN, INTEGER, FLOAT))
-maximum = elementwise("maximum")(_binary("max({},{})", BOOLEAN, INTEGER, FLOAT))
+elementwise("floor_divide")(_binary("{}//{}", max, INTEGER, FLOAT))
+elementwise("remainder")(_binary("{}%{}", operator.itemgetter(1), INTEGER, FLOAT))
+elementwise("bitwise_and")(_binary("{}&{}", _twice, BOOLEAN, INTEGER))
+elementwise("bitwise_or")(_binary("{}|{}", _twice, BOOLEAN, INTEGER))
+elementwise("bitwise_xor")(_binary("{}^{}", _twice, BOOLEAN, INTEGER))
+elementwise("bitwise_right_shift")(_binary("{}>>{}", max, INTEGER))
+minimum = elementwise("minimum")(_binary("min({},{})", max, BOOLEAN, INTEGER, FLOAT))
+maximum = elementwise("maximum")(_binary("max({},{})", max, BOOLEAN, INTEGER, FLOAT))
 elementwise("lt", "less")(_comparison("<"))
 elementwise("le", "less_equal")(_comparison("<="))
 elementwise("gt", "greater")(_comparison(">"))
@@ -233,28 +298,28 @@ for _name in ("exp", "exp2", "log", "log2", "sqrt", "tanh", "sigmoid", "sin", "c
 def neg(input: Scalar) -> Scalar:
     if input.dtype is torch.bool:
         raise TraceError("a boolean cannot be negated: use `~`")
-    return fit(input.trace, f"-{input.text}", input.dtype, input.text)
+    return fit(input.trace, "-{}", input.dtype, max, input.text)
 
 
 @elementwise("abs", "absolute")
 def absolute(input: Scalar) -> Scalar:
     if input.dtype is torch.bool:
         return input.copy()
-    return fit(input.trace, f"abs({input.text})", input.dtype, input.text)
+    return fit(input.trace, "abs({})", input.dtype, max, input.text)
 
 
 @elementwise("bitwise_not")
 def bitwise_not(input: Scalar) -> Scalar:
     if KINDS[input.dtype] == FLOAT:
         raise TraceError(f"'~' does not take an operand of dtype {input.dtype}")
-    return fit(input.trace, f"~{input.text}", input.dtype, input.text)
+    return fit(input.trace, "~{}", input.dtype, _twice, input.text)
 
 
 @elementwise("floor")
 def floor(input: Scalar) -> Scalar:
     if KINDS[input.dtype] != FLOAT:
         return input.copy()
-    return Scalar(input.trace, input.trace.emit(f"floor({input.text})"), input.dtype)
+    return Scalar(input.trace, input.trace.emit("floor({})", input.text), input.dtype)
 
 
 @elementwise("where")
@@ -262,6 +327,9 @@ def where(condition: Scalar, input: Any, other: Any) -> Scalar:
     if type(condition) is not Scalar or condition.dtype is not torch.bool:
         raise TraceError(f"the condition of 'where' must be a boolean tensor, not {condition!r}")
     if type(input) is not Scalar and type(other) is not Scalar:
-        input = constant(condition.trace, input)
+        input = constant(condition.trace, input, _promoted(condition.trace, input, other))
     trace, x, y, dtype = unify(input, other)
-    return _select(trace, f"where({own(trace, condition).text},{x},{y})", dtype, x, y)
+    pattern = f"where({own(trace, condition).text},{{}},{{}})"
+    if KINDS[dtype] != INTEGER:
+        return Scalar(trace, trace.emit(pattern, x, y), dtype)
+    return Scalar(trace, _emit_integer(trace, pattern, max, x, y), dtype)

@@ -6,7 +6,6 @@ compiled graphs.
 
 from __future__ import annotations
 
-import re
 from typing import NamedTuple
 
 import torch
@@ -43,7 +42,6 @@ _NO_DERIVATIVE = {
     "traced. Write it with PyTorch's operations, and detach() for what is to have no gradient",
     "traced_without_grad": "its graph was recorded with gradients disabled",
 }
-_NAME = re.compile(r"\b(?:score|[tv]\d+)\b")
 
 
 def traced_without_grad(program: Program) -> Program:
@@ -58,85 +56,75 @@ def check_derivative(program: Program) -> None:
 
 
 class Trace:
-    """The record of one run of a mod. It is `differentiable` if a backward pass may follow."""
+    """The record of one run of a mod. It is `differentiable` if a backward pass may follow.
 
-    __slots__ = ("_carriers", "device", "differentiable", "large", "lines", "rebound", "tables")
+    The score `learns` if it requires a gradient. A value is known by its text, a name or a literal.
+    """
 
-    def __init__(self, device: torch.device, differentiable: bool) -> None:
+    def __init__(self, device: torch.device, with_score: bool, learns: bool) -> None:
         self.device = device
-        self.differentiable = differentiable
-        # For each of the first lines, whether a gradient may flow through it.
-        self._carriers: list[bool] = []
+        self.is_mask = not with_score
+        self.differentiable = with_score and torch.is_grad_enabled()
         self.lines: list[str] = []
         self.tables: list[Tensor] = []
-        # The int32 values that may lie anywhere in their range: see `_primitives.fit`.
-        self.large: set[str] = set()
-        # The results of in-place operations on real tensors, which stay as they were.
-        self.rebound: list[str] = []
+        # The values through which a gradient may flow, and whether one is wanted in this call.
+        self.carriers: dict[str, bool] = {"score": learns} if self.differentiable else {}
+        # The most that an integer's magnitude can be, where that is known: see `_primitives.fit`.
+        self.magnitudes: dict[str, int] = {}
+        # The symbolic sizes and floats, which promote as Python's numbers, and their exact values.
+        self.numbers: dict[str, str] = {}
+        self.has_own_backward = False
+        self._had_forward_derivatives = torch._C._is_fwd_grad_enabled()
 
-    def emit(self, expression: str) -> str:
+    def emit(self, pattern: str, *operands: str) -> str:
         """Records one operation, and returns the name of its result."""
         name = f"v{len(self.lines)}"
-        self.lines.append(f"{name}:={expression}")
+        self.lines.append(f"{name}:={pattern.format(*operands)}")
+        carriers = self.carriers
+        if carriers and not carriers.keys().isdisjoint(operands):
+            carriers[name] = any(map(carriers.get, operands))
         return name
 
     def capture(self, tensor: Tensor) -> str:
         for index, table in enumerate(self.tables):
             if table is tensor:
                 return table_name(index)
+        name = table_name(len(self.tables))
         self.tables.append(tensor)
-        return table_name(len(self.tables) - 1)
-
-    def carries_gradient(self, text: str) -> bool:
-        """False if the value is sure to depend on neither the score nor a float table."""
-        if not self.differentiable:
-            return False
-        for line in self.lines[len(self._carriers) :]:
-            self._carriers.append(self._names_carrier(line.partition(":=")[2]))
-        return self._names_carrier(text)
-
-    def _names_carrier(self, expression: str) -> bool:
-        return any(
-            name == "score"
-            or (name[0] == "t" and self.tables[int(name[1:])].is_floating_point())
-            or (name[0] == "v" and self._carriers[int(name[1:])])
-            for name in _NAME.findall(expression)
-        )
+        if self.differentiable and tensor.is_floating_point():
+            self.carriers[name] = tensor.requires_grad
+        return name
 
     def without_gradient(self, text: str) -> str:
         """The same float, with a derivative of zero."""
-        if not self.carries_gradient(text):
+        if text not in self.carriers:
             return text
-        # `floor` has that derivative, and keeps a number that has been scaled to a whole one.
-        root = self.emit(f"where(abs({text})<{2.0**-30},{2.0**75},{2.0**30})")
-        scaled = f"floor({text}*{root}*{root})/{root}/{root}"
-        name = self.emit(f"where(abs({text})<{2.0**24},{scaled},floor({text}))")
-        self._carriers += (False, False)
+        name = self.emit("stop_gradient({})", text)
+        del self.carriers[name]
         return name
 
-    def made_without_grad(self, text: str) -> str:
-        """What stands for a float that the mod made while gradients were disabled."""
-        if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
-            return self.without_gradient(text)
-        # Only the `forward` of an autograd.Function disables both kinds.
-        self.note_own_backward(text)
-        return text
+    def is_paused(self) -> bool:
+        """Whether the mod has disabled gradients."""
+        return self.differentiable and not torch.is_grad_enabled()
 
-    def note_own_backward(self, text: str) -> None:
-        """The value comes from code with a backward of its own, which the text does not follow."""
-        line = "own_backward:=0"
-        if self.carries_gradient(text) and line not in self.lines:
-            self.lines.append(line)
+    def in_function(self) -> bool:
+        """Whether the mod is in the `forward` of an autograd.Function. Only that, and inference
+        mode, disable forward-mode derivatives."""
+        return (
+            self.differentiable
+            and not torch._C._is_fwd_grad_enabled()
+            and not torch.is_inference_mode_enabled()
+            and (self._had_forward_derivatives or self.is_paused())
+        )
+
+    def note_own_backward(self) -> None:
+        """The mod has run code with a backward of its own, which the text does not follow."""
+        if not self.has_own_backward:
+            self.has_own_backward = True
+            self.lines.append("own_backward:=0")
 
     def program(self, result: str) -> Program:
+        if result == "score" and not self.has_own_backward:
+            return NO_PROGRAM
         text = f"({','.join(self.lines)},{result})[-1]" if self.lines else result
-        for name in self.rebound:
-            self._check_used(name, text)
         return Program(text, self.tables)
-
-    @staticmethod
-    def _check_used(name: str, text: str) -> None:
-        # `total += q` rebinds the variable, whereas the effect of `total.add_(q)` would be lost.
-        uses = text.split(name)[1:]
-        if sum(not rest[:1].isdigit() for rest in uses) < 2:
-            raise unsupported("changing a real tensor in place by a traced value")

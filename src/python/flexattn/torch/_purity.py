@@ -43,7 +43,7 @@ _MODULES = (torch, math, torch.nn.functional)
 _BUILTINS = (abs, all, any, bool, enumerate, float, int, len, max, min, range, sum, tuple, zip)
 _LAYOUT = frozenset(("shape", "dtype", "device", "ndim", "dim", "size", "numel"))
 # A getter arrives as __get__, and the code's attributes have been checked by their names.
-_HARMLESS = _LAYOUT | {"__get__", "__len__", "promote_types"}
+_HARMLESS = _LAYOUT | {"__get__", "__len__", "promote_types", "is_floating_point"}
 _MAX_LENGTH = 512  # Of a description. It also ends the walk through a function that calls itself.
 
 
@@ -247,7 +247,10 @@ def describe(root: Any, description: list[Any], inputs: list[Tensor]) -> bool:
 
 
 class Watcher(TorchFunctionMode):
-    """Notes whether anything is computed from real tensors alone, whose values may change."""
+    """Notes whether anything is computed from real tensors alone, whose values may change.
+
+    It lies below the mode that takes the operations on traced values.
+    """
 
     computed = False
 

@@ -63,12 +63,12 @@ def name_of(func: Any) -> str:
     return _TENSOR_OPERATORS.get(name, name)
 
 
-def custom_op_body(name: str) -> Function:
+def custom_op_body(name: str, device: torch.device) -> Function:
     """The Python function behind a `torch.library.custom_op`, which is traced like any other."""
     definition = torch._library.custom_ops.OPDEFS.get(name)
     if definition is None:
         raise unsupported(f"the operator '{name}'")
-    return definition._init_fn
+    return definition._backend_fns.get(device.type, definition._init_fn)
 
 
 def has_backward(name: str) -> bool:

@@ -63,7 +63,7 @@ def getitem(source: Any, index: Any) -> Any:
     if Array in map(type, items):
         if any(item is None or type(item) is slice for item in items):
             raise unsupported("a slice beside an index tensor of rank 1 or more")
-        return broadcast(lambda *at: source.at(at), items, {})
+        return _index_by_arrays(source.copy(), items)
     if type(source) is Array and source.origin and all(item is not None for item in items):
         return _index_view(trace, *source.origin, items)
     return _index_lazily(source.copy(), items)
@@ -72,6 +72,14 @@ def getitem(source: Any, index: Any) -> Any:
 STRUCTURAL["index"] = lambda source, indices: getitem(
     source, tuple(slice(None) if index is None else index for index in indices)
 )
+
+
+def _index_by_arrays(source: Any, items: list[Any]) -> Array:
+    def read(*elements: Scalar) -> Scalar:
+        given = iter(elements)
+        return source.at([next(given) if type(item) is Array else item for item in items])
+
+    return broadcast(read, [item for item in items if type(item) is Array], {})
 
 
 def _index_view(trace: Trace, tensor: Tensor, fixed: Sequence[str | None], items: list[Any]) -> Any:
@@ -131,7 +139,7 @@ def stack(tensors: Sequence[Any], dim: int = 0) -> Array:
         if type(which) is int:
             return store(parts[which].at(rest), dtype)
         which = _position(range(len(parts)), which)
-        result = parts[0].at(rest)
+        result = store(parts[0].at(rest), dtype)
         for i, part in enumerate(parts[1:], 1):
             result = where(which == i, part.at(rest), result)
         return store(result, dtype)
@@ -224,7 +232,7 @@ def _fold(name: str, combine: Function, empty: Any, x: Any, dim: Any, keepdim: b
             odd = values[-1:] if len(values) % 2 else []
             values = [*map(combine, values[0::2], values[1::2]), *odd]
         if not values:
-            return store(constant(x.trace, empty), x.dtype)
+            return constant(x.trace, empty, x.dtype)
         result = values[0].copy()
         return shared_evenly(result, operands) if combine in (minimum, maximum) else result
 
@@ -264,14 +272,14 @@ def _dot_of_rows(product: Any) -> Scalar | None:
         type(r) is Array and r.origin and r.shape == product.shape for r in rows
     ):
         return None
-    trace, texts = product.trace, []
+    trace, texts, names = product.trace, [], []
     for row in rows:
         tensor, indices = row.origin
         open_dim = next(dim for dim, index in enumerate(indices) if index is None)
-        name = trace.capture(tensor if indices[-1] is None else tensor.movedim(open_dim, -1))
+        names.append(trace.capture(tensor if indices[-1] is None else tensor.movedim(open_dim, -1)))
         fixed = [index for index in indices if index is not None]
-        texts.append(f"{name}[{','.join(fixed)}]" if fixed else name)
-    return Scalar(trace, trace.emit(f"dot({texts[0]},{texts[1]})"), product.dtype)
+        texts.append(f"{{}}[{','.join(fixed)}]" if fixed else "{}")
+    return Scalar(trace, trace.emit(f"dot({texts[0]},{texts[1]})", *names), product.dtype)
 
 
 @structural("dot", "vdot", "inner", "matmul", "linalg_vecdot")
@@ -387,7 +395,6 @@ for _name, _dtype in {
 structural("cpu", "cuda", "contiguous", "alias")(lambda input, *_, **__: input)
 structural("clone")(lambda input, **_: input.copy())
 structural("view_as", "reshape_as", "expand_as")(lambda input, other: reshape(input, other.shape))
-structural("is_floating_point")(lambda input: input.is_floating_point())
 
 
 @structural("new_full")
@@ -397,8 +404,8 @@ def new_full(like: Any, size: Sequence[int], fill_value: Any, dtype: Any = None,
     value = lift(trace, fill_value)
     if type(value) is Scalar:
         value = cast(detach(value), dtype)
-    elif dtype is torch.bool:
-        value = constant(trace, bool(value))
+    elif dtype in (torch.bool, torch.float64):
+        value = constant(trace, value, dtype)
     else:
         value = cast(constant(trace, value), dtype)
     return _tensor(trace, size, dtype, lambda _: value.copy())

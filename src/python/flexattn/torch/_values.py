@@ -1,4 +1,4 @@
-"""The objects that a mod receives in place of tensors, and how operations on them are routed."""
+"""The traced values behind a mod's tensors, and how operations on them are routed."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from torch import Tensor
 from ._dtypes import (
     INDEX_DTYPES,
     KINDS,
-    NUMBER_DTYPES,
+    NUMBER_TYPES,
     PLAIN_TENSORS,
     SYMBOL_DTYPES,
     kind_of,
     literal,
 )
 from ._program import Trace, TraceError, unsupported
-from ._registry import ELEMENTWISE, STRUCTURAL, Function, custom_op_body, has_backward, name_of
+from ._registry import ELEMENTWISE, STRUCTURAL, Function, name_of
 
 
 def _refusal(what: str, advice: str) -> Callable[..., NoReturn]:
@@ -61,14 +61,15 @@ class Traced:
     trace: Trace
     shape: Sequence[int]
 
-    requires_grad = False
     layout = torch.strided
+    is_nested = is_sparse = is_quantized = False
     __array_ufunc__ = None  # NumPy's scalars then defer to the reflected operators.
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("sub")
     __mul__, __rmul__, __imul__ = _operators("mul")
     __truediv__, __rtruediv__, __itruediv__ = _operators("div")
+    __rdiv__ = __rtruediv__  # The name under which it arrives.
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
     __mod__, __rmod__, __imod__ = _operators("remainder")
     __pow__, __rpow__, __ipow__ = _operators("pow")
@@ -117,8 +118,6 @@ class Traced:
             if (found := _index_leading(tensor, (), items)) is not None:
                 return found
         name = name_of(func)
-        if "::" in name:
-            return _call_custom_op(name, args, kwargs or {})
         if not kwargs and name in ELEMENTWISE and _SIMPLE.issuperset(map(type, args)):
             return _checked(name, ELEMENTWISE[name], *args)
         return call(name, args, kwargs or {})
@@ -143,6 +142,16 @@ class Traced:
         return self.trace.device
 
     @property
+    def requires_grad(self) -> bool:
+        if not self.carries_gradient() or 0 in self.shape:
+            return False
+        return self.trace.carriers.get(self.at([0] * self.ndim).text, False)
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    @property
     def is_cuda(self) -> bool:
         return self.device.type == "cuda"
 
@@ -165,6 +174,12 @@ class Traced:
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point
 
+    def is_complex(self) -> bool:
+        return False
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
 
 class Scalar(Traced):
     """A traced tensor of rank 0. `text` is a name or a literal, of the dtype's kind."""
@@ -173,8 +188,11 @@ class Scalar(Traced):
     shape = torch.Size()
 
     def __init__(self, trace: Trace, text: str, dtype: torch.dtype) -> None:
-        if trace.differentiable and not torch.is_grad_enabled() and dtype.is_floating_point:
-            text = trace.made_without_grad(text)
+        if text in trace.carriers:
+            if not dtype.is_floating_point:
+                del trace.carriers[text]
+            elif not torch.is_grad_enabled():
+                text = trace.without_gradient(text)
         self.trace = trace
         self.text = text
         self.dtype = dtype
@@ -185,6 +203,10 @@ class Scalar(Traced):
     def copy(self) -> Scalar:
         return Scalar(self.trace, self.text, self.dtype)
 
+    def carries_gradient(self) -> bool:
+        """False if the value is sure to have no gradient."""
+        return self.text in self.trace.carriers
+
 
 class Array(Traced):
     """A traced tensor of higher rank, whose elements are computed when they are asked for.
@@ -193,7 +215,7 @@ class Array(Traced):
     part of a real tensor, and `factors` if it is a product: both let a sum become a `dot`.
     """
 
-    __slots__ = ("at", "factors", "origin", "shape")
+    __slots__ = ("at", "detached", "factors", "origin", "shape")
 
     def __init__(
         self,
@@ -205,12 +227,11 @@ class Array(Traced):
         self.trace = trace
         self.shape = shape if type(shape) is torch.Size else torch.Size(shape)
         self.dtype = dtype
-        self.at = _without_grad(at) if _is_paused(trace) else at
+        self.detached = trace.is_paused()
+        self.at = _without_grad(at) if self.detached else at
         # The tensor, and for each dimension the text of its index, or None while it is open.
         self.origin: tuple[Tensor, tuple[str | None, ...]] | None = None
         self.factors: Sequence[Any] = ()
-        if _is_in_function(trace) and 0 not in shape:
-            self.at([0] * len(shape))  # Later, it would pass for a value made under no_grad.
 
     def __getitem__(self, index: Any) -> Any:
         if self.origin is not None:
@@ -226,19 +247,12 @@ class Array(Traced):
 
     def copy(self) -> Array:
         other = Array(self.trace, self.shape, self.dtype, self.at)
-        if not _is_paused(self.trace):
-            other.origin, other.factors = self.origin, self.factors
+        if not other.detached:
+            other.origin, other.factors, other.detached = self.origin, self.factors, self.detached
         return other
 
-
-def _is_paused(trace: Trace) -> bool:
-    """Whether the mod has disabled gradients."""
-    return trace.differentiable and not torch.is_grad_enabled()
-
-
-def _is_in_function(trace: Trace) -> bool:
-    """Whether the mod is in an autograd.Function's `forward`: see `Trace.made_without_grad`."""
-    return _is_paused(trace) and not torch._C._is_fwd_grad_enabled()
+    def carries_gradient(self) -> bool:
+        return self.trace.differentiable and self.dtype.is_floating_point and not self.detached
 
 
 def _without_grad(at: Callable[[Sequence[Any]], Scalar]) -> Callable[[Sequence[Any]], Scalar]:
@@ -246,16 +260,8 @@ def _without_grad(at: Callable[[Sequence[Any]], Scalar]) -> Callable[[Sequence[A
     return torch.no_grad()(lambda index: at(index).copy())
 
 
-def _call_custom_op(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if has_backward(name):
-        trace = trace_of((*args, *kwargs.values()))
-        if not _is_paused(trace):
-            trace.note_own_backward("score")
-    return custom_op_body(name)(*args, **kwargs)
-
-
 _GETITEM = Tensor.__getitem__
-_SIMPLE = frozenset((Scalar, *NUMBER_DTYPES))
+_SIMPLE = frozenset((Scalar, *NUMBER_TYPES))
 
 
 def add_methods() -> None:
@@ -295,7 +301,9 @@ def _read(trace: Trace, tensor: Tensor, indices: Any) -> Scalar:
     dtype = tensor.dtype
     kind_of(dtype)
     text = trace.capture(tensor)
-    return Scalar(trace, trace.emit(f"{text}[{','.join(indices)}]") if indices else text, dtype)
+    if indices:
+        text = trace.emit(f"{{}}[{','.join(indices)}]", text)
+    return Scalar(trace, text, dtype)
 
 
 def _open_view(
@@ -306,7 +314,7 @@ def _open_view(
         return _read(trace, tensor, [next(given) if i is None else i for i in indices])
 
     array = Array(trace, shape, tensor.dtype, at)
-    array.origin = (tensor.detach() if _is_paused(trace) else tensor, indices)
+    array.origin = (tensor.detach() if trace.is_paused() else tensor, indices)
     return array
 
 
@@ -332,17 +340,27 @@ def _index_leading(
     return _open_view(trace, tensor, (*fixed, *[None] * left), tensor.shape[-left:])
 
 
+def _symbol(trace: Trace, tensor: Tensor) -> Scalar:
+    exact = text = trace.capture(tensor)
+    trace.carriers.pop(exact, None)
+    dtype = torch.get_default_dtype() if tensor.is_floating_point() else tensor.dtype
+    if dtype is not tensor.dtype:
+        text = trace.emit("float({})", exact)
+    trace.numbers[text] = exact
+    return Scalar(trace, text, dtype)
+
+
 def lift(trace: Trace, value: Any) -> Any:
     """A tensor or a symbolic size as a traced value, and any other number as a Python one."""
     kind = type(value)
     if kind is Scalar or kind is Array:
         return own(trace, value)
-    if kind in NUMBER_DTYPES or value is None:
+    if kind in NUMBER_TYPES or value is None:
         return value
     if isinstance(value, Tensor):
         return view(trace, value, (None,) * value.dim())
     if kind in SYMBOL_DTYPES:
-        return view(trace, torch.scalar_tensor(value, dtype=SYMBOL_DTYPES[kind]), ())
+        return _symbol(trace, torch.scalar_tensor(value, dtype=SYMBOL_DTYPES[kind]))
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if kind.__module__ == "numpy" and value.ndim == 0:
@@ -351,13 +369,15 @@ def lift(trace: Trace, value: Any) -> Any:
 
 
 def trace_of(values: Sequence[Any]) -> Trace:
-    """The trace of the first traced value, which may lie inside a list or tuple."""
+    """The trace of the first traced value, which may lie inside a list, tuple or slice."""
     pending = list(values)
     for value in pending:
         if isinstance(value, Traced):
             return value.trace
         if isinstance(value, (list, tuple)):
             pending += value
+        elif type(value) is slice:
+            pending += (value.start, value.stop, value.step)
     raise unsupported("a traced value in this position")
 
 
@@ -374,8 +394,10 @@ def broadcast(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -
 
     def hold(value: Any) -> Any:
         # In promotion, a tensor of rank 0 yields to one of higher rank and the same kind.
-        if type(value) is Scalar and KINDS[value.dtype] == KINDS[arrays[0].dtype]:
-            return Scalar(trace, value.text, arrays[0].dtype)
+        if type(value) is Scalar:
+            alike = [array.dtype for array in arrays if KINDS[array.dtype] == KINDS[value.dtype]]
+            if alike:
+                return ELEMENTWISE["store"](value, max(alike, key=lambda dtype: dtype.itemsize))
         return value.copy() if isinstance(value, Traced) else value
 
     held = [hold(value) for value in args]
@@ -387,7 +409,7 @@ def broadcast(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -
 
     shape = _common_shape([array.shape for array in arrays])
     result = Array(trace, shape, at([0] * len(shape)).dtype, at)
-    if function is ELEMENTWISE["mul"] and not _is_paused(trace):
+    if function is ELEMENTWISE["mul"] and not trace.is_paused():
         result.factors = held
     return result
 
@@ -411,16 +433,14 @@ def _common_shape(shapes: list[Sequence[int]]) -> list[int]:
     return common
 
 
-def _keeps_gradient(value: Traced) -> bool:
-    if not value.is_floating_point() or not torch._C._is_fwd_grad_enabled():
-        return False
-    with torch.enable_grad():
-        return value.trace.carries_gradient(value.at([0] * value.ndim).text)
-
-
 def _in_place(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     target = args[0]
-    if isinstance(target, Traced) and _is_paused(target.trace) and _keeps_gradient(target):
+    if (
+        isinstance(target, Traced)
+        and target.trace.is_paused()
+        and target.carries_gradient()
+        and not target.trace.in_function()
+    ):
         # PyTorch would change the value and keep its derivative.
         raise unsupported(f"'{name}_' under no_grad, on a value that has a gradient,")
     result = broadcast(ELEMENTWISE[name], args, kwargs)
@@ -432,10 +452,9 @@ def _in_place(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         target.text = result.text
     elif type(target) is Array:
         target.at, target.origin, target.factors = result.at, None, ()
+        target.detached = result.detached
     elif type(result) is Scalar:
-        result = Scalar(result.trace, result.trace.emit(result.text), result.dtype)
-        result.trace.rebound.append(result.text)
-        return result
+        return result  # `total += q` rebinds the variable. The tensor is not to be used again.
     else:
         raise unsupported("changing a real tensor in place by a traced value")
     return target
@@ -451,8 +470,6 @@ def call(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             raise unsupported(f"the argument 'out' of '{name}'")
         name += "_" if kwargs.pop("inplace", False) else ""
     if name in STRUCTURAL:
-        if args and isinstance(args[0], Traced) and _is_in_function(args[0].trace):
-            args[0].copy()  # Notes the use, of which `detach` or `ones_like` would leave no sign.
         return _checked(name, STRUCTURAL[name], *args, **kwargs)
     if name in ELEMENTWISE:
         return _checked(name, broadcast, ELEMENTWISE[name], args, kwargs)
