@@ -6,6 +6,7 @@
 #include "cuda/device.h"
 #include "cuda/driver.h"
 #include "cuda/executor.h"
+#include "cuda/late_faults.h"
 #include "cuda/nvrtc_library.h"
 #include "cuda/staging.h"
 
@@ -45,6 +46,7 @@ class Front final : public plan::Executor {
 
   void run(const plan::Arguments& arguments, std::byte* workspace) const override {
     const DeviceGuard guard(device_);
+    throw_late_fault(device_);
     if (on_host()) {
       run_staged(*problem_, staged_, *kernels_, arguments);
       return;
@@ -78,6 +80,7 @@ void backward(const plan::Problem& problem, const plan::Backward& call,
               const Execution& execution) {
   const int device = choose_device(problem, execution);
   const DeviceGuard guard(device);
+  throw_late_fault(device);
   if (problem.device.type == DeviceType::cpu) {
     plan::Problem staged;
     stage_problem(problem, device, staged);

@@ -27,7 +27,7 @@ class Pass {
     resident_.prepare(problem, backward_tiling(gpu_.l2_bytes),
                       problem.score_graph() != nullptr ? &call.derivative : nullptr);
     resident_.load(
-        backward_source(problem, shape_, call.derivative, gpu_.capability, resident_.mods_text()));
+        backward_source(problem, shape_, call.derivative, gpu_.capability, resident_.mods()));
     for (const bool shared : {false, true}) {
       if ((call.d_k.data != nullptr && call.shared_k == shared) ||
           (call.d_v.data != nullptr && call.shared_v == shared)) {
@@ -50,14 +50,12 @@ class Pass {
                     stream());
     }
     const bool wants_q = call_.d_q.data != nullptr && problem_.qk_dim > 0;
-    if (wants_q || shape_.tables || launch.check_score || launch.check_mask) {
-      start(kQueryKernel,
-            {works, wants_q ? ceil_div(problem_.qk_dim, shape_.query_columns) : 1,
-             shape_.query_shared_bytes()},
-            parameters.data());
-    }
+    // Even without dQ, since it completes the row terms.
+    start(kQueryKernel,
+          {works, wants_q ? ceil_div(problem_.qk_dim, shape_.query_columns) : 1,
+           shape_.query_shared_bytes()},
+          parameters.data());
 
-    launch.check_mask = false;
     for (const std::shared_ptr<const ResidentKeyLists>& lists : key_lists_) {
       backward_.key_lists = lists->lists;
       backward_.d_k = view_of(call_.shared_k == lists->shared ? call_.d_k : plan::Rows());

@@ -12,7 +12,7 @@ using kernel::kTileSide;
 
 // Beside the tiles: two steps' row terms and visible bits, and a score and a gradient for each
 // pair.
-constexpr int kStepBytes = 2 * kTileSide * 16;
+constexpr int kStepBytes = 2 * kTileSide * (sizeof(kernel::RowTerms) + 8);
 constexpr int kPairBytes = kTileSide * kTileSide * 8;
 
 const char* grain_of(const expr::Node& entry) {
@@ -58,7 +58,7 @@ BackwardShape choose_backward(const plan::Problem& problem, DType out_dtype,
   shape.v_depth = depth(problem.v_dim);
   shape.tiles.qk_width = width(shape.qk_depth);
   shape.tiles.v_width = width(shape.v_depth);
-  // Pieces take at most 98 KB, which fits every GPU from 8.0 on.
+  // Pieces take at most 99 KB, which fits every GPU from 8.0 on.
   if (problem.qk_dim > shape.qk_depth || problem.v_dim > shape.v_depth ||
       shape.query_shared_bytes() > gpu.shared_bytes_per_block) {
     shape.pieces = true;
@@ -70,7 +70,7 @@ BackwardShape choose_backward(const plan::Problem& problem, DType out_dtype,
 
 Source backward_source(const plan::Problem& problem, const BackwardShape& shape,
                        const expr::Derivative& derivative, int capability,
-                       const std::string& mods) {
+                       const ModsSource& mods) {
   const bool hopper = shape.tiles.kernel == CudaKernel::hopper;
   std::string text =
       concat(kernel_prelude(problem, shape.tiles, mods),

@@ -37,8 +37,8 @@ inline constexpr std::size_t kKeyKernel = 2;
 inline constexpr std::size_t kSinksKernel = 3;
 inline constexpr std::size_t kTableKernel = 4;
 
-// `mods` is the text of both mods' structs, the score mod's with `derivative`.
+// The score mod in `mods` has `derivative`.
 Source backward_source(const plan::Problem& problem, const BackwardShape& shape,
-                       const expr::Derivative& derivative, int capability, const std::string& mods);
+                       const expr::Derivative& derivative, int capability, const ModsSource& mods);
 
 }  // namespace flexattn::cuda

@@ -31,6 +31,8 @@ class Lazy {
     return value_;
   }
 
+  bool ready() const { return ready_.load(std::memory_order_acquire); }
+
  private:
   std::atomic<bool> ready_ = false;
   std::mutex mutex_;
@@ -43,6 +45,7 @@ struct DeviceState {
   Lazy<CUcontext> context;
   Lazy<CUmemoryPool> pool;
   Lazy<CUstream> copy_stream;
+  Lazy<std::uint64_t*> host_word;
 };
 
 DeviceState& state_of(int device) {
@@ -265,5 +268,16 @@ bool is_capturing(void* stream) {
   FLEXATTN_CUDA(cuStreamIsCapturing, stream_of(stream), &status);
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
+
+std::uint64_t* host_word(int device) {
+  return state_of(device).host_word.get([] {
+    const OutsideCapture outside;
+    void* memory = nullptr;
+    FLEXATTN_CUDA(cuMemHostAlloc, &memory, sizeof(std::uint64_t), CU_MEMHOSTALLOC_DEVICEMAP);
+    return new (memory) std::uint64_t{0};
+  });
+}
+
+bool has_host_word(int device) { return state_of(device).host_word.ready(); }
 
 }  // namespace flexattn::cuda

@@ -83,5 +83,8 @@ void download(std::span<std::byte> host, const void* from, void* stream);
 // Queues the zeroing of a counter or a status, unless it is null.
 void clear_word(std::int32_t* word, void* stream);
 bool is_capturing(void* stream);
+// A word of the host's memory that the GPU's kernels can write. The first call makes it, as 0.
+std::uint64_t* host_word(int device);
+bool has_host_word(int device);
 
 }  // namespace flexattn::cuda

@@ -1,6 +1,9 @@
 #include "cuda/driver.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
+
+#include <atomic>
 
 #include "core/check.h"
 
@@ -10,10 +13,18 @@ namespace {
 // The first with kernel parameters past 4 KB.
 constexpr int kOldestDriver = 12010;
 
+constexpr const char* kForked =
+    "this process was forked from one that had started CUDA, which does not survive a fork: start "
+    "it with exec or multiprocessing's 'spawn', or fork before the first use of a GPU";
+
 struct Loaded {
   Driver driver;
   std::string failure;
+  std::string forked_failure = kForked;
 };
+
+// Whether the driver was started in an ancestor of this process.
+std::atomic<bool> forked = false;
 
 template <class... Arguments>
 void resolve(void* library, const char* name, CUresult (*&function)(Arguments...)) {
@@ -47,6 +58,9 @@ std::string load(Driver& driver) {
 #undef FLEXATTN_QUOTE
 
   CUresult result = driver.cuInit(0);
+  if (result == CUDA_ERROR_NOT_INITIALIZED) {  // Another library had started it in the parent.
+    return concat("the NVIDIA driver does not start, as happens if ", kForked);
+  }
   result = result == CUDA_SUCCESS ? driver.cuDriverGetVersion(&driver.version) : result;
   result = result == CUDA_SUCCESS ? driver.cuDeviceGetCount(&driver.devices) : result;
   if (result != CUDA_SUCCESS) {
@@ -64,6 +78,9 @@ const Loaded& loaded() {
   static const Loaded* const kLoaded = [] {
     Driver driver;
     std::string failure = load(driver);
+    if (failure.empty()) {
+      pthread_atfork(nullptr, nullptr, [] { forked = true; });
+    }
     return new Loaded{driver, std::move(failure)};
   }();
   return *kLoaded;
@@ -71,7 +88,7 @@ const Loaded& loaded() {
 
 }  // namespace
 
-const std::string& driver_failure() { return loaded().failure; }
+const std::string& driver_failure() { return forked ? loaded().forked_failure : loaded().failure; }
 
 const Driver& driver() {
   if (!driver_failure().empty()) {

@@ -15,7 +15,7 @@ namespace flexattn::cuda {
   X(cuDeviceTotalMem) X(cuDevicePrimaryCtxRetain) \
   X(cuCtxGetCurrent) X(cuCtxSetCurrent) X(cuCtxGetDevice) X(cuCtxSynchronize) \
   X(cuMemAlloc) X(cuMemFree) X(cuMemGetInfo) X(cuMemPoolCreate) X(cuMemPoolSetAttribute) \
-  X(cuMemAllocFromPoolAsync) X(cuMemFreeAsync) \
+  X(cuMemAllocFromPoolAsync) X(cuMemFreeAsync) X(cuMemHostAlloc) \
   X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuMemcpyDtoDAsync) \
   X(cuMemsetD8Async) X(cuMemsetD32Async) \
   X(cuModuleLoadData) X(cuModuleUnload) X(cuModuleGetFunction) \
@@ -38,7 +38,8 @@ struct Driver {
   int devices = 0;
 };
 
-// Why there is no driver with a GPU, or an empty string. The first call loads it.
+// Why there is no driver with a GPU, or an empty string. The first call loads it. A child that is
+// forked after that has none.
 const std::string& driver_failure();
 
 // Throws unsupported, with that reason, if there is none.

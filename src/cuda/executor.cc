@@ -31,14 +31,14 @@ class Executor final : public plan::Executor {
     grid_ = hopper() ? std::min<std::int64_t>(works, gpu.multiprocessors) : works;
     mapper_ = TensorMapper(problem, shape_);
     if (works > 0) {
-      resident_.load(kernel_source(problem, shape_, gpu.capability, resident_.mods_text()));
+      resident_.load(kernel_source(problem, shape_, gpu.capability, resident_.mods()));
       attend_ = resident_.function(kAttendKernel);
       merge_ = resident_.function(kMergeKernel);
       mark_ = resident_.function(kMarkKernel);
     }
   }
 
-  // The counter, the marked tiles, the totals of the partial results, and their rows.
+  // The counter, the marked tiles and their faults, the totals of the partial results, and their rows.
   std::size_t workspace_bytes() const override {
     return partial_rows_offset() +
            resident_.lists()->counts.partial_slots * resident_.fixed().partial_step * sizeof(float);
@@ -88,9 +88,12 @@ class Executor final : public plan::Executor {
   int band_threads() const { return 2 * shape_.rows(); }
 
   std::size_t marked_offset() const { return counts_works() ? kDeviceAlignment : 0; }
+  std::size_t marked_threads() const { return resident_.lists()->counts.marks * band_threads(); }
+  std::size_t faults_offset() const {
+    return marked_offset() + marked_threads() * sizeof(kernel::PairBits);
+  }
   std::size_t totals_offset() const {
-    return marked_offset() +
-           resident_.lists()->counts.marks * band_threads() * sizeof(kernel::Visible);
+    return faults_offset() + (resident_.mask_may_fault() ? marked_threads() : 0);
   }
   std::size_t partial_rows_offset() const {
     return totals_offset() + resident_.lists()->counts.partial_slots * sizeof(kernel::Totals);
@@ -103,7 +106,8 @@ class Executor final : public plan::Executor {
     launch.v_scales = view_of(arguments.v_scales);
     launch.max_scores = view_of(arguments.max_scores);
     launch.counter = counts_works() ? reinterpret_cast<int*>(workspace) : nullptr;
-    launch.marked = reinterpret_cast<kernel::Visible*>(workspace + marked_offset());
+    launch.marked = reinterpret_cast<kernel::PairBits*>(workspace + marked_offset());
+    launch.marked_faults = reinterpret_cast<unsigned char*>(workspace + faults_offset());
     launch.partial_totals = reinterpret_cast<kernel::Totals*>(workspace + totals_offset());
     launch.partial_rows = reinterpret_cast<float*>(workspace + partial_rows_offset());
     launch.scales_first = problem_->score_graph() != nullptr || arguments.scale < kLeastLateScale ||

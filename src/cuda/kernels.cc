@@ -176,8 +176,8 @@ KernelShape choose_kernel(const plan::Problem& problem, const DeviceProperties& 
 }
 
 std::string kernel_prelude(const plan::Problem& problem, const KernelShape& shape,
-                           const std::string& mods) {
-  std::string text = concat(mods, "\n#include \"elements.cuh\"\n#define FLEXATTN_OPERANDS \"",
+                           const ModsSource& mods) {
+  std::string text = concat(mods.text, "\n#include \"elements.cuh\"\n#define FLEXATTN_OPERANDS \"",
                             shape.element == DType::f16 ? "f16.f16" : "bf16.bf16",
                             "\"\nnamespace flexattn::cuda::kernel {\nstruct Config {\n");
   const auto type = [&](const char* name, DType dtype) {
@@ -204,13 +204,15 @@ std::string kernel_prelude(const plan::Problem& problem, const KernelShape& shap
   flag("kNewTokens", !problem.new_tokens.empty());
   flag("kSmallScore", is_small(problem.score_graph()));
   flag("kSmallMask", is_small(problem.mask_graph()));
+  flag("kScoreFaults", mods.score_faults);
+  flag("kMaskFaults", mods.mask_faults);
   number("kResidentBlocks", shape.element != DType::f32 && shape.v_width <= 128 ? 3 : 2);
   number("kProducerRegisters", producer_registers(problem, shape));
   return text + "};\n}\n";
 }
 
 Source kernel_source(const plan::Problem& problem, const KernelShape& shape, int capability,
-                     const std::string& mods) {
+                     const ModsSource& mods) {
   return {
       .text = concat(kernel_prelude(problem, shape, mods), "#include \"", shape.kernel, ".cuh\"\n"),
       .architecture = shape.architecture(capability),

@@ -40,11 +40,18 @@ inline constexpr std::size_t kAttendKernel = 0;
 inline constexpr std::size_t kMergeKernel = 1;
 inline constexpr std::size_t kMarkKernel = 2;
 
-// What comes before any kernel's file. `mods` is the text of both mods' structs.
+// The text of both mods' structs, and whether the kernels must look for the faults of each.
+struct ModsSource {
+  std::string text;
+  bool score_faults = false;
+  bool mask_faults = false;
+};
+
+// What comes before any kernel's file.
 std::string kernel_prelude(const plan::Problem& problem, const KernelShape& shape,
-                           const std::string& mods);
+                           const ModsSource& mods);
 
 Source kernel_source(const plan::Problem& problem, const KernelShape& shape, int capability,
-                     const std::string& mods);
+                     const ModsSource& mods);
 
 }  // namespace flexattn::cuda

@@ -37,7 +37,7 @@ class Mod {
 
   // See cuda/codegen.h. There is a struct even if the problem has no such mod.
   const std::string& text() const { return code_.text; }
-  // If false, or if the run has no status, kernels need not call fault().
+  // If false, kernels need not look for faults.
   bool may_fault() const { return code_.may_fault; }
 
   // Needs a guard. Tables that are read at call time and lie on the host are uploaded on the run's

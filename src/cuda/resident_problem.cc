@@ -38,13 +38,18 @@ void ResidentProblem::prepare(const plan::Problem& problem, const Tiling& tiling
   device_ = problem.device.index;
   score_mod_.prepare(problem, ModKind::score, derivative);
   mask_mod_.prepare(problem, ModKind::mask);
+  late_faults_.reset();
+  if (score_mod_.may_fault() || mask_mod_.may_fault()) {
+    late_faults_.emplace(problem);
+  }
   blocks_ = resident_blocks(problem);
   lists_ = resident_lists(problem, tiling, blocks_.get());
   fixed_ = problem_launch(problem, *lists_, blocks_.get());
 }
 
 Parameters ResidentProblem::bind(const plan::Arguments& arguments) const {
-  if (is_capturing(arguments.stream)) {
+  const bool captured = is_capturing(arguments.stream);
+  if (captured) {
     keep_for_good(blocks_);
     keep_for_good(lists_);
     keep_for_good(program_);
@@ -58,8 +63,9 @@ Parameters ResidentProblem::bind(const plan::Arguments& arguments) const {
   launch.sinks = view_of(arguments.sinks);
   launch.scale = static_cast<float>(arguments.scale);
   launch.status = arguments.status;
-  launch.check_score = arguments.status != nullptr && score_mod_.may_fault();
-  launch.check_mask = arguments.status != nullptr && mask_mod_.may_fault();
+  if (late_faults_ && arguments.status == nullptr) {
+    late_faults_->watch(launch, captured);
+  }
   return {launch, score_mod_.bind(arguments), mask_mod_.bind(arguments)};
 }
 

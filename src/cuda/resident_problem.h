@@ -4,9 +4,10 @@
 // program on the GPU, and the kernel parameters that refer to them. All of it needs a guard.
 
 #include <memory>
-#include <string>
+#include <optional>
 
-#include "cuda/compiler.h"
+#include "cuda/kernels.h"
+#include "cuda/late_faults.h"
 #include "cuda/mod.h"
 #include "cuda/resident.h"
 
@@ -28,19 +29,22 @@ class ResidentProblem {
   const std::shared_ptr<const ResidentLists>& lists() const { return lists_; }
   // What is the same in every run.
   const kernel::Launch& fixed() const { return fixed_; }
-  // The text of both mods' structs, for the source.
-  std::string mods_text() const { return score_mod_.text() + mask_mod_.text(); }
+  ModsSource mods() const {
+    return {score_mod_.text() + mask_mod_.text(), score_mod_.may_fault(), mask_mod_.may_fault()};
+  }
+  bool mask_may_fault() const { return mask_mod_.may_fault(); }
 
   void load(const Source& source) { program_ = compile(source); }
   CUfunction function(std::size_t kernel) const { return program_->function(device_, kernel); }
 
-  // Adds the tensors that both passes use, the scale and the status.
+  // Adds the tensors that both passes use, the scale, and where faults are reported.
   Parameters bind(const plan::Arguments& arguments) const;
 
  private:
   int device_ = 0;
   Mod score_mod_;
   Mod mask_mod_;
+  std::optional<LateFaults> late_faults_;  // If a mod may fault.
   std::shared_ptr<const ResidentBlocks> blocks_;
   std::shared_ptr<const ResidentLists> lists_;
   std::shared_ptr<const Program> program_;

@@ -4,10 +4,8 @@
 
 namespace flexattn::plan {
 
-void check_status(const Problem& problem, std::int32_t status) {
-  if (status == 0) {
-    return;
-  }
+FaultMessages fault_messages(const Problem& problem) {
+  FaultMessages messages;
   for (const ModKind kind : {ModKind::score, ModKind::mask}) {
     const bool scores = kind == ModKind::score;
     const expr::Graph* graph = scores ? problem.score_graph() : problem.mask_graph();
@@ -15,15 +13,23 @@ void check_status(const Problem& problem, std::int32_t status) {
     if (graph == nullptr) {
       continue;
     }
-    if (status == zero_divisor_status(kind)) {
-      fail(ErrorCode::mod_fault, mod, " divides an integer by zero");
-    }
+    messages[zero_divisor_status(kind)] = concat(mod, " divides an integer by zero");
     for (std::int32_t table = 0; table < std::ssize(graph->captures); ++table) {
-      if (status == table_status(kind, table)) {
-        fail(ErrorCode::mod_fault, mod, " reads table '", graph->names[table], "' of sizes ",
-             graph->captures[table].values().sizes(), " out of range");
-      }
+      messages[table_status(kind, table)] =
+          concat(mod, " reads table '", graph->names[table], "' of sizes ",
+                 graph->captures[table].values().sizes(), " out of range");
     }
+  }
+  return messages;
+}
+
+void check_status(const Problem& problem, std::int32_t status) {
+  if (status == 0) {
+    return;
+  }
+  const FaultMessages messages = fault_messages(problem);
+  if (const auto found = messages.find(status); found != messages.end()) {
+    fail(ErrorCode::mod_fault, found->second);
   }
   fail(ErrorCode::invalid_argument, status, " is no status that a run of this plan gives");
 }

@@ -4,6 +4,8 @@
 // the mod and whose other bits are the cause.
 
 #include <cstdint>
+#include <map>
+#include <string>
 
 #include "plan/problem.h"
 
@@ -17,6 +19,10 @@ constexpr std::int32_t zero_divisor_status(ModKind mod) {
 constexpr std::int32_t table_status(ModKind mod, std::int32_t table) {
   return zero_divisor_status(mod) + 4 * (table + 1);
 }
+
+// What each status that a run of `problem` can give means.
+using FaultMessages = std::map<std::int32_t, std::string>;
+FaultMessages fault_messages(const Problem& problem);
 
 // Throws mod_fault, naming the table, unless `status` is 0; or invalid_argument if no run of
 // `problem` gives it.

@@ -49,13 +49,13 @@ class QueryWalk {
   int next_ = 0;
 };
 
+using KeySums = GradientSums<(kQkWidth < Backward::kKeyColumns ? kQkWidth : Backward::kKeyColumns)>;
+using ValueSums = GradientSums<(kVWidth < Backward::kKeyColumns ? kVWidth : Backward::kKeyColumns)>;
+
+// The second walk has its own copy of the code, since the first has no register to spare.
+template <bool kAgain>
 class KeySide {
  public:
-  using KeySums =
-      GradientSums<(kQkWidth < Backward::kKeyColumns ? kQkWidth : Backward::kKeyColumns)>;
-  using ValueSums =
-      GradientSums<(kVWidth < Backward::kKeyColumns ? kVWidth : Backward::kKeyColumns)>;
-
   __forceinline__ KeySide(const Context& context, const BackwardLaunch& backward, Shared& shared,
                           KeySums::Archive& keys, ValueSums::Archive& values)
       : context_(context),
@@ -63,9 +63,15 @@ class KeySide {
         shared_(shared),
         work_(backward.key_lists.works[blockIdx.x]),
         d_k_(keys),
-        d_v_(values) {}
+        d_v_(values) {
+    if constexpr (kAgain) {  // Which leaves less to compile.
+      d_k_.open_archive();
+      d_v_.open_archive();
+    }
+  }
 
-  __forceinline__ void run() {
+  // Returns whether this thread's sums can stand.
+  __forceinline__ bool run() {
     const Launch& launch = context_.launch;
     bool exists[2] = {};
     item_.kv_head = work_.kv_head;
@@ -77,6 +83,8 @@ class KeySide {
       exists[0] |= item_.has_key(key(0));
       exists[1] |= item_.has_key(key(1));
     }
+    // An element of Q or dO that is not finite reaches every key, whatever its weight.
+    const bool finite = kAgain || d_k_.is_finite(0) & d_v_.is_finite(0);
     const auto targets = [&](const View& view) {
       Targets found;
 #pragma unroll
@@ -92,6 +100,7 @@ class KeySide {
     };
     d_k_.store(backward_.d_k, targets(backward_.d_k), column(), launch.qk_dim, launch.scale);
     d_v_.store(backward_.d_v, targets(backward_.d_v), column(), launch.v_dim, 1);
+    return finite;
   }
 
   __forceinline__ bool done() const { return walk_.done(); }
@@ -107,12 +116,12 @@ class KeySide {
     if (threadIdx.x < kTileSide) {
       RowTerms& terms = shared_.terms[turn][threadIdx.x];
       if (const Row row = item.row(context_.launch, static_cast<int>(threadIdx.x)); row.real) {
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 8;"
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 16;"
                      :
                      : "r"(shared_address(&terms)), "l"(item.query_row(backward_.row_terms, row))
                      : "memory");
       } else {
-        terms = {-infinity(), 0};
+        terms = {-infinity(), 0, 0};
       }
     }
   }
@@ -122,7 +131,7 @@ class KeySide {
     if (tile.checks != 0) {
       const Item item = item_of(tile);
       const RowPair rows = RowPair::of(context_.launch, item, static_cast<int>(threadIdx.x / 32));
-      const Visible visible = work_out_visible(context_, item, rows, {first_key(), tile.checks});
+      const Visible visible = work_out_visible<false>(context_, item, rows, {first_key(), tile.checks});
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         shared_.visible[turn][own_row(r)][quad_lane()] =
@@ -131,30 +140,23 @@ class KeySide {
     }
   }
 
-  // A query that adds nothing may hold NaN, which a weight of zero would not keep out of the sums.
-  __forceinline__ void await(int turn, Factors& factors) {
+  __forceinline__ void await(int turn) {
     await_copies();
-    drops_ = __syncthreads_or(threadIdx.x < kTileSide && is_dropped(turn, threadIdx.x)) != 0;
-    if (drops_) {
-#pragma unroll 1
-      for (int at = threadIdx.x * 16; at < sizeof(Factors); at += kBackwardThreads * 16) {
-        if (is_dropped(turn, at / kPanelBytes % kTileSide)) {
-          *reinterpret_cast<uint4*>(reinterpret_cast<char*>(&factors) + at) = {};
-        }
-      }
-      publish_tiles();
-      __syncthreads();
-    }
+    const auto is_special = [&](int query) {
+      return is_dropped(turn, query) || shared_.terms[turn][query].correction != 0;
+    };
+    special_ = __syncthreads_or(threadIdx.x < kTileSide && is_special(threadIdx.x)) != 0;
   }
 
-  __forceinline__ void add(QueryTile tile, int turn, const Factors& queries, Scores& scores,
+  __forceinline__ void add(QueryTile tile, int turn, Factors& queries, Scores& scores,
                            Scores& gradients) {
     const Launch& launch = context_.launch;
     const Item item = item_of(tile);
 #pragma unroll
     for (int n = 0; n < kRowScores; ++n) {
       const Row row = item.row(launch, column_of(n));
-      const RowTerms terms = shared_.terms[turn][column_of(n)];
+      const RowTerms& staged = shared_.terms[turn][column_of(n)];
+      const RowTerms terms = {staged.lse, staged.common, 0};
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         const int at = element_of(n, r);
@@ -164,10 +166,19 @@ class KeySide {
         gradients[at] = pair.spread * pair.slope;
       }
     }
-    const bool checked = tile.checks != 0 || drops_;
+    if (special_) {
+      correct(turn, scores);
+    }
+    const bool checked = tile.checks != 0 || special_;
     apply_weights(checked, checked ? transposed(tile, turn) : Visible{}, scores, gradients);
-    d_v_.start(scores, columns_from<kVWidth>(queries.values, column()));
-    d_k_.start(gradients, columns_from<kQkWidth>(queries.qk, column()));
+    char* const d_out = columns_from<kVWidth>(queries.values, column());
+    char* const q = columns_from<kQkWidth>(queries.qk, column());
+    if constexpr (kAgain) {
+      d_v_.take_non_finite(scores, d_out);
+      d_k_.take_non_finite(gradients, q);
+    }
+    d_v_.start(scores, d_out);
+    d_k_.start(gradients, q);
     d_v_.finish();
     d_k_.finish();
   }
@@ -194,6 +205,18 @@ class KeySide {
     return shared_.terms[turn][query].lse == -infinity();
   }
 
+  __forceinline__ void correct(int turn, Scores& weights) const {
+#pragma unroll
+    for (int n = 0; n < kRowScores; ++n) {
+      const float factor = exp2_flushed(shared_.terms[turn][column_of(n)].correction);
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        float& weight = weights[element_of(n, r)];
+        weight = weight != 0 ? weight * factor : 0;
+      }
+    }
+  }
+
   // Key k was column k / 8 * 2 + k % 2 of lane k % 8 / 2, and this thread's two are 8 apart.
   __forceinline__ Visible transposed(QueryTile tile, int turn) const {
     const int lane = own_row(0) % 8 / 2;
@@ -215,7 +238,7 @@ class KeySide {
   KeyWork work_;
   Item item_ = {};  // Without a head or a band.
   QueryWalk walk_;
-  bool drops_ = false;  // Some of the step's queries add nothing.
+  bool special_ = false;  // Some of the step's queries add nothing, or have a correction.
   KeySums d_k_;
   ValueSums d_v_;
 };
@@ -228,9 +251,12 @@ extern "C" __global__ void __launch_bounds__(kBackwardThreads, 2)
                   const __grid_constant__ MaskMod mask_mod) {
   extern __shared__ __align__(1024) char memory[];
   const Context context = {launch, score_mod, mask_mod};
-  KeySide::KeySums::Archive keys;
-  KeySide::ValueSums::Archive values;
-  KeySide(context, backward, *reinterpret_cast<Shared*>(memory), keys, values).run();
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  KeySums::Archive keys;
+  ValueSums::Archive values;
+  if (!__syncthreads_and(KeySide<false>(context, backward, shared, keys, values).run())) {
+    KeySide<true>(context, backward, shared, keys, values).run();
+  }
 }
 
 }  // namespace flexattn::cuda::kernel

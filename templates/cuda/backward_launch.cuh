@@ -15,9 +15,12 @@ inline constexpr int kBackwardThreads = 128;
 inline constexpr int kMostTableRank = 8;
 
 // What all the pairs of a row have in common.
-struct alignas(8) RowTerms {
+struct alignas(16) RowTerms {
   float lse;     // -inf if the row adds nothing to any gradient.
   float common;  // d_lse - d_out . out
+  // The weights are exp(score - lse) * 2^correction. It is 0 unless the lse is too large to hold the
+  // logarithm of the row's sum.
+  float correction;
 };
 
 // The tiles of queries [begin, end), in each of `heads` heads of a group from `head` on.

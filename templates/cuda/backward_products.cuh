@@ -4,6 +4,7 @@
 // matrix in the same registers, and read the same tiles.
 
 #include "backward_rows.cuh"
+#include "non_finite.cuh"
 #include "warp_products.cuh"
 #if FLEXATTN_WGMMA_PRODUCTS
 #include "hopper_ops.cuh"
@@ -92,15 +93,18 @@ struct Targets {
   bool zero[2];   // It gets zeros, whatever its sums are.
 };
 
+// A thread's share of a matrix. Being volatile keeps it in local memory, where a member would take
+// the others too.
+template <int kColumns>
+struct LocalMatrix {
+  volatile float values[kColumns / 2];
+};
+
 // `kWidth` columns of the gradient of a block's own rows.
 template <int kWidth>
 class GradientSums {
  public:
-  // The sums of earlier epochs. Being volatile keeps them in local memory, where a member would
-  // take the others too.
-  struct Archive {
-    volatile float values[kWidth / 2];
-  };
+  using Archive = LocalMatrix<kWidth>;  // The sums of earlier epochs.
 
   __forceinline__ explicit GradientSums(Archive& archive) : archive_(archive) {}
 
@@ -118,6 +122,49 @@ class GradientSums {
     if (!kPrecise && ++tiles_ % kEpochTiles == 0) {
       put_away();
     }
+  }
+
+  __forceinline__ bool is_finite(int r) const {
+    bool finite = is_finite_row(products_.sums, r);
+#pragma unroll 1
+    for (int n = 0; n < kWidth / 4 && archived_; ++n) {
+      finite &= fabsf(archive_.values[element_of(n, r)]) < infinity();
+    }
+    return finite;
+  }
+
+  // Before start(), replaces the tile's elements that are not finite with zeros, and adds them where
+  // their weight is not zero. The whole block calls this.
+  __forceinline__ void take_non_finite(Scores& weights, char* tile) {
+    // The weights wait in local memory, which leaves registers for this.
+    LocalMatrix<kTileSide> kept;
+#pragma unroll
+    for (int i = 0; i < kTileSide / 2; ++i) {
+      kept.values[i] = weights[i];
+    }
+    if (holds_non_finite(tile)) {
+      add_non_finite(kept, tile);
+      zero_non_finite(tile);
+    }
+#pragma unroll
+    for (int i = 0; i < kTileSide / 2; ++i) {
+      weights[i] = kept.values[i];
+    }
+  }
+
+  __forceinline__ void open_archive() {
+#pragma unroll 1
+    for (int i = 0; i < kWidth / 2 && !archived_; ++i) {
+      archive_.values[i] = 0;
+    }
+    archived_ = true;
+  }
+
+  __forceinline__ void clear() {
+    products_ = {};
+    gains_[0] = gains_[1] = kFirstGain;
+    tiles_ = 0;
+    archived_ = false;
   }
 
   // Its first column is `first` of `dim`.
@@ -157,8 +204,10 @@ class GradientSums {
   // A key's weights can all be far below f16's range, and their gradients far above it. So each row
   // has a gain, a power of two, which keeps its largest so far near the top of that range.
   static constexpr bool kScaled = kSame<Element, F16>;
+  static constexpr float kFirstGain = 0x1p100F;
   // Tensor cores round their sums towards zero, so a sum starts anew after this many tiles.
   static constexpr u32 kEpochTiles = 512;
+  static constexpr int kTileElements = tile_bytes(kTileSide, kWidth) / sizeof(Element);
 
   static __forceinline__ float inverse(float power_of_two) {
     return __uint_as_float((254U << 23) - __float_as_uint(power_of_two));
@@ -198,22 +247,58 @@ class GradientSums {
     }
   }
 
-  __forceinline__ void put_away() {
+  static __forceinline__ bool holds_non_finite(const char* tile) {
+    bool found = false;
 #pragma unroll 1
-    for (int i = 0; i < kWidth / 2 && !archived_; ++i) {
-      archive_.values[i] = 0;
+    for (int i = late_thread(); i < kTileElements; i += kBackwardThreads) {
+      found |= !is_finite_element(widen(reinterpret_cast<const Element*>(tile)[i]));
     }
+    return __syncthreads_or(found) != 0;
+  }
+
+  static __forceinline__ void zero_non_finite(char* tile) {
+    __syncthreads();
+#pragma unroll 1
+    for (int i = late_thread(); i < kTileElements; i += kBackwardThreads) {
+      Element& element = reinterpret_cast<Element*>(tile)[i];
+      element = is_finite_element(widen(element)) ? element : Element{};
+    }
+    publish_tiles();
+    __syncthreads();
+  }
+
+  __forceinline__ void add_non_finite(const LocalMatrix<kTileSide>& weights, const char* tile) {
+    open_archive();
+#pragma unroll 1
+    for (int i = 0; i < 2 * kTileSide; ++i) {
+      const int row = i / 2;
+      const int r = i % 2;
+      const float weight =
+          __shfl_sync(kAllLanes, weights.values[element_of(row / 8 * 2 + row % 2, r)], row % 8 / 2, 4);
+#pragma unroll 1
+      for (int n = 0; n < kWidth / 4 && weight != 0; ++n) {
+        const int column = column_of(n, late_thread() & 3);
+        const char* chunk = tile + chunk_offset<kTileSide>(row, column / kChunkElements);
+        const float x = widen(load<Element>(chunk + column % kChunkElements * sizeof(Element)));
+        if (!is_finite_element(x)) {
+          archive_.values[element_of(n, r)] = archive_.values[element_of(n, r)] + weight * x;
+        }
+      }
+    }
+  }
+
+  __forceinline__ void put_away() {
+    open_archive();
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) {
       archive_.values[i] = archive_.values[i] + sum(i);
       products_.sums[i] = 0;
     }
-    archived_ = true;
   }
 
   Products<kWidth> products_;
   Archive& archive_;
-  float gains_[2] = {0x1p100F, 0x1p100F};
+  float gains_[2] = {kFirstGain, kFirstGain};
   u32 tiles_ = 0;
   bool archived_ = false;
 };

@@ -10,6 +10,10 @@ namespace flexattn::cuda::kernel {
 
 using Upstream = Backward::Upstream;  // Of the output and its gradient.
 
+// Of a row that is NaN. Its gradients and, once corrected, its weights are NaN at every score but
+// -inf, which an lse of NaN would not leave out.
+__forceinline__ RowTerms spoiled_terms() { return {-0x1.fffffep127F, not_a_number(), not_a_number()}; }
+
 template <int kLanes, class T>
 __forceinline__ T sum_over_lanes(T x) {
 #pragma unroll
@@ -58,23 +62,6 @@ __forceinline__ float output_product(const View& out, const char* x, const View&
   return sum;
 }
 
-// A row that sees no key has the lse of its sink. Its weights are zero anyway, so it has to be left
-// out only if they would make NaN of its query.
-__forceinline__ bool spoils_sums(const Launch& launch, const Item& item, const Row& row,
-                                 float lse) {
-  if (launch.sinks.data == nullptr ||
-      lse != load_float(row_of(launch.sinks, 0, row.head, 0), launch.sinks.format)) {
-    return false;
-  }
-  const char* query = item.query_row(launch.q, row);
-  bool finite = true;
-#pragma unroll 1
-  for (int d = 0; d < launch.qk_dim; ++d) {
-    finite &= fabsf(widen(load<Query>(query + d * launch.q.dim_step))) < infinity();
-  }
-  return !finite;
-}
-
 // A block takes the rows of one Work.
 extern "C" __global__ void __launch_bounds__(kBackwardThreads)
     find_row_terms(const __grid_constant__ Launch launch,
@@ -90,9 +77,8 @@ extern "C" __global__ void __launch_bounds__(kBackwardThreads)
       const float lse = load<float>(item.query_row(launch.lse, row));
       const float d_lse =
           backward.d_lse.data != nullptr ? load<float>(item.query_row(backward.d_lse, row)) : 0;
-      *reinterpret_cast<RowTerms*>(item.query_row(backward.row_terms, row)) = {
-          spoils_sums(launch, item, row, lse) ? -infinity() : lse,
-          lse == -infinity() ? 0 : d_lse - product};
+      *reinterpret_cast<RowTerms*>(item.query_row(backward.row_terms, row)) =
+          isnan(lse) ? spoiled_terms() : RowTerms{lse, lse == -infinity() ? 0 : d_lse - product, 0};
     }
   }
 }
@@ -111,8 +97,8 @@ extern "C" __global__ void __launch_bounds__(kBackwardThreads)
 #pragma unroll 4
     for (i64 token = threadIdx.x; token < request.q_len; token += kBackwardThreads) {
       const i64 at = request.q_begin + token;
-      sum += expf(sink - load<float>(row_of(launch.lse, b, head, at))) *
-             load<RowTerms>(row_of(backward.row_terms, b, head, at)).common;
+      const RowTerms terms = load<RowTerms>(row_of(backward.row_terms, b, head, at));
+      sum += expf(sink - terms.lse) * exp2f(terms.correction) * terms.common;
     }
   }
   sum = sum_over_lanes<32>(sum);

@@ -2,6 +2,9 @@
 
 // What the two backward kernels share. A block owns 64 rows of one side, the queries or the keys,
 // and steps through tiles of the other side. Its own side gives the rows of each matrix.
+//
+// Zero times infinity or NaN is NaN, so a hidden pair can spoil a product. A block whose sums come
+// out other than finite takes its steps again, with GradientSums::take_non_finite.
 
 #include "backward_products.cuh"
 
@@ -28,7 +31,7 @@ static_assert(sizeof(Shared) == Backward::kSharedBytes);
 // The columns from `column` on of a tile, for a product with weights. Past its width there are none
 // to be stored, so any will do.
 template <int kWidth>
-__forceinline__ const char* columns_from(const char* tile, int column) {
+__forceinline__ char* columns_from(char* tile, int column) {
   return kPieces || column >= kWidth ? tile : tile + tile_bytes(kTileSide, column);
 }
 
@@ -61,12 +64,13 @@ __forceinline__ void await_copies() {
 struct Modified {
   float score;
   float slope;
+  int fault;
 };
 
 template <class Mod, class... At>
 __forceinline__ Modified modified(const Mod& mod, float score, At... at) {
   const auto derived = mod.evaluate(score, at...);
-  return {derived.value, derived.slope};
+  return {derived.value, derived.slope, Config::kScoreFaults ? derived.fault : 0};
 }
 
 // As call_score_mod.
@@ -81,6 +85,7 @@ struct Pair {
   float weight;
   float spread;
   float slope;
+  int fault;
 };
 
 template <class Mod>
@@ -100,24 +105,23 @@ __forceinline__ Pair weigh_pair(const Launch& launch, const Mod& mod, const Item
     });
     exponent = __fsub_rn(result.score, terms.lse);
     pair.slope = result.slope;
+    pair.fault = result.fault;
   }
   // A huge score can round to far above its lse.
-  pair.weight = exp2_flushed(mod_ops::float_min(exponent * mod_ops::kLog2E, 0));
+  pair.weight = exp2_flushed(mod_ops::float_min(fmaf(exponent, mod_ops::kLog2E, terms.correction), terms.correction));
   return pair;
 }
 
-__forceinline__ bool shows(const Visible& visible, int n, int r) {
-  return (visible.rows[r] & 1U << n) != 0;
-}
-
-// Zeroes the hidden weights, if `checked`, and multiplies `gradients` by the weights.
+// Zeroes the hidden pairs, if `checked`, and multiplies `gradients` by the weights.
 __forceinline__ void apply_weights(bool checked, const Visible& visible, Scores& weights,
                                    Scores& gradients) {
   if (checked) {
 #pragma unroll
     for (int i = 0; i < 2 * kRowScores; ++i) {
-      float& weight = weights[element_of(i / 2, i % 2)];
-      weight = shows(visible, i / 2, i % 2) ? weight : 0;
+      const int at = element_of(i / 2, i % 2);
+      const bool shown = shows(visible, i / 2, i % 2);
+      weights[at] = shown ? weights[at] : 0;
+      gradients[at] = ScoreMod::kDefined || shown ? gradients[at] : 0;
     }
   }
 #pragma unroll
@@ -133,7 +137,7 @@ __forceinline__ void apply_weights(bool checked, const Visible& visible, Scores&
 //   stage_own(column, factors)
 //   stage_other(step, turn, column, factors)
 //   look(step, turn)       finds what is visible, before a barrier
-//   await(turn, factors)   that barrier, after which the staged tiles can be used
+//   await(turn)            that barrier, after which the staged tiles can be used
 //   add(step, turn, factors, scores, d_weights)
 template <class Side>
 __forceinline__ void take_steps(const Launch& launch, Shared& shared, int column, Side& side) {
@@ -172,7 +176,7 @@ __forceinline__ void take_steps(const Launch& launch, Shared& shared, int column
           side.stage_own(first, shared.own);
         }
         side.stage_other(step, turn, piece ? first : column, other);
-        side.await(turn, other);
+        side.await(turn);
         if (!piece) {
           break;
         }
@@ -184,7 +188,7 @@ __forceinline__ void take_steps(const Launch& launch, Shared& shared, int column
           side.stage_other(next, turn ^ 1, 0, shared.others[turn ^ 1]);
         }
       };
-      side.await(turn, other);
+      side.await(turn);
       if constexpr (FLEXATTN_WGMMA_PRODUCTS) {
         multiply(stage_next);
       } else {

@@ -30,6 +30,7 @@ using mod_ops::exp2_flushed;
 inline constexpr u32 kAllLanes = 0xffffffff;
 
 __forceinline__ float infinity() { return __int_as_float(0x7f800000); }
+__forceinline__ float not_a_number() { return __int_as_float(0x7fffffff); }
 
 __forceinline__ float widen(float x) { return x; }
 __forceinline__ float widen(Bf16 x) { return __uint_as_float(u32{x.bits} << 16); }
@@ -66,21 +67,6 @@ __forceinline__ u32 pack(float low, float high) {
   }
   return pair;
 }
-
-// A copy of registers in local memory, where a rare path can loop over them without unrolling. As a
-// bare array it would share its place with other arrays of its size, and drag them into memory.
-template <int kCount>
-struct Indexed {
-  float values[kCount];
-
-  __forceinline__ explicit Indexed(const float (&registers)[kCount]) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      values[i] = registers[i];
-    }
-  }
-  __forceinline__ float operator[](int i) const { return values[i]; }
-};
 
 template <class T>
 __forceinline__ T load(const char* address) {

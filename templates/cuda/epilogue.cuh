@@ -2,6 +2,7 @@
 
 // Writes finished rows or partial results, and merges the parts of split keys.
 
+#include "non_finite.cuh"
 #include "softmax.cuh"
 
 namespace flexattn::cuda::kernel {
@@ -63,11 +64,18 @@ __forceinline__ i64 first_slot(const Request& request, const Row& row) {
 }
 
 // The whole warp calls this. If `archived`, the archive holds all the item's epochs. It spoils
-// the sums and the archive.
-__forceinline__ void finish(const Launch& launch, const Item& item, int warp, Softmax& softmax,
-                            Sums& sums, Archive& archive, bool archived) {
+// the sums and the archive. Returns whether the item must be done again, which it has been if
+// `again`.
+__forceinline__ bool finish(const Launch& launch, const Item& item, int warp, Softmax& softmax,
+                            Sums& sums, Archive& archive, bool archived, bool again,
+                            NonFiniteSums& left_out) {
   if (archived) {
     archive.restore(softmax, sums);
+  }
+  // A value that is not finite reaches every row, whatever its weight.
+  const bool finite = is_finite_row(sums, 0);
+  if (again) {
+    left_out.move_into(sums);
   }
   const RowPair rows = RowPair::of(launch, item, warp);
   const bool split = item.request.parts > 1;
@@ -132,6 +140,7 @@ __forceinline__ void finish(const Launch& launch, const Item& item, int warp, So
       }
     }
   }
+  return !finite && !again;
 }
 
 inline constexpr int kMergeWarps = kMergeThreads / 32;

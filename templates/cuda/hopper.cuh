@@ -12,8 +12,7 @@
 
 namespace flexattn::cuda::kernel {
 
-inline constexpr int kThreads = (1 + kConsumers) * kGroupThreads;
-inline constexpr int kFirstTurnBarrier = 2;
+inline constexpr int kFirstTurnBarrier = 3;
 // The swizzle repeats every 1024 bytes of the address.
 inline constexpr int kTileAlignment = 1024;
 static_assert(sizeof(Shared) <= Config::kSharedBytes);
@@ -69,6 +68,7 @@ class Consumer {
   __forceinline__ void run() {
     Archive archive;
     bool archived = false;
+    NonFiniteSums left_out[2];  // An item's first step comes before the last item's end.
     if (slab() == kConsumers - 1) {
       pass_turn(slab());
     }
@@ -79,7 +79,7 @@ class Consumer {
       // copied: the two might be rounded differently.
       if (!ScoreMod::kDefined && !kQuantized && active_) {
         for (; tile.checks == 0; ++step_, tile = next_tile()) {
-          multiply({tile.key, 0});
+          multiply({tile.key, 0}, left_out);
         }
       }
       const bool first = (tile.checks & kFirst) != 0;
@@ -93,7 +93,7 @@ class Consumer {
         softmax_.begin_epoch();
       }
       if (active_) {
-        multiply(tile);
+        multiply(tile, left_out);
       } else {
         stand_by(tile, pending);
       }
@@ -102,10 +102,16 @@ class Consumer {
           archive.add(context_.launch, archived, finished, sums_);
         }
         if (first) {
-          finish(context_.launch, item(count_ - 1), warp_, finished, sums_, archive, archived);
+          const u32 slot = (count_ - 1) % kItemSlots;
+          if (finish(context_.launch, item(slot), warp_, finished, sums_, archive, archived,
+                     shared_.again[slot], left_out[slot % 2])) {
+            atomicOr(&shared_.spoiled, 1U << slot);
+          }
+          __syncwarp();
         }
         archived = !first;
       }
+      stop = stop && !shared_.goes_on();
     }
   }
 
@@ -150,7 +156,7 @@ class Consumer {
 
   // The product with values starts even if no weights are pending, and is then dropped. Under a
   // condition, it would make the compiler serialize all the products.
-  __forceinline__ void multiply(Tile tile) {
+  __forceinline__ void multiply(Tile tile, NonFiniteSums (&left_out)[2]) {
     const Tile checked = {tile.key, tile.checks & kTileChecks};
     const Visible marked = fetch_marked(context_.launch, checked, warp_);
     Scores scores;
@@ -168,6 +174,9 @@ class Consumer {
     }
     release_keys(tile);
     modify(context_, item(count_), rows_, checked, visible, scores);
+    if ((tile.checks & kNonFinite) != 0) {
+      left_out[count_ % 2].add(context_.launch, item(count_), tile.key, scores);
+    }
     const Rescaling rescaling = softmax_.weigh(context_.launch, scores);
     await_products<0>(sums_);
     shared_.value_queue.release(step_);
@@ -213,6 +222,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     shared.query_queue.init();
     shared.key_queue.init();
     shared.value_queue.init();
+    shared.spoiled = 0;
     fence_async();
   }
   __syncthreads();

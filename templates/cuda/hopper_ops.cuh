@@ -57,6 +57,17 @@ __forceinline__ void sync_named(int name, int threads) {
 __forceinline__ void arrive_named(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" : : "r"(name), "r"(threads) : "memory");
 }
+// As sync_named. Returns whether any of the threads gave true.
+__forceinline__ bool any_named(int name, int threads, bool value) {
+  int any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0;\n"
+      "bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(name), "r"(threads), "r"(value ? 1 : 0)
+      : "memory");
+  return any != 0;
+}
 
 struct BoxOrigin {
   int column;

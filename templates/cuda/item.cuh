@@ -35,8 +35,16 @@ struct Context {
 
 __forceinline__ int quad_lane() { return static_cast<int>(threadIdx.x % 4); }
 
+// threadIdx.x, for a rare path. The compiler cannot work out what depends on it ahead of the loops,
+// where that would take their registers.
+__forceinline__ int late_thread() {
+  int thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
 // Of the thread's n-th element in one row, and where that element is among those of both rows.
-__forceinline__ int column_of(int n) { return n / 2 * 8 + n % 2 + 2 * quad_lane(); }
+__forceinline__ int column_of(int n, int lane = quad_lane()) { return n / 2 * 8 + n % 2 + 2 * lane; }
 __forceinline__ constexpr int element_of(int n, int r) { return n / 2 * 4 + 2 * r + n % 2; }
 
 struct Row {

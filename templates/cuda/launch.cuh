@@ -11,6 +11,7 @@ namespace flexattn::cuda::kernel {
 
 using i64 = long long;
 using u32 = unsigned;
+using u64 = unsigned long long;
 
 // Rows that four warps take together.
 inline constexpr int kSlabRows = 64;
@@ -60,7 +61,7 @@ inline constexpr int kLookUp = 2;   // The block mask's runs, which differ withi
 inline constexpr int kClip = 4;     // The length, the window and the tree.
 inline constexpr int kHidden = 8;   // Nothing is visible: the tile of a band that lists no other.
 inline constexpr int kMarked = 16;  // The tile's Mark, whose index is `checks / kMarkStep`.
-inline constexpr int kMarkStep = 1 << 10;
+inline constexpr int kMarkStep = 1 << 11;
 
 // The tiles [begin, end), which are alike. If they are marked, their Marks follow each other.
 struct Stretch {
@@ -92,15 +93,15 @@ struct Tile {
 };
 
 // A tile whose visible pairs are the same for many heads or requests. A run first finds them, once,
-// as a Visible for each thread of the band.
+// as PairBits for each thread of the band.
 struct Mark {
   int work;  // Any that has the tile.
   Tile tile;
 };
 
 // A thread's two rows of a tile. Bit n is for the n-th of its columns.
-struct alignas(8) Visible {
-  u32 rows[2] = {~0U, ~0U};
+struct alignas(8) PairBits {
+  u32 rows[2];
 };
 
 // As mask::Run.
@@ -148,11 +149,13 @@ struct Launch {
   const Mark* marks;
   Blocks blocks;
 
-  Visible* marked;
+  PairBits* marked;
+  unsigned char* marked_faults;  // Beside each, its Visible::faulty, if the mask mod may fault.
   float* partial_rows;
   Totals* partial_totals;
   int* counter;  // Of the works taken after each block's first. Null if there are none.
   int* status;
+  u64* late_fault;  // In the host's memory. Without a status, a fault leaves ticket << 32 | status.
 
   i64 kv_offset;
   i64 window;
@@ -164,6 +167,7 @@ struct Launch {
   int v_dim;
   int partial_step;  // Floats from one partial row to the next.
   int page_size;
+  u32 ticket;
 
   // Scores stay unscaled where they can, so that scaling folds into the exponential. Otherwise
   // `scales_first` is set, and `unit` is 1.
@@ -172,8 +176,6 @@ struct Launch {
   float log2_unit;  // The same for base 2.
   bool scales_first;
   bool trees;
-  bool check_score;  // Whether to look for the mod's faults.
-  bool check_mask;
 };
 
 // A CUtensorMap over [requests or pages, heads, tokens, dim], whose box is one panel wide.

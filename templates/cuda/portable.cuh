@@ -24,12 +24,9 @@ __forceinline__ void await_tiles() {
   __syncthreads();
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, Config::kResidentBlocks)
-    attend(const __grid_constant__ Launch launch, const __grid_constant__ ScoreMod score_mod,
-           const __grid_constant__ MaskMod mask_mod) {
-  extern __shared__ __align__(128) char memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const Context context = {launch, score_mod, mask_mod};
+// Returns whether this thread wants the Work done `again`; see non_finite.cuh.
+__forceinline__ bool take_work(const Context& context, Shared& shared, bool again) {
+  const Launch& launch = context.launch;
   const Item item = Item::fetch(launch, static_cast<int>(blockIdx.x));
   const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / 32), 0);
   const bool active = 16 * warp < item.band.rows;
@@ -47,6 +44,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, Config::kResidentBlocks)
   WarpProducts<kPrecise> products;
   Archive archive;
   bool archived = false;
+  NonFiniteSums left_out;
   Walk walk(item.band);
   Tile tile = {};
   for (bool first = true;; first = false) {
@@ -72,7 +70,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, Config::kResidentBlocks)
       break;
     }
     await_tiles();
-    stage_values<kThreads>(launch, item, tile.key, shared.values);
+    const bool non_finite = again && may_hide_keys(tile) &&
+                            __syncthreads_or(finds_non_finite<kThreads>(launch, item, tile.key));
+    stage_values<kThreads>(launch, item, tile.key, shared.values, non_finite);
     const Visible marked = fetch_marked(launch, tile, warp);
     Scores scores = {};
     for (int column = kQkWidth;; column += kQkWidth) {
@@ -91,14 +91,28 @@ extern "C" __global__ void __launch_bounds__(kThreads, Config::kResidentBlocks)
         scale_by_keys(scores, shared.key_scales);
       }
       modify(context, item, rows, tile, find_visible(context, item, rows, tile, marked), scores);
+      if (non_finite) {
+        left_out.add(launch, item, tile.key, scores);
+      }
       const Rescaling rescaling = softmax.weigh(launch, scores);
       products.take(scores, rescaling);
     }
     await_tiles();
   }
-  if (active) {
-    finish(launch, item, warp, softmax, products.sums, archive, archived);
-  }
+  return active &&
+         finish(launch, item, warp, softmax, products.sums, archive, archived, again, left_out);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, Config::kResidentBlocks)
+    attend(const __grid_constant__ Launch launch, const __grid_constant__ ScoreMod score_mod,
+           const __grid_constant__ MaskMod mask_mod) {
+  extern __shared__ __align__(128) char memory[];
+  bool again = false;
+#pragma unroll 1
+  do {
+    again = __syncthreads_or(
+        take_work({launch, score_mod, mask_mod}, *reinterpret_cast<Shared*>(memory), again));
+  } while (again);
 }
 
 }  // namespace flexattn::cuda::kernel

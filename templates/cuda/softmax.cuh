@@ -16,8 +16,9 @@ inline constexpr float kMostFoldedShift = 0x1p18F;
 
 // A large mod is called, since 64 copies of it would take minutes to compile.
 template <class... At>
-__noinline__ float call_score_mod(const ScoreMod& mod, float score, At... at) {
-  return mod.value(score, at...);
+__noinline__ mod_ops::Result<float> call_score_mod(const ScoreMod& mod, float score, At... at) {
+  const auto result = mod.evaluate(score, at...);
+  return {result.value, Config::kScoreFaults ? result.fault : 0};
 }
 
 __forceinline__ void scale_by_keys(Scores& scores, const float* scales) {
@@ -38,26 +39,21 @@ __forceinline__ void modify(const Context& context, const Item& item, const RowP
       scores[i] = __fmul_rn(scores[i], launch.scale);
     }
   }
-  if (ScoreMod::kCanFault && launch.check_score) {
-    const Indexed indexed(scores);  // No copy is made unless the fault depends on the score.
-    report_faults(launch, rows, visible, [&](int n, int r) {
-      return at_pair<ScoreMod>(
-          launch, item, rows[r], i64{tile.key} + column_of(n),
-          [&](auto... at) { return context.score_mod.fault(indexed[element_of(n, r)], at...); });
-    });
-  }
+  Faults faults;
   if constexpr (ScoreMod::kDefined) {
 #pragma unroll
     for (int i = 0; i < 2 * kRowScores; ++i) {
       float& score = scores[element_of(i / 2, i % 2)];
-      score = at_pair<ScoreMod>(launch, item, rows[i % 2], i64{tile.key} + column_of(i / 2),
+      const auto result = at_pair<ScoreMod>(launch, item, rows[i % 2], i64{tile.key} + column_of(i / 2),
                                 [&](auto... at) {
                                   if constexpr (Config::kSmallScore) {
-                                    return context.score_mod.value(score, at...);
+                                    return context.score_mod.evaluate(score, at...);
                                   } else {
                                     return call_score_mod(context.score_mod, score, at...);
                                   }
                                 });
+      score = result.value;
+      faults.note(i % 2, result.fault, shows(visible, i / 2, i % 2));
     }
   }
   if (tile.checks != 0) {
@@ -65,9 +61,10 @@ __forceinline__ void modify(const Context& context, const Item& item, const RowP
     for (int i = 0; i < 2 * kRowScores; ++i) {
       const int n = i % kRowScores;
       float& score = scores[element_of(n, i / kRowScores)];
-      score = (visible.rows[i / kRowScores] & 1U << n) != 0 ? score : -infinity();
+      score = shows(visible, n, i / kRowScores) ? score : -infinity();
     }
   }
+  spoil_rows(visible.faulty | (Config::kScoreFaults ? faults.report(launch, rows) : 0), scores);
 }
 
 // Adds `term` to `sum`, and leaves the rounding error in `term`.

@@ -25,6 +25,11 @@ __forceinline__ int chunk_offset(int row, int chunk) {
   return chunk / 8 * (kRows * kPanelBytes) + row * kPanelBytes + ((chunk ^ row) & 7) * 16;
 }
 
+// Whether it is finite once it is rounded to an Element.
+__forceinline__ bool is_finite_element(float x) {
+  return fabsf(x) < (kPrecise ? infinity() : kSame<Element, F16> ? 65520.0F : 0x1.ffp127F);
+}
+
 // A row in global memory, or null.
 struct Line {
   const char* data = nullptr;
@@ -66,27 +71,28 @@ class Stager {
   __forceinline__ Stager(char* tile, const View& view, int first, int dim)
       : tile_(tile),
         view_(view),
-        column_(first + static_cast<int>(threadIdx.x % 8) * kChunkElements),
+        column_(first + static_cast<int>(thread_ % 8) * kChunkElements),
         dim_(dim) {}
 
   // The row whose Line this thread gives.
-  static __forceinline__ int own_row() { return first_row() + threadIdx.x % kWarpRows; }
+  __forceinline__ int own_row() const { return first_row() + thread_ % kWarpRows; }
   // Several lanes may have the same row. This is true for one of them.
-  static __forceinline__ bool leads() { return threadIdx.x % 32 < kWarpRows; }
+  __forceinline__ bool leads() const { return thread_ % 32 < kWarpRows; }
 
-  // Whole warps call this. The copies may be asynchronous.
+  // Whole warps call this. The copies may be asynchronous. With `only_finite`, other elements
+  // become zeros.
   template <bool kScaled>
-  __forceinline__ void stage(const Line& own) const {
+  __forceinline__ void stage(const Line& own, bool only_finite = false) const {
     if constexpr (kSame<Source, Element>) {
-      if (view_.vectors) {
+      if (view_.vectors && !only_finite) {
         return copy(own);
       }
     } else if constexpr (sizeof(Source) == 1) {
-      if (view_.vectors && dim_ % kChunkElements == 0) {
+      if (view_.vectors && dim_ % kChunkElements == 0 && !only_finite) {
         return expand<kScaled>(own);
       }
     }
-    convert<kScaled>(own);
+    convert<kScaled>(own, only_finite);
   }
 
  private:
@@ -95,20 +101,20 @@ class Stager {
   static constexpr int kPasses = kWarpRows / 4;
   static_assert(kWarpRows % 8 == 0 && kWarpRows <= 32);
 
-  static __forceinline__ int first_row() { return threadIdx.x % kThreads / 32 * kWarpRows; }
-  static __forceinline__ int lane_of(int pass) { return 4 * pass + threadIdx.x % 32 / 8; }
+  __forceinline__ int first_row() const { return thread_ % kThreads / 32 * kWarpRows; }
+  __forceinline__ int lane_of(int pass) const { return 4 * pass + thread_ % 32 / 8; }
 
-  static __forceinline__ const char* row_in(int pass, const Line& own) {
+  __forceinline__ const char* row_in(int pass, const Line& own) const {
     const auto address = reinterpret_cast<unsigned long long>(own.data);
     return reinterpret_cast<const char*>(__shfl_sync(kAllLanes, address, lane_of(pass)));
   }
   template <bool kScaled>
-  static __forceinline__ float scale_in(int pass, const Line& own) {
+  __forceinline__ float scale_in(int pass, const Line& own) const {
     return kScaled ? __shfl_sync(kAllLanes, own.scale, lane_of(pass)) : 1;
   }
 
   __forceinline__ char* target(int pass, int panel) const {
-    return tile_ + chunk_offset<kRows>(first_row() + lane_of(pass % 2), threadIdx.x % 8) +
+    return tile_ + chunk_offset<kRows>(first_row() + lane_of(pass % 2), thread_ % 8) +
            (panel * kRows + pass / 2 * 8) * kPanelBytes;
   }
   __forceinline__ int column(int panel) const { return column_ + panel * kPanelElements; }
@@ -170,7 +176,7 @@ class Stager {
   }
 
   template <bool kScaled>
-  __forceinline__ void convert(const Line& own) const {
+  __forceinline__ void convert(const Line& own, bool only_finite) const {
 #pragma unroll 1
     for (int pass = 0; pass < kPasses; ++pass) {
       const char* row = row_in(pass, own);
@@ -183,12 +189,15 @@ class Stager {
 #pragma unroll
         for (int j = 0; j < kChunkElements; ++j, from += view_.dim_step) {
           x[j] = j < count ? widen(load<Source>(from)) * scale : 0;
+          x[j] = only_finite && !is_finite_element(x[j]) ? 0 : x[j];
         }
         store_chunk(target(pass, panel), x);
       }
     }
   }
 
+  // Only Hopper's producer has several stages. It has few registers, and mostly leaves this to TMA.
+  u32 thread_ = Config::kStages > 1 ? late_thread() : threadIdx.x;
   char* tile_;
   const View& view_;
   int column_;
@@ -226,10 +235,11 @@ __forceinline__ void stage_keys(const Launch& launch, const Item& item, u32 key,
 }
 
 template <int kThreads>
-__forceinline__ void stage_values(const Launch& launch, const Item& item, u32 key, char* tile) {
+__forceinline__ void stage_values(const Launch& launch, const Item& item, u32 key, char* tile,
+                                  bool only_finite) {
   const Stager<Storage, kKeys, kVWidth, kThreads> stager(tile, launch.v, item.column, launch.v_dim);
   stager.template stage<kQuantized>(
-      key_line(launch, item, key + stager.own_row(), launch.v, launch.v_scales));
+      key_line(launch, item, key + stager.own_row(), launch.v, launch.v_scales), only_finite);
 }
 
 }  // namespace flexattn::cuda::kernel

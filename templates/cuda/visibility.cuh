@@ -13,6 +13,16 @@ static_assert(kRowScores <= 32);
 
 inline constexpr int kBandThreads = 2 * Config::kSlabs * kSlabRows;
 
+// A thread's pairs of a tile, as in PairBits.
+struct Visible {
+  u32 rows[2] = {~0U, ~0U};
+  u32 faulty = 0;  // Bit r says that the mask mod used a fault in row r.
+};
+
+__forceinline__ bool shows(const Visible& visible, int n, int r) {
+  return (visible.rows[r] & 1U << n) != 0;
+}
+
 // Calls `function(b, h, q, kv)` with what a mod sees.
 template <class Mod, class Function>
 __forceinline__ auto at_pair(const Launch& launch, const Item& item, const Row& row, i64 key,
@@ -23,21 +33,36 @@ __forceinline__ auto at_pair(const Launch& launch, const Item& item, const Row& 
                   static_cast<Index>(item.key_position(launch, key)));
 }
 
-// Reports the largest of `fault_at(n, r)` over the pairs of `used` in real rows.
-template <class FaultAt>
-__forceinline__ void report_faults(const Launch& launch, const RowPair& rows, const Visible& used,
-                                   const FaultAt& fault_at) {
-  int worst = 0;
-#pragma unroll 1
-  for (int n = 0; n < kRowScores; ++n) {
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const int fault = fault_at(n, r);
-      worst = rows[r].real && (used.rows[r] >> n & 1) != 0 ? max(worst, fault) : worst;
-    }
+// A fault that a mod used in each of the thread's rows, or 0.
+class Faults {
+ public:
+  __forceinline__ void note(int r, int fault, bool used) {
+    faults_[r] = used && fault != 0 ? fault : faults_[r];
   }
-  if (worst != 0) {
-    atomicMax(launch.status, worst);
+
+  // Tells the host of those in real rows, and returns a bit for each such row. The whole warp calls
+  // this.
+  __forceinline__ u32 report(const Launch& launch, const RowPair& rows) const {
+    const int first = rows[0].real ? faults_[0] : 0;
+    const int second = rows[1].real ? faults_[1] : 0;
+    if (const int fault = max(first, second); fault != 0 && launch.status != nullptr) {
+      atomicMax(launch.status, fault);
+    } else if (fault != 0) {
+      *static_cast<volatile u64*>(launch.late_fault) = u64{launch.ticket} << 32 | fault;
+    }
+    __syncwarp();
+    return (first != 0 ? 1 : 0) | (second != 0 ? 2 : 0);
+  }
+
+ private:
+  int faults_[2] = {};
+};
+
+// One NaN in each row that has its bit in `faulty`, which every sum of the row takes in.
+__forceinline__ void spoil_rows(u32 faulty, Scores& scores) {
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    scores[element_of(0, r)] = (faulty >> r & 1) != 0 ? not_a_number() : scores[element_of(0, r)];
   }
 }
 
@@ -109,31 +134,34 @@ __forceinline__ Listed look_up(const Launch& launch, const Item& item, const Row
 }
 
 // Hides the pairs that the mod hides, except in full blocks.
+template <bool kFindsFaults>
 __forceinline__ void ask_mod(const Context& context, const Item& item, const RowPair& rows, int key,
                              const Visible& full, Visible& visible) {
   const Launch& launch = context.launch;
-  if (MaskMod::kCanFault && launch.check_mask) {
-    const Visible asked = {{visible.rows[0] & ~full.rows[0], visible.rows[1] & ~full.rows[1]}};
-    report_faults(launch, rows, asked, [&](int n, int r) {
-      return at_pair<MaskMod>(launch, item, rows[r], i64{key} + column_of(n),
-                              [&](auto... at) { return context.mask_mod.fault(at...); });
-    });
-  }
+  const Visible asked = {{visible.rows[0] & ~full.rows[0], visible.rows[1] & ~full.rows[1]}};
+  Faults faults;
   Visible shown = full;
 #pragma unroll(Config::kSmallMask ? kRowScores : 1)
   for (int n = 0; n < kRowScores; ++n) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      if (at_pair<MaskMod>(launch, item, rows[r], i64{key} + column_of(n),
-                           [&](auto... at) { return context.mask_mod.value(at...); })) {
+      const auto result =
+          at_pair<MaskMod>(launch, item, rows[r], i64{key} + column_of(n),
+                           [&](auto... at) { return context.mask_mod.evaluate(at...); });
+      if (result.value) {
         shown.rows[r] |= 1U << n;
       }
+      faults.note(r, result.fault, shows(asked, n, r));
     }
   }
   visible.rows[0] &= shown.rows[0];
   visible.rows[1] &= shown.rows[1];
+  if constexpr (kFindsFaults) {
+    visible.faulty = faults.report(launch, rows);
+  }
 }
 
+template <bool kFindsFaults = Config::kMaskFaults>
 __forceinline__ Visible work_out_visible(const Context& context, const Item& item,
                                          const RowPair& rows, Tile tile) {
   Visible visible;
@@ -151,7 +179,7 @@ __forceinline__ Visible work_out_visible(const Context& context, const Item& ite
     }
   }
   if (MaskMod::kDefined && (tile.checks & kAsk) != 0) {
-    ask_mod(context, item, rows, tile.key, full, visible);
+    ask_mod<kFindsFaults>(context, item, rows, tile.key, full, visible);
   }
   return visible;
 }
@@ -162,7 +190,9 @@ __forceinline__ Visible fetch_marked(const Launch& launch, Tile tile, int warp) 
     return {};
   }
   const u32 mark = static_cast<u32>(tile.checks) / kMarkStep;
-  return launch.marked[mark * kBandThreads + 32 * warp + threadIdx.x % 32];
+  const u32 index = mark * kBandThreads + 32 * warp + threadIdx.x % 32;
+  const PairBits bits = launch.marked[index];
+  return {{bits.rows[0], bits.rows[1]}, Config::kMaskFaults ? launch.marked_faults[index] : 0U};
 }
 
 __forceinline__ Visible find_visible(const Context& context, const Item& item, const RowPair& rows,
@@ -178,8 +208,12 @@ extern "C" __global__ void __launch_bounds__(kBandThreads)
     const Mark mark = launch.marks[blockIdx.x];
     const Item item = Item::fetch(launch, mark.work);
     const RowPair rows = RowPair::of(launch, item, static_cast<int>(threadIdx.x / 32));
-    launch.marked[blockIdx.x * kBandThreads + threadIdx.x] =
-        work_out_visible({launch, score_mod, mask_mod}, item, rows, mark.tile);
+    const Visible visible = work_out_visible({launch, score_mod, mask_mod}, item, rows, mark.tile);
+    const u32 index = blockIdx.x * kBandThreads + threadIdx.x;
+    launch.marked[index] = {{visible.rows[0], visible.rows[1]}};
+    if constexpr (Config::kMaskFaults) {
+      launch.marked_faults[index] = static_cast<unsigned char>(visible.faulty);
+    }
     if (launch.counter != nullptr && blockIdx.x == 0 && threadIdx.x == 0) {
       *launch.counter = 0;
     }

@@ -2,6 +2,8 @@
 // kernels are really compiled, but do not run.
 
 #include <gtest/gtest.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -13,9 +15,11 @@
 #include "dispatch/dispatcher.h"
 #include "plan/dense.h"
 #include "plan/ragged.h"
+#include "plan/status.h"
 #include "support/errors.h"
 #include "support/oracle.h"
 #include "support/ready_made.h"
+#include "templates/cuda/launch.cuh"
 
 namespace flexattn::test {
 namespace {
@@ -45,6 +49,7 @@ class Devices : public testing::Test {
     driver_.allocations_left = -1;
     driver_.capturing = false;
     driver_.pinned = nullptr;
+    driver_.kernel = nullptr;
   }
 
   // What `work` asks of the driver. The caller's GPU must be current afterwards.
@@ -238,6 +243,60 @@ TEST_F(Devices, AStatusIsExplained) {
   EXPECT_TRUE(explains(9, {"score mod", "'slopes'", "[4]"}));
   EXPECT_TRUE(explains(10, {"mask mod", "[300]"}));
   EXPECT_TRUE(is_refused({"13"}, [&] { plan.check_status(13); }));
+}
+
+TEST_F(Devices, AFaultWithoutAStatusFailsOneLaterCallOnItsGpu) {
+  cuda::kernel::Launch launch = {};
+  driver_.kernel = [&](const void* first) { launch = *static_cast<const decltype(launch)*>(first); };
+  const Problem problem(DType::bf16, {.q_len = 100, .kv_len = 100},
+                        {.score_mod = ScoreMod::parse(
+                             "score + bias[kv]", {Captured(Tensor::zeros(DType::f32, {99}), "bias")})});
+  const GpuCall next(busy(), {}, 1);
+  for (const bool captured : {false, true}) {
+    {
+      const GpuCall call(problem, {}, 1);
+      const Plan plan = call.plan();
+      driver_.capturing = captured;
+      EXPECT_EQ(count(calls_of([&] { call.run(plan); }), "wait"), 0);
+      driver_.capturing = false;
+    }
+    ASSERT_NE(launch.late_fault, nullptr);
+    const auto report = [word = launch.late_fault, ticket = std::uint64_t{launch.ticket}] {
+      *word = ticket << 32 | plan::table_status(plan::ModKind::score, 0);
+    };
+    const auto next_fails = [&] {
+      return fails_with(ErrorCode::mod_fault, {"earlier call on cuda:1", "'bias'", "[99]"},
+                        [&] { next.call(); });
+    };
+    report();
+    EXPECT_NO_THROW(GpuCall(busy(), {}, 0).call());
+    driver_.calls.clear();
+    EXPECT_TRUE(next_fails());
+    EXPECT_EQ(count(driver_.calls, "launch"), 0);
+    EXPECT_NO_THROW(next.call());
+    // Again from the same run, which is news only if a graph has replayed it.
+    report();
+    EXPECT_EQ(static_cast<bool>(next_fails()), captured);
+  }
+}
+
+TEST_F(Devices, AForkedChildIsToldWhyItHasNone) {
+  const GpuCall call(busy(), {}, 1);
+  Plan plan = call.plan();
+  const pid_t child = fork();
+  if (child == 0) {
+    driver_.calls.clear();
+    const auto names_the_fork = [](const std::function<void()>& work) -> bool {
+      return static_cast<bool>(fails_with(ErrorCode::unsupported, {"forked", "spawn"}, work));
+    };
+    const bool told = names_the_fork([&] { call.run(plan); }) && names_the_fork([&] { call.call(); });
+    plan = {};
+    _exit(told && driver_.calls.empty() ? 0 : 1);
+  }
+  int status = -1;
+  ASSERT_EQ(waitpid(child, &status, 0), child);
+  EXPECT_EQ(status, 0);
+  EXPECT_NO_THROW(call.run(plan));
 }
 
 TEST_F(Devices, NewLengthsValuesAndConstantsCompileNothing) {

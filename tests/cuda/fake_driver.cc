@@ -146,6 +146,9 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, size_t bytes, CUmemoryPoo
                                  CUstream stream) {
   return allocate(address, bytes, device_of(pool), &stream);
 }
+CUresult cuMemHostAlloc(void** memory, size_t bytes, unsigned) {
+  return give(memory, std::malloc(bytes));
+}
 CUresult cuMemFree(CUdeviceptr address) { return release(address, nullptr); }
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) { return release(address, &stream); }
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
@@ -200,7 +203,10 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap*, CUtensorMapDataType, cuuint32_t, v
   return CUDA_SUCCESS;
 }
 CUresult cuLaunchKernel(CUfunction function, unsigned, unsigned, unsigned, unsigned, unsigned,
-                        unsigned, unsigned, CUstream stream, void**, void**) {
+                        unsigned, unsigned, CUstream stream, void** parameters, void**) {
+  if (fake_driver().kernel) {
+    fake_driver().kernel(parameters[0]);
+  }
   return record("launch", device_of(function), &stream);
 }
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void**, void**) {

@@ -1,10 +1,11 @@
 #pragma once
 
 // A stand-in for libcuda.so.1 with two Hopper GPUs. Their memory is the host's, and kernels do
-// nothing. It is for one thread.
+// not run. It is for one thread.
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -31,6 +32,8 @@ struct FakeDriver {
   // This many more allocations succeed. -1 is no limit.
   std::int64_t allocations_left = -1;
   bool capturing = false;
+  // Stands in for each kernel, if it is set. It gets the first parameter.
+  std::function<void(const void*)> kernel;
   // Queued copies from `pinned`. Waiting for any stream ends them.
   int late_reads = 0;
   // Page-locked host memory, which a real GPU reads only once the stream has come to the copy.

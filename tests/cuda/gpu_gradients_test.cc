@@ -5,6 +5,7 @@
 #include "cuda/compiler.h"
 #include "cuda/on_gpu.h"
 #include "plan/status.h"
+#include "support/errors.h"
 #include "support/gradients.h"
 #include "support/oracle.h"
 
@@ -196,8 +197,9 @@ TEST(GpuGradients, ACallIsCapturedOnTheCallersStream) {
 TEST(GpuGradients, TheStatusTellsOfAFault) {
   on_gpu_targets([](const Execution& execution) {
     const Captured bias(random_tensor(DType::f32, {99}, 1), "bias");
-    const Problem problem(DType::bf16, {.q_len = 70, .kv_len = 100},
+    Problem problem(DType::bf16, {.q_len = 70, .kv_len = 100},
                           {.score_mod = ScoreMod::parse("score + bias[kv]", {bias})});
+    problem.options.kv_lens = integers({99});
     GpuBackward backward(problem, Loss(problem), execution);
     AttentionOptions& options = backward.forward.options;
     options.status = to_gpu(integers({-1}));
@@ -207,6 +209,56 @@ TEST(GpuGradients, TheStatusTellsOfAFault) {
       const Tensor status = integers({-1});
       copy_back(status, options.status);
       EXPECT_EQ(status.get({0}), kv_len == 100 ? plan::table_status(plan::ModKind::score, 0) : 0);
+    }
+  });
+}
+
+// The table changes after the forward pass, so the backward pass is the first to fault.
+TEST(GpuGradients, AFaultSpoilsItsRowsAndFailsTheNextCall) {
+  on_gpu_targets([](const Execution& execution) {
+    const Tensor places = Tensor::zeros(DType::i32, {100});
+    const Captured bias(random_tensor(DType::f32, {3}, 1), "bias");
+    const Problem problem(DType::bf16, {.q_len = 100, .kv_len = 100},
+                          {.score_mod = ScoreMod::parse("score + bias[place[q] + kv % 3]",
+                                                        {bias, Captured(places, "place")}),
+                           .mask_mod = masks::causal()});
+    const GpuBackward backward(problem, Loss(problem), execution);
+    backward.call();
+    const NamedGradients sound = backward.take();
+    fill(places.slice(0, 70, 71), 1);
+    const std::vector<Captured> tables = backward.forward.options.score_mod.captures();
+    const cuda::DeviceGuard guard(0);
+    cuda::upload(std::ranges::find(tables, "place", &Captured::name)->values().mutable_data(),
+                 bytes_of(places), nullptr);
+    backward.call();
+    const NamedGradients got = backward.take();
+    EXPECT_TRUE(is_all(got.at("q").slice(2, 70, 71), kNan));
+    EXPECT_TRUE(same_bits(got.at("q").slice(2, 0, 70), sound.at("q").slice(2, 0, 70)));
+    EXPECT_TRUE(is_all(got.at("table bias").slice(0, 2, 3), kNan));
+    for (const char* name : {"k", "v"}) {
+      EXPECT_TRUE(is_all(got.at(name).slice(2, 0, 71), kNan)) << name;
+      EXPECT_TRUE(same_bits(got.at(name).slice(2, 71, 100), sound.at(name).slice(2, 71, 100)));
+    }
+    EXPECT_TRUE(fails_with(ErrorCode::mod_fault, {"'bias'"}, [&] { backward.call(); }));
+  });
+}
+
+TEST(Sanitized, GradientsBesideADocumentThatIsNotFinite) {
+  on_gpu_targets([](const Execution& execution) {
+    const Tensor ids = tabulate(DType::i32, {150}, [](const Dims& i) { return i[0] >= 90; });
+    for (const auto& [dtype, dim] : {std::pair(DType::bf16, 128), {DType::f16, 300}, {DType::f32, 23}}) {
+      if (!takes_turn()) {
+        continue;
+      }
+      const Problem problem(dtype, {1, 2, 1, 150, 150, dim}, {.mask_mod = masks::document(ids)});
+      const Loss loss(problem);
+      const NamedGradients clean = differentiate(problem, loss, execution);
+      for (const Tensor& tensor : {problem.q, problem.k, problem.v, loss.d_out}) {
+        fill(tensor.slice(2, 95, 96), kInf);
+      }
+      for (const auto& [name, gradient] : differentiate(problem, loss, execution)) {
+        EXPECT_TRUE(same_bits(gradient.slice(2, 0, 90), clean.at(name).slice(2, 0, 90))) << name;
+      }
     }
   });
 }

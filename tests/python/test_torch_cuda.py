@@ -93,6 +93,42 @@ def test_work_goes_on_the_current_stream():
     check(out, q, k, v)
 
 
+@pytest.mark.parametrize("fault", ["reads table", "by zero"])
+def test_a_fault_spoils_its_row_and_fails_a_later_call(fault):
+    q, k, v = tensors(device="cuda")
+    numbers = torch.ones(Q, dtype=torch.int64, device="cuda")
+    numbers[3] = 0 if fault == "by zero" else 2
+    bias = torch.zeros(2, device="cuda")
+    out = flex_attention(q, k, v, lambda s, b, h, q, kv: s + bias[numbers[q]] * (kv // numbers[q]))
+    assert out.isnan().all(-1).equal(out.isnan().any(-1))
+    assert out.isnan().all(-1).equal((numbers != 1).expand(B, H, Q))
+    with pytest.raises(flexattn.ModFaultError, match=fault):
+        flex_attention(q, k, v)
+    check(flex_attention(q, k, v), q, k, v)
+
+
+def test_a_hidden_key_need_not_be_finite():
+    inputs = q, k, v = learning(*tensors(device="cuda"))
+    mask = create_block_mask(lambda b, h, q, kv: kv != 5, None, None, Q, KV)
+    results = []
+    for value in (0, torch.nan):
+        k.data[:, :, 5] = v.data[:, :, 5] = value
+        out = flex_attention(q, k, v, block_mask=mask)
+        results.append([out, *torch.autograd.grad(out.square().sum(), inputs)])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("bias", [-1e9, torch.finfo(torch.float32).min])
+def test_rows_of_a_huge_bias_get_the_gradients_of_softmax(bias):
+    inputs = q, k, v = learning(*tensors(device="cuda"))
+    mask = torch.zeros(Q, KV, device="cuda")
+    mask[:9] = bias
+    ours = scaled_dot_product_attention(q, k, v, mask)
+    plain = (q @ k.mT / q.shape[-1] ** 0.5 + mask).softmax(-1) @ v
+    found, expected = (torch.autograd.grad(out.square().sum(), inputs) for out in (ours, plain))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
 def test_sdpa_and_autocast():
     q, k, v = tensors(device="cuda")
     visible = torch.rand(B, 1, Q, KV, device="cuda") < 0.5
