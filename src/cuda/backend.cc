@@ -33,6 +33,7 @@ class Front final : public plan::Executor {
     problem_ = &problem;
     device_ = choose_device(problem, execution);
     const DeviceGuard guard(device_);
+    context_key_ = context_key(device_);
     if (on_host()) {
       stage_problem(problem, device_, staged_);
     }
@@ -46,6 +47,8 @@ class Front final : public plan::Executor {
 
   void run(const plan::Arguments& arguments, std::byte* workspace) const override {
     const DeviceGuard guard(device_);
+    require(context_key(device_) == context_key_, "cuda:", device_,
+            " was reset after the plan was made: make the plan again");
     throw_late_fault(device_);
     if (on_host()) {
       run_staged(*problem_, staged_, *kernels_, arguments);
@@ -72,6 +75,7 @@ class Front final : public plan::Executor {
 
   const plan::Problem* problem_ = nullptr;
   int device_ = 0;
+  int context_key_ = 0;
   plan::Problem staged_;
   std::unique_ptr<plan::Executor> kernels_ = make_executor();
 };
@@ -106,7 +110,7 @@ BackendInfo info() {
     const bool usable = gpu.capability >= kOldestCapability;
     result.available = result.available || usable;
     result.detail += concat("cuda:", device, " ", gpu.name, " (sm_", gpu.capability,
-                            usable ? "" : ", but the kernels need sm_80", ", ",
+                            !usable ? ", but the kernels need sm_80" : nvrtc_knows(gpu.capability) ? "" : ", through PTX since NVRTC does not know it", ", ",
                             gpu.memory_bytes >> 20, " MiB); ");
   }
   result.detail += concat("driver for CUDA ", driver().version / 1000, ".",

@@ -70,12 +70,16 @@ Program::Program(std::vector<std::string> kernels, std::string cubin, std::strin
     : kernels_(std::move(kernels)), cubin_(std::move(cubin)), log_(std::move(log)) {}
 
 Program::~Program() {
-  for (const auto& [device, module] : modules_) {
+  for (const auto& [key, module] : modules_) {
     try {
-      const DeviceGuard guard(device);
-      // Its kernels may still be queued.
-      driver().cuCtxSynchronize();
-      driver().cuModuleUnload(module.handle);
+      const DeviceGuard guard(module.device);
+      if (key == context_key(module.device)) {
+        // Its kernels may still be queued. Freeing memory waits for them and, unlike
+        // cuCtxSynchronize, ends no capture on another thread.
+        Buffer::lasting(module.device, 1);
+        const OutsideCapture outside;
+        driver().cuModuleUnload(module.handle);
+      }
     } catch (...) {  // NOLINT(bugprone-empty-catch): the driver has shut down, and unloaded it.
     }
   }
@@ -83,11 +87,11 @@ Program::~Program() {
 
 CUfunction Program::function(int device, std::size_t kernel) const {
   const std::scoped_lock lock(mutex_);
-  auto found = modules_.find(device);
-  if (found == modules_.end() || found->second.functions.size() < kernels_.size()) {
-    const DeviceGuard guard(device);
-    found = modules_.try_emplace(device).first;
-    Module& module = found->second;
+  const DeviceGuard guard(device);
+  Module& module = modules_[context_key(device)];
+  module.device = device;
+  if (module.functions.size() < kernels_.size()) {
+    const OutsideCapture outside;
     if (module.handle == nullptr) {
       CUmodule handle = nullptr;
       FLEXATTN_CUDA(cuModuleLoadData, &handle, cubin_.data());
@@ -104,7 +108,7 @@ CUfunction Program::function(int device, std::size_t kernel) const {
       module.functions.push_back(function);
     }
   }
-  return found->second.functions.at(kernel);
+  return module.functions.at(kernel);
 }
 
 std::shared_ptr<const Program> compile(const Source& source) {

@@ -34,6 +34,7 @@ class Program {
   Program& operator=(const Program&) = delete;
   ~Program();
 
+  // It is PTX, for the driver to compile, if NVRTC does not know the architecture.
   const std::string& cubin() const { return cubin_; }
   // The compiler's warnings and reports. Empty if the cubin came from the disk cache.
   const std::string& log() const { return log_; }
@@ -44,6 +45,7 @@ class Program {
 
  private:
   struct Module {
+    int device = 0;
     CUmodule handle = nullptr;
     std::vector<CUfunction> functions;
   };
@@ -52,7 +54,7 @@ class Program {
   std::string cubin_;
   std::string log_;
   mutable std::mutex mutex_;
-  mutable std::map<int, Module> modules_;
+  mutable std::map<int, Module> modules_;  // By context_key.
 };
 
 // The cache keeps this many programs, those used last.

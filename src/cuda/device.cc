@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <deque>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -39,13 +40,22 @@ class Lazy {
   T value_{};
 };
 
-// Lasts as long as the process. Asking for the properties makes no context.
-struct DeviceState {
-  Lazy<DeviceProperties> properties;
-  Lazy<CUcontext> context;
+// A GPU's primary context, from its start or a reset to the next reset.
+struct ContextState {
+  CUcontext handle = nullptr;
+  unsigned long long id = 0;  // NOLINT(google-runtime-int): the driver's type.
+  int key = 0;
   Lazy<CUmemoryPool> pool;
   Lazy<CUstream> copy_stream;
   Lazy<std::uint64_t*> host_word;
+};
+
+// Lasts as long as the process. Asking for the properties makes no context.
+struct DeviceState {
+  Lazy<DeviceProperties> properties;
+  std::mutex mutex;
+  std::deque<ContextState> contexts;  // Under the mutex.
+  std::atomic<ContextState*> context = nullptr;
 };
 
 DeviceState& state_of(int device) {
@@ -61,22 +71,36 @@ CUdevice handle_of(int device) {
   return handle;
 }
 
-// Lets this thread allocate and free while some stream is being captured, which the driver would
-// otherwise answer by ending that capture.
-class OutsideCapture {
- public:
-  OutsideCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
-  OutsideCapture(const OutsideCapture&) = delete;
-  OutsideCapture& operator=(const OutsideCapture&) = delete;
-  ~OutsideCapture() { driver_.cuThreadExchangeStreamCaptureMode(&mode_); }
+bool is_alive(const ContextState* context) {
+  if (context == nullptr) {
+    return false;
+  }
+  auto id = context->id;
+  const CUresult result = driver().cuCtxGetId(context->handle, &id);
+  return result != CUDA_ERROR_CONTEXT_IS_DESTROYED && result != CUDA_ERROR_INVALID_CONTEXT &&
+         id == context->id;
+}
 
- private:
-  const Driver& driver_ = driver();
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-};
+CUcontext primary_context(int device) {
+  DeviceState& state = state_of(device);
+  if (!is_alive(state.context)) {
+    const std::scoped_lock lock(state.mutex);
+    if (!is_alive(state.context)) {
+      ContextState& context = state.contexts.emplace_back();
+      context.key = device + driver().devices * static_cast<int>(state.contexts.size() - 1);
+      FLEXATTN_CUDA(cuDevicePrimaryCtxRetain, &context.handle, handle_of(device));
+      FLEXATTN_CUDA(cuCtxGetId, context.handle, &context.id);
+      state.context = &context;
+    }
+  }
+  return state.context.load()->handle;
+}
+
+// Needs a guard.
+ContextState& context_of(int device) { return *state_of(device).context; }
 
 CUmemoryPool pool_of(int device) {
-  return state_of(device).pool.get([&] {
+  return context_of(device).pool.get([&] {
     const OutsideCapture outside;
     CUmemPoolProps description = {};
     description.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
@@ -134,16 +158,13 @@ const DeviceProperties& properties(int device) {
         .multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
         .shared_bytes_per_block = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
         .l2_bytes = attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE),
-        .memory_bytes = memory};
+        .memory_bytes = memory,
+        .memory_pools = attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) != 0};
   });
 }
 
 DeviceGuard::DeviceGuard(int device) {
-  CUcontext wanted = state_of(device).context.get([&] {
-    CUcontext context = nullptr;
-    FLEXATTN_CUDA(cuDevicePrimaryCtxRetain, &context, handle_of(device));
-    return context;
-  });
+  CUcontext wanted = primary_context(device);
   CUcontext current = nullptr;
   FLEXATTN_CUDA(cuCtxGetCurrent, &current);
   if (current != wanted) {
@@ -159,6 +180,19 @@ DeviceGuard::~DeviceGuard() {
   }
 }
 
+int context_key(int device) { return context_of(device).key; }
+
+OutsideCapture::OutsideCapture() : driver_(driver()) {
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  driver_.cuThreadExchangeStreamCaptureMode(&mode);
+  mode_ = mode;  // NOLINT(cppcoreguidelines-prefer-member-initializer)
+}
+
+OutsideCapture::~OutsideCapture() {
+  auto mode = static_cast<CUstreamCaptureMode>(mode_);
+  driver_.cuThreadExchangeStreamCaptureMode(&mode);
+}
+
 Buffer Buffer::lasting(int device, std::size_t bytes) {
   Buffer buffer;
   if (bytes > 0) {
@@ -169,6 +203,7 @@ Buffer Buffer::lasting(int device, std::size_t bytes) {
     buffer.data_ = allocated(result, address, device, bytes);
     buffer.size_ = bytes;
     buffer.device_ = device;
+    buffer.context_key_ = context_key(device);
   }
   return buffer;
 }
@@ -177,12 +212,20 @@ Buffer Buffer::temporary(int device, std::size_t bytes, void* stream) {
   Buffer buffer;
   if (bytes > 0) {
     const DeviceGuard guard(device);
+    if (!properties(device).memory_pools) {
+      if (is_capturing(stream)) {
+        fail(ErrorCode::unsupported, "cuda:", device,
+             " has no memory pools, so only the run of a plan with a workspace can be captured");
+      }
+      return lasting(device, bytes);
+    }
     CUdeviceptr address = 0;
     const CUresult result =
         driver().cuMemAllocFromPoolAsync(&address, bytes, pool_of(device), stream_of(stream));
     buffer.data_ = allocated(result, address, device, bytes);
     buffer.size_ = bytes;
     buffer.device_ = device;
+    buffer.context_key_ = context_key(device);
     buffer.temporary_ = true;
     buffer.stream_ = stream;
   }
@@ -195,7 +238,7 @@ Buffer Buffer::copy_of(int device, std::span<const std::byte> host) {
     const DeviceGuard guard(device);
     const OutsideCapture outside;
     // A stream of our own, so that the wait is for the copy alone.
-    CUstream stream = state_of(device).copy_stream.get([] {
+    CUstream stream = context_of(device).copy_stream.get([] {
       CUstream made = nullptr;
       FLEXATTN_CUDA(cuStreamCreate, &made, CU_STREAM_NON_BLOCKING);
       return made;
@@ -214,6 +257,7 @@ Buffer& Buffer::operator=(Buffer&& other) noexcept {
     data_ = std::exchange(other.data_, nullptr);
     size_ = std::exchange(other.size_, 0);
     device_ = other.device_;
+    context_key_ = other.context_key_;
     temporary_ = other.temporary_;
     stream_ = other.stream_;
   }
@@ -228,6 +272,9 @@ void Buffer::release() noexcept {
   }
   try {
     const DeviceGuard guard(device_);
+    if (context_key(device_) != context_key_) {
+      return;  // A reset has freed it, and its address may be another's by now.
+    }
     if (temporary_) {
       driver().cuMemFreeAsync(address_of(data_), stream_of(stream_));
     } else {
@@ -270,7 +317,7 @@ bool is_capturing(void* stream) {
 }
 
 std::uint64_t* host_word(int device) {
-  return state_of(device).host_word.get([] {
+  return context_of(device).host_word.get([] {
     const OutsideCapture outside;
     void* memory = nullptr;
     FLEXATTN_CUDA(cuMemHostAlloc, &memory, sizeof(std::uint64_t), CU_MEMHOSTALLOC_DEVICEMAP);
@@ -278,6 +325,6 @@ std::uint64_t* host_word(int device) {
   });
 }
 
-bool has_host_word(int device) { return state_of(device).host_word.ready(); }
+bool has_host_word(int device) { return context_of(device).host_word.ready(); }
 
 }  // namespace flexattn::cuda

@@ -21,6 +21,7 @@ struct DeviceProperties {
   int shared_bytes_per_block = 0;  // The most that a kernel can opt in to.
   int l2_bytes = 0;
   std::size_t memory_bytes = 0;
+  bool memory_pools = false;  // A fraction of a virtual GPU has none.
 };
 
 // `index`, or for -1 the calling thread's current GPU, which is 0 if it has none. Throws
@@ -43,6 +44,24 @@ class DeviceGuard {
   const Driver* restore_ = nullptr;  // Set if the context was switched.
 };
 
+// Differs between GPUs, and before and after a reset of one, which takes its memory, streams and
+// kernels with it. What is kept for a GPU is kept under this. Needs a guard.
+int context_key(int device);
+
+// Lets this thread allocate and free while some stream is being captured, which the driver would
+// otherwise answer by ending that capture.
+class OutsideCapture {
+ public:
+  OutsideCapture();
+  OutsideCapture(const OutsideCapture&) = delete;
+  OutsideCapture& operator=(const OutsideCapture&) = delete;
+  ~OutsideCapture();
+
+ private:
+  const Driver& driver_;
+  int mode_;
+};
+
 // Memory of one GPU. It takes its own guard, so it can be made and dropped anywhere. With no bytes
 // it holds nothing. Failure is Error(out_of_memory).
 class Buffer {
@@ -51,7 +70,8 @@ class Buffer {
   // For any stream. Dropping it waits for the GPU's queued work.
   static Buffer lasting(int device, std::size_t bytes);
   // For work queued on `stream` before it is dropped, which the stream must outlive. Neither end
-  // waits, and both can be captured in a graph.
+  // waits, and both can be captured in a graph. Without memory pools it is a lasting one, and
+  // throws unsupported during a capture.
   static Buffer temporary(int device, std::size_t bytes, void* stream);
   // A lasting copy of host memory, complete on return.
   static Buffer copy_of(int device, std::span<const std::byte> host);
@@ -69,6 +89,7 @@ class Buffer {
   std::byte* data_ = nullptr;
   std::size_t size_ = 0;
   int device_ = 0;
+  int context_key_ = 0;
   bool temporary_ = false;
   void* stream_ = nullptr;
 };

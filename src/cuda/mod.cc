@@ -59,7 +59,7 @@ std::shared_ptr<const Mod::Snapshot> Mod::upload_snapshot(const plan::Problem& p
     return copy;
   };
   return problem.blocks() != nullptr
-             ? attached<Snapshot>(problem.blocks()->snapshot, device, upload_tables)
+             ? attached<Snapshot>(problem.blocks()->snapshot, context_key(device), upload_tables)
              : upload_tables();
 }
 

@@ -6,10 +6,13 @@
 #include <nvrtc.h>
 
 #include <algorithm>
+#include <charconv>
 #include <cstdlib>
+#include <optional>
 #include <vector>
 
 #include "core/check.h"
+#include "cuda/device.h"
 #include "cuda/templates.h"
 
 namespace flexattn::cuda {
@@ -19,7 +22,8 @@ namespace {
 #define FLEXATTN_NVRTC_FUNCTIONS(X) \
   X(nvrtcVersion) X(nvrtcGetErrorString) X(nvrtcCreateProgram) X(nvrtcDestroyProgram) \
   X(nvrtcCompileProgram) X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) \
-  X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN)
+  X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN) X(nvrtcGetPTXSize) X(nvrtcGetPTX) \
+  X(nvrtcGetNumSupportedArchs) X(nvrtcGetSupportedArchs)
 // clang-format on
 
 constexpr int kOldestMajor = 12;
@@ -32,6 +36,7 @@ struct Nvrtc {
 #undef FLEXATTN_MEMBER
 
   std::string version;
+  std::vector<int> capabilities;  // That it knows, in ascending order.
   std::string failure;
 };
 
@@ -95,33 +100,8 @@ std::vector<std::string> folders_for(int major) {
   return folders;
 }
 
-void* open_library(std::string& failure) {
-  if (const std::string path = variable("FLEXATTN_NVRTC"); !path.empty()) {
-    void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-    failure = library == nullptr ? concat("FLEXATTN_NVRTC does not load: ", dlerror()) : "";
-    return library;
-  }
-  // A driver runs the cubins of its own major version, and of older ones.
-  const int newest = driver_failure().empty() ? driver().version / 1000 : kNewestMajor;
-  for (int major = newest; major >= kOldestMajor; --major) {
-    for (const std::string& folder : folders_for(major)) {
-      const std::string path = concat(folder, "libnvrtc.so.", major);
-      if (void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) {
-        return library;
-      }
-    }
-  }
-  failure = concat("libnvrtc.so.", newest,
-                   " was not found: install NVRTC, or set FLEXATTN_NVRTC to the library's path");
-  return nullptr;
-}
-
-Nvrtc load() {
+Nvrtc resolve(void* library) {
   Nvrtc nvrtc;
-  void* const library = open_library(nvrtc.failure);
-  if (library == nullptr) {
-    return nvrtc;
-  }
 #define FLEXATTN_RESOLVE(function)                                                        \
   nvrtc.function = reinterpret_cast<decltype(nvrtc.function)>(dlsym(library, #function)); \
   if (nvrtc.function == nullptr) {                                                        \
@@ -134,6 +114,10 @@ Nvrtc load() {
   int minor = 0;
   nvrtc.nvrtcVersion(&major, &minor);
   nvrtc.version = concat(major, ".", minor);
+  int count = 0;
+  nvrtc.nvrtcGetNumSupportedArchs(&count);
+  nvrtc.capabilities.resize(count);
+  nvrtc.nvrtcGetSupportedArchs(nvrtc.capabilities.data());
 
   // NVRTC opens this by its bare name, which fails outside the loader's path unless it is loaded.
   if (Dl_info info = {}; dladdr(reinterpret_cast<void*>(nvrtc.nvrtcVersion), &info) != 0) {
@@ -143,6 +127,50 @@ Nvrtc load() {
     dlopen(builtins.c_str(), RTLD_NOW | RTLD_LOCAL);
   }
   return nvrtc;
+}
+
+bool is_new_enough(const Nvrtc& nvrtc) {
+  if (nvrtc.capabilities.empty()) {
+    return false;
+  }
+  for (int device = 0; driver_failure().empty() && device < driver().devices; ++device) {
+    if (properties(device).capability > nvrtc.capabilities.back()) {
+      return false;
+    }
+  }
+  return true;
+}
+
+Nvrtc failed(std::string reason) {
+  Nvrtc nvrtc;
+  nvrtc.failure = std::move(reason);
+  return nvrtc;
+}
+
+// The first that is new enough for every GPU, or else the first.
+Nvrtc load() {
+  if (const std::string path = variable("FLEXATTN_NVRTC"); !path.empty()) {
+    void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+    return library != nullptr ? resolve(library)
+                              : failed(concat("FLEXATTN_NVRTC does not load: ", dlerror()));
+  }
+  // A driver runs the cubins of its own major version, and of older ones.
+  const int newest = driver_failure().empty() ? driver().version / 1000 : kNewestMajor;
+  std::optional<Nvrtc> first;
+  for (int major = newest; major >= kOldestMajor; --major) {
+    for (const std::string& folder : folders_for(major)) {
+      const std::string path = concat(folder, "libnvrtc.so.", major);
+      if (void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) {
+        Nvrtc nvrtc = resolve(library);
+        if (is_new_enough(nvrtc)) {
+          return nvrtc;
+        }
+        first = first.value_or(nvrtc);
+      }
+    }
+  }
+  return first.value_or(failed(concat("libnvrtc.so.", newest,
+                   " was not found: install NVRTC, or set FLEXATTN_NVRTC to the library's path")));
 }
 
 const Nvrtc& loaded() {
@@ -165,11 +193,28 @@ void check_nvrtc(nvrtcResult result, const std::string& log = "") {
   }
 }
 
+// What to make PTX for in place of an `architecture` that NVRTC does not know, or 0.
+int ptx_capability(std::string_view architecture) {
+  int wanted = 0;
+  if (architecture.starts_with("sm_")) {
+    std::from_chars(architecture.data() + 3, architecture.data() + architecture.size(), wanted);
+  }
+  int nearest = 0;
+  for (const int capability : usable().capabilities) {
+    nearest = capability <= wanted ? capability : nearest;
+  }
+  return nearest < wanted ? nearest : 0;
+}
+
 }  // namespace
 
 const std::string& nvrtc_failure() { return loaded().failure; }
 
 std::string nvrtc_version() { return usable().version; }
+
+bool nvrtc_knows(int capability) {
+  return std::ranges::binary_search(usable().capabilities, capability);
+}
 
 Compiled run_nvrtc(const Source& source) {
   const Nvrtc& nvrtc = usable();
@@ -179,7 +224,9 @@ Compiled run_nvrtc(const Source& source) {
     names.push_back(file.name);
     texts.push_back(file.text);
   }
-  const std::string architecture = "--gpu-architecture=" + source.architecture;
+  const int ptx = ptx_capability(source.architecture);
+  const std::string architecture =
+      "--gpu-architecture=" + (ptx > 0 ? concat("compute_", ptx) : source.architecture);
   std::vector<const char*> options = {architecture.c_str(), "--std=c++20", "-default-device"};
   for (const std::string& option : source.options) {
     options.push_back(option.c_str());
@@ -200,9 +247,9 @@ Compiled run_nvrtc(const Source& source) {
   check_nvrtc(nvrtc.nvrtcGetProgramLog(program, compiled.log.data()));
   std::erase(compiled.log, '\0');
   check_nvrtc(result, compiled.log);
-  check_nvrtc(nvrtc.nvrtcGetCUBINSize(program, &size));
+  check_nvrtc((ptx > 0 ? nvrtc.nvrtcGetPTXSize : nvrtc.nvrtcGetCUBINSize)(program, &size));
   compiled.cubin.resize(size);
-  check_nvrtc(nvrtc.nvrtcGetCUBIN(program, compiled.cubin.data()));
+  check_nvrtc((ptx > 0 ? nvrtc.nvrtcGetPTX : nvrtc.nvrtcGetCUBIN)(program, compiled.cubin.data()));
   return compiled;
 }
 

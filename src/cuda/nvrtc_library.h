@@ -13,6 +13,8 @@ const std::string& nvrtc_failure();
 
 // Such as "13.0". These throw unsupported if there is no NVRTC.
 std::string nvrtc_version();
+// Whether it makes machine code for this compute capability. For a newer one it makes PTX.
+bool nvrtc_knows(int capability);
 
 struct Compiled {
   std::string cubin;

@@ -43,7 +43,8 @@ __forceinline__ float widen_byte(u32 word, int index) {
     // Through the mantissa of 2^23, since the conversion instruction has an eighth of the rate.
     return __uint_as_float(__byte_perm(word ^ 0x80808080, 0x4b000000, 0x7440 + index)) - 8388736.0F;
   }
-#if __CUDA_ARCH__ >= 890
+  // NVRTC 12.0 has the instruction only from 9.0 on.
+#if __CUDA_ARCH__ >= (__CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ == 0 ? 900 : 890)
   u32 pair;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
       : "=r"(pair)

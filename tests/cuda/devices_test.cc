@@ -299,6 +299,48 @@ TEST_F(Devices, AForkedChildIsToldWhyItHasNone) {
   EXPECT_NO_THROW(call.run(plan));
 }
 
+TEST_F(Devices, WithoutMemoryPoolsOnlyACaptureNeedsAWorkspace) {
+  const GpuCall call(decode(), {}, 0);
+  const Plan plan = call.plan();
+  const std::vector<DriverCall> calls = calls_of([&] { call.run(plan); });
+  EXPECT_GT(count(calls, "launch"), 0);
+  EXPECT_EQ(count(calls, "allocate"), count(calls, "free"));
+  const cuda::Buffer memory = cuda::Buffer::lasting(0, plan.workspace_bytes());
+  driver_.capturing = true;
+  EXPECT_TRUE(fails_with(ErrorCode::unsupported, {"pools", "workspace"}, [&] { call.run(plan); }));
+  EXPECT_NO_THROW(call.run(plan, {.workspace = {memory.data(), memory.size()}}));
+}
+
+TEST_F(Devices, NothingFromBeforeAResetIsUsedOrFreed) {
+  const Problem problem = busy();
+  const GpuCall call(problem, {}, 1);
+  Plan plan;
+  const std::vector<DriverCall> first = calls_of([&] { plan = call.plan(); });
+  cuda::Buffer memory = cuda::Buffer::lasting(1, 1);
+  ++driver_.resets[1];
+  EXPECT_TRUE(is_refused({"cuda:1 was reset"}, [&] { call.run(plan); }));
+  EXPECT_EQ(count(calls_of([&] { memory = {}; }), "free"), 0);
+  const std::vector<DriverCall> second = calls_of([&] { plan = call.plan(); });
+  EXPECT_EQ(count(second, "load"), 1);
+  EXPECT_EQ(count(second, "upload"), count(first, "upload"));
+  EXPECT_GT(count(calls_of([&] { call.run(plan); }), "launch"), 0);
+}
+
+TEST_F(Devices, DroppingAKernelDoesNothingThatWouldEndACapture) {
+  auto program = std::make_unique<cuda::Program>(std::vector<std::string>{"f"}, "\177ELF", "");
+  program->function(1, 0);
+  const std::vector<DriverCall> calls = calls_of([&] { program.reset(); });
+  EXPECT_EQ(count(calls, "wait for all"), 0);
+  ASSERT_GE(calls.size(), 2U);
+  EXPECT_EQ(calls[calls.size() - 2].name, "free") << "nothing waited for its queued work";
+  EXPECT_EQ(calls.back().name, "unload");
+}
+
+TEST_F(Devices, OneThatNvrtcDoesNotKnowGetsPtx) {
+  const auto program = cuda::compile({"extern \"C\" __global__ void f() {}", "sm_990", {"f"}});
+  EXPECT_NE(program->cubin().find(".entry f("), std::string::npos);
+}
+
 TEST_F(Devices, NewLengthsValuesAndConstantsCompileNothing) {
   GpuCall(busy(), {}, 0).call();
   const std::int64_t before = cuda::compilations();

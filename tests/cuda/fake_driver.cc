@@ -111,8 +111,10 @@ CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return give(bytes, std::siz
 CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
   return std::snprintf(name, size, "Fake %d", device) > 0 ? CUDA_SUCCESS : CUDA_ERROR_UNKNOWN;
 }
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
+      return give(value, device);
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
       return give(value, 9);
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
@@ -133,10 +135,15 @@ CUresult cuCtxGetCurrent(CUcontext* context) { return make(context); }
 CUresult cuCtxSetCurrent(CUcontext context) {
   return give(&fake_driver().current, device_of(context));
 }
+CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
+  return give(id, device_of(context) + 2 * fake_driver().resets.at(device_of(context)));
+}
+CUresult cuCtxSynchronize() { return record("wait for all", fake_driver().current); }
 CUresult cuCtxGetDevice(CUdevice* device) { return give(device, fake_driver().current); }
 
 CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* properties) {
-  return make(pool, properties->location.id);
+  return properties->location.id == 0 ? CUDA_ERROR_NOT_SUPPORTED
+                                      : make(pool, properties->location.id);
 }
 CUresult cuMemPoolSetAttribute(CUmemoryPool, CUmemPool_attribute, void*) { return CUDA_SUCCESS; }
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
@@ -188,6 +195,7 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   return std::memcmp(image, "\177ELF", 4) == 0 ? record("load", fake_driver().current)
                                                : CUDA_ERROR_INVALID_IMAGE;
 }
+CUresult cuModuleUnload(CUmodule module) { return record("unload", device_of(module)); }
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char*) {
   return make(function, device_of(module));
 }

@@ -1,8 +1,9 @@
 #pragma once
 
-// A stand-in for libcuda.so.1 with two Hopper GPUs. Their memory is the host's, and kernels do
+// A stand-in for libcuda.so.1 with two Hopper GPUs, of which the first has no memory pools. Their memory is the host's, and kernels do
 // not run. It is for one thread.
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -40,6 +41,8 @@ struct FakeDriver {
   const void* pinned = nullptr;
   // Uses of memory, a pool or a kernel outside its bounds or from another GPU.
   std::vector<std::string> misuses;
+  // Of each GPU. One is added to reset it, which only its context's id shows.
+  std::array<int, 2> resets = {};
 };
 
 FakeDriver& fake_driver();

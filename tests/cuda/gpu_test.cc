@@ -4,8 +4,10 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <thread>
 
 #include "core/check.h"
+#include "cuda/compiler.h"
 #include "cuda/on_gpu.h"
 #include "dispatch/ragged_batch.h"
 #include "support/errors.h"
@@ -278,6 +280,23 @@ TEST(Gpu, APlannedRunIsCapturedAndReplayed) {
         FLEXATTN_CUDA(cuGraphDestroy, graph);
       }
     }
+  });
+}
+
+// No NVRTC knows sm_81, so the driver compiles this kernel from PTX.
+TEST(Gpu, AKernelIsLoadedAndDroppedBesideACapture) {
+  on_gpu_targets([](const Execution& /*execution*/) {
+    const Stream stream;
+    const Tensor word = to_gpu(integers({1}));
+    const std::string ptx =
+        cuda::compile({"extern \"C\" __global__ void f() {}", "sm_81", {"f"}})->cubin();
+    CUgraph graph = nullptr;
+    FLEXATTN_CUDA(cuStreamBeginCapture, stream.get(), CU_STREAM_CAPTURE_MODE_GLOBAL);
+    cuda::clear_word(word.data_as<std::int32_t>(), stream.get());
+    std::thread([&] { EXPECT_NO_THROW(cuda::Program({"f"}, ptx, "").function(0, 0)); }).join();
+    cuda::clear_word(word.data_as<std::int32_t>(), stream.get());
+    FLEXATTN_CUDA(cuStreamEndCapture, stream.get(), &graph);
+    FLEXATTN_CUDA(cuGraphDestroy, graph);
   });
 }
 
