@@ -109,9 +109,12 @@ BackendInfo info() {
     const DeviceProperties& gpu = properties(device);
     const bool usable = gpu.capability >= kOldestCapability;
     result.available = result.available || usable;
-    result.detail += concat("cuda:", device, " ", gpu.name, " (sm_", gpu.capability,
-                            !usable ? ", but the kernels need sm_80" : nvrtc_knows(gpu.capability) ? "" : ", through PTX since NVRTC does not know it", ", ",
-                            gpu.memory_bytes >> 20, " MiB); ");
+    result.detail +=
+        concat("cuda:", device, " ", gpu.name, " (sm_", gpu.capability,
+               !usable                       ? ", but the kernels need sm_80"
+               : nvrtc_knows(gpu.capability) ? ""
+                                             : ", through PTX since NVRTC does not know it",
+               ", ", gpu.memory_bytes >> 20, " MiB); ");
   }
   result.detail += concat("driver for CUDA ", driver().version / 1000, ".",
                           driver().version % 1000 / 10, "; NVRTC ", nvrtc_version());

@@ -69,8 +69,7 @@ BackwardShape choose_backward(const plan::Problem& problem, DType out_dtype,
 }
 
 Source backward_source(const plan::Problem& problem, const BackwardShape& shape,
-                       const expr::Derivative& derivative, int capability,
-                       const ModsSource& mods) {
+                       const expr::Derivative& derivative, int capability, const ModsSource& mods) {
   const bool hopper = shape.tiles.kernel == CudaKernel::hopper;
   std::string text =
       concat(kernel_prelude(problem, shape.tiles, mods),

@@ -1,11 +1,9 @@
 #include "cuda/driver.h"
 
 #include <dlfcn.h>
-#include <pthread.h>
-
-#include <atomic>
 
 #include "core/check.h"
+#include "core/fork.h"
 
 namespace flexattn::cuda {
 namespace {
@@ -21,10 +19,8 @@ struct Loaded {
   Driver driver;
   std::string failure;
   std::string forked_failure = kForked;
+  std::uint32_t depth = fork_depth();
 };
-
-// Whether the driver was started in an ancestor of this process.
-std::atomic<bool> forked = false;
 
 template <class... Arguments>
 void resolve(void* library, const char* name, CUresult (*&function)(Arguments...)) {
@@ -75,20 +71,20 @@ std::string load(Driver& driver) {
 
 // Never destroyed, since plans in static storage may be dropped later.
 const Loaded& loaded() {
-  static const Loaded* const kLoaded = [] {
+  return *made_once([] {
     Driver driver;
     std::string failure = load(driver);
-    if (failure.empty()) {
-      pthread_atfork(nullptr, nullptr, [] { forked = true; });
-    }
     return new Loaded{driver, std::move(failure)};
-  }();
-  return *kLoaded;
+  });
 }
 
 }  // namespace
 
-const std::string& driver_failure() { return forked ? loaded().forked_failure : loaded().failure; }
+const std::string& driver_failure() {
+  const Loaded& state = loaded();
+  return state.failure.empty() && state.depth != fork_depth() ? state.forked_failure
+                                                              : state.failure;
+}
 
 const Driver& driver() {
   if (!driver_failure().empty()) {

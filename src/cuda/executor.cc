@@ -38,7 +38,8 @@ class Executor final : public plan::Executor {
     }
   }
 
-  // The counter, the marked tiles and their faults, the totals of the partial results, and their rows.
+  // The counter, the marked tiles and their faults, the totals of the partial results, and their
+  // rows.
   std::size_t workspace_bytes() const override {
     return partial_rows_offset() +
            resident_.lists()->counts.partial_slots * resident_.fixed().partial_step * sizeof(float);

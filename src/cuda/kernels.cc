@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/check.h"
+#include "expr/operations.h"
 #include "expr/scalar_ops.h"
 #include "templates/cuda/launch.cuh"
 
@@ -115,8 +116,11 @@ int instructions(const expr::Graph& graph, const expr::Node& node) {
   if (node.op == Op::read || node.op == Op::row) {
     return 4 + node.arg_count;
   }
-  const bool function = node.op >= Op::div && node.op <= Op::cos && node.op != Op::floor;
-  return node.op == Op::pow || node.op == Op::dot ? 30 : function ? 8 : 1;
+  const bool function = node.op == Op::div || node.op == Op::sqrt ||
+                        (expr::is_operation(node.op) && expr::operation(node.op).approximated());
+  const bool slow =
+      node.op == Op::pow || node.op == Op::dot || (function && node.type == expr::Type::float64);
+  return slow ? 30 : function ? 8 : 1;
 }
 
 bool is_small(const expr::Graph* graph) {
@@ -204,6 +208,8 @@ std::string kernel_prelude(const plan::Problem& problem, const KernelShape& shap
   flag("kNewTokens", !problem.new_tokens.empty());
   flag("kSmallScore", is_small(problem.score_graph()));
   flag("kSmallMask", is_small(problem.mask_graph()));
+  flag("kHidesKeys", problem.score_graph() != nullptr || problem.mask_graph() != nullptr ||
+                         problem.blocks() != nullptr || problem.window > 0 || problem.trees);
   flag("kScoreFaults", mods.score_faults);
   flag("kMaskFaults", mods.mask_faults);
   number("kResidentBlocks", shape.element != DType::f32 && shape.v_width <= 128 ? 3 : 2);

@@ -37,7 +37,7 @@ class Tickets {
     }
     Run& run = recent_[ticket % kRecentRuns];
     if (run.ticket != ticket) {
-      return "a mod reads a table out of range, or divides an integer by zero";
+      return "a mod reads a table out of range, or has a fault in its integer arithmetic";
     }
     const std::shared_ptr<const plan::FaultMessages> messages = std::move(run.messages);
     return messages != nullptr ? messages->at(status) : "";

@@ -169,8 +169,9 @@ Nvrtc load() {
       }
     }
   }
-  return first.value_or(failed(concat("libnvrtc.so.", newest,
-                   " was not found: install NVRTC, or set FLEXATTN_NVRTC to the library's path")));
+  return first.value_or(
+      failed(concat("libnvrtc.so.", newest,
+                    " was not found: install NVRTC, or set FLEXATTN_NVRTC to the library's path")));
 }
 
 const Nvrtc& loaded() {

@@ -13,7 +13,8 @@ FaultMessages fault_messages(const Problem& problem) {
     if (graph == nullptr) {
       continue;
     }
-    messages[zero_divisor_status(kind)] = concat(mod, " divides an integer by zero");
+    messages[zero_divisor_status(kind)] =
+        concat(mod, " divides an integer by zero, or raises one to a negative power");
     for (std::int32_t table = 0; table < std::ssize(graph->captures); ++table) {
       messages[table_status(kind, table)] =
           concat(mod, " reads table '", graph->names[table], "' of sizes ",

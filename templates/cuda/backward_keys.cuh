@@ -52,8 +52,7 @@ class QueryWalk {
 using KeySums = GradientSums<(kQkWidth < Backward::kKeyColumns ? kQkWidth : Backward::kKeyColumns)>;
 using ValueSums = GradientSums<(kVWidth < Backward::kKeyColumns ? kVWidth : Backward::kKeyColumns)>;
 
-// The second walk has its own copy of the code, since the first has no register to spare.
-template <bool kAgain>
+template <bool kCareful>
 class KeySide {
  public:
   __forceinline__ KeySide(const Context& context, const BackwardLaunch& backward, Shared& shared,
@@ -64,7 +63,7 @@ class KeySide {
         work_(backward.key_lists.works[blockIdx.x]),
         d_k_(keys),
         d_v_(values) {
-    if constexpr (kAgain) {  // Which leaves less to compile.
+    if constexpr (kCareful) {  // Which leaves less to compile.
       d_k_.open_archive();
       d_v_.open_archive();
     }
@@ -83,8 +82,9 @@ class KeySide {
       exists[0] |= item_.has_key(key(0));
       exists[1] |= item_.has_key(key(1));
     }
-    // An element of Q or dO that is not finite reaches every key, whatever its weight.
-    const bool finite = kAgain || d_k_.is_finite(0) & d_v_.is_finite(0);
+    // An element of dO that is not finite reaches every key's dV, whatever its weight.
+    const bool stands =
+        kCareful || !uncorrected_ & d_k_.is_finite(0) & d_k_.is_finite(1) & d_v_.is_finite(0);
     const auto targets = [&](const View& view) {
       Targets found;
 #pragma unroll
@@ -100,7 +100,7 @@ class KeySide {
     };
     d_k_.store(backward_.d_k, targets(backward_.d_k), column(), launch.qk_dim, launch.scale);
     d_v_.store(backward_.d_v, targets(backward_.d_v), column(), launch.v_dim, 1);
-    return finite;
+    return stands;
   }
 
   __forceinline__ bool done() const { return walk_.done(); }
@@ -121,7 +121,7 @@ class KeySide {
                      : "r"(shared_address(&terms)), "l"(item.query_row(backward_.row_terms, row))
                      : "memory");
       } else {
-        terms = {-infinity(), 0, 0};
+        terms = {-infinity(), 0, 1};
       }
     }
   }
@@ -131,7 +131,8 @@ class KeySide {
     if (tile.checks != 0) {
       const Item item = item_of(tile);
       const RowPair rows = RowPair::of(context_.launch, item, static_cast<int>(threadIdx.x / 32));
-      const Visible visible = work_out_visible<false>(context_, item, rows, {first_key(), tile.checks});
+      const Visible visible =
+          work_out_visible<false>(context_, item, rows, {first_key(), tile.checks});
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         shared_.visible[turn][own_row(r)][quad_lane()] =
@@ -142,10 +143,9 @@ class KeySide {
 
   __forceinline__ void await(int turn) {
     await_copies();
-    const auto is_special = [&](int query) {
-      return is_dropped(turn, query) || shared_.terms[turn][query].correction != 0;
-    };
-    special_ = __syncthreads_or(threadIdx.x < kTileSide && is_special(threadIdx.x)) != 0;
+    const float lse = threadIdx.x < kTileSide ? shared_.terms[turn][threadIdx.x].lse : 0;
+    special_ = __syncthreads_or(lse == -infinity() || is_coarse_lse(lse)) != 0;
+    uncorrected_ |= !kCorrects && is_coarse_lse(lse);
   }
 
   __forceinline__ void add(QueryTile tile, int turn, Factors& queries, Scores& scores,
@@ -155,25 +155,25 @@ class KeySide {
 #pragma unroll
     for (int n = 0; n < kRowScores; ++n) {
       const Row row = item.row(launch, column_of(n));
-      const RowTerms& staged = shared_.terms[turn][column_of(n)];
-      const RowTerms terms = {staged.lse, staged.common, 0};
+      const RowTerms terms = shared_.terms[turn][column_of(n)];
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         const int at = element_of(n, r);
-        const Pair pair = weigh_pair(launch, context_.score_mod, item, row, key(r), scores[at],
-                                     gradients[at], terms);
+        const Pair pair = weigh_pair<kCareful>(launch, context_.score_mod, item, row, key(r),
+                                               scores[at], gradients[at], terms);
         scores[at] = pair.weight;
         gradients[at] = pair.spread * pair.slope;
       }
     }
-    if (special_) {
+    if (kCorrects && rarely(special_)) {
       correct(turn, scores);
     }
     const bool checked = tile.checks != 0 || special_;
-    apply_weights(checked, checked ? transposed(tile, turn) : Visible{}, scores, gradients);
+    apply_weights<kCareful>(checked, checked ? transposed(tile, turn) : Visible{}, scores,
+                            gradients);
     char* const d_out = columns_from<kVWidth>(queries.values, column());
     char* const q = columns_from<kQkWidth>(queries.qk, column());
-    if constexpr (kAgain) {
+    if constexpr (kCareful) {
       d_v_.take_non_finite(scores, d_out);
       d_k_.take_non_finite(gradients, q);
     }
@@ -184,6 +184,9 @@ class KeySide {
   }
 
  private:
+  // Without a mod, a coarse lse is rare enough to be left to the careful walk.
+  static constexpr bool kCorrects = kCareful || ScoreMod::kDefined;
+
   static __forceinline__ int column() {
     return static_cast<int>(blockIdx.y) * Backward::kKeyColumns;
   }
@@ -208,7 +211,7 @@ class KeySide {
   __forceinline__ void correct(int turn, Scores& weights) const {
 #pragma unroll
     for (int n = 0; n < kRowScores; ++n) {
-      const float factor = exp2_flushed(shared_.terms[turn][column_of(n)].correction);
+      const float factor = shared_.terms[turn][column_of(n)].correction;
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         float& weight = weights[element_of(n, r)];
@@ -238,7 +241,8 @@ class KeySide {
   KeyWork work_;
   Item item_ = {};  // Without a head or a band.
   QueryWalk walk_;
-  bool special_ = false;  // Some of the step's queries add nothing, or have a correction.
+  bool special_ = false;  // Some of the step's queries add nothing, or have a coarse lse.
+  bool uncorrected_ = false;
   KeySums d_k_;
   ValueSums d_v_;
 };
@@ -254,7 +258,7 @@ extern "C" __global__ void __launch_bounds__(kBackwardThreads, 2)
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   KeySums::Archive keys;
   ValueSums::Archive values;
-  if (!__syncthreads_and(KeySide<false>(context, backward, shared, keys, values).run())) {
+  if (in_any_thread(!KeySide<false>(context, backward, shared, keys, values).run())) {
     KeySide<true>(context, backward, shared, keys, values).run();
   }
 }

@@ -18,7 +18,7 @@ inline constexpr int kMostTableRank = 8;
 struct alignas(16) RowTerms {
   float lse;     // -inf if the row adds nothing to any gradient.
   float common;  // d_lse - d_out . out
-  // The weights are exp(score - lse) * 2^correction. It is 0 unless the lse is too large to hold the
+  // The weights are exp(score - lse) times this. It is 1 unless the lse is too large to hold the
   // logarithm of the row's sum.
   float correction;
 };

@@ -133,8 +133,8 @@ class GradientSums {
     return finite;
   }
 
-  // Before start(), replaces the tile's elements that are not finite with zeros, and adds them where
-  // their weight is not zero. The whole block calls this.
+  // Before start(), replaces the tile's elements that are not finite with zeros, and adds them
+  // where their weight is not zero. The whole block calls this.
   __forceinline__ void take_non_finite(Scores& weights, char* tile) {
     // The weights wait in local memory, which leaves registers for this.
     LocalMatrix<kTileSide> kept;
@@ -158,13 +158,6 @@ class GradientSums {
       archive_.values[i] = 0;
     }
     archived_ = true;
-  }
-
-  __forceinline__ void clear() {
-    products_ = {};
-    gains_[0] = gains_[1] = kFirstGain;
-    tiles_ = 0;
-    archived_ = false;
   }
 
   // Its first column is `first` of `dim`.
@@ -204,7 +197,6 @@ class GradientSums {
   // A key's weights can all be far below f16's range, and their gradients far above it. So each row
   // has a gain, a power of two, which keeps its largest so far near the top of that range.
   static constexpr bool kScaled = kSame<Element, F16>;
-  static constexpr float kFirstGain = 0x1p100F;
   // Tensor cores round their sums towards zero, so a sum starts anew after this many tiles.
   static constexpr u32 kEpochTiles = 512;
   static constexpr int kTileElements = tile_bytes(kTileSide, kWidth) / sizeof(Element);
@@ -273,8 +265,8 @@ class GradientSums {
     for (int i = 0; i < 2 * kTileSide; ++i) {
       const int row = i / 2;
       const int r = i % 2;
-      const float weight =
-          __shfl_sync(kAllLanes, weights.values[element_of(row / 8 * 2 + row % 2, r)], row % 8 / 2, 4);
+      const float weight = __shfl_sync(
+          kAllLanes, weights.values[element_of(row / 8 * 2 + row % 2, r)], row % 8 / 2, 4);
 #pragma unroll 1
       for (int n = 0; n < kWidth / 4 && weight != 0; ++n) {
         const int column = column_of(n, late_thread() & 3);
@@ -298,7 +290,7 @@ class GradientSums {
 
   Products<kWidth> products_;
   Archive& archive_;
-  float gains_[2] = {kFirstGain, kFirstGain};
+  float gains_[2] = {0x1p100F, 0x1p100F};
   u32 tiles_ = 0;
   bool archived_ = false;
 };

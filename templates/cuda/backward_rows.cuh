@@ -12,7 +12,9 @@ using Upstream = Backward::Upstream;  // Of the output and its gradient.
 
 // Of a row that is NaN. Its gradients and, once corrected, its weights are NaN at every score but
 // -inf, which an lse of NaN would not leave out.
-__forceinline__ RowTerms spoiled_terms() { return {-0x1.fffffep127F, not_a_number(), not_a_number()}; }
+__forceinline__ RowTerms spoiled_terms() {
+  return {-0x1.fffffep127F, not_a_number(), not_a_number()};
+}
 
 template <int kLanes, class T>
 __forceinline__ T sum_over_lanes(T x) {
@@ -78,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(kBackwardThreads)
       const float d_lse =
           backward.d_lse.data != nullptr ? load<float>(item.query_row(backward.d_lse, row)) : 0;
       *reinterpret_cast<RowTerms*>(item.query_row(backward.row_terms, row)) =
-          isnan(lse) ? spoiled_terms() : RowTerms{lse, lse == -infinity() ? 0 : d_lse - product, 0};
+          isnan(lse) ? spoiled_terms() : RowTerms{lse, lse == -infinity() ? 0 : d_lse - product, 1};
     }
   }
 }
@@ -98,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(kBackwardThreads)
     for (i64 token = threadIdx.x; token < request.q_len; token += kBackwardThreads) {
       const i64 at = request.q_begin + token;
       const RowTerms terms = load<RowTerms>(row_of(backward.row_terms, b, head, at));
-      sum += expf(sink - terms.lse) * exp2f(terms.correction) * terms.common;
+      sum += expf(sink - terms.lse) * terms.correction * terms.common;
     }
   }
   sum = sum_over_lanes<32>(sum);

@@ -4,7 +4,8 @@
 // and steps through tiles of the other side. Its own side gives the rows of each matrix.
 //
 // Zero times infinity or NaN is NaN, so a hidden pair can spoil a product. A block whose sums come
-// out other than finite takes its steps again, with GradientSums::take_non_finite.
+// out other than finite takes its steps again, carefully: see GradientSums::take_non_finite. That
+// is a second copy of the code, since the first has no register to spare.
 
 #include "backward_products.cuh"
 
@@ -79,7 +80,15 @@ __noinline__ Modified call_modified(const Mod& mod, float score, At... at) {
   return modified(mod, score, at...);
 }
 
-// A pair as if it were visible. The gradient of its score is weight * spread * slope.
+// Whether its rounding would show in the weights. At -1e9, which is how many models hide a row,
+// nothing is left of the logarithm of the row's sum.
+__forceinline__ bool is_coarse_lse(float lse) {
+  constexpr float kLeast = kPrecise ? 0x1p8F : kSame<Element, F16> ? 0x1p11F : 0x1p14F;
+  return fabsf(lse) >= kLeast && lse != -infinity();
+}
+
+// A pair as if it were visible, and before its row's correction.
+// The gradient of its score is weight * spread * slope.
 struct Pair {
   float score;  // Before the mod.
   float weight;
@@ -88,13 +97,15 @@ struct Pair {
   int fault;
 };
 
-template <class Mod>
+template <bool kCareful, class Mod>
 __forceinline__ Pair weigh_pair(const Launch& launch, const Mod& mod, const Item& item,
                                 const Row& row, i64 key, float product, float d_weight,
                                 RowTerms terms) {
   Pair pair = {
       .score = __fmul_rn(product, launch.scale), .spread = d_weight + terms.common, .slope = 1};
-  float exponent = fmaf(product, launch.scale, -terms.lse);
+  // A coarse lse is that of the rounded scores.
+  float exponent = kCareful && is_coarse_lse(terms.lse) ? __fsub_rn(pair.score, terms.lse)
+                                                        : fmaf(product, launch.scale, -terms.lse);
   if constexpr (Mod::kDefined) {
     const Modified result = at_pair<Mod>(launch, item, row, key, [&](auto... at) {
       if constexpr (Config::kSmallScore) {
@@ -108,11 +119,13 @@ __forceinline__ Pair weigh_pair(const Launch& launch, const Mod& mod, const Item
     pair.fault = result.fault;
   }
   // A huge score can round to far above its lse.
-  pair.weight = exp2_flushed(mod_ops::float_min(fmaf(exponent, mod_ops::kLog2E, terms.correction), terms.correction));
+  pair.weight = exp2_flushed(mod_ops::float_min(exponent * mod_ops::kLog2E, 0));
   return pair;
 }
 
-// Zeroes the hidden pairs, if `checked`, and multiplies `gradients` by the weights.
+// Zeroes the hidden pairs, if `checked`, and multiplies `gradients` by the weights. Only if
+// `kCareful` does that surely give zero for a hidden pair.
+template <bool kCareful>
 __forceinline__ void apply_weights(bool checked, const Visible& visible, Scores& weights,
                                    Scores& gradients) {
   if (checked) {
@@ -121,7 +134,7 @@ __forceinline__ void apply_weights(bool checked, const Visible& visible, Scores&
       const int at = element_of(i / 2, i % 2);
       const bool shown = shows(visible, i / 2, i % 2);
       weights[at] = shown ? weights[at] : 0;
-      gradients[at] = ScoreMod::kDefined || shown ? gradients[at] : 0;
+      gradients[at] = !kCareful || shown ? gradients[at] : 0;
     }
   }
 #pragma unroll

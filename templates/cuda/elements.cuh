@@ -69,6 +69,30 @@ __forceinline__ u32 pack(float low, float high) {
   return pair;
 }
 
+// A copy of registers in local memory, where a rare path can loop over them without unrolling. As a
+// bare array it would share its place with other arrays of its size, and drag them into memory.
+template <int kCount>
+struct Indexed {
+  float values[kCount];
+
+  __forceinline__ explicit Indexed(const float (&registers)[kCount]) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = registers[i];
+    }
+  }
+  __forceinline__ float operator[](int i) const { return values[i]; }
+};
+
+// Lets the compiler move the branch out of the way.
+__forceinline__ bool rarely(bool condition) { return __builtin_expect(condition, false); }
+
+// Whether it holds in any thread of the block. The vote tells the compiler that a warp's lanes
+// agree.
+__forceinline__ bool in_any_thread(bool condition) {
+  return __any_sync(kAllLanes, __syncthreads_or(condition));
+}
+
 template <class T>
 __forceinline__ T load(const char* address) {
   return *reinterpret_cast<const T*>(address);

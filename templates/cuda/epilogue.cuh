@@ -63,20 +63,17 @@ __forceinline__ i64 first_slot(const Request& request, const Row& row) {
   return request.first_slot + (i64{row.head} * request.q_len + row.token) * request.parts;
 }
 
-// The whole warp calls this. If `archived`, the archive holds all the item's epochs. It spoils
-// the sums and the archive. Returns whether the item must be done again, which it has been if
-// `again`.
+// The whole warp calls this. If `archived`, or if the item is being done `again`, the archive holds
+// all its epochs. It spoils the sums and the archive. Returns whether the item must be done again.
 __forceinline__ bool finish(const Launch& launch, const Item& item, int warp, Softmax& softmax,
                             Sums& sums, Archive& archive, bool archived, bool again,
                             NonFiniteSums& left_out) {
-  if (archived) {
+  if (archived || again) {
+    left_out.move_into(archive.sums());
     archive.restore(softmax, sums);
   }
   // A value that is not finite reaches every row, whatever its weight.
   const bool finite = is_finite_row(sums, 0);
-  if (again) {
-    left_out.move_into(sums);
-  }
   const RowPair rows = RowPair::of(launch, item, warp);
   const bool split = item.request.parts > 1;
   char* targets[2];
@@ -140,7 +137,7 @@ __forceinline__ bool finish(const Launch& launch, const Item& item, int warp, So
       }
     }
   }
-  return !finite && !again;
+  return Config::kHidesKeys && !finite && !again;
 }
 
 inline constexpr int kMergeWarps = kMergeThreads / 32;

@@ -94,18 +94,21 @@ class Consumer {
       }
       if (active_) {
         multiply(tile, left_out);
+        if (leaves_values_out(tile)) {
+          left_out[count_ % 2].add(context_.launch, item(count_), tile.key);
+        }
       } else {
         stand_by(tile, pending);
       }
       if (fresh && pending) {
-        if (archived || !first) {
+        SlottedItem& last = item(count_ - 1);
+        if (archived || !first || last.again()) {
           archive.add(context_.launch, archived, finished, sums_);
         }
         if (first) {
-          const u32 slot = (count_ - 1) % kItemSlots;
-          if (finish(context_.launch, item(slot), warp_, finished, sums_, archive, archived,
-                     shared_.again[slot], left_out[slot % 2])) {
-            atomicOr(&shared_.spoiled, 1U << slot);
+          if (finish(context_.launch, last, warp_, finished, sums_, archive, archived, last.again(),
+                     left_out[(count_ - 1) % 2])) {
+            atomicExch(&last.spoiled, 1);
           }
           __syncwarp();
         }
@@ -118,7 +121,7 @@ class Consumer {
  private:
   __forceinline__ int slab() const { return warp_ / 4; }
   __forceinline__ u32 stage() const { return shared_.key_queue.stage(step_); }
-  __forceinline__ const Item& item(u32 count) const { return shared_.items[count % kItemSlots]; }
+  __forceinline__ SlottedItem& item(u32 count) const { return shared_.items[count % kItemSlots]; }
 
   __forceinline__ Tile next_tile() {
     shared_.key_queue.await(step_);
@@ -134,6 +137,10 @@ class Consumer {
       shared_.query_queue.await(count_);
       rows_ = RowPair::of(context_.launch, item(count_), warp_);
     }
+  }
+
+  static __forceinline__ bool leaves_values_out(Tile tile) {
+    return Config::kHidesKeys && rarely((tile.checks & kNonFinite) != 0);
   }
 
   static __forceinline__ void fence_if_staged(Tile tile) {
@@ -174,8 +181,8 @@ class Consumer {
     }
     release_keys(tile);
     modify(context_, item(count_), rows_, checked, visible, scores);
-    if ((tile.checks & kNonFinite) != 0) {
-      left_out[count_ % 2].add(context_.launch, item(count_), tile.key, scores);
+    if (leaves_values_out(tile)) {
+      left_out[count_ % 2].look(scores);
     }
     const Rescaling rescaling = softmax_.weigh(context_.launch, scores);
     await_products<0>(sums_);
@@ -222,8 +229,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     shared.query_queue.init();
     shared.key_queue.init();
     shared.value_queue.init();
-    shared.spoiled = 0;
     fence_async();
+  }
+  if (threadIdx.x < kItemSlots) {
+    shared.items[threadIdx.x].spoiled = 0;
   }
   __syncthreads();
   const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / 32), 0);

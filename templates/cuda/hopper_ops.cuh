@@ -66,7 +66,7 @@ __forceinline__ bool any_named(int name, int threads, bool value) {
       : "=r"(any)
       : "r"(name), "r"(threads), "r"(value ? 1 : 0)
       : "memory");
-  return any != 0;
+  return __any_sync(kAllLanes, any != 0);  // Now the compiler knows that the lanes agree.
 }
 
 struct BoxOrigin {

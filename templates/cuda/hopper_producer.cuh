@@ -6,8 +6,8 @@
 // TMA copies a tile if it can. Otherwise the producer's threads do, into the same layout: for odd
 // strides, quantized or tiny pages, folded heads, and tiles that reach past a request's keys.
 //
-// An item that must be done again (see non_finite.cuh) rejoins the stream when its slot comes round,
-// or else after the last Work.
+// An item that must be done again (see non_finite.cuh) rejoins the stream when its slot comes
+// round, or else after the last Work.
 
 #include "hopper_ops.cuh"
 #include "non_finite.cuh"
@@ -55,24 +55,36 @@ struct Queue {
 // The queue of queries keeps the producer within four items of the oldest that is still in use.
 inline constexpr int kItemSlots = 8;
 
+struct SlottedItem : Item {
+  static constexpr u32 kNoTma = ~0U;
+
+  // Its first key, or kNoTma while it is done again. The usual step thus has no more to test.
+  u32 first_tma_key;
+  u32 spoiled;  // It must be done again.
+
+  __forceinline__ bool again() const { return Config::kHidesKeys && first_tma_key == kNoTma; }
+};
+
 struct Shared {
   char queries[Config::kQueryStages][kConsumers][tile_bytes(kSlabRows, kQkWidth)];
   char keys[Config::kStages][tile_bytes(kKeys, kQkWidth)];
   char values[Config::kStages][tile_bytes(kKeys, kVWidth)];
   float key_scales[Config::kStages][kQuantized ? kKeys : 2];
   Tile steps[Config::kStages];  // They travel with the keys.
-  Item items[kItemSlots];
+  SlottedItem items[kItemSlots];
   Queue<Config::kQueryStages> query_queue;
   Queue<Config::kStages> key_queue;
   Queue<Config::kStages> value_queue;
-  u32 spoiled;              // A bit for each slot whose item must be done again.
-  bool again[kItemSlots];  // The slot's item is being done again.
 
   // The whole block calls this after a kStop step.
   __forceinline__ bool goes_on() const {
+    if constexpr (!Config::kHidesKeys) {
+      return false;
+    }
     sync_named(kStopBarrier, kThreads);
-    // The second barrier keeps the bits until all have read them.
-    return spoiled != 0 && any_named(kStopBarrier, kThreads, true);
+    const bool spoiled = items[late_thread() % kItemSlots].spoiled != 0;
+    // The second barrier keeps the slots as they are until all have read them.
+    return any_named(kStopBarrier, kThreads, spoiled);
   }
 };
 
@@ -84,18 +96,15 @@ class Producer {
   // A step has a tile's keys and the last tile's values, so the first step's values are no data.
   __forceinline__ void run() {
     int ticket = static_cast<int>(blockIdx.x - gridDim.x);
-    int last_slot = -1;
+    const SlottedItem* last_item = nullptr;
     int last_key = 0;
-    bool last_non_finite = false;
     u32 step = 0;
     for (u32 count = 0;; ++count) {
-      const u32 slot = count % kItemSlots;
+      SlottedItem& item = shared_.items[count % kItemSlots];
       if (threadIdx.x == 0) {
-        fill_slot(slot, gridDim.x + ticket);
+        fill_slot(item, gridDim.x + ticket);
       }
       sync_named(kProducerBarrier, kGroupThreads);
-      const Item& item = shared_.items[slot];
-      const volatile bool& again = shared_.again[slot];
       const bool stop = item.band.rows == 0;
       int flags = stop ? kFirst | kStop : kFirst | load_queries(item, count);
       Walk walk(item.band);
@@ -104,30 +113,24 @@ class Producer {
         if (walk.done()) {
           flags |= kLast;
           // Late enough to balance the blocks, and early enough to hide the latency.
-          if (threadIdx.x == 0 && !stop && !again) {
+          if (threadIdx.x == 0 && !stop && !item.again()) {
             ticket = launch_.counter != nullptr ? atomicAdd(launch_.counter, 1) : 0;
           }
         }
-        if (last_slot >= 0 && (last_non_finite || !by_tma(maps_.v, shared_.items[last_slot], last_key))) {
+        if (step > 0 && !by_tma(maps_.v, *last_item, last_key)) {
           flags |= kStaged;
         }
         if ((flags & kFirst) != 0 || crosses_epoch(last_key, tile.key)) {
           flags |= kFresh;
         }
-        if (again && may_hide_keys(tile) &&
-            any_named(kProducerBarrier, kGroupThreads,
-                      finds_non_finite<kGroupThreads>(launch_, item, tile.key))) {
-          flags |= kNonFinite;
-        }
         tile.checks |= flags;
         load_keys(item, tile, step);
-        if (last_slot >= 0) {
-          load_values(shared_.items[last_slot], last_key, last_non_finite, step);
+        if (step > 0) {
+          load_values(*last_item, last_key, step);
         }
         shared_.value_queue.full[shared_.value_queue.stage(step)].arrive();
-        last_slot = slot;
+        last_item = &item;
         last_key = tile.key;
-        last_non_finite = (flags & kNonFinite) != 0;
         flags = 0;
         ++step;
       } while (!walk.done());
@@ -138,7 +141,6 @@ class Producer {
         }
         // The consumers have released this use of the queue, which had no queries.
         shared_.query_queue.full[shared_.query_queue.stage(count)].arrive();
-        last_slot = -1;
         ticket = kStopped - gridDim.x;
       }
     }
@@ -149,24 +151,28 @@ class Producer {
   static constexpr u32 kStopped = ~0U;
 
   // The slot's last item is finished, and after a kStop step all that can be spoiled are.
-  __forceinline__ void fill_slot(u32 slot, u32 work) {
-    Item& item = shared_.items[slot];
-    const u32 spoiled = atomicAnd(&shared_.spoiled, ~(1U << slot));
-    const bool stays = (spoiled >> slot & 1) != 0;
-    const bool moves = !stays && work == kStopped && spoiled != 0;
-    shared_.again[slot] = stays || moves;
-    if (moves) {
-      // Byte by byte, since the producer has few registers.
-      const char* from = reinterpret_cast<const char*>(&shared_.items[__ffs(spoiled) - 1]);
+  __forceinline__ void fill_slot(SlottedItem& item, u32 work) {
 #pragma unroll 1
-      for (int i = 0; i < sizeof(Item); ++i) {
-        reinterpret_cast<char*>(&item)[i] = from[i];
+    for (int slot = 0;
+         Config::kHidesKeys && rarely(work == kStopped) && slot < kItemSlots && item.spoiled == 0;
+         ++slot) {
+      if (SlottedItem& other = shared_.items[slot]; other.spoiled != 0) {
+        // Byte by byte, since the producer has few registers.
+#pragma unroll 1
+        for (int i = 0; i < sizeof(SlottedItem); ++i) {
+          reinterpret_cast<char*>(&item)[i] = reinterpret_cast<const char*>(&other)[i];
+        }
+        other.spoiled = 0;
       }
-      shared_.spoiled = spoiled & spoiled - 1;
-    } else if (!stays && work < launch_.work_count) {
-      item = Item::fetch(launch_, work);
-    } else if (!stays) {
-      item.band = {};
+    }
+    if (Config::kHidesKeys && rarely(item.spoiled != 0)) {
+      item.first_tma_key = SlottedItem::kNoTma;
+      item.spoiled = 0;
+    } else if (work < launch_.work_count) {
+      const Item fetched = Item::fetch(launch_, work);
+      item = {fetched, static_cast<u32>(fetched.request.first_key), 0};
+    } else {
+      item = {};
     }
   }
 
@@ -201,11 +207,12 @@ class Producer {
   }
 
   // Only if every row of the tile is a key of the request, or lies past the map.
-  static __forceinline__ bool by_tma(const TensorMap& map, const Item& item, int key) {
+  static __forceinline__ bool by_tma(const TensorMap& map, const SlottedItem& item, int key) {
     const Request& request = item.request;
-    return !kQuantized && map.box_rows > 0 && item.has_key(key) &&
-           (request.kv_len - key >= kKeys ||
-            (!Config::kPaged && request.kv_begin + request.kv_len == map.tokens));
+    const bool whole = request.kv_len - key >= kKeys;
+    return !kQuantized && map.box_rows > 0 &&
+           (key >= item.first_tma_key) & (key < request.kv_len) &&
+           (whole || (!Config::kPaged && request.kv_begin + request.kv_len == map.tokens));
   }
 
   // A thread for each box, which is a page or a part of one. A warp's threads take turns, so the
@@ -224,7 +231,7 @@ class Producer {
     }
   }
 
-  __forceinline__ void load_keys(const Item& item, Tile tile, u32 use) {
+  __forceinline__ void load_keys(const SlottedItem& item, Tile tile, u32 use) {
     auto& queue = shared_.key_queue;
     const u32 stage = queue.stage(use);
     if ((tile.checks & kStop) != 0) {
@@ -237,6 +244,13 @@ class Producer {
                                 shared_.key_scales[stage]);
       full.expect_copies();
       tile.checks |= kStaged;
+      if (rarely(item.again())) {
+        const bool found = may_hide_keys({tile.key, tile.checks & kTileChecks}) &&
+                           any_named(kProducerBarrier, kGroupThreads,
+                                     finds_non_finite<kGroupThreads>(launch_, item, tile.key));
+        tile.checks |= found ? kNonFinite : 0;
+        non_finite_ = non_finite_ & 2 >> use % 2 | (found ? 1 : 0) << use % 2;
+      }
     }
     if (threadIdx.x == 0) {
       shared_.steps[stage] = tile;
@@ -244,14 +258,15 @@ class Producer {
     queue.full[stage].arrive();
   }
 
-  __forceinline__ void load_values(const Item& item, int key, bool non_finite, u32 use) {
+  __forceinline__ void load_values(const SlottedItem& item, int key, u32 use) {
     auto& queue = shared_.value_queue;
     const u32 stage = queue.stage(use);
-    if (!non_finite && by_tma(maps_.v, item, key)) {
+    if (by_tma(maps_.v, item, key)) {
       copy_tile<kVWidth>(queue, use, shared_.values[stage], maps_.v, item, key, item.column);
     } else {
       Barrier& full = queue.acquire(use);
-      stage_values<kGroupThreads>(launch_, item, key, shared_.values[stage], non_finite);
+      stage_values<kGroupThreads>(launch_, item, key, shared_.values[stage],
+                                  item.again() && (non_finite_ & 2 >> use % 2) != 0);
       full.expect_copies();
     }
   }
@@ -259,6 +274,8 @@ class Producer {
   const Launch& launch_;
   const TensorMaps& maps_;
   Shared& shared_;
+  u32 non_finite_ =
+      0;  // Bit `use % 2` is kNonFinite of that use of the keys, if its item is done again.
 };
 
 }  // namespace flexattn::cuda::kernel

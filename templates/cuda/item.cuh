@@ -44,7 +44,9 @@ __forceinline__ int late_thread() {
 }
 
 // Of the thread's n-th element in one row, and where that element is among those of both rows.
-__forceinline__ int column_of(int n, int lane = quad_lane()) { return n / 2 * 8 + n % 2 + 2 * lane; }
+__forceinline__ int column_of(int n, int lane = quad_lane()) {
+  return n / 2 * 8 + n % 2 + 2 * lane;
+}
 __forceinline__ constexpr int element_of(int n, int r) { return n / 2 * 4 + 2 * r + n % 2; }
 
 struct Row {

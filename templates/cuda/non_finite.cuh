@@ -71,13 +71,21 @@ __forceinline__ bool finds_non_finite(const Launch& launch, const Item& item, u3
 // What the values that were left out add to each of a thread's sums. It stays in local memory.
 class NonFiniteSums {
  public:
-  // `scores` are those of the tile from `key` on, after the mods. The whole warp calls this.
-  __forceinline__ void add(const Launch& launch, const Item& item, u32 key, const Scores& scores) {
-    u32 seen[2] = {};
+  // Notes which keys of a tile each row sees, from its scores after the mods.
+  __forceinline__ void look(const Scores& scores) {
 #pragma unroll
-    for (int i = 0; i < 2 * kRowScores; ++i) {
-      seen[i % 2] |= scores[element_of(i / 2, i % 2)] != -infinity() ? 1U << i / 2 : 0;
+    for (int r = 0; r < 2; ++r) {
+      u32 seen = 0;
+#pragma unroll
+      for (int n = 0; n < kRowScores; ++n) {
+        seen |= scores[element_of(n, r)] != -infinity() ? 1U << n : 0;
+      }
+      seen_[r] = seen;
     }
+  }
+
+  // Adds that tile, which is the one from `key` on. The whole warp calls this.
+  __forceinline__ void add(const Launch& launch, const Item& item, u32 key) {
 #pragma unroll 1
     for (int i = any_ ? kVWidth / 2 : 0; i < kVWidth / 2; ++i) {
       signs_[i] = 0;
@@ -86,7 +94,7 @@ class NonFiniteSums {
 #pragma unroll 1
     for (int column = 0; column < kKeys; ++column) {
       const int n = column / 8 * 2 + column % 2;
-      const u32 own = (seen[0] >> n & 1) | (seen[1] >> n & 1) << 1;
+      const u32 own = (seen_[0] >> n & 1) | (seen_[1] >> n & 1) << 1;
       const u32 rows = __shfl_sync(kAllLanes, own, column % 8 / 2, 4);
       if (__any_sync(kAllLanes, rows != 0)) {
         add_key(KeyValues(launch, item, key + column), rows);
@@ -94,14 +102,12 @@ class NonFiniteSums {
     }
   }
 
-  __forceinline__ void move_into(Sums& sums) {
-    if (any_) {
-#pragma unroll
-      for (int i = 0; i < kVWidth / 2; ++i) {
-        const int signs = signs_[i];
-        sums[i] += (signs & kUp) != 0 ? infinity() : 0;
-        sums[i] -= (signs & kDown) != 0 ? infinity() : 0;
-      }
+  __forceinline__ void move_into(volatile float* sums) {
+#pragma unroll 1
+    for (int i = 0; Config::kHidesKeys && i < kVWidth / 2 && any_; ++i) {
+      const int signs = signs_[i];
+      sums[i] =
+          sums[i] + ((signs & kUp) != 0 ? infinity() : 0) - ((signs & kDown) != 0 ? infinity() : 0);
     }
     any_ = false;
   }
@@ -119,7 +125,8 @@ class NonFiniteSums {
 #pragma unroll 1
     for (int n = 0; n < kVWidth / 4; ++n) {
       const float value = values[column_of(n, late_thread() & 3)];
-      const int signs = is_finite_element(value) ? 0 : (value < 0 ? 0 : kUp) | (value > 0 ? 0 : kDown);
+      const int signs =
+          is_finite_element(value) ? 0 : (value < 0 ? 0 : kUp) | (value > 0 ? 0 : kDown);
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         signs_[element_of(n, r)] = signs_[element_of(n, r)] | ((rows >> r & 1) != 0 ? signs : 0);
@@ -128,6 +135,7 @@ class NonFiniteSums {
   }
 
   volatile unsigned char signs_[kVWidth / 2];
+  volatile u32 seen_[2];
   volatile bool any_ = false;
 };
 

@@ -56,7 +56,7 @@ __forceinline__ bool take_work(const Context& context, Shared& shared, bool agai
     }
     if (active && !first) {
       products.add_values(shared.values);
-      if (!kPrecise && (done ? archived : crosses_epoch(last_key, tile.key))) {
+      if (done ? archived || again : crosses_epoch(last_key, tile.key)) {
         archive.add(launch, archived, softmax, products.sums);
         archived = true;
         softmax.begin_epoch();
@@ -70,8 +70,8 @@ __forceinline__ bool take_work(const Context& context, Shared& shared, bool agai
       break;
     }
     await_tiles();
-    const bool non_finite = again && may_hide_keys(tile) &&
-                            __syncthreads_or(finds_non_finite<kThreads>(launch, item, tile.key));
+    const bool non_finite = rarely(again) && may_hide_keys(tile) &&
+                            in_any_thread(finds_non_finite<kThreads>(launch, item, tile.key));
     stage_values<kThreads>(launch, item, tile.key, shared.values, non_finite);
     const Visible marked = fetch_marked(launch, tile, warp);
     Scores scores = {};
@@ -91,8 +91,9 @@ __forceinline__ bool take_work(const Context& context, Shared& shared, bool agai
         scale_by_keys(scores, shared.key_scales);
       }
       modify(context, item, rows, tile, find_visible(context, item, rows, tile, marked), scores);
-      if (non_finite) {
-        left_out.add(launch, item, tile.key, scores);
+      if (rarely(non_finite)) {
+        left_out.look(scores);
+        left_out.add(launch, item, tile.key);
       }
       const Rescaling rescaling = softmax.weigh(launch, scores);
       products.take(scores, rescaling);
@@ -110,8 +111,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, Config::kResidentBlocks)
   bool again = false;
 #pragma unroll 1
   do {
-    again = __syncthreads_or(
-        take_work({launch, score_mod, mask_mod}, *reinterpret_cast<Shared*>(memory), again));
+    const bool wanted =
+        take_work({launch, score_mod, mask_mod}, *reinterpret_cast<Shared*>(memory), again);
+    again = Config::kHidesKeys && in_any_thread(wanted);
   } while (again);
 }
 

@@ -11,8 +11,8 @@ namespace flexattn::cuda::kernel {
 inline constexpr float kSlack = kPrecise ? 1.5F : 4;
 // Weights are 2^kBoost times too large, which keeps small ones out of f16's subnormal range.
 inline constexpr int kBoost = kSame<Element, F16> ? 11 : 0;
-// Past this, the rounding of shift * log2_unit is too coarse to fold it into a multiply-add.
-inline constexpr float kMostFoldedShift = 0x1p18F;
+// Past this, the rounding of shift * log2_unit would show if it were folded into a multiply-add.
+inline constexpr float kMostFoldedShift = 0x1p13F;
 
 // A large mod is called, since 64 copies of it would take minutes to compile.
 template <class... At>
@@ -39,21 +39,22 @@ __forceinline__ void modify(const Context& context, const Item& item, const RowP
       scores[i] = __fmul_rn(scores[i], launch.scale);
     }
   }
+  const Indexed arguments(scores);  // No copy is made unless a fault depends on the score.
   Faults faults;
   if constexpr (ScoreMod::kDefined) {
 #pragma unroll
     for (int i = 0; i < 2 * kRowScores; ++i) {
       float& score = scores[element_of(i / 2, i % 2)];
-      const auto result = at_pair<ScoreMod>(launch, item, rows[i % 2], i64{tile.key} + column_of(i / 2),
-                                [&](auto... at) {
-                                  if constexpr (Config::kSmallScore) {
-                                    return context.score_mod.evaluate(score, at...);
-                                  } else {
-                                    return call_score_mod(context.score_mod, score, at...);
-                                  }
-                                });
+      const auto result = at_pair<ScoreMod>(
+          launch, item, rows[i % 2], i64{tile.key} + column_of(i / 2), [&](auto... at) {
+            if constexpr (Config::kSmallScore) {
+              return context.score_mod.evaluate(score, at...);
+            } else {
+              return call_score_mod(context.score_mod, score, at...);
+            }
+          });
       score = result.value;
-      faults.note(i % 2, result.fault, shows(visible, i / 2, i % 2));
+      faults.note(i / 2, i % 2, result.fault);
     }
   }
   if (tile.checks != 0) {
@@ -64,7 +65,9 @@ __forceinline__ void modify(const Context& context, const Item& item, const RowP
       score = shows(visible, n, i / kRowScores) ? score : -infinity();
     }
   }
-  spoil_rows(visible.faulty | (Config::kScoreFaults ? faults.report(launch, rows) : 0), scores);
+  spoil_rows(
+      visible.faulty | faults.report_scores(context, item, rows, tile.key, visible, arguments, 1),
+      scores);
 }
 
 // Adds `term` to `sum`, and leaves the rounding error in `term`.
@@ -200,6 +203,8 @@ class Archive {
       sums[i] = kept_[i];
     }
   }
+
+  __forceinline__ volatile float* sums() { return kept_; }
 
   // A copy that a loop can index, in the memory of an item that is finished.
   __forceinline__ const volatile float* copy(const Sums& sums) {

@@ -189,7 +189,10 @@ class Stager {
 #pragma unroll
         for (int j = 0; j < kChunkElements; ++j, from += view_.dim_step) {
           x[j] = j < count ? widen(load<Source>(from)) * scale : 0;
-          x[j] = only_finite && !is_finite_element(x[j]) ? 0 : x[j];
+        }
+#pragma unroll
+        for (int j = 0; j < kChunkElements; ++j) {
+          x[j] = only_finite & !is_finite_element(x[j]) ? 0 : x[j];
         }
         store_chunk(target(pass, panel), x);
       }

@@ -33,29 +33,52 @@ __forceinline__ auto at_pair(const Launch& launch, const Item& item, const Row& 
                   static_cast<Index>(item.key_position(launch, key)));
 }
 
-// A fault that a mod used in each of the thread's rows, or 0.
+// The pairs at which a mod faults. Noting one takes an instruction, which pairs with the same index
+// share.
 class Faults {
  public:
-  __forceinline__ void note(int r, int fault, bool used) {
-    faults_[r] = used && fault != 0 ? fault : faults_[r];
+  __forceinline__ void note(int n, int r, int fault) {
+    if (fault != 0) {
+      pairs_[r] |= 1U << n;
+    }
   }
 
-  // Tells the host of those in real rows, and returns a bit for each such row. The whole warp calls
-  // this.
-  __forceinline__ u32 report(const Launch& launch, const RowPair& rows) const {
-    const int first = rows[0].real ? faults_[0] : 0;
-    const int second = rows[1].real ? faults_[1] : 0;
-    if (const int fault = max(first, second); fault != 0 && launch.status != nullptr) {
-      atomicMax(launch.status, fault);
-    } else if (fault != 0) {
-      *static_cast<volatile u64*>(launch.late_fault) = u64{launch.ticket} << 32 | fault;
+  // Tells the host of a `fault_at(n, r)` among the pairs of `used` in real rows, and returns a bit
+  // for each row that has any. The whole warp calls this.
+  template <class FaultAt>
+  __forceinline__ u32 report(const Launch& launch, const RowPair& rows, const Visible& used,
+                             const FaultAt& fault_at) const {
+    const u32 first = rows[0].real ? pairs_[0] & used.rows[0] : 0;
+    const u32 second = rows[1].real ? pairs_[1] & used.rows[1] : 0;
+    if (rarely(__any_sync(kAllLanes, (first | second) != 0))) {
+      const int fault = max(first != 0 ? fault_at(__ffs(first) - 1, 0) : 0,
+                            second != 0 ? fault_at(__ffs(second) - 1, 1) : 0);
+      if (fault != 0 && launch.status != nullptr) {
+        atomicMax(launch.status, fault);
+      } else if (fault != 0) {
+        *static_cast<volatile u64*>(launch.late_fault) = u64{launch.ticket} << 32 | fault;
+      }
+      __syncwarp();
     }
-    __syncwarp();
     return (first != 0 ? 1 : 0) | (second != 0 ? 2 : 0);
   }
 
+  // For the score mod, whose arguments were `scale` times `scores`.
+  __forceinline__ u32 report_scores(const Context& context, const Item& item, const RowPair& rows,
+                                    int key, const Visible& used, const Indexed<kKeys / 2>& scores,
+                                    float scale) const {
+    if constexpr (!Config::kScoreFaults) {
+      return 0;
+    }
+    return report(context.launch, rows, used, [&](int n, int r) {
+      const float score = __fmul_rn(scores[element_of(n, r)], scale);
+      return at_pair<ScoreMod>(context.launch, item, rows[r], i64{key} + column_of(n),
+                               [&](auto... at) { return context.score_mod.fault(score, at...); });
+    });
+  }
+
  private:
-  int faults_[2] = {};
+  u32 pairs_[2] = {};
 };
 
 // One NaN in each row that has its bit in `faulty`, which every sum of the row takes in.
@@ -151,13 +174,16 @@ __forceinline__ void ask_mod(const Context& context, const Item& item, const Row
       if (result.value) {
         shown.rows[r] |= 1U << n;
       }
-      faults.note(r, result.fault, shows(asked, n, r));
+      faults.note(n, r, result.fault);
     }
   }
   visible.rows[0] &= shown.rows[0];
   visible.rows[1] &= shown.rows[1];
   if constexpr (kFindsFaults) {
-    visible.faulty = faults.report(launch, rows);
+    visible.faulty = faults.report(launch, rows, asked, [&](int n, int r) {
+      return at_pair<MaskMod>(launch, item, rows[r], i64{key} + column_of(n),
+                              [&](auto... at) { return context.mask_mod.fault(at...); });
+    });
   }
 }
 

@@ -110,9 +110,10 @@ TEST(BackwardShapes, CompileWithEveryKindOfTerm) {
                                                   {"", 90, 1, 227 << 10}, CudaKernel::automatic),
                             derivative, 90,
                             {cuda::generate({cuda::ModKind::score, &derivative.graph, tables, box,
-                                            DType::f16, &derivative})
-                                    .text +
-                                cuda::generate({cuda::ModKind::mask}).text, true});
+                                             DType::f16, &derivative})
+                                     .text +
+                                 cuda::generate({cuda::ModKind::mask}).text,
+                             true});
   source.options = {"--ptxas-options=-v"};
   const std::string log = cuda::compile(source)->log();
   EXPECT_NE(log.find("key_gradients"), std::string::npos) << log;

@@ -247,10 +247,13 @@ TEST_F(Devices, AStatusIsExplained) {
 
 TEST_F(Devices, AFaultWithoutAStatusFailsOneLaterCallOnItsGpu) {
   cuda::kernel::Launch launch = {};
-  driver_.kernel = [&](const void* first) { launch = *static_cast<const decltype(launch)*>(first); };
-  const Problem problem(DType::bf16, {.q_len = 100, .kv_len = 100},
-                        {.score_mod = ScoreMod::parse(
-                             "score + bias[kv]", {Captured(Tensor::zeros(DType::f32, {99}), "bias")})});
+  driver_.kernel = [&](const void* first) {
+    launch = *static_cast<const decltype(launch)*>(first);
+  };
+  const Problem problem(
+      DType::bf16, {.q_len = 100, .kv_len = 100},
+      {.score_mod = ScoreMod::parse("score + bias[kv]",
+                                    {Captured(Tensor::zeros(DType::f32, {99}), "bias")})});
   const GpuCall next(busy(), {}, 1);
   for (const bool captured : {false, true}) {
     {
@@ -289,7 +292,8 @@ TEST_F(Devices, AForkedChildIsToldWhyItHasNone) {
     const auto names_the_fork = [](const std::function<void()>& work) -> bool {
       return static_cast<bool>(fails_with(ErrorCode::unsupported, {"forked", "spawn"}, work));
     };
-    const bool told = names_the_fork([&] { call.run(plan); }) && names_the_fork([&] { call.call(); });
+    const bool told =
+        names_the_fork([&] { call.run(plan); }) && names_the_fork([&] { call.call(); });
     plan = {};
     _exit(told && driver_.calls.empty() ? 0 : 1);
   }

@@ -1,7 +1,7 @@
 #pragma once
 
-// A stand-in for libcuda.so.1 with two Hopper GPUs, of which the first has no memory pools. Their memory is the host's, and kernels do
-// not run. It is for one thread.
+// A stand-in for libcuda.so.1 with two Hopper GPUs, of which the first has no memory pools. Their
+// memory is the host's, and kernels do not run. It is for one thread.
 
 #include <array>
 #include <cstddef>

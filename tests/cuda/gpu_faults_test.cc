@@ -14,9 +14,10 @@ namespace {
 constexpr const char* kFaulty = "limit[place[q] * (kv == 5)]";
 
 std::vector<Captured> faulty_tables(std::int64_t q_len, double place) {
-  return {Captured(integers({9}), "limit"),
-          Captured(tabulate(DType::i32, {q_len}, [&](const Dims& i) { return i[0] == 1 ? place : 0; }),
-                   "place")};
+  return {
+      Captured(integers({9}), "limit"),
+      Captured(tabulate(DType::i32, {q_len}, [&](const Dims& i) { return i[0] == 1 ? place : 0; }),
+               "place")};
 }
 
 Problem with_faulty_mod(const Shape& shape, bool in_mask, double place) {
@@ -54,7 +55,8 @@ TEST(GpuFaults, SpoilTheirRowsAndFailTheNextCall) {
           for (const Tensor& output : {row.out, row.lse, row.max_scores}) {
             EXPECT_TRUE(is_all(output, kNan));
           }
-          for (const auto& [begin, end] : {std::pair<std::int64_t, std::int64_t>(0, 1), {2, shape.q_len}}) {
+          for (const auto& [begin, end] :
+               {std::pair<std::int64_t, std::int64_t>(0, 1), {2, shape.q_len}}) {
             EXPECT_TRUE(same_bits(got.slice(2, begin, end), expected.slice(2, begin, end)));
           }
         }

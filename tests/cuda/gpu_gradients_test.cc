@@ -198,7 +198,7 @@ TEST(GpuGradients, TheStatusTellsOfAFault) {
   on_gpu_targets([](const Execution& execution) {
     const Captured bias(random_tensor(DType::f32, {99}, 1), "bias");
     Problem problem(DType::bf16, {.q_len = 70, .kv_len = 100},
-                          {.score_mod = ScoreMod::parse("score + bias[kv]", {bias})});
+                    {.score_mod = ScoreMod::parse("score + bias[kv]", {bias})});
     problem.options.kv_lens = integers({99});
     GpuBackward backward(problem, Loss(problem), execution);
     AttentionOptions& options = backward.forward.options;
@@ -246,7 +246,8 @@ TEST(GpuGradients, AFaultSpoilsItsRowsAndFailsTheNextCall) {
 TEST(Sanitized, GradientsBesideADocumentThatIsNotFinite) {
   on_gpu_targets([](const Execution& execution) {
     const Tensor ids = tabulate(DType::i32, {150}, [](const Dims& i) { return i[0] >= 90; });
-    for (const auto& [dtype, dim] : {std::pair(DType::bf16, 128), {DType::f16, 300}, {DType::f32, 23}}) {
+    for (const auto& [dtype, dim] :
+         {std::pair(DType::bf16, 128), {DType::f16, 300}, {DType::f32, 23}}) {
       if (!takes_turn()) {
         continue;
       }

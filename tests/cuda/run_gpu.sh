@@ -57,26 +57,29 @@ export -f run_one
 # Prints one line of arguments for run_one per process of a step.
 jobs_of() {
   local binary target test tool parts part
-  for binary in "$gpu" "$gradients" "$dispatch"; do
-    for test in $(tests_of "$binary"); do
-      case $1:$test in
-        alone:Alone.*) tool=plain ;;
-        memcheck:Sanitized.* | racecheck:Sanitized.*) tool=$1 ;;
-        suite:Alone.* | suite:Merge.* | suite:Threads.*) continue ;;
-        suite:Gradients.BitsDoNot* | suite:Derivatives.* | suite:Reference*) continue ;; # CPU only.
-        suite:*) tool=plain ;;
-        *) continue ;;
-      esac
-      # These call takes_turn().
-      case $test in
-        Accuracy.ReadyMade* | Accuracy.RandomProblems | Gpu.EveryScoreMod*) parts=6 ;;
-        Ragged.RandomBatches* | Mods.IntegersFollow*) parts=6 ;;
-        Gradients.ReadyMade* | Gradients.RandomProblems) parts=10 ;;
-        Gradients.TileEdges* | Gradients.OfCaptured* | GpuGradients.HeadSizes*) parts=5 ;;
-        Gpu.ManyItems* | Sanitized.*) parts=3 ;;
-        *) parts=1 ;;
-      esac
-      for target in "${usable[@]}"; do
+  # One target after the other, so that the second finds the kernels that they share in the cache.
+  for target in "${usable[@]}"; do
+    for binary in "$gradients" "$dispatch" "$gpu"; do
+      for test in $(tests_of "$binary"); do
+        case $1:$test in
+          alone:Alone.*) tool=plain ;;
+          memcheck:Sanitized.* | racecheck:Sanitized.*) tool=$1 ;;
+          suite:Alone.* | suite:Merge.* | suite:Threads.*) continue ;;
+          suite:Gradients.BitsDoNot* | suite:HugeBias.BitsDoNot*) continue ;; # CPU only.
+          suite:Derivatives.* | suite:Reference*) continue ;;
+          suite:*) tool=plain ;;
+          *) continue ;;
+        esac
+        # These call takes_turn().
+        case $test in
+          Accuracy.ReadyMade* | Accuracy.RandomProblems | Gpu.EveryScoreMod*) parts=6 ;;
+          Ragged.RandomBatches* | Mods.IntegersFollow*) parts=6 ;;
+          Gradients.ReadyMade* | Gradients.RandomProblems | Mods.EveryRow*) parts=10 ;;
+          Gradients.TileEdges* | Gradients.OfCaptured* | GpuGradients.HeadSizes*) parts=5 ;;
+          Hidden.KeysAndValues* | Hidden.Trees*) parts=4 ;;
+          Gpu.ManyItems* | Sanitized.*) parts=3 ;;
+          *) parts=1 ;;
+        esac
         for ((part = 0; part < parts; ++part)); do
           printf '%s\n' "$tool" "$target" "$binary" "$test" "$part" "$parts"
         done

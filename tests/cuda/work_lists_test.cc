@@ -205,7 +205,7 @@ TEST(KernelShapes, CompileForAmpereAndCleanlyForHopper) {
         cuda::choose_kernel(problem, {"", capability, 1, 227 << 10}, CudaKernel::automatic),
         capability,
         {cuda::generate({cuda::ModKind::score}).text +
-            cuda::generate({cuda::ModKind::mask, problem.mask_graph(), {}, box}).text});
+         cuda::generate({cuda::ModKind::mask, problem.mask_graph(), {}, box}).text});
     source.options = {"--ptxas-options=-v", "--ptxas-options=--warn-on-spills"};
     const std::string log = cuda::compile(source)->log();
     EXPECT_NE(log.find("registers"), std::string::npos) << log;

@@ -84,6 +84,9 @@ TEST(Mods, EveryRowOfTheTableOfOperations) {
       texts.push_back("(" + texts[i] + " < x[q])");
     }
     for (const std::string& text : texts) {
+      if (!takes_turn()) {
+        continue;
+      }
       for (const std::int64_t q_len : {1, 35}) {
         // The second sum keeps the first from being narrowed.
         const ScoreMod mod = ScoreMod::parse("score + (" + text + " + x[q - kv])", {x});
