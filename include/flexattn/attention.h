@@ -47,8 +47,8 @@ struct AttentionOptions {
   /// `[batch]`, integers on the host: how many keys each batch entry has. The rest are never read.
   Tensor kv_lens = {};
 
-  /// Output, one i32 on the GPU: GPU work is only queued, so a mod's fault cannot be thrown. The
-  /// run sets this to 0, or to a number that Plan::check_status explains. The CPU ignores it.
+  /// Output, one i32 on the GPU: 0, or a mod's fault, which Plan::check_status explains. GPU work
+  /// is only queued, so without it a later call throws the fault. The CPU ignores it.
   Tensor status = {};
 
   Execution execution = {};

@@ -392,8 +392,7 @@ ModCode generate(const ModDescription& mod) {
       concat("    return evaluate(", scores ? "score, " : "", "b, h, q, kv)");
   code.text = concat("#include \"mod_ops.cuh\"\nstruct alignas(8) ", name,
                      " {\n  using Index = ", precision.wide_positions ? "long long" : "int", ";\n",
-                     flag("kDefined", mod.graph != nullptr), flag("kCanFault", can_fault),
-                     fields.finish(code));
+                     flag("kDefined", mod.graph != nullptr), fields.finish(code));
   std::string results = concat("Result<", result, ">");
   if (mod.derivative != nullptr) {
     results = concat("Derived<", mod.derivative->terms.size(), ">");

@@ -9,7 +9,6 @@
 //   struct alignas(8) ScoreMod {
 //     using Index = int;                       // Or long long, if the positions need it.
 //     static constexpr bool kDefined = true;   // False if the call has no such mod.
-//     static constexpr bool kCanFault = true;  // False if fault() is always 0.
 //     ...fields...
 //     float value(float score, Index b, Index h, Index q, Index kv) const;
 //     int fault(float score, Index b, Index h, Index q, Index kv) const;
@@ -27,7 +26,7 @@
 // - They are inlined straight-line code, but for `dot` and the slow paths of math functions. Call
 //   them in unrolled loops, and the compiler shares what depends on the query or the key alone.
 // - fault() is 0 or a positive status (see plan/status.h). Where the value is used, which for a
-//   score mod is at visible keys, a kernel does atomicMax(status, fault).
+//   score mod is at visible keys, a kernel reports it. evaluate() gives the value and the fault.
 //
 // With a derivative, a score mod's evaluate(score, b, h, q, kv) gives a mod_ops::Derived, and
 // load_partner(term, address) reads an element of that term's partner.

@@ -36,7 +36,7 @@ expr::Table moved(expr::Table table, const Tensor& elements, const Buffer& copy)
 }
 
 bool is_live(const plan::Problem& problem) {
-  return problem.blocks() != nullptr && problem.blocks()->snapshot->live();
+  return (problem.blocks() != nullptr ? *problem.blocks()->snapshot : problem.mask_snapshot).live();
 }
 
 }  // namespace

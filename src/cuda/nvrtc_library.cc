@@ -8,7 +8,9 @@
 #include <algorithm>
 #include <charconv>
 #include <cstdlib>
+#include <future>
 #include <optional>
+#include <system_error>
 #include <vector>
 
 #include "core/check.h"
@@ -238,8 +240,16 @@ Compiled run_nvrtc(const Source& source) {
                                        static_cast<int>(names.size()), texts.data(), names.data()));
   const std::unique_ptr<nvrtcProgram, decltype(nvrtc.nvrtcDestroyProgram)> owner(
       &program, nvrtc.nvrtcDestroyProgram);
-  const nvrtcResult result =
-      nvrtc.nvrtcCompileProgram(program, static_cast<int>(options.size()), options.data());
+  nvrtcResult result = NVRTC_SUCCESS;
+  try {
+    // NVRTC recurses deeply, and the caller's stack may be small.
+    result = std::async(std::launch::async, nvrtc.nvrtcCompileProgram, program,
+                        static_cast<int>(options.size()), options.data())
+                 .get();
+  } catch (const std::system_error& error) {
+    fail(ErrorCode::out_of_memory,
+         "no thread can be started to compile a GPU kernel: ", error.what());
+  }
 
   Compiled compiled;
   std::size_t size = 0;

@@ -19,12 +19,12 @@ struct Verdict {
   bool decided() const { return may_show != may_hide && !may_fault; }
 };
 
-// `scratch` has room for the graph's nodes.
+// `scratch` has room for the graph's nodes. Tables that are not `readable` may hold anything.
 inline Verdict judge(const expr::Graph& graph, std::span<const expr::Table> tables,
-                     const expr::Box& box, std::span<expr::Range> scratch) {
+                     const expr::Box& box, std::span<expr::Range> scratch, bool readable = true) {
   // Enough for a 256 x 256 block of a table that has no summary.
   constexpr std::int64_t kScanLimit = 1 << 16;
-  expr::analyze(graph, tables, box, kScanLimit, scratch);
+  expr::analyze(graph, tables, box, readable ? kScanLimit : 0, scratch);
   const expr::Range& result = scratch[graph.result];
   return {!result.never(), !result.always(), !scratch[graph.fault].never()};
 }

@@ -164,6 +164,9 @@ void set_mods(const ScoreMod& score_mod, const MaskMod& mask_mod, const BlockMas
     check_block_mask(problem, *problem.blocks(), exact);
   } else if (mask_mod.defined() && problem.kept) {
     problem.mask_snapshot.take(*problem.mask_graph());
+  } else if (mask_mod.defined() && problem.device.type != DeviceType::cpu &&
+             !std::ranges::all_of(problem.mask_graph()->captures, on_host, &Captured::values)) {
+    problem.mask_snapshot.borrow(*problem.mask_graph());
   } else if (mask_mod.defined()) {
     problem.mask_snapshot.view(*problem.mask_graph(), Listing::keys_to_bound(problem));
   }

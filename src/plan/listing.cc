@@ -65,7 +65,8 @@ void Listing::bound_request(std::int64_t b) {
         box.kv = problem_->key_positions(request, keys);
         bounded_.clear();
         mask::bound_row(*problem_->mask_graph(), problem_->mask_tables(), box,
-                        one_block ? box.kv.size() : kBlock, ranges_, bounded_);
+                        one_block ? box.kv.size() : kBlock, ranges_, bounded_,
+                        !problem_->mask_snapshot.live());
         const auto first = static_cast<std::int32_t>((keys.begin - origin) / kBlock);
         for (const mask::Run& run : bounded_.row(0)) {
           rows_.append({first + run.begin, first + run.end, run.full});

@@ -54,8 +54,9 @@ Device device_of(nb::dlpack::device device) {
     case nb::device::cuda_host::value:
       return {};
     case nb::device::cuda::value:
-    case nb::device::cuda_managed::value:
       return {DeviceType::cuda, device.device_id};
+    case nb::device::cuda_managed::value:  // Its id is always 0, and every GPU can use it.
+      return {DeviceType::cuda};
     default:
       fail(ErrorCode::unsupported, "DLPack's device type ", device.device_type,
            " is neither the host nor CUDA");

@@ -64,6 +64,19 @@ __forceinline__ float output_product(const View& out, const char* x, const View&
   return sum;
 }
 
+// Whether the row has its sink's lse and an output of zeros, as one does that sees no key.
+__forceinline__ bool sees_only_sink(const Launch& launch, const Item& item, const Row& row,
+                                    float lse) {
+  bool alone = launch.sinks.data != nullptr &&
+               lse == load_float(row_of(launch.sinks, 0, row.head, 0), launch.sinks.format);
+  const char* out = item.query_row(launch.out, row);
+#pragma unroll 1
+  for (int d = 0; d < launch.v_dim && alone; ++d) {
+    alone = widen(load<Upstream>(out + d * launch.out.dim_step)) == 0;
+  }
+  return alone;
+}
+
 // A block takes the rows of one Work.
 extern "C" __global__ void __launch_bounds__(kBackwardThreads)
     find_row_terms(const __grid_constant__ Launch launch,
@@ -79,8 +92,10 @@ extern "C" __global__ void __launch_bounds__(kBackwardThreads)
       const float lse = load<float>(item.query_row(launch.lse, row));
       const float d_lse =
           backward.d_lse.data != nullptr ? load<float>(item.query_row(backward.d_lse, row)) : 0;
+      const bool unused = isnan(product) && sees_only_sink(launch, item, row, lse);
+      const float common = lse == -infinity() ? 0 : d_lse - (unused ? 0 : product);
       *reinterpret_cast<RowTerms*>(item.query_row(backward.row_terms, row)) =
-          isnan(lse) ? spoiled_terms() : RowTerms{lse, lse == -infinity() ? 0 : d_lse - product, 1};
+          isnan(lse) ? spoiled_terms() : RowTerms{lse, common, 1};
     }
   }
 }

@@ -222,6 +222,17 @@ TEST_F(Devices, APinnedHostTableIsNotReadAfterTheRunReturns) {
   EXPECT_EQ(driver_.late_reads, 0);
 }
 
+TEST_F(Devices, ACallReadsItsMaskModsTablesWhereTheyLieOnTheGpu) {
+  GpuCall call(Problem(DType::bf16, {.q_len = 1, .kv_len = 300}), {}, 1);
+  const Captured seen(to_gpu(Tensor::zeros(DType::boolean, {300, 300}), 1), "seen");
+  call.options.mask_mod = MaskMod::parse("seen[q, kv]", {seen});
+  call.call();
+  const std::vector<DriverCall> calls = calls_of([&] { call.call(); });
+  EXPECT_GT(count(calls, "launch"), 0);
+  EXPECT_EQ(count(calls, "upload") + count(calls, "wait"), 0);
+  EXPECT_TRUE(fails_with(ErrorCode::unsupported, {"'seen'", "host"}, [&] { call.plan(); }));
+}
+
 TEST_F(Devices, ABlockMaskIsUploadedOncePerGpuAndFreedWithIt) {
   Problem problem = busy();
   for (const int device : {0, 1}) {

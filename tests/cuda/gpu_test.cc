@@ -130,6 +130,18 @@ TEST(Gpu, TensorsOfAnyLayout) {
   });
 }
 
+TEST(Gpu, TheMaskModOfACallMayReadATableOnTheGpu) {
+  on_gpu_targets([](const Execution& execution) {
+    const Tensor ids = tabulate(DType::i32, {300}, [](const Dims& i) { return i[0] / 70; });
+    const Problem problem(DType::bf16, {.q_len = 300, .kv_len = 300},
+                          {.mask_mod = masks::document(ids)});
+    GpuCall call(problem, execution);
+    call.options.mask_mod = MaskMod::parse("doc[q] == doc[kv]", {Captured(to_gpu(ids), "doc")});
+    call.call();
+    EXPECT_TRUE(Oracle(problem).accepts(call.take()));
+  });
+}
+
 TEST(Gpu, TwentyRunsGiveTheSameBits) {
   on_gpu_targets([](const Execution& execution) {
     for (const DType dtype : kDTypes) {

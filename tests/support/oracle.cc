@@ -80,6 +80,14 @@ Dims index_of(std::int64_t element, Dims sizes) {
   return sizes;
 }
 
+bool rounds_more(const ScoreMod& mod, DType precision, DType storage) {
+  const std::string text = mod.defined() ? to_string(mod) : "";
+  const bool approximates =
+      text.find("tanh") != std::string::npos || text.find("log") != std::string::npos;
+  return (precision == DType::bf16 && storage == DType::i8) ||
+         (approximates && precision != DType::f32 && cpu_targets().size() < targets().size());
+}
+
 }  // namespace
 
 AssertionResult compare(const std::string& name, const Tensor& actual, const Tensor& expected,
@@ -112,7 +120,7 @@ double unit_roundoff(DType dtype) {
 Oracle::Oracle(const Problem& problem, DType precision, DType storage)
     : unit_roundoff_(unit_roundoff(precision)),
       constant_(precision == DType::f32 ? 32 : 4),
-      rounds_queries_(precision == DType::bf16 && storage == DType::i8),
+      rounds_more_(rounds_more(problem.options.score_mod, precision, storage)),
       expected_(solve_with_mass(problem)) {
   const std::int64_t columns = problem.v.size(3);
   mass_ = expected_.out.slice(3, columns, 2 * columns).to(DType::f32);
@@ -142,7 +150,7 @@ AssertionResult Oracle::accepts(const Outputs& outputs) const {
   const auto per_row = [&](std::int64_t row) {
     // Even an exact score rounds the lse.
     const double step = 0x1p-24 * (1 + std::max(magnitudes_[row], finite_magnitude(winners[row])));
-    return std::min(unit_roundoff_ + constant_ * step, rounds_queries_ ? kInf : 32 * step);
+    return std::min(unit_roundoff_ + constant_ * step, rounds_more_ ? kInf : 32 * step);
   };
   AssertionResult result = compare("out", outputs.out, expected_.out, per_element);
   if (result) {

@@ -31,7 +31,8 @@ class Oracle {
  private:
   double unit_roundoff_;
   double constant_;
-  bool rounds_queries_;  // To fixed point, which leaves the lse the second bound alone.
+  // Queries to fixed point, or tanh and log on a GPU. That leaves the lse the second bound alone.
+  bool rounds_more_;
   Outputs expected_;
   Tensor mass_;                     // sum(p * |v|)
   std::vector<double> magnitudes_;  // S

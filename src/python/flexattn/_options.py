@@ -42,7 +42,7 @@ class RunOptions(TypedDict, total=False):
     max_scores: Array | None
     """Output, like lse: each row's largest visible score, after the score mod."""
     status: Array | None
-    """Output, one i32 on the GPU, where a mod's fault cannot be raised. See Plan.check_status."""
+    """Output, one i32 on the GPU, for Plan.check_status. Without it a later call raises faults."""
 
 
 class AttentionOptions(Execution, RunOptions, total=False):
