@@ -79,6 +79,24 @@ def test_live_tables_and_edited_lists(make):
     check(flex_attention(q, k, v, block_mask=mask), q, k, v, visible=keys < 16)
 
 
+def test_a_mask_follows_its_tables_also_in_a_cuda_graph():
+    q, k, v = tensors(device="cuda")
+    ids = torch.arange(max(Q, KV), device="cuda") // 16
+
+    def documents(b, h, q, kv):
+        return ids[q] == ids[kv]
+
+    mask = create_block_mask(documents, None, None, Q, KV, "cuda", 16)
+    flex_attention(q, k, v, block_mask=mask)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = flex_attention(q, k, v, block_mask=mask)
+    ids //= 2
+    graph.replay()
+    check(out, q, k, v, None, documents)
+    check(flex_attention(q, k, v, block_mask=mask), q, k, v, None, documents)
+
+
 def test_work_goes_on_the_current_stream():
     q, k, v = tensors(device="cuda")
     late = torch.zeros_like(q)
