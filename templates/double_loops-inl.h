@@ -123,6 +123,25 @@ HWY_INLINE Doubles double_pow(Doubles x, Doubles y) {
   return as_exponential(expr::Op::pow, has_logarithm(x), hn::Mul(y, log), x, y);
 }
 
+HWY_INLINE Doubles double_sigmoid(Doubles x) {
+  const Doubles one = splat_double(1);
+  return hn::Div(one, hn::Add(one, double_exp(expr::Op::exp, hn::Neg(x), 1)));
+}
+
+HWY_INLINE Doubles double_tanh(Doubles x) {
+  const auto ordinary = hn::Eq(x, x);
+  return hn::IfThenElse(ordinary, hn::Tanh(kF64, hn::IfThenElseZero(ordinary, x)), x);
+}
+
+// The same ranges as for float32.
+template <expr::Op kOp>
+HWY_INLINE Doubles double_wave(Doubles x) {
+  const auto ordinary = hn::Lt(hn::Abs(x), splat_double(HWY_NATIVE_FMA != 0 ? 39000 : 100));
+  const Doubles safe = hn::IfThenElseZero(ordinary, x);
+  return patch_doubles(kOp, ordinary,
+                       kOp == expr::Op::sin ? hn::Sin(kF64, safe) : hn::Cos(kF64, safe), x, x);
+}
+
 // A loop whose result is `expression` of the vectors x[0], x[1], ...
 #define FLEXATTN_LOOP(Out, First, inputs, expression)                                  \
   [] {                                                                                 \
@@ -155,6 +174,10 @@ inline Loop double_loop(expr::Op op) {
     case log: return FLEXATTN_LOOP(double, double, 1, double_log(expr::Op::log, x[0], 1));
     case log2: return FLEXATTN_LOOP(double, double, 1, double_log(expr::Op::log2, x[0], std::numbers::log2e));
     case sqrt: return FLEXATTN_LOOP(double, double, 1, hn::Sqrt(x[0]));
+    case tanh: return FLEXATTN_LOOP(double, double, 1, double_tanh(x[0]));
+    case sigmoid: return FLEXATTN_LOOP(double, double, 1, double_sigmoid(x[0]));
+    case sin: return FLEXATTN_LOOP(double, double, 1, double_wave<expr::Op::sin>(x[0]));
+    case cos: return FLEXATTN_LOOP(double, double, 1, double_wave<expr::Op::cos>(x[0]));
     case stop_gradient: return FLEXATTN_LOOP(double, double, 1, x[0]);
     default: return nullptr;
       // clang-format on

@@ -12,6 +12,7 @@ namespace flexattn::python {
 namespace {
 
 constexpr std::size_t kMaxTerms = 256;
+constexpr int kMaxDepth = 48;  // Fingerprints recurse, on stacks that may be small.
 constexpr std::size_t kMaxEntries = 128;
 
 bool same_table(const Captured& x, const Captured& y) { return x == y && x.name() == y.name(); }
@@ -23,7 +24,7 @@ struct Fingerprint {
     if (const auto known = std::ranges::find(terms, &term); known != terms.end()) {
       return known - terms.begin();
     }
-    if (terms.size() == kMaxTerms) {
+    if (terms.size() == kMaxTerms || term.depth > kMaxDepth) {
       return -1;
     }
     const std::int64_t number = std::ssize(terms);

@@ -1,11 +1,7 @@
 // Mods at every limit, on a thread with little stack.
 
 #include <gtest/gtest.h>
-#include <pthread.h>
-#include <unistd.h>
 
-#include <algorithm>
-#include <functional>
 #include <string>
 
 #include "expr/differentiate.h"
@@ -13,25 +9,10 @@
 #include "expr/probe.h"
 #include "expr/term.h"
 #include "support/errors.h"
+#include "support/small_stack.h"
 
 namespace flexattn::test {
 namespace {
-
-void on_a_small_stack(std::function<void()> body) {
-  constexpr long kBytes = 64L * 1024;
-  pthread_attr_t attributes;
-  pthread_attr_init(&attributes);
-  ASSERT_EQ(pthread_attr_setstacksize(&attributes, std::max(kBytes, sysconf(_SC_THREAD_STACK_MIN))),
-            0);
-  pthread_t thread{};
-  const auto start = [](void* function) -> void* {
-    (*static_cast<std::function<void()>*>(function))();
-    return nullptr;
-  };
-  ASSERT_EQ(pthread_create(&thread, &attributes, start, &body), 0);
-  pthread_join(thread, nullptr);
-  pthread_attr_destroy(&attributes);
-}
 
 std::string nested(const std::string& before, const std::string& after, int count) {
   std::string text = "score";
