@@ -35,12 +35,18 @@ LayerAccess::LayerAccess(std::shared_ptr<Ledger> ledger, int layer)
   ledger_->check_memory();
 }
 
-LayerAccess::LayerAccess(const KeyValues& pages) : ledger_(Ledger::find(pages.k.data())) {
+LayerAccess::LayerAccess(const KeyValues& pages) {
+  const void* address = pages.k.data();
+  ledger_ = Ledger::find(address);
+  if (ledger_ == nullptr) {
+    address = pages.v.data();
+    ledger_ = Ledger::find(address);
+  }
   if (ledger_ == nullptr) {
     return;
   }
   const Storage& storage = ledger_->storage;
-  layer_ = storage.layer_at(pages.k.data());
+  layer_ = storage.layer_at(address);
   step_lock_ = std::shared_lock(ledger_->mutex);
   if (!has_owners()) {
     return;

@@ -182,6 +182,9 @@ TEST_P(Tenants, APlanServesOneGroupOfOneCache) {
   other.write(0, q, q);
   EXPECT_TRUE(is_foreign(other.layer(0)));
 
+  KeyValues values_alone = cache.layer(2);
+  values_alone.k = values_alone.k.to(GetParam());
+  EXPECT_TRUE(is_foreign(values_alone));
   KeyValues mixed = cache.layer(0);
   mixed.v = cache.layer(2).v;
   EXPECT_TRUE(is_refused({"layer 0"}, [&] { plan.run(q, mixed, filled(2, 0)); }));
