@@ -265,8 +265,8 @@ inline void cache(Trial& trial) {
   trial.refused(ErrorCode::cache_full, [&] { cache.reserve({&too_many, 1}); });
   const Append taken_back{ids[0], 3};
   trial([&] { cache.reserve({&taken_back, 1}); });
-  trial([&] { cache.cancel(); });
   in_step = false;
+  trial([&] { cache.cancel(); });
   ids.push_back(trial([&] { return cache.fork(ids[1], 22); }));
   const std::int64_t accepted[] = {1, 3};
   trial([&] { cache.keep(ids[1], 18, accepted); });
