@@ -105,6 +105,22 @@ def test_a_run_rebinds_every_use_of_an_array_or_refuses():
         plan.run(Q, K, V, captures={"w": scope["w"]})
 
 
+def test_combined_mods_that_read_one_array_treat_it_as_one():
+    arrays = {"layer.w": normal(4)}
+    first = fa.ScoreMod(lambda s, b, h, q, kv: s * arrays["layer.w"][h])
+    second = fa.ScoreMod(lambda s, b, h, q, kv: s * arrays["layer.w"][0])
+    both, other = fa.scores.compose(first, second), normal(4, seed=1)
+
+    def function(s, b, h, q, kv):
+        return s * arrays["layer.w"][h] * arrays["layer.w"][0]
+
+    assert_close(gradient_of(both, "layer_w"), gradient_of(function, "layer_w"), 1e-4)
+    assert_close(
+        fa.Plan(Q, K, V, score_mod=both).run(Q, K, V, captures={"layer_w": other}),
+        attend(Q, K, V, lambda s, b, h, q, kv: s * other[h] * other[0])[0],
+    )
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -243,7 +259,7 @@ def test_a_kept_mod_cannot_write_to_its_arrays():
 
 def test_a_branch_on_the_type_is_numpys():
     def function(s, b, h, q, kv):
-        assert isinstance(GAIN, np.ndarray) and isinstance(GAIN[0], float)
+        assert isinstance(GAIN, np.ndarray) and np.isscalar(GAIN[0])
         return s - kv if isinstance(kv, np.ndarray) and not isinstance(q, int) else s
 
     for score_mod in (function, fa.ScoreMod(function)):

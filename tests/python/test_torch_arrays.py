@@ -178,9 +178,9 @@ def test_memory_that_went_to_numpy_cannot_be_resized():
 
 def test_pytorch_gets_no_read_only_memory():
     tensor = fa.Tensor(np.frombuffer(b"abcd", np.uint8))
-    for export in (tensor.torch, lambda: torch.from_dlpack(tensor.__dlpack__())):
+    for export in (fa.Tensor.torch, torch.from_dlpack, lambda x: torch.from_dlpack(x.__dlpack__())):
         with pytest.raises(BufferError, match="read-only"):
-            export()
+            export(tensor)
 
 
 def through_a_cache(x, planned):
@@ -288,6 +288,7 @@ class Biased(torch.nn.Module):
 TORCH_FORMULAS = """
 w[0] | 1 / w[1] | w.exp()[h] | torch.tanh(2 * w)[h] | w.sum() | w[::2][h] | w.view(2, 4).T[h, 1]
 w.view(4, 2).mean(dim=1)[h] | (w * torch.arange(8))[h] | w[h] + w.detach()[0] * w.data[h]
+w.chunk(2)[1][h]
 w[0].where(w[1] > 0, w[2]) | w.softmax(0)[h] + w[h] | torch.nn.functional.softplus(w)[h]
 model.linear(w)[h] | w.sort().values[h] | w.bfloat16()[h] | (1 - w)[h] * torch.tensor(2.0).item()
 """

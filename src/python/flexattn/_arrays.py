@@ -91,11 +91,14 @@ def export(array: Any) -> object:
         return array.view(_STORED_AS[name]).__dlpack__(max_version=(1, 0)), name
     if is_torch(array):
         check_memory(array)
-        if CALL.inputs is not None:
-            CALL.inputs.append(array)
-        # Unlike __dlpack__, this takes parameters, and waits for no stream. The capsule holds the
-        # tensor and not its memory, which `Module.to` would free by assigning to `data`.
-        return sys.modules["torch"].utils.dlpack.to_dlpack(array.detach())
+        # The capsule holds the tensor and not its memory, which `Module.to` would free by assigning
+        # to `data`. So the call holds the storage, or else the capsule is of an alias.
+        if (inputs := CALL.inputs) is None:
+            array = array.detach()
+        else:
+            inputs += array, array.untyped_storage()
+        # Unlike __dlpack__, this takes parameters, and waits for no stream.
+        return sys.modules["torch"].utils.dlpack.to_dlpack(array)
     if isinstance(array, Tensor):
         handle = array._checked()
         if CALL.inputs is not None:
@@ -265,10 +268,13 @@ class Tensor:
     def __dlpack__(self, **options: Any) -> Any:
         if options.pop("copy", None):
             return self.to(self.dtype).__dlpack__(**options)
-        if not self._handle.layout()[3] and (options.get("max_version") or (0, 0))[0] < 1:
-            raise _ReadOnlyError(
-                "DLPack before version 1 cannot say that a tensor is read-only: copy it with to()"
-            )
+        if not self._handle.layout()[3]:
+            # DLPack has a flag for this from version 1 on, which PyTorch asks for and then ignores.
+            is_legacy = (options.get("max_version") or (0, 0))[0] < 1
+            if is_legacy or sys._getframe(1).f_globals.get("__name__") == "torch.utils.dlpack":
+                raise _ReadOnlyError(
+                    "the tensor is read-only, but the consumer could write to it: copy it with to()"
+                )
         return self._pinned().exporter().__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:

@@ -31,7 +31,7 @@ from flexattn._options import (
     fields_of,
     guards_of,
 )
-from flexattn._recipes import Computed, array_of, computed_from
+from flexattn._recipes import Computed, array_of, computed_from, twins_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -212,14 +212,17 @@ class Plan:
             guard.check()
         # The plan has a snapshot of a mask mod, but a block mask's mod may be live.
         kept = ("score_mod", "block_mask", "sinks", *_OUTPUTS)
-        held = {key: guards for key in kept if (guards := _core.guards(fields.get(key)))}
+        held = {key: found for key in kept if (found := _core.guards(fields.get(key)))}
         with self._replanning.setdefault(os.getpid(), threading.Lock()):
             if isinstance(k, KeyValues) and isinstance(v, RaggedBatch):
                 self._handle.replan_ragged(q, vars(k), vars(v), fields)
             else:
                 self._handle.replan(q, k, v, fields)
             self._score_mod, self._held = score_mod, held
-            self._computes = any(isinstance(x, Computed) for x in held.get("score_mod", ()))
+            guards = held.get("score_mod", [])
+            self._computes = any(isinstance(guard, Computed) for guard in guards)
+            arrays = [id(array) for guard in guards for array in guard.arrays]
+            self._has_twins = len(set(arrays)) < len(arrays)
 
     @overload
     def run(
@@ -266,6 +269,7 @@ class Plan:
         if (captures := fields.get("captures")) is not None:
             pairs = captures.items() if isinstance(captures, Mapping) else captures
             tables = [(self._capture(key), values) for key, values in pairs]
+            tables += self._twins(tables)
             fields["captures"] = [(table._handle, values) for table, values in tables]
             for table, _ in tables:
                 self._check_rebinding(table)
@@ -292,6 +296,18 @@ class Plan:
             held=held,
             written=written,
         )
+
+    def _twins(self, tables: list[tuple[Captured, Any]]) -> list[tuple[Captured, Any]]:
+        """The other tables of the same arrays, which are rebound with them."""
+        if not self._has_twins:
+            return []
+        known, named = self.captures, {table.name for table, _ in tables}
+        return [
+            (known[twin], values)
+            for table, values in tables
+            for twin in twins_of(table.name, known)
+            if twin not in named
+        ]
 
     def _check_rebinding(self, table: Captured) -> None:
         if self._computes and (others := computed_from(array_of(table), self.captures)):

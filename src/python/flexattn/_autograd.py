@@ -23,7 +23,7 @@ _ADVICE = (
 
 
 class _Call(threading.local):
-    # The arrays that the running call has been given, if autograd may want to know.
+    # The arrays that the running call has been given, with whatever else it has to keep alive.
     inputs: list[Any] | None = None
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -42,8 +43,8 @@ _REDUCTIONS = {
 }
 # With the others above, the steps whose results have shapes that no value can change.
 _SHAPED = _names(
-    "argsort cat concatenate cumprod cumsum detach data diff linear log_softmax matmul outer pad "
-    "softmax softplus sort stack"
+    "argsort array_split assigned cat chunk concatenate cumprod cumsum data detach diff linear "
+    "log_softmax matmul outer pad part softmax softplus sort split stack unbind"
 )
 _CASTS = {"bool": "to_bool", "int64": "to_int", "float32": "to_float", "float64": "to_double"}
 # A mod may have 4096 operations, and runs them for every tile.
@@ -228,7 +229,8 @@ def describe(recipe: Recipe, wants_formula: bool) -> None:
     ):
         return
     try:
-        found = _formula(recipe, name)
+        # Without a cycle, the arrays go as soon as the mod does.
+        found = _formula(weakref.proxy(recipe), name)
         if found is not None and found[1] <= _MAX_COST:
             found[0]((0,) * len(recipe.shape))
             recipe.formula, recipe.cost = found

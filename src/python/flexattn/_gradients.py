@@ -13,7 +13,7 @@ from flexattn._errors import InvalidArgumentError, UnsupportedError
 from flexattn._memory import is_torch
 from flexattn._mods import ScoreMod, compile_mod
 from flexattn._options import AttentionOptions, KeyValues, RaggedBatch, fields_of, guards_of
-from flexattn._recipes import Computed, array_of, computed_from
+from flexattn._recipes import Computed, array_of, computed_from, twins_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -62,6 +62,10 @@ def _fields_of(given: Any, q: Array) -> dict[str, Any]:
     return fields_of(options, q)
 
 
+def _as_array(array: Any) -> Any:
+    return array.detach() if is_torch(array) else Tensor(array).numpy()
+
+
 def _as_torch(array: Any) -> Any:
     return array.detach() if is_torch(array) else Tensor(array).torch()
 
@@ -88,8 +92,11 @@ class _TableGradients:
         self.places = {name: array for name, array in self.results.items() if name in tables}
         self._terms = {name: self._computed_from(name) for name in wanted}
         _check_names("captures", [name for name in wanted if not self._terms[name]], tables)
-        for terms in self._terms.values():
-            for name in terms.keys() - self.places.keys():
+        self._twins = {
+            name: [twin for twin in twins_of(name, tables) if twin not in wanted] for name in wanted
+        }
+        for others in (*self._terms.values(), *self._twins.values()):
+            for name in set(others) - self.places.keys():
                 self.places[name] = new(tables[name], name)
 
     def _computed_from(self, name: str) -> dict[str, Computed]:
@@ -106,8 +113,11 @@ class _TableGradients:
     def pairs(self) -> list[tuple[_core.Captured, Any]]:
         return [(self._tables[name]._handle, array) for name, array in self.places.items()]
 
-    def add_the_computed_terms(self) -> None:
+    def add_the_other_terms(self) -> None:
         for name, terms in self._terms.items():
+            for twin in self._twins[name]:
+                total = _as_array(self.results[name])
+                total += _as_array(self.places[twin])
             if terms:
                 total = _as_torch(self.results[name])
                 if name not in self.places:
@@ -146,7 +156,7 @@ def _differentiate(
 
     def run() -> None:
         call(gradients)
-        tables.add_the_computed_terms()
+        tables.add_the_other_terms()
 
     recorded(run, [*places.values(), *tables.results.values()], guards_of(options))
 

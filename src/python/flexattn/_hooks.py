@@ -65,6 +65,8 @@ def replacement(function: Any, module: str, name: str) -> Any:
     """What to call in place of the function `name` of a library's `module`."""
     if (module, name) == ("torch", "is_tensor"):
         return _is_tensor
+    if (module, name) == ("numpy", "isscalar"):
+        return lambda value: np.isscalar(plain(value))
     is_blind = name in _WITHOUT_HOOKS.get(module, ()) or (module == "math" and callable(function))
     return recording(function) if is_blind and TRACING.following is not None else function
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -26,7 +27,7 @@ _SHAPE = frozenset({"__len__", "nbytes", "nelement", "numel", "shape", "size", "
 _METADATA = _SHAPE | {
     *("device", "dim", "dtype", "element_size", "itemsize", "layout", "ndim", "requires_grad"),
     *("is_contiguous", "is_cpu", "is_cuda", "is_floating_point", "is_complex", "result_type"),
-    *("__repr__", "__hash__"),
+    *("__repr__", "__format__", "__hash__"),
 }
 _OPERATORS = (
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"),
@@ -47,9 +48,8 @@ class Following:
 
     def follows(self, name: str) -> bool:
         # A mod's arrays get the endings _2, _3 and so on where their names are the same.
-        return self.gradients is None or any(
-            wanted.startswith((name or "table", "table")) for wanted in self.gradients
-        )
+        stems = re.sub(r"\W", "_", name or "table"), "table"
+        return self.gradients is None or any(wanted.startswith(stems) for wanted in self.gradients)
 
     def stand_in(self, array: Any, name: str) -> Live:
         if id(array) not in self.roots:
@@ -103,7 +103,7 @@ def _writes(name: str, options: dict[str, Any]) -> bool:
 def _wrapped(recipe: Recipe) -> Any:
     value = recipe.value
     if isinstance(value, tuple | list):  # Several results, as of `sort` or `split`.
-        if not recipe.has_fixed_shape and recipe.name.strip(".") not in ("max", "min", "topk"):
+        if not recipe.has_fixed_shape and re.search("chunk|split|unbind", recipe.name):
             _fixed(recipe, f"the number of results of {recipe.name}", False)
         parts = [_step("part", operator.getitem, (recipe, i), {}) for i in range(len(value))]
         return value._make(parts) if hasattr(value, "_make") else type(value)(parts)
@@ -234,6 +234,16 @@ class Live(Table):
         with unwatched():
             return repr(plain(self))
 
+    def __format__(self, style: str) -> str:
+        with unwatched():
+            return format(plain(self), style)
+
+    def __contains__(self: Any, value: Any) -> bool:
+        return bool((self == value).any())
+
+    def __divmod__(self: Any, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
         if any(map(_is_traced, args)):
             return NotImplemented
@@ -305,7 +315,6 @@ _CONVERSIONS = {
     "__index__": "its use as a count or as the index of a list",
     "__int__": "a conversion to a Python number",
     "__float__": "a conversion to a Python number",
-    "__format__": "a conversion to text",
     "__array__": "a function that needs a plain array",
     "__dlpack__": "a function that needs a plain array",
 }

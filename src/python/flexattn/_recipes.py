@@ -6,6 +6,7 @@ A recipe remembers each step, so that the result can be made again before each c
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -126,6 +127,8 @@ class Recipe:
         args, options = map_leaves(
             lambda x: value_of(x) if isinstance(x, Recipe) else x, (self.args, self.options)
         )
+        if self.name in ("from_numpy", "as_tensor") and args and isinstance(args[0], np.ndarray):
+            args = (args[0].copy(), *args[1:])  # PyTorch has no read-only tensors.
         return _read_only(self.function(*args, **options))
 
     def compute(self, known: dict[int, Any]) -> Any:
@@ -227,6 +230,13 @@ def computed_from(array: Any, tables: Mapping[str, Captured]) -> dict[str, Compu
         for guard in _core.guards(table._handle.values())
         if isinstance(guard, Computed) and id(array) in guard.recipe.roots
     }
+
+
+def twins_of(name: str, tables: Mapping[str, Captured]) -> list[str]:
+    """Where two mods that read one array `w` are combined, the tables `w_2`, `w_3` and so on."""
+    numbered = [key for key in tables if re.fullmatch(rf"{re.escape(name)}_\d+", key)]
+    array = array_of(tables[name]) if numbered and name in tables else None
+    return [key for key in numbered if array is not None and array_of(tables[key]) is array]
 
 
 def array_of(table: Captured) -> Any:

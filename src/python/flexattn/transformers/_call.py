@@ -16,6 +16,7 @@ from flexattn.torch import _ops
 from flexattn.torch._dtypes import PLAIN_TENSORS
 from flexattn.torch._native import Problem
 from flexattn.torch._program import NO_PROGRAM, Program, table_name
+from flexattn.torch._recording import is_recorded
 
 
 class Call(NamedTuple):
@@ -40,7 +41,7 @@ class Call(NamedTuple):
                 type(tensor) not in PLAIN_TENSORS or (gradients and tensor.requires_grad)
             ):
                 return False
-        return forward_ad._current_level < 0 and not _ops.is_recorded()
+        return forward_ad._current_level < 0 and not is_recorded()
 
 
 def fit(table: Tensor, call: Call) -> Tensor:
