@@ -68,7 +68,7 @@ std::string entry_file(const std::string& path) {
 ShardIndex read_index(const InputFile& file) {
   const Json root = read_json(file);
   const Json* map = root.find("weight_map");
-  if (map == nullptr || map->kind != Json::Kind::object) {
+  if (map == nullptr || map->kind != Json::Kind::object || map->items.empty()) {
     fail_file(file.path(), "is a JSON file, but no checkpoint's index: it has no 'weight_map'");
   }
   ShardIndex index;

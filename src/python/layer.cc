@@ -261,6 +261,10 @@ void bind_layer(nb::module_& module) {
       .def_static("load_checkpoint", load_checkpoint)
       .def_static("count",
                   [](const nb::bytes& path) { return AttentionLayer::count(text_of(path)); })
+      .def("with_config",
+           [](const AttentionLayer& self, const nb::dict& config) {
+             return AttentionLayer(to_config(config), self.weights());
+           })
       .def("config", config_fields)
       .def("window", &AttentionLayer::window)
       .def("kv_source", &AttentionLayer::kv_source)

@@ -218,6 +218,19 @@ def test_gemma3n_as_it_was_released(tmp_path):
         layers[9](x)
 
 
+def test_old_checkpoints_hold_buffers_but_no_other_tensor_is_passed_over(tmp_path):
+    model = random_model(tmp_path, fields_of("gpt_neox"))
+    tensors, prefix = model.state_dict(), "gpt_neox.layers.0.attention."
+    for name in ("bias", "masked_bias", "rotary_emb.inv_freq"):
+        tensors[prefix + name] = torch.ones(2)
+    fa.save_safetensors(tmp_path / "model.safetensors", tensors)
+    assert worst_error(load_layers(tmp_path), record(model)) < LIMIT
+    tensors[prefix + "dense.weight_scale"] = torch.ones(2)
+    fa.save_safetensors(tmp_path / "model.safetensors", tensors)
+    with pytest.raises(fa.UnsupportedError, match="weight_scale"):
+        fa.AttentionLayer.load(tmp_path, 0)
+
+
 def test_shards_that_are_links_as_in_the_hubs_cache(tmp_path):
     blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
     recording = record(saved(blobs, fields_of("qwen2"), max_shard_size="8KB"))
@@ -394,6 +407,10 @@ def test_a_config_that_agrees_still_loads(tmp_path):
         assert worst_error(layers, recording) < LIMIT
     loaded = fa.AttentionLayer.load(tmp_path, 0)
     fa.AttentionLayer.load(tmp_path, "model.layers.0.self_attn.", loaded.config)
+    x, expected = recording[0][0]
+    unwindowed = loaded.with_config(config)(x)
+    np.testing.assert_allclose(unwindowed[:5], expected[:5], atol=1e-4)
+    assert np.abs(unwindowed[5:] - expected[5:]).max() > 1e-3
 
 
 def test_smollm2():

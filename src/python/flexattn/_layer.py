@@ -310,6 +310,12 @@ class AttentionLayer(Immutable):
         """By config.json, the layer whose pages this one runs on, if its config has `shares_kv`."""
         return self._handle.kv_source()
 
+    def with_config(self, config: LayerConfig) -> AttentionLayer:
+        """A layer of the same weights, for example with other mods."""
+        layer, fields = type(self).__new__(type(self)), config._fields()
+        layer._adopt(self._handle.with_config(fields), config, guards_of(fields))
+        return layer
+
     @staticmethod
     def count(folder: Path) -> int:
         """How many layers the config.json of a checkpoint's folder announces."""
