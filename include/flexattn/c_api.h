@@ -15,5 +15,6 @@
 #include "flexattn/c/attention.h"
 #include "flexattn/c/cache.h"
 #include "flexattn/c/core.h"
+#include "flexattn/c/layer.h"
 #include "flexattn/c/masks.h"
 #include "flexattn/c/weights.h"

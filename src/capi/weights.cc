@@ -1,5 +1,7 @@
 // Frozen weights, and the store of a model's constants.
 
+#include "capi/weights.h"
+
 #include "capi/convert.h"
 #include "flexattn/constants.h"
 #include "flexattn/linear.h"
@@ -21,13 +23,6 @@ namespace {
 
 static_assert(static_cast<int>(ConstantKind::unreadable) + 1 == FLEXATTN_CONSTANT_UNREADABLE);
 static_assert(static_cast<int>(FreezeOutcome::skipped) == FLEXATTN_FREEZE_SKIPPED);
-
-FreezeOptions to_options(const flexattn_freeze_options* options) {
-  const flexattn_freeze_options given = read_optional(options, "options");
-  return {.dtype = given.dtype != 0 ? std::optional(to_dtype(given.dtype, "dtype")) : std::nullopt,
-          .scales = to_tensor(given.scales, "scales"),
-          .execution = to_execution(given.execution)};
-}
 
 std::vector<FreezeRequest> to_requests(const flexattn_freeze_request* requests,
                                        std::int64_t count) {
@@ -57,6 +52,13 @@ flexattn_status set(flexattn_constants* constants, const char* name, const Handl
 
 }  // namespace
 
+FreezeOptions flexattn::capi::to_freeze_options(const flexattn_freeze_options* options) {
+  const flexattn_freeze_options given = read_optional(options, "options");
+  return {.dtype = given.dtype != 0 ? std::optional(to_dtype(given.dtype, "dtype")) : std::nullopt,
+          .scales = to_tensor(given.scales, "scales"),
+          .execution = to_execution(given.execution)};
+}
+
 flexattn_status flexattn_weight_freeze(const flexattn_tensor* parts, int64_t part_count,
                                        const flexattn_freeze_options* options,
                                        flexattn_weight** weight, flexattn_error* error) {
@@ -65,7 +67,7 @@ flexattn_status flexattn_weight_freeze(const flexattn_tensor* parts, int64_t par
     for (const flexattn_tensor& part : array(parts, part_count, "parts")) {
       tensors.push_back(required(&part, "a part"));
     }
-    return FrozenWeight::freeze(std::span<const Tensor>(tensors), to_options(options));
+    return FrozenWeight::freeze(std::span<const Tensor>(tensors), to_freeze_options(options));
   });
 }
 
@@ -233,7 +235,7 @@ flexattn_status flexattn_constants_freeze(flexattn_constants* constants,
                                           flexattn_freeze_report** report, flexattn_error* error) {
   const auto freeze = [&] {
     const std::vector<FreezeRequest> list = to_requests(requests, request_count);
-    return store(constants).freeze(std::span(list), to_options(options));
+    return store(constants).freeze(std::span(list), to_freeze_options(options));
   };
   return report != nullptr ? create(report, error, freeze) : call(error, freeze);
 }

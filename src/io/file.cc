@@ -63,6 +63,9 @@ std::filesystem::path follow_links(std::filesystem::path path) {
 }  // namespace
 
 void check_call(bool ok, const std::string& path, const char* action) {
+  if (!ok && errno == ENOMEM) {
+    fail_out_of_memory();
+  }
   if (!ok) {
     fail_file(path, "cannot ", action, ": ", std::generic_category().message(errno));
   }

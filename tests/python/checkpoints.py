@@ -43,7 +43,8 @@ def random_model(folder, fields, kind=transformers.AutoModelForCausalLM):
 
 def record(model, steps=STEPS):
     """For each step through the model's cache, each attention module's input and output."""
-    (decoder,) = (m for m in model.modules() if hasattr(m, "embed_tokens") and hasattr(m, "layers"))
+    decoder = model.get_decoder()
+    decoder = getattr(decoder, "model", decoder)  # Llama 4 returns it with its head.
     modules = [getattr(layer, "self_attn", None) or layer.attention for layer in decoder.layers]
     generator = torch.Generator().manual_seed(1)
     recording = []

@@ -216,6 +216,10 @@ def test_gemma3n_as_it_was_released(tmp_path):
     x = np.ones((1, 48), np.float32)
     with pytest.raises(fa.InvalidArgumentError, match="shares another's keys"):
         layers[9](x)
+    cache = cache_for(layers[9])
+    cache.reserve({cache.add(): 1})
+    with pytest.raises(fa.InvalidArgumentError, match="writ"):
+        layers[9](x, fa.LayerStep.of(cache, 0))
 
 
 def test_old_checkpoints_hold_buffers_but_no_other_tensor_is_passed_over(tmp_path):

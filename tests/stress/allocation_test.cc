@@ -40,6 +40,7 @@ constexpr Case kCases[] = {
     CASE(a_large_weight, onednn),
     CASE(constants),
     CASE(loading_layers),
+    CASE(loading_a_checkpoint),
     CASE(running_layers, onednn),
     CASE(c_basics),
     CASE(c_masks),

@@ -405,6 +405,24 @@ inline void loading_layers(Trial& trial) {
   }
 }
 
+inline void loading_a_checkpoint(Trial& trial) {
+  static const ScratchFolder kFolder;
+  [[maybe_unused]] static const bool kWritten = [] {
+    const std::string prefix = "model.layers.0.self_attn.";
+    save_safetensors(kFolder.path("shard"), {{prefix + "qkv_proj.weight", values({24, 8})},
+                                             {prefix + "o_proj.weight", values({8, 8})}});
+    kFolder.write("model.safetensors.index.json",
+                  R"({"weight_map": {")" + prefix + R"(o_proj.weight": "shard"}})");
+    kFolder.write("config.json", R"({"model_type": "phi3", "hidden_size": 8,
+        "num_attention_heads": 2, "rope_scaling": {"type": "linear", "factor": 2}})");
+    return true;
+  }();
+  const std::string folder = kFolder.path();
+  const CheckpointOptions options{.freeze = {.execution = trial.execution}};
+  const AttentionLayer layer = trial([&] { return AttentionLayer::load(folder, 0, options); });
+  trial.record({layer.weights().qkv.unpack(), layer.config().rotary.frequencies});
+}
+
 inline void running_layers(Trial& trial) {
   const FreezeOptions freezing{.execution = trial.execution};
   const AttentionLayer layer(
