@@ -296,7 +296,7 @@ def test_the_default_dtype():
     assert lse[0, 0, 3].item() == pytest.approx(1 / 7, rel=1e-5)
 
 
-@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_a_mask_of_float64_times(is_compiled):
     inputs = q, k, v = learning(*tensors())
     attention = compiled(flex_attention) if is_compiled else flex_attention
@@ -326,7 +326,7 @@ def test_a_tensor_that_serves_as_a_number_is_read_at_each_call():
         assert values_of(mod) == 2 * number
 
 
-@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_memory_that_is_gone(is_compiled):
     q, k, v = tensors()
     whole, ids = torch.ones(2 * KV), torch.zeros(KV)

@@ -114,15 +114,19 @@ def _magnitude(trace: Trace, text: str) -> float:
     return int(digits) if digits.isdigit() else trace.magnitudes.get(text, math.inf)
 
 
-def _narrowed(trace: Trace, text: str, dtype: torch.dtype) -> Scalar:
+def _narrowed(trace: Trace, text: str, dtype: torch.dtype, seldom: bool = False) -> Scalar:
     """An integer as a `dtype`, wrapped as in PyTorch unless it is sure to fit.
 
-    Wrapping an int32 takes 64-bit arithmetic, which is slow. Sums of positions are spared it.
+    Steps that need 64 bits are slow. An int32 that `seldom` overflows takes a form that needs them
+    only in the tiles where it may.
     """
     limits = torch.iinfo(dtype)
     if dtype is torch.int64 or (limits.min and _magnitude(trace, text) <= limits.max):
         return Scalar(trace, text, dtype)
-    name = trace.emit(f"({{}}+{-limits.min})%{2**limits.bits}-{-limits.min}", text)
+    if seldom and dtype is torch.int32:
+        name = trace.emit("{0}-(((({0}>>31)+1)>>1)<<32)", text)
+    else:
+        name = trace.emit(f"({{}}+{-limits.min})%{2**limits.bits}-{-limits.min}", text)
     trace.magnitudes[name] = max(-limits.min, limits.max)
     return Scalar(trace, name, dtype)
 
@@ -140,7 +144,8 @@ def fit(trace: Trace, pattern: str, dtype: torch.dtype, bound: Function, *operan
     """Records an operation whose result may overflow `dtype`."""
     if KINDS[dtype] != INTEGER:
         return Scalar(trace, trace.emit(pattern, *operands), dtype)
-    return _narrowed(trace, _emit_integer(trace, pattern, bound, *operands), dtype)
+    text = _emit_integer(trace, pattern, bound, *operands)
+    return _narrowed(trace, text, dtype, seldom=bound not in (math.prod, _unbounded))
 
 
 def _unbounded(_: Any) -> float:
