@@ -223,5 +223,5 @@ class KvCache:
         return RaggedBatch(q_starts, kv_lens=kv_lens, page_table=page_table, window=window)
 
     def slots(self, group: int = 0) -> NumpyArray:
-        """The slots of the step's new tokens. Code that fills `layer` by itself calls this first."""
+        """The slots of the step's new tokens. Code that fills `layer` itself calls this first."""
         return Tensor(self._handle.slots(group)).numpy()

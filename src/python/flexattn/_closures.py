@@ -151,6 +151,9 @@ class Search:
         kind = type(value)
         if kind in _PLAIN or self.depth == _MAX_DEPTH:
             return value
+        if kind is not FunctionType and kind is not np.ndarray and is_torch(value):
+            TRACING.names[id(value)] = name
+            return value
         key = id(value) if kind is FunctionType or kind is np.ndarray else (id(value), used)
         if key not in self.seen:
             self.seen[key] = value, value  # Ends a cycle.
@@ -188,9 +191,6 @@ class Search:
             method = value.__name__
             owner = self.visit(value.__self__, name, frozenset({method}))
             return value if owner is value.__self__ else getattr(owner, method)
-        if is_torch(value):
-            TRACING.names[id(value)] = name
-            return value
         if following is not None and (new := self.hiding_place(value, name, used)) is not value:
             return new
         if isinstance(value, type) or _is_library(kind.__module__, _LIBRARIES):

@@ -314,10 +314,15 @@ class Captured(_Operators, Table):
         return self
 
     def __init__(self, values: ArrayLike | _core.Captured, name: str = "") -> None:
-        if not isinstance(values, _core.Captured):
-            values = _core.Captured(view_of(values, name or "a table"), name)
-        self._handle, self.ndim = values, values.rank()
-        self._kind = NARROW.get(values.values().dtype())
+        if isinstance(values, _core.Captured):
+            self._handle, self.ndim = values, values.rank()
+            self._kind = NARROW.get(values.values().dtype())
+        else:
+            self._adopt(view_of(values, name or "a table"), name)
+
+    def _adopt(self, view: _core.Tensor, name: str) -> None:
+        self._handle = _core.Captured(view, name)
+        self.ndim, self._kind = self._handle.rank(), NARROW.get(view.dtype())
 
     @property
     def name(self) -> str:
@@ -353,10 +358,10 @@ def capture(array: Any) -> Captured:
     if key not in known:
         name = TRACING.names.get(key, "")
         # A guard takes time, and within one call only autograd has a use for it.
-        if TRACING.is_for_one_call and not is_followed_by_autograd(array):
-            known[key] = array, Captured(_core.Captured(array, name))
-        else:
-            known[key] = array, Captured(array, name)
+        is_bare = TRACING.is_for_one_call and not is_followed_by_autograd(array)
+        table = object.__new__(Captured)
+        table._adopt((_core.Tensor if is_bare else view_of)(array, name or "a table"), name)
+        known[key] = array, table
     return known[key][1]
 
 

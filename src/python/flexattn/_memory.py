@@ -35,7 +35,7 @@ def check_memory(tensor: Any) -> None:
             count = sum(map(operator.mul, tensor.shape, strides)) - sum(strides) + 1
         needed, held = (tensor.storage_offset() + count) * tensor.element_size(), storage.nbytes()
         # A fake tensor, which is of a subclass, warns if it is asked for its address.
-        is_fake = type(tensor).__name__ != "Tensor" and storage.device.type == "meta"
+        is_fake = type(tensor) is not sys.modules["torch"].Tensor and storage.device.type == "meta"
         is_real = needed > held or not (is_fake or tensor.is_nested or storage.data_ptr() == 0)
     except RuntimeError:
         is_real = False
