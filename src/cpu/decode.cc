@@ -407,7 +407,7 @@ class Decoder {
   const std::int64_t qk_size_;
   const std::int64_t v_size_;
   KeyTile tile_;
-  FetchQueue queue_{prefers_unbroken_streams()};
+  FetchQueue& queue_ = *std::construct_at(scratch_.fetch_queue, prefers_unbroken_streams());
   Ahead ahead_{queue_, 1};
   KeyRows located_{};
   std::array<const std::byte*, kKeyBlock + kLanes> staged_;

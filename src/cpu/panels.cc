@@ -110,6 +110,7 @@ Scratch::Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes&
                                         static_cast<std::int64_t>(size_of(problem.kv_dtype)));
   key_marks = arena.take<std::uint8_t>(kTileKeys * problem.v_dim);
   row_marks = arena.take<std::uint8_t>(sizes.rows * problem.v_dim);
+  fetch_queue = arena.take<FetchQueue>(1);
 }
 
 std::int64_t count_panels(const plan::Problem& problem, const plan::WorkItem& item,

@@ -77,6 +77,7 @@ struct Scratch {
   std::byte* finite_values;
   std::uint8_t* key_marks;
   std::uint8_t* row_marks;
+  FetchQueue* fetch_queue;  // Room for one, which would fill a small stack.
 
   Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes& sizes);
 };

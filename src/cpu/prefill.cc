@@ -177,7 +177,7 @@ bool prefill(const Context& context, Items items, Items next, const Scratch& scr
   const KeyStream stream(context, item);
   const bool in_place = reads_keys_in_place<F>(context, panels.size());
   KeyRows keys;
-  FetchQueue queue;
+  FetchQueue& queue = *std::construct_at(scratch.fetch_queue, false);
   for (KeyTile tile; next_tile(context, item, panels, scratch.mods, tile);) {
     stage_tile<F>(context, stream, tile, in_place, scratch, filter, keys);
 #if FLEXATTN_HAS_NATIVE_BF16

@@ -2,10 +2,13 @@
 
 #include <gtest/gtest.h>
 
+#include <cmath>
+
 #include "core/check.h"
 #include "support/errors.h"
 #include "support/operations.h"
 #include "support/oracle.h"
+#include "support/small_stack.h"
 
 namespace flexattn::test {
 namespace {
@@ -128,6 +131,22 @@ TEST(Mods, TimestampsKeepTheirLastBits) {
       problem.options = options(score, mask);
       EXPECT_TRUE(oracle.accepts_every_target(problem)) << score << " under " << mask;
       EXPECT_TRUE(oracle.accepts(run(problem, reference().execution))) << score;
+    }
+  }
+}
+
+TEST(Mods, RunOnASmallStack) {
+  const Captured rows(random_tensor(DType::f32, {150, 8}, 1, 0.3), "rows");
+  const AttentionOptions options = {
+      .score_mod = ScoreMod::parse("score + dot(rows[q], rows[kv])", {rows}),
+      .mask_mod = MaskMod::parse("(q + kv) % 3 != 0")};
+  for (Target target : cpu_targets()) {
+    target.execution.threads = 1;
+    for (const std::int64_t q_len : {1, 8, 150}) {
+      const Problem problem(DType::bf16, {.q_len = q_len, .kv_len = 150, .qk_dim = 64}, options);
+      const Outputs expected = run(problem, target.execution);
+      on_a_small_stack(
+          [&] { EXPECT_TRUE(same_bits(run(problem, target.execution), expected)) << target.name; });
     }
   }
 }
