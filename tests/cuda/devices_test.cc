@@ -19,6 +19,7 @@
 #include "support/errors.h"
 #include "support/oracle.h"
 #include "support/ready_made.h"
+#include "support/small_stack.h"
 #include "templates/cuda/launch.cuh"
 
 namespace flexattn::test {
@@ -354,6 +355,15 @@ TEST_F(Devices, DroppingAKernelDoesNothingThatWouldEndACapture) {
 TEST_F(Devices, OneThatNvrtcDoesNotKnowGetsPtx) {
   const auto program = cuda::compile({"extern \"C\" __global__ void f() {}", "sm_990", {"f"}});
   EXPECT_NE(program->cubin().find(".entry f("), std::string::npos);
+}
+
+TEST_F(Devices, AThreadWithASmallStackCanCompile) {
+  std::string sum = "*x";
+  for (int term = 0; term < 500; ++term) {
+    sum = concat("(", sum, " * *x + 1)");
+  }
+  const std::string text = concat("extern \"C\" __global__ void f(float* x) { *x = ", sum, "; }");
+  on_a_small_stack([&] { EXPECT_NO_THROW(cuda::compile({text, "sm_80", {"f"}})); });
 }
 
 TEST_F(Devices, NewLengthsValuesAndConstantsCompileNothing) {
