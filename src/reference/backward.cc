@@ -1,6 +1,7 @@
 #include "reference/backward.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <vector>
 
@@ -20,14 +21,12 @@ void store(const plan::Rows& rows, std::byte* row, const VectorXd& values) {
   }
 }
 
-// A derivative that changes by less than this within a score's rounding is taken for smooth.
-constexpr double kLeastJump = 0x1p-7;
-
-// The nodes of the mod's derivative at a score, and for a bound perhaps at either side of it.
+// The nodes of the mod's derivative at a score.
 struct ModValues {
-  std::vector<expr::Value> at;
-  std::vector<expr::Value> below;
-  std::vector<expr::Value> above;
+  std::vector<expr::Value> exact;
+  // For a bound: as float32 computes them at the score and at either side of it. Each is empty
+  // unless some comparison then comes out otherwise.
+  std::array<std::vector<expr::Value>, 3> across_kinks;
 };
 
 class Pass {
@@ -40,6 +39,16 @@ class Pass {
         largest_(problem.heads) {
     for (const Tensor& gradient : call.d_tables) {
       tables_.emplace_back(gradient.numel());
+    }
+    if (bound != nullptr && bound->for_any_input) {
+      rounding_ = call.derivative.graph;
+      for (std::size_t id = 0; id < rounding_.nodes.size(); ++id) {
+        expr::Node& node = rounding_.nodes[id];
+        node.exact = node.exact || node.type == expr::Type::float32;
+        if (node.type == expr::Type::boolean && (node.uses & expr::kUsesScore) != 0) {
+          comparisons_.push_back(id);
+        }
+      }
     }
   }
 
@@ -69,30 +78,32 @@ class Pass {
   // One such as 1 - tanh^2 has an error that does not shrink with it, and one beside a kink may be
   // off by all of its jump.
   double derivative(const ModValues& values, expr::NodeId node) const {
-    const double value = values.at[node].f;
+    const double value = values.exact[node].f;
     if (bound_ == nullptr) {
       return value;
     }
-    const double jump = values.below.empty() ? 0
-                                             : std::abs(values.above[node].f - value) +
-                                                   std::abs(value - values.below[node].f);
-    return std::max(std::abs(value), 1.0) + (jump > kLeastJump ? jump / bound_->relative : 0);
+    double jump = 0;
+    for (const std::vector<expr::Value>& other : values.across_kinks) {
+      jump = other.empty() ? jump : std::max(jump, std::abs(other[node].f - value));
+    }
+    return std::max(std::abs(value), 1.0) + jump / bound_->relative;
   }
 
   // `products` is the score with each product replaced by its magnitude.
   void evaluate(expr::Position position, const Logit& logit, double products,
                 ModValues& values) const {
     position.kv = logit.position;
-    const auto at = [&](double score, std::vector<expr::Value>& to) {
-      to.resize(call_.derivative.graph.nodes.size());
-      expr::evaluate(call_.derivative.graph, call_.tables, position, score, to);
-    };
-    at(logit.scaled, values.at);
-    if (products > 0) {
-      at(logit.scaled - 0x1p-19 * (1 + products), values.below);
-      at(logit.scaled + 0x1p-19 * (1 + products), values.above);
-    } else {
-      values.below.clear();
+    values.exact.resize(call_.derivative.graph.nodes.size());
+    expr::evaluate(call_.derivative.graph, call_.tables, position, logit.scaled, values.exact);
+    for (int side = -1; side <= 1 && !comparisons_.empty(); ++side) {
+      std::vector<expr::Value>& other = values.across_kinks[side + 1];
+      other.resize(values.exact.size());
+      expr::evaluate(rounding_, call_.tables, position,
+                     logit.scaled + side * 0x1p-19 * (1 + products), other);
+      if (std::ranges::all_of(comparisons_,
+                              [&](std::size_t id) { return other[id].i == values.exact[id].i; })) {
+        other.clear();
+      }
     }
   }
 
@@ -187,13 +198,13 @@ class Pass {
   void add_to_tables(double gradient, const ModValues& values) {
     for (const expr::TableTerm& term : call_.derivative.terms) {
       const double product = gradient * derivative(values, term.factor);
-      const std::int64_t entry = values.at[term.entry].i;
+      const std::int64_t entry = values.exact[term.entry].i;
       if (term.partner < 0) {
         tables_[term.table][entry] += product;
         continue;
       }
       const expr::Table& partner = call_.tables[term.partner];
-      const expr::TableRow row = expr::row_at(partner, values.at[term.partner_entry].i);
+      const expr::TableRow row = expr::row_at(partner, values.exact[term.partner_entry].i);
       for (std::int64_t d = 0; d < row.size; ++d) {
         tables_[term.table][entry * row.size + d] += product * signed_or_not(row[d]);
       }
@@ -209,6 +220,8 @@ class Pass {
   const plan::Problem& problem_;
   const plan::Backward& call_;
   const BoundTerms* bound_;  // Null for the gradients themselves.
+  expr::Graph rounding_;     // The mod's derivative, with each node rounded to its type.
+  std::vector<std::size_t> comparisons_;  // Those of its nodes that can turn with the score.
   std::vector<double> sinks_;
   std::vector<double> largest_;
   std::vector<std::vector<double>> tables_;

@@ -63,6 +63,16 @@ TEST(Gradients, RandomProblems) {
   }
 }
 
+// Float32 rounds the square root to 1, which ties in `min`, and float64 does not.
+TEST(Gradients, AKinkThatOnlyRoundingReaches) {
+  Problem problem(DType::f32, {.q_len = 1, .kv_len = 4, .qk_dim = 1},
+                  {.score_mod = ScoreMod::parse("min(sqrt(score * score + 1), 1)"), .scale = 2e-4});
+  fill(problem.q, 1);
+  fill(problem.k, 1);
+  problem.score_size.for_any_input = true;
+  EXPECT_TRUE(gradients_match_reference(problem));
+}
+
 TEST(Gradients, TileEdgesAndHeadSizes) {
   std::int64_t round = 0;
   for (const std::int64_t dim : {1, 7, 24, 32, 40, 64, 80, 96, 130, 512}) {
