@@ -283,6 +283,7 @@ class FLEXATTN_API LayerPlan {
   std::string explain() const;
 
  private:
+  friend class AttentionLayer;
   struct State;
   const State& planned() const;
 

@@ -4,6 +4,7 @@
 #include "cli/device.h"
 #include "cli/tables.h"
 #include "core/check.h"
+#include "dispatch/one_call.h"
 #include "flexattn/attention.h"
 #include "io/header.h"
 #include "io/printable.h"
@@ -77,7 +78,8 @@ std::string run_command(const RunArguments& arguments) {
   k = swapped(with_rank(k, 4));
   v = swapped(with_rank(v, 4));
 
-  const Plan plan(q, k, v, options);
+  Plan plan = detail::OneCall::plan();
+  plan.replan(q, k, v, options);
   const Tensor out = Tensor::empty(arguments.out_f32 ? DType::f32 : q.dtype(),
                                    {q.size(0), q.size(1), q.size(2), v.size(3)});
   options.lse = Tensor::empty(DType::f32, {q.size(0), q.size(1), q.size(2)});

@@ -152,12 +152,6 @@ std::optional<int> AttentionLayer::kv_source() const {
   return layer::layer_of(*this).reach.value_or(layer::Reach{}).kv_source;
 }
 
-void AttentionLayer::forward(const Tensor& x, const LayerStep& step, const Tensor& out,
-                             const LayerOptions& options) const {
-  LayerPlan(*this, x, step, options.execution)
-      .run(*this, x, step.pages, out, {.residual = options.residual});
-}
-
 Qkv AttentionLayer::project_qkv(const Tensor& x, const Tensor& qkv,
                                 const Execution& execution) const {
   return guarded([&] {

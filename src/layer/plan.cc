@@ -8,6 +8,7 @@
 #include "core/scalar.h"
 #include "core/threads.h"
 #include "cpu/isa.h"
+#include "dispatch/one_call.h"
 #include "dispatch/workspace.h"
 #include "expr/graph.h"
 #include "layer/checks.h"
@@ -348,6 +349,17 @@ void LayerPlan::run(const AttentionLayer& layer, const Tensor& x, const KeyValue
 void LayerPlan::run(const AttentionLayer& layer, const Tensor& x, KvCache& cache, int index,
                     const Tensor& out, const LayerRunOptions& options) const {
   run(layer, x, cache.layer(index), out, options);
+}
+
+void AttentionLayer::forward(const Tensor& x, const LayerStep& step, const Tensor& out,
+                             const LayerOptions& options) const {
+  guarded([&] {
+    const Layer& layer = layer::layer_of(*this);
+    LayerPlan::State plan;
+    plan.attention = detail::OneCall::plan();
+    plan.prepare(layer, x, step, options.execution);
+    plan.run(layer, x, step.pages, out, {.residual = options.residual});
+  });
 }
 
 const LayerPlan::State& LayerPlan::planned() const {
