@@ -21,7 +21,7 @@ struct detail::Tracer {
 
   static Expr wrap(expr::Term&& term) {
     Expr value;
-    value.term_.reset(new expr::Term(std::move(term)), release);
+    value.term_ = std::shared_ptr<expr::Term>(new expr::Term(std::move(term)), release);
     return value;
   }
 
