@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "core/check.h"
-#include "expr/names.h"
+#include "expr/operations.h"
 #include "expr/probe.h"
 #include "expr/ranges.h"
 #include "expr/snapshot.h"
@@ -283,8 +283,10 @@ Target parser_target() {
       split_words("( ) [ ] , . := = ** // << >> <= >= == != & | ^ ~ + - * / % ' \" _ 0x 1e e- \n "
                   "and or not if else [-1] torch. math. score b h q kv q_idx kv_idx True False inf "
                   "nan clamp( min= max= 9223372036854775807 9223372036854775808 1e39 1e-46")};
-  for (const expr::Function& function : expr::functions()) {
-    target.words.push_back(concat(function.name, "("));
+  for (const expr::Form& form : expr::forms()) {
+    if (!form.syntax.function.empty()) {
+      target.words.push_back(concat(form.syntax.function, "("));
+    }
   }
   for (const Captured& table : tables()) {
     target.words.push_back(table.name() + "[");
