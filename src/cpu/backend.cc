@@ -101,6 +101,9 @@ class Executor final : public plan::Executor {
     if (schedule_.items().empty()) {
       return;
     }
+    if (uses_onednn_) {
+      onednn::check_room_to_run(threads_);
+    }
     Arena arena(workspace);
     const SharedScratch shared = shared_scratch(arena);
     const Context context = bind(arguments, shared);

@@ -164,11 +164,11 @@ class Primitive final : public Matmul {
 
 // oneDNN crashes if it cannot map memory for the code that it generates. On AVX2 the first product
 // takes 6 MiB.
-void check_room_for_code() {
-  constexpr std::size_t kBytes = std::size_t{32} << 20;
-  if (!room_for_memory(kBytes)) {
-    fail(ErrorCode::out_of_memory, "out of memory: oneDNN needs room for ", kBytes,
-         " bytes to generate its kernels in");
+constexpr std::size_t kRoomForCode = std::size_t{32} << 20;
+
+void check_room(std::size_t bytes) {
+  if (!room_for_memory(bytes)) {
+    fail(ErrorCode::out_of_memory, "out of memory: oneDNN needs room for ", bytes, " more bytes");
   }
 }
 
@@ -198,6 +198,10 @@ std::shared_ptr<const Matmul> make_matmul(const Shape& shape) {
 
 bool available() { return true; }
 
+void check_room_to_run(int threads) {
+  check_room((std::size_t{1} << 20) + threads * (std::size_t{256} << 10));
+}
+
 bool has_amx() {
   // oneDNN asks Linux for the tile registers before it answers. A later instruction set has all the
   // bits of those that it includes.
@@ -221,7 +225,7 @@ std::shared_ptr<const Matmul> Matmul::find(const Shape& shape) {
   if (made.size() >= kMostCached) {
     made.clear();
   }
-  check_room_for_code();
+  check_room(kRoomForCode);
   return made.emplace(shape, call(shape, [&] { return make_matmul(shape); })).first->second;
 }
 

@@ -19,6 +19,10 @@ bool available();
 // ONEDNN_MAX_CPU_ISA allows it.
 bool has_amx();
 
+// oneDNN allocates as it runs, and crashes if some of that fails. So a call that will run products
+// on so many threads first calls this, which throws if memory is nearly exhausted.
+void check_room_to_run(int threads);
+
 // How B lies in memory.
 enum class Layout : std::uint8_t {
   rows,       // [k][n]

@@ -9,6 +9,8 @@ bool available() { return false; }
 
 bool has_amx() { return false; }
 
+void check_room_to_run(int /*threads*/) {}
+
 std::shared_ptr<const Matmul> Matmul::find(const Shape& /*shape*/) {
   fail(ErrorCode::unsupported, "this build of flexattn has no oneDNN");
 }

@@ -69,6 +69,7 @@ class OnednnWeight final : public Packed {
         scales_(source.scales().begin(), source.scales().end()) {
     cut();
     data_ = allocate_pages(packed_bytes());
+    cpu::onednn::check_room_to_run(source.threads());
     parallel_for(source.pool(), source.threads(), padded_depth_ > 0 ? panels() : 0,
                  [&](std::int64_t panel, int /*worker*/) { pack(source, panel); });
   }
@@ -79,6 +80,7 @@ class OnednnWeight final : public Packed {
   void unpack(float* values) const override {
     const std::int64_t in_features = description().in_features;
     std::vector<float> spare(chunk_depth_ * full_.width);
+    cpu::onednn::check_room_to_run(1);
     // One thread, in the floating-point mode of the products.
     parallel_for(nullptr, 1, panels(), [&](std::int64_t panel, int /*worker*/) {
       const Span features = features_of(panel);
@@ -103,6 +105,7 @@ class OnednnWeight final : public Packed {
   }
 
   void multiply(const Product& product, std::byte* workspace) const override {
+    cpu::onednn::check_room_to_run(product.threads);
     Arena arena(workspace);
     const Shared shared = lay_out_shared(arena, product.rows, product.threads);
     const DType operands =

@@ -157,4 +157,11 @@ in_child(lambda: refused(lambda **options: fa.FrozenWeight.freeze(weight, **opti
 plan, wanted = fa.Plan(x, x, x, gemm="onednn"), fa.attention(x, x, x, threads=1)
 leave_megabytes(3)
 assert np.allclose(plan.run(x, x, x), wanted, atol=1e-5)
+out = np.empty_like(x)
+leave_megabytes(0)
+try:
+    plan.run(x, x, x, out=out)
+except MemoryError:
+    os._exit(0)
+raise AssertionError
 """)
