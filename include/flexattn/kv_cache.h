@@ -23,8 +23,8 @@ namespace flexattn {
 ///
 /// Any strides work. Values round to nearest even. For i8 and fp8_e4m3 pages, a row's scale takes
 /// its largest magnitude to 127 or 448, and a row that holds a NaN or an infinity becomes all NaN.
-/// A slot that appears twice is an error, and so is, in a KvCache's pages, one that the current
-/// step has not reserved. If the call throws, it has written nothing.
+/// A slot that appears twice is an error, and so is, during a KvCache's step, one of its slots that
+/// the step has not reserved. If the call throws, it has written nothing.
 FLEXATTN_API void write_slots(const KeyValues& pages, const Tensor& slots, const Tensor& k,
                               const Tensor& v = {}, const Execution& execution = {});
 

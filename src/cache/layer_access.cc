@@ -78,6 +78,12 @@ void LayerAccess::check_step(std::uint64_t number) const {
           ": take new ones after each reserve, and give each cache and group its own");
 }
 
+void LayerAccess::check_in_step() const {
+  if (has_owners()) {
+    ledger_->check_in_step();
+  }
+}
+
 std::uint64_t LayerAccess::step(const RaggedBatch& batch) const {
   const std::uint64_t number = step_of(batch.page_table);
   check_step(number);
@@ -108,6 +114,12 @@ void LayerAccess::check_written(Span slots) const {
 }
 
 bool LayerAccess::start_writing(const KeyValues& pages, const Tensor& slots) {
+  SharedMutex& mutex = ledger_->layers[layer_].mutex;
+  if (!ledger_->in_step()) {
+    // No step gave out these slots, or their stamp would have been refused.
+    sole_lock_ = std::unique_lock(mutex);
+    return false;
+  }
   const KeyValues& own = ledger_->storage.layer(layer_);
   const int group = ledger_->storage.group_of(layer_);
   const StepTables& tables = ledger_->step_tables(group);
@@ -127,7 +139,6 @@ bool LayerAccess::start_writing(const KeyValues& pages, const Tensor& slots) {
   const bool whole = count == std::ssize(reserved) && same(pages.k, own.k) &&
                      same(pages.v, own.v) && same(pages.k_scales, own.k_scales) &&
                      same(pages.v_scales, own.v_scales);
-  SharedMutex& mutex = ledger_->layers[layer_].mutex;
   if (whole) {
     sole_lock_ = std::unique_lock(mutex);
   } else {

@@ -25,6 +25,8 @@ class LayerAccess {
 
   // Throws if the pages are a cache's, and `number` is neither 0 nor that of their current step.
   void check_step(std::uint64_t number) const;
+  // Throws if the pages have owners, and there is no current step.
+  void check_in_step() const;
   // The step that a plan over `batch` is for, checked: that of its stamp or of the pages, or 0.
   std::uint64_t step(const RaggedBatch& batch) const;
 
@@ -38,7 +40,7 @@ class LayerAccess {
   // Throws if one of the slots, which lie in one page, is blank.
   void check_written(Span slots) const;
 
-  // Checks that the step has reserved `slots`, and calls `copy`, which fills them through `pages`.
+  // Calls `copy`, which fills `slots` through `pages`. During a step, it must have reserved them.
   template <class Copy>
   void write(const KeyValues& pages, const Tensor& slots, const Copy& copy) {
     const bool whole = start_writing(pages, slots);

@@ -154,6 +154,7 @@ void StepTokens::write(const KeyValues& pages, const Tensor& k, const Tensor& v,
                        const Execution& execution) const {
   cache::LayerAccess access(pages);
   access.check_step(cache_step_);
+  access.check_in_step();
   cache::write_distinct_slots(access, pages, slots_, k, v, execution);
 }
 
