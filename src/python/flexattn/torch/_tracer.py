@@ -19,14 +19,21 @@ from ._stand_ins import StandIns
 from ._values import Array, Scalar, add_methods, lift
 
 Mod = Callable[..., Any]
+POSITIONS = ("b", "h", "q", "kv")
 
 add_methods()
 
 
-def arguments(mode: StandIns, device: torch.device, with_score: bool, learns: bool) -> Any:
+def arguments(
+    mode: StandIns,
+    device: torch.device,
+    with_score: bool,
+    learns: bool,
+    names: tuple[str, ...] = POSITIONS,
+) -> Any:
     """What a mod is called with, on a new trace."""
     trace = Trace(device, with_score, learns)
-    values = tuple(position(trace, name) for name in ("b", "h", "q", "kv"))
+    values = tuple(position(trace, name) for name in names)
     return mode.wrap((Scalar(trace, "score", torch.float32), *values) if with_score else values)
 
 
@@ -45,19 +52,23 @@ def finish(mode: StandIns, argument: Tensor, result: Any, with_score: bool) -> P
     return trace.program(value.text)
 
 
-def _run_once(mod: Mod, device: torch.device, with_score: bool, learns: bool) -> Program:
+def _run_once(
+    mod: Mod, device: torch.device, with_score: bool, learns: bool, names: tuple[str, ...]
+) -> Program:
     with StandIns() as mode:
-        values = arguments(mode, device, with_score, learns)
+        values = arguments(mode, device, with_score, learns, names)
         result = mod(*values)
     return finish(mode, values[0], result, with_score)
 
 
-def _run(mod: Mod, device: torch.device, with_score: bool, learns: bool) -> Program:
+def _run(
+    mod: Mod, device: torch.device, with_score: bool, learns: bool, names: tuple[str, ...]
+) -> Program:
     try:
-        return _run_once(mod, device, with_score, learns)
+        return _run_once(mod, device, with_score, learns, names)
     except TraceError:
         pass  # A real fault comes again below.
-    return _run_once(with_traced_builtins(mod, {}), device, with_score, learns)
+    return _run_once(with_traced_builtins(mod, {}), device, with_score, learns, names)
 
 
 # By a mod's description: its text and which inputs its tables are, or None if it must run again.
@@ -66,29 +77,35 @@ _CAPACITY = 1024
 
 
 def trace_mod(
-    mod: Mod | None, device: torch.device, with_score: bool, learns: bool = False
+    mod: Mod | None,
+    device: torch.device,
+    with_score: bool,
+    learns: bool = False,
+    names: tuple[str, ...] = POSITIONS,
 ) -> Program:
-    """Runs the mod, unless it is sure to record what it did before."""
+    """Runs the mod, unless it is sure to record what it did before. The text calls the mod's
+    positions by `names`."""
     if mod is None:
         return NO_PROGRAM
     description: list[Any] = [
         device,
         with_score,
+        names,
         torch.is_grad_enabled(),
         torch.get_default_dtype(),
     ]
     inputs: list[Tensor] = []
     if not describe(mod, description, inputs):
-        return _run(mod, device, with_score, learns)
+        return _run(mod, device, with_score, learns, names)
     key = tuple(description)
     known = _KNOWN.get(key, ())
     if known is None:
-        return _run(mod, device, with_score, learns)
+        return _run(mod, device, with_score, learns, names)
     if known:
         return Program(known[0], [inputs[slot] for slot in known[1]])
 
     with Watcher() as watcher:
-        program = _run(mod, device, with_score, learns)
+        program = _run(mod, device, with_score, learns, names)
     slots = {id(tensor): slot for slot, tensor in enumerate(inputs)}
     used = [slots.get(id(table), -1) for table in program.tables]
     if len(_KNOWN) >= _CAPACITY:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any, NamedTuple
 
 import torch
@@ -65,11 +64,6 @@ def read(table: Tensor, number: int) -> str:
     names = ("b", "h", "q", "kv")
     index = ["0" if table.shape[dim] == 1 else names[dim] for dim in range(4)]
     return f"{table_name(number)}[{','.join(index)}]"
-
-
-def substitute(text: str, **leaves: str) -> str:
-    """A program's text with expressions in place of some of `b`, `h`, `q` and `kv`."""
-    return re.sub(rf"\b({'|'.join(leaves)})\b", lambda leaf: f"({leaves[leaf[0]]})", text)
 
 
 def both(first: Program, text: str, tables: list[Tensor]) -> Program:

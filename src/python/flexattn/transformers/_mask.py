@@ -19,7 +19,7 @@ from flexattn.torch import create_block_mask
 from flexattn.torch._program import Program, table_name
 from flexattn.torch._tracer import Mod, trace_mod
 
-from ._call import Plans, both, substitute
+from ._call import Plans, both
 
 _NO_VALUES = (
     "this model computes with its attention mask, which it cannot do under torch.compile with "
@@ -120,6 +120,15 @@ def values_of(mask: FunctionMask) -> Tensor:
     return mask.dense
 
 
+# What a traced mask function calls its positions, until `_placed` says what they are.
+_POSITIONS = ("b", "head", "row", "column")
+
+
+def _placed(text: str, q: str = "q", kv: str = "kv") -> str:
+    """transformers' masks are the same for every head."""
+    return f"(head:=0,row:={q},column:={kv},{text})[-1]"
+
+
 def _mod(text: str, tables: Sequence[Tensor]) -> MaskMod:
     captures = [_core.Captured(table, table_name(number)) for number, table in enumerate(tables)]
     return MaskMod(_core.MaskMod.parse_pytorch(text, captures))
@@ -131,7 +140,7 @@ def _used_keys(program: Program, shape: Sequence[int], q_offset: int, kv_offset:
     written = max(q_offset + q_len - kv_offset, 0)
     if written >= kv_len or 0 in shape:
         return kv_len
-    text = substitute(program.text, q=f"q+{q_offset}", kv=f"kv+{kv_offset + written}")
+    text = _placed(program.text, q=f"q+{q_offset}", kv=f"kv+{kv_offset + written}")
     rest = BlockMask.create(_mod(text, program.tables), q_len, kv_len - written, batch=batch)
     return written if rest.sparsity() == 100 else kv_len
 
@@ -196,30 +205,29 @@ def make_mask(
         return _in_graph(mask_function, padding, shape, (q_offset, kv_offset), device)
 
     device, q_offset, kv_offset = torch.device(device), int(q_offset), int(kv_offset)
-    traced = trace_mod(mask_function, device, False)
+    traced = trace_mod(mask_function, device, False, names=_POSITIONS)
     copies = [table.detach().clone() for table in traced.tables]
-    # transformers' masks are the same for every head.
-    program = Program(substitute(traced.text, h="0"), copies)
+    program = Program(traced.text, copies)
     used = _used_keys(program, shape, q_offset, kv_offset) if device.type == "cpu" else kv_length
     if padding is not None:
         known = padding.shape[1]
         padding = torch.nn.functional.pad(padding, (0, max(kv_offset + kv_length - known, 0)))
         if not padding[:, kv_offset : kv_offset + used].all():
-            row = "0" if len(padding) == 1 else "b"
-            program = both(program, f"{table_name(len(copies))}[{row},kv]", [padding])
+            entry = "0" if len(padding) == 1 else "b"
+            program = both(program, f"{table_name(len(copies))}[{entry},column]", [padding])
             used = min(used, max(known - kv_offset, 0))
         elif may_skip:
             return None
 
     # With the offsets in tables, the steps of a compiled model share one graph.
     count = len(program.tables)
-    text = substitute(program.text, q=f"q+{table_name(count)}", kv=f"kv+{table_name(count + 1)}")
+    text = _placed(program.text, q=f"q+{table_name(count)}", kv=f"kv+{table_name(count + 1)}")
     offsets = [torch.tensor(offset, device=device) for offset in (q_offset, kv_offset)]
     mask = FunctionMask.of(Program(text, [*program.tables, *offsets]), shape, dtype)
     mask.used_keys = used
     if device.type == "cpu":
         mask.plans = Plans(
-            mask_mod=_mod(program.text, program.tables),
+            mask_mod=_mod(_placed(program.text), program.tables),
             q_offset=q_offset,
             kv_offset=kv_offset,
             kv_lens=None if used == kv_length else [used] * batch_size,
