@@ -8,7 +8,7 @@
 #include "core/math.h"
 #include "core/memory.h"
 #include "core/threads.h"
-#include "cpu/provider.h"
+#include "cpu/engines/provider.h"
 
 namespace flexattn::bench {
 namespace {

@@ -1,10 +1,10 @@
 #include "bench/ceiling_loops.h"
 
 #include "core/check.h"
+#include "core/isa.h"
 #include "core/memory.h"
-#include "cpu/amx.h"
-#include "cpu/isa.h"
-#include "templates/highway.h"
+#include "cpu/engines/amx_registers.h"
+#include "templates/simd/highway.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "bench/ceiling_loops.cc"

@@ -6,7 +6,7 @@
 
 #include "bench/makespan.h"
 #include "bench/stopwatch.h"
-#include "cpu/observer.h"
+#include "cpu/attention/observer.h"
 
 namespace flexattn::bench {
 namespace {

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "flexattn/block_mask.h"
 #include "flexattn/execution.h"
@@ -19,6 +20,14 @@ namespace flexattn {
 namespace detail {
 struct OneCall;
 }
+
+/// How exact the two matrix products must be. The numbers are stable.
+enum class Products {
+  exact,  ///< As the queries' dtype.
+  bf16,   ///< Queries, keys, values and weights may be rounded to bf16, where that is faster.
+};
+
+FLEXATTN_API std::string_view to_string(Products products);
 
 /// Set the fields by name: later releases add more.
 struct AttentionOptions {
@@ -52,6 +61,12 @@ struct AttentionOptions {
   Tensor status = {};
 
   Execution execution = {};
+
+  Products products = Products::exact;
+
+  /// For the dense call's keys and values in i8 or fp8_e4m3: as in KeyValues.
+  Tensor k_scales = {};
+  Tensor v_scales = {};
 };
 
 /// out = softmax(mask(score_mod(q k^T * scale))) v
@@ -95,6 +110,8 @@ struct RunOptions {
   std::span<std::byte> workspace = {};
   Tensor status = {};                ///< The default is the plan's.
   std::optional<void*> stream = {};  ///< The default is the plan's.
+  Tensor k_scales = {};              ///< They belong to this run's keys, and have no default.
+  Tensor v_scales = {};
 };
 
 /// A checked and scheduled attention call, to be run many times: once per layer, say.

@@ -9,11 +9,33 @@
 
 namespace flexattn {
 
-/// Element types. Attention computes on f32, bf16 and f16; mods can capture any of them.
-/// The numbers are stable.
-enum class DType { f32, bf16, f16, f64, boolean, i8, i16, i32, i64, u8, u16, u32, fp8_e4m3 };
+/// Element types. Attention computes on f32, bf16 and f16. The numbers are stable.
+///
+/// q8_0 and q4_0 are block types, for keys and values. They lie as in ggml: an f16 scale, and then
+/// the codes of 32 neighbours along the last dimension, in 34 and 18 bytes. Mods can capture any of
+/// the other types.
+enum class DType {
+  f32,
+  bf16,
+  f16,
+  f64,
+  boolean,
+  i8,
+  i16,
+  i32,
+  i64,
+  u8,
+  u16,
+  u32,
+  fp8_e4m3,
+  q8_0,
+  q4_0
+};
 
+/// The bytes of one element. It throws for a block type.
 FLEXATTN_API std::size_t size_of(DType dtype);
+/// The bytes of `count` neighbouring elements, which for a block type are whole blocks.
+FLEXATTN_API std::size_t size_of(DType dtype, std::int64_t count);
 FLEXATTN_API std::string_view to_string(DType dtype);
 
 /// Storage for one bfloat16. Conversion from float rounds to nearest even.

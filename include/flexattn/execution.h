@@ -18,7 +18,7 @@ enum class Backend {
 };
 
 /// The CPU backend's instruction sets. The numbers are stable and imply no order.
-enum class Isa { portable, neon, avx2, avx512, avx512_bf16, amx };
+enum class Isa { portable, neon, avx2, avx512, avx512_bf16, amx, avx512_vnni, neon_dot, neon_bf16 };
 
 /// Whose code multiplies matrices on the CPU. The numbers are stable.
 enum class GemmProvider {

@@ -12,7 +12,7 @@ namespace {
 
 static_assert(FLEXATTN_MAX_RANK == kMaxRank);
 static_assert(static_cast<int>(DType::fp8_e4m3) + 1 == FLEXATTN_FP8_E4M3);
-static_assert(static_cast<int>(Isa::amx) + 1 == FLEXATTN_ISA_AMX);
+static_assert(static_cast<int>(Isa::neon_bf16) + 1 == FLEXATTN_ISA_NEON_BF16);
 static_assert(static_cast<int>(Backend::cuda) == FLEXATTN_BACKEND_CUDA);
 static_assert(static_cast<int>(GemmProvider::onednn) == FLEXATTN_GEMM_ONEDNN);
 static_assert(static_cast<int>(CudaKernel::hopper) == FLEXATTN_CUDA_HOPPER);
@@ -142,7 +142,7 @@ Execution to_execution(const flexattn_execution* execution) {
       .cuda_kernel =
           static_cast<CudaKernel>(at_most(given.cuda_kernel, FLEXATTN_CUDA_HOPPER, "cuda_kernel")),
       .stream = given.stream};
-  if (at_most(given.max_isa, FLEXATTN_ISA_AMX, "max_isa") != 0) {
+  if (at_most(given.max_isa, FLEXATTN_ISA_NEON_BF16, "max_isa") != 0) {
     result.max_isa = static_cast<Isa>(given.max_isa - 1);
   }
   return result;

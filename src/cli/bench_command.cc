@@ -181,9 +181,10 @@ void simulate_workloads(const std::vector<bench::Workload>& workloads, std::span
 void bench_command(const BenchArguments& arguments, std::FILE* out, std::FILE* log) {
   Execution execution{.threads = arguments.threads, .gemm = parse_gemm(arguments.gemm)};
   if (arguments.isa) {
-    execution.max_isa = parse_choice(
-        "--isa", *arguments.isa,
-        {Isa::portable, Isa::neon, Isa::avx2, Isa::avx512, Isa::avx512_bf16, Isa::amx});
+    execution.max_isa =
+        parse_choice("--isa", *arguments.isa,
+                     {Isa::portable, Isa::neon, Isa::neon_dot, Isa::neon_bf16, Isa::avx2,
+                      Isa::avx512, Isa::avx512_vnni, Isa::avx512_bf16, Isa::amx});
   }
   std::vector<bench::Workload> workloads = choose_workloads(arguments);
   if (arguments.neighbours) {

@@ -155,7 +155,7 @@ void add_bench_command(CLI::App& app) {
   bench.add_flag("--list", args->list, "Show the workloads, and time nothing");
   bench.add_flag("--json", args->json, "Print JSON in place of a table");
   add_number(bench, "--threads", args->threads, Limits<int>{0, 4096}, "Threads (default: 0, all)");
-  add_text(bench, "--isa", "ISA", args->isa, "portable, neon, avx2, avx512, avx512_bf16 or amx");
+  add_text(bench, "--isa", "ISA", args->isa, "The best instruction set to use; `info` lists them");
   add_text(bench, "--gemm", "NAME", args->gemm, kGemmHelp);
   add_number(bench, "--seconds", args->seconds, Limits<double>{0, 3600},
              "Time spent on each workload (default: 1)");

@@ -14,7 +14,7 @@ struct DTypeInfo {
 };
 
 const DTypeInfo& info(DType dtype) {
-  static constexpr std::array<DTypeInfo, 13> kInfo = {{{"f32", 4},
+  static constexpr std::array<DTypeInfo, 15> kInfo = {{{"f32", 4},
                                                        {"bf16", 2},
                                                        {"f16", 2},
                                                        {"f64", 8},
@@ -26,7 +26,9 @@ const DTypeInfo& info(DType dtype) {
                                                        {"u8", 1},
                                                        {"u16", 2},
                                                        {"u32", 4},
-                                                       {"fp8_e4m3", 1}}};
+                                                       {"fp8_e4m3", 1},
+                                                       {"q8_0", 0},
+                                                       {"q4_0", 0}}};
   const auto index = static_cast<std::size_t>(dtype);
   require(index < kInfo.size(), "unknown dtype number ", static_cast<int>(dtype));
   return kInfo[index];
@@ -95,7 +97,32 @@ void store_as(void* base, std::int64_t offset, T value) {
 
 }  // namespace
 
-std::size_t size_of(DType dtype) { return info(dtype).size; }
+std::size_t size_of(DType dtype) {
+  require(!has_blocks(dtype), "the elements of ", dtype, " come in blocks of ", kBlockValues,
+          ", and cannot be used one by one");
+  return info(dtype).size;
+}
+
+std::size_t size_of(DType dtype, std::int64_t count) {
+  require(count >= 0 && count <= std::numeric_limits<std::int64_t>::max() / 8,
+          "cannot count the bytes of ", count, " elements");
+  require(!has_blocks(dtype) || count % kBlockValues == 0, dtype, " needs a multiple of ",
+          kBlockValues, " elements, not ", count);
+  return static_cast<std::size_t>(bytes_of(dtype, count));
+}
+
+double load_from_blocks(const void* base, DType dtype, std::int64_t offset) {
+  const std::int64_t at = offset & (kBlockValues - 1);
+  const std::int64_t index = (offset - at) / kBlockValues;
+  if (dtype == DType::q8_0) {
+    const auto& block = static_cast<const Q8Block*>(base)[index];
+    return double{f16_to_float(block.scale.bits)} * block.codes[at];
+  }
+  const auto& block = static_cast<const Q4Block*>(base)[index];
+  const int code = block.codes[at % 16] >> (at / 16 * 4) & 0xF;
+  return double{f16_to_float(block.scale.bits)} * (code - 8);
+}
+
 std::string_view to_string(DType dtype) { return info(dtype).name; }
 
 float f16_to_float(std::uint16_t bits) { return decode<kF16>(bits); }

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <limits>
 
+#include "core/blocks.h"
 #include "flexattn/dtype.h"
 
 namespace flexattn {
@@ -16,7 +17,9 @@ constexpr bool is_float(DType dtype) {
   return dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16 ||
          dtype == DType::f64 || dtype == DType::fp8_e4m3;
 }
-constexpr bool is_integer(DType dtype) { return !is_float(dtype) && dtype != DType::boolean; }
+constexpr bool is_integer(DType dtype) {
+  return !is_float(dtype) && !has_blocks(dtype) && dtype != DType::boolean;
+}
 // The dtypes that attention and frozen weights compute on.
 constexpr bool is_compute_dtype(DType dtype) {
   return dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16;
@@ -84,6 +87,9 @@ inline std::int64_t load_int(const void* base, DType dtype, std::int64_t offset)
   }
 }
 
+// For a block type. `base` is the start of a block.
+double load_from_blocks(const void* base, DType dtype, std::int64_t offset);
+
 // For any dtype.
 inline double load_double(const void* base, DType dtype, std::int64_t offset) {
   switch (dtype) {
@@ -97,6 +103,9 @@ inline double load_double(const void* base, DType dtype, std::int64_t offset) {
       return f16_to_float(load_as<std::uint16_t>(base, offset));
     case DType::fp8_e4m3:
       return fp8_to_float(load_as<std::uint8_t>(base, offset));
+    case DType::q8_0:
+    case DType::q4_0:
+      return load_from_blocks(base, dtype, offset);
     default:
       return static_cast<double>(load_int(base, dtype, offset));
   }

@@ -27,8 +27,8 @@ int width_for(std::int64_t dim, int most, int grain) {
 
 // Tensor cores need one 16-bit type that holds both the queries and the keys exactly.
 DType element_of(const plan::Problem& problem) {
-  return problem.kv_dtype == problem.dtype || size_of(problem.kv_dtype) == 1 ? problem.dtype
-                                                                             : DType::f32;
+  return problem.k_dtype == problem.dtype || size_of(problem.k_dtype) == 1 ? problem.dtype
+                                                                           : DType::f32;
 }
 
 // At most 64 KB, which fits every GPU from 8.0 on.
@@ -46,7 +46,7 @@ KernelShape portable_shape(const plan::Problem& problem, const char* reason) {
 // With narrow heads the softmax takes most of the time, and a third consumer hides more of it. But
 // it leaves no registers for a mod or pages, and bands of 192 rows straddle a mask's blocks.
 bool suits_three_slabs(const plan::Problem& problem) {
-  return std::max(problem.qk_dim, problem.v_dim) <= 64 && problem.kv_dtype == problem.dtype &&
+  return std::max(problem.qk_dim, problem.v_dim) <= 64 && problem.k_dtype == problem.dtype &&
          problem.page_size == 0 && problem.new_tokens.empty() && problem.blocks() == nullptr &&
          problem.mask_graph() == nullptr && problem.score_graph() == nullptr;
 }
@@ -56,7 +56,7 @@ int producer_registers(const plan::Problem& problem, const KernelShape& shape) {
   if (shape.slabs == 3 || shape.v_width > 128) {
     return shape.slabs == 3 ? 32 : 40;
   }
-  return size_of(problem.kv_dtype) == 1 ? 88 : 56;
+  return size_of(problem.k_dtype) == 1 ? 88 : 56;
 }
 
 // The largest tiles that fit, and then the most of them.
@@ -168,7 +168,7 @@ KernelShape choose_kernel(const plan::Problem& problem, const DeviceProperties& 
   if (element_of(problem) == DType::f32) {
     return portable_shape(problem, "the products need float32, which wgmma lacks");
   }
-  if (wanted == CudaKernel::automatic && size_of(problem.kv_dtype) == 1) {
+  if (wanted == CudaKernel::automatic && size_of(problem.k_dtype) == 1) {
     return portable_shape(problem, "all its warps widen quantized keys, which decodes faster");
   }
   std::optional<KernelShape> shape = hopper_shape(problem, gpu.shared_bytes_per_block);
@@ -195,7 +195,7 @@ std::string kernel_prelude(const plan::Problem& problem, const KernelShape& shap
   };
   type("Element", shape.element);
   type("Query", problem.dtype);
-  type("Storage", problem.kv_dtype);
+  type("Storage", problem.k_dtype);
   number("kSlabs", shape.slabs);
   number("kKeys", shape.keys);
   number("kQkWidth", shape.qk_width);

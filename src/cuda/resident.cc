@@ -97,10 +97,10 @@ Packer describe(const plan::Problem& p, const Tiling& tiling, const ResidentBloc
   Packer key;
   key.add_numbers(
       {context_key(p.device.index), tiling.rows, tiling.keys, tiling.columns, tiling.forward});
-  key.add_numbers({p.heads, p.kv_heads, p.qk_dim, p.v_dim, static_cast<int>(p.kv_dtype),
-                   p.kv_offset, p.head_offset, p.window, p.trees,
-                   blocks != nullptr ? blocks->serial : 0, p.mask_graph() != nullptr, mask_uses(p),
-                   std::ssize(p.requests), std::ssize(p.pages), std::ssize(p.new_tokens)});
+  key.add_numbers({p.heads, p.kv_heads, p.qk_dim, p.v_dim, static_cast<int>(p.k_dtype), p.kv_offset,
+                   p.head_offset, p.window, p.trees, blocks != nullptr ? blocks->serial : 0,
+                   p.mask_graph() != nullptr, mask_uses(p), std::ssize(p.requests),
+                   std::ssize(p.pages), std::ssize(p.new_tokens)});
   for (const plan::Request& r : p.requests) {
     key.add_numbers({r.q_len, r.kv_len, r.q_position, r.q_begin, r.kv_begin, r.first_key});
   }

@@ -186,7 +186,8 @@ Problem with_every_key(const Problem& host, std::int64_t dense_keys) {
 
 void stage_problem(const Problem& host, int device, Problem& staged) {
   staged = {.dtype = host.dtype,
-            .kv_dtype = host.kv_dtype,
+            .k_dtype = host.k_dtype,
+            .v_dtype = host.v_dtype,
             .device = {DeviceType::cuda, device},
             .heads = host.heads,
             .kv_heads = host.kv_heads,

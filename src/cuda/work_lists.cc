@@ -357,7 +357,7 @@ class Lister {
       bytes = 0;
     };
     const std::int64_t key_bytes =
-        (problem_.qk_dim + problem_.v_dim) * static_cast<std::int64_t>(size_of(problem_.kv_dtype));
+        (problem_.qk_dim + problem_.v_dim) * static_cast<std::int64_t>(size_of(problem_.k_dtype));
     for (const int b : order) {
       const plan::Request& request = problem_.requests[b];
       for (std::int64_t kv_head = problem_.kv_heads - 1; kv_head >= 0; --kv_head) {

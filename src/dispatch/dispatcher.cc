@@ -5,10 +5,10 @@
 
 #include "core/check.h"
 #include "core/fork.h"
+#include "core/isa.h"
 #include "core/threads.h"
-#include "cpu/backend.h"
-#include "cpu/isa.h"
-#include "cpu/provider.h"
+#include "cpu/attention/backend.h"
+#include "cpu/engines/provider.h"
 #include "cuda/backend.h"
 #include "reference/backend.h"
 
@@ -84,6 +84,12 @@ bool verbose() {
 }
 
 }  // namespace dispatch
+
+std::string_view to_string(Products products) {
+  require(products == Products::exact || products == Products::bf16, "unknown products number ",
+          static_cast<int>(products));
+  return products == Products::exact ? "exact" : "bf16";
+}
 
 std::string_view to_string(Backend backend) {
   switch (backend) {

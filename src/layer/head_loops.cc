@@ -1,6 +1,6 @@
 #include "layer/head_loops.h"
 
-#include "templates/highway.h"
+#include "templates/simd/highway.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "layer/head_loops.cc"
@@ -8,7 +8,7 @@
 // Only after foreach_target.h.
 #include <hwy/highway.h>
 
-#include "templates/vectors-inl.h"
+#include "templates/simd/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {

@@ -4,10 +4,10 @@
 #include <cmath>
 
 #include "core/check.h"
+#include "core/isa.h"
 #include "core/memory.h"
 #include "core/scalar.h"
 #include "core/threads.h"
-#include "cpu/isa.h"
 #include "dispatch/workspace.h"
 #include "layer/checks.h"
 #include "layer/head_loops.h"

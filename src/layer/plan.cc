@@ -5,9 +5,9 @@
 
 #include "core/access.h"
 #include "core/check.h"
+#include "core/isa.h"
 #include "core/scalar.h"
 #include "core/threads.h"
-#include "cpu/isa.h"
 #include "dispatch/one_call.h"
 #include "dispatch/workspace.h"
 #include "expr/graph.h"

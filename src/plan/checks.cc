@@ -177,12 +177,12 @@ Arguments bind(const Problem& problem, const Sizes& sizes, const Tensor& q, cons
                Device (*normalized)(Device)) {
   const Place place{problem.device, normalized};
   place.check({"q", q}, problem.dtype, sizes.q);
-  place.check({"k", kv.k}, problem.kv_dtype, sizes.k);
-  place.check({"v", kv.v}, problem.kv_dtype, sizes.v);
+  place.check({"k", kv.k}, problem.k_dtype, sizes.k);
+  place.check({"v", kv.v}, problem.k_dtype, sizes.v);
   for (const Named& scales : {Named{"k_scales", kv.k_scales}, Named{"v_scales", kv.v_scales}}) {
-    if (is_compute_dtype(problem.kv_dtype)) {
+    if (is_compute_dtype(problem.k_dtype)) {
       require(!scales.tensor.defined(), scales.name, " go with i8 or fp8_e4m3, not with ",
-              problem.kv_dtype);
+              problem.k_dtype);
     } else {
       place.check(scales, DType::f32, without_last(sizes.k));
     }

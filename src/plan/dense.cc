@@ -48,7 +48,8 @@ Sizes describe_dense(const Tensor& q, const Tensor& k, const Tensor& v,
 
   problem.clear_ragged();
   problem.dtype = q.dtype();
-  problem.kv_dtype = q.dtype();
+  problem.k_dtype = q.dtype();
+  problem.v_dtype = q.dtype();
   problem.device = q.device();
   problem.heads = q.size(1);
   problem.kv_heads = k.size(1);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/blocks.h"
 #include "core/check.h"
 
 namespace flexattn::plan {
@@ -12,12 +13,11 @@ Rows Rows::of(const Tensor& tensor, bool packed) {
   if (tensor.numel() == 0) {
     return rows;
   }
-  const auto bytes = static_cast<std::int64_t>(size_of(tensor.dtype()));
   const Dims& strides = tensor.strides();
   const int dim = packed ? 2 : 3;
-  rows.request_step = !packed && tensor.sizes()[0] > 1 ? strides[0] * bytes : 0;
-  rows.head_step = strides[1] * bytes;
-  rows.token_step = strides[packed ? 0 : 2] * bytes;
+  rows.request_step = !packed && tensor.sizes()[0] > 1 ? bytes_of(rows.dtype, strides[0]) : 0;
+  rows.head_step = bytes_of(rows.dtype, strides[1]);
+  rows.token_step = bytes_of(rows.dtype, strides[packed ? 0 : 2]);
   rows.dim_stride = tensor.rank() > dim && tensor.sizes()[dim] > 1 ? strides[dim] : 1;
   return rows;
 }
@@ -79,8 +79,8 @@ std::string to_string(const Problem& problem) {
   if (problem.v_dim != problem.qk_dim) {
     text += concat(" (v ", problem.v_dim, ")");
   }
-  if (problem.kv_dtype != problem.dtype) {
-    text += concat(", ", problem.kv_dtype, " keys");
+  if (problem.k_dtype != problem.dtype) {
+    text += concat(", ", problem.k_dtype, " keys");
   }
   if (problem.ragged) {
     text += problem.page_size > 0 ? concat(", pages of ", problem.page_size) : ", packed";

@@ -13,6 +13,7 @@
 #include "expr/graph.h"
 #include "expr/snapshot.h"
 #include "expr/table.h"
+#include "flexattn/attention.h"
 #include "flexattn/block_mask.h"
 #include "flexattn/mods.h"
 #include "flexattn/tensor.h"
@@ -80,7 +81,9 @@ struct SharedPrefix {
 // What stays the same between the runs of a plan.
 struct Problem {
   DType dtype = DType::f32;
-  DType kv_dtype = DType::f32;
+  DType k_dtype = DType::f32;
+  DType v_dtype = DType::f32;
+  Products products = Products::exact;
   Device device;
   std::int64_t heads = 0;
   std::int64_t kv_heads = 0;

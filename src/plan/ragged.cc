@@ -31,7 +31,8 @@ void set_shape(const Tensor& q, const KeyValues& kv, bool paged, Problem& proble
 
   problem.ragged = true;
   problem.dtype = q.dtype();
-  problem.kv_dtype = k.dtype();
+  problem.k_dtype = k.dtype();
+  problem.v_dtype = k.dtype();
   problem.heads_alternate = k.size(1) > 1 && Rows::of(k, !paged).heads_alternate();
   problem.device = q.device();
   problem.heads = q.size(1);

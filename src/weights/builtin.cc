@@ -15,7 +15,7 @@
 
 #include "core/memory.h"
 #include "core/threads.h"
-#include "cpu/amx.h"
+#include "cpu/engines/amx_registers.h"
 #include "weights/kernels.h"
 #include "weights/staged_rows.h"
 #include "weights/strips.h"

@@ -1,9 +1,9 @@
 #include "weights/kernels.h"
 
+#include "core/isa.h"
 #include "core/memory.h"
-#include "cpu/isa.h"
 
-#include "templates/highway.h"
+#include "templates/simd/highway.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "weights/kernels.cc"
@@ -11,7 +11,7 @@
 // Only after foreach_target.h.
 #include <hwy/highway.h>
 
-#include "templates/amx-inl.h"
+#include "templates/gemm/amx-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {

@@ -5,7 +5,7 @@
 #include "core/access.h"
 #include "core/check.h"
 #include "core/threads.h"
-#include "cpu/provider.h"
+#include "cpu/engines/provider.h"
 #include "dispatch/workspace.h"
 #include "weights/builtin.h"
 #include "weights/checks.h"

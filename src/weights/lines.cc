@@ -4,7 +4,7 @@
 
 #include "weights/product.h"
 
-#include "templates/highway.h"
+#include "templates/simd/highway.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "weights/lines.cc"
@@ -12,7 +12,7 @@
 // Only after foreach_target.h.
 #include <hwy/highway.h>
 
-#include "templates/vectors-inl.h"
+#include "templates/simd/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {

@@ -9,10 +9,10 @@
 #include <functional>
 #include <vector>
 
+#include "core/isa.h"
 #include "core/memory.h"
 #include "core/threads.h"
-#include "cpu/isa.h"
-#include "cpu/onednn.h"
+#include "cpu/engines/onednn_matmul.h"
 #include "weights/pages.h"
 
 namespace flexattn::weights {

@@ -5,9 +5,9 @@
 #include <limits>
 
 #include "core/check.h"
+#include "core/isa.h"
 #include "core/scalar.h"
 #include "core/threads.h"
-#include "cpu/isa.h"
 #include "plan/checks.h"
 
 namespace flexattn::weights {

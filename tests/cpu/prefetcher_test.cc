@@ -1,4 +1,4 @@
-#include "cpu/prefetcher.h"
+#include "cpu/engines/prefetcher.h"
 
 #include <gtest/gtest.h>
 

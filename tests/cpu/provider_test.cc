@@ -1,6 +1,6 @@
 // The choice of GEMM provider, and what oneDNN must keep to beyond the attention suite.
 
-#include "cpu/provider.h"
+#include "cpu/engines/provider.h"
 
 #include <gtest/gtest.h>
 #include <omp.h>
@@ -8,7 +8,7 @@
 #include <filesystem>
 #include <thread>
 
-#include "cpu/onednn.h"
+#include "cpu/engines/onednn_matmul.h"
 #include "support/errors.h"
 #include "support/oracle.h"
 #include "support/pools.h"

@@ -81,7 +81,7 @@ TEST(BackwardShapes, FitTheSmallestGpu) {
   with_tables.terms.resize(1);
   plan::Problem problem;
   for (const DType dtype : kDTypes) {
-    problem.dtype = problem.kv_dtype = dtype;
+    problem.dtype = problem.k_dtype = dtype;
     for (problem.qk_dim = 1; problem.qk_dim < 600; problem.qk_dim += 13) {
       for (problem.v_dim = 0; problem.v_dim < 600; problem.v_dim += 16) {
         ASSERT_LE(cuda::choose_backward(problem, dtype, with_tables, gpu, CudaKernel::automatic)
@@ -97,7 +97,7 @@ TEST(BackwardShapes, CompileWithEveryKindOfTerm) {
                                        {Captured(Tensor::zeros(DType::f32, {2}), "gain"),
                                         Captured(Tensor::zeros(DType::bf16, {2, 99, 4}), "rows")});
   plan::Problem problem;
-  problem.dtype = problem.kv_dtype = DType::f16;
+  problem.dtype = problem.k_dtype = DType::f16;
   problem.qk_dim = problem.v_dim = 32;
   problem.score_mod = mod;
   const expr::Derivative derivative = expr::differentiate(*problem.score_graph(), std::array{0, 1});

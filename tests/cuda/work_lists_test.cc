@@ -171,7 +171,7 @@ TEST(KernelShapes, FitTheirGpusAtEveryHeadSize) {
   const cuda::DeviceProperties hopper = {"H100", 90, 132, 227 << 10};
   plan::Problem problem;
   for (const DType dtype : kDTypes) {
-    problem.dtype = problem.kv_dtype = dtype;
+    problem.dtype = problem.k_dtype = dtype;
     for (problem.qk_dim = 0; problem.qk_dim < 1100; problem.qk_dim += 8) {
       for (const Int v_dim : {0, 64, 128, 200, 512, 65536}) {
         problem.v_dim = v_dim;
@@ -195,7 +195,7 @@ TEST(KernelShapes, CompileForAmpereAndCleanlyForHopper) {
   for (const auto& [capability, storage] : {std::pair(90, DType::bf16), {80, DType::fp8_e4m3}}) {
     plan::Problem problem;
     problem.dtype = DType::bf16;
-    problem.kv_dtype = storage;
+    problem.k_dtype = storage;
     problem.qk_dim = problem.v_dim = 128;
     problem.page_size = 16;
     problem.mask_mod = masks::causal();

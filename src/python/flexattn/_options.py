@@ -12,7 +12,17 @@ from flexattn._memory import Guard
 from flexattn._mods import MaskModLike, ScoreModLike, compile_mod
 
 Backend: TypeAlias = Literal["automatic", "cpu", "reference", "cuda"]
-Isa: TypeAlias = Literal["portable", "neon", "avx2", "avx512", "avx512_bf16", "amx"]
+Isa: TypeAlias = Literal[
+    "portable",
+    "neon",
+    "neon_dot",
+    "neon_bf16",
+    "avx2",
+    "avx512",
+    "avx512_vnni",
+    "avx512_bf16",
+    "amx",
+]
 GemmProvider: TypeAlias = Literal["automatic", "builtin", "onednn"]
 
 

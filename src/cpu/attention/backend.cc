@@ -1,0 +1,277 @@
+#include "cpu/attention/backend.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include "core/check.h"
+#include "core/fork.h"
+#include "core/isa.h"
+#include "core/threads.h"
+#include "cpu/attention/backward.h"
+#include "cpu/attention/kernels.h"
+#include "cpu/attention/observer.h"
+#include "cpu/attention/value_filter.h"
+#include "cpu/engines/onednn_tiles.h"
+#include "cpu/engines/provider.h"
+#include "plan/box.h"
+#include "plan/schedule.h"
+
+namespace flexattn::cpu {
+namespace {
+
+using plan::Problem;
+
+constexpr std::int64_t kFewestItemRows = 128;
+constexpr std::int64_t kMostItemRows = 512;
+
+// Waking a thread takes about as long as this many multiply-adds.
+constexpr double kWorkPerThread = 1 << 17;
+
+// An item's packed queries and sums take half of L2, which leaves room for the staged tile.
+std::int64_t item_bytes() {
+  constexpr std::int64_t kLeast = std::int64_t{256} << 10;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  return std::clamp<std::int64_t>(made_once([] { return sysconf(_SC_LEVEL2_CACHE_SIZE); }) / 2,
+                                  kLeast, 2 * kLeast);
+#else
+  return kLeast;
+#endif
+}
+
+class Executor final : public plan::Executor {
+ public:
+  void prepare(const Problem& problem, const Execution& execution) override {
+    problem_ = &problem;
+    pool_ = execution.pool;
+    choose_kernels(execution);
+    team_ = thread_count(execution);
+
+    const std::int64_t row_bytes = 4 * (problem.qk_dim / prefill_->depth + problem.v_dim + 1);
+    const std::int64_t item_rows =
+        std::clamp(item_bytes() / row_bytes, kFewestItemRows, kMostItemRows);
+    // Which keys are skipped depends on a panel's other rows. That changes no bit, except in
+    // oneDNN's products and in f32's compensated sums.
+    const bool cuts_panels = !uses_onednn_ && problem.dtype != DType::f32;
+    listing_.build(problem);
+    schedule_.build(problem, listing_,
+                    {.panel_rows = prefill_->panel_rows,
+                     .item_panels = ceil_div(item_rows, prefill_->panel_rows),
+                     .vector_rows = prefill_->vector_rows,
+                     .cuts_panels = cuts_panels,
+                     .decode_rows = decode_->most_rows,
+                     .threads = team_,
+                     .key_overhead = prefill_->key_overhead});
+    const double work = schedule_.cost() * static_cast<double>(problem.qk_dim + problem.v_dim + 16);
+    threads_ =
+        static_cast<int>(std::max(1.0, std::min({static_cast<double>(team_), work / kWorkPerThread,
+                                                 static_cast<double>(schedule_.items().size())})));
+
+    const bool consecutive = std::ranges::any_of(problem.requests, plan::has_many_queries);
+    mask_mod_.compile(problem.mask_graph(), consecutive, mod_loops(isa_));
+    score_mod_.compile(problem.score_graph(), consecutive, mod_loops(isa_));
+    box_ = plan::box_of(problem);
+
+    sizes_ = {.panel_rows = prefill_->panel_rows,
+              .movable_rows = cuts_panels ? prefill_->vector_rows : 0,
+              .depth = prefill_->depth,
+              .rows = schedule_.most_rows(),
+              .mod_bytes = std::max(mask_mod_.scratch_bytes(), score_mod_.scratch_bytes()),
+              .onednn_bytes = uses_onednn_ ? onednn_.scratch_bytes() : 0};
+    for (const plan::WorkItem& item : schedule_.items()) {
+      sizes_.panels = std::max(sizes_.panels, count_panels(problem, item, sizes_.panel_rows));
+    }
+    if (problem.heads_alternate) {
+      sizes_.joined_items = std::min(problem.kv_heads, plan::kMostJoinedItems);
+      sizes_.joined_rows = std::min(sizes_.joined_items * sizes_.rows, plan::kMostJoinedRows);
+    }
+    Arena one_thread;
+    const Scratch counted(one_thread, problem, sizes_);
+    thread_bytes_ = static_cast<std::int64_t>(one_thread.used());
+  }
+
+  std::size_t workspace_bytes() const override {
+    Arena arena;
+    shared_scratch(arena);
+    return arena.used();
+  }
+
+  void run(const plan::Arguments& arguments, std::byte* workspace) const override {
+    if (schedule_.items().empty()) {
+      return;
+    }
+    if (uses_onednn_) {
+      onednn::check_room_to_run(threads_);
+    }
+    Arena arena(workspace);
+    const SharedScratch shared = shared_scratch(arena);
+    const Context context = bind(arguments, shared);
+    const plan::MergeTrees& trees = schedule_.trees();
+    for (std::size_t index = 0; index < trees.nodes().size(); ++index) {
+      std::construct_at(&shared.pending[index], trees.rows_awaited(trees.nodes()[index]));
+    }
+    RunObserver* const observer = RunObserver::current();
+    const auto arrive = [&](std::int64_t node, std::int64_t rows) {
+      if (shared.pending[node].fetch_sub(rows) != rows) {
+        return false;
+      }
+      merge_(context, trees.nodes()[node]);
+      if (observer != nullptr) {
+        observer->node_done(node);
+      }
+      return true;
+    };
+    const std::int64_t first_turn = observer != nullptr ? observer->start(schedule_, threads_) : 0;
+    const auto run_turn = [&](std::int64_t index, int worker) {
+      Arena own(shared.threads + worker * thread_bytes_);
+      const Scratch scratch(own, *problem_, sizes_);
+      Items rest = schedule_.turn((first_turn + index) % schedule_.turns());
+      for (Items items = schedule_.first_joined(rest), next; !items.empty(); items = next) {
+        rest = rest.subspan(items.size());
+        next = schedule_.first_joined(rest);
+        const RunItems kernel = schedule_.decodes(items.front()) ? decode_->run : prefill_->run;
+        const bool finished = kernel(context, items, next, scratch, nullptr);
+        for (const plan::WorkItem& item : items) {
+          if (!finished) {
+            ValueFilter filter(context, item, scratch);
+            kernel(context, {&item, 1}, {}, scratch, &filter);
+          }
+          if (observer != nullptr) {
+            observer->item_done(&item - schedule_.items().data());
+          }
+          trees.climb(item, arrive);
+        }
+      }
+    };
+    parallel_for(pool_, team_, schedule_.turns(), run_turn, threads_);
+  }
+
+  std::string explain() const override {
+    std::string text =
+        concat("kernels: ", isa_, ", ", prefill_->depth == 2 ? "bf16" : "f32",
+               " products, tiles of ", prefill_->panel_rows, " queries x ", kTileKeys, " keys\n");
+    text += uses_onednn_ ? concat("gemm: onednn (", onednn_.kernel(), ")\n") : "gemm: builtin\n";
+    if (mask_mod_.graph() != nullptr) {
+      text +=
+          concat("mask mod: ", mask_mod_.element_steps(), " loops per pair in partial blocks\n");
+    }
+    if (score_mod_.graph() != nullptr) {
+      text += concat("score mod: ", score_mod_.element_steps(), " loops per pair\n");
+    }
+    const auto decoded = std::ranges::count_if(
+        schedule_.items(), [&](const plan::WorkItem& item) { return schedule_.decodes(item); });
+    return concat(text, "schedule: ", schedule_.items().size(), " items (", decoded,
+                  " on the decode kernel), ", schedule_.trees().merges().size(),
+                  " merges of split keys, ", threads_, " threads\n");
+  }
+
+ private:
+  struct SharedScratch {
+    std::span<expr::Range> mask_ranges;
+    std::span<expr::Range> score_ranges;
+    std::atomic<std::int64_t>* pending;  // For each node of a merge, the rows not yet written.
+    float* partials;
+    std::byte* threads;
+  };
+
+  void choose_kernels(const Execution& execution) {
+    const Problem& problem = *problem_;
+    isa_ = best_isa(execution.max_isa);
+    const bool all_bf16 = problem.dtype == DType::bf16 && problem.k_dtype == DType::bf16;
+    bool native_bf16 = all_bf16 && multiplies_bf16(isa_);
+    const GemmProvider provider = choose_provider(execution.gemm);
+    uses_onednn_ = provider == GemmProvider::onednn && problem.qk_dim > 0 && problem.v_dim > 0;
+    // oneDNN takes the vector kernels' operands, and sets up AMX by itself.
+    const Isa prefill_isa = uses_onednn_ && isa_ == Isa::amx ? Isa::avx512_bf16 : isa_;
+    if (uses_onednn_) {
+      const auto prepare = [&](const PrefillKernel& kernel) {
+        return onednn_.prepare(problem, kernel.panel_rows, kernel.depth);
+      };
+      native_bf16 = native_bf16 && prepare(prefill_kernel(prefill_isa, true));
+      if (!native_bf16) {
+        prepare(prefill_kernel(prefill_isa, false));
+      }
+    }
+    prefill_ = &prefill_kernel(prefill_isa, native_bf16);
+    const bool looks_up =
+        multiplies_bf16(isa_) && problem.dtype == DType::bf16 && size_of(problem.k_dtype) == 1;
+    decode_ = &decode_kernel(isa_, native_bf16 || looks_up, problem.k_dtype);
+    merge_ = merge_kernel(isa_);
+  }
+
+  SharedScratch shared_scratch(Arena& arena) const {
+    const auto ranges = [&](const expr::Graph* graph) {
+      const std::size_t nodes = graph != nullptr ? graph->nodes.size() : 0;
+      return std::span(arena.take<expr::Range>(static_cast<std::int64_t>(nodes)), nodes);
+    };
+    return {ranges(mask_mod_.graph()), ranges(score_mod_.graph()),
+            arena.take<std::atomic<std::int64_t>>(std::ssize(schedule_.trees().nodes())),
+            arena.take<float>(schedule_.trees().slots() * partial_floats(*problem_)),
+            arena.take<std::byte>(threads_ * thread_bytes_)};
+  }
+
+  Context bind(const plan::Arguments& arguments, const SharedScratch& shared) const {
+    const Problem& problem = *problem_;
+    Context context{problem, listing_, schedule_.trees().merges(), schedule_.trees().part_slots(),
+                    arguments};
+    const auto scale = static_cast<float>(arguments.scale);
+    // Scanning a table is serial, so it may take only a small share of one thread's time.
+    const auto scan_limit =
+        static_cast<std::int64_t>(std::min(schedule_.cost() / threads_ / 16, 1e12)) + 256;
+    const auto bind_mod = [&](const CompiledMod& mod, std::span<const expr::Table> tables,
+                              std::span<expr::Range> ranges) {
+      const ModInputs inputs{mod.graph(), tables, {}, &mod_loops(isa_), &problem, scale};
+      return BoundMod(mod, inputs, box_, scan_limit, ranges);
+    };
+    if (mask_mod_.graph() != nullptr) {
+      context.mask_mod = bind_mod(mask_mod_, problem.mask_tables(), shared.mask_ranges);
+    }
+    if (score_mod_.graph() != nullptr) {
+      context.score_mod = bind_mod(score_mod_, arguments.score_tables, shared.score_ranges);
+    }
+    context.rewrites_scores = context.score_mod.defined() || scale < 1e-20F || scale > 1e20F;
+    context.softmax_scale = context.rewrites_scores ? 1 : scale;
+    context.shift_slack =
+        (problem.dtype == DType::f32 ? 1 : prefill_->shift_slack) / context.softmax_scale;
+    context.partials = shared.partials;
+    context.onednn = uses_onednn_ ? &onednn_ : nullptr;
+    return context;
+  }
+
+  const Problem* problem_ = nullptr;
+  ThreadPool* pool_ = nullptr;
+  int team_ = 1;
+  int threads_ = 1;  // Those that the work is worth.
+  Isa isa_ = Isa::portable;
+  const PrefillKernel* prefill_ = nullptr;
+  const DecodeKernel* decode_ = nullptr;
+  RunNode merge_ = nullptr;
+  bool uses_onednn_ = false;
+  OnednnTiles onednn_;
+  plan::Listing listing_;
+  plan::Schedule schedule_;
+  CompiledMod mask_mod_;
+  CompiledMod score_mod_;
+  expr::Box box_;
+  ScratchSizes sizes_;
+  std::int64_t thread_bytes_ = 0;
+};
+
+}  // namespace
+
+const plan::BackendEntry& backend() {
+  static constexpr plan::BackendEntry kEntry{
+      .backend = Backend::cpu,
+      .info = [] { return BackendInfo{Backend::cpu, true, std::string(to_string(best_isa({})))}; },
+      .declines = [](const Problem& problem, bool /*asked*/) -> const char* {
+        return problem.device.type == DeviceType::cpu ? nullptr : "the tensors are not on the host";
+      },
+      .make_executor = []() -> std::unique_ptr<plan::Executor> {
+        return std::make_unique<Executor>();
+      },
+      .backward = run_backward};
+  return kEntry;
+}
+
+}  // namespace flexattn::cpu

@@ -1,0 +1,53 @@
+#pragma once
+
+// What a kernel is given to run one work item.
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "cpu/engines/tiles.h"
+#include "cpu/mods/mod.h"
+
+#include "plan/listing.h"
+#include "plan/problem.h"
+#include "plan/work.h"
+
+namespace flexattn::cpu {
+
+class OnednnTiles;
+
+inline std::int64_t padded_v_dim(const plan::Problem& problem) {
+  return round_up(problem.v_dim, kRowPadding);
+}
+
+// A partial slot is the unnormalised output, then the shift, the sum of the weights, the largest
+// score and the sum for the lse.
+inline std::int64_t partial_floats(const plan::Problem& problem) {
+  return padded_v_dim(problem) + kMostLanes;
+}
+
+// Shared by all threads of a run.
+struct Context {
+  const plan::Problem& problem;
+  const plan::Listing& listing;
+  std::span<const plan::Merge> merges;
+  std::span<const std::int64_t> part_slots;
+  const plan::Arguments& arguments;
+  BoundMod mask_mod = {};
+  BoundMod score_mod = {};
+  // Whether a pass over the tile, with the score mod if there is one, applies the scale. Otherwise
+  // the softmax does, for free, which needs a positive scale of ordinary size.
+  bool rewrites_scores = false;
+  float softmax_scale = 1;
+  float shift_slack = 0;      // How far the largest score may rise above the softmax's shift.
+  float* partials = nullptr;  // The schedule's partial slots, each of partial_floats().
+  const OnednnTiles* onednn = nullptr;  // If set, it takes the place of prefill's micro-kernels.
+
+  bool wants_lse() const { return arguments.lse.data != nullptr; }
+
+  // The score mod, or the plain scale. `visible` is as in BoundMod.
+  void rewrite_scores(const ModTile& tile, const std::uint64_t* visible, std::byte* scratch) const;
+};
+
+}  // namespace flexattn::cpu

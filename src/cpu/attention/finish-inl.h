@@ -1,0 +1,183 @@
+// From a row's running sums to its outputs, or to its slot in a merge of split keys.
+
+#if defined(FLEXATTN_FINISH_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FLEXATTN_FINISH_INL_H
+#undef FLEXATTN_FINISH_INL_H
+#else
+#define FLEXATTN_FINISH_INL_H
+#endif
+
+#include <cmath>
+
+#include "cpu/attention/context.h"
+#include "cpu/attention/panels.h"
+#include "templates/simd/softmax-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace flexattn::cpu::HWY_NAMESPACE {
+
+// One query's attention over some keys, before the division. Scores are in the softmax's units.
+struct RowState {
+  const float* weighted;  // The sum of weight * value, padded to whole vectors.
+  float shift;            // The score whose weight is 1.
+  float sum;              // Of the weights. 0 if the query sees nothing.
+  float largest;
+  float lse_sum;  // As PanelState::lse_sums.
+};
+
+inline RowState row_state(const PanelState& state, int row, const float* weighted) {
+  return {weighted, state.shift[row], state.sum[row], state.largest[row],
+          static_cast<float>(state.lse_sums[row].sum)};
+}
+
+inline bool has_statistics(const plan::Arguments& arguments) {
+  return arguments.sinks.data != nullptr || arguments.lse.data != nullptr ||
+         arguments.max_scores.data != nullptr;
+}
+
+// Adds the sink, and writes the lse and the largest score. Returns the factor for `weighted`.
+inline float write_statistics(const Context& context, const Query& query, const RowState& state) {
+  const plan::Arguments& arguments = context.arguments;
+  const auto row = [&](const plan::Rows& rows) FLEXATTN_INLINE {
+    return context.problem.query_row(rows, query.request, query.head, query.token);
+  };
+  // The product is exact in float64, so a huge shift is not rounded before it meets the sink.
+  const double shift = double{state.shift} * context.softmax_scale;
+  ExpSum total{shift, state.lse_sum};
+  float factor = state.sum == 0 ? 0 : 1 / state.sum;
+  if (arguments.sinks.data != nullptr) {
+    auto sink = static_cast<float>(load_double(row(arguments.sinks), arguments.sinks.dtype, 0));
+    if (state.sum != 0) {
+      sink = sink == kInfinity ? kNan : sink;  // As for any other logit.
+      // Of the keys and the sink, the greater has the weight 1.
+      const auto lead = static_cast<float>(shift - sink);
+      const float lesser = std::exp(-std::abs(lead));
+      factor = lead >= 0 ? 1 / (state.sum + lesser) : lesser / (state.sum * lesser + 1);
+    }
+    if (context.wants_lse()) {
+      total.add(sink, 1);
+    }
+  }
+  if (context.wants_lse()) {
+    *reinterpret_cast<float*>(row(arguments.lse)) = static_cast<float>(total.lse());
+  }
+  if (arguments.max_scores.data != nullptr) {
+    *reinterpret_cast<float*>(row(arguments.max_scores)) =
+        std::isnan(state.sum) ? kNan : state.largest * context.softmax_scale;
+  }
+  return factor;
+}
+
+template <class T>
+HWY_INLINE Row<T> output_row(const Context& context, const Query& query) {
+  const plan::Rows& out = context.arguments.out;
+  std::byte* row = context.problem.query_row(out, query.request, query.head, query.token);
+  return {reinterpret_cast<T*>(row), out.dim_stride, context.problem.v_dim};
+}
+
+// An empty row gives zeros, whatever its factor.
+HWY_INLINE Floats normalize(const float* weighted, Floats sum, Floats factor) {
+  return hn::IfThenZeroElse(hn::Eq(sum, hn::Zero(kF32)), hn::Mul(load(weighted), factor));
+}
+
+inline void write_output(const Context& context, const Query& query, const RowState& state) {
+  const Floats factor = splat(write_statistics(context, query, state));
+  const Floats sum = splat(state.sum);
+  const float* weighted = state.weighted;
+  with_element(context.arguments.out.dtype, [&]<class T>(T*) FLEXATTN_INLINE {
+    const Row<T> out = output_row<T>(context, query);
+    for (std::int64_t d = 0; d < out.size; d += kLanes) {
+      out.write(d, normalize(weighted + d, sum, factor));
+    }
+  });
+}
+
+// The outputs of up to a vector of a panel's rows, whose sums are transposed. A format of pairs
+// rounds to bf16 first, which leaves half as many words to turn.
+template <Format F, class T>
+HWY_NOINLINE void write_lanes(const Context& context, const PanelState& state, int first) {
+  constexpr int kDepth = std::is_same_v<T, BFloat16> ? F::kDepth : 1;
+  const int count = std::min(state.panel.rows - first, kLanes);
+  const Query* queries = state.panel.queries + first;
+  const Floats sum = load(&state.sum[first]);
+  float factors[kLanes];
+  store(hn::Div(splat(1), sum), factors);
+  T* rows[kLanes] = {};
+  for (int i = 0; i < count; ++i) {
+    rows[i] = output_row<T>(context, queries[i]).data;
+  }
+  for (int i = 0, row = first; i < count && has_statistics(context.arguments); ++i, ++row) {
+    factors[i] = write_statistics(context, queries[i], row_state(state, row, nullptr));
+  }
+  const Floats factor = load(factors);
+  const std::int64_t size = context.problem.v_dim;
+  const std::int64_t stride = context.arguments.out.dim_stride;
+  const float* weighted = state.weighted + first;
+  for (std::int64_t d = 0; d < size; d += std::int64_t{kDepth} * kLanes) {
+    Floats square[kLanes];
+    unroll<kLanes>([&](auto i) FLEXATTN_INLINE {
+      const float* from = weighted + (d + i * kDepth) * kQueryLanes<F>;
+      square[i] = normalize(from, sum, factor);
+      if constexpr (kDepth == 2) {
+        square[i] = F::pack(square[i], normalize(from + kQueryLanes<F>, sum, factor));
+      }
+    });
+    transpose(square);
+    const auto put = [&](Floats words, T* to) FLEXATTN_INLINE {
+      if constexpr (kDepth == 2) {
+        store(words, reinterpret_cast<float*>(to));
+      } else {
+        narrow(words, to);
+      }
+    };
+    if (count == kLanes && stride == 1 && d + std::int64_t{kDepth} * kLanes <= size) {
+      unroll<kLanes>([&](auto i) FLEXATTN_INLINE { put(square[i], rows[i] + d); });
+      continue;
+    }
+    Floats held[kLanes];
+    unroll<kLanes>([&](auto i) FLEXATTN_INLINE { held[i] = square[i]; });
+#pragma GCC unroll 1
+    for (int i = 0; i < count; ++i) {
+      T spare[kDepth * kLanes];
+      put(held[i], spare);
+      Row<T>{rows[i], stride, size}.copy_in(d, spare);
+    }
+  }
+}
+
+inline float* partial_slot(const Context& context, const plan::Merge& merge, std::int64_t part,
+                           std::int64_t row) {
+  return context.partials +
+         (context.part_slots[merge.first_part + part] + row) * partial_floats(context.problem);
+}
+
+inline void finish_row(const Context& context, const plan::WorkItem& item, const Query& query,
+                       const RowState& state) {
+  if (query.merge < 0) {
+    write_output(context, query, state);
+    return;
+  }
+  const plan::Merge& merge = context.merges[query.merge];
+  const std::int64_t q_len = context.problem.requests[query.request].q_len;
+  float* slot = partial_slot(context, merge, item.part,
+                             (query.head - merge.heads.begin) * q_len + query.token);
+  const std::int64_t floats = padded_v_dim(context.problem);
+  const std::int64_t whole = round_down(context.problem.v_dim, kLanes);
+  for (std::int64_t d = 0; d < whole; d += kLanes) {
+    store(load(state.weighted + d), slot + d);
+  }
+  if (whole < floats) {
+    std::fill(
+        std::copy(state.weighted + whole, state.weighted + context.problem.v_dim, slot + whole),
+        slot + floats, 0.0F);
+  }
+  slot[floats] = state.shift;
+  slot[floats + 1] = state.sum;
+  slot[floats + 2] = state.largest;
+  slot[floats + 3] = state.lse_sum;
+}
+
+}  // namespace flexattn::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

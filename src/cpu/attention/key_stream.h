@@ -1,0 +1,144 @@
+#pragma once
+
+// Where an item's keys and values lie, be they dense, packed or paged.
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "core/scalar.h"
+#include "cpu/attention/panels.h"
+#include "cpu/engines/prefetcher.h"
+
+namespace flexattn::cpu {
+
+enum class Side : std::uint8_t { keys, values };
+
+// One side of a tile, indexed from the tile's start.
+struct KeyRows {
+  // This many entries after the last seen key repeat it.
+  static constexpr std::int64_t kPadding = kMostLanes;
+
+  std::array<const std::byte*, kTileKeys + kPadding> starts;
+  std::array<float, kTileKeys + kPadding> scales;  // Set for quantized storage.
+};
+
+class KeyStream {
+ public:
+  KeyStream(const Context& context, const plan::WorkItem& item)
+      : context_(context),
+        request_(item.request),
+        kv_head_(item.heads.begin / context.problem.group()),
+        keys_(item.keys) {}
+
+  // Sets the rows of `keys`, in the tile that starts at `first`. Those before the request's first
+  // key are hidden and may be gone, so they repeat it. It is inlined to use its caller's vectors.
+  [[gnu::always_inline]] void locate(Side side, std::int64_t first, Span keys,
+                                     KeyRows& rows) const {
+    const plan::Rows& stored = stored_rows(side);
+    fill(first, keys, rows.starts.data(),
+         [&](const Stretch& stretch, const std::byte** to) __attribute__((always_inline)) {
+           fill_addresses(row(stored, stretch), stored.token_step, stretch.count, to);
+         });
+  }
+
+  // The same for their scales, if they have any.
+  [[gnu::always_inline]] void read_scales(Side side, std::int64_t first, Span keys,
+                                          KeyRows& rows) const {
+    const plan::Rows& scales =
+        side == Side::keys ? context_.arguments.k_scales : context_.arguments.v_scales;
+    if (scales.data != nullptr) {
+      fill(first, keys, rows.scales.data(),
+           [&](const Stretch& stretch, float* to) __attribute__((always_inline)) {
+             copy_scales(row(scales, stretch), scales.token_step, stretch.count, to);
+           });
+    }
+  }
+
+  // Queues the tile after `tile`: after the last, the first of `next`.
+  void queue_next(const KeyTile& tile, Items next, FetchQueue& queue) const;
+
+  // Queues one side of `keys`, which count from the request's first, for this KV head and the
+  // `heads - 1` that lie after it.
+  void queue_rows(Side side, Span keys, std::int64_t heads, FetchQueue& queue) const;
+
+  // The same for keys that count from the item's first.
+  void queue_first(Side side, Span keys, std::int64_t heads, FetchQueue& queue) const {
+    queue_rows(side, keys.shifted(keys_.begin).intersect(keys_), heads, queue);
+  }
+
+ private:
+  // Keys whose rows are evenly spaced: all those of a page, or all of them.
+  struct Stretch {
+    std::int64_t key;
+    std::int64_t count;
+    plan::KeyPlace place;
+  };
+
+  const plan::Request& request() const { return context_.problem.requests[request_]; }
+
+  Span present(Span keys) const { return keys.intersect({request().first_key, kMaxPosition}); }
+
+  Stretch first_stretch(Span keys) const {
+    const std::int64_t page_size = context_.problem.page_size;
+    const plan::KeyPlace place = context_.problem.key_place(request_, keys.begin);
+    return {keys.begin, page_size > 0 ? std::min(keys.size(), page_size - place.slot) : keys.size(),
+            place};
+  }
+
+  void advance(Stretch& stretch, Span keys) const {
+    const std::int64_t key = stretch.key + stretch.count;
+    const plan::KeyPlace next_page{stretch.place.page + 1, 0};
+    stretch = {key, std::min(keys.end - key, context_.problem.page_size), next_page};
+  }
+
+  const std::byte* row(const plan::Rows& rows, const Stretch& stretch) const {
+    return context_.problem.key_row(rows, request_, kv_head_, stretch.place);
+  }
+
+  [[gnu::always_inline]] static void fill_addresses(const std::byte* first, std::int64_t step,
+                                                    std::int64_t count, const std::byte** to) {
+    for (std::int64_t i = 0, offset = 0; i < count; ++i, offset += step) {
+      to[i] = first + offset;
+    }
+  }
+
+  [[gnu::always_inline]] static void copy_scales(const std::byte* first, std::int64_t step,
+                                                 std::int64_t count, float* to) {
+    constexpr std::int64_t kPiece = 8;  // Of a fixed size, which needs no call.
+    std::int64_t i = 0;
+    for (; step == sizeof(float) && i + kPiece <= count; i += kPiece) {
+      std::memcpy(to + i, first + i * step, kPiece * sizeof(float));
+    }
+    for (; i < count; ++i) {
+      to[i] = load_as<float>(first + i * step, 0);
+    }
+  }
+
+  template <class T, class Set>
+  [[gnu::always_inline]] void fill(std::int64_t first, Span seen, T* values, const Set& set) const {
+    const Span keys = present(seen.shifted(first));
+    for (Stretch stretch = first_stretch(keys); stretch.count > 0; advance(stretch, keys)) {
+      set(stretch, values + (stretch.key - first));
+    }
+    const Span done = keys.shifted(-first);
+    std::fill(values + seen.begin, values + done.begin, T{values[done.begin]});
+    std::fill_n(values + done.end, KeyRows::kPadding, T{values[done.end - 1]});
+  }
+
+  const plan::Rows& stored_rows(Side side) const {
+    return side == Side::keys ? context_.arguments.k : context_.arguments.v;
+  }
+
+  // What is worth fetching of a row.
+  std::int64_t row_bytes(Side side) const;
+  void fetch_scales(const Stretch& stretch, std::int64_t heads) const;
+
+  const Context& context_;
+  std::int64_t request_;
+  std::int64_t kv_head_;
+  Span keys_;
+};
+
+}  // namespace flexattn::cpu

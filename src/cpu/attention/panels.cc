@@ -1,0 +1,205 @@
+#include "cpu/attention/panels.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace flexattn::cpu {
+namespace {
+
+// How many of an item's rows are cut into panels at a time.
+std::int64_t stretch(const plan::Problem& problem, const plan::WorkItem& item) {
+  return plan::has_many_queries(problem.requests[item.request]) ? item.tokens.size() : item.rows();
+}
+
+void list_queries(const plan::Problem& problem, const plan::WorkItem& item, Query* queries) {
+  const auto add = [&](std::int64_t b, std::int64_t merge, Span tokens) {
+    for (std::int64_t head = item.heads.begin; head < item.heads.end; ++head) {
+      for (std::int64_t token = tokens.begin; token < tokens.end; ++token) {
+        *queries++ = {static_cast<std::int32_t>(b), static_cast<std::int32_t>(merge),
+                      static_cast<std::int32_t>(head), static_cast<std::int32_t>(token),
+                      problem.query_position(problem.requests[b], token)};
+      }
+    }
+  };
+  if (item.members.empty()) {
+    add(item.request, item.merge, item.tokens);
+  }
+  for (std::int64_t i = 0; i < item.members.size(); ++i) {
+    const std::int32_t b = problem.prefix_members[item.members.begin + i];
+    add(b, item.merge + i, {0, problem.requests[b].q_len});
+  }
+}
+
+std::int64_t tile_start(const plan::WorkItem& item, std::int64_t key) {
+  return item.origin + round_down(key - item.origin, kTileKeys);
+}
+
+// The listed keys of the first tile from `from` on that has any.
+Span listed_tile(const plan::WorkItem& item, std::span<PanelState> panels, std::int64_t from) {
+  std::int64_t listed = item.keys.end;
+  for (PanelState& state : panels) {
+    if (state.mask_owner == &state) {
+      listed = std::min(listed, state.visibility.seek(from));
+    }
+  }
+  return {listed, std::min(tile_start(item, listed) + kTileKeys, item.keys.end)};
+}
+
+// `owner` is the panel whose mask serves this one unless masks depend on the head.
+void start_panel(const Context& context, const Panel& panel, const PanelState& owner,
+                 PanelState& state) {
+  state.panel = panel;
+  state.mask_owner = context.listing.depends_on_head() ? &state : &owner;
+  if (state.mask_owner == &state) {
+    state.visibility.start(context.problem, context.listing, state.panel);
+  }
+  state.largest.fill(-std::numeric_limits<float>::infinity());
+  state.shift = state.largest;
+  state.sum.fill(0);
+  state.sum_lost.fill(0);
+  std::fill_n(state.lse_sums.begin(), panel.rows, ExpSum());
+}
+
+void queue_query_rows(const plan::Problem& problem, const plan::WorkItem& item,
+                      const plan::Rows& rows, std::int64_t dim, FetchQueue& queue) {
+  if (rows.dim_stride != 1 || !item.members.empty()) {
+    return;
+  }
+  const std::int64_t bytes = dim * static_cast<std::int64_t>(size_of(rows.dtype));
+  const std::int64_t tokens = rows.token_step == bytes ? item.tokens.size() : 1;
+  const std::int64_t heads = rows.head_step == bytes && tokens == 1 ? item.heads.size() : 1;
+  for (std::int64_t head = item.heads.begin; head < item.heads.end; head += heads) {
+    for (std::int64_t token = item.tokens.begin; token < item.tokens.end; token += tokens) {
+      queue.add(problem.query_row(rows, item.request, head, token), heads * tokens * bytes);
+    }
+  }
+}
+
+}  // namespace
+
+void PanelState::add_to_lse(Span rows, const float* sums, float scale) {
+  for (std::int64_t row = rows.begin; row < rows.end; ++row) {
+    lse_sums[row].add(double{shift[row]} * scale, *sums++);
+  }
+}
+
+Scratch::Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes& sizes)
+    : panel_rows(sizes.panel_rows), movable_rows(sizes.movable_rows) {
+  const std::int64_t qk_words = round_up(problem.qk_dim, kRowPadding) / sizes.depth;
+  const std::int64_t v_words = padded_v_dim(problem);
+  // The extra cache line keeps a kernel's rows out of one cache set.
+  key_pitch = qk_words + kMostLanes;
+  strip_step = (kTileKeys / sizes.depth + 1) * kMostLanes;
+  query_words = qk_words * sizes.panel_rows;
+  lost_offset = problem.dtype == DType::f32 ? v_words * sizes.panel_rows : 0;
+  weighted_words = v_words * sizes.panel_rows + lost_offset;
+  // The decode kernel may keep queries in f32, whatever the depth.
+  const std::int64_t buffers =
+      std::max(sizes.panels, ceil_div(sizes.joined_rows * sizes.depth, panel_rows));
+  queries = arena.take<Query>(std::max(sizes.rows, sizes.joined_rows));
+  panels = arena.take<PanelState>(std::max(sizes.panels, sizes.joined_items));
+  packed_queries = arena.take<float>(buffers * query_words);
+  weighted = arena.take<float>(buffers * weighted_words);
+  keys = arena.take<float>(kTileKeys * key_pitch);
+  values = arena.take<float>(v_words / kMostLanes * strip_step);
+  scores = arena.take<float>((kTileKeys + kMostLanes) * std::max(panel_rows, sizes.joined_rows));
+  rows = arena.take<float>(kMostLanes * v_words);
+  mods = arena.take<std::byte>(sizes.mod_bytes);
+  onednn = arena.take<std::byte>(sizes.onednn_bytes);
+  finite_values = arena.take<std::byte>(kTileKeys * problem.v_dim *
+                                        static_cast<std::int64_t>(size_of(problem.k_dtype)));
+  key_marks = arena.take<std::uint8_t>(kTileKeys * problem.v_dim);
+  row_marks = arena.take<std::uint8_t>(sizes.rows * problem.v_dim);
+  fetch_queue = arena.take<FetchQueue>(1);
+}
+
+std::int64_t count_panels(const plan::Problem& problem, const plan::WorkItem& item,
+                          std::int64_t panel_rows) {
+  const std::int64_t rows = stretch(problem, item);
+  return item.rows() / rows * ceil_div(rows, panel_rows);
+}
+
+std::span<PanelState> start_panels(const Context& context, const plan::WorkItem& item,
+                                   const Scratch& scratch) {
+  const plan::Problem& problem = context.problem;
+  const std::int64_t panel_rows = scratch.panel_rows;
+  list_queries(problem, item, scratch.queries);
+  const plan::Request& request = problem.requests[item.request];
+  const bool consecutive = plan::has_many_queries(request) && !request.placed;
+  const std::int64_t rows = stretch(problem, item);
+  const std::int64_t per_stretch = ceil_div(rows, panel_rows);
+  const std::span panels(scratch.panels, count_panels(problem, item, panel_rows));
+  // A single vector has too few sums for the micro-kernel, so a last one takes its neighbour's.
+  const bool borrows = panel_rows > 2 * scratch.movable_rows &&
+                       rows - (per_stretch - 1) * panel_rows <= scratch.movable_rows;
+  const auto edge = [&](std::int64_t panel) {
+    const bool last = panel > 0 && panel == per_stretch - 1;
+    return std::min(panel * panel_rows - (last && borrows ? scratch.movable_rows : 0), rows);
+  };
+  for (std::int64_t index = 0; index < std::ssize(panels); ++index) {
+    PanelState& state = panels[index];
+    const Span own{edge(index % per_stretch), edge(index % per_stretch + 1)};
+    const Panel panel{scratch.queries + index / per_stretch * rows + own.begin,
+                      static_cast<int>(own.size()), consecutive};
+    start_panel(context, panel, panels[index % per_stretch], state);
+    state.queries = scratch.packed_queries + index * scratch.query_words;
+    state.weighted = scratch.weighted + index * scratch.weighted_words;
+  }
+  return panels;
+}
+
+std::span<PanelState> start_joined(const Context& context, Items items, const Scratch& scratch) {
+  const std::span panels(scratch.panels, items.size());
+  std::int64_t row = 0;
+  for (std::size_t index = 0; index < items.size(); row += items[index++].rows()) {
+    PanelState& state = panels[index];
+    list_queries(context.problem, items[index], scratch.queries + row);
+    const Panel panel{scratch.queries + row, static_cast<int>(items[index].rows()), false};
+    start_panel(context, panel, panels.front(), state);
+    state.queries = scratch.packed_queries + row * round_up(context.problem.qk_dim, kRowPadding);
+    state.weighted = scratch.weighted + row * padded_v_dim(context.problem);
+  }
+  return panels;
+}
+
+void locate_queries(const Context& context, const Panel& panel, const std::byte** starts) {
+  for (const Query& query : std::span(panel.queries, panel.rows)) {
+    *starts++ =
+        context.problem.query_row(context.arguments.q, query.request, query.head, query.token);
+  }
+}
+
+void queue_rows(const Context& context, const plan::WorkItem& item, Items next, FetchQueue& queue) {
+  const plan::Problem& problem = context.problem;
+  if (item.merge < 0) {
+    queue_query_rows(problem, item, context.arguments.out, problem.v_dim, queue);
+  }
+  if (!next.empty()) {
+    queue_query_rows(problem, next.front(), context.arguments.q, problem.qk_dim, queue);
+  }
+}
+
+bool next_tile(const Context& context, const plan::WorkItem& item, std::span<PanelState> panels,
+               std::byte* mod_scratch, KeyTile& tile) {
+  if (tile.seen.empty()) {
+    tile.next = listed_tile(item, panels, item.keys.begin);
+  }
+  while (!tile.next.empty()) {
+    tile.first = tile_start(item, tile.next.begin);
+    tile.seen = {kTileKeys, 0};
+    for (PanelState& state : panels) {
+      if (state.mask_owner == &state) {
+        state.visibility.look({tile.first, tile.next.end}, context.mask_mod, mod_scratch,
+                              state.mask);
+        tile.seen = state.mask.empty() ? tile.seen : hull(tile.seen, state.mask.hull());
+      }
+    }
+    tile.next = listed_tile(item, panels, tile.first + kTileKeys);
+    if (!tile.seen.empty()) {
+      return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace flexattn::cpu

@@ -1,0 +1,113 @@
+#pragma once
+
+// The scalar side of a kernel: an item's rows as panels, and its keys as tiles.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "core/memory.h"
+#include "cpu/attention/context.h"
+#include "cpu/attention/exp_sum.h"
+#include "cpu/attention/visibility.h"
+#include "cpu/engines/prefetcher.h"
+
+namespace flexattn::cpu {
+
+using Items = std::span<const plan::WorkItem>;
+
+// The running softmax of one panel.
+struct PanelState {
+  alignas(kCacheLine) std::array<float, kMostPanelRows> largest;
+  // The score whose weight is 1. It is `largest`, or with slack a little less.
+  alignas(kCacheLine) std::array<float, kMostPanelRows> shift;
+  alignas(kCacheLine) std::array<float, kMostPanelRows> sum;
+  // For f32, what rounding has taken from `sum`. That of `weighted` lies after it.
+  alignas(kCacheLine) std::array<float, kMostPanelRows> sum_lost;
+  float* queries;   // Packed as the kernel likes.
+  float* weighted;  // The sums of weight * value, likewise.
+  Panel panel;
+  // The panel whose visibility and mask serve this one too, as those of other heads often do.
+  const PanelState* mask_owner;
+  PanelVisibility visibility;
+  TileMask mask;
+  // If the lse is wanted: `sum` again, of weights that are as exact as float32 allows. The output
+  // does not use it, and so has the same bits either way.
+  std::array<ExpSum, kMostPanelRows> lse_sums;
+
+  // Adds each row's sum over a tile, whose weights have the row's present shift.
+  void add_to_lse(Span rows, const float* sums, float scale);
+};
+
+// The most that any item of a plan needs.
+struct ScratchSizes {
+  std::int64_t panel_rows = 0;
+  // A vector's rows, if they have the same bits in any panel. Otherwise 0.
+  std::int64_t movable_rows = 0;
+  int depth = 1;  // Values in a 32-bit word.
+  std::int64_t rows = 0;
+  std::int64_t panels = 0;
+  std::int64_t joined_items = 0;
+  std::int64_t joined_rows = 0;
+  std::int64_t mod_bytes = 0;
+  std::int64_t onednn_bytes = 0;
+};
+
+// One thread's memory. Sizes are in 32-bit words.
+struct Scratch {
+  std::int64_t panel_rows;
+  std::int64_t movable_rows;
+  std::int64_t key_pitch;    // From one staged key to the next.
+  std::int64_t strip_step;   // From one strip of staged values to the next.
+  std::int64_t query_words;  // Of one panel's packed queries.
+  std::int64_t lost_offset;  // From a panel's sums to what rounding took from them; 0 but for f32.
+  std::int64_t weighted_words;  // Of one panel's sums.
+  Query* queries;
+  PanelState* panels;
+  float* packed_queries;
+  float* weighted;
+  float* keys;
+  float* values;
+  float* scores;  // A panel, or joined ones, against a tile, and a vector more of keys.
+  float* rows;    // A vector's worth of finished rows.
+  std::byte* mods;
+  std::byte* onednn;  // Laid out by OnednnTiles.
+  // For ValueFilter: a tile of values, and a byte for each element of that and of the item's sums.
+  std::byte* finite_values;
+  std::uint8_t* key_marks;
+  std::uint8_t* row_marks;
+  FetchQueue* fetch_queue;  // Room for one, which would fill a small stack.
+
+  Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes& sizes);
+};
+
+// Many queries fill panels head by head, so that positions count up along the lanes. Few queries
+// of several heads share panels.
+std::int64_t count_panels(const plan::Problem& problem, const plan::WorkItem& item,
+                          std::int64_t panel_rows);
+std::span<PanelState> start_panels(const Context& context, const plan::WorkItem& item,
+                                   const Scratch& scratch);
+
+// A panel for each item, with no padding between their buffers.
+std::span<PanelState> start_joined(const Context& context, Items items, const Scratch& scratch);
+
+// Where the panel's queries begin.
+void locate_queries(const Context& context, const Panel& panel, const std::byte** starts);
+
+// Queues the item's outputs, and the queries of the first of `next`.
+void queue_rows(const Context& context, const plan::WorkItem& item, Items next, FetchQueue& queue);
+
+// The keys of one tile that an item works on.
+struct KeyTile {
+  std::int64_t first = 0;  // Where the tile starts in the request.
+  Span seen;               // From there, the keys that some panel sees.
+  Span next;  // The listed keys of the next tile, in the request. Empty after the last.
+};
+
+// Moves to the next tile in which some panel sees a key, and sets every panel's mask. Start with
+// an empty `seen`. Returns false after the last.
+bool next_tile(const Context& context, const plan::WorkItem& item, std::span<PanelState> panels,
+               std::byte* mod_scratch, KeyTile& tile);
+
+}  // namespace flexattn::cpu

@@ -1,0 +1,76 @@
+#include "cpu/attention/value_filter.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <functional>
+#include <limits>
+
+#include "cpu/attention/finite_copy.h"
+
+namespace flexattn::cpu {
+namespace {
+
+constexpr float kInfinite = std::numeric_limits<float>::infinity();
+
+// What a mark adds to a sum. The sum of two is that of their marks' union.
+constexpr std::array<float, 4> kMarked = {0, kInfinite, -kInfinite,
+                                          std::numeric_limits<float>::quiet_NaN()};
+
+std::uint8_t mark_of(double value) { return (value <= 0 ? 0 : 1) | (value >= 0 ? 0 : 2); }
+
+// Kernels fold a unit of up to this into a quantized row's scale, which must then still be finite.
+float largest_unit(DType dtype) { return dtype == DType::i8 ? 64 : 256; }
+
+}  // namespace
+
+ValueFilter::ValueFilter(const Context& context, const plan::WorkItem& item, const Scratch& scratch)
+    : arguments_(context.arguments), scratch_(scratch), v_dim_(context.problem.v_dim) {
+  std::fill_n(scratch.row_marks, item.rows() * v_dim_, 0);
+}
+
+void ValueFilter::clean(Span keys, KeyRows& values) {
+  const plan::Rows& v = arguments_.v;
+  const bool scaled = arguments_.v_scales.data != nullptr;
+  const std::int64_t row_bytes = v_dim_ * static_cast<std::int64_t>(size_of(v.dtype));
+  for (std::int64_t key = keys.begin; key < keys.end; ++key) {
+    const std::byte* row = values.starts[key];
+    std::byte* copy = scratch_.finite_values + key * row_bytes;
+    const float scale = scaled ? values.scales[key] : 1;
+    const bool bad_scale = !std::isfinite(scale * largest_unit(v.dtype));
+    marked_[key] = copy_finite(row, v.dtype, v_dim_, v.dim_stride, copy) || bad_scale;
+    values.starts[key] = copy;
+    values.scales[key] = bad_scale ? 0 : scale;
+    for (std::int64_t d = 0, end = marked_[key] ? v_dim_ : 0; d < end; ++d) {
+      const double value = load_double(row, v.dtype, d * v.dim_stride) * scale;
+      scratch_.key_marks[key * v_dim_ + d] =
+          bad_scale || !std::isfinite(value) ? mark_of(value) : 0;
+    }
+  }
+  std::fill_n(&values.starts[keys.end], KeyRows::kPadding, values.starts[keys.end - 1]);
+  std::fill_n(&values.scales[keys.end], KeyRows::kPadding, values.scales[keys.end - 1]);
+}
+
+void ValueFilter::note_scores(const Panel& panel, Span keys, const float* scores,
+                              std::int64_t key_step, std::int64_t query_step) const {
+  for (std::int64_t key = keys.begin; key < keys.end; ++key) {
+    for (int row = 0; marked_[key] && row < panel.rows; ++row) {
+      if (scores[key * key_step + row * query_step] != -kInfinite) {
+        std::uint8_t* marks = marks_of(panel.queries[row]);
+        std::transform(marks, marks + v_dim_, scratch_.key_marks + key * v_dim_, marks,
+                       std::bit_or());
+      }
+    }
+  }
+}
+
+void ValueFilter::restore(const Query& query, float* sums, std::int64_t stride) const {
+  const std::uint8_t* marks = marks_of(query);
+  for (std::int64_t d = 0; d < v_dim_; ++d) {
+    if (marks[d] != 0) {
+      sums[d * stride] += kMarked[marks[d]];
+    }
+  }
+}
+
+}  // namespace flexattn::cpu

@@ -1,0 +1,88 @@
+#pragma once
+
+// Which keys of a tile each query of a panel sees.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "core/math.h"
+#include "cpu/engines/tiles.h"
+#include "cpu/mods/mod.h"
+#include "plan/listing.h"
+
+namespace flexattn::cpu {
+
+// Keys are counted from the start of their tile.
+struct TileMask {
+  using SegmentList = std::array<Span, kTileKeys / kKeyGroup / 2>;
+
+  Span hiding;  // Whole groups of keys, outside which no pair within the segments is hidden.
+  // If any is: the hull of the groups that each kHalfPanel rows see.
+  std::array<Span, 2> halves;
+  int segment_count = 0;
+  // The keys worth computing. They start at multiples of kKeyGroup, and end at one or at the last
+  // key that there is.
+  SegmentList segment_list;
+  std::array<std::uint64_t, kTileKeys> visible;  // A bit per query. Set only if it hides.
+
+  bool hides() const { return !hiding.empty(); }
+  std::span<const Span> segments() const {
+    return {segment_list.data(), static_cast<std::size_t>(segment_count)};
+  }
+  std::span<const Span> segments_within(Span keys, SegmentList& room) const {
+    std::size_t count = 0;
+    for (const Span segment : segments()) {
+      room[count] = segment.intersect(keys);
+      count += room[count].empty() ? 0 : 1;
+    }
+    return {room.data(), count};
+  }
+  // A bit for each pair of keys that `segments` touch.
+  static std::uint64_t pairs_of(std::span<const Span> segments) {
+    std::uint64_t pairs = 0;
+    for (const Span keys : segments) {
+      pairs |= ~std::uint64_t{0} >> (64 - ceil_div(keys.size(), 2)) << keys.begin / 2;
+    }
+    return pairs;
+  }
+  std::uint64_t pairs() const { return pairs_of(segments()); }
+  bool empty() const { return segment_count == 0; }
+  Span hull() const { return {segment_list[0].begin, segment_list[segment_count - 1].end}; }
+};
+
+// Walks the listed blocks of one panel, tile by tile. A panel may straddle any number of the
+// mask's rows, and a tile any number of its columns.
+class PanelVisibility {
+ public:
+  void start(const plan::Problem& problem, const plan::Listing& listing, const Panel& panel);
+
+  // The first listed key from `key` on, or kMaxPosition. Forgets the blocks before `key`.
+  std::int64_t seek(std::int64_t key);
+
+  // `keys` runs from the start of a tile, which was the last seek's key or later. In partial
+  // blocks the mod's actual values decide, so a tile shrinks to the keys that some query sees.
+  void look(Span keys, const BoundMod& mod, std::byte* scratch, TileMask& mask);
+
+ private:
+  // Queries with the same runs.
+  struct Group {
+    std::uint64_t rows;
+    plan::KeyRuns listed;
+  };
+
+  std::span<Group> groups() { return {groups_.data(), group_count_}; }
+
+  using Bits = std::array<std::uint64_t, kTileKeys>;
+  void hide_new_tokens(Span keys, Bits& full, Bits& partial) const;
+
+  const plan::Problem* problem_;
+  Panel panel_;
+  // From this key on, a tree or a window over given positions may hide what the runs list.
+  std::int64_t ruled_from_;
+  std::size_t group_count_;
+  std::array<Group, kMostPanelRows> groups_;
+};
+
+}  // namespace flexattn::cpu

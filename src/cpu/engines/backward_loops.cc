@@ -1,0 +1,450 @@
+#include "cpu/engines/backward_loops.h"
+
+#include "templates/simd/highway.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/engines/backward_loops.cc"
+#include <hwy/foreach_target.h>
+// Only after foreach_target.h.
+#include <hwy/highway.h>
+
+#include "cpu/engines/amx_products-inl.h"
+#include "templates/gemm/gemm-inl.h"
+#include "templates/simd/math-inl.h"
+#include "templates/simd/pack-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace flexattn::cpu::HWY_NAMESPACE {
+namespace {
+
+// Calls `body` with the rows as a RowList of their element type.
+template <int kDepth, class Body>
+HWY_INLINE void with_rows(const TableRows& rows, const Body& body) {
+  const auto typed = [&]<class T>(T*) FLEXATTN_INLINE {
+    body(RowList<T>{rows.starts, rows.count, rows.size, rows.stride});
+  };
+  if constexpr (kDepth == 2) {
+    typed(static_cast<BFloat16*>(nullptr));
+  } else {
+    with_element(rows.dtype, typed);
+  }
+}
+
+template <int kDepth>
+void pack_panel(const TableRows& rows, float* to) {
+  with_rows<kDepth>(
+      rows, [&](auto list) FLEXATTN_INLINE { pack_transposed<kDepth>(list, to, kPanelLanes); });
+}
+
+template <int kDepth>
+void pack_keys(const TableRows& rows, Matrix to) {
+  with_rows<kDepth>(rows,
+                    [&](auto list) FLEXATTN_INLINE { pack_rows<kDepth>(list, to.data, to.pitch); });
+}
+
+template <int kDepth>
+void pack_summed_keys(const TableRows& rows, std::int64_t first, std::uint64_t /*pairs*/,
+                      Matrix to) {
+  with_rows<kDepth>(rows, [&](auto list) FLEXATTN_INLINE {
+    pack_strips<kDepth>(list, to.data + first / kDepth * kStripWords, to.pitch);
+  });
+}
+
+template <int kDepth>
+void pack_summed_rows(const TableRows& rows, Matrix to) {
+  if constexpr (kDepth == 1) {
+    pack_keys<1>(rows, to);
+  } else {
+    // The strips of two rows, side by side, are one row of pairs.
+    for (int row = 0; row < rows.count; row += 2) {
+      TableRows two = rows;
+      two.starts += row;
+      two.count = std::min(rows.count - row, 2);
+      pack_summed_keys<2>(two, 0, 0, {to.data + row / 2 * to.pitch, kStripWords});
+    }
+  }
+}
+
+void dot_rows(const TableRows& a, const TableRows& b, float* out) {
+  with_rows<1>(a, [&](auto left) FLEXATTN_INLINE {
+    const decltype(left) right{b.starts, b.count, b.size, b.stride};
+    for (int row = 0; row < a.count; ++row) {
+      Floats sum = hn::Zero(kF32);
+      for (std::int64_t at = 0; at < a.size; at += kLanes) {
+        sum = hn::MulAdd(left[row].floats(at), right[row].floats(at), sum);
+      }
+      out[row] = hn::GetLane(hn::SumOfLanes(kF32, sum));
+    }
+  });
+}
+
+bool all_finite(const TableRows& rows) {
+  Floats spoilt = hn::Zero(kF32);
+  with_rows<1>(rows, [&](auto list) FLEXATTN_INLINE {
+    const auto note = [&](Floats values) FLEXATTN_INLINE {
+      spoilt = hn::Or(spoilt, hn::Mul(values, hn::Zero(kF32)));
+    };
+    const std::int64_t whole = list.in_place(4 * kLanes);
+    for (std::int64_t index = 0; index < list.count; ++index) {
+      const auto row = list[index];
+      std::int64_t at = 0;
+      for (; at < whole; at += std::int64_t{4} * kLanes) {
+        unroll<4>([&](auto i) FLEXATTN_INLINE { note(widen(row.data + at + i * kLanes)); });
+      }
+      for (; at < row.size; at += kLanes) {
+        note(row.floats(at));
+      }
+    }
+  });
+  return hn::AllTrue(kF32, hn::Eq(spoilt, hn::Zero(kF32)));
+}
+
+template <class Body>
+HWY_INLINE void with_width(std::int64_t lanes, const Body& body) {
+  with_constant<kPanelVectors>(static_cast<int>(ceil_div(lanes, kLanes)), body);
+}
+
+template <int kRows, int kVectors>
+HWY_INLINE void store_sums(Sums<kRows, kVectors>& sums, Matrix to, bool add) {
+  const auto at = [&](int row, int v) FLEXATTN_INLINE {
+    return to.data + row * to.pitch + std::int64_t{v} * kLanes;
+  };
+  if (add) {
+    sums.each([&](int row, int v, Floats& sum)
+                  FLEXATTN_INLINE { sum = hn::Add(sum, load(at(row, v))); });
+  }
+  sums.each([&](int row, int v, Floats sum) FLEXATTN_INLINE { store(sum, at(row, v)); });
+}
+
+template <Format F>
+void multiply_keys(const TileMask& mask, int queries, Matrix keys, const float* panel,
+                   std::int64_t dim, float* tile) {
+  // A float32 sum's error grows with its length.
+  constexpr std::int64_t kChain = 128;
+  const std::int64_t steps = ceil_div(dim, F::kDepth);
+  const auto* lanes = reinterpret_cast<const typename F::Stored*>(panel);
+  with_width(queries, [&](auto width) FLEXATTN_INLINE {
+    constexpr int kRows = kernel_rows(width);
+    for (std::int64_t at = 0; at == 0 || at < steps; at += kChain) {
+      for (const Span segment : mask.segments()) {
+        for (std::int64_t key = segment.begin; key < segment.end; key += kRows) {
+          Sums<kRows, width> sums;
+          sums.clear();
+          multiply<F>(sums, {keys.data + key * keys.pitch + at, keys.pitch, 1},
+                      {lanes + at * kPanelLanes, kPanelLanes}, std::min(kChain, steps - at));
+          store_sums(sums, {tile + key * kPanelLanes, kPanelLanes}, at > 0);
+        }
+      }
+    }
+  });
+}
+
+// `scores` in the lanes from `lane` on that have a bit in `visible`, and -inf in the others.
+HWY_INLINE Floats where_visible(std::uint64_t visible, int lane, Floats scores) {
+  const auto bit = hn::Shl(hn::Set(kU32, 1), hn::Iota(kU32, 0));
+  const auto shown = hn::TestBit(hn::Set(kU32, static_cast<std::uint32_t>(visible >> lane)), bit);
+  return hn::IfThenElse(hn::RebindMask(kF32, shown), scores, splat(-kInfinity));
+}
+
+void sum_weights(const TileMask& mask, int queries, float scale, float* scores, float* largest,
+                 float* sums) {
+  const Floats sign = splat(scale < 0 ? -1 : 1);
+  // A scale of 0 would turn -inf into NaN.
+  const Floats size = splat(std::max(std::abs(scale), std::numeric_limits<float>::min()));
+  for (int lane = 0; lane < queries; lane += kLanes) {
+    Floats most = splat(-kInfinity);
+    for (const Span keys : mask.segments()) {
+      for (std::int64_t key = keys.begin; key < keys.end; ++key) {
+        float* at = scores + key * kPanelLanes + lane;
+        const Floats score = where_visible(mask.hides() ? mask.visible[key] : ~std::uint64_t{0},
+                                           lane, hn::Mul(load(at), sign));
+        store(score, at);
+        most = hn::Max(most, score);
+      }
+    }
+    const Floats shift = hn::IfThenZeroElse(hn::Eq(most, splat(-kInfinity)), most);
+    Floats sum = hn::Zero(kF32);
+    for (const Span keys : mask.segments()) {
+      for (std::int64_t key = keys.begin; key < keys.end; ++key) {
+        Floats weight[] = {hn::Mul(hn::Sub(load(scores + key * kPanelLanes + lane), shift), size)};
+        ScaledExp(1).apply<false>(weight);
+        sum = hn::Add(sum, weight[0]);
+      }
+    }
+    store(most, largest + lane);
+    store(sum, sums + lane);
+  }
+}
+
+// One column of vectors, four keys at a time.
+template <bool kHides>
+HWY_INLINE void weigh_lanes(const TileMask& mask, Span keys, int lane, const PanelSoftmax& softmax,
+                            float* scores, float* gradients) {
+  const Floats scale = splat(softmax.scale);
+  const Floats lse = load(softmax.lse + lane);
+  const Floats delta = load(softmax.delta + lane);
+  for (std::int64_t key = keys.begin; key < keys.end; key += 4) {
+    const std::int64_t at = key * kPanelLanes + lane;
+    Floats weights[4];
+    unroll<4>([&](auto i) FLEXATTN_INLINE {
+      // A huge score may round to more than the lse.
+      const Floats below = hn::NegMulAdd(load(scores + at + i * kPanelLanes), scale, lse);
+      weights[i] = hn::Neg(at_least(0, below));
+      if constexpr (kHides) {
+        weights[i] = where_visible(mask.visible[key + i], lane, weights[i]);
+      }
+    });
+    ScaledExp(1).apply<false>(weights);
+    unroll<4>([&](auto i) FLEXATTN_INLINE {
+      float* gradient = gradients + at + i * kPanelLanes;
+      store(weights[i], scores + at + i * kPanelLanes);
+      store(hn::IfThenZeroElse(hn::Eq(weights[i], hn::Zero(kF32)),
+                               hn::Mul(weights[i], hn::Sub(load(gradient), delta))),
+            gradient);
+    });
+  }
+}
+
+void weigh(const TileMask& mask, int queries, const PanelSoftmax& softmax, float* scores,
+           float* gradients) {
+  for (const Span keys : mask.segments()) {
+    for (int lane = 0; lane < queries; lane += kLanes) {
+      if (mask.hides()) {
+        weigh_lanes<true>(mask, keys, lane, softmax, scores, gradients);
+      } else {
+        weigh_lanes<false>(mask, keys, lane, softmax, scores, gradients);
+      }
+    }
+  }
+  const std::int64_t end = mask.hull().end;
+  for (float* tile : {scores, gradients}) {
+    std::fill(tile + end * kPanelLanes, tile + round_up(end, kKeyGroup) * kPanelLanes, 0);
+  }
+}
+
+template <Format F>
+void add_to_queries(const TileMask& mask, int queries, Matrix keys, const float* tile,
+                    std::int64_t dim, float* total) {
+  const auto* lanes = reinterpret_cast<const typename F::Stored*>(tile);
+  with_width(queries, [&](auto width) FLEXATTN_INLINE {
+    constexpr int kRows = kernel_rows(width);
+    for (std::int64_t d = 0; d < dim; d += kRows) {
+      const float* strip = keys.data + d / kStripWords * keys.pitch + d % kStripWords;
+      Sums<kRows, width> sums;
+      sums.clear();
+      for (const Span segment : mask.segments()) {
+        const std::int64_t first = segment.begin / F::kDepth;
+        multiply<F>(sums, {strip + first * kStripWords, 1, kStripWords},
+                    {lanes + first * kPanelLanes, kPanelLanes},
+                    ceil_div(segment.size(), F::kDepth));
+      }
+      store_sums(sums, {total + d * kPanelLanes, kPanelLanes}, true);
+    }
+  });
+}
+
+std::uint64_t pairs_of(std::span<const PanelTerm> terms) {
+  std::uint64_t pairs = 0;
+  for (const PanelTerm& term : terms) {
+    pairs |= term.key_pairs;
+  }
+  return pairs;
+}
+
+// Here the head size is the lanes, and the weights are broadcast.
+template <Format F>
+void add_to_keys(std::span<const PanelTerm> terms, std::int64_t row_pitch, std::int64_t dim,
+                 Matrix total) {
+  const std::uint64_t pairs = pairs_of(terms);
+  for (std::int64_t column = 0; column < dim;) {
+    // Two kernels of middling width beat a full one and one of a single vector.
+    const std::int64_t left = ceil_div(dim - column, kLanes);
+    const std::int64_t vectors =
+        left == kPanelVectors + 1 ? ceil_div(left, 2) : std::min<std::int64_t>(left, kPanelVectors);
+    with_width(vectors * kLanes, [&](auto width) FLEXATTN_INLINE {
+      constexpr int kRows = kernel_rows(width);
+      for (std::int64_t key = 0; key < kTileKeys; key += kRows) {
+        const std::uint64_t pair = std::uint64_t{1} << (key / 2);
+        if ((pairs & pair) == 0) {
+          continue;
+        }
+        Sums<kRows, width> sums;
+        sums.clear();
+        for (const PanelTerm& term : terms) {
+          if ((term.key_pairs & pair) != 0) {
+            multiply<F>(
+                sums, {term.weights + key * kPanelLanes, kPanelLanes, 1},
+                {reinterpret_cast<const typename F::Stored*>(term.rows) + column, row_pitch},
+                (term.queries + F::kDepth - 1) / F::kDepth);
+          }
+        }
+        store_sums(sums, {total.data + key * total.pitch + column, total.pitch}, true);
+      }
+    });
+    column += vectors * kLanes;
+  }
+}
+
+void unpack_queries(const float* sums, std::int64_t dim, Matrix to) {
+  unpack_transposed(sums, kPanelLanes, dim, to.data, to.pitch);
+}
+
+void write_row(const float* sums, float scale, std::int64_t dim, const plan::Rows& rows,
+               std::byte* to) {
+  with_element(rows.dtype, [&]<class T>(T*) FLEXATTN_INLINE {
+    const Row<T> row{reinterpret_cast<T*>(to), rows.dim_stride, dim};
+    for (std::int64_t at = 0; at < dim; at += kLanes) {
+      row.write(at, hn::Mul(load(sums + at), splat(scale)));
+    }
+  });
+}
+
+#if FLEXATTN_HAS_NATIVE_BF16
+void pair_tile(const TileMask& mask, int /*queries*/, float* tile, float* key_pairs) {
+  for (const Span keys : mask.segments()) {
+    for (std::int64_t key = keys.begin; key < keys.end; key += 2) {  // Zeros need no pairing.
+      float* rows = tile + key * kPanelLanes;
+      Floats values[2][kPanelVectors];
+      unroll<kPanelVectors>([&](auto v) FLEXATTN_INLINE {
+        values[0][v] = load(rows + v * kLanes);
+        values[1][v] = load(rows + kPanelLanes + v * kLanes);
+        if (key_pairs != nullptr) {
+          store(make_pairs(values[0][v], values[1][v]),
+                key_pairs + key / 2 * kPanelLanes + v * kLanes);
+        }
+      });
+      unroll<kPanelVectors>([&](auto i) FLEXATTN_INLINE {
+        constexpr int kRow = i / (kPanelVectors / 2);
+        constexpr int kPair = i % (kPanelVectors / 2);
+        store(concat_as_bf16(values[kRow][2 * kPair], values[kRow][2 * kPair + 1]),
+              rows + std::int64_t{kRow} * kPanelLanes + std::int64_t{kPair} * kLanes);
+      });
+    }
+  }
+}
+#endif
+
+template <Format F>
+constexpr BackwardLoops loops_of(decltype(BackwardLoops::make_pairs) pair) {
+  return {kLanes,
+          kPanelLanes,
+          F::kDepth,
+          false,
+          pack_panel<F::kDepth>,
+          pack_summed_rows<F::kDepth>,
+          pack_keys<F::kDepth>,
+          pack_summed_keys<F::kDepth>,
+          dot_rows,
+          all_finite,
+          multiply_keys<F>,
+          weigh,
+          sum_weights,
+          pair,
+          add_to_queries<F>,
+          add_to_keys<F>,
+          unpack_queries,
+          write_row};
+}
+
+#if FLEXATTN_HAS_NATIVE_BF16
+// AMX sums whole steps, so both operands are padded with zeros to those.
+namespace amx {
+
+void pack_summed_rows(const TableRows& rows, Matrix to) {
+  HWY_NAMESPACE::pack_summed_rows<2>(rows, to);
+  std::fill(to.data + ceil_div(rows.count, 2) * to.pitch,
+            to.data + round_up(rows.count, kAmxDepth) / 2 * to.pitch, 0);
+}
+
+void pack_summed_keys(const TableRows& rows, std::int64_t first, std::uint64_t pairs, Matrix to) {
+  HWY_NAMESPACE::pack_summed_keys<2>(rows, first, pairs, to);
+  turn_strips(to.data, to.pitch, rows.size, {first, first + rows.count}, pairs);
+}
+
+void multiply_keys(const TileMask& mask, int queries, Matrix keys, const float* panel,
+                   std::int64_t dim, float* tile) {
+  amx_multiply_keys(keys.data, keys.pitch, mask.hull(), panel, queries, dim, tile, kPanelLanes,
+                    NoPause());
+}
+
+void pair_tile(const TileMask& mask, int queries, float* tile, float* key_pairs) {
+  for (std::int64_t key = mask.hull().begin; key < round_up(mask.hull().end, 2); ++key) {
+    float* row = tile + key * kPanelLanes;
+    std::fill(row + queries, row + round_up(queries, kAmxDepth), 0);
+  }
+  HWY_NAMESPACE::pair_tile(mask, queries, tile, key_pairs);
+  const Span window = amx_window(mask.hull());
+  const std::uint64_t kept = mask.pairs();
+  for (std::int64_t v = 0; v < kPanelVectors; ++v) {
+    clear_other_pairs(window, kept, tile + v / 2 * kPanelLanes + v % 2 * kLanes,
+                      std::int64_t{2} * kPanelLanes);
+    if (key_pairs != nullptr) {
+      clear_other_pairs(window, kept, key_pairs + v * kLanes, kPanelLanes);
+    }
+  }
+}
+
+void add_to_queries(const TileMask& mask, int queries, Matrix keys, const float* tile,
+                    std::int64_t dim, float* total) {
+  amx_add_values(keys.data, keys.pitch, mask.hull(), tile, kPanelLanes, queries, dim, total,
+                 kPanelLanes, NoPause());
+}
+
+void add_to_keys(std::span<const PanelTerm> terms, std::int64_t row_pitch, std::int64_t dim,
+                 Matrix total) {
+  const std::uint64_t pairs = pairs_of(terms);
+  const Span keys{round_down(2 * std::countr_zero(pairs), kAmxDepth),
+                  2 * std::int64_t{64 - std::countl_zero(pairs)}};
+  for_amx_sums(keys, dim, [&](auto sums, std::int64_t key, std::int64_t d) FLEXATTN_INLINE {
+    float* to = total.data + key * total.pitch + d;
+    sums.load(to, total.pitch);
+    for (const PanelTerm& term : terms) {
+      if (static_cast<std::uint16_t>(term.key_pairs >> key / 2) != 0) {
+        sums.multiply(
+            {term.weights + key * kPanelLanes, kPanelLanes, kAmxRows * kPanelLanes, kLanes},
+            {term.rows + d, row_pitch, kLanes, kAmxRows * row_pitch},
+            ceil_div(term.queries, kAmxDepth));
+      }
+    }
+    sums.store(to, total.pitch);
+  });
+}
+
+constexpr BackwardLoops loops() {
+  BackwardLoops loops = loops_of<NativePairs>(pair_tile);
+  loops.on_amx = true;
+  loops.pack_summed_rows = pack_summed_rows;
+  loops.pack_summed_keys = pack_summed_keys;
+  loops.multiply_keys = multiply_keys;
+  loops.add_to_queries = add_to_queries;
+  loops.add_to_keys = add_to_keys;
+  return loops;
+}
+
+}  // namespace amx
+#endif
+
+}  // namespace
+
+const BackwardLoops& choose_backward([[maybe_unused]] Isa isa, [[maybe_unused]] bool native_bf16) {
+#if FLEXATTN_HAS_NATIVE_BF16
+  static constexpr BackwardLoops kNative = loops_of<NativePairs>(pair_tile);
+  static constexpr BackwardLoops kAmx = amx::loops();
+  if (native_bf16) {
+    return isa == Isa::amx ? kAmx : kNative;
+  }
+#endif
+  static constexpr BackwardLoops kWidened = loops_of<F32>(nullptr);
+  return kWidened;
+}
+
+}  // namespace flexattn::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace flexattn::cpu {
+const BackwardLoops& backward_loops(Isa isa, bool native_bf16) {
+  return FLEXATTN_FOR_ISA(isa, choose_backward)(isa, native_bf16);
+}
+}  // namespace flexattn::cpu
+#endif

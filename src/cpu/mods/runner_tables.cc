@@ -1,0 +1,118 @@
+// The steps of a ModRunner that read tables in vector loops. Each returns false if it cannot.
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <limits>
+
+#include "core/scalar.h"
+#include "cpu/mods/runner.h"
+#include "expr/scalar_ops.h"
+
+namespace flexattn::cpu {
+namespace {
+
+using RowStarts = std::array<const std::byte*, kTileKeys>;
+
+const std::byte* element_at(const expr::Table& table, std::int64_t offset) {
+  return static_cast<const std::byte*>(table.data) +
+         offset * static_cast<std::int64_t>(size_of(table.dtype));
+}
+
+}  // namespace
+
+// Uniform indices go into the base address, so only the others must fit 32-bit offsets.
+bool ModRunner::read_table(const Step& step, LoopArgs args) const {
+  const expr::Table& table = inputs_.tables[inputs_.graph->nodes[step.node].table];
+  if (is_wide(step) || !table.has_elements()) {
+    return false;
+  }
+  TableDims dims{.dtype = table.dtype};
+  std::int64_t base = 0;
+  std::int64_t reach = 0;
+  for (int dim = 0; dim < step.inputs; ++dim) {
+    const Step& index = steps_[step.in[dim]];
+    const Operand values = operand(index, step.phase);
+    if (index.phase == Phase::uniform) {
+      base += expr::clamp_index(values.get(0, 0).i, table.sizes[dim]) * table.strides[dim];
+      continue;
+    }
+    reach += table.sizes[dim] * std::max<std::int64_t>(std::abs(table.strides[dim]), 1);
+    if (values.wide || reach > std::numeric_limits<std::int32_t>::max() / 2) {
+      return false;
+    }
+    args.in[dims.count] = values.values;
+    dims.sizes[dims.count] = static_cast<std::int32_t>(table.sizes[dim]);
+    dims.strides[dims.count++] = static_cast<std::int32_t>(table.strides[dim]);
+  }
+  dims.data = element_at(table, base);
+  inputs_.loops->read(args, dims);
+  return true;
+}
+
+// A dense bias or mask is contiguous along the keys, which are rows here. So each lane's values
+// are loaded as they lie, and transposed.
+bool ModRunner::read_transposed(const Step& step, const LoopArgs& args) const {
+  const expr::Table& table = inputs_.tables[inputs_.graph->nodes[step.node].table];
+  if (step.phase != Phase::element || tile_.keys_are_lanes || !table.has_elements() ||
+      !(is_compute_dtype(table.dtype) || table.dtype == DType::boolean)) {
+    return false;
+  }
+  std::array<std::int64_t, kTileKeys> row_offsets{};
+  std::array<std::int64_t, kMostPanelRows> lane_offsets{};
+  for (int dim = 0; dim < step.inputs; ++dim) {
+    const Step& index = steps_[step.in[dim]];
+    if (index.phase == Phase::element || index.phase == Phase::diagonal) {
+      return false;
+    }
+    const Operand values = operand(index, Phase::element);
+    const auto offset = [&](int row, int lane) {
+      return expr::clamp_index(values.get(row, lane).i, table.sizes[dim]) * table.strides[dim];
+    };
+    for (int row = 0; row < args.rows && index.phase == row_phase_; ++row) {
+      row_offsets[row] += offset(row, 0);
+    }
+    for (int lane = 0; lane < args.lanes && index.phase != row_phase_; ++lane) {
+      lane_offsets[lane] += offset(0, lane);
+    }
+  }
+  for (int row = 1; row < args.rows; ++row) {
+    if (row_offsets[row] != row_offsets[0] + row) {
+      return false;
+    }
+  }
+  RowStarts starts;
+  for (int lane = 0; lane < args.lanes; ++lane) {
+    starts[lane] = element_at(table, lane_offsets[lane] + row_offsets[0]);
+  }
+  inputs_.loops->transpose({starts.data(), args.lanes, args.rows, 1, table.dtype}, args.out);
+  return true;
+}
+
+bool ModRunner::dot_as_gemm(const Step& step, const LoopArgs& args) const {
+  if (step.phase != Phase::element || (inputs_.graph->nodes[step.node].exact && !is_double(step))) {
+    return false;
+  }
+  std::array<RowStarts, 2> starts;
+  std::array<TableRows, 2> sides;  // Per row, then per lane.
+  for (int i = 0; i < 2; ++i) {
+    const Step& row = steps_[step.in[i]];
+    const expr::Table& table = inputs_.tables[inputs_.graph->nodes[row.node].table];
+    const bool per_lane = row.phase == lane_phase_;
+    if ((!per_lane && row.phase != row_phase_) || !table.has_elements() ||
+        !(is_double(step) || is_compute_dtype(table.dtype))) {
+      return false;
+    }
+    const int last = table.sizes.size() - 1;
+    const Operand offsets = operand(row, Phase::element);
+    sides[per_lane] = {starts[i].data(), per_lane ? args.lanes : args.rows, table.sizes[last],
+                       table.strides[last], table.dtype};
+    for (int j = 0; j < sides[per_lane].count; ++j) {
+      starts[i][j] = element_at(table, (per_lane ? offsets.get(0, j) : offsets.get(j, 0)).i);
+    }
+  }
+  (is_double(step) ? inputs_.loops->double_dot : inputs_.loops->dot)(sides[0], sides[1], args.out);
+  return true;
+}
+
+}  // namespace flexattn::cpu

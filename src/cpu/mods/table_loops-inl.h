@@ -1,0 +1,191 @@
+// The vector loops that read a mod's captured tables.
+
+#if defined(FLEXATTN_TABLE_LOOPS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FLEXATTN_TABLE_LOOPS_INL_H
+#undef FLEXATTN_TABLE_LOOPS_INL_H
+#else
+#define FLEXATTN_TABLE_LOOPS_INL_H
+#endif
+
+#include "cpu/mods/double_loops-inl.h"
+#include "cpu/mods/loops.h"
+#include "templates/gemm/gemm-inl.h"
+#include "templates/simd/pack-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace flexattn::cpu::HWY_NAMESPACE {
+
+HWY_INLINE Ints clamp_index(Ints index, std::int32_t size) {
+  const Ints from_start = hn::Add(index, hn::And(hn::BroadcastSignBit(index), splat_int(size)));
+  return hn::Min(hn::Max(from_start, hn::Zero(kI32)), splat_int(size - 1));
+}
+
+inline Floats read_each_lane(const TableDims& table, Ints offsets) {
+  std::int32_t words[kLanes];
+  hn::StoreU(offsets, kI32, words);
+  for (std::int32_t& word : words) {
+    if (is_float(table.dtype)) {
+      word = std::bit_cast<std::int32_t>(
+          static_cast<float>(load_double(table.data, table.dtype, word)));
+    } else {
+      const auto value = static_cast<std::int32_t>(load_int(table.data, table.dtype, word));
+      word = table.dtype == DType::boolean ? -value : value;
+    }
+  }
+  return as_floats(hn::LoadU(kI32, words));
+}
+
+// Offsets that count up or down along the lanes are a load, not a gather.
+template <class T>
+HWY_INLINE Floats read_lanes(const TableDims& table, Ints offsets) {
+  const T* data = static_cast<const T*>(table.data);
+  const std::int32_t first = hn::GetLane(offsets);
+  const Ints steps = hn::Sub(offsets, splat_int(first));
+  if (hn::AllTrue(kI32, hn::Eq(steps, hn::Iota(kI32, 0)))) {
+    return widen(data + first);
+  }
+  if (hn::AllTrue(kI32, hn::Eq(steps, hn::Neg(hn::Iota(kI32, 0))))) {
+    return hn::Reverse(kF32, widen(data + first - (kLanes - 1)));
+  }
+  if constexpr (std::is_same_v<T, float>) {
+    return hn::GatherIndex(kF32, data, offsets);
+  } else {
+    return read_each_lane(table, offsets);
+  }
+}
+
+// Calls visit(row, lane, offsets) for each vector of the result.
+template <class Visit>
+HWY_INLINE void visit_offsets(const LoopArgs& args, const TableDims& table, const Visit& visit) {
+  for (int row = 0; row < args.rows; ++row) {
+    for (int lane = 0; lane < args.lanes; lane += kLanes) {
+      Ints offsets = hn::Zero(kI32);
+      for (int dim = 0; dim < table.count; ++dim) {
+        const Strided& in = args.in[dim];
+        const std::int32_t* from = &in.at<std::int32_t>(row, lane);
+        const Ints index = in.lane_step == 0 ? splat_int(*from) : hn::LoadU(kI32, from);
+        offsets = hn::Add(
+            offsets, hn::Mul(clamp_index(index, table.sizes[dim]), splat_int(table.strides[dim])));
+      }
+      visit(row, lane, offsets);
+    }
+  }
+}
+
+template <class Read>
+HWY_INLINE void read_vectors(const LoopArgs& args, const TableDims& table, const Read& read) {
+  visit_offsets(args, table, [&](int row, int lane, Ints offsets) FLEXATTN_INLINE {
+    store(read(offsets), &args.out.at<float>(row, lane));
+  });
+}
+
+inline void read_doubles(const LoopArgs& args, const TableDims& table) {
+  const void* const data = table.data;
+  visit_offsets(args, table, [&](int row, int lane, Ints offsets) FLEXATTN_INLINE {
+    std::int32_t at[kLanes];
+    hn::StoreU(offsets, kI32, at);
+    double* const to = &args.out.at<double>(row, lane);
+    unroll<kLanes>([&](auto i) FLEXATTN_INLINE { to[i] = load_as<double>(data, at[i]); });
+  });
+}
+
+inline void read_table(const LoopArgs& args, const TableDims& table) {
+  const auto read_as = [&]<class T>(T*) FLEXATTN_INLINE {
+    read_vectors(args, table,
+                 [&](Ints offsets) FLEXATTN_INLINE { return read_lanes<T>(table, offsets); });
+  };
+  if (table.dtype == DType::f64) {
+    read_doubles(args, table);
+  } else if (table.dtype == DType::i64) {
+    // The values fit 32 bits, so their lower halves will do.
+    read_vectors(args, table, [&](Ints offsets) FLEXATTN_INLINE {
+      return hn::GatherIndex(kF32, static_cast<const float*>(table.data),
+                             hn::Add(offsets, offsets));
+    });
+  } else if (table.dtype == DType::boolean) {
+    read_as(static_cast<Boolean*>(nullptr));
+  } else if (is_compute_dtype(table.dtype) || size_of(table.dtype) == 4) {
+    with_element(table.dtype, read_as);
+  } else {
+    read_vectors(args, table,
+                 [&](Ints offsets) FLEXATTN_INLINE { return read_each_lane(table, offsets); });
+  }
+}
+
+inline void transpose_table(const TableRows& rows, Strided out) {
+  const auto pack = [&]<class T>(T*) FLEXATTN_INLINE {
+    pack_transposed<1>(RowList<T>{rows.starts, rows.count, rows.size, rows.stride},
+                       &out.at<float>(0, 0), out.row_step);
+  };
+  if (rows.dtype == DType::boolean) {
+    pack(static_cast<Boolean*>(nullptr));
+  } else {
+    with_element(rows.dtype, pack);
+  }
+}
+
+// A small GEMM, in pieces whose packed operands fit on the stack.
+inline void dot_tables(const TableRows& per_row, const TableRows& per_lane, Strided out) {
+  constexpr int kDepth = 64;
+  constexpr int kRows = 32;
+  HWY_ALIGN float a[kRows * kDepth] = {};
+  HWY_ALIGN float b[kDepth * kPanelLanes] = {};
+  const std::byte* starts[std::max(kRows, kPanelLanes)];
+  const auto cut = [&](const TableRows& rows, int first, int most,
+                       std::int64_t at) FLEXATTN_INLINE {
+    TableRows part{starts, std::min(most, rows.count - first),
+                   std::min<std::int64_t>(kDepth, rows.size - at), rows.stride, rows.dtype};
+    const std::int64_t skip = at * rows.stride * static_cast<std::int64_t>(size_of(rows.dtype));
+    for (int i = 0; i < part.count; ++i) {
+      starts[i] = rows.starts[first + i] + skip;
+    }
+    return part;
+  };
+  for (int lane = 0; lane < per_lane.count; lane += kPanelLanes) {
+    for (std::int64_t at = 0; at < per_lane.size; at += kDepth) {
+      transpose_table(cut(per_lane, lane, kPanelLanes, at), {b, kPanelLanes, 1});
+      for (int row = 0; row < per_row.count; row += kRows) {
+        const TableRows part = cut(per_row, row, kRows, at);
+        with_element(part.dtype, [&]<class T>(T*) FLEXATTN_INLINE {
+          pack_rows<1>(RowList<T>{part.starts, part.count, part.size, part.stride}, a, kDepth);
+        });
+        for (int first = 0; first < part.count; first += 4) {
+          Sums<4, kPanelVectors> sums;
+          sums.clear();
+          multiply<F32>(sums, {a + std::ptrdiff_t{first} * kDepth, kDepth, 1}, {b, kPanelLanes},
+                        part.size);
+          sums.each([&](int r, int vector, Floats sum) FLEXATTN_INLINE {
+            if (lane + vector * kLanes < per_lane.count) {
+              float* to = &out.at<float>(row + first + r, lane + vector * kLanes);
+              store(at == 0 ? sum : hn::Add(load(to), sum), to);
+            }
+          });
+        }
+      }
+    }
+  }
+}
+
+inline void dot_doubles(const TableRows& per_row, const TableRows& per_lane, Strided out) {
+  const int lanes = (per_lane.count + kLanes - 1) / kLanes * kLanes;
+  double column[std::max<int>(kTileKeys, kMostPanelRows)] = {};
+  for (std::int64_t i = 0; i < per_lane.size; ++i) {
+    for (int lane = 0; lane < per_lane.count; ++lane) {
+      column[lane] = load_double(per_lane.starts[lane], per_lane.dtype, i * per_lane.stride);
+    }
+    for (int row = 0; row < per_row.count; ++row) {
+      const Doubles x =
+          splat_double(load_double(per_row.starts[row], per_row.dtype, i * per_row.stride));
+      for (int lane = 0; lane < lanes; lane += kDoubleLanes) {
+        double* const to = &out.at<double>(row, lane);
+        const Doubles sum = i == 0 ? hn::Zero(kF64) : hn::LoadU(kF64, to);
+        hn::StoreU(hn::Add(sum, hn::Mul(x, hn::LoadU(kF64, column + lane))), kF64, to);
+      }
+    }
+  }
+}
+
+}  // namespace flexattn::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,173 @@
+// The micro-kernel's packers. Each reads rows of a caller's tensor through pointers, never past
+// their ends, and writes 32-bit words: f32, or with kDepth = 2 pairs of bf16.
+
+#if defined(FLEXATTN_PACK_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FLEXATTN_PACK_INL_H
+#undef FLEXATTN_PACK_INL_H
+#else
+#define FLEXATTN_PACK_INL_H
+#endif
+
+#include "core/math.h"
+#include "templates/simd/native_bf16-inl.h"
+#include "templates/simd/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace flexattn::cpu::HWY_NAMESPACE {
+
+// Rows of one length and stride.
+template <class T>
+struct RowList {
+  const std::byte* const* starts;
+  std::int64_t count;
+  std::int64_t size;
+  std::int64_t stride;
+  const float* scales = nullptr;  // One per row if T is quantized.
+
+  HWY_INLINE Floats dequantize(std::int64_t index, Floats stored) const {
+    if constexpr (Quantized<T>) {
+      return hn::Mul(stored, splat(scales[index] * kWidenedUnit<T>));
+    } else {
+      return stored;
+    }
+  }
+
+  // How many of a row's first elements can be read in place, in pieces of `piece`.
+  HWY_INLINE std::int64_t in_place(std::int64_t piece) const {
+    return stride == 1 ? round_down(size, piece) : 0;
+  }
+
+  HWY_INLINE Row<const T> operator[](std::int64_t index) const {
+    return {reinterpret_cast<const T*>(starts[index]), stride, size};
+  }
+};
+
+template <int kDepth, class T>
+HWY_INLINE Floats load_words(const T* from) {
+  if constexpr (kDepth == 1) {
+    return widen(from);
+  } else {
+    static_assert(std::is_same_v<T, BFloat16>);
+    return load(reinterpret_cast<const float*>(from));
+  }
+}
+
+// The words [at, at + kLanes) of a row.
+template <int kDepth, class T>
+HWY_INLINE Floats load_words(const Row<const T>& row, std::int64_t at) {
+  T spare[kDepth * kLanes];
+  return load_words<kDepth>(row.read(kDepth * at, spare));
+}
+
+// A lane operand whose lanes are the rows: to[word * pitch + row]. Lanes past the last row repeat
+// it, up to a whole vector. `to` has room for the words rounded up to kLanes.
+template <int kDepth, class T>
+HWY_NOINLINE void pack_transposed(RowList<T> rows, float* to, std::int64_t pitch) {
+  const std::int64_t words = ceil_div(rows.size, kDepth);
+  const std::int64_t whole = rows.in_place(kDepth * kLanes) / kDepth;
+  for (std::int64_t first = 0; first < rows.count; first += kLanes) {
+    const T* starts[kLanes];
+    unroll<kLanes>([&](auto i) FLEXATTN_INLINE {
+      starts[i] = rows[std::min(first + i, rows.count - 1)].data;
+    });
+    for (std::int64_t word = 0; word < words; word += kLanes) {
+      Floats square[kLanes];
+      if (word < whole) {
+        unroll<kLanes>([&](auto i) FLEXATTN_INLINE {
+          square[i] = load_words<kDepth>(starts[i] + kDepth * word);
+        });
+      } else {
+        Floats ragged[kLanes];
+#pragma GCC unroll 1
+        for (int i = 0; i < kLanes; ++i) {
+          ragged[i] = load_words<kDepth>(Row<const T>{starts[i], rows.stride, rows.size}, word);
+        }
+        unroll<kLanes>([&](auto i) FLEXATTN_INLINE { square[i] = ragged[i]; });
+      }
+      transpose(square);
+      unroll<kLanes>([&](auto i)
+                         FLEXATTN_INLINE { store(square[i], to + (word + i) * pitch + first); });
+    }
+  }
+}
+
+// A broadcast operand with the same rows: to[row * pitch + word]. The pitch is a multiple of
+// kLanes.
+template <int kDepth, class T>
+HWY_NOINLINE void pack_rows(RowList<T> rows, float* to, std::int64_t pitch) {
+  const std::int64_t words = ceil_div(rows.size, kDepth);
+  const std::int64_t whole = rows.in_place(2 * kDepth * kLanes) / kDepth;
+  for (std::int64_t index = 0; index < rows.count; ++index, to += pitch) {
+    const Row<const T> row = rows[index];
+    std::int64_t word = 0;
+    for (; word < whole; word += std::int64_t{2} * kLanes) {
+      unroll<2>([&](auto i) FLEXATTN_INLINE {
+        const std::int64_t at = word + i * kLanes;
+        store(rows.dequantize(index, load_words<kDepth>(row.data + kDepth * at)), to + at);
+      });
+    }
+    for (; word < words; word += kLanes) {
+      store(rows.dequantize(index, load_words<kDepth>(row, word)), to + word);
+    }
+  }
+}
+
+// The width of a strip: one cache line, so that a kernel walking down it reads memory in order.
+inline constexpr int kStripWords = 16;
+
+// A broadcast operand that sums over the rows, cut into strips of columns:
+// to[column / 16 * strip_step + row / kDepth * 16 + column % 16]. An odd last row is paired with 0.
+template <int kDepth, class T>
+HWY_NOINLINE void pack_strips(RowList<T> rows, float* to, std::int64_t strip_step) {
+  const std::int64_t whole = rows.in_place(kDepth * kStripWords);
+  for (std::int64_t index = 0; index < rows.count; index += kDepth, to += kStripWords) {
+    const bool odd = index + kDepth > rows.count;
+    const Row<const T> first = rows[index];
+    const Row<const T> second = odd ? Row<const T>{first.data, 0, 0} : rows[index + kDepth - 1];
+    float* strip = to;
+    const auto put = [&](const T* low, const T* high) FLEXATTN_INLINE {
+      if constexpr (kDepth == 1) {
+        unroll<kStripWords / kLanes>([&](auto i) FLEXATTN_INLINE {
+          store(rows.dequantize(index, widen(low + i * kLanes)), strip + i * kLanes);
+        });
+      } else {
+        static_assert(kDepth * kStripWords == 2 * kLanes);
+        store(as_floats(hn::Or(load_halves(low), hn::ShiftLeft<16>(load_halves(high)))), strip);
+      }
+      strip += strip_step;
+    };
+    std::int64_t column = 0;
+    for (; column < (odd ? 0 : whole); column += kDepth * kStripWords) {
+      if constexpr (kDepth == 1) {
+        put(first.data + column, nullptr);
+      } else {
+        const Floats low = load_words<2>(first.data + column);
+        const Floats high = load_words<2>(second.data + column);
+        unroll<2>([&](auto half) FLEXATTN_INLINE {
+          store(zip_halves(half, low, high), strip);
+          strip += strip_step;
+        });
+      }
+    }
+    for (; column < rows.size; column += kStripWords) {
+      T spare[2][kStripWords];
+      put(first.read(column, spare[0]), kDepth == 2 ? second.read(column, spare[1]) : nullptr);
+    }
+  }
+}
+
+// The inverse of pack_transposed for one vector of lanes: to[lane * to_pitch + word].
+HWY_INLINE void unpack_transposed(const float* from, std::int64_t pitch, std::int64_t words,
+                                  float* to, std::int64_t to_pitch) {
+  for (std::int64_t word = 0; word < words; word += kLanes) {
+    Floats square[kLanes];
+    unroll<kLanes>([&](auto i) FLEXATTN_INLINE { square[i] = load(from + (word + i) * pitch); });
+    transpose(square);
+    unroll<kLanes>([&](auto i) FLEXATTN_INLINE { store(square[i], to + i * to_pitch + word); });
+  }
+}
+
+}  // namespace flexattn::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
