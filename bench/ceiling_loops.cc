@@ -3,7 +3,7 @@
 #include "core/check.h"
 #include "core/isa.h"
 #include "core/memory.h"
-#include "cpu/engines/amx_registers.h"
+#include "cpu/engines/registers.h"
 #include "templates/simd/highway.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -83,7 +83,7 @@ double compute(std::int64_t rounds) {
 // A round of the vector loops takes about as long as one product of tiles. The operands are not
 // zeros, which take less power.
 double compute_on_amx(std::int64_t rounds) {
-  const cpu::AmxRegisters registers(true);
+  const cpu::HeldRegisters registers(&cpu::kAmxRegisters);
   alignas(kCacheLine) std::uint16_t halves[16 * 32];
   for (std::uint16_t& half : halves) {
     half = 0x3F00;

@@ -1,7 +1,7 @@
-# flexattn_precompile(TARGET [REUSE_FROM OTHER]) gives a target a precompiled header, in a build of
-# the tests with GCC. Most files take longer over the standard headers than over their own code.
+# flexattn_precompile(TARGET [REUSE_FROM OTHER]) gives a target a precompiled header, with GCC.
+# Most files take longer over the standard headers than over their own code.
 function(flexattn_precompile target)
-  if(NOT FLEXATTN_BUILD_TESTS OR NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     return()
   endif()
   if(ARGN)

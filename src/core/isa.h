@@ -7,6 +7,8 @@
 
 namespace flexattn::cpu {
 
+inline constexpr int kIsaCount = static_cast<int>(Isa::neon_bf16) + 1;
+
 // Whether it has products of bf16 as it is stored.
 constexpr bool multiplies_bf16(Isa isa) { return isa == Isa::avx512_bf16 || isa == Isa::amx; }
 

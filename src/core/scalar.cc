@@ -164,6 +164,10 @@ void store_double(void* base, DType dtype, std::int64_t offset, double value) {
       return store_as(base, offset, saturate_cast<std::uint32_t>(value));
     case DType::i64:
       return store_as(base, offset, saturate_cast<std::int64_t>(value));
+    case DType::q8_0:
+    case DType::q4_0:
+      fail(ErrorCode::invalid_argument, "the elements of ", dtype,
+           " share a scale, and cannot be set one by one");
   }
 }
 

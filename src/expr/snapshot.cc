@@ -7,6 +7,7 @@
 #include <numeric>
 #include <utility>
 
+#include "core/blocks.h"
 #include "core/check.h"
 #include "core/memory.h"
 #include "core/scalar.h"
@@ -19,10 +20,6 @@ namespace {
 constexpr std::int64_t kMaxWidenedElements = std::int64_t{1} << 22;
 // Summarizing a table costs about as much as scanning it this often.
 constexpr double kScansPerSummary = 4;
-
-std::int64_t bytes_of(DType dtype, std::int64_t count) {
-  return count * static_cast<std::int64_t>(size_of(dtype));
-}
 
 std::array<Span, kMaxRank> whole_box(const Table& table) {
   std::array<Span, kMaxRank> box;

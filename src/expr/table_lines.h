@@ -63,7 +63,7 @@ class TableLines {
   };
 
   template <class Visit>
-  bool walk(int level, std::int64_t offset, const Visit& visit) const {
+  [[gnu::noinline]] bool walk(int level, std::int64_t offset, const Visit& visit) const {
     if (level == depth_) {
       return visit(offset);
     }

@@ -15,13 +15,16 @@
 
 #include "core/memory.h"
 #include "core/threads.h"
-#include "cpu/engines/amx_registers.h"
-#include "weights/kernels.h"
+#include "cpu/engines/engine.h"
 #include "weights/staged_rows.h"
 #include "weights/strips.h"
 
 namespace flexattn::weights {
 namespace {
+
+using cpu::kMostTileRows;
+using cpu::kMostVectorRows;
+using Kernels = cpu::LinearKernels;
 
 // Only the vector kernels widen a chunk.
 constexpr std::int64_t kChunkBlocks = Kernels{}.chunk_blocks;
@@ -45,12 +48,12 @@ std::int64_t most_pass_rows(std::int64_t in_features) {
                                   kMostVectorRows, 2 * kMostItemRows);
 }
 
-// AMX outruns L3, so its rows stay in L2 while the weight goes by.
+// A matrix unit outruns L3, so its rows stay in L2 while the weight goes by.
 std::int64_t pass_rows(const Kernels& kernels, std::int64_t in_features) {
   const std::int64_t most = most_pass_rows(in_features);
   const std::int64_t in_l2 = std::max<std::int64_t>(
       (1 << 19) / std::max<std::int64_t>(in_features, 1), 3 * std::int64_t{kMostTileRows});
-  return kernels.on_amx() && most >= kMostTileRows
+  return kernels.in_bands() && most >= kMostTileRows
              ? round_down(std::min(most, in_l2), kMostTileRows)
              : most;
 }
@@ -76,8 +79,9 @@ class Scratch {
     const std::int64_t for_vectors =
         ceil_div(in_features, kBlock) * StagedRows::for_vectors(rows, DType::f32).block_step +
         kMostVectorRows * kBlock;
-    const std::int64_t for_amx = StagedRows::for_amx(in_features).at(round_up(rows, kAmxBand));
-    x_ = arena.take<float>(std::max(for_vectors, for_amx));
+    const std::int64_t in_bands =
+        StagedRows::in_bands(in_features).at(round_up(rows, cpu::kBandRows));
+    x_ = arena.take<float>(std::max(for_vectors, in_bands));
     workers_ = arena.take<float>(threads * worker_words_);
     marks_ = arena.take<bool>(rows * row_marks_);
     bytes_ = arena.used();
@@ -112,8 +116,8 @@ class Pass {
         rows_(rows),
         skips_blocks_(strips.stored_elements() <
                       description.out_features * description.in_features),
-        staged_(kernels.on_amx() ? StagedRows::for_amx(description.in_features)
-                                 : StagedRows::for_vectors(rows.size(), kernels.x_dtype)) {}
+        staged_(kernels.in_bands() ? StagedRows::in_bands(description.in_features)
+                                   : StagedRows::for_vectors(rows.size(), kernels.x_dtype)) {}
 
   void run() {
     stage();
@@ -128,7 +132,7 @@ class Pass {
     items_ = row_parts_ * strips_.groups();
     next_item_ = std::min(workers, items_);
     parallel_for(product_.pool, product_.threads, next_item_, [&](std::int64_t item, int worker) {
-      const cpu::AmxRegisters registers(kernels_.on_amx());
+      const cpu::HeldRegisters registers(kernels_.registers);
       while (item < items_) {
         item = run_item(item, worker);
       }
@@ -155,7 +159,7 @@ class Pass {
     const std::int64_t inputs = description_.in_features;
     const Line from = product_.x.row(rows_.begin + row, 0);
     // A piece that fills a cache line in the dtype that it has needs no call.
-    const bool copies = kernels_.on_amx() && from.stride == 1;
+    const bool copies = kernels_.in_bands() && from.stride == 1;
     float* block = scratch_.x() + staged_.at(row);
     for (std::int64_t first = 0; first < inputs; first += kBlock, block += staged_.block_step) {
       float* to = block;
@@ -243,10 +247,10 @@ class Pass {
 
   void run_step(const Step& step, int worker) const {
     const bool reuse = step.rows.size() >= kLeastRowsToReuse;
-    Tile tile{.x_block_step = staged_.block_step,
-              .x_band_step = staged_.band_step,
-              .weight = step.chunk,
-              .features = step.features.size()};
+    cpu::LinearTile tile{.x_block_step = staged_.block_step,
+                         .x_band_step = staged_.band_step,
+                         .weight = step.chunk,
+                         .features = step.features.size()};
     if (reuse && kernels_.widen != nullptr) {
       kernels_.widen(step.chunk, tile.features, scratch_.widened(worker));
       tile.weight.data = reinterpret_cast<const std::byte*>(scratch_.widened(worker));
@@ -341,7 +345,11 @@ class Builtin final : public Packed {
 
   void multiply(const Product& product, std::byte* workspace) const override {
     const Scratch scratch = lay_out(workspace, product.rows, product.threads);
-    const Kernels& kernels = kernels_for(description().isa, description().dtype, product.x.dtype());
+    const cpu::Operands operands{.isa = description().isa,
+                                 .queries = product.x.dtype(),
+                                 .keys = description().dtype,
+                                 .values = description().dtype};
+    const Kernels& kernels = *cpu::choose(&cpu::Engine::linear, operands).kernels;
     const std::int64_t most = pass_rows(kernels, description().in_features);
     const std::int64_t passes = ceil_div(product.rows, most);
     const std::int64_t grain = most % kernels.row_grain == 0 ? kernels.row_grain : 1;

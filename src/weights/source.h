@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/math.h"
+#include "cpu/engines/linear_kernels.h"
 #include "flexattn/linear.h"
 #include "weights/lines.h"
 
@@ -15,7 +16,7 @@ namespace flexattn::weights {
 
 // The side of the blocks that are left out if they hold only zeros. The grid starts at the first
 // element of the stacked parts, and its last blocks may be smaller.
-inline constexpr std::int64_t kBlock = 64;
+using cpu::kBlock;
 
 // The features of one block, along a dimension that has `size`.
 constexpr Span block_span(std::int64_t block, std::int64_t size) {

@@ -5,12 +5,12 @@
 
 #include "core/math.h"
 #include "core/memory.h"
-#include "weights/kernels.h"
+#include "weights/strips.h"
 
 namespace flexattn::weights {
 
-// Where x is staged, in words. Vector kernels take [block][row][kBlock], and AMX takes whole tiles:
-// [row / 16][block][2][row % 16][kBlock / 2].
+// Where x is staged, in words. Vector kernels take [block][row][kBlock], and a matrix unit whole
+// tiles: [row / 16][block][2][row % 16][kBlock / 2].
 struct StagedRows {
   std::int64_t band_rows;
   std::int64_t band_step;
@@ -24,9 +24,9 @@ struct StagedRows {
     return {std::max<std::int64_t>(rows, 1), 0,
             rows * words + std::int64_t{kCacheLine / sizeof(float)}, kBlock, words};
   }
-  static StagedRows for_amx(std::int64_t in_features) {
-    constexpr std::int64_t kStep = kAmxBand * kBlock / 2;
-    return {kAmxBand, ceil_div(in_features, kBlock) * kStep, kStep, kBlock / 2, kBlock / 4};
+  static StagedRows in_bands(std::int64_t in_features) {
+    constexpr std::int64_t kStep = cpu::kBandRows * kBlock / 2;
+    return {cpu::kBandRows, ceil_div(in_features, kBlock) * kStep, kStep, kBlock / 2, kBlock / 4};
   }
 
   std::int64_t at(std::int64_t row) const {

@@ -1,12 +1,6 @@
 #pragma once
 
-// The built-in kernels' packed layout, which is the same for every instruction set.
-//
-// Output features come in groups of kBlock. A group stores only its blocks that are not all zeros,
-// side by side, and is cut into strips of kStrip features that follow each other in memory. A
-// strip is [input feature][kStrip], or for bf16 [input feature / 2][kStrip][2], so a kernel reads
-// it from end to end. The last block is padded with zeros to a multiple of kQuad input features,
-// and the last group to all its strips.
+// A weight in the packed layout of cpu/engines/linear_kernels.h.
 
 #include <cstddef>
 #include <cstdint>
@@ -14,24 +8,18 @@
 #include <span>
 #include <vector>
 
+#include "cpu/engines/linear_kernels.h"
 #include "weights/source.h"
 
 namespace flexattn::weights {
 
-inline constexpr std::int64_t kStrip = 16;
+using cpu::Blocks;
+using cpu::kQuad;
+using cpu::kStrip;
+
 inline constexpr std::int64_t kGroupStrips = kBlock / kStrip;
-// A kernel's loop takes this many input features at a time: whole cache lines in every dtype.
-inline constexpr std::int64_t kQuad = 4;
 // How far ahead of its reads a kernel may point, even at the end of the last strip.
 inline constexpr std::int64_t kLookAheadBytes = 1024;
-
-// Consecutive stored blocks of one group.
-struct Blocks {
-  std::span<const std::int32_t> columns;  // Each one's place along the input features, in blocks.
-  std::int64_t depth = 0;                 // Their input features in all, padding included.
-  const std::byte* data = nullptr;        // Where they begin in the first strip.
-  std::int64_t strip_bytes = 0;           // From one strip to the next.
-};
 
 class Strips {
  public:

@@ -1,6 +1,6 @@
 // The GEMM micro-kernel on AMX: sums[row][lane] += A[row][k] * B[k][lane], in bf16 pairs, with the
 // operands of gemm-inl.h. Highway has no tiles, so this is inline assembly, which callers run only
-// for Isa::amx, while they hold AmxRegisters.
+// for Isa::amx, while they hold the tiles' registers.
 //
 // A tile is 16 rows of 16 words. A step multiplies whole tiles, so it takes 32 values of k, and
 // adds their sum to the total with one rounding. Subnormal inputs and sums count as zero.
@@ -18,12 +18,11 @@
 HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {
 
-template <class F>
-inline constexpr bool kOnAmx = false;
-
 #if FLEXATTN_HAS_NATIVE_BF16
 
 struct AmxPairs : NativePairs {
+  static constexpr bool kExpByScaling = true;
+
   // Converting takes these cores twice as long. A tie rounds up, and a NaN may be lost, but the sum
   // of the weights keeps it.
   static HWY_INLINE Floats pack_weights(Floats first, Floats second) {
@@ -34,8 +33,6 @@ struct AmxPairs : NativePairs {
                                                    hn::Add(as_ints(first), half).raw, uppers)});
   }
 };
-template <>
-inline constexpr bool kOnAmx<AmxPairs> = true;
 
 inline constexpr std::int64_t kAmxRows = 16;
 inline constexpr std::int64_t kAmxDepth = 32;

@@ -17,7 +17,7 @@ namespace flexattn::cpu::HWY_NAMESPACE {
 
 // The stored rows of a tile, and the queries' lines: one score or weight for each stored row.
 struct AmxStreamBlock {
-  RowList<std::byte> stored;  // From the tile's first. It is valid up to a vector past `keys`.
+  RowList stored;  // From the tile's first. It is valid up to a vector past `keys`.
   Span keys;
   std::uint64_t pairs;  // A bit for each pair of the tile's keys that some query sees.
   int rows;
@@ -31,7 +31,7 @@ struct AmxStreamBlock {
 inline constexpr int kAmxStreamRows = 2 * kAmxRows;
 
 // Queries are packed as [word][row] with no gaps, so the lanes past the last row hold other words.
-HWY_INLINE void pack_amx_queries(const RowList<BFloat16>& queries, float* to) {
+HWY_INLINE void pack_amx_queries(const RowsOf<BFloat16>& queries, float* to) {
   for (std::int64_t row = 0; row < queries.count; ++row) {
     for (std::int64_t word = 0; 2 * word < queries.size; word += kLanes) {
       const Ints places = hn::Mul(hn::Iota(kI32, 0), splat_int(static_cast<int>(queries.count)));
@@ -53,8 +53,7 @@ HWY_INLINE std::int64_t even_pitch(const std::byte* const* starts, std::int64_t 
 
 // Copies rows to whole chunks of bf16. Their count is even.
 template <class T, class Ahead>
-HWY_INLINE void stage_amx_keys(const RowList<T>& keys, float* to, std::int64_t pitch,
-                               Ahead& ahead) {
+HWY_INLINE void stage_amx_keys(const RowsOf<T>& keys, float* to, std::int64_t pitch, Ahead& ahead) {
   const std::int64_t whole = keys.in_place(4 * kChunk);
   for (std::int64_t key = 0; key < keys.count; key += 2, to += 2 * pitch) {
     const auto put = [&](const T* a, const T* b, std::int64_t at) FLEXATTN_INLINE {
@@ -90,7 +89,7 @@ HWY_NOINLINE void amx_stream_keys(const AmxStreamBlock& block, const float* quer
   constexpr std::int64_t kPitch = std::int64_t{kColumns} * kLanes;
   constexpr std::int64_t kTogether = 2 * kAmxRows;
   Ahead ahead = shared;
-  const RowList<std::byte> stored = block.stored;
+  const RowList stored = block.stored;
   const std::int64_t rows = block.rows;
   const std::int64_t steps = ceil_div(stored.size, kAmxDepth);
   const bool readable = !Quantized<T> && stored.in_place(kAmxDepth) == stored.size;
@@ -102,8 +101,8 @@ HWY_NOINLINE void amx_stream_keys(const AmxStreamBlock& block, const float* quer
     const bool in_place = pitch != 0;
     if (!in_place) {
       pitch = steps * kLanes;
-      stage_amx_keys<T>({starts, round_up(count, 2), stored.size, stored.stride}, block.room, pitch,
-                        ahead);
+      stage_amx_keys<T>({{starts, round_up(count, 2), stored.size, stored.stride}}, block.room,
+                        pitch, ahead);
     }
     const float* keys = in_place ? reinterpret_cast<const float*>(starts[0]) : block.room;
     using Sums = AmxSums<2, kColumns>;
@@ -142,7 +141,7 @@ HWY_NOINLINE void amx_stream_keys(const AmxStreamBlock& block, const float* quer
 // Two tiles for the chunk at `at` of a step of values, with zeros for those that no query sees: a
 // zero weight does not hide a NaN.
 template <class T, class Ahead>
-HWY_INLINE void stage_amx_values(const RowList<T>& values, std::uint16_t pairs, std::int64_t at,
+HWY_INLINE void stage_amx_values(const RowsOf<T>& values, std::uint16_t pairs, std::int64_t at,
                                  float* to, Ahead& ahead) {
   constexpr int kPairsInTurn = Ahead::kTurnBytes / (2 * kChunk * sizeof(T));
   const auto put = [&](const T* a, const T* b, std::int64_t pair) FLEXATTN_INLINE {
@@ -182,7 +181,7 @@ HWY_NOINLINE void amx_stream_values(const AmxStreamBlock& block, float* totals, 
   constexpr std::int64_t kTile = kAmxRows * kLanes;
   constexpr std::int64_t kSteps = kMostKeys / kAmxDepth;
   Ahead ahead = shared;
-  const RowList<std::byte> stored = block.stored;
+  const RowList stored = block.stored;
   const std::int64_t rows = block.rows;
   const std::int64_t first = amx_window(block.keys).begin;
   const std::int64_t steps = amx_window(block.keys).size() / kAmxDepth;
@@ -221,8 +220,8 @@ HWY_NOINLINE void amx_stream_values(const AmxStreamBlock& block, float* totals, 
                        {values[1 - now][step], kLanes, kTile, 0}, 1);
       }
       if (chunk < chunks) {
-        stage_amx_values<T>({stored.starts + key, block.keys.end - key, stored.size, stored.stride},
-                            pairs(step), chunk * kChunk, values[now][step], ahead);
+        stage_amx_values<T>({stored.part({key, block.keys.end})}, pairs(step), chunk * kChunk,
+                            values[now][step], ahead);
       }
     }
     if (chunk > 1) {

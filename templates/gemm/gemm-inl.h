@@ -37,6 +37,7 @@ struct Widened {
   using Stored = T;
   static constexpr int kDepth = 1;
   static constexpr int kWords = 1;
+  static constexpr bool kExpByScaling = false;
   static HWY_INLINE Floats load(const T* b, int /*word*/) { return widen(b); }
   static HWY_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
     return add_product(a, b, sum);
@@ -50,6 +51,7 @@ struct NativePairs {
   using Stored = Bf16Pair;
   static constexpr int kDepth = 2;
   static constexpr int kWords = 1;
+  static constexpr bool kExpByScaling = false;
   static HWY_INLINE Floats load(const Bf16Pair* b, int /*word*/) {
     return hn::LoadU(kF32, reinterpret_cast<const float*>(b));
   }
@@ -67,6 +69,12 @@ struct NativePairs {
 //   portable, 16 at the least:    4 x 2 + 2 + 1, and a product, as nothing is fused
 inline constexpr int kPanelVectors = HWY_TARGET == HWY_AVX2 ? 3 : HWY_TARGET == HWY_EMU128 ? 2 : 4;
 inline constexpr int kPanelLanes = kPanelVectors * kLanes;
+
+// The vectors of queries in a tile. With f32 weights, four of AVX-512's would overflow a 32 KB L1.
+template <Format F>
+inline constexpr int kQueryVectors = HWY_TARGET == HWY_AVX3 && F::kDepth == 1 ? 3 : kPanelVectors;
+template <Format F>
+inline constexpr std::int64_t kQueryLanes = std::int64_t{kQueryVectors<F>} * kLanes;
 
 // Narrow kernels take more rows, to keep enough independent sums.
 constexpr int kernel_rows(int vectors) {

@@ -163,7 +163,7 @@ template <class T, StreamProducts kProducts, int kRows, int kKeys, class Ahead>
 HWY_INLINE void dot_rows(Sums<kRows, kKeys>& sums, const float* queries,
                          const std::byte* const* keys, std::int64_t size, Ahead& ahead) {
   constexpr std::int64_t kBytes = sizeof(T) * kKeys * kChunk;
-  constexpr int kChunks = std::max<int>(Ahead::kTurnBytes / kBytes, 1);
+  constexpr int kChunks = kEmulated ? 1 : std::max<int>(Ahead::kTurnBytes / kBytes, 1);
   const T* stored[kKeys];
   unroll<kKeys>([&](auto key)
                     FLEXATTN_INLINE { stored[key] = reinterpret_cast<const T*>(keys[key]); });
@@ -287,7 +287,7 @@ template <class T, int kDepth, int kRows, int kVectors, std::int64_t kPitch, boo
 HWY_INLINE void stream_value_pass(const StreamBlock& block, std::int64_t at, float* totals,
                                   Ahead& ahead) {
   constexpr std::int64_t kBytes = sizeof(T) * kVectors * kLanes;
-  constexpr int kKeys = std::clamp<int>(Ahead::kTurnBytes / kBytes, 2, 4);
+  constexpr int kKeys = kEmulated ? kDepth : std::clamp<int>(Ahead::kTurnBytes / kBytes, 2, 4);
   const std::int64_t pitch = round_up(block.size, kChunk);
   const auto total = [&](int row, int vector)
                          FLEXATTN_INLINE { return totals + row * pitch + at + vector * kLanes; };

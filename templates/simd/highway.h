@@ -25,6 +25,10 @@
       isa, HWY_CHOOSE_FALLBACK(name), HWY_CHOOSE_NEON(name), HWY_CHOOSE_AVX2(name), \
       HWY_CHOOSE_AVX3(name))
 
+// The same for a name that only one target has.
+#define FLEXATTN_FOR_AVX512(name) HWY_CHOOSE_AVX3(name)
+#define FLEXATTN_FOR_NEON(name) HWY_CHOOSE_NEON(name)
+
 #include "flexattn/execution.h"
 
 namespace flexattn::cpu {

@@ -10,31 +10,21 @@
 
 #include "core/math.h"
 #include "templates/simd/native_bf16-inl.h"
+#include "templates/simd/row_list.h"
 #include "templates/simd/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {
 
-// Rows of one length and stride.
+// The same list, once its element type is known.
 template <class T>
-struct RowList {
-  const std::byte* const* starts;
-  std::int64_t count;
-  std::int64_t size;
-  std::int64_t stride;
-  const float* scales = nullptr;  // One per row if T is quantized.
-
+struct RowsOf : RowList {
   HWY_INLINE Floats dequantize(std::int64_t index, Floats stored) const {
     if constexpr (Quantized<T>) {
       return hn::Mul(stored, splat(scales[index] * kWidenedUnit<T>));
     } else {
       return stored;
     }
-  }
-
-  // How many of a row's first elements can be read in place, in pieces of `piece`.
-  HWY_INLINE std::int64_t in_place(std::int64_t piece) const {
-    return stride == 1 ? round_down(size, piece) : 0;
   }
 
   HWY_INLINE Row<const T> operator[](std::int64_t index) const {
@@ -62,7 +52,7 @@ HWY_INLINE Floats load_words(const Row<const T>& row, std::int64_t at) {
 // A lane operand whose lanes are the rows: to[word * pitch + row]. Lanes past the last row repeat
 // it, up to a whole vector. `to` has room for the words rounded up to kLanes.
 template <int kDepth, class T>
-HWY_NOINLINE void pack_transposed(RowList<T> rows, float* to, std::int64_t pitch) {
+HWY_NOINLINE void pack_transposed(RowsOf<T> rows, float* to, std::int64_t pitch) {
   const std::int64_t words = ceil_div(rows.size, kDepth);
   const std::int64_t whole = rows.in_place(kDepth * kLanes) / kDepth;
   for (std::int64_t first = 0; first < rows.count; first += kLanes) {
@@ -94,7 +84,7 @@ HWY_NOINLINE void pack_transposed(RowList<T> rows, float* to, std::int64_t pitch
 // A broadcast operand with the same rows: to[row * pitch + word]. The pitch is a multiple of
 // kLanes.
 template <int kDepth, class T>
-HWY_NOINLINE void pack_rows(RowList<T> rows, float* to, std::int64_t pitch) {
+HWY_NOINLINE void pack_rows(RowsOf<T> rows, float* to, std::int64_t pitch) {
   const std::int64_t words = ceil_div(rows.size, kDepth);
   const std::int64_t whole = rows.in_place(2 * kDepth * kLanes) / kDepth;
   for (std::int64_t index = 0; index < rows.count; ++index, to += pitch) {
@@ -118,7 +108,7 @@ inline constexpr int kStripWords = 16;
 // A broadcast operand that sums over the rows, cut into strips of columns:
 // to[column / 16 * strip_step + row / kDepth * 16 + column % 16]. An odd last row is paired with 0.
 template <int kDepth, class T>
-HWY_NOINLINE void pack_strips(RowList<T> rows, float* to, std::int64_t strip_step) {
+HWY_NOINLINE void pack_strips(RowsOf<T> rows, float* to, std::int64_t strip_step) {
   const std::int64_t whole = rows.in_place(kDepth * kStripWords);
   for (std::int64_t index = 0; index < rows.count; index += kDepth, to += kStripWords) {
     const bool odd = index + kDepth > rows.count;

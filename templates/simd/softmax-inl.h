@@ -12,29 +12,22 @@
 #endif
 
 #include "core/math.h"
-#include "templates/gemm/amx-inl.h"
+#include "templates/simd/exponential.h"
 #include "templates/simd/math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {
 
-// The vectors of queries in a tile. With f32 weights, four of AVX-512's would overflow a 32 KB L1.
-template <Format F>
-inline constexpr int kQueryVectors = HWY_TARGET == HWY_AVX3 && F::kDepth == 1 ? 3 : kPanelVectors;
-template <Format F>
-inline constexpr std::int64_t kQueryLanes = std::int64_t{kQueryVectors<F>} * kLanes;
-
-template <Format F>
-HWY_INLINE Floats column_max(const float* scores, Span keys, Floats most) {
+HWY_INLINE Floats column_max(const float* scores, std::int64_t pitch, Span keys, Floats most) {
   Floats partial[4] = {most, most, most, most};
   std::int64_t key = keys.begin;
   for (; key + 4 <= keys.end; key += 4) {
     unroll<4>([&](auto i) FLEXATTN_INLINE {
-      partial[i] = hn::Max(partial[i], load(scores + (key + i) * kQueryLanes<F>));
+      partial[i] = hn::Max(partial[i], load(scores + (key + i) * pitch));
     });
   }
   for (; key < keys.end; ++key) {
-    partial[0] = hn::Max(partial[0], load(scores + key * kQueryLanes<F>));
+    partial[0] = hn::Max(partial[0], load(scores + key * pitch));
   }
   return hn::Max(hn::Max(partial[0], partial[1]), hn::Max(partial[2], partial[3]));
 }
@@ -52,15 +45,14 @@ HWY_INLINE Floats max_of_lanes(Floats values) {
 
 // Sets hidden scores to -inf, and returns the column's maximum as above. Bit `first_lane + i` of
 // visible[key] is for lane i.
-template <Format F>
-HWY_INLINE Floats hide(float* scores, Span keys, const std::uint64_t* visible, int first_lane,
-                       Floats most) {
+HWY_INLINE Floats hide(float* scores, std::int64_t pitch, Span keys, const std::uint64_t* visible,
+                       int first_lane, Floats most) {
   const auto bit = hn::Shl(hn::Set(kU32, 1), hn::Iota(kU32, first_lane % 32));
   const char* words = reinterpret_cast<const char*>(visible) + (first_lane >= 32 ? 4 : 0);
   static_assert(std::endian::native == std::endian::little);
   const auto shown_score = [&](std::int64_t key) FLEXATTN_INLINE {
     const auto shown = hn::TestBit(hn::Set(kU32, load_as<std::uint32_t>(words, 2 * key)), bit);
-    float* row = scores + key * kQueryLanes<F>;
+    float* row = scores + key * pitch;
     const Floats score = hn::IfThenElse(hn::RebindMask(kF32, shown), load(row), splat(-kInfinity));
     store(score, row);
     return score;
@@ -94,21 +86,25 @@ HWY_INLINE void accumulate(Floats term, Floats rescale, float* total, float* los
   store(sum, total);
 }
 
-// The coarse exponential is good enough for weights of bf16, but would bias the lse. `both` makes
-// coarse weights, and sums fine ones beside them.
-enum class Exponential : std::uint8_t { fine, coarse, both };
+// An empty row gives zeros, whatever its factor.
+HWY_INLINE Floats normalize(const float* total, Floats sum, Floats factor) {
+  return hn::IfThenZeroElse(hn::Eq(sum, hn::Zero(kF32)), hn::Mul(load(total), factor));
+}
 
-// Calls `body` with the one that a call needs, as a constant.
+// Calls `body` with the kind as a constant.
 template <class Body>
-HWY_INLINE void with_exponential(DType dtype, bool wants_lse, const Body& body) {
-  if (dtype != DType::bf16) {
+HWY_INLINE void with_exponential(Exponential kind, const Body& body) {
+  if (kind == Exponential::fine) {
     body(std::integral_constant<Exponential, Exponential::fine>());
-  } else if (wants_lse) {
+  } else if (kind == Exponential::both) {
     body(std::integral_constant<Exponential, Exponential::both>());
   } else {
     body(std::integral_constant<Exponential, Exponential::coarse>());
   }
 }
+
+// Decode has keys as lanes, and weighs this many vectors of them together.
+inline constexpr int kWeighed = 4;
 
 // Turns scores into weights, exp((score - shift) * scale). Subtracting first keeps them in
 // range, however large the scores are.
@@ -120,13 +116,13 @@ struct Weigher {
   HWY_INLINE Weigher(Floats largest, float scale)
       : shift(hn::IfThenZeroElse(hn::Eq(largest, splat(-kInfinity)), largest)), exp(scale) {}
 
-  template <Exponential kExp, Format F = F32, int kCount>
+  template <Exponential kExp, bool kByScaling = false, int kCount>
   HWY_INLINE void weigh(Floats (&scores)[kCount], Floats* fine_sum = nullptr) const {
     constexpr bool kCoarse = kExp != Exponential::fine;
     constexpr bool kAlsoFine = kExp == Exponential::both;
     unroll<kCount>([&](auto i) FLEXATTN_INLINE { scores[i] = hn::Sub(scores[i], shift); });
-#if FLEXATTN_HAS_NATIVE_BF16
-    if constexpr (kCoarse && kOnAmx<F>) {
+#if HWY_TARGET == HWY_AVX3
+    if constexpr (kCoarse && kByScaling) {
       if constexpr (kAlsoFine) {
         Floats fine[kCount];
         unroll<kCount>([&](auto i) FLEXATTN_INLINE { fine[i] = scores[i]; });
@@ -148,9 +144,9 @@ struct Weigher {
   }
 };
 
-// Replaces scores by their weights, as F's lane operand, and adds them to `sum`. A pair of bf16
-// takes the place of its even key. `keys` starts at an even key.
-template <Format F, Exponential kExp>
+// Replaces scores by their weights, as the lane operand of the Format F, and adds them to `sum`. A
+// pair of bf16 takes the place of its even key. `keys` starts at an even key.
+template <class F, std::int64_t kPitch, Exponential kExp>
 HWY_INLINE Floats weigh_column(float* scores, Span keys, Weigher weigher, Floats sum,
                                Floats* fine_sum) {
   // Each key in flight takes three registers, and their chains are too long for a core to overlap.
@@ -159,24 +155,23 @@ HWY_INLINE Floats weigh_column(float* scores, Span keys, Weigher weigher, Floats
     sum = hn::Add(sum, hn::Add(even, odd));
     if constexpr (F::kDepth == 1) {
       store(even, row);
-      store(odd, row + kQueryLanes<F>);
+      store(odd, row + kPitch);
     } else {
       store(F::pack_weights(even, odd), row);
     }
   };
-  float* row = scores + keys.begin * kQueryLanes<F>;
+  float* row = scores + keys.begin * kPitch;
   std::int64_t left = keys.size();
-  for (; left >= kTogether; left -= kTogether, row += kTogether * kQueryLanes<F>) {
+  for (; left >= kTogether; left -= kTogether, row += kTogether * kPitch) {
     Floats some[kTogether];
-    unroll<kTogether>([&](auto i) FLEXATTN_INLINE { some[i] = load(row + i * kQueryLanes<F>); });
-    weigher.weigh<kExp, F>(some, fine_sum);
-    unroll<kTogether / 2>([&](auto i) FLEXATTN_INLINE {
-      put(row + i * 2 * kQueryLanes<F>, some[2 * i], some[2 * i + 1]);
-    });
+    unroll<kTogether>([&](auto i) FLEXATTN_INLINE { some[i] = load(row + i * kPitch); });
+    weigher.weigh<kExp, F::kExpByScaling>(some, fine_sum);
+    unroll<kTogether / 2>(
+        [&](auto i) FLEXATTN_INLINE { put(row + i * 2 * kPitch, some[2 * i], some[2 * i + 1]); });
   }
-  for (; left > 0; left -= 2, row += 2 * kQueryLanes<F>) {
-    Floats two[] = {load(row), left > 1 ? load(row + kQueryLanes<F>) : splat(-kInfinity)};
-    weigher.weigh<kExp, F>(two, fine_sum);
+  for (; left > 0; left -= 2, row += 2 * kPitch) {
+    Floats two[] = {load(row), left > 1 ? load(row + kPitch) : splat(-kInfinity)};
+    weigher.weigh<kExp, F::kExpByScaling>(two, fine_sum);
     put(row, two[0], two[1]);
   }
   return sum;

@@ -32,6 +32,9 @@ using Floats = hn::Vec<hn::ScalableTag<float>>;
 using Ints = hn::Vec<hn::ScalableTag<std::int32_t>>;
 inline constexpr int kLanes = static_cast<int>(hn::MaxLanes(kF32));
 
+// Emulated vectors take long to compile, so their loops stay small.
+inline constexpr bool kEmulated = HWY_TARGET == HWY_EMU128;
+
 HWY_INLINE Floats splat(float value) { return hn::Set(kF32, value); }
 HWY_INLINE Ints splat_int(std::int32_t value) { return hn::Set(kI32, value); }
 template <class V>

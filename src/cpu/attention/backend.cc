@@ -13,8 +13,7 @@
 #include "cpu/attention/kernels.h"
 #include "cpu/attention/observer.h"
 #include "cpu/attention/value_filter.h"
-#include "cpu/engines/onednn_tiles.h"
-#include "cpu/engines/provider.h"
+#include "cpu/engines/decoders.h"
 #include "plan/box.h"
 #include "plan/schedule.h"
 
@@ -48,37 +47,37 @@ class Executor final : public plan::Executor {
     choose_kernels(execution);
     team_ = thread_count(execution);
 
-    const std::int64_t row_bytes = 4 * (problem.qk_dim / prefill_->depth + problem.v_dim + 1);
+    const std::int64_t row_bytes = 4 * (problem.qk_dim / score_product_->depth + problem.v_dim + 1);
     const std::int64_t item_rows =
         std::clamp(item_bytes() / row_bytes, kFewestItemRows, kMostItemRows);
-    // Which keys are skipped depends on a panel's other rows. That changes no bit, except in
-    // oneDNN's products and in f32's compensated sums.
-    const bool cuts_panels = !uses_onednn_ && problem.dtype != DType::f32;
+    // Which keys are skipped depends on a panel's other rows. That changes the bits of f32's
+    // compensated sums.
+    const bool cuts_panels = score_product_->cuts_panels && operands_.precision() != DType::f32;
     listing_.build(problem);
     schedule_.build(problem, listing_,
-                    {.panel_rows = prefill_->panel_rows,
-                     .item_panels = ceil_div(item_rows, prefill_->panel_rows),
-                     .vector_rows = prefill_->vector_rows,
+                    {.panel_rows = score_product_->panel_rows,
+                     .item_panels = ceil_div(item_rows, score_product_->panel_rows),
+                     .vector_rows = score_product_->vector_rows,
                      .cuts_panels = cuts_panels,
-                     .decode_rows = decode_->most_rows,
+                     .decode_rows = most_decode_rows(),
                      .threads = team_,
-                     .key_overhead = prefill_->key_overhead});
+                     .key_overhead = score_product_->key_overhead});
     const double work = schedule_.cost() * static_cast<double>(problem.qk_dim + problem.v_dim + 16);
     threads_ =
         static_cast<int>(std::max(1.0, std::min({static_cast<double>(team_), work / kWorkPerThread,
                                                  static_cast<double>(schedule_.items().size())})));
 
     const bool consecutive = std::ranges::any_of(problem.requests, plan::has_many_queries);
-    mask_mod_.compile(problem.mask_graph(), consecutive, mod_loops(isa_));
-    score_mod_.compile(problem.score_graph(), consecutive, mod_loops(isa_));
+    mask_mod_.compile(problem.mask_graph(), consecutive, mod_loops(operands_.isa));
+    score_mod_.compile(problem.score_graph(), consecutive, mod_loops(operands_.isa));
     box_ = plan::box_of(problem);
 
-    sizes_ = {.panel_rows = prefill_->panel_rows,
-              .movable_rows = cuts_panels ? prefill_->vector_rows : 0,
-              .depth = prefill_->depth,
+    sizes_ = {.panel_rows = score_product_->panel_rows,
+              .movable_rows = cuts_panels ? score_product_->vector_rows : 0,
+              .depth = score_product_->depth,
               .rows = schedule_.most_rows(),
               .mod_bytes = std::max(mask_mod_.scratch_bytes(), score_mod_.scratch_bytes()),
-              .onednn_bytes = uses_onednn_ ? onednn_.scratch_bytes() : 0};
+              .room_bytes = prepared_ != nullptr ? prepared_->room_bytes() : 0};
     for (const plan::WorkItem& item : schedule_.items()) {
       sizes_.panels = std::max(sizes_.panels, count_panels(problem, item, sizes_.panel_rows));
     }
@@ -101,8 +100,8 @@ class Executor final : public plan::Executor {
     if (schedule_.items().empty()) {
       return;
     }
-    if (uses_onednn_) {
-      onednn::check_room_to_run(threads_);
+    if (prepared_ != nullptr) {
+      prepared_->check_run(threads_);
     }
     Arena arena(workspace);
     const SharedScratch shared = shared_scratch(arena);
@@ -130,7 +129,7 @@ class Executor final : public plan::Executor {
       for (Items items = schedule_.first_joined(rest), next; !items.empty(); items = next) {
         rest = rest.subspan(items.size());
         next = schedule_.first_joined(rest);
-        const RunItems kernel = schedule_.decodes(items.front()) ? decode_->run : prefill_->run;
+        const RunItems kernel = schedule_.decodes(items.front()) ? decode_ : prefill_;
         const bool finished = kernel(context, items, next, scratch, nullptr);
         for (const plan::WorkItem& item : items) {
           if (!finished) {
@@ -149,9 +148,10 @@ class Executor final : public plan::Executor {
 
   std::string explain() const override {
     std::string text =
-        concat("kernels: ", isa_, ", ", prefill_->depth == 2 ? "bf16" : "f32",
-               " products, tiles of ", prefill_->panel_rows, " queries x ", kTileKeys, " keys\n");
-    text += uses_onednn_ ? concat("gemm: onednn (", onednn_.kernel(), ")\n") : "gemm: builtin\n";
+        concat("kernels: ", operands_.isa, ", ", score_product_->depth == 2 ? "bf16" : "f32",
+               " products, tiles of ", score_product_->panel_rows, " queries x ", kTileKeys,
+               " keys\n", explain_engines(),
+               "gemm: ", prepared_ != nullptr ? prepared_->describe() : "builtin", "\n");
     if (mask_mod_.graph() != nullptr) {
       text +=
           concat("mask mod: ", mask_mod_.element_steps(), " loops per pair in partial blocks\n");
@@ -176,28 +176,53 @@ class Executor final : public plan::Executor {
   };
 
   void choose_kernels(const Execution& execution) {
-    const Problem& problem = *problem_;
-    isa_ = best_isa(execution.max_isa);
-    const bool all_bf16 = problem.dtype == DType::bf16 && problem.k_dtype == DType::bf16;
-    bool native_bf16 = all_bf16 && multiplies_bf16(isa_);
-    const GemmProvider provider = choose_provider(execution.gemm);
-    uses_onednn_ = provider == GemmProvider::onednn && problem.qk_dim > 0 && problem.v_dim > 0;
-    // oneDNN takes the vector kernels' operands, and sets up AMX by itself.
-    const Isa prefill_isa = uses_onednn_ && isa_ == Isa::amx ? Isa::avx512_bf16 : isa_;
-    if (uses_onednn_) {
-      const auto prepare = [&](const PrefillKernel& kernel) {
-        return onednn_.prepare(problem, kernel.panel_rows, kernel.depth);
+    operands_ = operands_of(*problem_, execution);
+    score_product_ = choose(&Engine::score_product, operands_);
+    value_product_ = choose(&Engine::value_product, operands_);
+    prepared_ = score_product_->prepare != nullptr ? score_product_->prepare(operands_) : nullptr;
+    prefill_ = prefill_kernel(operands_.isa);
+    decode_ = decode_kernel(operands_.isa);
+    merge_ = merge_kernel(operands_.isa);
+  }
+
+  // As the kernels for the most rows have it.
+  std::int64_t most_decode_rows() const {
+    return std::min({choose(&Engine::key_decoder, operands_, kMostPanelRows)->traits.most_rows,
+                     choose(&Engine::value_decoder, operands_, kMostPanelRows)->traits.most_rows,
+                     score_product_->panel_rows});
+  }
+
+  // A line for each engine: its jobs in this plan, or why it has none.
+  std::string explain_engines() const {
+    std::string text;
+    for (const Engine* engine : engines(operands_.isa)) {
+      std::string jobs;
+      const auto note = [&](const char* job, const auto& does) {
+        const bool any = std::ranges::any_of(schedule_.items(), does);
+        jobs += any ? concat(jobs.empty() ? "" : ", ", job) : "";
       };
-      native_bf16 = native_bf16 && prepare(prefill_kernel(prefill_isa, true));
-      if (!native_bf16) {
-        prepare(prefill_kernel(prefill_isa, false));
-      }
+      const auto prefills = [&](const Engine* chosen) {
+        return [&, chosen](const plan::WorkItem& item) {
+          return !schedule_.decodes(item) && chosen == engine;
+        };
+      };
+      const auto decodes = [&](auto job) {
+        return [&, job](const plan::WorkItem& item) {
+          return schedule_.decodes(item) && choose(job, operands_, item.rows()).engine == engine;
+        };
+      };
+      note("prefill scores", prefills(score_product_.engine));
+      note("prefill values", prefills(value_product_.engine));
+      note("decode scores", decodes(&Engine::key_decoder));
+      note("decode values", decodes(&Engine::value_decoder));
+      const char* reason = reason_to_decline(*engine, operands_);
+      text += concat("engine ", engine->name, ": ",
+                     reason != nullptr ? concat("declined, as ", reason)
+                     : jobs.empty()    ? "not needed"
+                                       : jobs,
+                     "\n");
     }
-    prefill_ = &prefill_kernel(prefill_isa, native_bf16);
-    const bool looks_up =
-        multiplies_bf16(isa_) && problem.dtype == DType::bf16 && size_of(problem.k_dtype) == 1;
-    decode_ = &decode_kernel(isa_, native_bf16 || looks_up, problem.k_dtype);
-    merge_ = merge_kernel(isa_);
+    return text;
   }
 
   SharedScratch shared_scratch(Arena& arena) const {
@@ -213,15 +238,17 @@ class Executor final : public plan::Executor {
 
   Context bind(const plan::Arguments& arguments, const SharedScratch& shared) const {
     const Problem& problem = *problem_;
-    Context context{problem, listing_, schedule_.trees().merges(), schedule_.trees().part_slots(),
-                    arguments};
+    Context context{
+        problem,        listing_,  schedule_.trees().merges(), schedule_.trees().part_slots(),
+        arguments,      operands_, *score_product_.kernels,    *value_product_.kernels,
+        prepared_.get()};
     const auto scale = static_cast<float>(arguments.scale);
     // Scanning a table is serial, so it may take only a small share of one thread's time.
     const auto scan_limit =
         static_cast<std::int64_t>(std::min(schedule_.cost() / threads_ / 16, 1e12)) + 256;
     const auto bind_mod = [&](const CompiledMod& mod, std::span<const expr::Table> tables,
                               std::span<expr::Range> ranges) {
-      const ModInputs inputs{mod.graph(), tables, {}, &mod_loops(isa_), &problem, scale};
+      const ModInputs inputs{mod.graph(), tables, {}, &mod_loops(operands_.isa), &problem, scale};
       return BoundMod(mod, inputs, box_, scan_limit, ranges);
     };
     if (mask_mod_.graph() != nullptr) {
@@ -232,10 +259,9 @@ class Executor final : public plan::Executor {
     }
     context.rewrites_scores = context.score_mod.defined() || scale < 1e-20F || scale > 1e20F;
     context.softmax_scale = context.rewrites_scores ? 1 : scale;
-    context.shift_slack =
-        (problem.dtype == DType::f32 ? 1 : prefill_->shift_slack) / context.softmax_scale;
+    context.shift_slack = (operands_.precision() == DType::f32 ? 1 : value_product_->shift_slack) /
+                          context.softmax_scale;
     context.partials = shared.partials;
-    context.onednn = uses_onednn_ ? &onednn_ : nullptr;
     return context;
   }
 
@@ -243,12 +269,13 @@ class Executor final : public plan::Executor {
   ThreadPool* pool_ = nullptr;
   int team_ = 1;
   int threads_ = 1;  // Those that the work is worth.
-  Isa isa_ = Isa::portable;
-  const PrefillKernel* prefill_ = nullptr;
-  const DecodeKernel* decode_ = nullptr;
+  Operands operands_;
+  Chosen<ScoreProduct> score_product_;
+  Chosen<ValueProduct> value_product_;
+  std::shared_ptr<const Prepared> prepared_;
+  RunItems prefill_ = nullptr;
+  RunItems decode_ = nullptr;
   RunNode merge_ = nullptr;
-  bool uses_onednn_ = false;
-  OnednnTiles onednn_;
   plan::Listing listing_;
   plan::Schedule schedule_;
   CompiledMod mask_mod_;

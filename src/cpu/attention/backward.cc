@@ -10,6 +10,7 @@
 #include "core/scalar.h"
 #include "core/threads.h"
 #include "cpu/attention/backward_item.h"
+#include "cpu/attention/context.h"
 #include "plan/box.h"
 
 namespace flexattn::cpu {
@@ -241,9 +242,12 @@ class CallMod {
 
 void run_backward(const plan::Problem& problem, const plan::Backward& call,
                   const Execution& execution) {
-  const Isa isa = best_isa(execution.max_isa);
-  const BackwardLoops& loops = backward_loops(
-      isa, multiplies_bf16(isa) && problem.dtype == DType::bf16 && call.d_out.dtype == DType::bf16);
+  Operands operands = operands_of(problem, execution);
+  if (call.d_out.dtype != problem.dtype) {
+    operands.queries = DType::f32;  // It is multiplied as the queries are.
+  }
+  const Isa isa = operands.isa;
+  const BackwardLoops& loops = *choose(&Engine::backward, operands).kernels;
   const int team = thread_count(execution);
   const BackwardSizes sizes(problem, loops);
   const BackwardSchedule schedule(problem, call, sizes.block_panels * loops.panel_rows, team);

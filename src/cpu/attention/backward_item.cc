@@ -8,7 +8,6 @@
 
 #include "core/scalar.h"
 #include "cpu/attention/finite_copy.h"
-#include "cpu/engines/amx_registers.h"
 
 namespace flexattn::cpu {
 namespace {
@@ -21,12 +20,12 @@ using RowStarts = std::array<const std::byte*, kTileKeys>;
 // The extra cache line keeps a kernel's rows out of one cache set.
 std::int64_t pitch_for(std::int64_t dim) { return round_up(dim, kRowPadding) + kMostLanes; }
 
-TableRows query_rows(const plan::Problem& problem, const plan::Rows& rows, std::int64_t dim,
-                     std::int64_t b, std::int64_t head, Span tokens, RowStarts& starts) {
+RowList query_rows(const plan::Problem& problem, const plan::Rows& rows, std::int64_t dim,
+                   std::int64_t b, std::int64_t head, Span tokens, RowStarts& starts) {
   for (std::int64_t i = 0; i < tokens.size(); ++i) {
     starts[i] = problem.query_row(rows, b, head, tokens.begin + i);
   }
-  return {starts.data(), static_cast<int>(tokens.size()), dim, rows.dim_stride, rows.dtype};
+  return {starts.data(), tokens.size(), dim, rows.dim_stride, rows.dtype};
 }
 
 Span tokens_of(const Panel& panel) { return Span{0, panel.rows}.shifted(panel.queries[0].token); }
@@ -100,7 +99,7 @@ void BackwardWorker::run(const BackwardItem& item, const UnitSums& sums, Notes& 
     std::fill(rows_from(matrix, keys.begin).data,
               rows_from(matrix, round_up(keys.end, kKeyGroup)).data, 0);
   };
-  const AmxRegisters registers(loops_.on_amx);
+  const HeldRegisters registers(loops_.registers);
   kv_head_ = unit.kv_head;
   for (std::int64_t index = item.strips.begin; index < item.strips.end; ++index) {
     const Strip& strip = context_.schedule.strips()[index];
@@ -135,16 +134,26 @@ void BackwardWorker::run(const BackwardItem& item, const UnitSums& sums, Notes& 
   }
 }
 
+// Calls `body` with the start of each tile of which some panel sees a key, once it is staged.
+template <class Body>
+void BackwardWorker::for_tiles(Span keys, const Body& body) {
+  TileWalker tiles(std::span(panels_, panel_count_), keys, 0, context_.mask_mod, mod_scratch_);
+  while (const KeyTile* tile = tiles.next()) {
+    prepare_panels(*tile);
+    stage_tile(tile->first, tile->seen);
+    body(tile->first);
+  }
+}
+
 void BackwardWorker::measure(const Strip& strip, std::int64_t kv_head) {
-  const AmxRegisters registers(loops_.on_amx);
+  const HeldRegisters registers(loops_.registers);
   RowSoftmaxes& softmaxes = context_.softmaxes;
   kv_head_ = kv_head;
   start_panels(strip, true);
   for (PanelWork& work : std::span(panels_, panel_count_)) {
     work.measured.fill({});
   }
-  const Span keys{0, problem_.requests[request_].kv_len};
-  for (std::int64_t first_key = 0; next_tile(keys, first_key); first_key += kTileKeys) {
+  for_tiles({0, problem_.requests[request_].kv_len}, [&](std::int64_t first_key) {
     for (std::int64_t index = 0; index < panel_count_; ++index) {
       PanelWork& work = panels_[index];
       if (work.mask.empty()) {
@@ -159,7 +168,7 @@ void BackwardWorker::measure(const Strip& strip, std::int64_t kv_head) {
         work.measured[row].add(double{largest[row]} * std::abs(softmaxes.scale()), sums[row]);
       }
     }
-  }
+  });
   for (const PanelWork& work : std::span(panels_, panel_count_)) {
     for (int row = 0; row < work.panel.rows; ++row) {
       softmaxes.set_measured(work.queries[row], work.measured[row]);
@@ -167,33 +176,13 @@ void BackwardWorker::measure(const Strip& strip, std::int64_t kv_head) {
   }
 }
 
-// Moves `first_key` on to a tile of which some panel sees a key, and stages it. False after the
-// last.
-bool BackwardWorker::next_tile(Span keys, std::int64_t& first_key) {
-  for (;; first_key += kTileKeys) {
-    std::int64_t listed = keys.end;
-    for (PanelWork& work : std::span(panels_, panel_count_)) {
-      listed = std::min(listed, work.visibility.seek(first_key));
-    }
-    if (listed >= keys.end) {
-      return false;
-    }
-    first_key = round_down(listed, kTileKeys);
-    const Span seen = look({first_key, std::min(first_key + kTileKeys, keys.end)});
-    if (!seen.empty()) {
-      stage_tile(first_key, seen);
-      return true;
-    }
-  }
-}
-
 void BackwardWorker::run_strip(Span keys, const UnitSums& sums, float* query_sums, Notes& notes) {
-  for (std::int64_t first_key = keys.begin; next_tile(keys, first_key); first_key += kTileKeys) {
+  for_tiles(keys, [&](std::int64_t first_key) {
     for (std::int64_t first = 0; first < panel_count_; first += sizes_.block_panels) {
       run_block({first, std::min(first + sizes_.block_panels, panel_count_)}, first_key, sums,
                 query_sums, notes);
     }
-  }
+  });
 }
 
 // dQ += dS K, dK += dS^T Q and dV += P^T dO.
@@ -347,29 +336,25 @@ void BackwardWorker::start_panels(const Strip& strip, bool only_huge) {
   }
 }
 
-// Sets each panel's mask, and returns the keys of the tile that any of them sees.
-Span BackwardWorker::look(Span keys) {
-  Span seen{kTileKeys, 0};
+void BackwardWorker::prepare_panels(const KeyTile& tile) {
   for (std::int64_t index = 0; index < panel_count_; ++index) {
     PanelWork& work = panels_[index];
     TileMask& mask = work.mask;
-    work.visibility.look(keys, context_.mask_mod, mod_scratch_, mask);
     if (mask.empty()) {
       continue;
     }
-    seen = hull(seen, mask.hull());
     if (!work.packed) {
       pack_panel(index);
     }
     // Sums run over the queries too, so empty rows and the lanes past the last row must be hidden.
     if (work.live != all_rows(work.panel) || work.panel.rows % loops_.lanes != 0) {
-      for (std::uint64_t& shown : std::span(mask.visible).first(round_up(keys.size(), kKeyGroup))) {
+      for (std::uint64_t& shown :
+           std::span(mask.visible).first(round_up(tile.seen.end, kKeyGroup))) {
         shown = mask.hides() ? shown & work.live : work.live;
       }
       mask.hiding = mask.hull();
     }
   }
-  return seen;
 }
 
 void BackwardWorker::pack_panel(std::int64_t index) {
@@ -395,8 +380,8 @@ std::uint64_t BackwardWorker::pack_rows(const PanelWork& work, const plan::Rows&
                                         std::int64_t dim, std::int64_t index,
                                         const PackedRows& to) const {
   RowStarts starts;
-  TableRows list = query_rows(problem_, rows, dim, request_, work.queries[0].head,
-                              tokens_of(work.panel), starts);
+  RowList list = query_rows(problem_, rows, dim, request_, work.queries[0].head,
+                            tokens_of(work.panel), starts);
   loops_.pack_panel(list, to.panels + index * to.words);
   const std::uint64_t spoilt = make_finite(list, starts.data());
   loops_.pack_summed_rows(list, {to.summed + index * to.words, to.pitch});
@@ -406,7 +391,7 @@ std::uint64_t BackwardWorker::pack_rows(const PanelWork& work, const plan::Rows&
 // Rows that are summed over meet the zeros of hidden pairs, so they must be finite. A pair that
 // sees a NaN in Q or K has one in dS already. `starts` are those of `rows`. Returns a bit for each
 // of the first 64 rows that changed.
-std::uint64_t BackwardWorker::make_finite(TableRows& rows, const std::byte** starts) const {
+std::uint64_t BackwardWorker::make_finite(RowList& rows, const std::byte** starts) const {
   if (loops_.all_finite(rows)) {
     return 0;
   }
@@ -432,10 +417,9 @@ void BackwardWorker::stage_tile(std::int64_t first_key, Span seen) const {
           std::max(first_key + seen.begin + i, problem_.requests[request_].first_key);
       starts[i] = problem_.key_row(rows, request_, kv_head_, key);
     }
-    return TableRows{starts.data(), static_cast<int>(seen.size()), dim, rows.dim_stride,
-                     rows.dtype};
+    return RowList{starts.data(), seen.size(), dim, rows.dim_stride, rows.dtype};
   };
-  TableRows keys = list(call_.forward.k, problem_.qk_dim);
+  RowList keys = list(call_.forward.k, problem_.qk_dim);
   loops_.pack_keys(keys, rows_from(keys_, seen.begin));
   std::uint64_t pairs = 0;
   for (const PanelWork& work : std::span(panels_, panel_count_)) {
@@ -456,7 +440,8 @@ void BackwardWorker::write_queries(const float* sums) const {
                               problem_.qk_dim, rows);
       }
       const Query& query = work.queries[row];
-      loops_.write_row(rows_from(rows, row % loops_.lanes).data, scale_, problem_.qk_dim, call_.d_q,
+      loops_.write_row(rows_from(rows, row % loops_.lanes).data, scale_, problem_.qk_dim,
+                       call_.d_q.dtype, call_.d_q.dim_stride,
                        problem_.query_row(call_.d_q, request_, query.head, query.token));
     }
   }
@@ -465,7 +450,7 @@ void BackwardWorker::write_queries(const float* sums) const {
 void BackwardWorker::write_keys(const plan::Rows& rows, Matrix sums, Span keys, std::int64_t dim,
                                 float scale) const {
   for (std::int64_t key = keys.begin; rows.data != nullptr && key < keys.end; ++key) {
-    loops_.write_row(rows_from(sums, key).data, scale, dim, rows,
+    loops_.write_row(rows_from(sums, key).data, scale, dim, rows.dtype, rows.dim_stride,
                      problem_.key_row(rows, request_, kv_head_, key));
   }
 }

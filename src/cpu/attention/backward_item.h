@@ -10,6 +10,7 @@
 #include "core/memory.h"
 #include "cpu/attention/backward_schedule.h"
 #include "cpu/attention/row_softmaxes.h"
+#include "cpu/attention/tile_walker.h"
 #include "cpu/engines/backward_loops.h"
 #include "cpu/mods/backward.h"
 #include "plan/listing.h"
@@ -90,12 +91,13 @@ class BackwardWorker {
 
   void run_strip(Span keys, const UnitSums& sums, float* query_sums, Notes& notes);
   void start_panels(const Strip& strip, bool only_huge);
-  bool next_tile(Span keys, std::int64_t& first_key);
-  Span look(Span keys);
+  template <class Body>
+  void for_tiles(Span keys, const Body& body);
+  void prepare_panels(const KeyTile& tile);
   void pack_panel(std::int64_t index);
   std::uint64_t pack_rows(const PanelWork& work, const plan::Rows& rows, std::int64_t dim,
                           std::int64_t index, const PackedRows& to) const;
-  std::uint64_t make_finite(TableRows& rows, const std::byte** starts) const;
+  std::uint64_t make_finite(RowList& rows, const std::byte** starts) const;
   void stage_tile(std::int64_t first_key, Span seen) const;
   void run_block(Span panels, std::int64_t first_key, const UnitSums& sums, float* query_sums,
                  Notes& notes);

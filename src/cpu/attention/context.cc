@@ -1,6 +1,19 @@
 #include "cpu/attention/context.h"
 
+#include "core/isa.h"
+#include "cpu/engines/provider.h"
+
 namespace flexattn::cpu {
+
+Operands operands_of(const plan::Problem& problem, const Execution& execution) {
+  return {.isa = best_isa(execution.max_isa),
+          .provider = choose_provider(execution.gemm),
+          .queries = problem.dtype,
+          .keys = problem.k_dtype,
+          .values = problem.v_dtype,
+          .qk_dim = problem.qk_dim,
+          .v_dim = problem.v_dim};
+}
 
 void Context::rewrite_scores(const ModTile& tile, const std::uint64_t* visible,
                              std::byte* scratch) const {

@@ -6,16 +6,13 @@
 #include <cstdint>
 #include <span>
 
-#include "cpu/engines/tiles.h"
+#include "cpu/engines/prefill_products.h"
 #include "cpu/mods/mod.h"
-
 #include "plan/listing.h"
 #include "plan/problem.h"
 #include "plan/work.h"
 
 namespace flexattn::cpu {
-
-class OnednnTiles;
 
 inline std::int64_t padded_v_dim(const plan::Problem& problem) {
   return round_up(problem.v_dim, kRowPadding);
@@ -27,6 +24,8 @@ inline std::int64_t partial_floats(const plan::Problem& problem) {
   return padded_v_dim(problem) + kMostLanes;
 }
 
+Operands operands_of(const plan::Problem& problem, const Execution& execution);
+
 // Shared by all threads of a run.
 struct Context {
   const plan::Problem& problem;
@@ -34,6 +33,10 @@ struct Context {
   std::span<const plan::Merge> merges;
   std::span<const std::int64_t> part_slots;
   const plan::Arguments& arguments;
+  const Operands& operands;
+  const ScoreProduct& score_product;
+  const ValueProduct& value_product;
+  const Prepared* prepared;
   BoundMod mask_mod = {};
   BoundMod score_mod = {};
   // Whether a pass over the tile, with the score mod if there is one, applies the scale. Otherwise
@@ -42,9 +45,15 @@ struct Context {
   float softmax_scale = 1;
   float shift_slack = 0;      // How far the largest score may rise above the softmax's shift.
   float* partials = nullptr;  // The schedule's partial slots, each of partial_floats().
-  const OnednnTiles* onednn = nullptr;  // If set, it takes the place of prefill's micro-kernels.
 
   bool wants_lse() const { return arguments.lse.data != nullptr; }
+
+  Exponential exponential() const {
+    if (operands.precision() != DType::bf16) {
+      return Exponential::fine;
+    }
+    return wants_lse() ? Exponential::both : Exponential::coarse;
+  }
 
   // The score mod, or the plain scale. `visible` is as in BoundMod.
   void rewrite_scores(const ModTile& tile, const std::uint64_t* visible, std::byte* scratch) const;

@@ -5,7 +5,7 @@
 #include "cpu/attention/kernels.h"
 #include "cpu/attention/key_stream.h"
 #include "cpu/attention/value_filter.h"
-#include "cpu/engines/amx_registers.h"
+#include "cpu/engines/decoders.h"
 #include "plan/schedule.h"
 
 #include "templates/simd/highway.h"
@@ -17,21 +17,11 @@
 #include <hwy/highway.h>
 
 #include "cpu/attention/finish-inl.h"
-#include "cpu/attention/stream_kernels-inl.h"
 #include "templates/simd/softmax-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {
 namespace {
-
-// The keys that stay in L1 while all the rows, and all the passes along a value, go over them.
-constexpr std::int64_t kKeyBlock = 32;
-
-// Likewise, the columns of a whole tile of values.
-constexpr std::int64_t kValueSlice = std::int64_t{2} * kChunk;
-
-// The vectors that the softmax takes together.
-constexpr int kWeighed = 4;
 
 // Memory would idle during the work between the micro-kernels, so that gives the prefetcher turns
 // too: this many in a tile, beside those of the softmax.
@@ -40,25 +30,29 @@ constexpr int kSpareTurns = 6;
 // Runs one item, or several joined ones: each is a panel here.
 class Decoder {
  public:
-  Decoder(const StreamKernels& kernels, const Context& context, Items items, const Scratch& scratch,
-          ValueFilter* filter)
-      : kernels_(kernels),
-        context_(context),
+  Decoder(const Context& context, Items items, const Scratch& scratch, ValueFilter* filter)
+      : context_(context),
         items_(items),
         scratch_(scratch),
         filter_(filter),
-        value_stride_(filter != nullptr ? 1 : context.arguments.v.dim_stride),
         panels_(start_joined(context, items, scratch)),
         rows_(panels_.front().panel.rows),
-        qk_size_(round_up(context.problem.qk_dim, kChunk)),
-        v_size_(round_up(context.problem.v_dim, kChunk)) {}
+        keys_(*choose(&Engine::key_decoder, context.operands, rows_).kernels),
+        values_(*choose(&Engine::value_decoder, context.operands, rows_).kernels),
+        v_size_(round_up(context.problem.v_dim, 2 * kLanes)) {}
 
   bool run(Items next) {
+    const HeldRegisters for_keys(keys_.traits.registers);
+    const HeldRegisters for_values(values_.traits.registers, for_keys);
     for (std::size_t index = 0; index < panels_.size(); ++index) {
-      kernels_.pack_queries(context_, panels_[index], &units_[index * rows_]);
+      QueryStarts starts;
+      keys_.pack_queries(query_rows(context_, panels_[index].panel, starts), panels_[index].queries,
+                         &units_[index * rows_]);
       std::fill_n(panels_[index].weighted, rows_ * v_size_, 0);
     }
-    while (next_tile(context_, items_.front(), panels_, scratch_.mods, tile_)) {
+    TileWalker tiles = walk_tiles(context_, items_.front(), panels_, scratch_);
+    while (const KeyTile* tile = tiles.next()) {
+      tile_ = *tile;
       if (panels_.size() == 1) {
         attend_alone(next);
       } else {
@@ -80,7 +74,7 @@ class Decoder {
   bool has_finite_sums() const {
     Floats total = hn::Zero(kF32);
     for (const PanelState& state : panels_) {
-      for (std::int64_t d = 0; d < v_size_; d += kChunk) {
+      for (std::int64_t d = 0; d < v_size_; d += 2 * kLanes) {
         total =
             hn::Add(total, hn::Add(load(state.weighted + d), load(state.weighted + d + kLanes)));
       }
@@ -92,7 +86,8 @@ class Decoder {
     ahead_.turn();
     stream(0).queue_next(tile_, next, queue_);
     const std::int64_t weighing = rows_ * (1 + ceil_div(tile_.seen.size(), kWeighed * kLanes));
-    fetch_queue(turns(tile_.seen, qk_size_ + v_size_) + weighing + kSpareTurns);
+    fetch_queue(turns(Side::keys, tile_.seen) + turns(Side::values, tile_.seen) + weighing +
+                kSpareTurns);
     ahead_.turn();
     multiply(Side::keys, 0, tile_.seen);
     weigh(0);
@@ -102,7 +97,7 @@ class Decoder {
 
   void fetch_queue(std::int64_t turns) {
     ahead_.finish();
-    ahead_ = Ahead(queue_, turns);
+    ahead_ = Prefetcher(queue_, turns);
   }
 
   // A tile of all the heads would not stay in L2, so only the next block is fetched.
@@ -112,7 +107,7 @@ class Decoder {
       for (Span block = first_block(tile_.seen); !block.empty();) {
         const Span after = first_block({block.end, tile_.seen.end});
         queue_joined(side, after, next);
-        fetch_queue(heads * turns(block, side == Side::keys ? qk_size_ : v_size_));
+        fetch_queue(heads * turns(side, block));
         for (std::int64_t index = 0; index < heads; ++index) {
           if (side == Side::values && block.begin == tile_.seen.begin) {
             weigh(index);
@@ -142,14 +137,12 @@ class Decoder {
     }
   }
 
-  static Span first_block(Span keys) {
-    return keys.intersect({0, round_down(keys.begin, kKeyBlock) + kKeyBlock});
-  }
-
-  // The prefetcher's turns in one panel's products with rows of this size.
-  std::int64_t turns(Span keys, std::int64_t size) const {
-    const std::int64_t passes = kernels_.amx_keys != nullptr ? 1 : ceil_div(rows_, kRowGroup);
-    return passes * keys.size() * size * kernels_.element_bytes / Ahead::kTurnBytes;
+  // The prefetcher's turns in one panel's product with these keys or values.
+  std::int64_t turns(Side side, Span keys) const {
+    const DecoderTraits& traits = side == Side::keys ? keys_.traits : values_.traits;
+    const std::int64_t size = side == Side::keys ? context_.problem.qk_dim : context_.problem.v_dim;
+    return ceil_div(rows_, traits.pass_rows) * keys.size() * round_up(size, 2 * kLanes) *
+           traits.element_bits / (8 * Prefetcher::kTurnBytes);
   }
 
   KeyStream stream(std::size_t index) const { return {context_, items_[index]}; }
@@ -172,86 +165,14 @@ class Decoder {
     if (is_k) {
       stream(index).read_scales(side, tile_.first, part, located_);
       ahead_.turn();
-    }
-    if (kernels_.amx_keys != nullptr) {
-      return multiply_on_amx(side, index, part);
-    }
-    // Blocks are for keys that several groups of rows read, for staging, and for precise sums.
-    const bool whole = in_place(side) && (is_k ? rows_ <= kRowGroup : kernels_.weight_depth == 2);
-    for (const Span segment : mask.segments()) {
-      const Span keys = segment.intersect(part);
-      for (Span block = whole ? keys : first_block(keys); !block.empty();
-           block = first_block({block.end, keys.end})) {
-        if (is_k) {
-          multiply_keys(index, block);
-        } else {
-          multiply_values(index, block, whole ? kValueSlice : v_size_);
-        }
-      }
-    }
-  }
-
-  HWY_INLINE void multiply_on_amx(Side side, std::size_t index, Span part) {
-    const PanelState& state = panels_[index];
-    AmxStreamBlock block{stored_rows(side, {0, part.end}),
-                         part,
-                         state.mask_owner->mask.pairs(),
-                         rows_,
-                         scores(index),
-                         kScorePitch,
-                         scratch_.keys};
-    block.stored.scales = located_.scales.data();
-    if (side == Side::keys) {
-      kernels_.amx_keys(block, state.queries, ahead_);
+      keys_.multiply(part_of(index, part, scratch_.keys), state.queries, &units_[index * rows_]);
     } else {
-      kernels_.amx_values(block, state.weighted, ahead_);
+      values_.add(part_of(index, part, scratch_.values), state.weighted);
     }
   }
 
-  HWY_INLINE void multiply_keys(std::size_t index, Span block) {
-    StreamBlock rows{operands(Side::keys, block), block.size(),
-                     round_up(context_.problem.qk_dim, kGrain), scores(index) + block.begin,
-                     &located_.scales[block.begin]};
-    for (int row = 0; row < rows_; row += kRowGroup, rows.lines += kRowGroup * kScorePitch) {
-      kernels_.keys[std::min(rows_ - row, kRowGroup) - 1](
-          rows, panels_[index].queries + row * qk_size_ / kChunk * kernels_.query_words,
-          &units_[index * rows_ + row], ahead_);
-    }
-  }
-
-  HWY_INLINE void multiply_values(std::size_t index, Span block, std::int64_t slice) {
-    StreamBlock rows{operands(Side::values, block), block.size(),
-                     round_up(context_.problem.v_dim, kGrain), nullptr, nullptr};
-    for (std::int64_t at = 0; at < rows.size; at += slice) {
-      rows.lines = scores(index) + (block.begin >> (kernels_.weight_depth - 1));
-      for (int row = 0; row < rows_; row += kRowGroup, rows.lines += kRowGroup * kScorePitch) {
-        kernels_.values[std::min(rows_ - row, kRowGroup) - 1](
-            rows, {at, std::min(at + slice, rows.size)}, panels_[index].weighted + row * v_size_,
-            ahead_);
-      }
-    }
-  }
-
-  HWY_INLINE RowList<std::byte> stored_rows(Side side, Span block) const {
-    const bool is_k = side == Side::keys;
-    return {&located_.starts[block.begin], block.size(),
-            is_k ? context_.problem.qk_dim : context_.problem.v_dim,
-            is_k ? context_.arguments.k.dim_stride : value_stride_};
-  }
-
-  // Rows that are strided, end within a grain or must change their type are staged first.
-  HWY_INLINE bool in_place(Side side) const {
-    const RowList<std::byte> rows = stored_rows(side, {});
-    return rows.stride == 1 && rows.size % kGrain == 0 && !kernels_.always_stages;
-  }
-
-  HWY_INLINE const std::byte* const* operands(Side side, Span block) {
-    if (in_place(side)) {
-      return &located_.starts[block.begin];
-    }
-    float* room = side == Side::keys ? scratch_.keys : scratch_.values;
-    kernels_.stage(stored_rows(side, block), reinterpret_cast<std::byte*>(room), staged_.data());
-    return staged_.data();
+  DecodePart part_of(std::size_t index, Span keys, float* room) {
+    return {located_, panels_[index].mask_owner->mask, keys, rows_, scores(index), room, ahead_};
   }
 
   // The score mod, then the mask.
@@ -302,9 +223,18 @@ class Decoder {
     if (filter_ != nullptr) {
       filter_values(index);
     }
-    with_exponential(context_.problem.dtype, context_.wants_lse(), [&](auto kind) FLEXATTN_INLINE {
-      exponentiate<kind>(state, scores(index), whole);
-    });
+    std::array<float, kMostPanelRows> sums;
+    std::array<float, kMostPanelRows> fine_sums;
+    values_.weigh(part_of(index, whole, nullptr),
+                  {state.shift.data(), context_.softmax_scale, context_.exponential(), sums.data(),
+                   fine_sums.data()},
+                  values_.unit);
+    for (int row = 0; row < rows_; ++row) {
+      state.sum[row] += sums[row];
+    }
+    if (context_.wants_lse()) {
+      state.add_to_lse({0, rows_}, fine_sums.data(), context_.softmax_scale);
+    }
   }
 
   // Leaves the copies located for `multiply`.
@@ -313,52 +243,6 @@ class Decoder {
     stream(index).locate(Side::values, tile_.first, keys, located_);
     filter_->clean(keys, located_);
     filter_->note_scores(panels_[index].panel, keys, scores(index), 1, kScorePitch);
-  }
-
-  template <Exponential kExp>
-  HWY_INLINE void exponentiate(PanelState& state, float* line, Span keys) {
-    const float unit = kernels_.value_unit;
-    float fine_sums[kMostPanelRows];
-    for (int row = 0; row < state.panel.rows; ++row, line += kScorePitch) {
-      const Weigher weigher(splat(state.shift[row]), context_.softmax_scale);
-      Floats sum = hn::Zero(kF32);
-      Floats fine_sum = sum;
-      for (std::int64_t key = keys.begin; key < keys.end; key += std::int64_t{kWeighed} * kLanes) {
-        ahead_.turn();
-        Floats weights[kWeighed];
-        unroll<kWeighed>([&](auto i)
-                             FLEXATTN_INLINE { weights[i] = load(line + key + i * kLanes); });
-        weigher.weigh<kExp>(weights, &fine_sum);
-        unroll<kWeighed>([&](auto i) FLEXATTN_INLINE {
-          sum = hn::Add(sum, weights[i]);
-          if (unit != 0) {
-            const Floats scales = load(&located_.scales[key + i * kLanes]);
-            weights[i] = hn::Mul(weights[i], hn::Mul(scales, splat(unit)));
-          }
-        });
-        store_weights(weights, line, key);
-      }
-      const float total = hn::GetLane(hn::SumOfLanes(kF32, sum));
-      state.sum[row] += total;
-      fine_sums[row] =
-          kExp == Exponential::both ? hn::GetLane(hn::SumOfLanes(kF32, fine_sum)) : total;
-    }
-    if (kExp != Exponential::coarse && context_.wants_lse()) {
-      state.add_to_lse({0, state.panel.rows}, fine_sums, context_.softmax_scale);
-    }
-  }
-
-  HWY_INLINE void store_weights(const Floats (&weights)[kWeighed], float* line,
-                                std::int64_t key) const {
-#if FLEXATTN_HAS_NATIVE_BF16
-    if (kernels_.weight_depth == 2) {
-      unroll<kWeighed / 2>([&](auto i) FLEXATTN_INLINE {
-        store(concat_as_bf16(weights[2 * i], weights[2 * i + 1]), line + key / 2 + i * kLanes);
-      });
-      return;
-    }
-#endif
-    unroll<kWeighed>([&](auto i) FLEXATTN_INLINE { store(weights[i], line + key + i * kLanes); });
   }
 
   static HWY_INLINE Floats largest_of(const float* line, Span keys, Floats largest) {
@@ -387,7 +271,7 @@ class Decoder {
     const PanelState& state = panels_[index];
     for (int row = 0; row < rows_; ++row) {
       float* weighted = state.weighted + row * v_size_;
-      kernels_.restore_order(weighted, v_size_);
+      values_.restore_order(weighted, v_size_);
       if (filter_ != nullptr) {
         filter_->restore(state.panel.queries[row], weighted, 1);
       }
@@ -396,89 +280,33 @@ class Decoder {
     }
   }
 
-  const StreamKernels& kernels_;
   const Context& context_;
   const Items items_;
   const Scratch& scratch_;
   ValueFilter* const filter_;
-  const std::int64_t value_stride_;
   const std::span<PanelState> panels_;
   const int rows_;  // Of each panel.
-  const std::int64_t qk_size_;
+  const KeyDecoder& keys_;
+  const ValueDecoder& values_;
   const std::int64_t v_size_;
   KeyTile tile_;
   FetchQueue& queue_ = *std::construct_at(scratch_.fetch_queue, prefers_unbroken_streams());
-  Ahead ahead_{queue_, 1};
-  KeyRows located_{};
-  std::array<const std::byte*, kKeyBlock + kLanes> staged_;
-  std::array<float, plan::kMostJoinedRows> units_;  // Of queries in fixed point.
+  Prefetcher ahead_{queue_, 1};
+  TileRows located_{};
+  std::array<float, plan::kMostJoinedRows> units_;
 };
 
 bool decode(const Context& context, Items items, Items next, const Scratch& scratch,
             ValueFilter* filter) {
-  return Decoder(widening_kernels(context.problem), context, items, scratch, filter).run(next);
+  return Decoder(context, items, scratch, filter).run(next);
 }
-
-#if FLEXATTN_HAS_NATIVE_BF16
-// Up to two rows wait for memory either way, so they keep their weights in f32.
-template <class T>
-bool decode_native(const Context& context, Items items, Items next, const Scratch& scratch,
-                   ValueFilter* filter) {
-  const StreamKernels* kernels = &kKernels<T, StreamProducts::bf16_pairs>;
-  if constexpr (!Quantized<T>) {
-    if (items.front().rows() <= 2) {
-      kernels = &kKernels<T, StreamProducts::bf16_pairs, StreamProducts::floats>;
-    }
-  }
-  return Decoder(*kernels, context, items, scratch, filter).run(next);
-}
-
-// The cores that have AMX run vdpbf16ps at half the rate of f32 products, so few rows widen.
-template <class T>
-bool decode_on_amx(const Context& context, Items items, Items next, const Scratch& scratch,
-                   ValueFilter* filter) {
-  const std::int64_t rows = items.front().rows();
-  if (rows <= (std::is_same_v<T, Fp8> ? 2 : kRowGroup)) {
-    return decode(context, items, next, scratch, filter);
-  }
-  const AmxRegisters registers(true);
-  return Decoder(rows <= kAmxRows ? kAmxKernels<T, 1> : kAmxKernels<T, 2>, context, items, scratch,
-                 filter)
-      .run(next);
-}
-
-template <class T>
-const DecodeKernel& native_kernel(Isa isa) {
-  static constexpr DecodeKernel kAmx{kAmxStreamRows, decode_on_amx<T>};
-  static constexpr DecodeKernel kVectors{Quantized<T> ? 48 : 24, decode_native<T>};
-  return isa == Isa::amx ? kAmx : kVectors;
-}
-#endif
 
 }  // namespace
-
-// With more rows the prefill kernel is faster, as they repay staging the tile. It has the native
-// dot product only for keys of bf16.
-const DecodeKernel& choose_decode([[maybe_unused]] Isa isa, [[maybe_unused]] bool native_bf16,
-                                  [[maybe_unused]] DType stored) {
-#if FLEXATTN_HAS_NATIVE_BF16
-  if (native_bf16) {
-    return stored == DType::i8         ? native_kernel<std::int8_t>(isa)
-           : stored == DType::fp8_e4m3 ? native_kernel<Fp8>(isa)
-                                       : native_kernel<BFloat16>(isa);
-  }
-#endif
-  static constexpr DecodeKernel kWidening{kLanes == 16 ? 24 : std::min(16, kPanelLanes), decode};
-  return kWidening;
-}
-
 }  // namespace flexattn::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace flexattn::cpu {
-const DecodeKernel& decode_kernel(Isa isa, bool native_bf16, DType stored) {
-  return FLEXATTN_FOR_ISA(isa, choose_decode)(isa, native_bf16, stored);
-}
+RunItems decode_kernel(Isa isa) { return FLEXATTN_FOR_ISA(isa, decode); }
 }  // namespace flexattn::cpu
 #endif

@@ -75,11 +75,6 @@ HWY_INLINE Row<T> output_row(const Context& context, const Query& query) {
   return {reinterpret_cast<T*>(row), out.dim_stride, context.problem.v_dim};
 }
 
-// An empty row gives zeros, whatever its factor.
-HWY_INLINE Floats normalize(const float* weighted, Floats sum, Floats factor) {
-  return hn::IfThenZeroElse(hn::Eq(sum, hn::Zero(kF32)), hn::Mul(load(weighted), factor));
-}
-
 inline void write_output(const Context& context, const Query& query, const RowState& state) {
   const Floats factor = splat(write_statistics(context, query, state));
   const Floats sum = splat(state.sum);
@@ -92,57 +87,24 @@ inline void write_output(const Context& context, const Query& query, const RowSt
   });
 }
 
-// The outputs of up to a vector of a panel's rows, whose sums are transposed. A format of pairs
-// rounds to bf16 first, which leaves half as many words to turn.
-template <Format F, class T>
-HWY_NOINLINE void write_lanes(const Context& context, const PanelState& state, int first) {
-  constexpr int kDepth = std::is_same_v<T, BFloat16> ? F::kDepth : 1;
+// The outputs of up to a vector of a panel's rows, whose sums are transposed.
+inline void write_outputs(const Context& context, const PanelState& state, int first) {
+  const plan::Rows& out = context.arguments.out;
   const int count = std::min(state.panel.rows - first, kLanes);
-  const Query* queries = state.panel.queries + first;
-  const Floats sum = load(&state.sum[first]);
+  const bool statistics = has_statistics(context.arguments);
   float factors[kLanes];
-  store(hn::Div(splat(1), sum), factors);
-  T* rows[kLanes] = {};
+  store(hn::Div(splat(1), load(&state.sum[first])), factors);
+  std::byte* starts[kLanes] = {};
   for (int i = 0; i < count; ++i) {
-    rows[i] = output_row<T>(context, queries[i]).data;
-  }
-  for (int i = 0, row = first; i < count && has_statistics(context.arguments); ++i, ++row) {
-    factors[i] = write_statistics(context, queries[i], row_state(state, row, nullptr));
-  }
-  const Floats factor = load(factors);
-  const std::int64_t size = context.problem.v_dim;
-  const std::int64_t stride = context.arguments.out.dim_stride;
-  const float* weighted = state.weighted + first;
-  for (std::int64_t d = 0; d < size; d += std::int64_t{kDepth} * kLanes) {
-    Floats square[kLanes];
-    unroll<kLanes>([&](auto i) FLEXATTN_INLINE {
-      const float* from = weighted + (d + i * kDepth) * kQueryLanes<F>;
-      square[i] = normalize(from, sum, factor);
-      if constexpr (kDepth == 2) {
-        square[i] = F::pack(square[i], normalize(from + kQueryLanes<F>, sum, factor));
-      }
-    });
-    transpose(square);
-    const auto put = [&](Floats words, T* to) FLEXATTN_INLINE {
-      if constexpr (kDepth == 2) {
-        store(words, reinterpret_cast<float*>(to));
-      } else {
-        narrow(words, to);
-      }
-    };
-    if (count == kLanes && stride == 1 && d + std::int64_t{kDepth} * kLanes <= size) {
-      unroll<kLanes>([&](auto i) FLEXATTN_INLINE { put(square[i], rows[i] + d); });
-      continue;
-    }
-    Floats held[kLanes];
-    unroll<kLanes>([&](auto i) FLEXATTN_INLINE { held[i] = square[i]; });
-#pragma GCC unroll 1
-    for (int i = 0; i < count; ++i) {
-      T spare[kDepth * kLanes];
-      put(held[i], spare);
-      Row<T>{rows[i], stride, size}.copy_in(d, spare);
+    const Query& query = state.panel.queries[first + i];
+    starts[i] = context.problem.query_row(out, query.request, query.head, query.token);
+    if (statistics) {
+      factors[i] = write_statistics(context, query, row_state(state, first + i, nullptr));
     }
   }
+  context.value_product.write_rows(
+      state.weighted + first, &state.sum[first], factors,
+      {starts, count, context.problem.v_dim, out.dim_stride, out.dtype});
 }
 
 inline float* partial_slot(const Context& context, const plan::Merge& merge, std::int64_t part,

@@ -15,15 +15,6 @@ namespace flexattn::cpu {
 
 enum class Side : std::uint8_t { keys, values };
 
-// One side of a tile, indexed from the tile's start.
-struct KeyRows {
-  // This many entries after the last seen key repeat it.
-  static constexpr std::int64_t kPadding = kMostLanes;
-
-  std::array<const std::byte*, kTileKeys + kPadding> starts;
-  std::array<float, kTileKeys + kPadding> scales;  // Set for quantized storage.
-};
-
 class KeyStream {
  public:
   KeyStream(const Context& context, const plan::WorkItem& item)
@@ -35,8 +26,11 @@ class KeyStream {
   // Sets the rows of `keys`, in the tile that starts at `first`. Those before the request's first
   // key are hidden and may be gone, so they repeat it. It is inlined to use its caller's vectors.
   [[gnu::always_inline]] void locate(Side side, std::int64_t first, Span keys,
-                                     KeyRows& rows) const {
+                                     TileRows& rows) const {
     const plan::Rows& stored = stored_rows(side);
+    rows.size = side == Side::keys ? context_.problem.qk_dim : context_.problem.v_dim;
+    rows.stride = stored.dim_stride;
+    rows.dtype = stored.dtype;
     fill(first, keys, rows.starts.data(),
          [&](const Stretch& stretch, const std::byte** to) __attribute__((always_inline)) {
            fill_addresses(row(stored, stretch), stored.token_step, stretch.count, to);
@@ -45,7 +39,7 @@ class KeyStream {
 
   // The same for their scales, if they have any.
   [[gnu::always_inline]] void read_scales(Side side, std::int64_t first, Span keys,
-                                          KeyRows& rows) const {
+                                          TileRows& rows) const {
     const plan::Rows& scales =
         side == Side::keys ? context_.arguments.k_scales : context_.arguments.v_scales;
     if (scales.data != nullptr) {
@@ -124,7 +118,7 @@ class KeyStream {
     }
     const Span done = keys.shifted(-first);
     std::fill(values + seen.begin, values + done.begin, T{values[done.begin]});
-    std::fill_n(values + done.end, KeyRows::kPadding, T{values[done.end - 1]});
+    std::fill_n(values + done.end, TileRows::kPadding, T{values[done.end - 1]});
   }
 
   const plan::Rows& stored_rows(Side side) const {

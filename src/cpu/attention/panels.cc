@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "core/blocks.h"
+
 namespace flexattn::cpu {
 namespace {
 
@@ -28,21 +30,6 @@ void list_queries(const plan::Problem& problem, const plan::WorkItem& item, Quer
     const std::int32_t b = problem.prefix_members[item.members.begin + i];
     add(b, item.merge + i, {0, problem.requests[b].q_len});
   }
-}
-
-std::int64_t tile_start(const plan::WorkItem& item, std::int64_t key) {
-  return item.origin + round_down(key - item.origin, kTileKeys);
-}
-
-// The listed keys of the first tile from `from` on that has any.
-Span listed_tile(const plan::WorkItem& item, std::span<PanelState> panels, std::int64_t from) {
-  std::int64_t listed = item.keys.end;
-  for (PanelState& state : panels) {
-    if (state.mask_owner == &state) {
-      listed = std::min(listed, state.visibility.seek(from));
-    }
-  }
-  return {listed, std::min(tile_start(item, listed) + kTileKeys, item.keys.end)};
 }
 
 // `owner` is the panel whose mask serves this one unless masks depend on the head.
@@ -84,7 +71,7 @@ void PanelState::add_to_lse(Span rows, const float* sums, float scale) {
 }
 
 Scratch::Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes& sizes)
-    : panel_rows(sizes.panel_rows), movable_rows(sizes.movable_rows) {
+    : TileBuffers(), panel_rows(sizes.panel_rows), movable_rows(sizes.movable_rows) {
   const std::int64_t qk_words = round_up(problem.qk_dim, kRowPadding) / sizes.depth;
   const std::int64_t v_words = padded_v_dim(problem);
   // The extra cache line keeps a kernel's rows out of one cache set.
@@ -105,9 +92,8 @@ Scratch::Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes&
   scores = arena.take<float>((kTileKeys + kMostLanes) * std::max(panel_rows, sizes.joined_rows));
   rows = arena.take<float>(kMostLanes * v_words);
   mods = arena.take<std::byte>(sizes.mod_bytes);
-  onednn = arena.take<std::byte>(sizes.onednn_bytes);
-  finite_values = arena.take<std::byte>(kTileKeys * problem.v_dim *
-                                        static_cast<std::int64_t>(size_of(problem.k_dtype)));
+  room = arena.take<std::byte>(sizes.room_bytes);
+  finite_values = arena.take<std::byte>(kTileKeys * bytes_of(problem.v_dtype, problem.v_dim));
   key_marks = arena.take<std::uint8_t>(kTileKeys * problem.v_dim);
   row_marks = arena.take<std::uint8_t>(sizes.rows * problem.v_dim);
   fetch_queue = arena.take<FetchQueue>(1);
@@ -162,11 +148,13 @@ std::span<PanelState> start_joined(const Context& context, Items items, const Sc
   return panels;
 }
 
-void locate_queries(const Context& context, const Panel& panel, const std::byte** starts) {
-  for (const Query& query : std::span(panel.queries, panel.rows)) {
-    *starts++ =
-        context.problem.query_row(context.arguments.q, query.request, query.head, query.token);
+RowList query_rows(const Context& context, const Panel& panel, QueryStarts& starts) {
+  const plan::Rows& q = context.arguments.q;
+  for (int row = 0; row < panel.rows; ++row) {
+    const Query& query = panel.queries[row];
+    starts[row] = context.problem.query_row(q, query.request, query.head, query.token);
   }
+  return {starts.data(), panel.rows, context.problem.qk_dim, q.dim_stride, q.dtype};
 }
 
 void queue_rows(const Context& context, const plan::WorkItem& item, Items next, FetchQueue& queue) {
@@ -179,27 +167,15 @@ void queue_rows(const Context& context, const plan::WorkItem& item, Items next, 
   }
 }
 
-bool next_tile(const Context& context, const plan::WorkItem& item, std::span<PanelState> panels,
-               std::byte* mod_scratch, KeyTile& tile) {
-  if (tile.seen.empty()) {
-    tile.next = listed_tile(item, panels, item.keys.begin);
-  }
-  while (!tile.next.empty()) {
-    tile.first = tile_start(item, tile.next.begin);
-    tile.seen = {kTileKeys, 0};
-    for (PanelState& state : panels) {
-      if (state.mask_owner == &state) {
-        state.visibility.look({tile.first, tile.next.end}, context.mask_mod, mod_scratch,
-                              state.mask);
-        tile.seen = state.mask.empty() ? tile.seen : hull(tile.seen, state.mask.hull());
-      }
-    }
-    tile.next = listed_tile(item, panels, tile.first + kTileKeys);
-    if (!tile.seen.empty()) {
-      return true;
-    }
-  }
-  return false;
+// The panels that own their masks come first.
+TileWalker<PanelState> walk_tiles(const Context& context, const plan::WorkItem& item,
+                                  std::span<PanelState> panels, const Scratch& scratch) {
+  const auto owns = [](const PanelState& state) { return state.mask_owner == &state; };
+  return {{panels.begin(), std::ranges::find_if_not(panels, owns)},
+          item.keys,
+          item.origin,
+          context.mask_mod,
+          scratch.mods};
 }
 
 }  // namespace flexattn::cpu

@@ -10,8 +10,7 @@
 #include "core/memory.h"
 #include "cpu/attention/context.h"
 #include "cpu/attention/exp_sum.h"
-#include "cpu/attention/visibility.h"
-#include "cpu/engines/prefetcher.h"
+#include "cpu/attention/tile_walker.h"
 
 namespace flexattn::cpu {
 
@@ -51,15 +50,13 @@ struct ScratchSizes {
   std::int64_t joined_items = 0;
   std::int64_t joined_rows = 0;
   std::int64_t mod_bytes = 0;
-  std::int64_t onednn_bytes = 0;
+  std::int64_t room_bytes = 0;
 };
 
 // One thread's memory. Sizes are in 32-bit words.
-struct Scratch {
+struct Scratch : TileBuffers {
   std::int64_t panel_rows;
   std::int64_t movable_rows;
-  std::int64_t key_pitch;    // From one staged key to the next.
-  std::int64_t strip_step;   // From one strip of staged values to the next.
   std::int64_t query_words;  // Of one panel's packed queries.
   std::int64_t lost_offset;  // From a panel's sums to what rounding took from them; 0 but for f32.
   std::int64_t weighted_words;  // Of one panel's sums.
@@ -67,12 +64,8 @@ struct Scratch {
   PanelState* panels;
   float* packed_queries;
   float* weighted;
-  float* keys;
-  float* values;
-  float* scores;  // A panel, or joined ones, against a tile, and a vector more of keys.
-  float* rows;    // A vector's worth of finished rows.
+  float* rows;  // A vector's worth of finished rows.
   std::byte* mods;
-  std::byte* onednn;  // Laid out by OnednnTiles.
   // For ValueFilter: a tile of values, and a byte for each element of that and of the item's sums.
   std::byte* finite_values;
   std::uint8_t* key_marks;
@@ -92,22 +85,13 @@ std::span<PanelState> start_panels(const Context& context, const plan::WorkItem&
 // A panel for each item, with no padding between their buffers.
 std::span<PanelState> start_joined(const Context& context, Items items, const Scratch& scratch);
 
-// Where the panel's queries begin.
-void locate_queries(const Context& context, const Panel& panel, const std::byte** starts);
+using QueryStarts = std::array<const std::byte*, kMostPanelRows>;
+RowList query_rows(const Context& context, const Panel& panel, QueryStarts& starts);
 
 // Queues the item's outputs, and the queries of the first of `next`.
 void queue_rows(const Context& context, const plan::WorkItem& item, Items next, FetchQueue& queue);
 
-// The keys of one tile that an item works on.
-struct KeyTile {
-  std::int64_t first = 0;  // Where the tile starts in the request.
-  Span seen;               // From there, the keys that some panel sees.
-  Span next;  // The listed keys of the next tile, in the request. Empty after the last.
-};
-
-// Moves to the next tile in which some panel sees a key, and sets every panel's mask. Start with
-// an empty `seen`. Returns false after the last.
-bool next_tile(const Context& context, const plan::WorkItem& item, std::span<PanelState> panels,
-               std::byte* mod_scratch, KeyTile& tile);
+TileWalker<PanelState> walk_tiles(const Context& context, const plan::WorkItem& item,
+                                  std::span<PanelState> panels, const Scratch& scratch);
 
 }  // namespace flexattn::cpu

@@ -29,7 +29,7 @@ ValueFilter::ValueFilter(const Context& context, const plan::WorkItem& item, con
   std::fill_n(scratch.row_marks, item.rows() * v_dim_, 0);
 }
 
-void ValueFilter::clean(Span keys, KeyRows& values) {
+void ValueFilter::clean(Span keys, TileRows& values) {
   const plan::Rows& v = arguments_.v;
   const bool scaled = arguments_.v_scales.data != nullptr;
   const std::int64_t row_bytes = v_dim_ * static_cast<std::int64_t>(size_of(v.dtype));
@@ -47,8 +47,9 @@ void ValueFilter::clean(Span keys, KeyRows& values) {
           bad_scale || !std::isfinite(value) ? mark_of(value) : 0;
     }
   }
-  std::fill_n(&values.starts[keys.end], KeyRows::kPadding, values.starts[keys.end - 1]);
-  std::fill_n(&values.scales[keys.end], KeyRows::kPadding, values.scales[keys.end - 1]);
+  values.stride = 1;
+  std::fill_n(&values.starts[keys.end], TileRows::kPadding, values.starts[keys.end - 1]);
+  std::fill_n(&values.scales[keys.end], TileRows::kPadding, values.scales[keys.end - 1]);
 }
 
 void ValueFilter::note_scores(const Panel& panel, Span keys, const float* scores,

@@ -21,7 +21,7 @@ class ValueFilter {
 
   // Once for each tile, after `keys` have been located and their scales read. Points `values` at
   // contiguous, finite copies.
-  void clean(Span keys, KeyRows& values);
+  void clean(Span keys, TileRows& values);
 
   // Notes which of those keys each query sees: those whose score is not -inf. `scores` is the
   // first query's for the tile's first key.

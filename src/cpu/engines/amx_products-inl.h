@@ -8,7 +8,7 @@
 #define FLEXATTN_AMX_PRODUCTS_INL_H
 #endif
 
-#include "cpu/attention/visibility.h"
+#include "cpu/engines/tile_mask.h"
 #include "templates/gemm/amx-inl.h"
 #include "templates/simd/pack-inl.h"
 

@@ -9,8 +9,8 @@
 #include <cstdint>
 #include <span>
 
-#include "cpu/attention/visibility.h"
-#include "cpu/mods/loops.h"
+#include "cpu/engines/registers.h"
+#include "cpu/engines/tile_mask.h"
 
 namespace flexattn::cpu {
 
@@ -39,21 +39,20 @@ struct BackwardLoops {
   std::int64_t lanes;
   std::int64_t panel_rows;
   int depth;
-  bool on_amx;  // Whether the caller must hold AmxRegisters.
+  const Registers* registers;
 
   // A panel of queries, transposed.
-  void (*pack_panel)(const TableRows& rows, float* to);
+  void (*pack_panel)(const RowList& rows, float* to);
   // A panel of queries again, for sums over them: a row of `to` holds `depth` of them.
-  void (*pack_summed_rows)(const TableRows& rows, Matrix to);
+  void (*pack_summed_rows)(const RowList& rows, Matrix to);
   // A tile of keys, for sums over the head size.
-  void (*pack_keys)(const TableRows& rows, Matrix to);
+  void (*pack_keys)(const RowList& rows, Matrix to);
   // The keys of a tile from `first` on, for sums over them: `to` has a row for each strip of
   // kMostLanes columns. `pairs` are those that any panel sees, as from TileMask::pairs.
-  void (*pack_summed_keys)(const TableRows& rows, std::int64_t first, std::uint64_t pairs,
-                           Matrix to);
+  void (*pack_summed_keys)(const RowList& rows, std::int64_t first, std::uint64_t pairs, Matrix to);
   // out[i] = a[i] . b[i]
-  void (*dot_rows)(const TableRows& a, const TableRows& b, float* out);
-  bool (*all_finite)(const TableRows& rows);
+  void (*dot_rows)(const RowList& a, const RowList& b, float* out);
+  bool (*all_finite)(const RowList& rows);
 
   // tile = keys * panel, over `dim` values.
   void (*multiply_keys)(const TileMask& mask, int queries, Matrix keys, const float* panel,
@@ -80,11 +79,8 @@ struct BackwardLoops {
   // Turns the first vector of lanes of add_to_queries' sums into rows.
   void (*unpack_queries)(const float* sums, std::int64_t dim, Matrix to);
   // Writes scale * sums to a row of a caller's tensor.
-  void (*write_row)(const float* sums, float scale, std::int64_t dim, const plan::Rows& rows,
-                    std::byte* to);
+  void (*write_row)(const float* sums, float scale, std::int64_t dim, DType dtype,
+                    std::int64_t stride, std::byte* to);
 };
-
-// `native_bf16` needs multiplies_bf16(isa), and bf16 in every tensor that is packed.
-const BackwardLoops& backward_loops(Isa isa, bool native_bf16);
 
 }  // namespace flexattn::cpu

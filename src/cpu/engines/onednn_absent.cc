@@ -1,4 +1,4 @@
-// Stands in for onednn.cc in a build without oneDNN.
+// Stands in for onednn_matmul.cc in a build without oneDNN.
 
 #include "core/check.h"
 #include "cpu/engines/onednn_matmul.h"

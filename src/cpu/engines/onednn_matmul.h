@@ -1,7 +1,7 @@
 #pragma once
 
 // All that the library uses of oneDNN. A build without it has onednn_absent.cc in place of
-// onednn.cc, so callers need no #ifdef.
+// onednn_matmul.cc, so callers need no #ifdef.
 
 #include <compare>
 #include <cstddef>

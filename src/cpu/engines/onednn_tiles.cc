@@ -16,12 +16,13 @@ void clear_words(float* to, std::int64_t count) { std::memset(to, 0, count * siz
 
 }  // namespace
 
-bool OnednnTiles::prepare(const plan::Problem& problem, std::int64_t panel_rows, int depth) {
+bool OnednnTiles::prepare(const Operands& operands, std::int64_t panel_rows, int depth) {
   panel_rows_ = panel_rows;
   depth_ = depth;
-  key_words_ = depth == 2 ? round_up(problem.qk_dim, kStep) / 2 : problem.qk_dim;
-  chain_words_ = problem.dtype == DType::bf16 ? key_words_ : std::min(key_words_, kPreciseChain);
-  value_rows_ = round_up(problem.v_dim, kMostLanes);
+  key_words_ = depth == 2 ? round_up(operands.qk_dim, kStep) / 2 : operands.qk_dim;
+  chain_words_ =
+      operands.precision() == DType::bf16 ? key_words_ : std::min(key_words_, kPreciseChain);
+  value_rows_ = round_up(operands.v_dim, kMostLanes);
   scratchpad_bytes_ = 0;
 
   bool found = true;
@@ -48,40 +49,40 @@ OnednnTiles::Buffers OnednnTiles::lay_out(Arena& arena) const {
           arena.take<std::byte>(scratchpad_bytes_)};
 }
 
-std::int64_t OnednnTiles::scratch_bytes() const {
+std::int64_t OnednnTiles::room_bytes() const {
   Arena arena;
   lay_out(arena);
   return static_cast<std::int64_t>(arena.used());
 }
 
-std::string OnednnTiles::kernel() const { return products_.back().chain->kernel(); }
+std::string OnednnTiles::describe() const {
+  return "onednn (" + products_.back().chain->kernel() + ")";
+}
 
-Span OnednnTiles::window_of(const TileMask& mask) {
-  const Span keys = mask.hull();
+Span OnednnTiles::window_of(const PanelPart& part) {
+  const Span keys = part.hull();
   return {round_down(keys.begin, kStep), round_up(keys.end, kStep)};
 }
 
-void OnednnTiles::take_keys(const Scratch& scratch, Span seen) const {
-  float* keys = buffers(scratch).keys;
+void OnednnTiles::take_keys(const StagedTile& tile) const {
+  float* keys = buffers(tile).keys;
   for (std::int64_t at = 0; at < key_words_; at += chain_words_) {
     const std::int64_t words = std::min(chain_words_, key_words_ - at);
-    for (std::int64_t key = seen.begin; key < seen.end; ++key) {
-      copy_words(scratch.keys + key * scratch.key_pitch + at, words,
-                 keys + at * kTileKeys + key * words);
+    for (std::int64_t key = tile.seen.begin; key < tile.seen.end; ++key) {
+      copy_words(tile.keys + key * tile.key_pitch + at, words, keys + at * kTileKeys + key * words);
     }
   }
 }
 
 // The window's other keys hold anything, which reaches only scores that nobody reads.
-void OnednnTiles::multiply_keys(const Scratch& scratch, const float* queries,
-                                const TileMask& mask) const {
-  const Buffers own = buffers(scratch);
-  const Span window = window_of(mask);
-  float* scores = scratch.scores + window.begin * panel_rows_;
+void OnednnTiles::multiply_keys(const PanelPart& part) const {
+  const Buffers own = buffers(part.tile);
+  const Span window = window_of(part);
+  float* scores = part.tile.scores + window.begin * panel_rows_;
   for (std::int64_t at = 0; at < key_words_; at += chain_words_) {
     const std::int64_t words = std::min(chain_words_, key_words_ - at);
     (words == chain_words_ ? products(window).chain : products(window).last_chain)
-        ->run(own.keys + at * kTileKeys + window.begin * words, queries + at * panel_rows_,
+        ->run(own.keys + at * kTileKeys + window.begin * words, part.queries + at * panel_rows_,
               at == 0 ? scores : own.result, own.scratchpad);
     if (at > 0) {
       std::transform(scores, scores + window.size() * panel_rows_, own.result, scores, std::plus());
@@ -90,9 +91,9 @@ void OnednnTiles::multiply_keys(const Scratch& scratch, const float* queries,
 }
 
 // Between the segments both operands must be zero: a zero weight does not hide a NaN.
-const float* OnednnTiles::multiply_values(const Scratch& scratch, const TileMask& mask) const {
-  const Buffers own = buffers(scratch);
-  const Span window = window_of(mask);
+const float* OnednnTiles::multiply_values(const PanelPart& part) const {
+  const Buffers own = buffers(part.tile);
+  const Span window = window_of(part);
   const std::int64_t first = window.begin / depth_;
   const std::int64_t words = window.size() / depth_;
   const auto words_of = [&](Span keys) {
@@ -100,26 +101,26 @@ const float* OnednnTiles::multiply_values(const Scratch& scratch, const TileMask
   };
 
   // A pair of weights lies in the row of its even key, so pairs move up to close the gaps.
-  float* weights = scratch.scores + window.begin * panel_rows_;
+  float* weights = part.tile.scores + window.begin * panel_rows_;
   std::int64_t done = 0;
-  for (const Span keys : mask.segments()) {
-    const Span part = words_of(keys);
-    clear_words(weights + done * panel_rows_, (part.begin - done) * panel_rows_);
-    for (std::int64_t word = part.begin; depth_ == 2 && word < part.end; ++word) {
+  for (const Span keys : part.segments) {
+    const Span held = words_of(keys);
+    clear_words(weights + done * panel_rows_, (held.begin - done) * panel_rows_);
+    for (std::int64_t word = held.begin; depth_ == 2 && word < held.end; ++word) {
       copy_words(weights + 2 * word * panel_rows_, panel_rows_, weights + word * panel_rows_);
     }
-    done = part.end;
+    done = held.end;
   }
   clear_words(weights + done * panel_rows_, (words - done) * panel_rows_);
 
-  const bool whole = mask.segments().front().size() == kTileKeys;
+  const bool whole = part.segments.front().size() == kTileKeys;
   if (!whole) {
     clear_words(own.window_values, value_rows_ * words);
-    for (const Span keys : mask.segments()) {
-      const Span part = words_of(keys);
+    for (const Span keys : part.segments) {
+      const Span held = words_of(keys);
       for (std::int64_t d = 0; d < value_rows_; ++d) {
-        copy_words(own.values + d * kTileKeys / depth_ + first + part.begin, part.size(),
-                   own.window_values + d * words + part.begin);
+        copy_words(own.values + d * kTileKeys / depth_ + first + held.begin, held.size(),
+                   own.window_values + d * words + held.begin);
       }
     }
   }

@@ -13,29 +13,30 @@
 #include <memory>
 #include <string>
 
-#include "cpu/attention/panels.h"
 #include "cpu/engines/onednn_matmul.h"
+#include "cpu/engines/prefill_products.h"
 
 namespace flexattn::cpu {
 
-class OnednnTiles {
+class OnednnTiles final : public Prepared {
  public:
   // The head sizes are not 0. False if oneDNN has no kernel for bf16 pairs; true for `depth` 1.
-  bool prepare(const plan::Problem& problem, std::int64_t panel_rows, int depth);
+  bool prepare(const Operands& operands, std::int64_t panel_rows, int depth);
 
-  std::int64_t scratch_bytes() const;  // Of Scratch::onednn.
-  std::string kernel() const;
+  void check_run(int threads) const override { onednn::check_room_to_run(threads); }
+  std::int64_t room_bytes() const override;
+  std::string describe() const override;
 
   // Once for each tile, the caller writes the values here, as [round_up(v_dim, 16)][the tile's
   // words], and has the staged keys taken.
-  float* transposed_values(const Scratch& scratch) const { return buffers(scratch).values; }
-  void take_keys(const Scratch& scratch, Span seen) const;
+  float* transposed_values(const StagedTile& tile) const { return buffers(tile).values; }
+  void take_keys(const StagedTile& tile) const;
 
-  // Sets Scratch::scores for the mask's segments.
-  void multiply_keys(const Scratch& scratch, const float* queries, const TileMask& mask) const;
+  // Sets the tile's scores for the part's segments.
+  void multiply_keys(const PanelPart& part) const;
 
-  // Returns V^T weights, as [v_dim][panel_rows]. It uses up the weights in Scratch::scores.
-  const float* multiply_values(const Scratch& scratch, const TileMask& mask) const;
+  // Returns V^T weights, as [v_dim][panel_rows]. It uses up the weights.
+  const float* multiply_values(const PanelPart& part) const;
 
  private:
   static constexpr std::int64_t kStep = 32;
@@ -56,11 +57,11 @@ class OnednnTiles {
   };
 
   Buffers lay_out(Arena& arena) const;
-  Buffers buffers(const Scratch& scratch) const {
-    Arena arena(scratch.onednn);
+  Buffers buffers(const StagedTile& tile) const {
+    Arena arena(tile.room);
     return lay_out(arena);
   }
-  static Span window_of(const TileMask& mask);
+  static Span window_of(const PanelPart& part);
   const Products& products(Span window) const { return products_[window.size() / kStep - 1]; }
 
   std::int64_t panel_rows_ = 0;

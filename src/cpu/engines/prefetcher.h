@@ -70,7 +70,6 @@ class FetchQueue {
 };
 
 // It is small enough for a kernel to keep a copy in registers.
-template <CacheLevel kLevel>
 class Prefetcher {
  public:
   static constexpr std::int64_t kTurnBytes = FetchQueue::kStreams * kCacheLine;
@@ -84,7 +83,8 @@ class Prefetcher {
     start_run();
   }
 
-  // For an inner loop: asks for a line of each stream. At a low rate it asks for some again.
+  // For an inner loop: asks for a line of each stream. At a low rate it asks for some again. On
+  // Intel's cores, decode reads memory a sixth faster if this fetches into L1 than into L2.
   [[gnu::always_inline]] void turn() { fetch(stride_); }
 
   // The turns that a kernel earns by reading kBytes.
@@ -96,12 +96,13 @@ class Prefetcher {
   }
 
   // For an outer loop: asks for each line that `turns` more turns make due.
+  template <CacheLevel kLevel = CacheLevel::l1>
   [[gnu::always_inline]] void step(std::int64_t turns) {
     std::int64_t due = due_ + turns * rate_;
     if (due > 0 && stride_ != 0) {
       Prefetcher own = *this;
       for (; due > 0 && own.stride_ != 0; due -= kCacheLine << kFractionBits) {
-        own.fetch(kCacheLine);
+        own.fetch<kLevel>(kCacheLine);
       }
       *this = own;
     }
@@ -133,17 +134,19 @@ class Prefetcher {
     stride_ = next_++->bytes > 0 ? stride_ : 0;
   }
 
+  template <CacheLevel kLevel>
   [[gnu::always_inline]] void fetch_line(std::uintptr_t& end) const {
     asm("" : "+r"(end));  // Or GCC keeps the four in one vector.
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     prefetch<kLevel>(reinterpret_cast<const void*>(end + offset_));
   }
 
+  template <CacheLevel kLevel = CacheLevel::l1>
   [[gnu::always_inline]] void fetch(std::int64_t stride) {
-    fetch_line(first_);
-    fetch_line(second_);
-    fetch_line(third_);
-    fetch_line(fourth_);
+    fetch_line<kLevel>(first_);
+    fetch_line<kLevel>(second_);
+    fetch_line<kLevel>(third_);
+    fetch_line<kLevel>(fourth_);
     offset_ += stride;
     if (offset_ >= 0) [[unlikely]] {
       start_run();

@@ -3,9 +3,12 @@
 // The sizes and small types that the CPU backend's parts share.
 
 #include <algorithm>
+#include <array>
+#include <cstddef>
 #include <cstdint>
 
 #include "core/math.h"
+#include "templates/simd/row_list.h"
 
 namespace flexattn::cpu {
 
@@ -28,6 +31,22 @@ inline constexpr std::int64_t kMostLanes = 16;
 
 // Rows of Q, K and V are padded to a multiple of this: two of those vectors.
 inline constexpr std::int64_t kRowPadding = 2 * kMostLanes;
+
+// The keys or the values of a tile, indexed from the tile's start.
+struct TileRows {
+  // This many entries after the last seen key repeat it.
+  static constexpr std::int64_t kPadding = 2 * kMostLanes;
+
+  std::array<const std::byte*, kTileKeys + kPadding> starts;
+  std::array<float, kTileKeys + kPadding> scales;  // Set if the dtype has one for each row.
+  std::int64_t size;
+  std::int64_t stride;
+  DType dtype;
+
+  RowList list(Span keys) const {
+    return {&starts[keys.begin], keys.size(), size, stride, dtype, &scales[keys.begin]};
+  }
+};
 
 // One row of a work item.
 struct Query {

@@ -11,6 +11,7 @@
 
 #include "expr/graph.h"
 #include "flexattn/execution.h"
+#include "templates/simd/row_list.h"
 
 namespace flexattn::cpu {
 
@@ -54,15 +55,6 @@ struct TableDims {
   std::array<std::int32_t, kMaxRank> strides{};
 };
 
-// Rows of a table: f32, bf16 or f16, or for `transpose` also boolean.
-struct TableRows {
-  const std::byte* const* starts = nullptr;
-  int count = 0;
-  std::int64_t size = 0;
-  std::int64_t stride = 1;
-  DType dtype = DType::f32;
-};
-
 struct ModLoops {
   // The loop for an operation whose first operand has the type `from`, or null if it has only a
   // scalar form.
@@ -70,12 +62,13 @@ struct ModLoops {
   Loop (*fused)(Fused kind);
   // out = table[in...], as float64 if the table is.
   void (*read)(const LoopArgs& args, const TableDims& table);
-  // out(i, lane) = element i of row `lane`. `out` has room for the rows rounded up to 16.
-  void (*transpose)(const TableRows& per_lane, Strided out);
+  // out(i, lane) = element i of row `lane`. The rows are floats or booleans, and `out` has room for
+  // them rounded up to 16.
+  void (*transpose)(const RowList& per_lane, Strided out);
   // out(row, lane) = the dot product of their two rows, with the same room.
-  void (*dot)(const TableRows& per_row, const TableRows& per_lane, Strided out);
+  void (*dot)(const RowList& per_row, const RowList& per_lane, Strided out);
   // The same in float64, for rows of any dtype, summed in order as expr::apply does.
-  void (*double_dot)(const TableRows& per_row, const TableRows& per_lane, Strided out);
+  void (*double_dot)(const RowList& per_row, const RowList& per_lane, Strided out);
   // One word per row of a boolean, with a bit per lane. Bits past `lanes` hold junk.
   void (*to_bits)(const Strided& values, int rows, int lanes, std::uint64_t* bits);
   // The same words, in `out`, from a comparison of integers.

@@ -94,7 +94,7 @@ bool ModRunner::dot_as_gemm(const Step& step, const LoopArgs& args) const {
     return false;
   }
   std::array<RowStarts, 2> starts;
-  std::array<TableRows, 2> sides;  // Per row, then per lane.
+  std::array<RowList, 2> sides;  // Per row, then per lane.
   for (int i = 0; i < 2; ++i) {
     const Step& row = steps_[step.in[i]];
     const expr::Table& table = inputs_.tables[inputs_.graph->nodes[row.node].table];

@@ -112,10 +112,9 @@ inline void read_table(const LoopArgs& args, const TableDims& table) {
   }
 }
 
-inline void transpose_table(const TableRows& rows, Strided out) {
+inline void transpose_table(const RowList& rows, Strided out) {
   const auto pack = [&]<class T>(T*) FLEXATTN_INLINE {
-    pack_transposed<1>(RowList<T>{rows.starts, rows.count, rows.size, rows.stride},
-                       &out.at<float>(0, 0), out.row_step);
+    pack_transposed<1>(RowsOf<T>{rows}, &out.at<float>(0, 0), out.row_step);
   };
   if (rows.dtype == DType::boolean) {
     pack(static_cast<Boolean*>(nullptr));
@@ -125,16 +124,15 @@ inline void transpose_table(const TableRows& rows, Strided out) {
 }
 
 // A small GEMM, in pieces whose packed operands fit on the stack.
-inline void dot_tables(const TableRows& per_row, const TableRows& per_lane, Strided out) {
+inline void dot_tables(const RowList& per_row, const RowList& per_lane, Strided out) {
   constexpr int kDepth = 64;
   constexpr int kRows = 32;
   HWY_ALIGN float a[kRows * kDepth] = {};
   HWY_ALIGN float b[kDepth * kPanelLanes] = {};
   const std::byte* starts[std::max(kRows, kPanelLanes)];
-  const auto cut = [&](const TableRows& rows, int first, int most,
-                       std::int64_t at) FLEXATTN_INLINE {
-    TableRows part{starts, std::min(most, rows.count - first),
-                   std::min<std::int64_t>(kDepth, rows.size - at), rows.stride, rows.dtype};
+  const auto cut = [&](const RowList& rows, int first, int most, std::int64_t at) FLEXATTN_INLINE {
+    RowList part{starts, std::min<std::int64_t>(most, rows.count - first),
+                 std::min<std::int64_t>(kDepth, rows.size - at), rows.stride, rows.dtype};
     const std::int64_t skip = at * rows.stride * static_cast<std::int64_t>(size_of(rows.dtype));
     for (int i = 0; i < part.count; ++i) {
       starts[i] = rows.starts[first + i] + skip;
@@ -145,10 +143,9 @@ inline void dot_tables(const TableRows& per_row, const TableRows& per_lane, Stri
     for (std::int64_t at = 0; at < per_lane.size; at += kDepth) {
       transpose_table(cut(per_lane, lane, kPanelLanes, at), {b, kPanelLanes, 1});
       for (int row = 0; row < per_row.count; row += kRows) {
-        const TableRows part = cut(per_row, row, kRows, at);
-        with_element(part.dtype, [&]<class T>(T*) FLEXATTN_INLINE {
-          pack_rows<1>(RowList<T>{part.starts, part.count, part.size, part.stride}, a, kDepth);
-        });
+        const RowList part = cut(per_row, row, kRows, at);
+        with_element(part.dtype, [&]<class T>(T*)
+                                     FLEXATTN_INLINE { pack_rows<1>(RowsOf<T>{part}, a, kDepth); });
         for (int first = 0; first < part.count; first += 4) {
           Sums<4, kPanelVectors> sums;
           sums.clear();
@@ -166,8 +163,8 @@ inline void dot_tables(const TableRows& per_row, const TableRows& per_lane, Stri
   }
 }
 
-inline void dot_doubles(const TableRows& per_row, const TableRows& per_lane, Strided out) {
-  const int lanes = (per_lane.count + kLanes - 1) / kLanes * kLanes;
+inline void dot_doubles(const RowList& per_row, const RowList& per_lane, Strided out) {
+  const std::int64_t lanes = round_up(per_lane.count, kLanes);
   double column[std::max<int>(kTileKeys, kMostPanelRows)] = {};
   for (std::int64_t i = 0; i < per_lane.size; ++i) {
     for (int lane = 0; lane < per_lane.count; ++lane) {

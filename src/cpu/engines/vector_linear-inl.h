@@ -1,37 +1,31 @@
-#include "weights/kernels.h"
+// Frozen weights' kernels on the vector micro-kernel, for any Format.
 
-#include "core/isa.h"
+#if defined(FLEXATTN_VECTOR_LINEAR_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FLEXATTN_VECTOR_LINEAR_INL_H
+#undef FLEXATTN_VECTOR_LINEAR_INL_H
+#else
+#define FLEXATTN_VECTOR_LINEAR_INL_H
+#endif
+
+#include "core/math.h"
 #include "core/memory.h"
-
-#include "templates/simd/highway.h"
-
-#undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "weights/kernels.cc"
-#include <hwy/foreach_target.h>
-// Only after foreach_target.h.
-#include <hwy/highway.h>
-
-#include "templates/gemm/amx-inl.h"
+#include "cpu/engines/linear_kernels.h"
+#include "templates/gemm/gemm-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {
-namespace {
 
-using weights::kBlock;
-using weights::kQuad;
-using weights::kStrip;
+namespace linear {
 
 // The register budget. A tile's width divides kBlock, which attention's 24 lanes on AVX2 do not.
 //   AVX2, 16 registers:         6 x 2 sums + 2 + 1
 //   AVX-512, 32:                6 x 4 + 4 + 1; each vector is a strip
 //   NEON and portable:          as for attention
-constexpr int kTileRows = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3 ? 6 : 4;
-constexpr int kTileVectors = HWY_TARGET == HWY_AVX2 ? 2 : kPanelVectors;
-constexpr int kTileLanes = kTileVectors * kLanes;
+inline constexpr int kTileRows = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3 ? 6 : 4;
+inline constexpr int kTileVectors = HWY_TARGET == HWY_AVX2 ? 2 : kPanelVectors;
+inline constexpr int kTileLanes = kTileVectors * kLanes;
 
-// Emulated vectors take long to compile, so their loops stay small.
-constexpr bool kEmulated = HWY_TARGET == HWY_EMU128;
-constexpr int kUnroll = kEmulated ? 1 : kQuad;
+inline constexpr int kUnroll = kEmulated ? 1 : kQuad;
 
 // Short tiles run side by side, which keeps enough sums independent and reads several strips at
 // once, as memory likes.
@@ -70,15 +64,15 @@ struct WidenedPairs : F32 {
 
 // Where a lane's first step lies.
 template <Format F>
-HWY_INLINE const typename F::Stored* lane_of(const weights::Blocks& blocks, std::int64_t lane) {
+HWY_INLINE const typename F::Stored* lane_of(const Blocks& blocks, std::int64_t lane) {
   return reinterpret_cast<const typename F::Stored*>(blocks.data +
                                                      lane / kStrip * blocks.strip_bytes) +
          lane % kStrip;
 }
 
-// The lanes from `first` on of a Tile.
+// The lanes from `first` on of a tile.
 template <Format F, int kRows, int kFetches, bool kFetchesRows>
-HWY_INLINE void multiply_lanes(const weights::Tile& tile, std::int64_t first) {
+HWY_INLINE void multiply_lanes(const LinearTile& tile, std::int64_t first) {
   using Stored = typename F::Stored;
   constexpr int kAbreast = tiles_abreast(kRows);
   constexpr int kWidth = kAbreast * kTileLanes;
@@ -148,58 +142,14 @@ HWY_INLINE void multiply_lanes(const weights::Tile& tile, std::int64_t first) {
 }
 
 template <Format F, int kRows, int kFetches, bool kFetchesRows>
-void multiply_tile(const weights::Tile& tile) {
+void multiply_tile(const LinearTile& tile) {
   for (std::int64_t first = 0; first < tile.features; first += tiles_abreast(kRows) * kTileLanes) {
     multiply_lanes<F, kRows, kFetches, kFetchesRows>(tile, first);
   }
 }
 
-#if FLEXATTN_HAS_NATIVE_BF16
-// A strip is a run of AMX's tiles as it lies. One that ends within a step is padded in a copy.
-// Fetching the weight early gains nothing here.
-void multiply_on_amx(const weights::Tile& tile) {
-  static_assert(weights::kAmxBand == kAmxRows);
-  constexpr std::int64_t kTileWords = kAmxRows * kStrip;
-  const weights::Blocks& weight = tile.weight;
-  const std::int64_t strip_words = weight.strip_bytes / std::int64_t{sizeof(float)};
-  const std::int64_t steps = ceil_div(weight.depth, kAmxDepth);
-  const std::int64_t last_words = (weight.depth - (steps - 1) * kAmxDepth) / 2 * kStrip;
-  alignas(kCacheLine) float products[weights::kMostTileRows * kBlock];
-  alignas(kCacheLine) float padded[2 * kTileWords];
-  const auto multiply = [&](auto sums, std::int64_t /*row*/, std::int64_t lane) FLEXATTN_INLINE {
-    const auto* strips = reinterpret_cast<const float*>(weight.data) + lane / kStrip * strip_words;
-    sums.clear();
-    for (std::int64_t step = 0; step < steps; ++step, strips += kTileWords) {
-      const float* x =
-          tile.x + weight.columns[step / 2] * tile.x_block_step + step % 2 * kTileWords;
-      AmxOperand lanes{strips, kStrip, strip_words, 0};
-      if (step == steps - 1 && last_words < kTileWords) {
-        for (const std::int64_t i : {0, 1}) {
-          float* to = padded + i * kTileWords;
-          std::fill(std::copy_n(strips + i * strip_words, last_words, to), to + kTileWords, 0);
-        }
-        lanes = {padded, kStrip, kTileWords, 0};
-      }
-      sums.template multiply<true>({x, kLanes, tile.x_band_step, 0}, lanes, 1);
-    }
-    sums.store(products + lane, kBlock);
-  };
-  for_amx_sums({0, tile.rows}, round_up(tile.features, 2 * kStrip), multiply);
-  for (std::int64_t at = 0; at < tile.rows * kBlock; at += kLanes) {
-    store(hn::Add(load(products + at), load(tile.before + at)), tile.after + at);
-  }
-}
-
-// A step rounds once for 32 features, so a longer chunk is within the same error bound.
-constexpr weights::Kernels kAmxKernels{.x_dtype = DType::bf16,
-                                       .tile_rows = weights::kMostTileRows,
-                                       .row_grain = kAmxRows,
-                                       .chunk_blocks = 32,
-                                       .amx = {multiply_on_amx, 1}};
-#endif
-
 template <Format F>
-void widen_strips(const weights::Blocks& blocks, std::int64_t features, float* to) {
+void widen_strips(const Blocks& blocks, std::int64_t features, float* to) {
   const std::int64_t steps = blocks.depth / F::kDepth;
   for (std::int64_t lane = 0; lane < round_up(features, kTileLanes); lane += kStrip) {
     const typename F::Stored* from = lane_of<F>(blocks, lane);
@@ -216,12 +166,12 @@ void widen_strips(const weights::Blocks& blocks, std::int64_t features, float* t
 
 // `Reused` is how the kernels for many rows read the weight: as F32 once it is widened, or as F.
 template <Format F, Format Reused, int... kIndex>
-constexpr weights::Kernels make_kernels(std::integer_sequence<int, kIndex...> /*rows*/) {
+constexpr LinearKernels make_kernels(std::integer_sequence<int, kIndex...> /*rows*/) {
   constexpr int kLines = kQuad / F::kDepth * kStrip * sizeof(typename F::Stored) / kCacheLine;
-  weights::Kernels kernels{
+  LinearKernels kernels{
       .x_dtype = F::kWords == F::kDepth ? DType::f32 : DType::bf16,
       .tile_rows = kTileRows,
-      .streaming = {weights::Kernel{multiply_tile<F, kIndex + 1, kLines, false>, kLines}...}};
+      .streaming = {LinearKernel{multiply_tile<F, kIndex + 1, kLines, false>, kLines}...}};
   kernels.reusing[kTileRows - 2] = {multiply_tile<Reused, kTileRows - 1, 1, true>, 1};
   kernels.reusing[kTileRows - 1] = {multiply_tile<Reused, kTileRows, 1, true>, 1};
   if constexpr (!std::is_same_v<F, Reused>) {
@@ -231,42 +181,12 @@ constexpr weights::Kernels make_kernels(std::integer_sequence<int, kIndex...> /*
 }
 
 template <Format F, Format Reused = F32>
-constexpr weights::Kernels kKernels =
+inline constexpr LinearKernels kKernels =
     make_kernels<F, Reused>(std::make_integer_sequence<int, kTileRows>());
 
-}  // namespace
-
-const weights::Kernels& choose_kernels([[maybe_unused]] Isa isa, DType dtype,
-                                       [[maybe_unused]] bool native_bf16) {
-#if FLEXATTN_HAS_NATIVE_BF16
-  if (native_bf16) {
-    return isa == Isa::amx ? kAmxKernels : kKernels<NativePairs, NativePairs>;
-  }
-#endif
-  switch (dtype) {
-    case DType::bf16:
-      return kKernels<WidenedPairs>;
-    case DType::f16:
-      return kKernels<Widened<Float16>>;
-    case DType::i8:
-      return kKernels<Widened<std::int8_t>>;
-    default:
-      return kKernels<F32>;
-  }
-}
+}  // namespace linear
 
 }  // namespace flexattn::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
-#if HWY_ONCE
-namespace flexattn::weights {
-
-const Kernels& kernels_for(Isa isa, DType weight, DType x) {
-  // Highway's dispatch names the targets' namespaces without their parent.
-  using namespace cpu;  // NOLINT(google-build-using-namespace)
-  const bool native_bf16 = multiplies_bf16(isa) && weight == DType::bf16 && x == DType::bf16;
-  return FLEXATTN_FOR_ISA(isa, choose_kernels)(isa, weight, native_bf16);
-}
-
-}  // namespace flexattn::weights
 #endif

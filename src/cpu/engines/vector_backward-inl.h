@@ -1,28 +1,26 @@
+// The backward pass's loops on the vector micro-kernel, for any Format.
+
+#if defined(FLEXATTN_VECTOR_BACKWARD_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FLEXATTN_VECTOR_BACKWARD_INL_H
+#undef FLEXATTN_VECTOR_BACKWARD_INL_H
+#else
+#define FLEXATTN_VECTOR_BACKWARD_INL_H
+#endif
+
 #include "cpu/engines/backward_loops.h"
-
-#include "templates/simd/highway.h"
-
-#undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "cpu/engines/backward_loops.cc"
-#include <hwy/foreach_target.h>
-// Only after foreach_target.h.
-#include <hwy/highway.h>
-
-#include "cpu/engines/amx_products-inl.h"
 #include "templates/gemm/gemm-inl.h"
 #include "templates/simd/math-inl.h"
 #include "templates/simd/pack-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {
-namespace {
 
-// Calls `body` with the rows as a RowList of their element type.
+namespace backward {
+
+// Calls `body` with the rows as RowsOf their element type.
 template <int kDepth, class Body>
-HWY_INLINE void with_rows(const TableRows& rows, const Body& body) {
-  const auto typed = [&]<class T>(T*) FLEXATTN_INLINE {
-    body(RowList<T>{rows.starts, rows.count, rows.size, rows.stride});
-  };
+HWY_INLINE void with_rows(const RowList& rows, const Body& body) {
+  const auto typed = [&]<class T>(T*) FLEXATTN_INLINE { body(RowsOf<T>{rows}); };
   if constexpr (kDepth == 2) {
     typed(static_cast<BFloat16*>(nullptr));
   } else {
@@ -31,43 +29,42 @@ HWY_INLINE void with_rows(const TableRows& rows, const Body& body) {
 }
 
 template <int kDepth>
-void pack_panel(const TableRows& rows, float* to) {
+void pack_panel(const RowList& rows, float* to) {
   with_rows<kDepth>(
       rows, [&](auto list) FLEXATTN_INLINE { pack_transposed<kDepth>(list, to, kPanelLanes); });
 }
 
 template <int kDepth>
-void pack_keys(const TableRows& rows, Matrix to) {
+void pack_keys(const RowList& rows, Matrix to) {
   with_rows<kDepth>(rows,
                     [&](auto list) FLEXATTN_INLINE { pack_rows<kDepth>(list, to.data, to.pitch); });
 }
 
 template <int kDepth>
-void pack_summed_keys(const TableRows& rows, std::int64_t first, std::uint64_t /*pairs*/,
-                      Matrix to) {
+void pack_summed_keys(const RowList& rows, std::int64_t first, std::uint64_t /*pairs*/, Matrix to) {
   with_rows<kDepth>(rows, [&](auto list) FLEXATTN_INLINE {
     pack_strips<kDepth>(list, to.data + first / kDepth * kStripWords, to.pitch);
   });
 }
 
 template <int kDepth>
-void pack_summed_rows(const TableRows& rows, Matrix to) {
+void pack_summed_rows(const RowList& rows, Matrix to) {
   if constexpr (kDepth == 1) {
     pack_keys<1>(rows, to);
   } else {
     // The strips of two rows, side by side, are one row of pairs.
     for (int row = 0; row < rows.count; row += 2) {
-      TableRows two = rows;
+      RowList two = rows;
       two.starts += row;
-      two.count = std::min(rows.count - row, 2);
+      two.count = std::min<std::int64_t>(rows.count - row, 2);
       pack_summed_keys<2>(two, 0, 0, {to.data + row / 2 * to.pitch, kStripWords});
     }
   }
 }
 
-void dot_rows(const TableRows& a, const TableRows& b, float* out) {
+inline void dot_rows(const RowList& a, const RowList& b, float* out) {
   with_rows<1>(a, [&](auto left) FLEXATTN_INLINE {
-    const decltype(left) right{b.starts, b.count, b.size, b.stride};
+    const decltype(left) right{b};
     for (int row = 0; row < a.count; ++row) {
       Floats sum = hn::Zero(kF32);
       for (std::int64_t at = 0; at < a.size; at += kLanes) {
@@ -78,7 +75,7 @@ void dot_rows(const TableRows& a, const TableRows& b, float* out) {
   });
 }
 
-bool all_finite(const TableRows& rows) {
+inline bool all_finite(const RowList& rows) {
   Floats spoilt = hn::Zero(kF32);
   with_rows<1>(rows, [&](auto list) FLEXATTN_INLINE {
     const auto note = [&](Floats values) FLEXATTN_INLINE {
@@ -146,8 +143,8 @@ HWY_INLINE Floats where_visible(std::uint64_t visible, int lane, Floats scores) 
   return hn::IfThenElse(hn::RebindMask(kF32, shown), scores, splat(-kInfinity));
 }
 
-void sum_weights(const TileMask& mask, int queries, float scale, float* scores, float* largest,
-                 float* sums) {
+inline void sum_weights(const TileMask& mask, int queries, float scale, float* scores,
+                        float* largest, float* sums) {
   const Floats sign = splat(scale < 0 ? -1 : 1);
   // A scale of 0 would turn -inf into NaN.
   const Floats size = splat(std::max(std::abs(scale), std::numeric_limits<float>::min()));
@@ -205,8 +202,8 @@ HWY_INLINE void weigh_lanes(const TileMask& mask, Span keys, int lane, const Pan
   }
 }
 
-void weigh(const TileMask& mask, int queries, const PanelSoftmax& softmax, float* scores,
-           float* gradients) {
+inline void weigh(const TileMask& mask, int queries, const PanelSoftmax& softmax, float* scores,
+                  float* gradients) {
   for (const Span keys : mask.segments()) {
     for (int lane = 0; lane < queries; lane += kLanes) {
       if (mask.hides()) {
@@ -243,7 +240,7 @@ void add_to_queries(const TileMask& mask, int queries, Matrix keys, const float*
   });
 }
 
-std::uint64_t pairs_of(std::span<const PanelTerm> terms) {
+inline std::uint64_t pairs_of(std::span<const PanelTerm> terms) {
   std::uint64_t pairs = 0;
   for (const PanelTerm& term : terms) {
     pairs |= term.key_pairs;
@@ -285,14 +282,14 @@ void add_to_keys(std::span<const PanelTerm> terms, std::int64_t row_pitch, std::
   }
 }
 
-void unpack_queries(const float* sums, std::int64_t dim, Matrix to) {
+inline void unpack_queries(const float* sums, std::int64_t dim, Matrix to) {
   unpack_transposed(sums, kPanelLanes, dim, to.data, to.pitch);
 }
 
-void write_row(const float* sums, float scale, std::int64_t dim, const plan::Rows& rows,
-               std::byte* to) {
-  with_element(rows.dtype, [&]<class T>(T*) FLEXATTN_INLINE {
-    const Row<T> row{reinterpret_cast<T*>(to), rows.dim_stride, dim};
+inline void write_row(const float* sums, float scale, std::int64_t dim, DType dtype,
+                      std::int64_t stride, std::byte* to) {
+  with_element(dtype, [&]<class T>(T*) FLEXATTN_INLINE {
+    const Row<T> row{reinterpret_cast<T*>(to), stride, dim};
     for (std::int64_t at = 0; at < dim; at += kLanes) {
       row.write(at, hn::Mul(load(sums + at), splat(scale)));
     }
@@ -300,7 +297,7 @@ void write_row(const float* sums, float scale, std::int64_t dim, const plan::Row
 }
 
 #if FLEXATTN_HAS_NATIVE_BF16
-void pair_tile(const TileMask& mask, int /*queries*/, float* tile, float* key_pairs) {
+inline void pair_tile(const TileMask& mask, int /*queries*/, float* tile, float* key_pairs) {
   for (const Span keys : mask.segments()) {
     for (std::int64_t key = keys.begin; key < keys.end; key += 2) {  // Zeros need no pairing.
       float* rows = tile + key * kPanelLanes;
@@ -329,7 +326,7 @@ constexpr BackwardLoops loops_of(decltype(BackwardLoops::make_pairs) pair) {
   return {kLanes,
           kPanelLanes,
           F::kDepth,
-          false,
+          nullptr,
           pack_panel<F::kDepth>,
           pack_summed_rows<F::kDepth>,
           pack_keys<F::kDepth>,
@@ -346,105 +343,9 @@ constexpr BackwardLoops loops_of(decltype(BackwardLoops::make_pairs) pair) {
           write_row};
 }
 
-#if FLEXATTN_HAS_NATIVE_BF16
-// AMX sums whole steps, so both operands are padded with zeros to those.
-namespace amx {
-
-void pack_summed_rows(const TableRows& rows, Matrix to) {
-  HWY_NAMESPACE::pack_summed_rows<2>(rows, to);
-  std::fill(to.data + ceil_div(rows.count, 2) * to.pitch,
-            to.data + round_up(rows.count, kAmxDepth) / 2 * to.pitch, 0);
-}
-
-void pack_summed_keys(const TableRows& rows, std::int64_t first, std::uint64_t pairs, Matrix to) {
-  HWY_NAMESPACE::pack_summed_keys<2>(rows, first, pairs, to);
-  turn_strips(to.data, to.pitch, rows.size, {first, first + rows.count}, pairs);
-}
-
-void multiply_keys(const TileMask& mask, int queries, Matrix keys, const float* panel,
-                   std::int64_t dim, float* tile) {
-  amx_multiply_keys(keys.data, keys.pitch, mask.hull(), panel, queries, dim, tile, kPanelLanes,
-                    NoPause());
-}
-
-void pair_tile(const TileMask& mask, int queries, float* tile, float* key_pairs) {
-  for (std::int64_t key = mask.hull().begin; key < round_up(mask.hull().end, 2); ++key) {
-    float* row = tile + key * kPanelLanes;
-    std::fill(row + queries, row + round_up(queries, kAmxDepth), 0);
-  }
-  HWY_NAMESPACE::pair_tile(mask, queries, tile, key_pairs);
-  const Span window = amx_window(mask.hull());
-  const std::uint64_t kept = mask.pairs();
-  for (std::int64_t v = 0; v < kPanelVectors; ++v) {
-    clear_other_pairs(window, kept, tile + v / 2 * kPanelLanes + v % 2 * kLanes,
-                      std::int64_t{2} * kPanelLanes);
-    if (key_pairs != nullptr) {
-      clear_other_pairs(window, kept, key_pairs + v * kLanes, kPanelLanes);
-    }
-  }
-}
-
-void add_to_queries(const TileMask& mask, int queries, Matrix keys, const float* tile,
-                    std::int64_t dim, float* total) {
-  amx_add_values(keys.data, keys.pitch, mask.hull(), tile, kPanelLanes, queries, dim, total,
-                 kPanelLanes, NoPause());
-}
-
-void add_to_keys(std::span<const PanelTerm> terms, std::int64_t row_pitch, std::int64_t dim,
-                 Matrix total) {
-  const std::uint64_t pairs = pairs_of(terms);
-  const Span keys{round_down(2 * std::countr_zero(pairs), kAmxDepth),
-                  2 * std::int64_t{64 - std::countl_zero(pairs)}};
-  for_amx_sums(keys, dim, [&](auto sums, std::int64_t key, std::int64_t d) FLEXATTN_INLINE {
-    float* to = total.data + key * total.pitch + d;
-    sums.load(to, total.pitch);
-    for (const PanelTerm& term : terms) {
-      if (static_cast<std::uint16_t>(term.key_pairs >> key / 2) != 0) {
-        sums.multiply(
-            {term.weights + key * kPanelLanes, kPanelLanes, kAmxRows * kPanelLanes, kLanes},
-            {term.rows + d, row_pitch, kLanes, kAmxRows * row_pitch},
-            ceil_div(term.queries, kAmxDepth));
-      }
-    }
-    sums.store(to, total.pitch);
-  });
-}
-
-constexpr BackwardLoops loops() {
-  BackwardLoops loops = loops_of<NativePairs>(pair_tile);
-  loops.on_amx = true;
-  loops.pack_summed_rows = pack_summed_rows;
-  loops.pack_summed_keys = pack_summed_keys;
-  loops.multiply_keys = multiply_keys;
-  loops.add_to_queries = add_to_queries;
-  loops.add_to_keys = add_to_keys;
-  return loops;
-}
-
-}  // namespace amx
-#endif
-
-}  // namespace
-
-const BackwardLoops& choose_backward([[maybe_unused]] Isa isa, [[maybe_unused]] bool native_bf16) {
-#if FLEXATTN_HAS_NATIVE_BF16
-  static constexpr BackwardLoops kNative = loops_of<NativePairs>(pair_tile);
-  static constexpr BackwardLoops kAmx = amx::loops();
-  if (native_bf16) {
-    return isa == Isa::amx ? kAmx : kNative;
-  }
-#endif
-  static constexpr BackwardLoops kWidened = loops_of<F32>(nullptr);
-  return kWidened;
-}
+}  // namespace backward
 
 }  // namespace flexattn::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
-#if HWY_ONCE
-namespace flexattn::cpu {
-const BackwardLoops& backward_loops(Isa isa, bool native_bf16) {
-  return FLEXATTN_FOR_ISA(isa, choose_backward)(isa, native_bf16);
-}
-}  // namespace flexattn::cpu
 #endif

@@ -1,0 +1,23 @@
+// The f32 engine's decode, over f32, bf16 and f16.
+
+#include "templates/simd/highway.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/engines/f32_decode_floats.cc"
+#include <hwy/foreach_target.h>
+// Only after foreach_target.h.
+#include "cpu/engines/vector_decode-inl.h"
+#include "cpu/engines/vector_tables-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace flexattn::cpu::HWY_NAMESPACE {
+
+Decoders f32_decoders_of_floats(DType stored) {
+  Decoders decoders{};
+  with_element(stored, [&]<class T>(T*)
+                           FLEXATTN_INLINE { decoders = {&kStreamKeys<T>, &kStreamValues<T>}; });
+  return decoders;
+}
+
+}  // namespace flexattn::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,352 @@
+// Prefill's two products on the vector micro-kernel, for any Format.
+
+#if defined(FLEXATTN_VECTOR_PREFILL_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FLEXATTN_VECTOR_PREFILL_INL_H
+#undef FLEXATTN_VECTOR_PREFILL_INL_H
+#else
+#define FLEXATTN_VECTOR_PREFILL_INL_H
+#endif
+
+#include "cpu/engines/prefill_products.h"
+#include "templates/gemm/gemm-inl.h"
+#include "templates/simd/pack-inl.h"
+#include "templates/simd/softmax-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace flexattn::cpu::HWY_NAMESPACE {
+
+// Calls `body` with the rows as RowsOf their element type, which F must be able to hold.
+template <Format F, class Body>
+HWY_INLINE void with_rows(const RowList& rows, const Body& body) {
+  const auto typed = [&]<class T>(T*) FLEXATTN_INLINE { body(RowsOf<T>{rows}); };
+  if constexpr (F::kDepth == 2) {
+    typed(static_cast<BFloat16*>(nullptr));
+  } else {
+    with_stored(rows.dtype, typed);
+  }
+}
+
+template <Format F, class Body>
+HWY_INLINE void with_vectors(const PanelPart& part, const Body& body) {
+  with_constant<kQueryVectors<F>>(part.vectors, body);
+}
+
+// The micro-kernel, with pauses for the prefetcher if that has much to fetch.
+template <Format F, int kVectors>
+class PacedKernel {
+ public:
+  static constexpr int kRows = kernel_rows(kVectors);
+
+  HWY_INLINE explicit PacedKernel(Prefetcher& ahead)
+      : ahead_(ahead),
+        pace_(round_up(ahead.turns_in_burst() / (kRows * kVectors) + 1, kLeastPace)) {}
+
+  template <class A>
+  HWY_INLINE void multiply(Sums<kRows, kVectors>& sums, A a, LaneOperand<typename F::Stored> b,
+                           std::int64_t steps) const {
+    for (; steps > 0; steps -= pace_) {
+      ahead_.template step<kLevel>(std::min(steps, pace_) * kRows * kVectors);
+      multiply_on<F>(sums, a, b, std::min(steps, pace_));
+    }
+  }
+
+ private:
+  static constexpr std::int64_t kLeastPace = 16;
+  // A fetch into L1 is faster on AMD's cores. On Intel's, which widen, it holds up the loads.
+  static constexpr CacheLevel kLevel = F::kDepth == 2 ? CacheLevel::l1 : CacheLevel::l2;
+
+  Prefetcher& ahead_;
+  std::int64_t pace_;  // The steps between pauses.
+};
+
+// Applies the epilogue to the sums of the keys from `key` on, and stores them.
+template <std::int64_t kPitch, int kRows, int kVectors>
+HWY_INLINE void store_scores(Sums<kRows, kVectors>& sums, const Epilogue& epilogue,
+                             std::int64_t key, float* scores) {
+  if (epilogue.bias != nullptr) {
+    const Floats scale = splat(epilogue.scale);
+    const float* bias = epilogue.bias + key * epilogue.bias_step;
+    sums.each([&](int row, int v, Floats& sum) FLEXATTN_INLINE {
+      sum = hn::MulAdd(sum, scale, load(bias + row * epilogue.bias_step + v * kLanes));
+    });
+  }
+  float* const largest = epilogue.largest;
+  sums.each([&](int row, int v, Floats sum)
+                FLEXATTN_INLINE { store(sum, scores + row * kPitch + v * kLanes); });
+  if (largest != nullptr) {
+    unroll<kVectors>([&](auto v) FLEXATTN_INLINE {
+      Floats most = sums.at[0][v];
+      unroll<kRows - 1>([&](auto row)
+                            FLEXATTN_INLINE { most = hn::Max(most, sums.at[row + 1][v]); });
+      store(hn::Max(load(largest + v * kLanes), most), largest + v * kLanes);
+    });
+  }
+}
+
+// Some steps of K Q^T. Those after the first are added to the scores.
+template <Format F, int kVectors>
+HWY_NOINLINE void multiply_chain(const PanelPart& part, Span keys, Span steps,
+                                 const Epilogue& epilogue) {
+  constexpr int kRows = kernel_rows(kVectors);
+  constexpr std::int64_t kPitch = kQueryLanes<F>;
+  const PacedKernel<F, kVectors> kernel(part.ahead);
+  const std::byte* const* rows = &part.tile.key_rows.starts[keys.begin];
+  const auto* queries =
+      reinterpret_cast<const typename F::Stored*>(part.queries) + steps.begin * kPitch;
+  float* scores = part.tile.scores + keys.begin * kPitch;
+  for (std::int64_t key = 0; key < keys.size(); key += kRows, scores += kRows * kPitch) {
+    Sums<kRows, kVectors> sums;
+    sums.clear();
+    kernel.multiply(sums, ListedOperand<kRows>(rows + key, steps.begin), {queries, kPitch},
+                    steps.size());
+    if (F::kDepth == 1 && steps.begin > 0) {
+      sums.each([&](int row, int v, Floats& sum) FLEXATTN_INLINE {
+        sum = hn::Add(sum, load(scores + row * kPitch + v * kLanes));
+      });
+    }
+    store_scores<kPitch>(sums, epilogue, key, scores);
+  }
+}
+
+template <Format F>
+void multiply_keys(const PanelPart& part, Span keys, const Epilogue& epilogue) {
+  const Operands& operands = part.tile.operands;
+  const std::int64_t steps = ceil_div(operands.qk_dim, F::kDepth);
+  const std::int64_t chain = operands.precision() == DType::bf16 ? steps : kPreciseChain;
+  with_vectors<F>(part, [&](auto vectors) FLEXATTN_INLINE {
+    std::int64_t at = 0;
+    for (; at + chain < steps; at += chain) {
+      multiply_chain<F, vectors>(part, keys, {at, at + chain}, {});
+    }
+    multiply_chain<F, vectors>(part, keys, {at, steps}, epilogue);
+  });
+}
+
+// The epilogue, for a product that has left its sums in memory.
+template <Format F>
+void revisit_scores(const PanelPart& part, Span keys, const Epilogue& given) {
+  constexpr std::int64_t kPitch = kQueryLanes<F>;
+  const Epilogue epilogue = given;
+  if (epilogue.bias == nullptr && epilogue.largest == nullptr) {
+    return;
+  }
+  with_vectors<F>(part, [&](auto vectors) FLEXATTN_INLINE {
+    Floats most[vectors.value];
+    unroll<vectors>([&](auto v) FLEXATTN_INLINE {
+      most[v] = epilogue.largest != nullptr ? load(epilogue.largest + v * kLanes) : splat(0);
+    });
+    float* scores = part.tile.scores + keys.begin * kPitch;
+    for (std::int64_t key = 0; key < keys.size(); ++key, scores += kPitch) {
+      unroll<vectors>([&](auto v) FLEXATTN_INLINE {
+        Floats score = load(scores + v * kLanes);
+        if (epilogue.bias != nullptr) {
+          score = hn::MulAdd(score, splat(epilogue.scale),
+                             load(epilogue.bias + key * epilogue.bias_step + v * kLanes));
+          store(score, scores + v * kLanes);
+        }
+        most[v] = hn::Max(most[v], score);
+      });
+    }
+    if (epilogue.largest != nullptr) {
+      unroll<vectors>([&](auto v)
+                          FLEXATTN_INLINE { store(most[v], epilogue.largest + v * kLanes); });
+    }
+  });
+}
+
+template <Format F>
+void weigh_panel(const PanelPart& part, const Weighing& weighing) {
+  with_exponential(weighing.kind, [&](auto kind) FLEXATTN_INLINE {
+    for (int lane = 0; lane < part.vectors * kLanes; lane += kLanes) {
+      const Weigher weigher(load(weighing.shifts + lane), weighing.scale);
+      Floats sum = hn::Zero(kF32);
+      Floats fine_sum = sum;
+      for (const Span keys : part.segments) {
+        sum = weigh_column<F, kQueryLanes<F>, kind>(part.tile.scores + lane, keys, weigher, sum,
+                                                    &fine_sum);
+      }
+      store(sum, weighing.sums + lane);
+      store(kind == Exponential::both ? fine_sum : sum, weighing.fine_sums + lane);
+    }
+  });
+}
+
+// Each tile is summed from zero, which keeps the rounding error of long rows small. The last keys
+// come first: under a bias such as ALiBi, the first ones alone would give subnormal sums, which are
+// slow.
+template <Format F, int kVectors, bool kCompensated>
+HWY_NOINLINE void multiply_values(const PanelPart& part, const float* rescales,
+                                  std::int64_t lost_offset) {
+  constexpr int kRows = kernel_rows(kVectors);
+  constexpr std::int64_t kPitch = kQueryLanes<F>;
+  const PacedKernel<F, kVectors> kernel(part.ahead);
+  const std::int64_t v_dim = part.tile.operands.v_dim;
+  const std::int64_t strip_step = part.tile.strip_step;
+  const std::span<const Span> segments = part.segments;
+  const auto* weights = reinterpret_cast<const typename F::Stored*>(part.tile.scores);
+  const float* values = part.tile.values;
+  float* totals = part.totals;
+  for (std::int64_t d = 0; d < v_dim; d += kRows, totals += kRows * kPitch) {
+    const float* strip = values + d / kStripWords * strip_step + d % kStripWords;
+    Sums<kRows, kVectors> sums;
+    sums.clear();
+    for (std::size_t left = segments.size(); left > 0; --left) {
+      const Span keys = segments[left - 1];
+      const std::int64_t last = (keys.end - 1) / F::kDepth;
+      kernel.multiply(sums, BroadcastOperand{strip + last * kStripWords, 1, -kStripWords},
+                      {weights + last * F::kDepth * kPitch, -F::kDepth * kPitch},
+                      ceil_div(keys.size(), F::kDepth));
+    }
+    unroll<kVectors>([&](auto v) FLEXATTN_INLINE {
+      const Floats rescale = load(rescales + v * kLanes);
+      unroll<kRows>([&](auto row) FLEXATTN_INLINE {
+        float* total = totals + row * kPitch + v * kLanes;
+        if constexpr (kCompensated) {
+          accumulate(sums.at[row][v], rescale, total, total + lost_offset);
+        } else {
+          accumulate(sums.at[row][v], rescale, total);
+        }
+      });
+    });
+  }
+}
+
+// Only f32 needs compensated sums.
+template <Format F>
+void add_values(const PanelPart& part, const float* rescales, std::int64_t lost_offset) {
+  with_vectors<F>(part, [&](auto vectors) FLEXATTN_INLINE {
+    if (lost_offset != 0) {
+      multiply_values<F, vectors, F::kDepth == 1>(part, rescales, lost_offset);
+    } else {
+      multiply_values<F, vectors, false>(part, rescales, 0);
+    }
+  });
+}
+
+// A format of pairs rounds to bf16 first, which leaves half as many words to turn.
+template <Format F, class T>
+HWY_NOINLINE void write_lanes(const float* totals, Floats sum, Floats factor, OutputRows out) {
+  constexpr int kDepth = std::is_same_v<T, BFloat16> ? F::kDepth : 1;
+  const auto row = [&](int i) FLEXATTN_INLINE { return reinterpret_cast<T*>(out.starts[i]); };
+  for (std::int64_t d = 0; d < out.size; d += std::int64_t{kDepth} * kLanes) {
+    Floats square[kLanes];
+    unroll<kLanes>([&](auto i) FLEXATTN_INLINE {
+      const float* from = totals + (d + i * kDepth) * kQueryLanes<F>;
+      square[i] = normalize(from, sum, factor);
+      if constexpr (kDepth == 2) {
+        square[i] = F::pack(square[i], normalize(from + kQueryLanes<F>, sum, factor));
+      }
+    });
+    transpose(square);
+    const auto put = [&](Floats words, T* to) FLEXATTN_INLINE {
+      if constexpr (kDepth == 2) {
+        store(words, reinterpret_cast<float*>(to));
+      } else {
+        narrow(words, to);
+      }
+    };
+    if (out.count == kLanes && out.stride == 1 && d + std::int64_t{kDepth} * kLanes <= out.size) {
+      unroll<kLanes>([&](auto i) FLEXATTN_INLINE { put(square[i], row(i) + d); });
+      continue;
+    }
+    Floats held[kLanes];
+    unroll<kLanes>([&](auto i) FLEXATTN_INLINE { held[i] = square[i]; });
+#pragma GCC unroll 1
+    for (int i = 0; i < out.count; ++i) {
+      T spare[kDepth * kLanes];
+      put(held[i], spare);
+      Row<T>{row(i), out.stride, out.size}.copy_in(d, spare);
+    }
+  }
+}
+
+// The way into and out of F's layouts. Other engines share these, so they are compiled once: in
+// f32_prefill.cc and bf16_prefill.cc.
+template <Format F>
+struct Packers {
+  static void pack_queries(const RowList& queries, float* to);
+  // Points the tile's key rows at copies, `key_pitch` apart.
+  static void copy_keys(StagedTile& tile);
+  static void stage_values(StagedTile& tile);
+  static void weigh(const PanelPart& part, const Weighing& weighing);
+  static void write_rows(const float* totals, const float* sums, const float* factors,
+                         const OutputRows& out);
+};
+
+template <Format F>
+void Packers<F>::pack_queries(const RowList& queries, float* to) {
+  with_rows<F>(queries, [&]<class T>(RowsOf<T> rows) FLEXATTN_INLINE {
+    if constexpr (!Quantized<T>) {
+      pack_transposed<F::kDepth>(rows, to, kQueryLanes<F>);
+    }
+  });
+}
+
+template <Format F>
+void Packers<F>::copy_keys(StagedTile& tile) {
+  with_rows<F>(tile.key_rows.list(tile.seen), [&](auto rows) FLEXATTN_INLINE {
+    pack_rows<F::kDepth>(rows, tile.keys + tile.seen.begin * tile.key_pitch, tile.key_pitch);
+  });
+  const float* keys = tile.keys;
+  const std::int64_t pitch = tile.key_pitch;
+  for (std::int64_t key = 0; key < kTileKeys; ++key) {
+    tile.key_rows.starts[key] = reinterpret_cast<const std::byte*>(keys + key * pitch);
+  }
+}
+
+template <Format F>
+void Packers<F>::stage_values(StagedTile& tile) {
+  with_rows<F>(tile.value_rows.list(tile.seen), [&](auto rows) FLEXATTN_INLINE {
+    pack_strips<F::kDepth>(rows, tile.values + tile.seen.begin / F::kDepth * kStripWords,
+                           tile.strip_step);
+  });
+}
+
+template <Format F>
+void Packers<F>::weigh(const PanelPart& part, const Weighing& weighing) {
+  weigh_panel<F>(part, weighing);
+}
+
+template <Format F>
+void Packers<F>::write_rows(const float* totals, const float* sums, const float* factors,
+                            const OutputRows& out) {
+  with_element(out.dtype, [&]<class T>(T*) FLEXATTN_INLINE {
+    write_lanes<F, T>(totals, load(sums), load(factors), out);
+  });
+}
+
+extern template struct Packers<F32>;
+#if FLEXATTN_HAS_NATIVE_BF16
+extern template struct Packers<NativePairs>;
+#endif
+
+// The micro-kernel reads keys of its own type as they lie.
+template <Format F>
+void stage_keys(StagedTile& tile) {
+  const TileRows& keys = tile.key_rows;
+  if (tile.wants_copy || keys.dtype != (F::kDepth == 2 ? DType::bf16 : DType::f32) ||
+      keys.stride != 1 || keys.size % F::kDepth != 0) {
+    Packers<F>::copy_keys(tile);
+  }
+}
+
+template <Format F>
+inline constexpr ScoreProduct kVectorScores{.panel_rows = kQueryLanes<F>,
+                                            .vector_rows = kLanes,
+                                            .depth = F::kDepth,
+                                            .pack_queries = Packers<F>::pack_queries,
+                                            .stage = stage_keys<F>,
+                                            .finish = multiply_keys<F>};
+
+template <Format F>
+inline constexpr ValueProduct kVectorValues{.panel_rows = kQueryLanes<F>,
+                                            .depth = F::kDepth,
+                                            .stage = Packers<F>::stage_values,
+                                            .weigh = Packers<F>::weigh,
+                                            .add = add_values<F>,
+                                            .write_rows = Packers<F>::write_rows};
+
+}  // namespace flexattn::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
