@@ -6,6 +6,7 @@
 
 #include "bench/checking.h"
 #include "bench/inputs.h"
+#include "core/blocks.h"
 #include "core/check.h"
 #include "core/math.h"
 
@@ -114,12 +115,11 @@ Fields PagedCase::description() const {
 }
 
 Work PagedCase::work() const {
-  const auto bytes = [](DType dtype) { return static_cast<std::int64_t>(size_of(dtype)); };
-  const std::int64_t scale_bytes = bytes(problem_.storage) == 1 ? bytes(DType::f32) : 0;
-  const std::int64_t row_bytes = problem_.dim * bytes(problem_.storage) + scale_bytes;
+  const std::int64_t row_bytes = bytes_of(problem_.storage, problem_.dim) +
+                                 (has_row_scales(problem_.storage) ? bytes_of(DType::f32, 1) : 0);
   const std::int64_t rows = distinct_keys() * problem_.kv_heads * (problem_.latent_dim ? 1 : 2);
   return {.flops = 2 * static_cast<double>(problem_.dim + v_dim_) * static_cast<double>(pairs()),
-          .bytes = q_starts_.back() * problem_.heads * problem_.dim * bytes(kQueryType) +
+          .bytes = bytes_of(kQueryType, q_starts_.back() * problem_.heads * problem_.dim) +
                    rows * row_bytes,
           .dtype = kQueryType,
           .warm = problem_.warm};
@@ -271,7 +271,10 @@ NamedTensors PagedCase::tensors() const {
   std::vector<std::int64_t> rows(sampled.size());
   std::ranges::transform(sampled, rows.begin(),
                          [&](const Sample& s) { return s.token * problem_.heads + s.head; });
-  const KeyValues& pages = cache_->layer(0);
+  KeyValues pages = cache_->layer(0);
+  if (has_blocks(problem_.storage)) {
+    pages = {as_bytes(pages.k), as_bytes(pages.v)};
+  }
   NamedTensors tensors{{"q", q_.select(0, 0)},
                        {"k", pages.k},
                        {"v", problem_.latent_dim ? Tensor() : pages.v},

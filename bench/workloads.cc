@@ -164,6 +164,18 @@ Workload paged(const char* name, std::optional<Targets> targets, const PagedProb
   return add_neighbours<PagedCase>(std::move(workload), neighbours(problem));
 }
 
+Workload quantized(const char* name, double target, const PagedProblem& problem) {
+  Workload workload = make_workload<PagedCase>(name, "quantized", Targets{target}, problem);
+  workload.paged = true;
+  return add_neighbours<PagedCase>(std::move(workload), neighbours(problem));
+}
+
+// 512 new tokens at the end of 4096.
+Workload chunk(const char* name, double target, DType storage) {
+  return quantized(name, target,
+                   uniform({1, 32, 8, 512, 4096, 128}, {.storage = storage, .causal = true}));
+}
+
 Workload frozen(const char* name, Targets targets, const LinearProblem& problem) {
   return make_workload<LinearCase>(name, "weights", targets, problem);
 }
@@ -237,10 +249,19 @@ std::vector<Workload> registry() {
       paged("shared-prefix", Targets{0.45, 0.65},
             uniform({16, 32, 8, 1, 8192 + 64, 128}, {.shared_keys = 8192})),
 
+      chunk("chunk-bf16", 0.78, DType::bf16),
+      chunk("chunk-int8", 0.73, DType::i8),
+      chunk("chunk-fp8", 0.72, DType::fp8_e4m3),
+      chunk("chunk-q8_0", 0.72, DType::q8_0),
+      chunk("chunk-q4_0", 0.70, DType::q4_0),
+      quantized("decode-q8_0", 0.65, uniform({8, 32, 8, 1, 8192, 128}, {.storage = DType::q8_0})),
+      quantized("decode-q4_0", 0.48, uniform({8, 32, 8, 1, 8192, 128}, {.storage = DType::q4_0})),
+
       frozen("linear-1", {0.80, 0.90}, {.rows = 1}),
       frozen("linear-int8", {0.65, 0.85}, {.rows = 1, .storage = DType::i8}),
       frozen("linear-16", {0.65, 0.82}, {.rows = 16}),
       frozen("linear-512", {0.80, 0.90}, {.rows = 512}),
+      frozen("linear-int8-512", {0.82}, {.rows = 512, .storage = DType::i8}),
       frozen("linear-pruned", {0.60, 0.78}, {.rows = 512, .zero_percent = 75}),
       layer("layer-decode", {0.72, 0.85},
             {.width = 4096, .heads = 32, .dim = 128, .cached_keys = 2048}),

@@ -64,7 +64,8 @@ struct AttentionOptions {
 
   Products products = Products::exact;
 
-  /// For the dense call's keys and values in i8 or fp8_e4m3: as in KeyValues.
+  /// For the dense call's keys and values in i8 or fp8_e4m3: as in KeyValues. A plan's runs each
+  /// give their own.
   Tensor k_scales = {};
   Tensor v_scales = {};
 };

@@ -23,6 +23,7 @@ namespace flexattn {
 ///
 /// Any strides work. Values round to nearest even. For i8 and fp8_e4m3 pages, a row's scale takes
 /// its largest magnitude to 127 or 448, and a row that holds a NaN or an infinity becomes all NaN.
+/// So does such a block of q8_0 or q4_0, and one whose scale would overflow f16.
 /// A slot that appears twice is an error, and so is, during a KvCache's step, one of its slots that
 /// the step has not reserved. If the call throws, it has written nothing.
 FLEXATTN_API void write_slots(const KeyValues& pages, const Tensor& slots, const Tensor& k,
@@ -47,11 +48,17 @@ struct KvCacheOptions {
   std::int64_t qk_dim = 0;
   std::optional<std::int64_t> v_dim = {};  ///< The default is `qk_dim`.
   bool latent = false;        ///< Stores keys alone. A value is its key's first `v_dim` elements.
-  DType dtype = DType::bf16;  ///< f32, bf16, f16, i8 or fp8_e4m3.
+  DType dtype = DType::bf16;  ///< f32, bf16, f16, i8, fp8_e4m3, q8_0 or q4_0.
   std::int64_t page_size = 32;
   /// At least KvCache::bytes_needed(), of any alignment and content, which must outlive the cache.
   /// By default the cache maps its own, and touches none of it before a token is written there.
   std::span<std::byte> memory = {};
+
+  std::optional<DType> v_dtype = {};  ///< The default is `dtype`.
+  /// Where a sequence's quantized keys share a large offset in some channels, they are stored
+  /// without it, and the library's reads and attention put it back. Turn this off if your own code
+  /// reads the keys' codes.
+  bool center_keys = true;
 };
 
 /// Names a sequence of one cache. No id is given out twice, and `SequenceId{}` never is.
@@ -66,8 +73,8 @@ struct Append {
 /// The paged keys and values of a whole model.
 ///
 /// A step is one `reserve`, then for each layer a `write` and attention over `layer` and `batch`.
-/// It lasts until the next `reserve`, `cancel`, `release`, `truncate`, `keep` or `fork`. A call
-/// that throws changes nothing, and does not end the step.
+/// It lasts until the next `reserve`, `cancel`, `release`, `truncate`, `keep`, `fork` or
+/// `restore`. A call that throws changes nothing, and does not end the step.
 ///
 /// No sequence sees what another wrote, unless it was forked from it. Reading a token that was
 /// reserved and never written is an error, and so is a plan or batch of another step or group.
@@ -94,6 +101,14 @@ class FLEXATTN_API KvCache {
   /// the two share theirs until one writes to a shared page, which is then copied.
   SequenceId fork(SequenceId parent, std::optional<std::int64_t> length = {});
   void release(SequenceId sequence);
+  /// A sequence can be swapped out as raw bytes: `save` copies the tokens that it holds to memory
+  /// of exactly `saved_bytes`, after which it may be released. `restore` makes a new sequence of
+  /// them, with the same bits, in any cache whose options differ only in the pages and the memory.
+  /// It ends the step, and fails with ErrorCode::cache_full if a group lacks pages.
+  std::size_t saved_bytes(SequenceId sequence) const;
+  void save(SequenceId sequence, std::span<std::byte> bytes) const;
+  SequenceId restore(std::span<const std::byte> bytes);
+
   /// Keeps the first `length` tokens. This, `fork` and `keep` fail if the token after the last one
   /// would have a freed page in its window. Length 0 always works.
   void truncate(SequenceId sequence, std::int64_t length);

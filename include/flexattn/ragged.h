@@ -15,7 +15,8 @@ namespace flexattn {
 ///   packed   k [keys, kv_heads, qk_dim]               v [keys, kv_heads, v_dim]
 ///
 /// Token-major pages are the same after `transpose(1, 2)`. For latent attention, `v` is a slice of
-/// `k`'s last dimension. Both are f32, bf16, f16, i8 or fp8_e4m3, whatever the queries are.
+/// `k`'s last dimension. Each is f32, bf16, f16, i8, fp8_e4m3, q8_0 or q4_0, whatever the other
+/// and the queries are.
 struct KeyValues {
   Tensor k = {};
   Tensor v = {};

@@ -64,6 +64,9 @@ struct ViewOptions {
 /// it does not own is never freed. A view of const memory is refused as an output.
 ///
 /// Dimension numbers may be negative, counting from the end.
+///
+/// Sizes and strides of q8_0 and q4_0 count values too. Their last dimension is contiguous, and its
+/// size and the other strides are multiples of 32.
 class FLEXATTN_API Tensor {
  public:
   /// No tensor: what an unset option holds.
@@ -130,7 +133,8 @@ class FLEXATTN_API Tensor {
   Tensor view(const Dims& sizes) const;
 
   /// A new row-major host tensor with the same values. Floats round to nearest even; conversion
-  /// to an integer type truncates and saturates.
+  /// to an integer type truncates and saturates. q8_0 and q4_0 are quantized as ggml does it. A
+  /// large tensor is converted on the default threads.
   Tensor to(DType dtype) const;
   /// Overwrites this view with `source`, which has the same sizes, converting as `to` does.
   void copy_from(const Tensor& source) const;

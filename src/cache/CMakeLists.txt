@@ -1,2 +1,2 @@
 target_sources(flexattn_objects PRIVATE
-  kv_cache.cc layer_access.cc ledger.cc pages.cc rows.cc slots.cc step.cc storage.cc)
+  kv_cache.cc layer_access.cc ledger.cc pages.cc key_offsets.cc saving.cc slots.cc step.cc storage.cc)

@@ -3,261 +3,15 @@
 
 #include "flexattn/kv_cache.h"
 
-#include <atomic>
-#include <mutex>
-#include <shared_mutex>
-#include <utility>
-
-#include "cache/ledger.h"
-#include "cache/pages.h"
 #include "cache/slots.h"
 #include "cache/stamp.h"
-#include "core/check.h"
+#include "cache/state.h"
 
 namespace flexattn {
-namespace {
 
-constexpr std::int64_t kMaxSequenceLength = (std::int64_t{1} << 31) - 1;
-
-// An id is a sequence's index, below a serial number that all caches draw from one counter.
-constexpr int kIndexBits = 24;
-constexpr std::uint64_t kMaxSequences = std::uint64_t{1} << kIndexBits;
-std::atomic<std::uint64_t> last_serial{0};
-
-std::uint64_t number_of(SequenceId id) { return static_cast<std::uint64_t>(id); }
-
-struct Sequence {
-  SequenceId id = {};                // Unset while the entry is vacant.
-  std::vector<cache::Chain> chains;  // By group.
-  std::vector<Span> holes;           // By layer, tokens that include all that were left blank.
-  bool has_holes = false;
-  std::uint64_t last_named = 0;  // By which call of `gather`.
-
-  std::int64_t length() const { return chains.front().length; }
-};
-
-struct Group {
-  cache::PagePool pool;
-  std::vector<cache::Growth> growth = {};  // What `gather` last found.
-};
-
-// One request of the current step.
-struct Reservation {
-  std::uint64_t sequence = 0;  // Its index.
-  Span tokens;
-};
-
-}  // namespace
-
-struct KvCache::State {
-  explicit State(const KvCacheOptions& options)
-      : ledger(cache::Ledger::create(options)), storage(ledger->storage) {
-    for (int group = 0; group < std::ssize(options.groups); ++group) {
-      groups.push_back({.pool = cache::PagePool(storage, group)});
-    }
-  }
-
-  int group_count() const { return static_cast<int>(groups.size()); }
-
-  Group& group(int index) {
-    require(index >= 0 && index < group_count(), "there is no group ", index, ": the cache has ",
-            group_count());
-    return groups[index];
-  }
-
-  int checked_layer(int layer) const {
-    require(layer >= 0 && layer < storage.layers(), "there is no layer ", layer, ": the cache has ",
-            storage.layers());
-    return layer;
-  }
-
-  // Calls `body`, which looks at the sequences or the step.
-  template <class Body>
-  auto look(const Body& body) {
-    return guarded([&] {
-      const std::shared_lock lock(ledger->mutex);
-      return body(*this);
-    });
-  }
-
-  // Calls `body`, which changes them, once no other thread uses the cache.
-  template <class Body>
-  auto change(const Body& body) {
-    return guarded([&] {
-      const std::scoped_lock lock(ledger->mutex);
-      const ForkGuard whole;
-      ledger->check_memory();
-      return body(*this);
-    });
-  }
-
-  Sequence& find(SequenceId id) {
-    const std::uint64_t index = number_of(id) % kMaxSequences;
-    require(id != SequenceId{} && index < sequences.size() && sequences[index].id == id,
-            "sequence ", number_of(id), " is unknown: it was released, or is not of this cache");
-    return sequences[index];
-  }
-
-  // The entry that `occupy` will take. This may move the sequences.
-  Sequence& next_vacant() {
-    if (vacant.empty()) {
-      if (sequences.size() == kMaxSequences) {
-        fail(ErrorCode::limit_exceeded, "a cache holds at most ", kMaxSequences, " sequences");
-      }
-      // With room for every index, releasing a sequence cannot fail.
-      if (vacant.capacity() <= sequences.size()) {
-        vacant.reserve(2 * sequences.size() + 1);
-      }
-      sequences.push_back({.chains = std::vector<cache::Chain>(groups.size()),
-                           .holes = std::vector<Span>(storage.layers())});
-      vacant.push_back(sequences.size() - 1);
-    }
-    return sequences[vacant.back()];
-  }
-
-  SequenceId occupy() {
-    const std::uint64_t index = vacant.back();
-    vacant.pop_back();
-    return sequences[index].id = SequenceId{(++last_serial << kIndexBits) | index};
-  }
-
-  // Checks a step, and lists its chains in each group's `growth`.
-  void gather(std::span<const Append> step) {
-    ++gathers;
-    for (Group& each : groups) {
-      each.growth.clear();
-    }
-    for (const auto& [id, tokens] : step) {
-      Sequence& sequence = find(id);
-      require(sequence.last_named != gathers, "sequence ", number_of(id), " is in the step twice");
-      sequence.last_named = gathers;
-      require(tokens >= 0, "sequence ", number_of(id), " cannot have ", tokens, " new tokens");
-      if (tokens > kMaxSequenceLength - sequence.length()) {
-        fail(ErrorCode::limit_exceeded, "sequence ", number_of(id), " has ", sequence.length(),
-             " tokens, and ", tokens, " more would pass the limit of ", kMaxSequenceLength);
-      }
-      for (int g = 0; g < group_count(); ++g) {
-        groups[g].growth.push_back({&sequence.chains[g], tokens});
-      }
-    }
-  }
-
-  void check_free(int g, std::int64_t needed) const {
-    if (needed > groups[g].pool.free_pages()) {
-      fail(ErrorCode::cache_full, "the cache is full: group ", g, " needs ", needed,
-           " more pages, but has ", groups[g].pool.free_pages(), " free");
-    }
-  }
-
-  void check_held(const Sequence& sequence, int g, std::int64_t position) const {
-    const std::int64_t first = groups[g].pool.first_held(sequence.chains[g]);
-    require(position >= first, "token ", position, " of sequence ", number_of(sequence.id),
-            " is needed, but those before ", first, " have left the window of group ", g,
-            " and were freed");
-  }
-
-  // Checks that the sequence could go on after its first `length` tokens.
-  void check_prefix(const Sequence& sequence, std::int64_t length) const {
-    require(length >= 0 && length <= sequence.length(), "cannot take the first ", length,
-            " tokens of sequence ", number_of(sequence.id), ", which has ", sequence.length());
-    for (int g = 0; length > 0 && g < group_count(); ++g) {
-      check_held(sequence, g, groups[g].pool.window_start(length));
-    }
-  }
-
-  void cut(Sequence& sequence, std::int64_t length) {
-    for (int g = 0; g < group_count(); ++g) {
-      groups[g].pool.truncate(sequence.chains[g], length);
-    }
-    narrow_holes(sequence);
-  }
-
-  // Blanks the tokens that the step has left unwritten, unless they have been cut off. Forks and
-  // copies then take the blanks along, and whoever reads one gets an error.
-  void end_step() {
-    if (!ledger->in_step()) {
-      return;
-    }
-    for (std::int64_t r = 0; r < std::ssize(reserved); ++r) {
-      Span& tokens = reserved[r].tokens;
-      if (const std::int64_t length = sequences[reserved[r].sequence].length();
-          length < tokens.end) {
-        tokens.end = length;
-        for (cache::StepTables& tables : ledger->tables) {
-          tables.shorten(r, length);
-        }
-      }
-    }
-    for (int layer = 0; layer < storage.layers(); ++layer) {
-      if (!ledger->is_written(layer)) {
-        ledger->blank_alone(layer);
-        for (const auto& [index, tokens] : reserved) {
-          add_holes(sequences[index], layer, tokens);
-        }
-      }
-    }
-    ledger->end_step();
-  }
-
-  static void add_holes(Sequence& sequence, int layer, Span tokens) {
-    if (!tokens.empty()) {
-      Span& holes = sequence.holes[layer];
-      holes = holes.empty() ? tokens : hull(holes, tokens);
-      sequence.has_holes = true;
-    }
-  }
-
-  // Drops the ends of `holes` that are written or no longer held.
-  void narrow_holes(Sequence& sequence) const {
-    if (!std::exchange(sequence.has_holes, false)) {
-      return;
-    }
-    for (int layer = 0; layer < storage.layers(); ++layer) {
-      const cache::PagePool& pool = groups[storage.group_of(layer)].pool;
-      const cache::Chain& chain = sequence.chains[storage.group_of(layer)];
-      const auto is_blank = [&](std::int64_t position) {
-        const std::int64_t slot = pool.slot(chain, position);
-        return storage.first_blank(layer, {slot, slot + 1}).has_value();
-      };
-      Span& holes = sequence.holes[layer];
-      holes = holes.intersect({pool.first_held(chain), chain.length});
-      while (!holes.empty() && !is_blank(holes.begin)) {
-        ++holes.begin;
-      }
-      while (!holes.empty() && !is_blank(holes.end - 1)) {
-        --holes.end;
-      }
-      sequence.has_holes = sequence.has_holes || !holes.empty();
-    }
-  }
-
-  // The chains have grown, and `reserved` has room.
-  void begin_step(std::span<const Append> step) {
-    reserved.clear();
-    for (cache::LayerRecord& layer : ledger->layers) {
-      layer.has_holes = false;
-    }
-    for (const auto& [id, tokens] : step) {
-      Sequence& sequence = find(id);
-      reserved.push_back(
-          {number_of(id) % kMaxSequences, {sequence.length() - tokens, sequence.length()}});
-      narrow_holes(sequence);
-      for (int layer = 0; sequence.has_holes && layer < storage.layers(); ++layer) {
-        ledger->layers[layer].has_holes |= !sequence.holes[layer].empty();
-      }
-    }
-    ledger->begin_step();
-  }
-
-  std::shared_ptr<cache::Ledger> ledger;
-  cache::Storage& storage;
-  std::vector<Group> groups;
-  // Vacant entries keep their chains' capacity for the next sequence.
-  std::vector<Sequence> sequences;
-  std::vector<std::uint64_t> vacant;
-  std::vector<Reservation> reserved;
-  std::uint64_t gathers = 0;
-};
+using cache::Group;
+using cache::number_of;
+using cache::Sequence;
 
 std::size_t KvCache::bytes_needed(const KvCacheOptions& options) {
   return guarded([&] { return cache::Storage::bytes_needed(options); });
@@ -300,6 +54,9 @@ SequenceId KvCache::fork(SequenceId parent, std::optional<std::int64_t> length) 
     for (int g = 0; g < self.group_count(); ++g) {
       self.groups[g].pool.share(source.chains[g], tokens, child.chains[g]);
     }
+    if (self.storage.centers_keys()) {
+      child.chains.front().offsets->copy_from(*source.chains.front().offsets);
+    }
     std::ranges::copy(source.holes, child.holes.begin());
     child.has_holes = source.has_holes;
     self.narrow_holes(child);
@@ -313,7 +70,7 @@ void KvCache::release(SequenceId sequence) {
     self.cut(found, 0);
     self.end_step();
     found.id = {};
-    self.vacant.push_back(number_of(sequence) % kMaxSequences);
+    self.vacant.push_back(number_of(sequence) % cache::kMaxSequences);
   });
 }
 

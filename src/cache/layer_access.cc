@@ -13,6 +13,11 @@ std::int64_t address_of(const Tensor& tensor) {
   return reinterpret_cast<std::intptr_t>(tensor.data());
 }
 
+std::int64_t elements_into(const Tensor& whole, const Tensor& view) {
+  const std::int64_t unit = has_blocks(whole.dtype()) ? kBlockValues : 1;
+  return (address_of(view) - address_of(whole)) / bytes_of(whole.dtype(), unit) * unit;
+}
+
 // Whether a slot means the same in `view` as in `whole`, of which it may be some heads or channels.
 bool has_slots_of(const Tensor& view, const Tensor& whole) {
   if (!whole.defined() || view.rank() != whole.rank() || view.dtype() != whole.dtype() ||
@@ -22,8 +27,7 @@ bool has_slots_of(const Tensor& view, const Tensor& whole) {
   const auto steps_alike = [&](int dim) {
     return view.size(dim) <= 1 || view.stride(dim) == whole.stride(dim);
   };
-  const std::int64_t offset =
-      (address_of(view) - address_of(whole)) / static_cast<std::int64_t>(size_of(whole.dtype()));
+  const std::int64_t offset = elements_into(whole, view);
   return steps_alike(0) && steps_alike(2) && offset >= 0 && offset < whole.stride(0) &&
          offset % whole.stride(1) < whole.stride(2);
 }
@@ -66,6 +70,34 @@ LayerAccess::LayerAccess(const KeyValues& pages) {
 }
 
 bool LayerAccess::has_owners() const { return ledger_ != nullptr && ledger_->has_had_a_step(); }
+
+KeyOffsets LayerAccess::offsets_of(const Tensor& view) const {
+  if (!has_owners() || !ledger_->storage.centers_keys() || view.numel() == 0) {
+    return {};
+  }
+  const Tensor& keys = ledger_->storage.layer(layer_).k;
+  if (!has_slots_of(view, keys)) {
+    return {};
+  }
+  KeyOffsets offsets = ledger_->storage.key_offsets(layer_);
+  const std::int64_t first = elements_into(keys, view);
+  offsets.first_head = first / keys.stride(1);
+  offsets.first_channel = first % keys.stride(1);
+  offsets.head_step = view.size(1) > 1 ? view.stride(1) / keys.stride(1) : 1;
+  const auto within = [](std::int64_t start, std::int64_t step, std::int64_t count,
+                         std::int64_t size) {
+    return Span{0, size}.contains(Span{0, 1}.shifted(start + (count - 1) * step));
+  };
+  require((view.size(3) == 1 || view.stride(3) == 1) && view.size(0) <= keys.size(0) &&
+              (view.size(1) == 1 || view.stride(1) % keys.stride(1) == 0) &&
+              within(offsets.first_head, offsets.head_step, view.size(1), keys.size(1)) &&
+              within(offsets.first_channel, 1, view.size(3), keys.size(3)),
+          "a view of a cache's quantized keys must have some of their heads, and channels that "
+          "follow each other, unless center_keys is false");
+  return offsets;
+}
+
+bool LayerAccess::may_add_offsets() const { return has_owners() && ledger_->in_step(); }
 
 void LayerAccess::check_step(std::uint64_t number) const {
   if (ledger_ == nullptr || number == 0) {
@@ -142,9 +174,13 @@ bool LayerAccess::start_writing(const KeyValues& pages, const Tensor& slots) {
   if (whole) {
     sole_lock_ = std::unique_lock(mutex);
   } else {
-    // The parts of a layer may be written at once.
     ledger_->blank(layer_);
-    shared_lock_ = std::shared_lock(mutex);
+    // The parts of a layer may be written at once, unless they could add to the same offsets.
+    if (count < std::ssize(reserved) && ledger_->storage.centers_keys()) {
+      sole_lock_ = std::unique_lock(mutex);
+    } else {
+      shared_lock_ = std::shared_lock(mutex);
+    }
   }
   return whole;
 }

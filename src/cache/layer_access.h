@@ -5,6 +5,7 @@
 #include <shared_mutex>
 #include <span>
 
+#include "cache/key_offsets.h"
 #include "core/fork.h"
 #include "core/math.h"
 #include "flexattn/ragged.h"
@@ -23,6 +24,10 @@ class LayerAccess {
   // Whether the pages belong to a cache's sequences. The methods after `step` need that.
   bool has_owners() const;
 
+  // Those that a view of the pages was stored without, if it lies in their keys.
+  KeyOffsets offsets_of(const Tensor& view) const;
+  // Whether a write may find new ones: only to a step's slots, whose pages no other sequence holds.
+  bool may_add_offsets() const;
   // Throws if the pages are a cache's, and `number` is neither 0 nor that of their current step.
   void check_step(std::uint64_t number) const;
   // Throws if the pages have owners, and there is no current step.

@@ -57,7 +57,7 @@ Ledger::~Ledger() {
 void Ledger::check_in_step() const {
   check_memory();
   require(in_step_, "there is no current step: reserve starts one, and cancel, release, truncate, ",
-          "keep and fork end it");
+          "keep, fork and restore end it");
 }
 
 std::uint64_t Ledger::step_number(int group) const {

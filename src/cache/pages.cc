@@ -75,10 +75,15 @@ void PagePool::grow(std::span<const Growth> step) {
   for (const Growth& growth : step) {
     Chain& chain = *growth.chain;
     unshare(chain, overwritten(growth));
-    chain.length += growth.tokens;
-    while (chain.end() * page_size_ < chain.length) {
-      chain.pages.push_back(take());
-    }
+    lengthen(chain, chain.length + growth.tokens);
+  }
+}
+
+void PagePool::lengthen(Chain& chain, std::int64_t length) {
+  chain.length = length;
+  while (chain.end() * page_size_ < length) {
+    chain.pages.push_back(take());
+    claim(chain.pages.back(), chain);
   }
 }
 
@@ -118,6 +123,7 @@ void PagePool::unshare(Chain& chain, Span tokens) {
       drop(page);
       page = copy;
     }
+    claim(page, chain);
   }
 }
 
@@ -144,9 +150,16 @@ std::int32_t PagePool::take() {
   return page;
 }
 
+void PagePool::claim(std::int32_t page, const Chain& chain) {
+  if (storage_.centers_keys()) {
+    storage_.offsets_of(group_, page) = chain.offsets;
+  }
+}
+
 void PagePool::drop(std::int32_t page) {
   if (--holders_[page] == 0) {
     free_.push_back(page);
+    claim(page, {});
   }
 }
 

@@ -17,6 +17,7 @@ struct Chain {
   std::int64_t length = 0;  // In tokens. The last of `pages` holds the last token.
   std::int64_t first = 0;
   std::vector<std::int32_t> pages;
+  std::shared_ptr<SequenceOffsets> offsets;  // If the cache centers keys.
 
   std::int64_t end() const { return first + std::ssize(pages); }
 };
@@ -44,6 +45,8 @@ class PagePool {
   std::int64_t pages_needed(std::span<const Growth> step);
   void make_room(std::span<const Growth> step) const;
   void grow(std::span<const Growth> step);
+  // Takes the pages that a chain, which has the room, lacks for this length.
+  void lengthen(Chain& chain, std::int64_t length);
 
   // Makes `copy`, which has the room, one more holder of the first `length` tokens of `chain`.
   void share(const Chain& chain, std::int64_t length, Chain& copy);
@@ -51,7 +54,8 @@ class PagePool {
 
   // How many of the pages with these tokens have another holder.
   std::int64_t shared_pages(const Chain& chain, Span tokens) const;
-  // Replaces those pages by copies, so that the tokens can be overwritten.
+  // Replaces those pages by copies, so that the tokens can be overwritten, and gives all of them
+  // the chain's offsets.
   void unshare(Chain& chain, Span tokens);
 
  private:
@@ -61,6 +65,7 @@ class PagePool {
   // Indices into `chain.pages`.
   Span pages_with(const Chain& chain, Span tokens) const;
   std::int32_t take();
+  void claim(std::int32_t page, const Chain& chain);
   void drop(std::int32_t page);
 
   Storage& storage_;

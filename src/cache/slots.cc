@@ -1,12 +1,13 @@
 #include "cache/slots.h"
 
 #include <algorithm>
+#include <array>
 #include <string_view>
 #include <vector>
 
-#include "cache/rows.h"
 #include "cache/stamp.h"
 #include "core/check.h"
+#include "core/convert.h"
 #include "core/math.h"
 #include "core/operands.h"
 #include "core/scalar.h"
@@ -26,6 +27,7 @@ struct Side {
   Named pages;
   Named scales;
   Named dense;
+  KeyOffsets offsets = {};
 };
 
 Side key_side(const KeyValues& pages, const Tensor& k) {
@@ -50,14 +52,14 @@ void check_side(const Side& side, const Tensor& keys, std::int64_t tokens) {
   const Dims rows = {keys.size(0), keys.size(1), keys.size(2)};
   check_host(side.pages, 4, "[pages, kv_heads, page_size, dim]");
   check_sizes(side.pages, {rows[0], rows[1], rows[2], pages.size(3)});
-  if (is_quantized(pages.dtype())) {
+  if (has_row_scales(pages.dtype())) {
     check_host(side.scales, 3, "[pages, kv_heads, page_size]");
     check_sizes(side.scales, rows);
     require(side.scales.tensor.dtype() == DType::f32, side.scales.name, " must be f32, not ",
             side.scales.tensor.dtype());
   } else {
-    require(is_compute_dtype(pages.dtype()), side.pages.name,
-            " must be f32, bf16, f16, i8 or fp8_e4m3, not ", pages.dtype());
+    require(is_stored_dtype(pages.dtype()), side.pages.name, " must be ", kStoredDTypes, ", not ",
+            pages.dtype());
     require(!side.scales.tensor.defined(), side.scales.name,
             " goes with i8 and fp8_e4m3 only, but ", side.pages.name, " is ", pages.dtype());
   }
@@ -102,9 +104,10 @@ bool is_latent(const KeyValues& pages) {
   }
   const std::int64_t offset =
       reinterpret_cast<std::intptr_t>(v.data()) - reinterpret_cast<std::intptr_t>(k.data());
-  const std::int64_t step = k.stride(3) * static_cast<std::int64_t>(size_of(k.dtype()));
+  const std::int64_t unit = has_blocks(k.dtype()) ? kBlockValues : 1;
+  const std::int64_t step = bytes_of(k.dtype(), k.stride(3) * unit);
   return offset == 0 || (step != 0 && offset % step == 0 && offset / step > 0 &&
-                         offset / step + v.size(3) <= k.size(3));
+                         offset / step * unit + v.size(3) <= k.size(3));
 }
 
 void check_write(const KeyValues& pages, const Tensor& slots, const Tensor& k, const Tensor& v) {
@@ -144,6 +147,51 @@ void check_distinct(const Tensor& slots) {
   }
 }
 
+void find_offsets(const LayerAccess& access, Side& keys, Side& values) {
+  for (Side* side : {&keys, &values}) {
+    if (side->dense.tensor.defined()) {
+      side->offsets = access.offsets_of(side->pages.tensor);
+    }
+  }
+}
+
+Line row_at(const Tensor& tensor, std::int64_t offset) {
+  auto* data = static_cast<std::byte*>(const_cast<void*>(tensor.data()));
+  return {data + bytes_of(tensor.dtype(), offset), tensor.dtype(), tensor.stride(-1)};
+}
+
+Line dense_row(const Tensor& dense, std::int64_t token, std::int64_t head) {
+  return row_at(dense, token * dense.strides()[0] + head * dense.strides()[1]);
+}
+
+// Samples the last keys of each run of tokens that belong to one sequence, since a sequence's first
+// key is often unlike the rest.
+void look_for_offsets(const Side& keys, const Tensor& slots) {
+  const KeyOffsets& offsets = keys.offsets;
+  const Tensor& dense = keys.dense.tensor;
+  const auto page_of = [&](std::int64_t token) {
+    return slot_at(slots, token) / offsets.page_size;
+  };
+  const auto owner = [&](std::int64_t token) {
+    return slot_at(slots, token) >= 0 ? offsets.by_page[page_of(token)].get() : nullptr;
+  };
+  for (Span run; run.end < slots.size(0) && dense.size(2) == offsets.dim;) {
+    run = {run.end, run.end + 1};
+    while (run.end < slots.size(0) && owner(run.end) == owner(run.begin)) {
+      ++run.end;
+    }
+    const std::int64_t count = std::clamp<std::int64_t>(run.size() - 1, 1, kSampledKeys);
+    for (std::int64_t head = 0; owner(run.begin) != nullptr && head < dense.size(1); ++head) {
+      std::array<Line, kSampledKeys> sample;
+      for (std::int64_t i = 0; i < count; ++i) {
+        sample[i] = dense_row(dense, run.end - 1 - i, head);
+      }
+      look_for_offset(converters(), std::span(sample).first(count), offsets, page_of(run.begin),
+                      head);
+    }
+  }
+}
+
 void copy_tokens(Direction direction, const Side& side, const Tensor& slots, Span tokens) {
   const Tensor& pages = side.pages.tensor;
   const Tensor& scales = side.scales.tensor;
@@ -151,38 +199,41 @@ void copy_tokens(Direction direction, const Side& side, const Tensor& slots, Spa
   if (dense.numel() == 0) {
     return;
   }
+  const Converters& convert = converters();
+  const KeyOffsets& offsets = side.offsets;
   const bool writing = direction == Direction::into_pages;
-  const Tensor& from = writing ? dense : pages;
-  const Tensor& to = writing ? pages : dense;
-  const RowCopier copy = row_copier(from.dtype(), to.dtype());
-  const auto* source = static_cast<const std::byte*>(from.data());
-  auto* target = static_cast<std::byte*>(to.mutable_data());
-  const auto from_bytes = static_cast<std::int64_t>(size_of(from.dtype()));
-  const auto to_bytes = static_cast<std::int64_t>(size_of(to.dtype()));
-  const float* scales_in = scales.defined() && !writing ? scales.data_as<const float>() : nullptr;
-  float* scales_out = scales.defined() && writing ? scales.data_as<float>() : nullptr;
+  auto* all_scales = static_cast<float*>(const_cast<void*>(scales.data()));
   const std::int64_t heads = pages.size(1);
   const std::int64_t page_size = pages.size(2);
-
-  RowCopy row{.from_stride = from.stride(-1), .to_stride = to.stride(-1), .count = dense.size(2)};
+  const std::int64_t dim = dense.size(2);
   for (std::int64_t token = tokens.begin; token < tokens.end; ++token) {
     const std::int64_t slot = slot_at(slots, token);
     if (slot < 0) {
       continue;
     }
     const std::int64_t page = slot / page_size;
-    const std::int64_t offset = slot % page_size;
+    const std::int64_t place = slot % page_size;
     for (std::int64_t head = 0; head < heads; ++head) {
       const auto row_in = [&](const Tensor& paged) {
-        return page * paged.strides()[0] + head * paged.strides()[1] + offset * paged.strides()[2];
+        return page * paged.strides()[0] + head * paged.strides()[1] + place * paged.strides()[2];
       };
-      const std::int64_t dense_row = token * dense.strides()[0] + head * dense.strides()[1];
-      row.from = source + (writing ? dense_row : row_in(pages)) * from_bytes;
-      row.to = target + (writing ? row_in(pages) : dense_row) * to_bytes;
-      row.scale = scales_in != nullptr ? scales_in[row_in(scales)] : 1;
-      const float scale = copy(row);
-      if (scales_out != nullptr) {
-        scales_out[row_in(scales)] = scale;
+      const Line own = dense_row(dense, token, head);
+      const Line stored = row_at(pages, row_in(pages));
+      const float* offset = nullptr;
+      if (offsets.defined()) {
+        // A write to some of a key's channels keeps the offset that the others have.
+        std::uint8_t& mark = offsets.marks_of(page, head)[place];
+        if (writing && dim == offsets.dim) {
+          mark = static_cast<std::uint8_t>(choose_offset(convert, own, offsets, page, head));
+        }
+        offset = mark <= offsets.count(page, head) ? offsets.offset(page, head, mark) : nullptr;
+      }
+      if (!writing) {
+        convert.load_row(stored, own, dim, scales.defined() ? all_scales[row_in(scales)] : 1,
+                         offset);
+      } else if (const float scale = convert.store_row(own, stored, dim, offset);
+                 scales.defined()) {
+        all_scales[row_in(scales)] = scale;
       }
     }
   }
@@ -209,8 +260,15 @@ void copy_all(Direction direction, const Side& keys, const Side& values, const T
 
 void write_checked(LayerAccess& access, const KeyValues& pages, const Tensor& slots,
                    const Tensor& k, const Tensor& v, const Execution& execution) {
+  Side keys = key_side(pages, k);
+  Side values = value_side(pages, v);
+  find_offsets(access, keys, values);
+  thread_count(execution);  // A bad one is refused before anything changes.
   const auto copy = [&] {
-    copy_all(Direction::into_pages, key_side(pages, k), value_side(pages, v), slots, execution);
+    if (keys.offsets.defined() && access.may_add_offsets()) {
+      look_for_offsets(keys, slots);
+    }
+    copy_all(Direction::into_pages, keys, values, slots, execution);
   };
   if (access.has_owners()) {
     access.write(pages, slots, copy);
@@ -229,9 +287,10 @@ void write_distinct_slots(LayerAccess& access, const KeyValues& pages, const Ten
 
 void read_slots(LayerAccess& access, const KeyValues& pages, const Tensor& slots, const Tensor& k,
                 const Tensor& v, const Execution& execution) {
-  const Side keys = key_side(pages, k);
-  const Side values = value_side(pages, v);
+  Side keys = key_side(pages, k);
+  Side values = value_side(pages, v);
   check_call(pages, slots, keys, values);
+  find_offsets(access, keys, values);
   check_outputs({keys.dense, values.dense},
                 {keys.pages, keys.scales, values.pages, values.scales, {"slots", slots}});
   if (access.has_owners()) {

@@ -7,7 +7,6 @@
 #include <memory>
 #include <string_view>
 
-#include "cache/rows.h"
 #include "core/check.h"
 #include "core/mapping.h"
 #include "core/math.h"
@@ -40,8 +39,15 @@ std::vector<int> check_options(const KvCacheOptions& options) {
   check_size("page_size", options.page_size);
   require(!options.latent || v_dim <= options.qk_dim, "latent values are a slice of the keys, but ",
           "v_dim is ", v_dim, " and qk_dim is ", options.qk_dim);
-  require(is_compute_dtype(options.dtype) || is_quantized(options.dtype),
-          "a cache stores f32, bf16, f16, i8 or fp8_e4m3, not ", options.dtype);
+  const DType v_dtype = options.v_dtype.value_or(options.dtype);
+  for (const auto& [dtype, dim] :
+       {std::pair(options.dtype, options.qk_dim), std::pair(v_dtype, v_dim)}) {
+    require(is_stored_dtype(dtype), "a cache stores ", kStoredDTypes, ", not ", dtype);
+    require(!has_blocks(dtype) || dim % kBlockValues == 0, "a cache of ", dtype,
+            " needs a head size that is a multiple of 32, not ", dim);
+  }
+  require(!options.latent || v_dtype == options.dtype, "latent values are a slice of the ",
+          options.dtype, " keys, so v_dtype cannot be ", v_dtype);
   require(!options.groups.empty(), "a cache needs at least one group of layers");
 
   std::int64_t layers = 0;
@@ -54,9 +60,10 @@ std::vector<int> check_options(const KvCacheOptions& options) {
     layers += std::ssize(group.layers);
     layer_pages += static_cast<double>(group.layers.size()) * static_cast<double>(group.pages);
   }
-  const std::int64_t row = options.qk_dim + (options.latent ? 0 : v_dim);
+  const std::int64_t row =
+      bytes_of(options.dtype, options.qk_dim) + (options.latent ? 0 : bytes_of(v_dtype, v_dim));
   const double bytes = layer_pages * static_cast<double>(options.kv_heads * options.page_size) *
-                       static_cast<double>(row * size_of(options.dtype));
+                       static_cast<double>(row);
   if (bytes > kMaxBytes) {
     fail(ErrorCode::limit_exceeded, "a cache of ", bytes, " bytes is past the limit of 2^48");
   }
@@ -74,9 +81,13 @@ std::vector<int> check_options(const KvCacheOptions& options) {
 }
 
 // A head's part of every page would fall in the same sets of L2 if pages were whole ways apart.
-std::int64_t page_step(std::int64_t bytes) {
+std::int64_t page_step(DType dtype, std::int64_t elements) {
   constexpr std::int64_t kCacheWay = 64 << 10;
-  return bytes + (bytes % kCacheWay == 0 ? std::int64_t{kCacheLine} : 0);
+  if (bytes_of(dtype, elements) % kCacheWay != 0) {
+    return elements;
+  }
+  return elements + (has_blocks(dtype) ? kBlockValues * kBlockValues
+                                       : std::int64_t{kCacheLine} / bytes_of(dtype, 1));
 }
 
 // Places the layers from `base` on and returns their size. With a null `base` it only counts.
@@ -85,25 +96,26 @@ std::size_t lay_out(const KvCacheOptions& options, const std::vector<int>& group
                     std::vector<KeyValues>& layers) {
   Arena arena(base);
   const std::int64_t v_dim = options.v_dim.value_or(options.qk_dim);
+  const DType v_dtype = options.v_dtype.value_or(options.dtype);
   for (const int group : groups_of_layers) {
     const Dims rows = {options.groups[group].pages, options.kv_heads, options.page_size};
     const auto take = [&](DType dtype, std::int64_t dim) {
-      const auto element = static_cast<std::int64_t>(size_of(dtype));
-      const std::int64_t step = page_step(rows[1] * rows[2] * dim * element);
-      void* data = arena.take<std::byte>(rows[0] * step);
-      const Dims strides = {step / element, rows[2] * dim, dim, 1};
+      const std::int64_t step = page_step(dtype, rows[1] * rows[2] * dim);
+      void* data = arena.take<std::byte>(rows[0] * bytes_of(dtype, step));
+      const Dims strides = {step, rows[2] * dim, dim, 1};
       return base != nullptr ? Tensor(data, dtype, {rows[0], rows[1], rows[2], dim},
                                       {.strides = strides, .owner = owner})
                              : Tensor();
     };
-    const auto take_scales = [&] {
-      const Tensor scales = is_quantized(options.dtype) ? take(DType::f32, 1) : Tensor();
+    const auto take_scales = [&](DType dtype) {
+      const Tensor scales = has_row_scales(dtype) ? take(DType::f32, 1) : Tensor();
       return scales.defined() ? scales.select(3, 0) : scales;
     };
-    KeyValues layer{.k = take(options.dtype, options.qk_dim), .k_scales = take_scales()};
+    KeyValues layer{.k = take(options.dtype, options.qk_dim),
+                    .k_scales = take_scales(options.dtype)};
     if (!options.latent) {
-      layer.v = take(options.dtype, v_dim);
-      layer.v_scales = take_scales();
+      layer.v = take(v_dtype, v_dim);
+      layer.v_scales = take_scales(v_dtype);
     } else if (base != nullptr) {
       layer.v = layer.k.slice(3, 0, v_dim);
       layer.v_scales = layer.k_scales;
@@ -126,8 +138,8 @@ class PagedRows {
       : data_(static_cast<std::byte*>(paged.mutable_data())),
         heads_(paged.size(1)),
         page_size_(paged.size(2)),
-        page_bytes_(paged.stride(0) * static_cast<std::int64_t>(size_of(paged.dtype()))),
-        row_bytes_(paged.stride(2) * static_cast<std::int64_t>(size_of(paged.dtype()))) {}
+        page_bytes_(bytes_of(paged.dtype(), paged.stride(0))),
+        row_bytes_(bytes_of(paged.dtype(), paged.stride(2))) {}
 
   std::int64_t heads() const { return heads_; }
   // One head's rows for slots in one page.
@@ -147,17 +159,23 @@ class PagedRows {
 
 // Null for those that the layer lacks, or that are views of another.
 std::array<const Tensor*, 4> tensors_of(const KeyValues& layer, bool latent) {
-  const bool scaled = layer.k_scales.defined();
-  return {&layer.k, scaled ? &layer.k_scales : nullptr, latent ? nullptr : &layer.v,
-          scaled && !latent ? &layer.v_scales : nullptr};
+  return {&layer.k, layer.k_scales.defined() ? &layer.k_scales : nullptr,
+          latent ? nullptr : &layer.v,
+          layer.v_scales.defined() && !latent ? &layer.v_scales : nullptr};
 }
 
-// A signalling NaN in bf16, and a NaN in f16 and, twice over, in f32. Rows of 8-bit codes have no
-// such value, so they become zeros and their scales are the blanks.
+// A signalling NaN in bf16, and a NaN in f16 and, twice over, in f32. That makes a block's scale
+// NaN too. Rows of 8-bit codes have no such value, so they become zeros and their scales are the
+// blanks.
 constexpr std::uint16_t kBlank = 0x7FA5;
 
 std::span<std::uint16_t> halves_of(std::span<std::byte> bytes) {
   return {reinterpret_cast<std::uint16_t*>(bytes.data()), bytes.size() / 2};
+}
+
+std::span<std::uint8_t> marks_of(const KeyOffsets& offsets, std::int64_t head, Span slots) {
+  return {offsets.marks_of(slots.begin / offsets.page_size, head) + slots.begin % offsets.page_size,
+          static_cast<std::size_t>(slots.size())};
 }
 
 }  // namespace
@@ -183,6 +201,49 @@ Storage::Storage(const KvCacheOptions& options)
   const std::size_t used = lay_out(options, groups_of_layers_, base, own, layers_);
   addresses_ =
       Span{0, static_cast<std::int64_t>(used)}.shifted(reinterpret_cast<std::intptr_t>(base));
+
+  if (options.center_keys && !is_compute_dtype(options.dtype) &&
+      options.qk_dim <= kMostCenteredDim) {
+    std::int64_t marks = 0;
+    for (const int group : groups_of_layers_) {
+      first_marks_.push_back(marks);
+      marks += options.groups[group].pages * options.kv_heads * options.page_size;
+    }
+    marks_ = map_memory(marks, false, "a cache");
+    for (const LayerGroup& group : options.groups) {
+      page_offsets_.emplace_back(group.pages);
+    }
+  }
+}
+
+KeyOffsets Storage::key_offsets(int layer) const {
+  if (!centers_keys()) {
+    return {};
+  }
+  return {.by_page = page_offsets_[group_of(layer)].data(),
+          .marks = reinterpret_cast<std::uint8_t*>(marks_.get()) + first_marks_[layer],
+          .layer = layer,
+          .heads = options_.kv_heads,
+          .page_size = options_.page_size,
+          .dim = options_.qk_dim};
+}
+
+void Storage::for_bytes(int layer, Span slots,
+                        const std::function<void(std::span<std::byte>)>& visit) const {
+  for (const Tensor* tensor : tensors_of(layers_[layer], options_.latent)) {
+    for (std::int64_t head = 0; tensor != nullptr && head < options_.kv_heads; ++head) {
+      visit(PagedRows(*tensor).of(head, slots));
+    }
+  }
+  for (std::int64_t head = 0; centers_keys() && head < options_.kv_heads; ++head) {
+    visit(std::as_writable_bytes(marks_of(key_offsets(layer), head, slots)));
+  }
+}
+
+std::int64_t Storage::slot_bytes() const {
+  std::int64_t bytes = 0;
+  for_bytes(0, {0, 1}, [&](std::span<std::byte> run) { bytes += std::ssize(run); });
+  return bytes;
 }
 
 int Storage::layer_at(const void* address) const {
@@ -192,13 +253,17 @@ int Storage::layer_at(const void* address) const {
 }
 
 void Storage::blank(int layer, Span slots) {
+  for (std::int64_t head = 0; centers_keys() && !slots.empty() && head < options_.kv_heads;
+       ++head) {
+    std::ranges::fill(marks_of(key_offsets(layer), head, slots), 0);
+  }
   for (const Tensor* tensor : tensors_of(layers_[layer], options_.latent)) {
     if (tensor == nullptr || slots.empty()) {
       continue;
     }
     const PagedRows rows(*tensor);
     for (std::int64_t head = 0; head < rows.heads(); ++head) {
-      if (is_quantized(tensor->dtype())) {
+      if (has_row_scales(tensor->dtype())) {
         std::ranges::fill(rows.of(head, slots), std::byte{0});
       } else {
         std::ranges::fill(halves_of(rows.of(head, slots)), kBlank);
@@ -210,7 +275,7 @@ void Storage::blank(int layer, Span slots) {
 std::optional<std::int64_t> Storage::first_blank(int layer, Span slots) const {
   std::optional<std::int64_t> found;
   for (const Tensor* tensor : tensors_of(layers_[layer], options_.latent)) {
-    if (tensor == nullptr || is_quantized(tensor->dtype())) {
+    if (tensor == nullptr || has_row_scales(tensor->dtype())) {
       continue;
     }
     const PagedRows rows(*tensor);
@@ -230,6 +295,10 @@ std::optional<std::int64_t> Storage::first_blank(int layer, Span slots) const {
 
 void Storage::copy(int group, std::int64_t from, std::int64_t to, std::int64_t count) {
   for (const int layer : options_.groups[group].layers) {
+    for (std::int64_t head = 0; centers_keys() && head < options_.kv_heads; ++head) {
+      std::ranges::copy(marks_of(key_offsets(layer), head, {from, from + count}),
+                        marks_of(key_offsets(layer), head, {to, to + count}).begin());
+    }
     for (const Tensor* tensor : tensors_of(layers_[layer], options_.latent)) {
       if (tensor == nullptr) {
         continue;

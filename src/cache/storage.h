@@ -2,9 +2,13 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
+#include "cache/key_offsets.h"
 #include "core/math.h"
 #include "flexattn/kv_cache.h"
 
@@ -36,11 +40,28 @@ class Storage {
   // stored. Each run lies within a page, and the two do not overlap.
   void copy(int group, std::int64_t from, std::int64_t to, std::int64_t count);
 
+  // Calls `visit` with each run of bytes that holds the slots, which lie in one page of the layer.
+  void for_bytes(int layer, Span slots,
+                 const std::function<void(std::span<std::byte>)>& visit) const;
+  // Their sum for one slot.
+  std::int64_t slot_bytes() const;
+
+  bool centers_keys() const { return marks_ != nullptr; }
+  // Those of the layer's whole keys.
+  KeyOffsets key_offsets(int layer) const;
+  // The offsets of the sequence that last wrote to a page. Only if the cache centers keys.
+  std::shared_ptr<SequenceOffsets>& offsets_of(int group, std::int64_t page) {
+    return page_offsets_[group][page];
+  }
+
  private:
   KvCacheOptions options_;
   std::vector<int> groups_of_layers_;
   std::vector<KeyValues> layers_;
   Span addresses_;
+  std::shared_ptr<std::byte> marks_;
+  std::vector<std::int64_t> first_marks_;  // By layer.
+  std::vector<std::vector<std::shared_ptr<SequenceOffsets>>> page_offsets_;
 };
 
 }  // namespace flexattn::cache

@@ -42,6 +42,8 @@ AttentionOptions to_options(const flexattn_attention_options& given) {
               FLEXATTN_GIVEN_SCALE | FLEXATTN_GIVEN_Q_OFFSET | FLEXATTN_GIVEN_KV_OFFSET |
                   FLEXATTN_GIVEN_HEAD_OFFSET,
               "given");
+  require(given.products <= FLEXATTN_PRODUCTS_BF16, "products is ", given.products,
+          ", but must be 0 or 1");
   const auto has = [&](std::uint64_t bit) { return (given.given & bit) != 0; };
   return {.score_mod = value_or_none(given.score_mod, "score_mod"),
           .mask_mod = value_or_none(given.mask_mod, "mask_mod"),
@@ -56,7 +58,10 @@ AttentionOptions to_options(const flexattn_attention_options& given) {
           .head_offset = unless_zero(given.head_offset, has(FLEXATTN_GIVEN_HEAD_OFFSET)),
           .kv_lens = to_tensor(given.kv_lens, "kv_lens"),
           .status = to_tensor(given.status, "status"),
-          .execution = to_execution(given.execution)};
+          .execution = to_execution(given.execution),
+          .products = static_cast<Products>(given.products),
+          .k_scales = to_tensor(given.k_scales, "k_scales"),
+          .v_scales = to_tensor(given.v_scales, "v_scales")};
 }
 
 const Captured& find_learned(const flexattn_score_mod* mod, std::string_view name) {
@@ -141,15 +146,16 @@ flexattn_status run(const flexattn_plan* handle, const flexattn_run_options* opt
       bindings.items.push_back({captured, required(&capture.values, capture.name)});
     }
     body(plan,
-         RunOptions{
-             .scale = unless_zero(given.scale, (given.given & FLEXATTN_GIVEN_SCALE) != 0),
-             .sinks = to_tensor(given.sinks, "sinks"),
-             .lse = to_tensor(given.lse, "lse"),
-             .max_scores = to_tensor(given.max_scores, "max_scores"),
-             .captures = bindings.items,
-             .workspace = buffer(given.workspace, given.workspace_bytes, "workspace"),
-             .status = to_tensor(given.status, "status"),
-             .stream = unless_zero(given.stream, (given.given & FLEXATTN_GIVEN_STREAM) != 0)});
+         RunOptions{.scale = unless_zero(given.scale, (given.given & FLEXATTN_GIVEN_SCALE) != 0),
+                    .sinks = to_tensor(given.sinks, "sinks"),
+                    .lse = to_tensor(given.lse, "lse"),
+                    .max_scores = to_tensor(given.max_scores, "max_scores"),
+                    .captures = bindings.items,
+                    .workspace = buffer(given.workspace, given.workspace_bytes, "workspace"),
+                    .status = to_tensor(given.status, "status"),
+                    .stream = unless_zero(given.stream, (given.given & FLEXATTN_GIVEN_STREAM) != 0),
+                    .k_scales = to_tensor(given.k_scales, "k_scales"),
+                    .v_scales = to_tensor(given.v_scales, "v_scales")});
   });
 }
 

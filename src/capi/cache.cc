@@ -13,7 +13,11 @@ KvCacheOptions to_options(const flexattn_cache_options* options) {
                         .qk_dim = given.qk_dim,
                         .v_dim = unless_zero(given.v_dim),
                         .latent = boolean(given.latent, "latent"),
-                        .memory = buffer(given.memory, given.memory_bytes, "memory")};
+                        .memory = buffer(given.memory, given.memory_bytes, "memory"),
+                        .center_keys = !boolean(given.plain_keys, "plain_keys")};
+  if (given.v_dtype != 0) {
+    result.v_dtype = to_dtype(given.v_dtype, "v_dtype");
+  }
   result.dtype = given.dtype != 0 ? to_dtype(given.dtype, "dtype") : result.dtype;
   result.page_size = unless_zero(given.page_size).value_or(result.page_size);
   for (const flexattn_layer_group& group : read_array(given.groups, given.group_count, "groups")) {
@@ -91,7 +95,9 @@ flexattn_status flexattn_cache_get_info(const flexattn_cache* cache, flexattn_ca
            .v_dim = options.v_dim.value_or(options.qk_dim),
            .latent = options.latent ? 1U : 0U,
            .dtype = number_of(options.dtype),
-           .page_size = options.page_size});
+           .page_size = options.page_size,
+           .v_dtype = number_of(options.v_dtype.value_or(options.dtype)),
+           .plain_keys = options.center_keys ? 0U : 1U});
   });
 }
 
@@ -117,6 +123,25 @@ flexattn_status flexattn_cache_fork(flexattn_cache* cache, flexattn_sequence par
 flexattn_status flexattn_cache_release(flexattn_cache* cache, flexattn_sequence sequence,
                                        flexattn_error* error) {
   return call(error, [&] { cache_of(cache).release(SequenceId{sequence}); });
+}
+
+flexattn_status flexattn_cache_saved_bytes(const flexattn_cache* cache, flexattn_sequence sequence,
+                                           uint64_t* bytes, flexattn_error* error) {
+  return give(bytes, error, [&] { return cache_of(cache).saved_bytes(SequenceId{sequence}); });
+}
+
+flexattn_status flexattn_cache_save(const flexattn_cache* cache, flexattn_sequence sequence,
+                                    void* memory, uint64_t bytes, flexattn_error* error) {
+  return call(error,
+              [&] { cache_of(cache).save(SequenceId{sequence}, buffer(memory, bytes, "memory")); });
+}
+
+flexattn_status flexattn_cache_restore(flexattn_cache* cache, const void* memory, uint64_t bytes,
+                                       flexattn_sequence* sequence, flexattn_error* error) {
+  return give(sequence, error, [&] {
+    return static_cast<flexattn_sequence>(
+        cache_of(cache).restore(buffer(const_cast<void*>(memory), bytes, "memory")));
+  });
 }
 
 flexattn_status flexattn_cache_truncate(flexattn_cache* cache, flexattn_sequence sequence,

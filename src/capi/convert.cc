@@ -11,7 +11,7 @@ namespace flexattn::capi {
 namespace {
 
 static_assert(FLEXATTN_MAX_RANK == kMaxRank);
-static_assert(static_cast<int>(DType::fp8_e4m3) + 1 == FLEXATTN_FP8_E4M3);
+static_assert(static_cast<int>(DType::q4_0) + 1 == FLEXATTN_Q4_0);
 static_assert(static_cast<int>(Isa::neon_bf16) + 1 == FLEXATTN_ISA_NEON_BF16);
 static_assert(static_cast<int>(Backend::cuda) == FLEXATTN_BACKEND_CUDA);
 static_assert(static_cast<int>(GemmProvider::onednn) == FLEXATTN_GEMM_ONEDNN);
@@ -71,7 +71,7 @@ std::vector<Captured> captures_by_name(const ScoreMod& mod) {
 }
 
 DType to_dtype(std::uint64_t number, const char* name) {
-  constexpr std::uint64_t kLast = FLEXATTN_FP8_E4M3;
+  constexpr std::uint64_t kLast = FLEXATTN_Q4_0;
   require(number >= 1 && number <= kLast, name, " is ", number, ", but must be 1 to ", kLast);
   return static_cast<DType>(number - 1);
 }

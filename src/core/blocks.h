@@ -5,7 +5,7 @@
 #include <array>
 #include <cstdint>
 
-#include "flexattn/dtype.h"
+#include "flexattn/tensor.h"
 
 namespace flexattn {
 
@@ -39,5 +39,12 @@ inline std::int64_t bytes_of(DType dtype, std::int64_t count) {
   return count / kBlockValues *
          static_cast<std::int64_t>(dtype == DType::q8_0 ? sizeof(Q8Block) : sizeof(Q4Block));
 }
+
+// Throws unless a view of a block type has whole blocks along its last dimension.
+void check_blocks(const Tensor& tensor);
+
+// The bytes of a view of a block type, as u8 with a shorter last dimension, and the reverse.
+Tensor as_bytes(const Tensor& blocks);
+Tensor as_blocks(const Tensor& bytes, DType dtype);
 
 }  // namespace flexattn

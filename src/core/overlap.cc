@@ -4,6 +4,8 @@
 #include <array>
 #include <cstdlib>
 
+#include "core/blocks.h"
+
 namespace flexattn {
 namespace {
 
@@ -71,6 +73,9 @@ Span address_range(const Tensor& tensor) {
   if (tensor.numel() == 0) {
     return {};
   }
+  if (has_blocks(tensor.dtype())) {
+    return address_range(as_bytes(tensor));
+  }
   const auto base = reinterpret_cast<std::intptr_t>(tensor.data());
   const std::int64_t bytes = element_bytes(tensor);
   Span range{base, base + bytes};
@@ -86,6 +91,9 @@ bool overlaps(const Tensor& a, const Tensor& b) {
   const Span range_b = address_range(b);
   if (range_a.intersect(range_b).empty() || a.device().type != b.device().type) {
     return false;
+  }
+  if (has_blocks(a.dtype()) || has_blocks(b.dtype())) {
+    return has_blocks(a.dtype()) ? overlaps(as_bytes(a), b) : overlaps(a, as_bytes(b));
   }
   // Count a's elements up from its first byte, and b's down from its last.
   StrideSum sum;

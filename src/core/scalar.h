@@ -24,6 +24,11 @@ constexpr bool is_integer(DType dtype) {
 constexpr bool is_compute_dtype(DType dtype) {
   return dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16;
 }
+// Those that keys and values may have.
+constexpr bool is_stored_dtype(DType dtype) {
+  return is_compute_dtype(dtype) || has_row_scales(dtype) || has_blocks(dtype);
+}
+inline constexpr const char* kStoredDTypes = "f32, bf16, f16, i8, fp8_e4m3, q8_0 or q4_0";
 
 inline float bf16_to_float(std::uint16_t bits) {
   return std::bit_cast<float>(static_cast<std::uint32_t>(bits) << 16);

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "core/check.h"
+#include "core/copy.h"
 #include "core/memory.h"
 #include "core/overlap.h"
 #include "core/scalar.h"
@@ -55,42 +56,9 @@ std::int64_t offset_of(const Tensor& tensor, const Dims& index) {
   return offset;
 }
 
-// One run of elements along the last dimension.
-struct Line {
-  std::int64_t offset;
-  std::int64_t stride;
-};
-
-void copy_line(const Tensor& to, Line out, const Tensor& from, Line in, std::int64_t count) {
-  const auto bytes = static_cast<std::int64_t>(size_of(to.dtype()));
-  auto* target = static_cast<char*>(to.mutable_data());
-  const auto* source = static_cast<const char*>(from.data());
-  if (to.dtype() != from.dtype()) {
-    for (std::int64_t i = 0; i < count; ++i) {
-      store_double(target, to.dtype(), out.offset + i * out.stride,
-                   load_double(source, from.dtype(), in.offset + i * in.stride));
-    }
-  } else if (out.stride == 1 && in.stride == 1) {
-    std::memcpy(target + out.offset * bytes, source + in.offset * bytes, count * bytes);
-  } else {
-    for (std::int64_t i = 0; i < count; ++i) {
-      std::memcpy(target + (out.offset + i * out.stride) * bytes,
-                  source + (in.offset + i * in.stride) * bytes, bytes);
-    }
-  }
-}
-
-void copy_from_dim(int dim, const Tensor& to, std::int64_t to_offset, const Tensor& from,
-                   std::int64_t from_offset) {
-  if (dim == to.rank() - 1) {
-    copy_line(to, {to_offset, to.strides()[dim]}, from, {from_offset, from.strides()[dim]},
-              to.sizes()[dim]);
-    return;
-  }
-  for (std::int64_t i = 0; i < to.sizes()[dim]; ++i) {
-    copy_from_dim(dim + 1, to, to_offset + i * to.strides()[dim], from,
-                  from_offset + i * from.strides()[dim]);
-  }
+Tensor checked(Tensor view) {
+  check_blocks(view);
+  return view;
 }
 
 }  // namespace
@@ -149,8 +117,10 @@ Tensor::Tensor(void* data, DType dtype, const Dims& sizes, ViewOptions options)
     strides_ = options.strides;
   }
   require(data != nullptr || numel() == 0, "a tensor of sizes ", sizes, " has a null pointer");
-  require(reinterpret_cast<std::uintptr_t>(data) % size_of(dtype) == 0, "a tensor of dtype ", dtype,
-          " must be aligned to ", size_of(dtype), " bytes");
+  const std::size_t alignment = has_blocks(dtype) ? alignof(Q8Block) : size_of(dtype);
+  require(reinterpret_cast<std::uintptr_t>(data) % alignment == 0, "a tensor of dtype ", dtype,
+          " must be aligned to ", alignment, " bytes");
+  check_blocks(*this);
 }
 
 Tensor::Tensor(const void* data, DType dtype, const Dims& sizes, ViewOptions options)
@@ -160,13 +130,13 @@ Tensor::Tensor(const void* data, DType dtype, const Dims& sizes, ViewOptions opt
 
 Tensor Tensor::empty(DType dtype, const Dims& sizes) {
   const Dims strides = row_major_strides(sizes);
-  const auto memory = allocate(static_cast<std::size_t>(product(sizes)) * size_of(dtype));
+  const auto memory = allocate(bytes_of(dtype, product(sizes)));
   return {memory.get(), dtype, sizes, {.strides = strides, .owner = memory}};
 }
 
 Tensor Tensor::zeros(DType dtype, const Dims& sizes) {
   Tensor result = empty(dtype, sizes);
-  std::memset(result.data_, 0, static_cast<std::size_t>(result.numel()) * size_of(dtype));
+  std::memset(result.data_, 0, bytes_of(dtype, result.numel()));
   return result;
 }
 
@@ -200,14 +170,15 @@ Tensor Tensor::slice(int dim, std::int64_t begin, std::int64_t end, std::int64_t
   dim = wrap_dim(dim);
   require(0 <= begin && begin <= end && end <= sizes_[dim] && step > 0, "cannot slice [", begin,
           ", ", end, ") with step ", step, " from dimension ", dim, " of sizes ", sizes_);
+  require(!has_blocks(dtype_) || dim + 1 < rank() || begin % kBlockValues == 0, "a slice of ",
+          dtype_, " must begin at a multiple of 32 in the last dimension, not at ", begin);
   Tensor result = *this;
   result.sizes_[dim] = ceil_div(end - begin, step);
   result.strides_[dim] *= result.sizes_[dim] > 1 ? step : 1;
   if (result.numel() > 0) {
-    result.data_ = static_cast<char*>(data_) +
-                   begin * strides_[dim] * static_cast<std::int64_t>(size_of(dtype_));
+    result.data_ = static_cast<char*>(data_) + bytes_of(dtype_, begin * strides_[dim]);
   }
-  return result;
+  return checked(std::move(result));
 }
 
 Tensor Tensor::select(int dim, std::int64_t index) const {
@@ -223,14 +194,14 @@ Tensor Tensor::select(int dim, std::int64_t index) const {
       result.strides_.push_back(strides_[i]);
     }
   }
-  return result;
+  return checked(std::move(result));
 }
 
 Tensor Tensor::transpose(int dim0, int dim1) const {
   Tensor result = *this;
   std::swap(result.sizes_[wrap_dim(dim0)], result.sizes_[wrap_dim(dim1)]);
   std::swap(result.strides_[wrap_dim(dim0)], result.strides_[wrap_dim(dim1)]);
-  return result;
+  return checked(std::move(result));
 }
 
 Tensor Tensor::unsqueeze(int dim) const {
@@ -239,9 +210,10 @@ Tensor Tensor::unsqueeze(int dim) const {
   result.sizes_.push_back(1);
   result.strides_.push_back(1);
   for (int i = rank(); i > result.wrap_dim(dim); --i) {
-    result = result.transpose(i, i - 1);
+    std::swap(result.sizes_[i], result.sizes_[i - 1]);
+    std::swap(result.strides_[i], result.strides_[i - 1]);
   }
-  return result;
+  return checked(std::move(result));
 }
 
 Tensor Tensor::expand(const Dims& sizes) const {
@@ -255,7 +227,7 @@ Tensor Tensor::expand(const Dims& sizes) const {
     require(size == 1 || size == sizes[dim], "cannot expand sizes ", sizes_, " to ", sizes);
     result.strides_[dim] = size == 1 ? 0 : strides_[dim - added];
   }
-  return result;
+  return checked(std::move(result));
 }
 
 Tensor Tensor::view(const Dims& sizes) const {
@@ -264,7 +236,7 @@ Tensor Tensor::view(const Dims& sizes) const {
   result.strides_ = row_major_strides(sizes);
   require(defined_ && result.numel() == numel(), "cannot view sizes ", sizes_, " as ", sizes);
   if (numel() == 0) {
-    return result;
+    return checked(std::move(result));
   }
   // From the last dimension on, cut each new one out of an evenly strided run of old ones.
   int next = rank() - 1;
@@ -283,7 +255,7 @@ Tensor Tensor::view(const Dims& sizes) const {
     stride *= sizes[dim];
     run /= sizes[dim];
   }
-  return result;
+  return checked(std::move(result));
 }
 
 Tensor Tensor::to(DType dtype) const {
@@ -305,10 +277,8 @@ void Tensor::copy_from(const Tensor& source) const {
           " with strides ", strides_, ", since those elements overlap");
   if (overlaps(*this, source)) {
     copy_from(source.to(source.dtype_));
-  } else if (is_contiguous() && source.is_contiguous()) {
-    copy_line(*this, {0, 1}, source, {0, 1}, numel());
   } else {
-    copy_from_dim(0, *this, 0, source, 0);
+    copy_elements(source, *this);
   }
 }
 

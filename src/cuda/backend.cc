@@ -1,5 +1,6 @@
 #include "cuda/backend.h"
 
+#include "core/blocks.h"
 #include "core/check.h"
 #include "core/threads.h"
 #include "cuda/backward.h"
@@ -51,6 +52,11 @@ class Front final : public plan::Executor {
             " was reset after the plan was made: make the plan again");
     throw_late_fault(device_);
     if (on_host()) {
+      if (plan::reads_offsets(*problem_, arguments)) {
+        fail(ErrorCode::unsupported,
+             "the cache has taken an offset out of these keys, which only the "
+             "CPU puts back: make it with center_keys set to false");
+      }
       run_staged(*problem_, staged_, *kernels_, arguments);
       return;
     }
@@ -123,9 +129,13 @@ BackendInfo info() {
 
 // Calls on the host that do not ask for a GPU never load the driver.
 const char* declines(const plan::Problem& problem, bool asked) {
-  return problem.device.type == DeviceType::cpu && !asked
-             ? "the tensors are on the host, and it was not asked for"
-             : unavailable();
+  if (problem.device.type == DeviceType::cpu && !asked) {
+    return "the tensors are on the host, and it was not asked for";
+  }
+  if (has_blocks(problem.k_dtype) || problem.v_dtype != problem.k_dtype) {
+    return "its kernels need keys and values of one dtype, which is not q8_0 or q4_0";
+  }
+  return unavailable();
 }
 
 }  // namespace

@@ -102,11 +102,13 @@ struct Plan::State {
                                         scratch_bytes());
     Arena arena(workspace.data());
     const Scratch scratch = carve(arena);
-    const plan::Arguments arguments =
+    plan::Arguments arguments =
         plan::bind(problem, sizes, q, kv, out, options, scratch.tables, dispatch::normalized);
     std::optional<cache::LayerAccess> pages;
     if (problem.page_size > 0) {
       step.start_run(pages.emplace(kv), problem);
+      arguments.k_offsets = pages->offsets_of(kv.k);
+      arguments.v_offsets = pages->offsets_of(kv.v);
     }
     executor->run(arguments, on_host() ? scratch.backend : given.data());
   }
@@ -149,12 +151,17 @@ void Plan::replan(const Tensor& q, const KeyValues& kv, const RaggedBatch& batch
 
 void Plan::run(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
                const RunOptions& options) const {
-  guarded([&] { planned().run(false, q, {k, v}, out, options); });
+  guarded(
+      [&] { planned().run(false, q, {k, v, options.k_scales, options.v_scales}, out, options); });
 }
 
 void Plan::run(const Tensor& q, const KeyValues& kv, const Tensor& out,
                const RunOptions& options) const {
-  guarded([&] { planned().run(true, q, kv, out, options); });
+  guarded([&] {
+    require(!options.k_scales.defined() && !options.v_scales.defined(),
+            "a ragged batch has its scales in KeyValues, not in the options");
+    planned().run(true, q, kv, out, options);
+  });
 }
 
 const Plan::State& Plan::planned() const {
@@ -194,7 +201,7 @@ void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& 
                const AttentionOptions& options) {
   Plan plan = detail::OneCall::plan();
   plan.replan(q, k, v, options);
-  plan.run(q, k, v, out);
+  plan.run(q, k, v, out, {.k_scales = options.k_scales, .v_scales = options.v_scales});
 }
 
 void attention(const Tensor& q, const KeyValues& kv, const Tensor& out, const RaggedBatch& batch,

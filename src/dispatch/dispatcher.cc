@@ -85,12 +85,6 @@ bool verbose() {
 
 }  // namespace dispatch
 
-std::string_view to_string(Products products) {
-  require(products == Products::exact || products == Products::bf16, "unknown products number ",
-          static_cast<int>(products));
-  return products == Products::exact ? "exact" : "bf16";
-}
-
 std::string_view to_string(Backend backend) {
   switch (backend) {
     case Backend::automatic:

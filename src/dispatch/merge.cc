@@ -6,8 +6,8 @@
 #include <cstdio>
 #include <limits>
 
-#include "cache/rows.h"
 #include "core/check.h"
+#include "core/convert.h"
 #include "core/math.h"
 #include "core/scalar.h"
 #include "core/threads.h"
@@ -73,16 +73,16 @@ void add_weighted(float weight, const float* values, std::int64_t stride, std::s
 }
 
 // Divides `sums` in place.
-void store_quotients(std::span<float> sums, float total, const Tensor& out, std::int64_t offset) {
+void store_quotients(const Converters& convert, std::span<float> sums, float total,
+                     const Tensor& out, std::int64_t offset) {
   for (float& sum : sums) {
     sum /= total;
   }
   const auto bytes = static_cast<std::int64_t>(size_of(out.dtype()));
-  cache::row_copier(
-      DType::f32, out.dtype())({.from = sums.data(),
-                                .to = static_cast<std::byte*>(out.mutable_data()) + offset * bytes,
-                                .to_stride = out.stride(-1),
-                                .count = std::ssize(sums)});
+  convert.convert(
+      {sums.data()},
+      {static_cast<std::byte*>(out.mutable_data()) + offset * bytes, out.dtype(), out.stride(-1)},
+      std::ssize(sums));
 }
 
 // In the ragged form `outer` is the token, and `query` is 0.
@@ -98,7 +98,7 @@ struct Row {
 };
 
 // Each element is written after the last read of its place, which makes merging in place safe.
-void merge_row(std::span<const AttentionState> parts, const Tensor& out,
+void merge_row(const Converters& convert, std::span<const AttentionState> parts, const Tensor& out,
                const MergeOptions& options, const Row& row) {
   const auto lse_of = [&](const AttentionState& part) {
     return load_as<float>(part.lse.data(), row.offset(part.lse));
@@ -135,7 +135,7 @@ void merge_row(std::span<const AttentionState> parts, const Tensor& out,
       total += weight;
     }
     if (count > 0) {
-      store_quotients(std::span(sums).first(count), total, out,
+      store_quotients(convert, std::span(sums).first(count), total, out,
                       row.offset(out) + begin * out.stride(-1));
     }
   }
@@ -154,6 +154,7 @@ void merge_states(std::span<const AttentionState> parts, const Tensor& out,
     if (out.numel() == 0 && options.lse.numel() == 0) {
       return;
     }
+    const Converters& convert = converters();
     const std::int64_t heads = out.size(1);
     const std::int64_t queries = out.rank() == 4 ? out.size(2) : 1;
     const std::int64_t rows = out.size(0) * heads * queries;
@@ -163,7 +164,7 @@ void merge_states(std::span<const AttentionState> parts, const Tensor& out,
                  [&](std::int64_t item, int /*worker*/) {
                    const std::int64_t end = std::min(rows, (item + 1) * item_rows);
                    for (std::int64_t row = item * item_rows; row < end; ++row) {
-                     merge_row(parts, out, options,
+                     merge_row(convert, parts, out, options,
                                {row / queries / heads, row / queries % heads, row % queries});
                    }
                  });

@@ -6,6 +6,7 @@
 #include <limits>
 #include <utility>
 
+#include "core/blocks.h"
 #include "core/check.h"
 #include "core/scalar.h"
 #include "expr/scalar_ops.h"
@@ -271,6 +272,8 @@ Captured::Captured(Tensor values, std::string name) : name_(std::move(name)) {
   guarded([&] {
     require(values.defined(), "cannot capture an undefined tensor",
             name_.empty() ? "" : concat(" as '", name_, "'"));
+    require(!has_blocks(values.dtype()), "a mod cannot read a table of ", values.dtype(),
+            ": convert it first");
     state_ =
         std::make_shared<const detail::CapturedState>(detail::CapturedState{std::move(values)});
   });

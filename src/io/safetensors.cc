@@ -4,6 +4,7 @@
 #include <bit>
 #include <filesystem>
 
+#include "core/blocks.h"
 #include "core/check.h"
 #include "io/checkpoint.h"
 #include "io/file.h"
@@ -54,6 +55,8 @@ std::vector<StoredTensor> lay_out(const std::map<std::string, Tensor>& tensors) 
     require(tensor.defined(), "tensor ", io::quote(name), " is not defined");
     require(tensor.device().type == DeviceType::cpu, "only host tensors can be saved, but ",
             io::quote(name), " is on ", tensor.device());
+    require(!has_blocks(tensor.dtype()), "safetensors has no dtype ", tensor.dtype(), ", which ",
+            io::quote(name), " has");
     stored.push_back(
         {.name = name,
          .dtype = tensor.dtype(),

@@ -97,7 +97,8 @@ struct LayerPlan::State {
   bool paged = false;
   Dims k_sizes;  // Of the pages.
   Dims v_sizes;
-  DType page_dtype = DType::f32;
+  DType k_dtype = DType::f32;
+  DType v_dtype = DType::f32;
   Execution execution;  // With its thread count resolved, so that the workspace's size holds.
   Isa isa = Isa::portable;
 
@@ -123,7 +124,7 @@ struct LayerPlan::State {
     if (!paged) {
       return dtype;
     }
-    return is_compute_dtype(page_dtype) ? page_dtype : DType::f32;
+    return is_compute_dtype(k_dtype) && v_dtype == k_dtype ? k_dtype : DType::f32;
   }
 
   layer::HeadPassSizes head_sizes() const {
@@ -177,7 +178,8 @@ struct LayerPlan::State {
       require(batch.page_table.defined(), "a step with pages needs a page_table");
       k_sizes = keys.k.sizes();
       v_sizes = keys.v.sizes();
-      page_dtype = keys.k.dtype();
+      k_dtype = keys.k.dtype();
+      v_dtype = keys.v.dtype();
     } else {
       require(!batch.page_table.defined() && !batch.kv_lens.defined() &&
                   !batch.kv_starts.defined() && !given.slots.defined(),
@@ -227,8 +229,8 @@ struct LayerPlan::State {
             " pages, and must be run in the same form");
     if (paged) {
       check_pages(shape, pages);
-      plan::check_tensor({"pages.k", pages.k}, page_dtype, k_sizes, pages.k.device());
-      plan::check_tensor({"pages.v", pages.v}, page_dtype, v_sizes, pages.v.device());
+      plan::check_tensor({"pages.k", pages.k}, k_dtype, k_sizes, pages.k.device());
+      plan::check_tensor({"pages.v", pages.v}, v_dtype, v_sizes, pages.v.device());
     }
     const Dims sizes = {tokens, layer.weights.output.out_features()};
     layer::check_activations({"out", out});

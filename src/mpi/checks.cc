@@ -119,6 +119,8 @@ void check_and_sign(const Call& call, Signature& signature) {
           "give mask_mod or block_mask, not both: combine the mods with & instead");
   signature.add("q's dtype", q.dtype());
   signature.add("k's dtype", kv.k.dtype());
+  signature.add("v's dtype", kv.v.dtype());
+  signature.add("products", options.products);
   signature.add("out's dtype", out.dtype());
   signature.add("heads", q.size(1));
   signature.add("kv_heads", kv.k.size(1));
@@ -138,6 +140,10 @@ void check_and_sign(const Call& call, Signature& signature) {
 
 void check_and_sign_dense(const Call& call, Signature& signature) {
   const auto& [q, kv, out, options] = call;
+  for (const Named& named : {Named{"k", kv.k}, Named{"v", kv.v}}) {
+    require(!named.tensor.defined() || named.tensor.dtype() == q.dtype(), "sharded dense ",
+            named.name, " must be q's ", q.dtype(), ", but is ", named.tensor.dtype());
+  }
   // The whole tensors are only planned, and a run on none of their rows checks the options.
   const Plan shapes(q, kv.k, kv.v, {.execution = options.execution});
   signature.add("batch", q.size(0));

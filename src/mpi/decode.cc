@@ -169,7 +169,7 @@ std::vector<std::int64_t> check_ragged(const Call& call, const RaggedBatch& batc
     for (Tensor* pages : {&kv.k, &kv.v}) {
       Dims sizes = pages->sizes();
       sizes[0] = 1;
-      *pages = Tensor::zeros(pages->dtype(), {}).expand(sizes);
+      *pages = Tensor::zeros(pages->dtype(), {sizes[3]}).expand(sizes);
     }
   }
   const Plan plan(call.q, kv, shapes,

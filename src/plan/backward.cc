@@ -80,9 +80,11 @@ Backward bind_backward(const Problem& problem, const Sizes& sizes, const Tensor&
                        const KeyValues& kv, const Tensor& out, const Gradients& gradients,
                        const AttentionOptions& options, Device (*normalized)(Device)) {
   const Place place{problem.device, normalized};
-  if (problem.page_size > 0 || problem.k_dtype != problem.dtype) {
+  if (problem.page_size > 0 || problem.k_dtype != problem.dtype ||
+      problem.v_dtype != problem.dtype) {
     fail(ErrorCode::unsupported, "gradients need dense or packed keys and values of q's ",
-         problem.dtype, ", but these are ", problem.page_size > 0 ? "paged " : "", problem.k_dtype);
+         problem.dtype, ", but these are ", problem.page_size > 0 ? "paged " : "",
+         problem.k_dtype != problem.dtype ? problem.k_dtype : problem.v_dtype);
   }
   require(out.defined(), "out is not defined");
   require(options.lse.defined(), "attention_backward needs the forward call's lse in options.lse");

@@ -142,6 +142,20 @@ std::int64_t Integers::operator[](std::int64_t index) const {
   return load_int(tensor_.data(), tensor_.dtype(), index * tensor_.strides()[0]);
 }
 
+void set_types(const Tensor& q, const Tensor& k, const Tensor& v, Products products,
+               Problem& problem) {
+  for (const Named& stored : {Named{"k", k}, Named{"v", v}}) {
+    require(is_stored_dtype(stored.tensor.dtype()), stored.name, " must be ", kStoredDTypes,
+            ", but is ", stored.tensor.dtype());
+    check_device(stored.name, stored.tensor.device(), q.device());
+  }
+  flexattn::to_string(products);  // It refuses an unknown number.
+  problem.dtype = q.dtype();
+  problem.k_dtype = k.dtype();
+  problem.v_dtype = v.dtype();
+  problem.products = products;
+}
+
 void check_heads(const Problem& problem) {
   require(is_compute_dtype(problem.dtype), "q must be f32, bf16 or f16, but is ", problem.dtype);
   require(problem.kv_heads > 0 ? problem.heads % problem.kv_heads == 0 : problem.heads == 0,
@@ -178,15 +192,16 @@ Arguments bind(const Problem& problem, const Sizes& sizes, const Tensor& q, cons
   const Place place{problem.device, normalized};
   place.check({"q", q}, problem.dtype, sizes.q);
   place.check({"k", kv.k}, problem.k_dtype, sizes.k);
-  place.check({"v", kv.v}, problem.k_dtype, sizes.v);
-  for (const Named& scales : {Named{"k_scales", kv.k_scales}, Named{"v_scales", kv.v_scales}}) {
-    if (is_compute_dtype(problem.k_dtype)) {
-      require(!scales.tensor.defined(), scales.name, " go with i8 or fp8_e4m3, not with ",
-              problem.k_dtype);
+  place.check({"v", kv.v}, problem.v_dtype, sizes.v);
+  const auto check_scales = [&](Named scales, DType dtype, const Dims& rows) {
+    if (has_row_scales(dtype)) {
+      place.check(scales, DType::f32, without_last(rows));
     } else {
-      place.check(scales, DType::f32, without_last(sizes.k));
+      require(!scales.tensor.defined(), scales.name, " go with i8 or fp8_e4m3, not with ", dtype);
     }
-  }
+  };
+  check_scales({"k_scales", kv.k_scales}, problem.k_dtype, sizes.k);
+  check_scales({"v_scales", kv.v_scales}, problem.v_dtype, sizes.v);
   require(out.dtype() == DType::f32 || out.dtype() == problem.dtype, "out must be f32 or q's ",
           problem.dtype, ", but is ", out.dtype());
   Dims out_sizes = sizes.q;

@@ -48,6 +48,9 @@ class Integers {
   const Tensor& tensor_;
 };
 
+void set_types(const Tensor& q, const Tensor& k, const Tensor& v, Products products,
+               Problem& problem);
+
 // Checks that `problem`'s dtype, heads and head sizes make sense together.
 void check_heads(const Problem& problem);
 

@@ -47,9 +47,7 @@ Sizes describe_dense(const Tensor& q, const Tensor& k, const Tensor& v,
   agree(q.size(3) == k.size(3), "q and k differ in head size");
 
   problem.clear_ragged();
-  problem.dtype = q.dtype();
-  problem.k_dtype = q.dtype();
-  problem.v_dtype = q.dtype();
+  set_types(q, k, v, options.products, problem);
   problem.device = q.device();
   problem.heads = q.size(1);
   problem.kv_heads = k.size(1);
@@ -59,8 +57,6 @@ Sizes describe_dense(const Tensor& q, const Tensor& k, const Tensor& v,
   problem.kv_offset = options.kv_offset.value_or(0);
   problem.head_offset = options.head_offset.value_or(0);
   check_heads(problem);
-  check_tensor({"k", k}, q.dtype(), k.sizes(), q.device());
-  check_tensor({"v", v}, q.dtype(), v.sizes(), q.device());
   set_requests(q, k, options, problem);
   const bool placed = options.q_offset || options.q_offsets.defined() || options.kv_offset ||
                       options.head_offset || options.kv_lens.defined();

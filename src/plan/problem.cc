@@ -5,6 +5,12 @@
 #include "core/blocks.h"
 #include "core/check.h"
 
+std::string_view flexattn::to_string(Products products) {
+  require(products == Products::exact || products == Products::bf16, "unknown products number ",
+          static_cast<int>(products));
+  return products == Products::exact ? "exact" : "bf16";
+}
+
 namespace flexattn::plan {
 
 Rows Rows::of(const Tensor& tensor, bool packed) {
@@ -66,6 +72,18 @@ std::int64_t Problem::window_begin(const Request& request, std::int64_t token) c
          (std::ranges::lower_bound(tokens, begin, {}, &NewToken::furthest) - tokens.begin());
 }
 
+bool reads_offsets(const Problem& problem, const Arguments& arguments) {
+  for (std::int64_t b = 0; b < std::ssize(problem.requests); ++b) {
+    for (std::int64_t kv_head = 0; kv_head < problem.kv_heads; ++kv_head) {
+      if (count_offsets(problem, arguments.k_offsets, b, kv_head) > 0 ||
+          count_offsets(problem, arguments.v_offsets, b, kv_head) > 0) {
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
 std::string to_string(const Problem& problem) {
   std::int64_t queries = 0;
   std::int64_t keys = 0;
@@ -81,6 +99,12 @@ std::string to_string(const Problem& problem) {
   }
   if (problem.k_dtype != problem.dtype) {
     text += concat(", ", problem.k_dtype, " keys");
+  }
+  if (problem.v_dtype != problem.k_dtype) {
+    text += concat(", ", problem.v_dtype, " values");
+  }
+  if (problem.products != Products::exact) {
+    text += ", bf16 products";
   }
   if (problem.ragged) {
     text += problem.page_size > 0 ? concat(", pages of ", problem.page_size) : ", packed";

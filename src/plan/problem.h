@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "cache/key_offsets.h"
 #include "core/access.h"
 #include "core/math.h"
 #include "expr/graph.h"
@@ -177,6 +178,9 @@ struct Arguments {
   Rows lse;
   Rows max_scores;
   Rows sinks;
+  // What a cache stored its keys without. Latent values lack the same.
+  cache::KeyOffsets k_offsets;
+  cache::KeyOffsets v_offsets;
   double scale = 1;
   std::span<const expr::Table> score_tables;
 
@@ -184,5 +188,21 @@ struct Arguments {
   void* stream = nullptr;
   std::int32_t* status = nullptr;  // On the GPU. Null if nobody asks about the mods' faults.
 };
+
+// The page whose offsets serve all of a request's keys, of which it must have some.
+inline std::int64_t last_page(const Problem& problem, std::int64_t b) {
+  return problem.pages[problem.key_place(b, problem.requests[b].kv_len - 1).page];
+}
+
+// How many offsets a request's keys have in one KV head.
+inline int count_offsets(const Problem& problem, const cache::KeyOffsets& offsets, std::int64_t b,
+                         std::int64_t kv_head) {
+  const Request& request = problem.requests[b];
+  return offsets.defined() && request.q_len > 0 && request.kv_len > request.first_key
+             ? offsets.count(last_page(problem, b), kv_head)
+             : 0;
+}
+
+bool reads_offsets(const Problem& problem, const Arguments& arguments);
 
 }  // namespace flexattn::plan

@@ -24,15 +24,8 @@ void set_shape(const Tensor& q, const KeyValues& kv, bool paged, Problem& proble
         "k and v may differ only in head size");
   agree(q.size(-1) == k.size(-1), "q and k differ in head size");
   agree(!paged || k.size(2) > 0, "a page must hold at least one token");
-  require(is_compute_dtype(k.dtype()) || k.dtype() == DType::i8 || k.dtype() == DType::fp8_e4m3,
-          "k must be f32, bf16, f16, i8 or fp8_e4m3, but is ", k.dtype());
-  check_tensor({"k", k}, k.dtype(), k.sizes(), q.device());
-  check_tensor({"v", v}, k.dtype(), v.sizes(), q.device());
 
   problem.ragged = true;
-  problem.dtype = q.dtype();
-  problem.k_dtype = k.dtype();
-  problem.v_dtype = k.dtype();
   problem.heads_alternate = k.size(1) > 1 && Rows::of(k, !paged).heads_alternate();
   problem.device = q.device();
   problem.heads = q.size(1);
@@ -178,6 +171,8 @@ Sizes describe_ragged(const Tensor& q, const KeyValues& kv, const RaggedBatch& b
               !options.kv_lens.defined(),
           "a ragged batch gives its own lengths and positions: leave q_offset, q_offsets, "
           "kv_offset and kv_lens unset");
+  require(!options.k_scales.defined() && !options.v_scales.defined(),
+          "a ragged batch has its scales in KeyValues, not in the options");
   const bool has_new_tokens = batch.parents.defined() || batch.positions.defined();
   require(!has_new_tokens || !options.block_mask.defined(),
           "a block mask does not go with parents or positions: give its mask_mod");
@@ -185,6 +180,7 @@ Sizes describe_ragged(const Tensor& q, const KeyValues& kv, const RaggedBatch& b
   problem.kv_offset = 0;
   problem.head_offset = options.head_offset.value_or(0);
   set_shape(q, kv, batch.page_table.defined(), problem);
+  set_types(q, kv.k, kv.v, options.products, problem);
   check_heads(problem);
   set_lengths(q, kv, batch, problem);
   if (has_new_tokens) {

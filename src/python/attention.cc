@@ -19,7 +19,9 @@ Fields& read_common(Fields& fields, Options& options) {
       .read("sinks", options.sinks)
       .read("lse", options.lse)
       .read("max_scores", options.max_scores)
-      .read("status", options.status);
+      .read("status", options.status)
+      .read("k_scales", options.k_scales)
+      .read("v_scales", options.v_scales);
 }
 
 // RunOptions, with what its spans point to.
@@ -202,6 +204,7 @@ AttentionOptions to_attention_options(const nb::dict& given) {
       .read("kv_offset", options.kv_offset)
       .read("head_offset", options.head_offset)
       .read("kv_lens", options.kv_lens)
+      .read("products", options.products)
       .read(options.execution)
       .finish();
   return options;

@@ -38,6 +38,8 @@ KvCacheOptions to_cache_options(const std::vector<nb::dict>& groups, const nb::d
       .read("v_dim", options.v_dim)
       .read("latent", options.latent)
       .read("dtype", options.dtype)
+      .read("v_dtype", options.v_dtype)
+      .read("center_keys", options.center_keys)
       .read("page_size", options.page_size)
       .read("memory", memory)
       .finish();
@@ -171,6 +173,26 @@ void bind_cache(nb::module_& module) {
                cache.read(id, layer, begin, rows.first, rows.second);
                return rows;
              });
+           })
+      .def("save",
+           [](SharedCache& self, std::uint64_t sequence) {
+             return self.write([&](Cache& held) {
+               const SequenceId id{sequence};
+               Tensor bytes = Tensor::empty(
+                   DType::u8, {static_cast<std::int64_t>(held.cache.saved_bytes(id))});
+               held.cache.save(id, bytes_of(bytes, "the saved sequence"));
+               return bytes;
+             });
+           })
+      .def("restore",
+           [](SharedCache& self, nb::handle saved) {
+             const Tensor bytes = to_tensor(saved, "the saved sequence");
+             require(bytes.dtype() == DType::u8 && bytes.is_contiguous() &&
+                         bytes.device().type == DeviceType::cpu,
+                     "a saved sequence must be contiguous u8 on the host");
+             const std::span view(static_cast<const std::byte*>(bytes.data()), bytes.numel());
+             return self.write(
+                 [&](Cache& held) { return static_cast<std::uint64_t>(held.cache.restore(view)); });
            })
       .def("pages_needed",
            [](SharedCache& self, const Step& step, int group) {

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "core/access.h"
+#include "core/blocks.h"
 #include "expr/graph.h"
 #include "mask/block_mask_data.h"
 #include "python/bindings.h"
@@ -19,14 +20,14 @@ constexpr nb::dlpack::dtype dlpack_type(Code code, std::uint8_t bits) {
   return {static_cast<std::uint8_t>(code), bits, 1};
 }
 
-// By DType.
+// By DType, up to the block types, which DLPack lacks.
 constexpr std::array kTypes = {
     dlpack_type(Code::Float, 32),       dlpack_type(Code::Bfloat, 16), dlpack_type(Code::Float, 16),
     dlpack_type(Code::Float, 64),       dlpack_type(Code::Bool, 8),    dlpack_type(Code::Int, 8),
     dlpack_type(Code::Int, 16),         dlpack_type(Code::Int, 32),    dlpack_type(Code::Int, 64),
     dlpack_type(Code::UInt, 8),         dlpack_type(Code::UInt, 16),   dlpack_type(Code::UInt, 32),
     dlpack_type(Code::Float8_E4M3FN, 8)};
-static_assert(kTypes.size() == static_cast<std::size_t>(last_value(DType{})) + 1);
+static_assert(kTypes.size() == static_cast<std::size_t>(DType::q8_0));
 
 // What DLPack's two kinds of capsule point to. nanobind's own import would hide whether the memory
 // is read-only, and copy the sizes.
@@ -130,6 +131,11 @@ std::pair<int, int> dlpack_device(const Tensor& tensor) {
              : std::pair(+nb::device::cuda::value, tensor.device().index);
 }
 
+// What other libraries see of a view: blocks are bytes to them.
+Tensor for_export(const Tensor& tensor) {
+  return has_blocks(tensor.dtype()) ? as_bytes(tensor) : tensor;
+}
+
 // An object with a __dlpack__ method.
 template <class... ReadOnly>
 nb::object exporter(const Tensor& tensor, nb::handle owner) {
@@ -227,8 +233,7 @@ std::span<std::byte> bytes_of(const Tensor& tensor, std::string_view name) {
     return {};
   }
   require(tensor.is_contiguous() && tensor.writable(), name, " must be contiguous and writable");
-  return {static_cast<std::byte*>(tensor.mutable_data()),
-          static_cast<std::size_t>(tensor.numel()) * size_of(tensor.dtype())};
+  return {static_cast<std::byte*>(tensor.mutable_data()), size_of(tensor.dtype(), tensor.numel())};
 }
 
 void bind_tensors(nb::module_& module) {
@@ -259,8 +264,13 @@ void bind_tensors(nb::module_& module) {
             return self.to(parse_enum<DType>(dtype, "dtype"));
           },
           ReleaseGil())
+      .def("as_blocks",
+           [](const Tensor& self, std::string_view dtype) {
+             return as_blocks(self, parse_enum<DType>(dtype, "dtype"));
+           })
+      .def("for_export", for_export)
       .def("exporter", [](nb::handle self) {
-        const auto& tensor = nb::cast<const Tensor&>(self);
+        const Tensor tensor = for_export(nb::cast<const Tensor&>(self));
         return tensor.writable() ? exporter<>(tensor, self) : exporter<nb::ro>(tensor, self);
       });
 }

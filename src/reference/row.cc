@@ -111,18 +111,29 @@ Eigen::VectorXd load(const plan::Rows& rows, const std::byte* row, std::int64_t 
 Head load_head(const Problem& problem, const Arguments& arguments, std::int64_t b,
                std::int64_t kv_head) {
   const plan::Request& request = problem.requests[b];
-  const auto load_keys = [&](const plan::Rows& rows, const plan::Rows& scales, std::int64_t dim) {
+  const auto load_keys = [&](const plan::Rows& rows, const plan::Rows& scales,
+                             const cache::KeyOffsets& offsets, std::int64_t dim) {
+    const int count = plan::count_offsets(problem, offsets, b, kv_head);
     Eigen::MatrixXd matrix(dim, request.kv_len - request.first_key);
     for (std::int64_t key = request.first_key; key < request.kv_len; ++key) {
       const double scale =
           scales.data != nullptr ? load_as<float>(problem.key_row(scales, b, kv_head, key), 0) : 1;
       matrix.col(key - request.first_key) =
           scale * load(rows, problem.key_row(rows, b, kv_head, key), dim);
+      if (count == 0) {
+        continue;
+      }
+      const plan::KeyPlace place = problem.key_place(b, key);
+      const int mark = offsets.marks_of(problem.pages[place.page], kv_head)[place.slot];
+      for (std::int64_t d = 0; mark > 0 && mark <= count && d < dim; ++d) {
+        matrix(d, key - request.first_key) +=
+            offsets.offset(plan::last_page(problem, b), kv_head, mark)[d];
+      }
     }
     return matrix;
   };
-  return {load_keys(arguments.k, arguments.k_scales, problem.qk_dim),
-          load_keys(arguments.v, arguments.v_scales, problem.v_dim)};
+  return {load_keys(arguments.k, arguments.k_scales, arguments.k_offsets, problem.qk_dim),
+          load_keys(arguments.v, arguments.v_scales, arguments.v_offsets, problem.v_dim)};
 }
 
 Row attend(const Problem& problem, const Arguments& arguments, const Head& head, Query query) {

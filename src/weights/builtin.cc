@@ -13,6 +13,7 @@
 #include <cstring>
 #include <limits>
 
+#include "core/blocks.h"
 #include "core/memory.h"
 #include "core/threads.h"
 #include "cpu/engines/engine.h"
@@ -26,7 +27,7 @@ using cpu::kMostTileRows;
 using cpu::kMostVectorRows;
 using Kernels = cpu::LinearKernels;
 
-// Only the vector kernels widen a chunk.
+// A chunk that is widened has room for this many blocks of f32.
 constexpr std::int64_t kChunkBlocks = Kernels{}.chunk_blocks;
 // An item's totals then take 128 KB of L2.
 constexpr std::int64_t kMostItemRows = 512;
@@ -172,8 +173,8 @@ class Pass {
           std::memcpy(to, static_cast<const std::uint16_t*>(from.data) + at, kCacheLine);
           continue;
         }
-        convert(description_.isa, product_.x.row(rows_.begin + row, at), count, kernels_.x_dtype,
-                to);
+        converters(description_.isa)
+            .convert(product_.x.row(rows_.begin + row, at), {to, kernels_.x_dtype}, count);
       }
     }
   }
@@ -181,8 +182,9 @@ class Pass {
   void mark_not_finite(std::int64_t row) const {
     const std::int64_t inputs = description_.in_features;
     const auto is_not_finite = [&](Span columns) {
-      return std::isnan(largest_magnitude(
-          description_.isa, product_.x.row(rows_.begin + row, columns.begin), columns.size()));
+      return std::isnan(
+          converters(description_.isa)
+              .largest_magnitude(product_.x.row(rows_.begin + row, columns.begin), columns.size()));
     };
     bool* marks = scratch_.marks(row);
     marks[0] = is_not_finite({0, inputs});
@@ -253,8 +255,9 @@ class Pass {
                          .features = step.features.size()};
     if (reuse && kernels_.widen != nullptr) {
       kernels_.widen(step.chunk, tile.features, scratch_.widened(worker));
+      tile.widened = true;
       tile.weight.data = reinterpret_cast<const std::byte*>(scratch_.widened(worker));
-      tile.weight.strip_bytes = step.chunk.depth * kStrip * std::int64_t{sizeof(float)};
+      tile.weight.strip_bytes = bytes_of(kernels_.x_dtype, step.chunk.depth * kStrip);
     }
 
     // The tiles fetch the next chunk between them, at an even pace. A lone tile does better to stay

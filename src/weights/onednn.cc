@@ -253,8 +253,9 @@ class OnednnWeight final : public Packed {
     } else if (weight.dtype == DType::f32) {
       return reinterpret_cast<const float*>(stored(panel, chunk));
     } else {
-      convert(weight.isa, {stored(panel, chunk), weight.dtype}, chunk.depth * form_of(panel).width,
-              DType::f32, spare);
+      converters(weight.isa)
+          .convert({stored(panel, chunk), weight.dtype}, {spare, DType::f32},
+                   chunk.depth * form_of(panel).width);
     }
     return spare;
   }
@@ -286,7 +287,7 @@ class OnednnWeight final : public Packed {
       for (std::int64_t row = first; row < first + tile_rows(slab.dtype); ++row) {
         const std::int64_t count = row < slab.rows.end ? present : 0;
         if (count > 0) {
-          convert(description().isa, x.row(row, column), count, slab.dtype, to);
+          converters(description().isa).convert(x.row(row, column), {to, slab.dtype}, count);
         }
         std::memset(to + count * element, 0, (depth - count) * element);
         to += depth * element;

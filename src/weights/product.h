@@ -5,10 +5,10 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/convert.h"
 #include "core/math.h"
 #include "flexattn/execution.h"
 #include "flexattn/tensor.h"
-#include "weights/lines.h"
 
 namespace flexattn::weights {
 

@@ -79,9 +79,9 @@ void Source::read(std::int64_t row, Span columns, void* to) const {
   }
   const Line from = line(row, columns.begin);
   if ((from.dtype == DType::i8) == (dtype_ == DType::i8)) {
-    convert(isa_, from, columns.size(), dtype_, to);
+    converters(isa_).convert(from, {to, dtype_}, columns.size());
   } else if (dtype_ == DType::i8) {
-    quantize(isa_, from, columns.size(), scales_[row], static_cast<std::int8_t*>(to));
+    converters(isa_).quantize(from, {to, DType::i8}, columns.size(), scales_[row]);
   } else {
     for (std::int64_t i = 0; i < columns.size(); ++i) {
       store_double(to, dtype_, i,
@@ -119,7 +119,7 @@ void Source::find_scales() {
   parallel_for(pool_, threads_, ceil_div(out_features(), kBlock), [&](std::int64_t block, int) {
     const Span rows = block_span(block, out_features());
     for (std::int64_t row = rows.begin; row < rows.end; ++row) {
-      const float largest = largest_magnitude(isa_, line(row, 0), in_features_);
+      const float largest = converters(isa_).largest_magnitude(line(row, 0), in_features_);
       // A subnormal scale would be too coarse to bring the largest within 127. NaN stays.
       scales_[row] = std::max(largest / 127, std::numeric_limits<float>::min());
     }
@@ -148,7 +148,7 @@ void Source::check_range() const {
     for (std::int64_t row = rows.begin; row < rows.end; ++row) {
       const Line from = line(row, 0);
       const double scale = scales_.empty() ? 1 : scales_[row];
-      const double largest = largest_magnitude(isa_, from, in_features_) * scale;
+      const double largest = converters(isa_).largest_magnitude(from, in_features_) * scale;
       const bool suspect = std::isnan(largest) || overflows(largest);
       for (std::int64_t i = 0; suspect && i < in_features_; ++i) {
         const double value = load_double(from.data, from.dtype, i * from.stride) * scale;
@@ -173,7 +173,7 @@ void Source::find_zero_blocks() {
       const Span columns = block_span(block, in_features_);
       bool zero = true;
       for (std::int64_t row = rows.begin; zero && row < rows.end; ++row) {
-        zero = largest_magnitude(isa_, line(row, columns.begin), columns.size()) == 0;
+        zero = converters(isa_).largest_magnitude(line(row, columns.begin), columns.size()) == 0;
       }
       zero_[block_row * across + block] = zero ? 1 : 0;
     }

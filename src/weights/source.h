@@ -7,10 +7,10 @@
 #include <span>
 #include <vector>
 
+#include "core/convert.h"
 #include "core/math.h"
 #include "cpu/engines/linear_kernels.h"
 #include "flexattn/linear.h"
-#include "weights/lines.h"
 
 namespace flexattn::weights {
 

@@ -31,7 +31,8 @@ struct AmxStreamBlock {
 inline constexpr int kAmxStreamRows = 2 * kAmxRows;
 
 // Queries are packed as [word][row] with no gaps, so the lanes past the last row hold other words.
-HWY_INLINE void pack_amx_queries(const RowsOf<BFloat16>& queries, float* to) {
+template <class T>
+HWY_INLINE void pack_amx_queries(const RowsOf<T>& queries, float* to) {
   for (std::int64_t row = 0; row < queries.count; ++row) {
     for (std::int64_t word = 0; 2 * word < queries.size; word += kLanes) {
       const Ints places = hn::Mul(hn::Iota(kI32, 0), splat_int(static_cast<int>(queries.count)));

@@ -12,7 +12,7 @@
 
 #include "core/math.h"
 #include "templates/gemm/gemm-inl.h"
-#include "templates/gemm/pair_rows-inl.h"
+#include "templates/simd/pair_rows-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {
@@ -88,7 +88,6 @@ HWY_INLINE Floats fold_all(const Floats (&vectors)[kCount]) {
 enum class StreamProducts : std::uint8_t {
   floats,      // The queries are f32.
   bf16_pairs,  // They are bf16, as are the weights, for the native dot product.
-  integers,    // They are i16 in fixed point, against i8 rows: twice the products per operation.
 };
 
 // The words of one query's chunk. Packed queries are [chunk][row][word].
@@ -111,23 +110,7 @@ template <StreamProducts kProducts, bool kHalf, class T, int kRows, int kKeys>
 HWY_INLINE void dot_chunk(Sums<kRows, kKeys>& sums, const float* queries,
                           const T* const (&stored)[kKeys], std::int64_t at) {
   constexpr int kPitch = query_words(kProducts);
-  if constexpr (kProducts == StreamProducts::integers) {
-    const hn::ScalableTag<std::int16_t> halves;
-    const hn::Rebind<std::int8_t, decltype(halves)> bytes;
-    hn::Vec<decltype(halves)> chunk[kKeys];
-    unroll<kKeys>([&](auto key) FLEXATTN_INLINE {
-      chunk[key] = hn::PromoteTo(halves, load_lanes<kHalf>(bytes, stored[key] + at));
-    });
-    unroll<kRows>([&](auto row) FLEXATTN_INLINE {
-      const auto query = hn::BitCast(halves, in_order(load(queries + row * kPitch)));
-      unroll<kKeys>([&](auto key) FLEXATTN_INLINE {
-        Ints odd = hn::Zero(kI32);
-        const Ints even =
-            hn::ReorderWidenMulAccumulate(kI32, query, chunk[key], as_ints(sums.at[row][key]), odd);
-        sums.at[row][key] = in_order(as_floats(hn::Add(even, odd)));
-      });
-    });
-  } else if constexpr (kProducts == StreamProducts::bf16_pairs) {
+  if constexpr (kProducts == StreamProducts::bf16_pairs) {
 #if FLEXATTN_HAS_NATIVE_BF16
     Floats chunk[kKeys];
     unroll<kKeys / 2>([&](auto i) FLEXATTN_INLINE {
@@ -189,10 +172,6 @@ HWY_INLINE void dot_rows(Sums<kRows, kKeys>& sums, const float* queries,
       }
     }
   }
-  if constexpr (kProducts == StreamProducts::integers) {
-    sums.each([](int, int, Floats& sum)
-                  FLEXATTN_INLINE { sum = hn::ConvertTo(kF32, as_ints(sum)); });
-  }
 }
 
 // sums.at[row] += weights[row] * kVectors vectors of a stored row.
@@ -252,11 +231,10 @@ struct StreamBlock {
   const float* scales;  // Of quantized rows.
 };
 
-// lines = queries * rows^T, written up to a whole vector. `units` are pack_query's.
+// lines = queries * rows^T, written up to a whole vector.
 template <class Stored, class T, StreamProducts kProducts, int kRows, std::int64_t kPitch,
           class Ahead>
-HWY_NOINLINE void stream_keys(const StreamBlock& block, const float* queries, const float* units,
-                              Ahead& shared) {
+HWY_NOINLINE void stream_keys(const StreamBlock& block, const float* queries, Ahead& shared) {
   constexpr int kKeys = kSums == 16 || kRows == 1 ? 4 : 2;
   const StreamBlock own = block;  // Copies stay in registers.
   Ahead ahead = shared;
@@ -272,8 +250,8 @@ HWY_NOINLINE void stream_keys(const StreamBlock& block, const float* queries, co
     for (int row = 0; row < kRows; ++row) {
       Floats sum = fold_all<std::countr_zero(unsigned{kKeys})>(parts[row]);
       if constexpr (Quantized<Stored>) {
-        sum = hn::Mul(sum, hn::Mul(load(own.scales + first),
-                                   splat(kStoredUnit<Stored, kProducts> * units[row])));
+        sum =
+            hn::Mul(sum, hn::Mul(load(own.scales + first), splat(kStoredUnit<Stored, kProducts>)));
       }
       store(sum, own.lines + row * kPitch + first);
     }

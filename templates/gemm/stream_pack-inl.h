@@ -8,51 +8,30 @@
 #endif
 
 #include "templates/gemm/stream-inl.h"
+#include "templates/simd/pack-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {
 
-// Fixed point keeps 15 bits of a row's largest element, so its error is below that of i8 storage.
-// Returns the unit, which is NaN if an element is not finite. Sums fit 32 bits up to this size.
-inline constexpr std::int64_t kMostFixedPointSize = 1024;
-
-template <class Q>
-float to_fixed_point(const Row<const Q>& row, float* to, std::int64_t chunk_step) {
-  Floats largest = splat(0x1p-100F);
-  Floats poison = hn::Zero(kF32);
-  for (std::int64_t at = 0; at < row.size; at += kLanes) {
-    largest = hn::Max(largest, hn::Abs(row.floats(at)));
-    poison = hn::MulAdd(row.floats(at), hn::Zero(kF32), poison);
+// Packs a query for products with rows of T.
+template <class T, StreamProducts kProducts, class Q>
+HWY_INLINE void pack_query(const Row<const Q>& row, float* to, std::int64_t chunk_step) {
+  for (std::int64_t at = 0; at < row.size; at += kChunk, to += chunk_step) {
+    if constexpr (kProducts == StreamProducts::floats) {
+      const Floats low = row.floats(at);
+      const Floats high = row.floats(at + kLanes);
+      store(kSplitsByParity<T> ? hn::ConcatEven(kF32, high, low) : low, to);
+      store(kSplitsByParity<T> ? hn::ConcatOdd(kF32, high, low) : high, to + kLanes);
+    } else {
+      store(load_words<2>(row, at / 2), to);
+    }
   }
-  const float most = hn::GetLane(hn::MaxOfLanes(kF32, largest));
-  const hn::Rebind<std::int16_t, hn::ScalableTag<float>> halves;
-  for (std::int64_t at = 0; at < round_up(row.size, kChunk); at += kLanes) {
-    const Floats scaled = hn::Mul(row.floats(at), splat(32767 / most));
-    hn::StoreU(hn::DemoteTo(halves, hn::NearestInt(scaled)), halves,
-               reinterpret_cast<std::int16_t*>(to + at / kChunk * chunk_step) + at % kChunk);
-  }
-  return most / 32767 + hn::GetLane(hn::SumOfLanes(kF32, poison));
 }
 
-// Packs a query for products with rows of T. Returns what those must be multiplied by.
-template <class T, StreamProducts kProducts, class Q>
-HWY_INLINE float pack_query(const Row<const Q>& row, float* to, std::int64_t chunk_step) {
-  if constexpr (kProducts == StreamProducts::integers) {
-    return to_fixed_point(row, to, chunk_step);
-  } else {
-    for (std::int64_t at = 0; at < row.size; at += kChunk, to += chunk_step) {
-      if constexpr (kProducts == StreamProducts::floats) {
-        const Floats low = row.floats(at);
-        const Floats high = row.floats(at + kLanes);
-        store(kSplitsByParity<T> ? hn::ConcatEven(kF32, high, low) : low, to);
-        store(kSplitsByParity<T> ? hn::ConcatOdd(kF32, high, low) : high, to + kLanes);
-      } else if constexpr (std::is_same_v<Q, BFloat16>) {
-        Q spare[kChunk];
-        store(load(reinterpret_cast<const float*>(row.read(at, spare))), to);
-      }
-    }
-    return 1;
-  }
+template <Blocked T>
+HWY_INLINE void stage_row(const Row<const T>& row, float* to) {
+  widen_blocks(row.data, row.size,
+               [&](std::int64_t at, Floats values) FLEXATTN_INLINE { store(values, to + at); });
 }
 
 // Copies a row to whole chunks. As f16, fp8 has 1 / kWidenedUnit times its value.

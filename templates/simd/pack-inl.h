@@ -1,5 +1,6 @@
 // The micro-kernel's packers. Each reads rows of a caller's tensor through pointers, never past
-// their ends, and writes 32-bit words: f32, or with kDepth = 2 pairs of bf16.
+// their ends, and writes 32-bit words: f32, or with kDepth = 2 pairs of bf16. As f32 a
+// quantized row has its values, and as bf16 its codes, unless a packer says otherwise.
 
 #if defined(FLEXATTN_PACK_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FLEXATTN_PACK_INL_H
@@ -9,7 +10,8 @@
 #endif
 
 #include "core/math.h"
-#include "templates/simd/native_bf16-inl.h"
+#include "templates/simd/blocks-inl.h"
+#include "templates/simd/pair_rows-inl.h"
 #include "templates/simd/row_list.h"
 #include "templates/simd/vectors-inl.h"
 
@@ -19,8 +21,9 @@ namespace flexattn::cpu::HWY_NAMESPACE {
 // The same list, once its element type is known.
 template <class T>
 struct RowsOf : RowList {
+  template <int kDepth>
   HWY_INLINE Floats dequantize(std::int64_t index, Floats stored) const {
-    if constexpr (Quantized<T>) {
+    if constexpr (Quantized<T> && kDepth == 1) {
       return hn::Mul(stored, splat(scales[index] * kWidenedUnit<T>));
     } else {
       return stored;
@@ -32,13 +35,17 @@ struct RowsOf : RowList {
   }
 };
 
+#if !FLEXATTN_HAS_NATIVE_BF16
+template <class T>
+Floats load_as_bf16(const T* from) = delete;
+#endif
+
 template <int kDepth, class T>
 HWY_INLINE Floats load_words(const T* from) {
   if constexpr (kDepth == 1) {
     return widen(from);
   } else {
-    static_assert(std::is_same_v<T, BFloat16>);
-    return load(reinterpret_cast<const float*>(from));
+    return load_as_bf16(from);
   }
 }
 
@@ -93,11 +100,28 @@ HWY_NOINLINE void pack_rows(RowsOf<T> rows, float* to, std::int64_t pitch) {
     for (; word < whole; word += std::int64_t{2} * kLanes) {
       unroll<2>([&](auto i) FLEXATTN_INLINE {
         const std::int64_t at = word + i * kLanes;
-        store(rows.dequantize(index, load_words<kDepth>(row.data + kDepth * at)), to + at);
+        store(rows.template dequantize<kDepth>(index, load_words<kDepth>(row.data + kDepth * at)),
+              to + at);
       });
     }
     for (; word < words; word += kLanes) {
-      store(rows.dequantize(index, load_words<kDepth>(row, word)), to + word);
+      store(rows.template dequantize<kDepth>(index, load_words<kDepth>(row, word)), to + word);
+    }
+  }
+}
+
+template <int kDepth, Blocked T>
+HWY_NOINLINE void pack_rows(RowsOf<T> rows, float* to, std::int64_t pitch) {
+  for (std::int64_t index = 0; index < rows.count; ++index, to += pitch) {
+    const T* row = rows[index].data;
+    if constexpr (kDepth == 1) {
+      widen_blocks(row, rows.size,
+                   [&](std::int64_t at, Floats values) FLEXATTN_INLINE { store(values, to + at); });
+    } else {
+      for (std::int64_t block = 0; block < rows.size / kBlockValues; ++block) {
+        store(concat_as_bf16(widen_codes<0>(row[block]), widen_codes<1>(row[block])),
+              to + block * kLanes);
+      }
     }
   }
 }
@@ -107,9 +131,11 @@ inline constexpr int kStripWords = 16;
 
 // A broadcast operand that sums over the rows, cut into strips of columns:
 // to[column / 16 * strip_step + row / kDepth * 16 + column % 16]. An odd last row is paired with 0.
+// Pairs are written for whole pairs of strips.
 template <int kDepth, class T>
 HWY_NOINLINE void pack_strips(RowsOf<T> rows, float* to, std::int64_t strip_step) {
-  const std::int64_t whole = rows.in_place(kDepth * kStripWords);
+  constexpr int kWidth = kDepth * kStripWords;
+  const std::int64_t whole = rows.in_place(kWidth);
   for (std::int64_t index = 0; index < rows.count; index += kDepth, to += kStripWords) {
     const bool odd = index + kDepth > rows.count;
     const Row<const T> first = rows[index];
@@ -118,30 +144,52 @@ HWY_NOINLINE void pack_strips(RowsOf<T> rows, float* to, std::int64_t strip_step
     const auto put = [&](const T* low, const T* high) FLEXATTN_INLINE {
       if constexpr (kDepth == 1) {
         unroll<kStripWords / kLanes>([&](auto i) FLEXATTN_INLINE {
-          store(rows.dequantize(index, widen(low + i * kLanes)), strip + i * kLanes);
+          store(rows.template dequantize<1>(index, widen(low + i * kLanes)), strip + i * kLanes);
         });
       } else {
-        static_assert(kDepth * kStripWords == 2 * kLanes);
-        store(as_floats(hn::Or(load_halves(low), hn::ShiftLeft<16>(load_halves(high)))), strip);
+        const Floats even = load_words<2>(low);
+        const Floats next = load_words<2>(high);
+        unroll<2>([&](auto half) FLEXATTN_INLINE {
+          store(zip_halves(half, even, next), strip + half * strip_step);
+        });
       }
-      strip += strip_step;
+      strip += kDepth * strip_step;
     };
     std::int64_t column = 0;
-    for (; column < (odd ? 0 : whole); column += kDepth * kStripWords) {
-      if constexpr (kDepth == 1) {
-        put(first.data + column, nullptr);
-      } else {
-        const Floats low = load_words<2>(first.data + column);
-        const Floats high = load_words<2>(second.data + column);
+    for (; column < (odd ? 0 : whole); column += kWidth) {
+      put(first.data + column, second.data + column);
+    }
+    for (; column < rows.size; column += kWidth) {
+      T spare[2][kWidth];
+      put(first.read(column, spare[0]), kDepth == 2 ? second.read(column, spare[1]) : nullptr);
+    }
+  }
+}
+
+// No one weight can hold a row's several scales, so pairs have the values, rounded.
+template <int kDepth, Blocked T>
+HWY_NOINLINE void pack_strips(RowsOf<T> rows, float* to, std::int64_t strip_step) {
+  for (std::int64_t index = 0; index < rows.count; index += kDepth, to += kStripWords) {
+    const T* first = rows[index].data;
+    if constexpr (kDepth == 1) {
+      widen_blocks(first, rows.size, [&](std::uint64_t at, Floats values) FLEXATTN_INLINE {
+        store(values,
+              to + static_cast<std::int64_t>(at / kStripWords) * strip_step + at % kStripWords);
+      });
+    } else {
+      const bool odd = index + 1 == rows.count;
+      const T* second = odd ? first : rows[index + 1].data;
+      float* strip = to;
+      for (std::int64_t block = 0; block < rows.size / kBlockValues; ++block) {
+        const Floats first_scale = scale_of(first[block]);
+        const Floats second_scale = odd ? hn::Zero(kF32) : scale_of(second[block]);
         unroll<2>([&](auto half) FLEXATTN_INLINE {
-          store(zip_halves(half, low, high), strip);
+          store(make_pairs(hn::Mul(widen_codes<half>(first[block]), first_scale),
+                           hn::Mul(widen_codes<half>(second[block]), second_scale)),
+                strip);
           strip += strip_step;
         });
       }
-    }
-    for (; column < rows.size; column += kStripWords) {
-      T spare[2][kStripWords];
-      put(first.read(column, spare[0]), kDepth == 2 ? second.read(column, spare[1]) : nullptr);
     }
   }
 }

@@ -145,14 +145,20 @@ struct Weigher {
 };
 
 // Replaces scores by their weights, as the lane operand of the Format F, and adds them to `sum`. A
-// pair of bf16 takes the place of its even key. `keys` starts at an even key.
-template <class F, std::int64_t kPitch, Exponential kExp>
-HWY_INLINE Floats weigh_column(float* scores, Span keys, Weigher weigher, Floats sum,
-                               Floats* fine_sum) {
+// pair of bf16 takes the place of its even key. `keys` starts at an even key. With kScaled, what is
+// stored is each weight times its key's entry of `scales`.
+template <class F, std::int64_t kPitch, Exponential kExp, bool kScaled>
+HWY_INLINE Floats weigh_column(float* scores, Span keys, const float* scales, Weigher weigher,
+                               Floats sum, Floats* fine_sum) {
   // Each key in flight takes three registers, and their chains are too long for a core to overlap.
   constexpr int kTogether = HWY_TARGET == HWY_AVX3 ? 8 : HWY_TARGET == HWY_NEON ? 4 : 2;
   const auto put = [&](float* row, Floats even, Floats odd) FLEXATTN_INLINE {
     sum = hn::Add(sum, hn::Add(even, odd));
+    if constexpr (kScaled) {
+      even = hn::Mul(even, splat(scales[keys.begin]));
+      odd = hn::Mul(odd, splat(scales[keys.begin + 1]));
+      scales += 2;
+    }
     if constexpr (F::kDepth == 1) {
       store(even, row);
       store(odd, row + kPitch);

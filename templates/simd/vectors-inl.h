@@ -100,18 +100,7 @@ HWY_INLINE void with_element(DType dtype, const Body& body) {
   }
 }
 
-// The same for what a cache may hold.
-template <class Body>
-HWY_INLINE void with_stored(DType dtype, const Body& body) {
-  if (dtype == DType::i8) {
-    body(static_cast<std::int8_t*>(nullptr));
-  } else if (dtype == DType::fp8_e4m3) {
-    body(static_cast<Fp8*>(nullptr));
-  } else {
-    with_element(dtype, body);
-  }
-}
-
+// The types that have a scale for each row.
 template <class T>
 concept Quantized = std::is_same_v<T, std::int8_t> || std::is_same_v<T, Fp8>;
 

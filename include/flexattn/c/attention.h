@@ -17,6 +17,8 @@ enum {
   FLEXATTN_GIVEN_STREAM = 16
 };
 
+enum { FLEXATTN_PRODUCTS_EXACT = 0, FLEXATTN_PRODUCTS_BF16 = 1 };
+
 typedef struct flexattn_attention_options {
   uint64_t struct_size;
   uint64_t given;
@@ -33,7 +35,10 @@ typedef struct flexattn_attention_options {
   flexattn_tensor max_scores;  ///< Output.
   flexattn_tensor q_offsets;
   flexattn_tensor kv_lens;
-  flexattn_tensor status;  ///< Output, one i32 on the GPU, for flexattn_plan_check_status.
+  flexattn_tensor status;    ///< Output, one i32 on the GPU, for flexattn_plan_check_status.
+  uint64_t products;         ///< With FLEXATTN_PRODUCTS_BF16, operands may be rounded to bf16.
+  flexattn_tensor k_scales;  ///< For the dense call's i8 or fp8 keys, as in flexattn_key_values.
+  flexattn_tensor v_scales;
 } flexattn_attention_options;
 
 /// One layer's keys and values, paged or packed.
@@ -115,6 +120,8 @@ typedef struct flexattn_run_options {
   flexattn_tensor lse;
   flexattn_tensor max_scores;
   flexattn_tensor status;
+  flexattn_tensor k_scales;  ///< These two belong to the run's keys, and have no default.
+  flexattn_tensor v_scales;
 } flexattn_run_options;
 
 typedef struct flexattn_plan_info {

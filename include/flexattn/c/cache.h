@@ -44,6 +44,8 @@ typedef struct flexattn_cache_options {
   int64_t page_size;  ///< The default is 32.
   void* memory;       ///< It must outlive the cache. By default the cache maps its own.
   uint64_t memory_bytes;
+  uint32_t v_dtype;     ///< The default is `dtype`.
+  uint32_t plain_keys;  ///< 1 stores quantized keys as they come, without centering them.
 } flexattn_cache_options;
 
 typedef struct flexattn_cache_info {
@@ -56,6 +58,8 @@ typedef struct flexattn_cache_info {
   uint32_t latent;
   uint32_t dtype;
   int64_t page_size;
+  uint32_t v_dtype;
+  uint32_t plain_keys;
 } flexattn_cache_info;
 
 /// One request of a step.
@@ -83,6 +87,17 @@ FLEXATTN_API flexattn_status flexattn_cache_fork(flexattn_cache* cache, flexattn
                                                  flexattn_error* error);
 FLEXATTN_API flexattn_status flexattn_cache_release(flexattn_cache* cache,
                                                     flexattn_sequence sequence,
+                                                    flexattn_error* error);
+/// Swapping: `save` copies a sequence to memory of exactly `saved_bytes`, and `restore` makes a new
+/// one of that, with the same bits.
+FLEXATTN_API flexattn_status flexattn_cache_saved_bytes(const flexattn_cache* cache,
+                                                        flexattn_sequence sequence, uint64_t* bytes,
+                                                        flexattn_error* error);
+FLEXATTN_API flexattn_status flexattn_cache_save(const flexattn_cache* cache,
+                                                 flexattn_sequence sequence, void* memory,
+                                                 uint64_t bytes, flexattn_error* error);
+FLEXATTN_API flexattn_status flexattn_cache_restore(flexattn_cache* cache, const void* memory,
+                                                    uint64_t bytes, flexattn_sequence* sequence,
                                                     flexattn_error* error);
 FLEXATTN_API flexattn_status flexattn_cache_truncate(flexattn_cache* cache,
                                                      flexattn_sequence sequence, int64_t length,

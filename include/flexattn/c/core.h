@@ -53,7 +53,11 @@ enum {
   FLEXATTN_U8 = 10,
   FLEXATTN_U16 = 11,
   FLEXATTN_U32 = 12,
-  FLEXATTN_FP8_E4M3 = 13
+  FLEXATTN_FP8_E4M3 = 13,
+  /// ggml's blocks of 32. Sizes and strides count values. The last stride is 1, and the last size
+  /// and the other strides are multiples of 32.
+  FLEXATTN_Q8_0 = 14,
+  FLEXATTN_Q4_0 = 15
 };
 enum { FLEXATTN_DEVICE_CPU = 0, FLEXATTN_DEVICE_CUDA = 1 };
 enum {

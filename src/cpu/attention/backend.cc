@@ -75,9 +75,10 @@ class Executor final : public plan::Executor {
     sizes_ = {.panel_rows = score_product_->panel_rows,
               .movable_rows = cuts_panels ? score_product_->vector_rows : 0,
               .depth = score_product_->depth,
+              .compensated = operands_.precision() == DType::f32,
               .rows = schedule_.most_rows(),
               .mod_bytes = std::max(mask_mod_.scratch_bytes(), score_mod_.scratch_bytes()),
-              .room_bytes = prepared_ != nullptr ? prepared_->room_bytes() : 0};
+              .room_bytes = room_bytes()};
     for (const plan::WorkItem& item : schedule_.items()) {
       sizes_.panels = std::max(sizes_.panels, count_panels(problem, item, sizes_.panel_rows));
     }
@@ -183,6 +184,11 @@ class Executor final : public plan::Executor {
     prefill_ = prefill_kernel(operands_.isa);
     decode_ = decode_kernel(operands_.isa);
     merge_ = merge_kernel(operands_.isa);
+  }
+
+  std::int64_t room_bytes() const {
+    return (prepared_ != nullptr ? prepared_->room_bytes() : 0) +
+           (score_product_->room_bytes != nullptr ? score_product_->room_bytes(operands_) : 0);
   }
 
   // As the kernels for the most rows have it.

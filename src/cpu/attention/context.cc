@@ -12,7 +12,8 @@ Operands operands_of(const plan::Problem& problem, const Execution& execution) {
           .keys = problem.k_dtype,
           .values = problem.v_dtype,
           .qk_dim = problem.qk_dim,
-          .v_dim = problem.v_dim};
+          .v_dim = problem.v_dim,
+          .may_round = problem.products == Products::bf16};
 }
 
 void Context::rewrite_scores(const ModTile& tile, const std::uint64_t* visible,

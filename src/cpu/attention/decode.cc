@@ -17,6 +17,7 @@
 #include <hwy/highway.h>
 
 #include "cpu/attention/finish-inl.h"
+#include "cpu/attention/offsets-inl.h"
 #include "templates/simd/softmax-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -38,7 +39,8 @@ class Decoder {
         panels_(start_joined(context, items, scratch)),
         rows_(panels_.front().panel.rows),
         keys_(*choose(&Engine::key_decoder, context.operands, rows_).kernels),
-        values_(*choose(&Engine::value_decoder, context.operands, rows_).kernels),
+        restores_values_(ItemOffsets(context, items.front()).in_values()),
+        values_(*choose(&Engine::value_decoder, value_operands(), rows_).kernels),
         v_size_(round_up(context.problem.v_dim, 2 * kLanes)) {}
 
   bool run(Items next) {
@@ -49,6 +51,9 @@ class Decoder {
       keys_.pack_queries(query_rows(context_, panels_[index].panel, starts), panels_[index].queries,
                          &units_[index * rows_]);
       std::fill_n(panels_[index].weighted, rows_ * v_size_, 0);
+      if (context_.arguments.k_offsets.defined()) {
+        ItemOffsets(context_, items_[index]).multiply_queries(panels_[index]);
+      }
     }
     TileWalker tiles = walk_tiles(context_, items_.front(), panels_, scratch_);
     while (const KeyTile* tile = tiles.next()) {
@@ -70,6 +75,15 @@ class Decoder {
   }
 
  private:
+  Operands value_operands() const {
+    Operands operands = context_.operands;
+    operands.values = restores_values_ ? DType::f32 : operands.values;
+    return operands;
+  }
+
+  // Whether `weigh` leaves copies of the values located.
+  bool copies_values() const { return filter_ != nullptr || restores_values_; }
+
   // A value that is not finite spoils its column in all of a panel's rows, so the first one tells.
   bool has_finite_sums() const {
     Floats total = hn::Zero(kF32);
@@ -158,7 +172,7 @@ class Decoder {
       return;
     }
     const bool is_k = side == Side::keys;
-    if (is_k || filter_ == nullptr) {
+    if (is_k || !copies_values()) {
       stream(index).locate(side, tile_.first, part, located_);
     }
     ahead_.turn();
@@ -200,6 +214,9 @@ class Decoder {
     if (mask.empty()) {
       return;
     }
+    if (context_.arguments.k_offsets.defined()) {
+      add_offsets(index);
+    }
     for (const Span keys : mask.segments()) {
       modify_scores(state, scores(index), keys);
     }
@@ -220,8 +237,8 @@ class Decoder {
       }
     }
     stream(index).read_scales(Side::values, tile_.first, mask.hull(), located_);
-    if (filter_ != nullptr) {
-      filter_values(index);
+    if (copies_values()) {
+      copy_values(index);
     }
     std::array<float, kMostPanelRows> sums;
     std::array<float, kMostPanelRows> fine_sums;
@@ -237,12 +254,29 @@ class Decoder {
     }
   }
 
-  // Leaves the copies located for `multiply`.
-  HWY_NOINLINE void filter_values(std::size_t index) {
+  HWY_NOINLINE void add_offsets(std::size_t index) const {
+    const TileMask& mask = panels_[index].mask_owner->mask;
+    if (ItemOffsets offsets(context_, items_[index]); offsets.in_keys()) {
+      offsets.read_marks(tile_.first, mask.hull());
+      for (const Span keys : mask.segments()) {
+        offsets.add_to_lines(panels_[index], keys, scores(index), kScorePitch);
+      }
+    }
+  }
+
+  // Only for an item that runs alone.
+  HWY_NOINLINE void copy_values(std::size_t index) {
     const Span keys = panels_[index].mask_owner->mask.hull();
     stream(index).locate(Side::values, tile_.first, keys, located_);
-    filter_->clean(keys, located_);
-    filter_->note_scores(panels_[index].panel, keys, scores(index), 1, kScorePitch);
+    if (restores_values_) {
+      ItemOffsets(context_, items_[index])
+          .restore_values(tile_.first, keys, located_,
+                          reinterpret_cast<float*>(scratch_.finite_values));
+    }
+    if (filter_ != nullptr) {
+      filter_->clean(keys, located_);
+      filter_->note_scores(panels_[index].panel, keys, scores(index), 1, kScorePitch);
+    }
   }
 
   static HWY_INLINE Floats largest_of(const float* line, Span keys, Floats largest) {
@@ -287,6 +321,7 @@ class Decoder {
   const std::span<PanelState> panels_;
   const int rows_;  // Of each panel.
   const KeyDecoder& keys_;
+  const bool restores_values_;
   const ValueDecoder& values_;
   const std::int64_t v_size_;
   KeyTile tile_;
@@ -298,6 +333,11 @@ class Decoder {
 
 bool decode(const Context& context, Items items, Items next, const Scratch& scratch,
             ValueFilter* filter) {
+  if (items.size() > 1 && context.arguments.v_offsets.defined()) {
+    return std::ranges::all_of(items, [&](const plan::WorkItem& item) {
+      return decode(context, {&item, 1}, {}, scratch, filter);
+    });
+  }
   return Decoder(context, items, scratch, filter).run(next);
 }
 

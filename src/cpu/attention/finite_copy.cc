@@ -28,6 +28,16 @@ bool copy_without(Bits special, const std::byte* from, std::int64_t size, std::i
   return found != 0;
 }
 
+bool copy_blocks(const std::byte* from, std::int64_t block_bytes, std::int64_t blocks,
+                 std::byte* to) {
+  std::memcpy(to, from, blocks * block_bytes);
+  bool found = false;
+  for (std::int64_t at = 0; at < blocks * block_bytes; at += block_bytes) {
+    found = copy_without<std::uint16_t>(0x7C00, from + at, 1, 1, to + at) || found;
+  }
+  return found;
+}
+
 }  // namespace
 
 bool copy_finite(const std::byte* from, DType dtype, std::int64_t size, std::int64_t stride,
@@ -41,6 +51,9 @@ bool copy_finite(const std::byte* from, DType dtype, std::int64_t size, std::int
       return copy_without<std::uint16_t>(0x7C00, from, size, stride, to);
     case DType::fp8_e4m3:
       return copy_without<std::uint8_t>(0x7F, from, size, stride, to);
+    case DType::q8_0:
+    case DType::q4_0:
+      return copy_blocks(from, bytes_of(dtype, kBlockValues), size / kBlockValues, to);
     default:
       for (std::int64_t i = 0; i < size; ++i) {
         to[i] = from[i * stride];

@@ -10,8 +10,8 @@
 
 namespace flexattn::cpu {
 
-// Copies a row of f32, bf16, f16, fp8 or i8 to contiguous memory, with zeros in place of NaN and
-// infinity. Returns whether it had any.
+// Copies a row of any stored type to contiguous memory, with zeros in place of NaN and
+// infinity. A block with such a scale becomes zeros. Returns whether it had any.
 bool copy_finite(const std::byte* from, DType dtype, std::int64_t size, std::int64_t stride,
                  std::byte* to);
 

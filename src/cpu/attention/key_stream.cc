@@ -42,15 +42,14 @@ void KeyStream::queue_rows(Side side, Span keys, std::int64_t heads, FetchQueue&
 std::int64_t KeyStream::row_bytes(Side side) const {
   const plan::Rows& k = context_.arguments.k;
   const plan::Rows& v = context_.arguments.v;
-  const auto element = static_cast<std::int64_t>(size_of(k.dtype));
-  const std::int64_t k_bytes = k.dim_stride == 1 ? context_.problem.qk_dim * element : 0;
+  const std::int64_t k_bytes = k.dim_stride == 1 ? bytes_of(k.dtype, context_.problem.qk_dim) : 0;
   if (side == Side::keys) {
     return k_bytes;
   }
   const std::int64_t into_k =
       reinterpret_cast<std::intptr_t>(v.data) - reinterpret_cast<std::intptr_t>(k.data);
   const bool latent = into_k >= 0 && into_k < k_bytes;  // The values come with their keys.
-  return v.dim_stride == 1 && !latent ? context_.problem.v_dim * element : 0;
+  return v.dim_stride == 1 && !latent ? bytes_of(v.dtype, context_.problem.v_dim) : 0;
 }
 
 void KeyStream::fetch_scales(const Stretch& stretch, std::int64_t heads) const {

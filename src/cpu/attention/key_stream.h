@@ -50,6 +50,15 @@ class KeyStream {
     }
   }
 
+  // Which of its sequence's offsets each of them was stored without.
+  void read_marks(const cache::KeyOffsets& offsets, std::int64_t first, Span keys,
+                  std::uint8_t* marks) const {
+    fill(first, keys, marks, [&](const Stretch& stretch, std::uint8_t* to) {
+      const std::int64_t page = context_.problem.pages[stretch.place.page];
+      std::copy_n(offsets.marks_of(page, kv_head_) + stretch.place.slot, stretch.count, to);
+    });
+  }
+
   // Queues the tile after `tile`: after the last, the first of `next`.
   void queue_next(const KeyTile& tile, Items next, FetchQueue& queue) const;
 

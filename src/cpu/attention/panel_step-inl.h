@@ -7,7 +7,7 @@
 #define FLEXATTN_PANEL_STEP_INL_H
 #endif
 
-#include "cpu/attention/panels.h"
+#include "cpu/attention/offsets-inl.h"
 #include "cpu/attention/value_filter.h"
 #include "templates/simd/softmax-inl.h"
 
@@ -37,15 +37,16 @@ class PanelStep {
 
   // K Q^T, the mods, and the running maximum. Keys whose scores are final as they leave the
   // micro-kernel raise the maximum there.
-  HWY_NOINLINE void compute_scores() {
+  HWY_NOINLINE void compute_scores(const ItemOffsets& offsets) {
     const ScoreProduct& product = context_.score_product;
     if (product.start != nullptr) {
       product.start(part_);
     }
     for (const Span keys : part_.segments) {
-      const Strided bias = context_.score_mod.as_bias(mod_tile(keys), scratch_.mods);
+      const Strided bias =
+          offsets.in_keys() ? Strided() : context_.score_mod.as_bias(mod_tile(keys), scratch_.mods);
       const bool rewrites = context_.rewrites_scores && bias.data == nullptr;
-      const Span changed = rewrites ? keys : masked_or_overrun(keys);
+      const Span changed = rewrites || offsets.in_keys() ? keys : masked_or_overrun(keys);
       const auto finish = [&](Span some, float* largest) FLEXATTN_INLINE {
         if (!some.empty()) {
           const auto row = static_cast<int>(some.begin - keys.begin);
@@ -57,6 +58,10 @@ class PanelStep {
       finish({keys.begin, changed.begin}, &state_.largest[first_]);
       finish(changed, nullptr);
       finish({changed.end, keys.end}, &state_.largest[first_]);
+      if (offsets.in_keys()) {
+        offsets.add_to_rows(state_, first_, panel_.rows, keys, scratch_.scores,
+                            scratch_.panel_rows);
+      }
       if (rewrites) {
         rewrite_scores(keys);
       }

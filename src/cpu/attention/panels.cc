@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "core/blocks.h"
+#include "core/scalar.h"
 
 namespace flexattn::cpu {
 namespace {
@@ -78,7 +78,7 @@ Scratch::Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes&
   key_pitch = qk_words + kMostLanes;
   strip_step = (kTileKeys / sizes.depth + 1) * kMostLanes;
   query_words = qk_words * sizes.panel_rows;
-  lost_offset = problem.dtype == DType::f32 ? v_words * sizes.panel_rows : 0;
+  lost_offset = sizes.compensated ? v_words * sizes.panel_rows : 0;
   weighted_words = v_words * sizes.panel_rows + lost_offset;
   // The decode kernel may keep queries in f32, whatever the depth.
   const std::int64_t buffers =
@@ -93,7 +93,9 @@ Scratch::Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes&
   rows = arena.take<float>(kMostLanes * v_words);
   mods = arena.take<std::byte>(sizes.mod_bytes);
   room = arena.take<std::byte>(sizes.room_bytes);
-  finite_values = arena.take<std::byte>(kTileKeys * bytes_of(problem.v_dtype, problem.v_dim));
+  const bool may_lack_offsets = problem.page_size > 0 && !is_compute_dtype(problem.v_dtype);
+  finite_values = arena.take<std::byte>(
+      kTileKeys * bytes_of(may_lack_offsets ? DType::f32 : problem.v_dtype, problem.v_dim));
   key_marks = arena.take<std::uint8_t>(kTileKeys * problem.v_dim);
   row_marks = arena.take<std::uint8_t>(sizes.rows * problem.v_dim);
   fetch_queue = arena.take<FetchQueue>(1);

@@ -24,6 +24,8 @@ struct PanelState {
   alignas(kCacheLine) std::array<float, kMostPanelRows> sum;
   // For f32, what rounding has taken from `sum`. That of `weighted` lies after it.
   alignas(kCacheLine) std::array<float, kMostPanelRows> sum_lost;
+  // Each query times the offsets that its keys were stored without, if there are any.
+  std::array<std::array<float, kMostPanelRows>, cache::kMostOffsets> offset_scores;
   float* queries;   // Packed as the kernel likes.
   float* weighted;  // The sums of weight * value, likewise.
   Panel panel;
@@ -44,7 +46,8 @@ struct ScratchSizes {
   std::int64_t panel_rows = 0;
   // A vector's rows, if they have the same bits in any panel. Otherwise 0.
   std::int64_t movable_rows = 0;
-  int depth = 1;  // Values in a 32-bit word.
+  int depth = 1;             // Values in a 32-bit word.
+  bool compensated = false;  // Whether sums keep their rounding errors.
   std::int64_t rows = 0;
   std::int64_t panels = 0;
   std::int64_t joined_items = 0;
@@ -66,7 +69,8 @@ struct Scratch : TileBuffers {
   float* weighted;
   float* rows;  // A vector's worth of finished rows.
   std::byte* mods;
-  // For ValueFilter: a tile of values, and a byte for each element of that and of the item's sums.
+  // For ValueFilter and ItemOffsets: a tile of values. For the first, also
+  // a byte for each element of that and of the item's sums.
   std::byte* finite_values;
   std::uint8_t* key_marks;
   std::uint8_t* row_marks;

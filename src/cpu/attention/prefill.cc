@@ -30,6 +30,7 @@ class Prefill {
         filter_(filter),
         panels_(start_panels(context, item, scratch)),
         stream_(context, item),
+        offsets_(context, item),
         staged_(scratch, context.operands, context.prepared) {}
 
   bool run(Items next) {
@@ -43,7 +44,7 @@ class Prefill {
       for (PanelState& state : panels_) {
         for_parts(state, [&](Span rows, Span keys) FLEXATTN_INLINE {
           PanelStep step(context_, scratch_, staged_, tile->first, ahead, state, rows, keys);
-          step.compute_scores();
+          step.compute_scores(offsets_);
           step.show_scores(filter_);
           step.weigh();
           step.add_values();
@@ -65,6 +66,9 @@ class Prefill {
       QueryStarts starts;
       context_.score_product.pack_queries(query_rows(context_, state.panel, starts), state.queries);
       std::fill_n(state.weighted, scratch_.weighted_words, 0);
+      if (offsets_.in_keys()) {
+        offsets_.multiply_queries(state);
+      }
     }
   }
 
@@ -80,6 +84,10 @@ class Prefill {
                          std::abs(k.token_step) > 2 * bytes_of(k.dtype, context_.problem.qk_dim);
     stream_.locate(Side::values, tile.first, tile.seen, staged_.value_rows);
     stream_.read_scales(Side::values, tile.first, tile.seen, staged_.value_rows);
+    if (offsets_.in_values()) {
+      offsets_.restore_values(tile.first, tile.seen, staged_.value_rows,
+                              reinterpret_cast<float*>(scratch_.finite_values));
+    }
     if (filter_ != nullptr) {
       filter_->clean(tile.seen, staged_.value_rows);
     }
@@ -87,6 +95,9 @@ class Prefill {
     stream_.locate(Side::keys, tile.first, tile.seen, staged_.key_rows);
     stream_.read_scales(Side::keys, tile.first, tile.seen, staged_.key_rows);
     context_.score_product.stage(staged_);
+    if (offsets_.in_keys()) {
+      offsets_.read_marks(tile.first, tile.seen);
+    }
   }
 
   // Spreads what comes after the tile over the tile's multiply-adds.
@@ -166,6 +177,7 @@ class Prefill {
   ValueFilter* const filter_;
   const std::span<PanelState> panels_;
   const KeyStream stream_;
+  ItemOffsets offsets_;
   StagedTile staged_;
   FetchQueue& queue_ = *std::construct_at(scratch_.fetch_queue, false);
 };

@@ -25,27 +25,30 @@ float largest_unit(DType dtype) { return dtype == DType::i8 ? 64 : 256; }
 }  // namespace
 
 ValueFilter::ValueFilter(const Context& context, const plan::WorkItem& item, const Scratch& scratch)
-    : arguments_(context.arguments), scratch_(scratch), v_dim_(context.problem.v_dim) {
+    : convert_(converters(context.operands.isa)), scratch_(scratch), v_dim_(context.problem.v_dim) {
   std::fill_n(scratch.row_marks, item.rows() * v_dim_, 0);
 }
 
 void ValueFilter::clean(Span keys, TileRows& values) {
-  const plan::Rows& v = arguments_.v;
-  const bool scaled = arguments_.v_scales.data != nullptr;
-  const std::int64_t row_bytes = v_dim_ * static_cast<std::int64_t>(size_of(v.dtype));
+  const bool scaled = has_row_scales(values.dtype);
+  const std::int64_t row_bytes = bytes_of(values.dtype, v_dim_);
   for (std::int64_t key = keys.begin; key < keys.end; ++key) {
     const std::byte* row = values.starts[key];
     std::byte* copy = scratch_.finite_values + key * row_bytes;
     const float scale = scaled ? values.scales[key] : 1;
-    const bool bad_scale = !std::isfinite(scale * largest_unit(v.dtype));
-    marked_[key] = copy_finite(row, v.dtype, v_dim_, v.dim_stride, copy) || bad_scale;
-    values.starts[key] = copy;
-    values.scales[key] = bad_scale ? 0 : scale;
+    const bool bad_scale = !std::isfinite(scale * largest_unit(values.dtype));
+    // The row may lie where its copy goes.
+    marked_[key] =
+        bad_scale || std::isnan(convert_.largest_magnitude(
+                         {const_cast<std::byte*>(row), values.dtype, values.stride}, v_dim_));
     for (std::int64_t d = 0, end = marked_[key] ? v_dim_ : 0; d < end; ++d) {
-      const double value = load_double(row, v.dtype, d * v.dim_stride) * scale;
+      const double value = load_double(row, values.dtype, d * values.stride) * scale;
       scratch_.key_marks[key * v_dim_ + d] =
           bad_scale || !std::isfinite(value) ? mark_of(value) : 0;
     }
+    copy_finite(row, values.dtype, v_dim_, values.stride, copy);
+    values.starts[key] = copy;
+    values.scales[key] = bad_scale ? 0 : scale;
   }
   values.stride = 1;
   std::fill_n(&values.starts[keys.end], TileRows::kPadding, values.starts[keys.end - 1]);

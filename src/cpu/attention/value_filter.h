@@ -10,6 +10,7 @@
 #include <bitset>
 #include <cstdint>
 
+#include "core/convert.h"
 #include "cpu/attention/key_stream.h"
 #include "cpu/attention/panels.h"
 
@@ -36,7 +37,7 @@ class ValueFilter {
     return scratch_.row_marks + (&query - scratch_.queries) * v_dim_;
   }
 
-  const plan::Arguments& arguments_;
+  const Converters& convert_;
   const Scratch& scratch_;
   std::int64_t v_dim_;
   std::bitset<kTileKeys> marked_;  // The tile's keys whose values are not all finite.

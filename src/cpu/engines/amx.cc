@@ -7,7 +7,7 @@
 #include <hwy/foreach_target.h>
 // Only after foreach_target.h.
 #include "cpu/engines/amx_backward-inl.h"
-#include "cpu/engines/linear_kernels.h"
+#include "cpu/engines/amx_linear-inl.h"
 #include "cpu/engines/vector_decode-inl.h"
 #include "cpu/engines/vector_prefill-inl.h"
 #include "templates/gemm/amx_stream-inl.h"
@@ -26,10 +26,60 @@ auto pause(const PanelPart& part) {
              FLEXATTN_INLINE { ahead.step<CacheLevel::l2>(steps * 256); };
 }
 
+// The tiles sum a whole row at once, so a block's scale cannot wait for its sums. Its values are
+// split in two bf16 instead: their leading bits, and in the tile's room the rest, which leaves out
+// at most 2^-16 of a q8_0 value, and nothing of a q4_0 one.
+template <Blocked T>
+void split_blocks(const RowsOf<T> rows, float* leading, float* rest, std::int64_t pitch) {
+  for (std::int64_t index = 0; index < rows.count; ++index, leading += pitch, rest += pitch) {
+    const T* block = rows[index].data;
+    for (std::int64_t word = 0; word < rows.size / 2; word += kLanes, ++block) {
+      Floats high[2];
+      Floats low[2];
+      unroll<2>([&](auto i) FLEXATTN_INLINE {
+        const Floats values = hn::Mul(widen_codes<i>(*block), scale_of(*block));
+        high[i] = hn::And(values, as_floats(splat_int(-0x10000)));
+        low[i] = hn::Sub(values, high[i]);
+      });
+      store(concat_as_bf16(high[0], high[1]), leading + word);
+      store(concat_as_bf16(low[0], low[1]), rest + word);
+    }
+  }
+}
+
+std::int64_t room_bytes(const Operands& operands) {
+  return has_blocks(operands.keys)
+             ? kTileKeys * (operands.qk_dim / 2 + kMostLanes) * std::int64_t{sizeof(float)}
+             : key_scale_bytes(operands);
+}
+
+void stage_panel_keys(StagedTile& tile) {
+  const RowList rows = tile.key_rows.list(tile.seen);
+  const std::int64_t first = tile.seen.begin * tile.key_pitch;
+  auto* rest = reinterpret_cast<float*>(tile.room);
+  if (rows.dtype == DType::q8_0) {
+    split_blocks<Q8Block>({rows}, tile.keys + first, rest + first, tile.key_pitch);
+  } else if (rows.dtype == DType::q4_0) {
+    split_blocks<Q4Block>({rows}, tile.keys + first, rest + first, tile.key_pitch);
+  } else {
+    Pack::copy_keys(tile);
+  }
+}
+
 void multiply_panel_keys(const PanelPart& part) {
   const StagedTile& tile = part.tile;
-  amx_multiply_keys(tile.keys, tile.key_pitch, part.hull(), part.queries, part.vectors * kLanes,
-                    tile.operands.qk_dim, tile.scores, kPitch, pause(part));
+  const auto* room = reinterpret_cast<const float*>(tile.room);
+  amx_multiply_keys(tile.keys, has_blocks(tile.operands.keys) ? room : nullptr, tile.key_pitch,
+                    part.hull(), part.queries, part.vectors * kLanes, tile.operands.qk_dim,
+                    tile.scores, kPitch, pause(part));
+}
+
+void finish_panel_scores(const PanelPart& part, Span keys, const Epilogue& epilogue) {
+  if (has_row_scales(part.tile.operands.keys)) {
+    revisit_scores<AmxPairs, true>(part, keys, epilogue);
+  } else {
+    revisit_scores<AmxPairs>(part, keys, epilogue);
+  }
 }
 
 // The tiles take V^T.
@@ -57,20 +107,21 @@ void add_panel_values(const PanelPart& part, const float* rescales, std::int64_t
                  part.vectors * kLanes, v_dim, part.totals, kPitch, pause(part));
 }
 
-const ScoreProduct* score_product(const Operands& operands) {
+const ScoreProduct* score_product(const Operands& /*operands*/) {
   static constexpr ScoreProduct kProduct{.panel_rows = kPitch,
                                          .vector_rows = kLanes,
                                          .depth = 2,
                                          .key_overhead = 32,
                                          .registers = &kAmxRegisters,
+                                         .room_bytes = room_bytes,
                                          .pack_queries = Pack::pack_queries,
-                                         .stage = Pack::copy_keys,
+                                         .stage = stage_panel_keys,
                                          .start = multiply_panel_keys,
-                                         .finish = revisit_scores<AmxPairs>};
-  return operands.keys == DType::bf16 ? &kProduct : nullptr;
+                                         .finish = finish_panel_scores};
+  return &kProduct;
 }
 
-const ValueProduct* value_product(const Operands& operands) {
+const ValueProduct* value_product(const Operands& /*operands*/) {
   static constexpr ValueProduct kProduct{.panel_rows = kPitch,
                                          .depth = 2,
                                          .shift_slack = 3,
@@ -79,7 +130,7 @@ const ValueProduct* value_product(const Operands& operands) {
                                          .weigh = weigh_panel<AmxPairs>,
                                          .add = add_panel_values,
                                          .write_rows = Pack::write_rows};
-  return operands.values == DType::bf16 ? &kProduct : nullptr;
+  return &kProduct;
 }
 
 AmxStreamBlock stream_block(const DecodePart& part) {
@@ -93,7 +144,8 @@ AmxStreamBlock stream_block(const DecodePart& part) {
 }
 
 void pack_decode_queries(const RowList& queries, float* to, float* /*units*/) {
-  pack_amx_queries({queries}, to);
+  with_element(queries.dtype,
+               [&]<class T>(T*) FLEXATTN_INLINE { pack_amx_queries<T>({queries}, to); });
 }
 
 template <class T>
@@ -134,52 +186,6 @@ std::pair<const KeyDecoder*, const ValueDecoder*> decoders(DType stored, std::in
   return {};
 }
 
-// A strip is a run of AMX's tiles as it lies. One that ends within a step is padded in a copy.
-// Fetching the weight early gains nothing here.
-void multiply_on_amx(const LinearTile& tile) {
-  static_assert(kBandRows == kAmxRows);
-  constexpr std::int64_t kTileWords = kAmxRows * kStrip;
-  const Blocks& weight = tile.weight;
-  const std::int64_t strip_words = weight.strip_bytes / std::int64_t{sizeof(float)};
-  const std::int64_t steps = ceil_div(weight.depth, kAmxDepth);
-  const std::int64_t last_words = (weight.depth - (steps - 1) * kAmxDepth) / 2 * kStrip;
-  alignas(kCacheLine) float products[kMostTileRows * kBlock];
-  alignas(kCacheLine) float padded[2 * kTileWords];
-  const auto multiply = [&](auto sums, std::int64_t /*row*/, std::int64_t lane) FLEXATTN_INLINE {
-    const auto* strips = reinterpret_cast<const float*>(weight.data) + lane / kStrip * strip_words;
-    sums.clear();
-    for (std::int64_t step = 0; step < steps; ++step, strips += kTileWords) {
-      const float* x =
-          tile.x + weight.columns[step / 2] * tile.x_block_step + step % 2 * kTileWords;
-      AmxOperand lanes{strips, kStrip, strip_words, 0};
-      if (step == steps - 1 && last_words < kTileWords) {
-        for (const std::int64_t i : {0, 1}) {
-          float* to = padded + i * kTileWords;
-          std::fill(std::copy_n(strips + i * strip_words, last_words, to), to + kTileWords, 0);
-        }
-        lanes = {padded, kStrip, kTileWords, 0};
-      }
-      sums.template multiply<true>({x, kLanes, tile.x_band_step, 0}, lanes, 1);
-    }
-    sums.store(products + lane, kBlock);
-  };
-  for_amx_sums({0, tile.rows}, round_up(tile.features, 2 * kStrip), multiply);
-  for (std::int64_t at = 0; at < tile.rows * kBlock; at += kLanes) {
-    store(hn::Add(load(products + at), load(tile.before + at)), tile.after + at);
-  }
-}
-
-// A step rounds once for 32 features, so a longer chunk is within the same error bound.
-const LinearKernels* linear_kernels(const Operands& operands) {
-  static constexpr LinearKernels kKernels{.x_dtype = DType::bf16,
-                                          .tile_rows = kMostTileRows,
-                                          .row_grain = kAmxRows,
-                                          .chunk_blocks = 32,
-                                          .registers = &kAmxRegisters,
-                                          .banded = {multiply_on_amx, 1}};
-  return operands.keys == DType::bf16 ? &kKernels : nullptr;
-}
-
 constexpr Engine kEngine{
     .name = "amx",
     .declines = reason_to_decline_bf16,
@@ -190,7 +196,7 @@ constexpr Engine kEngine{
     .value_decoder = [](const Operands& operands,
                         std::int64_t rows) { return decoders(operands.values, rows).second; },
     .backward = [](const Operands& /*operands*/) { return &amx_backward::kLoops; },
-    .linear = linear_kernels};
+    .linear = amx_linear::kernels};
 
 }  // namespace
 

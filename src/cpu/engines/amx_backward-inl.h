@@ -31,8 +31,8 @@ inline void pack_summed_keys(const RowList& rows, std::int64_t first, std::uint6
 
 inline void multiply_keys(const TileMask& mask, int queries, Matrix keys, const float* panel,
                           std::int64_t dim, float* tile) {
-  amx_multiply_keys(keys.data, keys.pitch, mask.hull(), panel, queries, dim, tile, kPanelLanes,
-                    NoPause());
+  amx_multiply_keys(keys.data, nullptr, keys.pitch, mask.hull(), panel, queries, dim, tile,
+                    kPanelLanes, NoPause());
 }
 
 inline void pair_tile(const TileMask& mask, int queries, float* tile, float* key_pairs) {

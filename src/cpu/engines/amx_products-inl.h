@@ -41,17 +41,24 @@ struct NoPause {
   void operator()(std::int64_t /*steps*/) const {}
 };
 
-// scores[key][lane] = keys * queries, over `dim` values.
+// scores[key][lane] = (keys + rest) * queries, over `dim` values. `rest` may be null.
 template <class Pause>
-HWY_INLINE void amx_multiply_keys(const float* keys, std::int64_t key_pitch, Span wanted,
-                                  const float* queries, std::int64_t lanes, std::int64_t dim,
-                                  float* scores, std::int64_t pitch, const Pause& pause) {
+HWY_INLINE void amx_multiply_keys(const float* keys, const float* rest, std::int64_t key_pitch,
+                                  Span wanted, const float* queries, std::int64_t lanes,
+                                  std::int64_t dim, float* scores, std::int64_t pitch,
+                                  const Pause& pause) {
   const std::int64_t steps = ceil_div(dim, kAmxDepth);
   for_amx_sums({round_down(wanted.begin, kAmxRows), wanted.end}, lanes,
                [&](auto sums, std::int64_t key, std::int64_t lane) FLEXATTN_INLINE {
                  sums.clear();
-                 sums.multiply({keys + key * key_pitch, key_pitch, kAmxRows * key_pitch, kLanes},
-                               {queries + lane, pitch, kLanes, kAmxRows * pitch}, steps);
+                 const auto add = [&](const float* rows) FLEXATTN_INLINE {
+                   sums.multiply({rows + key * key_pitch, key_pitch, kAmxRows * key_pitch, kLanes},
+                                 {queries + lane, pitch, kLanes, kAmxRows * pitch}, steps);
+                 };
+                 if (rest != nullptr) {
+                   add(rest);
+                 }
+                 add(keys);
                  pause(sums.kTiles * steps);
                  sums.store(scores + key * pitch + lane, pitch);
                });

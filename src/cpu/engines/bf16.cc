@@ -38,7 +38,8 @@ const BackwardLoops* backward_loops(const Operands& /*operands*/) {
 }
 
 const LinearKernels* linear_kernels(const Operands& operands) {
-  return operands.keys == DType::bf16 ? &linear::kKernels<NativePairs, NativePairs> : nullptr;
+  return operands.keys == DType::i8 ? &linear::kKernels<linear::PairedCodes, NativePairs>
+                                    : &linear::kKernels<NativePairs, NativePairs>;
 }
 
 constexpr Engine kEngine{.name = "bf16",

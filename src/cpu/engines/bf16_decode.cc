@@ -21,8 +21,6 @@ Decoders bf16_decoders(DType stored) {
   switch (stored) {
     case DType::bf16:
       return kDecoders<BFloat16>;
-    case DType::i8:
-      return kDecoders<std::int8_t>;
     case DType::fp8_e4m3:
       return kDecoders<Fp8>;
     default:

@@ -15,12 +15,11 @@ namespace flexattn::cpu::HWY_NAMESPACE {
 
 template struct Packers<NativePairs>;
 
-const ScoreProduct* bf16_scores(const Operands& operands) {
-  return operands.keys == DType::bf16 ? &kVectorScores<NativePairs> : nullptr;
+const ScoreProduct* bf16_scores(const Operands& /*operands*/) {
+  return &kVectorScores<NativePairs>;
 }
-
-const ValueProduct* bf16_values(const Operands& operands) {
-  return operands.values == DType::bf16 ? &kVectorValues<NativePairs> : nullptr;
+const ValueProduct* bf16_values(const Operands& /*operands*/) {
+  return &kVectorValues<NativePairs>;
 }
 
 }  // namespace flexattn::cpu::HWY_NAMESPACE

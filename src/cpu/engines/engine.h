@@ -29,9 +29,10 @@ struct Operands {
   DType values = DType::f32;
   std::int64_t qk_dim = 0;
   std::int64_t v_dim = 0;
+  bool may_round = false;  // Whether any operand may be rounded to bf16.
 
   // The dtype whose error bound the result must keep.
-  DType precision() const { return queries; }
+  DType precision() const { return may_round ? DType::bf16 : queries; }
 };
 
 // Each job's function is null, or returns null, if the engine has no kernels for it. It is called
@@ -58,13 +59,20 @@ inline const char* reason_to_decline(const Engine& engine, const Operands& opera
   return engine.declines != nullptr ? engine.declines(operands) : nullptr;
 }
 
-// For the engines whose operands are bf16.
+// For the engines whose queries and weights have 16 bits.
+inline const char* reason_to_decline_16_bits(const Operands& operands) {
+  return operands.precision() != DType::bf16 ? "the queries need more than bf16's precision"
+                                             : nullptr;
+}
+
+// For those whose keys are bf16 too. Rounding a value stays within bf16's bound, but a key's
+// rounding would be magnified by the exponential.
 inline const char* reason_to_decline_bf16(const Operands& operands) {
-  if (operands.precision() != DType::bf16) {
-    return "the queries need more than bf16's precision";
+  if (const char* reason = reason_to_decline_16_bits(operands)) {
+    return reason;
   }
   const bool finer = operands.keys == DType::f32 || operands.keys == DType::f16;
-  return finer ? "bf16 does not hold the keys" : nullptr;
+  return finer && !operands.may_round ? "bf16 does not hold the keys" : nullptr;
 }
 
 template <class Kernels>
@@ -93,6 +101,7 @@ Chosen<Kernels> choose(const Kernels* (*Engine::*job)(const Operands&, Rest...),
 
 // What each engine's file defines: the engine, as compiled for an instruction set that it runs on.
 using EngineOf = const Engine*(Isa isa);
-EngineOf onednn_bf16_engine, onednn_f32_engine, amx_engine, bf16_engine, f32_engine;
+EngineOf onednn_bf16_engine, onednn_f32_engine, amx_engine, vnni_engine, integer_engine,
+    bf16_engine, bfmmla_engine, sdot_engine, f32_engine;
 
 }  // namespace flexattn::cpu

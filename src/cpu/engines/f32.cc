@@ -13,13 +13,10 @@ namespace flexattn::cpu::HWY_NAMESPACE {
 namespace {
 
 Decoders decoders(DType stored) {
-  return is_compute_dtype(stored) ? f32_decoders_of_floats(stored) : f32_decoders_of_codes(stored);
+  return has_row_scales(stored) ? f32_decoders_of_codes(stored) : f32_decoders_of_floats(stored);
 }
 
 const KeyDecoder* key_decoder(const Operands& operands, std::int64_t /*rows*/) {
-  if (operands.keys == DType::i8 && operands.queries == DType::bf16 && operands.qk_dim <= 1024) {
-    return fixed_point_keys();
-  }
   return decoders(operands.keys).keys;
 }
 

@@ -1,4 +1,4 @@
-// The f32 engine's decode, over quantized keys and values.
+// The f32 engine's decode, over i8 and fp8.
 
 #include "templates/simd/highway.h"
 
@@ -17,14 +17,6 @@ Decoders f32_decoders_of_codes(DType stored) {
     return {&kStreamKeys<std::int8_t>, &kStreamValues<std::int8_t>};
   }
   return {&kStreamKeys<Fp8>, &kStreamValues<Fp8>};
-}
-
-const KeyDecoder* fixed_point_keys() {
-#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
-  return &kStreamKeys<std::int8_t, StreamProducts::integers>;
-#else
-  return &kStreamKeys<std::int8_t>;
-#endif
 }
 
 }  // namespace flexattn::cpu::HWY_NAMESPACE

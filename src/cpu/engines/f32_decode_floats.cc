@@ -1,4 +1,4 @@
-// The f32 engine's decode, over f32, bf16 and f16.
+// The f32 engine's decode, over f32, bf16 and f16, and over blocks, which it stages as f32.
 
 #include "templates/simd/highway.h"
 
@@ -14,8 +14,11 @@ namespace flexattn::cpu::HWY_NAMESPACE {
 
 Decoders f32_decoders_of_floats(DType stored) {
   Decoders decoders{};
-  with_element(stored, [&]<class T>(T*)
-                           FLEXATTN_INLINE { decoders = {&kStreamKeys<T>, &kStreamValues<T>}; });
+  with_stored(stored, [&]<class T>(T*) FLEXATTN_INLINE {
+    if constexpr (!Quantized<T>) {
+      decoders = {&kStreamKeys<T>, &kStreamValues<T>};
+    }
+  });
   return decoders;
 }
 

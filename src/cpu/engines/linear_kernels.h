@@ -46,6 +46,7 @@ struct LinearTile {
   std::int64_t x_band_step = 0;
   std::int64_t rows = 0;
   Blocks weight;
+  bool widened = false;       // Whether that is what `widen` wrote.
   std::int64_t features = 0;  // Of the group. The kernel may compute all kBlock.
   // after = before + the products. Both are [row][kBlock], and may be the same.
   const float* before = nullptr;
@@ -79,7 +80,7 @@ struct LinearKernels {
   // For many rows, so there are only the two tallest. They read what `widen` wrote, if there is
   // one, and fetch the next rows of x, for which its buffer has room.
   std::array<LinearKernel, kMostVectorRows> reusing = {};
-  // Writes the strips that hold `features` as f32, one after another.
+  // Writes the strips that hold `features` in `x_dtype`, one after another.
   void (*widen)(const Blocks& blocks, std::int64_t features, float* to) = nullptr;
 
   bool in_bands() const { return banded.run != nullptr; }

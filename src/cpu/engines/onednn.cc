@@ -34,9 +34,12 @@ const char* declines(const Operands& operands) {
     return "a head size is 0";
   }
   if constexpr (F::kDepth == 2) {
+    const auto is_bf16 = [&](DType dtype) {
+      return dtype == DType::bf16 || (operands.may_round && is_compute_dtype(dtype));
+    };
     static_assert(kQueryLanes<F> == 64, "onednn::Layout::pairs needs it");
-    if (operands.precision() != DType::bf16 || operands.keys != DType::bf16 ||
-        operands.values != DType::bf16) {
+    if (operands.precision() != DType::bf16 || !is_bf16(operands.keys) ||
+        !is_bf16(operands.values)) {
       return "not every operand is bf16";
     }
     return prepare<F>(operands) == nullptr ? "oneDNN has no bf16 kernel here" : nullptr;

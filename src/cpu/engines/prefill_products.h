@@ -99,6 +99,8 @@ struct ScoreProduct {
   bool cuts_panels = true;  // Whether a row's bits are the same whichever keys its panel skips.
   const Registers* registers = nullptr;
   std::shared_ptr<const Prepared> (*prepare)(const Operands& operands) = nullptr;
+  // The room that it needs, beside what `prepare` asks for.
+  std::int64_t (*room_bytes)(const Operands& operands) = nullptr;
 
   void (*pack_queries)(const RowList& queries, float* to);
   void (*stage)(StagedTile& tile);

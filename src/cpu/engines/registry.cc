@@ -18,7 +18,12 @@ constexpr auto kRegistry = std::to_array<Entry>({
     {onednn_bf16_engine, Isa::avx512_bf16},
     {onednn_f32_engine, Isa::portable},
     {amx_engine, Isa::amx},
+    {vnni_engine, Isa::avx512_vnni},
+    {integer_engine, Isa::avx512},
+    {integer_engine, Isa::avx2},
     {bf16_engine, Isa::avx512_bf16},
+    {bfmmla_engine, Isa::neon_bf16},
+    {sdot_engine, Isa::neon_dot},
     {f32_engine, Isa::portable},
 });
 

@@ -18,31 +18,25 @@ namespace flexattn::cpu::HWY_NAMESPACE {
 namespace backward {
 
 // Calls `body` with the rows as RowsOf their element type.
-template <int kDepth, class Body>
+template <class Body>
 HWY_INLINE void with_rows(const RowList& rows, const Body& body) {
-  const auto typed = [&]<class T>(T*) FLEXATTN_INLINE { body(RowsOf<T>{rows}); };
-  if constexpr (kDepth == 2) {
-    typed(static_cast<BFloat16*>(nullptr));
-  } else {
-    with_element(rows.dtype, typed);
-  }
+  with_element(rows.dtype, [&]<class T>(T*) FLEXATTN_INLINE { body(RowsOf<T>{rows}); });
 }
 
 template <int kDepth>
 void pack_panel(const RowList& rows, float* to) {
-  with_rows<kDepth>(
-      rows, [&](auto list) FLEXATTN_INLINE { pack_transposed<kDepth>(list, to, kPanelLanes); });
+  with_rows(rows,
+            [&](auto list) FLEXATTN_INLINE { pack_transposed<kDepth>(list, to, kPanelLanes); });
 }
 
 template <int kDepth>
 void pack_keys(const RowList& rows, Matrix to) {
-  with_rows<kDepth>(rows,
-                    [&](auto list) FLEXATTN_INLINE { pack_rows<kDepth>(list, to.data, to.pitch); });
+  with_rows(rows, [&](auto list) FLEXATTN_INLINE { pack_rows<kDepth>(list, to.data, to.pitch); });
 }
 
 template <int kDepth>
 void pack_summed_keys(const RowList& rows, std::int64_t first, std::uint64_t /*pairs*/, Matrix to) {
-  with_rows<kDepth>(rows, [&](auto list) FLEXATTN_INLINE {
+  with_rows(rows, [&](auto list) FLEXATTN_INLINE {
     pack_strips<kDepth>(list, to.data + first / kDepth * kStripWords, to.pitch);
   });
 }
@@ -63,7 +57,7 @@ void pack_summed_rows(const RowList& rows, Matrix to) {
 }
 
 inline void dot_rows(const RowList& a, const RowList& b, float* out) {
-  with_rows<1>(a, [&](auto left) FLEXATTN_INLINE {
+  with_rows(a, [&](auto left) FLEXATTN_INLINE {
     const decltype(left) right{b};
     for (int row = 0; row < a.count; ++row) {
       Floats sum = hn::Zero(kF32);
@@ -77,7 +71,7 @@ inline void dot_rows(const RowList& a, const RowList& b, float* out) {
 
 inline bool all_finite(const RowList& rows) {
   Floats spoilt = hn::Zero(kF32);
-  with_rows<1>(rows, [&](auto list) FLEXATTN_INLINE {
+  with_rows(rows, [&](auto list) FLEXATTN_INLINE {
     const auto note = [&](Floats values) FLEXATTN_INLINE {
       spoilt = hn::Or(spoilt, hn::Mul(values, hn::Zero(kF32)));
     };

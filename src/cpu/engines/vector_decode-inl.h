@@ -40,13 +40,13 @@ HWY_INLINE void for_row_groups(const DecodePart& part, const Body& body) {
 
 // A block's rows of T, as rows of Operand. Those that are strided, end within a grain or must
 // change their type are staged first.
-template <class T, class Operand>
+template <class T, class Operand, int kRowGrain = kGrain>
 class BlockRows {
  public:
   HWY_INLINE explicit BlockRows(const DecodePart& part)
       : part_(part),
         in_place_(std::is_same_v<T, Operand> && part.stored.stride == 1 &&
-                  part.stored.size % kGrain == 0) {}
+                  part.stored.size % kRowGrain == 0) {}
 
   HWY_INLINE bool in_place() const { return in_place_; }
 
@@ -57,7 +57,7 @@ class BlockRows {
  private:
   HWY_NOINLINE const std::byte* const* stage(const RowsOf<T> rows) {
     auto* to = reinterpret_cast<Operand*>(part_.room);
-    const std::int64_t pitch = round_up(rows.size, kChunk);
+    const std::int64_t pitch = round_up(rows.size, std::max(kChunk, kRowGrain));
     for (std::int64_t index = 0; index < rows.count; ++index, to += pitch) {
       stage_row(rows[index], to);
       staged_[index] = reinterpret_cast<const std::byte*>(to);
@@ -71,27 +71,27 @@ class BlockRows {
   std::array<const std::byte*, kKeyBlock + TileRows::kPadding> staged_;
 };
 
-// Widening fp8 takes two steps, and staging makes the first.
+// Widening fp8 takes two steps, and staging makes the first. Blocks are widened as they are staged.
 template <class T, StreamProducts kProducts>
-using OperandOf =
-    std::conditional_t<std::is_same_v<T, Fp8> && kProducts == StreamProducts::floats, Float16, T>;
+using OperandOf = std::conditional_t<std::is_same_v<T, Fp8> && kProducts == StreamProducts::floats,
+                                     Float16, std::conditional_t<Blocked<T>, float, T>>;
 
 template <class T, StreamProducts kProducts>
-void pack_stream_queries(const RowList& queries, float* to, float* units) {
+void pack_stream_queries(const RowList& queries, float* to, float* /*units*/) {
   constexpr int kWords = query_words(kProducts);
   for (std::int64_t index = 0; index < queries.count; ++index) {
     const std::int64_t first = round_down(index, kRowGroup);
     float* own = to + (first * ceil_div(queries.size, kChunk) + index - first) * kWords;
     const std::int64_t step = std::min<std::int64_t>(queries.count - first, kRowGroup) * kWords;
     with_element(queries.dtype, [&]<class Q>(Q*) FLEXATTN_INLINE {
-      units[index] = pack_query<T, kProducts>(RowsOf<Q>{queries}[index], own, step);
+      pack_query<T, kProducts>(RowsOf<Q>{queries}[index], own, step);
     });
   }
 }
 
 // Blocks are for keys that several groups of rows read, and for staging.
 template <class T, StreamProducts kProducts>
-void decode_keys(const DecodePart& part, const float* queries, const float* units) {
+void decode_keys(const DecodePart& part, const float* queries, const float* /*units*/) {
   using Operand = OperandOf<T, kProducts>;
   BlockRows<T, Operand> stored(part);
   const std::int64_t row_words = ceil_div(part.stored.size, kChunk) * query_words(kProducts);
@@ -100,8 +100,8 @@ void decode_keys(const DecodePart& part, const float* queries, const float* unit
                       &part.stored.scales[keys.begin]};
     for_row_groups(part, [&](int row, auto rows) FLEXATTN_INLINE {
       block.lines = part.lines + row * kScorePitch + keys.begin;
-      stream_keys<T, Operand, kProducts, rows, kScorePitch>(block, queries + row * row_words,
-                                                            units + row, part.ahead);
+      stream_keys<std::conditional_t<Quantized<T>, T, Operand>, Operand, kProducts, rows,
+                  kScorePitch>(block, queries + row * row_words, part.ahead);
     });
   });
 }
@@ -176,9 +176,8 @@ void weigh_lines(const DecodePart& part, const Weighing& weighing, float unit) {
 }
 
 template <class T, StreamProducts kProducts>
-inline constexpr DecoderTraits kStreamTraits{
-    kProducts == StreamProducts::bf16_pairs && Quantized<T> ? 48 : kMostVectorDecodeRows,
-    8 * sizeof(OperandOf<T, kProducts>), kRowGroup};
+inline constexpr DecoderTraits kStreamTraits{kMostVectorDecodeRows,
+                                             8 * sizeof(OperandOf<T, kProducts>), kRowGroup};
 
 template <class T, StreamProducts kProducts = StreamProducts::floats>
 inline constexpr KeyDecoder kStreamKeys{kStreamTraits<T, kProducts>,

@@ -62,6 +62,25 @@ struct WidenedPairs : F32 {
   }
 };
 
+#if FLEXATTN_HAS_NATIVE_BF16
+// A is pairs of bf16, and B is two rows of a strip of i8, which bf16 holds exactly.
+struct PairedCodes : NativePairs {
+  using Stored = std::array<std::int8_t, 2>;
+
+  static HWY_INLINE Floats load(const Stored* b, int /*word*/) {
+    static_assert(kLanes == kStrip);
+    const auto* codes = reinterpret_cast<const std::int8_t*>(b);
+    return as_floats(Ints{_mm512_permutex2var_epi16(as_ints(widen(codes)).raw, upper_halves(),
+                                                    as_ints(widen(codes + kStrip)).raw)});
+  }
+
+ private:
+  static HWY_INLINE __m512i upper_halves() {
+    return hn::Add(hn::Mul(hn::Iota(kI32, 0), splat_int(0x20002)), splat_int(0x210001)).raw;
+  }
+};
+#endif
+
 // Where a lane's first step lies.
 template <Format F>
 HWY_INLINE const typename F::Stored* lane_of(const Blocks& blocks, std::int64_t lane) {
@@ -164,7 +183,7 @@ void widen_strips(const Blocks& blocks, std::int64_t features, float* to) {
   }
 }
 
-// `Reused` is how the kernels for many rows read the weight: as F32 once it is widened, or as F.
+// `Reused` is how the kernels for many rows read the weight: as F, or once it is widened.
 template <Format F, Format Reused, int... kIndex>
 constexpr LinearKernels make_kernels(std::integer_sequence<int, kIndex...> /*rows*/) {
   constexpr int kLines = kQuad / F::kDepth * kStrip * sizeof(typename F::Stored) / kCacheLine;

@@ -7,24 +7,10 @@
 #define FLEXATTN_VECTOR_PREFILL_INL_H
 #endif
 
-#include "cpu/engines/prefill_products.h"
-#include "templates/gemm/gemm-inl.h"
-#include "templates/simd/pack-inl.h"
-#include "templates/simd/softmax-inl.h"
+#include "cpu/engines/prefill_packers-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {
-
-// Calls `body` with the rows as RowsOf their element type, which F must be able to hold.
-template <Format F, class Body>
-HWY_INLINE void with_rows(const RowList& rows, const Body& body) {
-  const auto typed = [&]<class T>(T*) FLEXATTN_INLINE { body(RowsOf<T>{rows}); };
-  if constexpr (F::kDepth == 2) {
-    typed(static_cast<BFloat16*>(nullptr));
-  } else {
-    with_stored(rows.dtype, typed);
-  }
-}
 
 template <Format F, class Body>
 HWY_INLINE void with_vectors(const PanelPart& part, const Body& body) {
@@ -108,12 +94,51 @@ HWY_NOINLINE void multiply_chain(const PanelPart& part, Span keys, Span steps,
   }
 }
 
+// K Q^T for quantized keys, whose scales apply to the sums.
+template <Format F, int kVectors>
+HWY_NOINLINE void multiply_codes(const PanelPart& part, Span keys, const Epilogue& epilogue) {
+  constexpr int kRows = kernel_rows(kVectors);
+  constexpr std::int64_t kPitch = kQueryLanes<F>;
+  const PacedKernel<F, kVectors> kernel(part.ahead);
+  const std::int64_t steps = steps_per_scale(part.tile.operands);
+  const std::int64_t count = scales_per_key(part.tile.operands);
+  const std::byte* const* rows = &part.tile.key_rows.starts[keys.begin];
+  const auto* queries = reinterpret_cast<const typename F::Stored*>(part.queries);
+  const float* scales = reinterpret_cast<const float*>(part.tile.room) + keys.begin * count;
+  float* scores = part.tile.scores + keys.begin * kPitch;
+  for (std::int64_t key = 0; key < keys.size(); key += kRows, scores += kRows * kPitch) {
+    for (std::int64_t index = 0; index < count; ++index) {
+      Sums<kRows, kVectors> sums;
+      sums.clear();
+      kernel.multiply(sums, ListedOperand<kRows>(rows + key, index * steps),
+                      {queries + index * steps * kPitch, kPitch}, steps);
+      const auto scale = [&](int row)
+                             FLEXATTN_INLINE { return splat(scales[(key + row) * count + index]); };
+      if (index == 0) {
+        sums.each([&](int row, int, Floats& sum)
+                      FLEXATTN_INLINE { sum = hn::Mul(sum, scale(row)); });
+      } else {
+        sums.each([&](int row, int v, Floats& sum) FLEXATTN_INLINE {
+          sum = hn::MulAdd(sum, scale(row), load(scores + row * kPitch + v * kLanes));
+        });
+      }
+      static constexpr Epilogue kNone;
+      store_scores<kPitch>(sums, index + 1 == count ? epilogue : kNone, key, scores);
+    }
+  }
+}
+
 template <Format F>
 void multiply_keys(const PanelPart& part, Span keys, const Epilogue& epilogue) {
   const Operands& operands = part.tile.operands;
   const std::int64_t steps = ceil_div(operands.qk_dim, F::kDepth);
   const std::int64_t chain = operands.precision() == DType::bf16 ? steps : kPreciseChain;
   with_vectors<F>(part, [&](auto vectors) FLEXATTN_INLINE {
+    if constexpr (F::kDepth == 2) {
+      if (scales_per_key(operands) > 0) {
+        return multiply_codes<F, vectors>(part, keys, epilogue);
+      }
+    }
     std::int64_t at = 0;
     for (; at + chain < steps; at += chain) {
       multiply_chain<F, vectors>(part, keys, {at, at + chain}, {});
@@ -122,12 +147,14 @@ void multiply_keys(const PanelPart& part, Span keys, const Epilogue& epilogue) {
   });
 }
 
-// The epilogue, for a product that has left its sums in memory.
-template <Format F>
+// The epilogue, for a product that has left its sums in memory. With kScaled, each key's one scale
+// is still to be applied.
+template <Format F, bool kScaled = false>
 void revisit_scores(const PanelPart& part, Span keys, const Epilogue& given) {
   constexpr std::int64_t kPitch = kQueryLanes<F>;
   const Epilogue epilogue = given;
-  if (epilogue.bias == nullptr && epilogue.largest == nullptr) {
+  const auto* scales = reinterpret_cast<const float*>(part.tile.room);
+  if (!kScaled && epilogue.bias == nullptr && epilogue.largest == nullptr) {
     return;
   }
   with_vectors<F>(part, [&](auto vectors) FLEXATTN_INLINE {
@@ -139,9 +166,14 @@ void revisit_scores(const PanelPart& part, Span keys, const Epilogue& given) {
     for (std::int64_t key = 0; key < keys.size(); ++key, scores += kPitch) {
       unroll<vectors>([&](auto v) FLEXATTN_INLINE {
         Floats score = load(scores + v * kLanes);
+        if constexpr (kScaled) {
+          score = hn::Mul(score, splat(scales[keys.begin + key]));
+        }
         if (epilogue.bias != nullptr) {
           score = hn::MulAdd(score, splat(epilogue.scale),
                              load(epilogue.bias + key * epilogue.bias_step + v * kLanes));
+        }
+        if (kScaled || epilogue.bias != nullptr) {
           store(score, scores + v * kLanes);
         }
         most[v] = hn::Max(most[v], score);
@@ -150,23 +182,6 @@ void revisit_scores(const PanelPart& part, Span keys, const Epilogue& given) {
     if (epilogue.largest != nullptr) {
       unroll<vectors>([&](auto v)
                           FLEXATTN_INLINE { store(most[v], epilogue.largest + v * kLanes); });
-    }
-  });
-}
-
-template <Format F>
-void weigh_panel(const PanelPart& part, const Weighing& weighing) {
-  with_exponential(weighing.kind, [&](auto kind) FLEXATTN_INLINE {
-    for (int lane = 0; lane < part.vectors * kLanes; lane += kLanes) {
-      const Weigher weigher(load(weighing.shifts + lane), weighing.scale);
-      Floats sum = hn::Zero(kF32);
-      Floats fine_sum = sum;
-      for (const Span keys : part.segments) {
-        sum = weigh_column<F, kQueryLanes<F>, kind>(part.tile.scores + lane, keys, weigher, sum,
-                                                    &fine_sum);
-      }
-      store(sum, weighing.sums + lane);
-      store(kind == Exponential::both ? fine_sum : sum, weighing.fine_sums + lane);
     }
   });
 }
@@ -223,103 +238,6 @@ void add_values(const PanelPart& part, const float* rescales, std::int64_t lost_
   });
 }
 
-// A format of pairs rounds to bf16 first, which leaves half as many words to turn.
-template <Format F, class T>
-HWY_NOINLINE void write_lanes(const float* totals, Floats sum, Floats factor, OutputRows out) {
-  constexpr int kDepth = std::is_same_v<T, BFloat16> ? F::kDepth : 1;
-  const auto row = [&](int i) FLEXATTN_INLINE { return reinterpret_cast<T*>(out.starts[i]); };
-  for (std::int64_t d = 0; d < out.size; d += std::int64_t{kDepth} * kLanes) {
-    Floats square[kLanes];
-    unroll<kLanes>([&](auto i) FLEXATTN_INLINE {
-      const float* from = totals + (d + i * kDepth) * kQueryLanes<F>;
-      square[i] = normalize(from, sum, factor);
-      if constexpr (kDepth == 2) {
-        square[i] = F::pack(square[i], normalize(from + kQueryLanes<F>, sum, factor));
-      }
-    });
-    transpose(square);
-    const auto put = [&](Floats words, T* to) FLEXATTN_INLINE {
-      if constexpr (kDepth == 2) {
-        store(words, reinterpret_cast<float*>(to));
-      } else {
-        narrow(words, to);
-      }
-    };
-    if (out.count == kLanes && out.stride == 1 && d + std::int64_t{kDepth} * kLanes <= out.size) {
-      unroll<kLanes>([&](auto i) FLEXATTN_INLINE { put(square[i], row(i) + d); });
-      continue;
-    }
-    Floats held[kLanes];
-    unroll<kLanes>([&](auto i) FLEXATTN_INLINE { held[i] = square[i]; });
-#pragma GCC unroll 1
-    for (int i = 0; i < out.count; ++i) {
-      T spare[kDepth * kLanes];
-      put(held[i], spare);
-      Row<T>{row(i), out.stride, out.size}.copy_in(d, spare);
-    }
-  }
-}
-
-// The way into and out of F's layouts. Other engines share these, so they are compiled once: in
-// f32_prefill.cc and bf16_prefill.cc.
-template <Format F>
-struct Packers {
-  static void pack_queries(const RowList& queries, float* to);
-  // Points the tile's key rows at copies, `key_pitch` apart.
-  static void copy_keys(StagedTile& tile);
-  static void stage_values(StagedTile& tile);
-  static void weigh(const PanelPart& part, const Weighing& weighing);
-  static void write_rows(const float* totals, const float* sums, const float* factors,
-                         const OutputRows& out);
-};
-
-template <Format F>
-void Packers<F>::pack_queries(const RowList& queries, float* to) {
-  with_rows<F>(queries, [&]<class T>(RowsOf<T> rows) FLEXATTN_INLINE {
-    if constexpr (!Quantized<T>) {
-      pack_transposed<F::kDepth>(rows, to, kQueryLanes<F>);
-    }
-  });
-}
-
-template <Format F>
-void Packers<F>::copy_keys(StagedTile& tile) {
-  with_rows<F>(tile.key_rows.list(tile.seen), [&](auto rows) FLEXATTN_INLINE {
-    pack_rows<F::kDepth>(rows, tile.keys + tile.seen.begin * tile.key_pitch, tile.key_pitch);
-  });
-  const float* keys = tile.keys;
-  const std::int64_t pitch = tile.key_pitch;
-  for (std::int64_t key = 0; key < kTileKeys; ++key) {
-    tile.key_rows.starts[key] = reinterpret_cast<const std::byte*>(keys + key * pitch);
-  }
-}
-
-template <Format F>
-void Packers<F>::stage_values(StagedTile& tile) {
-  with_rows<F>(tile.value_rows.list(tile.seen), [&](auto rows) FLEXATTN_INLINE {
-    pack_strips<F::kDepth>(rows, tile.values + tile.seen.begin / F::kDepth * kStripWords,
-                           tile.strip_step);
-  });
-}
-
-template <Format F>
-void Packers<F>::weigh(const PanelPart& part, const Weighing& weighing) {
-  weigh_panel<F>(part, weighing);
-}
-
-template <Format F>
-void Packers<F>::write_rows(const float* totals, const float* sums, const float* factors,
-                            const OutputRows& out) {
-  with_element(out.dtype, [&]<class T>(T*) FLEXATTN_INLINE {
-    write_lanes<F, T>(totals, load(sums), load(factors), out);
-  });
-}
-
-extern template struct Packers<F32>;
-#if FLEXATTN_HAS_NATIVE_BF16
-extern template struct Packers<NativePairs>;
-#endif
-
 // The micro-kernel reads keys of its own type as they lie.
 template <Format F>
 void stage_keys(StagedTile& tile) {
@@ -334,6 +252,7 @@ template <Format F>
 inline constexpr ScoreProduct kVectorScores{.panel_rows = kQueryLanes<F>,
                                             .vector_rows = kLanes,
                                             .depth = F::kDepth,
+                                            .room_bytes = key_scale_bytes,
                                             .pack_queries = Packers<F>::pack_queries,
                                             .stage = stage_keys<F>,
                                             .finish = multiply_keys<F>};

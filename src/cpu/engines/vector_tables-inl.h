@@ -25,7 +25,6 @@ const ScoreProduct* f32_scores(const Operands& operands);
 const ValueProduct* f32_values(const Operands& operands);
 Decoders f32_decoders_of_floats(DType stored);
 Decoders f32_decoders_of_codes(DType stored);
-const KeyDecoder* fixed_point_keys();
 const BackwardLoops* f32_backward(const Operands& operands);
 const LinearKernels* f32_linear(const Operands& operands);
 

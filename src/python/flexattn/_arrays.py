@@ -30,7 +30,21 @@ ArrayLike: TypeAlias = Array | Sequence[Any]
 NumpyArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 DTypeName: TypeAlias = Literal[
-    "f32", "bf16", "f16", "f64", "bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "fp8_e4m3"
+    "f32",
+    "bf16",
+    "f16",
+    "f64",
+    "bool",
+    "i8",
+    "i16",
+    "i32",
+    "i64",
+    "u8",
+    "u16",
+    "u32",
+    "fp8_e4m3",
+    "q8_0",
+    "q4_0",
 ]
 DTypeLike: TypeAlias = DTypeName | object
 """The library's name of a dtype, or a dtype of NumPy, ml_dtypes or PyTorch."""
@@ -52,6 +66,9 @@ _COMMON_NAMES: dict[DTypeName, str] = {
     "fp8_e4m3": "float8_e4m3fn",
 }
 _NAMES = {alias: name for name, common in _COMMON_NAMES.items() for alias in (name, common)}
+# No other library has these, so only a Tensor can hold them.
+_BLOCK_TYPES: tuple[DTypeName, ...] = ("q8_0", "q4_0")
+_NAMES.update((name, name) for name in _BLOCK_TYPES)
 # NumPy lacks these, so they pass through it as unsigned integers.
 _STORED_AS = {"bf16": np.uint16, "fp8_e4m3": np.uint8}
 _HOST = 1  # DLPack's device type.
@@ -61,7 +78,8 @@ def dtype_name(dtype: DTypeLike) -> DTypeName:
     text = dtype.__name__ if isinstance(dtype, type) else str(dtype)
     name = _NAMES.get(text.removeprefix("torch."))
     if name is None:
-        raise InvalidArgumentError(f"the dtype {text} is not one of {', '.join(_COMMON_NAMES)}")
+        known = ", ".join((*_COMMON_NAMES, *_BLOCK_TYPES))
+        raise InvalidArgumentError(f"the dtype {text} is not one of {known}")
     return name
 
 
@@ -137,6 +155,8 @@ def empty_like(model: Any, shape: tuple[int, ...], dtype: DTypeLike = None) -> A
     """Memory for a result, on the device of `model` and by default of its dtype. Pass it through
     `returned_like` once it is written."""
     name = None if dtype is None else dtype_name(dtype)
+    if name in _BLOCK_TYPES:
+        raise InvalidArgumentError(f"a result cannot be {name}: convert it with Tensor.to")
     if isinstance(model, np.ndarray):
         return np.empty(shape, model.dtype if name is None else _numpy_dtype(name))
     if is_torch(model):
@@ -202,13 +222,17 @@ class _Memory:
 class Tensor:
     """A view of an array, or memory that the library owns. Every function takes one as an array.
 
-    It holds bf16 and fp8 without the help of PyTorch or ml_dtypes.
+    It holds bf16 and fp8 without the help of PyTorch or ml_dtypes, and the block types q8_0 and
+    q4_0. With one of those as `dtype`, `array` is their bytes, as uint8. Other libraries see such a
+    Tensor as those bytes again.
     """
 
     __slots__ = ("_handle",)
 
-    def __init__(self, array: ArrayLike | _core.Tensor) -> None:
+    def __init__(self, array: ArrayLike | _core.Tensor, dtype: DTypeLike = None) -> None:
         self._handle = array if isinstance(array, _core.Tensor) else view_of(array)
+        if dtype is not None and dtype_name(dtype) != self.dtype:
+            self._handle = self._handle.as_blocks(dtype_name(dtype))
 
     def _checked(self) -> _core.Tensor:
         for guard in _core.guards(self._handle):
@@ -245,6 +269,8 @@ class Tensor:
         """The same memory. For bf16 and fp8 it needs the package ml_dtypes."""
         if self.device != "cpu":
             raise InvalidArgumentError(f"NumPy cannot view a tensor on {self.device}")
+        if self.dtype in _BLOCK_TYPES:
+            return Tensor(self._handle.for_export()).numpy()
         dtype = _numpy_dtype(self.dtype)
         if 0 in self.shape:
             return np.empty(self.shape, dtype)

@@ -110,15 +110,15 @@ def attention(
     """softmax(mask(score_mod(q k^T * scale))) v
 
         q    [batch, heads, q_len, qk_dim]           f32, bf16 or f16
-        k    [batch or 1, kv_heads, kv_len, qk_dim]  q's dtype; kv_heads divides heads
-        v    [batch or 1, kv_heads, kv_len, v_dim]   q's dtype
+        k    [batch or 1, kv_heads, kv_len, qk_dim]  any stored dtype; kv_heads divides heads
+        v    [batch or 1, kv_heads, kv_len, v_dim]   any stored dtype
         out  [batch, heads, q_len, v_dim]            q's dtype or f32
 
     The result is `out`, or a new array of q's kind and of `out_dtype`. The other keywords are
     those of AttentionOptions: score_mod, mask_mod, block_mask, scale, sinks, lse, max_scores,
-    q_offset, q_offsets, kv_offset, head_offset, kv_lens, status, threads, backend, max_isa, gemm,
-    cuda_kernel and stream. `attention_backward` gives the gradients; PyTorch's `backward()` raises
-    if it reaches the result.
+    q_offset, q_offsets, kv_offset, head_offset, kv_lens, k_scales, v_scales, products, status,
+    threads, backend, max_isa, gemm, cuda_kernel and stream. `attention_backward` gives the
+    gradients; PyTorch's `backward()` raises if it reaches the result.
     """
     fields = fields_of(options, q)
     return compute(

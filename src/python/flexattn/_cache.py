@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, overload
 
+import numpy as np
+
 from flexattn import _core
 from flexattn._arrays import (
     Array,
@@ -33,6 +35,8 @@ if TYPE_CHECKING:
         v_dim: int | None
         latent: bool
         dtype: DTypeLike
+        v_dtype: DTypeLike
+        center_keys: bool
         page_size: int
         memory: Array | None
 
@@ -83,8 +87,8 @@ class LayerGroup:
 
 
 def _cache_fields(groups: Sequence[LayerGroup], given: Any) -> tuple[list[Any], dict[str, Any]]:
-    dtype = given.get("dtype")
-    return [vars(group) for group in groups], {**given, "dtype": dtype_name(dtype or "bf16")}
+    names = {key: dtype_name(given[key]) for key in ("dtype", "v_dtype") if given.get(key) is not None}
+    return [vars(group) for group in groups], {**given, **names}
 
 
 def _pairs(step: Step) -> list[tuple[int, int]]:
@@ -95,14 +99,15 @@ class KvCache:
     """The paged keys and values of a whole model.
 
     A step is one `reserve`, then for each layer a `write` and an `attention`. It lasts until the
-    next `reserve`, `cancel`, `release`, `truncate`, `keep` or `fork`. A call that fails changes
-    nothing. Reading a token that was reserved and never written is an error, and so are a plan,
-    batch and slots of another step. Any thread may call any method: one that changes the cache
-    waits for the others.
+    next `reserve`, `cancel`, `release`, `truncate`, `keep`, `fork` or `restore`. A call that fails
+    changes nothing. Reading a token that was reserved and never written is an error, and so are a
+    plan, batch and slots of another step. Any thread may call any method: one that changes the
+    cache waits for the others.
 
-    `dtype` is f32, bf16 (the default), f16, i8 or fp8_e4m3. `v_dim` defaults to `qk_dim`, and
-    `page_size` to 32. With `latent` it stores keys alone, whose first `v_dim` elements are the
-    values. `memory` is a contiguous array of `bytes_needed` to use in place of its own.
+    `dtype` is f32, bf16 (the default), f16, i8, fp8_e4m3, q8_0 or q4_0. `v_dtype` defaults to it,
+    `v_dim` to `qk_dim`, and `page_size` to 32. With `latent` it stores keys alone, whose first
+    `v_dim` elements are the values. `memory` is a contiguous array of `bytes_needed` to use in
+    place of its own. Set `center_keys=False` if your own code reads the codes of quantized keys.
     """
 
     def __init__(self, groups: Sequence[LayerGroup], **options: Unpack[CacheOptions]) -> None:
@@ -139,6 +144,16 @@ class KvCache:
 
     def release(self, sequence: int) -> None:
         self._handle.release(sequence)
+
+    def save(self, sequence: int) -> NumpyArray:
+        """The tokens that the sequence holds, as raw uint8. It may then be released."""
+        return Tensor(self._handle.save(sequence)).numpy()
+
+    def restore(self, saved: Array | bytes | bytearray | memoryview) -> int:
+        """A new sequence with the bits of one that a cache with the same options saved."""
+        if isinstance(saved, bytes | bytearray | memoryview):
+            saved = np.frombuffer(saved, np.uint8)
+        return self._handle.restore(saved)
 
     def truncate(self, sequence: int, length: int) -> None:
         """Keeps the first `length` tokens."""

@@ -53,6 +53,9 @@ class RunOptions(TypedDict, total=False):
     """Output, like lse: each row's largest visible score, after the score mod."""
     status: Array | None
     """Output, one i32 on the GPU, for Plan.check_status. Without it a later call raises faults."""
+    k_scales: Array | None
+    """For dense i8 or fp8 keys: f32, with k's shape without the last. Each run gives its own."""
+    v_scales: Array | None
 
 
 class AttentionOptions(Execution, RunOptions, total=False):
@@ -68,6 +71,8 @@ class AttentionOptions(Execution, RunOptions, total=False):
     head_offset: int | None
     kv_lens: ArrayLike | None
     """`[batch]`, integers on the host: how many keys each batch entry has."""
+    products: Literal["exact", "bf16"] | None
+    """With "bf16", f32 and f16 operands may be rounded to bf16, where that is faster."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +82,8 @@ class KeyValues:
     paged    k [pages, kv_heads, page_size, qk_dim]   v [pages, kv_heads, page_size, v_dim]
     packed   k [keys, kv_heads, qk_dim]               v [keys, kv_heads, v_dim]
 
-    With i8 and fp8_e4m3, the scales are f32 and have k's shape without the last.
+    Each has any stored dtype. With i8 and fp8_e4m3, its scales are f32 and have its shape without
+    the last. q8_0 and q4_0 come as a Tensor.
     """
 
     k: Array

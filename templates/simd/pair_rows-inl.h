@@ -20,6 +20,10 @@ namespace flexattn::cpu::HWY_NAMESPACE {
 template <class T>
 inline constexpr float kPairedUnit = std::is_same_v<T, std::int8_t> ? 64 : kWidenedUnit<T>;
 
+inline float paired_unit(DType dtype) {
+  return dtype == DType::i8 ? kPairedUnit<std::int8_t> : kPairedUnit<Fp8>;
+}
+
 #if FLEXATTN_HAS_NATIVE_BF16
 struct alignas(Floats) ByteTable {
   std::array<std::uint8_t, 2 * sizeof(Floats)> bytes;
@@ -98,7 +102,25 @@ HWY_INLINE void load_rows(const T* a, const T* b, Floats& first, Floats& second)
   }
 }
 
-// The same with a column to a lane. Of every 8 columns, the first 4 go to `first`.
+// 32 elements as bf16. Floats are rounded, and 8-bit codes are exact, in kPairedUnit.
+template <class T>
+HWY_INLINE Floats load_as_bf16(const T* from) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return load(reinterpret_cast<const float*>(from));
+  } else if constexpr (std::is_same_v<T, Fp8>) {
+    Floats first;
+    Floats second;
+    load_rows<2 * kLanes>(from, from, first, second);
+    return first;
+  } else if constexpr (Quantized<T>) {
+    const Floats unit = splat(1 / kPairedUnit<T>);
+    return concat_as_bf16(hn::Mul(widen(from), unit), hn::Mul(widen(from + kLanes), unit));
+  } else {
+    return concat_as_bf16(widen(from), widen(from + kLanes));
+  }
+}
+
+// Two rows again, with a column to a lane. Of every 8 columns, the first 4 go to `first`.
 template <int kCount, class T>
 HWY_INLINE void load_columns(const T* a, const T* b, Floats& first, Floats& second) {
   const __m512i x = load_bytes<kCount * sizeof(T)>(a);
