@@ -5,6 +5,7 @@
 // A Dot is one integer instruction. Each of its 32-bit lanes adds up the products of several codes:
 //   kSums                  the sums that one result takes; `total` makes it of them
 //   multiply_add(a, b, s)  s plus the products in each lane
+//   round(values)          to the nearest integers; anything for a value that is not finite
 //   arrange(numbers)       16-bit numbers as words: two words for every four
 //   in_query_order(values) every four of a query, in the order in which `arrange` takes them
 //   operand<...>(quads)    lanes of four bytes, as the codes that one of those two words multiplies
@@ -20,6 +21,7 @@
 #endif
 
 #include "templates/gemm/stream-inl.h"
+#include "templates/simd/math-inl.h"
 #include "templates/simd/quantize-inl.h"
 
 #if HWY_TARGET != HWY_EMU128
@@ -40,43 +42,45 @@ inline constexpr int kWeighedKeys = 32;
 template <class T>
 inline constexpr int kCodeBits = std::is_same_v<T, Q4Block> ? 4 : 8;
 
-// Where the codes from element `at` on begin. In a block type, a block begins there.
-template <class T>
-constexpr std::int64_t codes_offset(std::int64_t at) {
-  return Blocked<T> ? at / kBlockValues * std::int64_t{sizeof(T)} + std::int64_t{sizeof(Float16)}
-                    : at;
-}
-
 template <class Dot>
-HWY_INLINE void store_fixed_point(Halves numbers, std::int16_t* to) {
-  hn::StoreU(Dot::arrange(numbers), hn::DFromV<Halves>(), to);
+HWY_INLINE void store_fixed_point(Ints numbers, std::int16_t* to) {
+  hn::StoreU(Dot::arrange(hn::DemoteTo(hn::DFromV<Halves>(), numbers)), hn::DFromV<Halves>(), to);
 }
 
-HWY_INLINE Halves round_to_halves(Floats values) {
-  return hn::DemoteTo(hn::DFromV<Halves>(), hn::NearestInt(values));
+// Keeps the compiler from loading what a pointer points to ahead of a loop, and then spilling it.
+template <class T>
+HWY_INLINE T* afresh(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
 }
 
-// A packed query is a word for every two elements of its padded row, and then for q4_0 a word for
-// each block: what its products are short of, since the codes are read as 8 too high. Returns the
-// unit, which is not finite if an element is not.
+// A group's queries are packed as [32 elements][row][kQueryWords]. For q4_0 a word follows for each
+// block and row: what its products are short of, since the codes are read as 8 too high.
+inline constexpr std::int64_t kQueryWords = kBlockValues / 2;
+
+// Packs one of `rows`. Returns its unit, which is not finite if an element is not.
 template <class Dot, class T, class Q>
-float pack_integer_query(const Row<const Q>& row, float* to) {
-  const std::int64_t padded = round_up(row.size, kBlockValues);
+float pack_integer_query(const Row<const Q>& query, std::int64_t row, std::int64_t rows,
+                         float* to) {
   Ints largest = as_ints(splat(0x1p-100F));
-  for (std::int64_t at = 0; at < row.size; at += kLanes) {
-    largest = hn::Max(largest, magnitude_bits(row.floats(at)));
+  for (std::int64_t at = 0; at < query.size; at += kLanes) {
+    largest = hn::Max(largest, magnitude_bits(query.floats(at)));
   }
   const float most = hn::GetLane(as_floats(hn::MaxOfLanes(kI32, largest)));
   const Floats factor = splat(kFixedPointMost / most);
-  for (std::int64_t block = 0; block < padded / kBlockValues; ++block) {
+  const std::int64_t blocks = ceil_div(query.size, kBlockValues);
+  for (std::int64_t block = 0; block < blocks; ++block) {
+    auto* words = reinterpret_cast<std::int16_t*>(to + (block * rows + row) * kQueryWords);
     Ints sum = hn::Zero(kI32);
-    for (std::int64_t at = block * kBlockValues; at < (block + 1) * kBlockValues; at += kLanes) {
-      const Halves numbers = round_to_halves(Dot::in_query_order(hn::Mul(row.floats(at), factor)));
-      store_fixed_point<Dot>(numbers, reinterpret_cast<std::int16_t*>(to) + at);
-      sum = hn::Add(sum, hn::PromoteTo(kI32, numbers));
+    for (int at = 0; at < kBlockValues; at += kLanes) {
+      const Floats scaled = hn::Mul(query.floats(block * kBlockValues + at), factor);
+      const Ints numbers = hn::NearestInt(Dot::in_query_order(scaled));
+      store_fixed_point<Dot>(numbers, words + at);
+      sum = hn::Add(sum, numbers);
     }
     if constexpr (kCodeBits<T> == 4) {
-      to[padded / 2 + block] = std::bit_cast<float>(-8 * hn::GetLane(hn::SumOfLanes(kI32, sum)));
+      sum = hn::Mul(hn::SumOfLanes(kI32, sum), splat_int(-8));
+      to[(blocks * kQueryWords + block) * rows + row] = hn::GetLane(as_floats(sum));
     }
   }
   return most / kFixedPointMost;
@@ -113,15 +117,86 @@ HWY_INLINE void load_quads(const std::byte* const* starts, std::int64_t offset, 
   });
 }
 
-// The scale of the block whose codes are at `offset`, in each of kCount rows.
-template <int kCount>
-HWY_INLINE void gather_scales(const std::byte* const* starts, std::int64_t offset, Float16* to) {
-  unroll<kCount>([&](auto i) FLEXATTN_INLINE {
-    auto bits = load_as<std::uint16_t>(starts[i] + offset, -1);
-    asm("" : "+r"(bits));  // Inserting it in a vector would take a place from the products.
-    to[i].bits = bits;
-  });
-}
+// The scales of up to kTogether blocks, for each of some keys.
+inline constexpr int kTogether = 4;
+
+template <class T, int kKeys>
+class BlockScales {
+ public:
+  // `count` blocks, from element `at` on.
+  HWY_INLINE void gather(const std::byte* const* starts, std::int64_t at, std::int64_t count) {
+    const std::int64_t offset = at / kBlockValues * std::int64_t{sizeof(T)};
+#if HWY_TARGET == HWY_AVX3
+    if constexpr (kCodeBits<T> == 4) {
+      return gather_by_permutes(starts, offset, count);
+    }
+#endif
+    const auto copy = [&](std::int64_t first, auto blocks) FLEXATTN_INLINE {
+      const std::byte* const* rows = afresh(starts);
+      unroll<kKeys>([&](auto key) FLEXATTN_INLINE {
+        const std::byte* row = rows[key] + offset + first * sizeof(T);
+        unroll<blocks>([&](auto block) FLEXATTN_INLINE {
+          // Volatile, or it would go through a vector, and take a place from the products.
+          *static_cast<volatile std::uint16_t*>(&halves_[first + block][key].bits) =
+              load_as<std::uint16_t>(row + block * sizeof(T), 0);
+        });
+      });
+    };
+    if (count == kTogether) {
+      return copy(0, std::integral_constant<int, kTogether>());
+    }
+#pragma GCC unroll 1
+    for (std::int64_t block = 0; block < count; ++block) {
+      copy(block, std::integral_constant<int, 1>());
+    }
+  }
+
+  HWY_INLINE Floats of(std::int64_t block, int vector) const {
+    return widen(halves_[block] + vector * kLanes);
+  }
+
+ private:
+#if HWY_TARGET == HWY_AVX3
+  // One load has all four scales of a key, and reads nothing else. Each round then joins those of
+  // twice as many keys.
+  HWY_INLINE void gather_by_permutes(const std::byte* const* starts, std::int64_t offset,
+                                     std::int64_t count) {
+    static_assert(kKeys == 32 && kTogether == 4);
+    constexpr int kApart = sizeof(Q4Block) / 2;
+    constexpr std::uint32_t kAll = 1 | 1 << kApart | 1 << 2 * kApart | 1 << 3 * kApart;
+    const __mmask32 wanted = kAll & ((2U << (count - 1) * kApart) - 1);
+    const auto row = [&](int key) FLEXATTN_INLINE {
+      return _mm512_maskz_loadu_epi16(wanted, starts[key] + offset);
+    };
+    alignas(64) static constexpr auto kPairs = [] {
+      std::array<std::int16_t, 32> places{};
+      for (int i = 0; i < 32; ++i) {
+        places[i] = static_cast<std::int16_t>(i / 8 * kApart + i % 2 * 32);
+      }
+      return places;
+    }();
+    // A quarter of the vector for each block, which its keys fill by turns.
+    const auto two = [&](int key) FLEXATTN_INLINE {
+      return _mm512_permutex2var_epi16(row(key), _mm512_load_si512(kPairs.data()), row(key + 1));
+    };
+    const auto four = [&](int key)
+                          FLEXATTN_INLINE { return _mm512_unpacklo_epi32(two(key), two(key + 2)); };
+    Floats eights[4];
+    unroll<4>([&](auto i) FLEXATTN_INLINE {
+      eights[i] = as_floats(Ints{_mm512_unpacklo_epi64(four(8 * i), four(8 * i + 4))});
+    });
+    unroll<4>([&](auto block) FLEXATTN_INLINE {
+      const auto pick = [&](bool odd, Floats a, Floats b)
+                            FLEXATTN_INLINE { return odd ? odd_blocks(a, b) : even_blocks(a, b); };
+      store(pick(block / 2, pick(block % 2, eights[0], eights[1]),
+                 pick(block % 2, eights[2], eights[3])),
+            reinterpret_cast<float*>(halves_[block]));
+    });
+  }
+#endif
+
+  HWY_ALIGN Float16 halves_[kTogether][kKeys];
+};
 
 template <class Dot, int kRows, int kVectors>
 struct IntegerSums {
@@ -136,11 +211,11 @@ struct IntegerSums {
     });
   }
 
-  // Adds the products of `codes` and of the word that each row has at `words`.
+  // Adds the products of `codes` and of the word that each row has, kQueryWords apart.
   template <int kWord>
-  HWY_INLINE void add(const Ints (&codes)[kVectors], const float* words, std::int64_t pitch) {
+  HWY_INLINE void add(const Ints (&codes)[kVectors], const float* words) {
     unroll<kRows>([&](auto row) FLEXATTN_INLINE {
-      const Ints word = splat_int(load_as<std::int32_t>(words + row * pitch, kWord));
+      const Ints word = splat_int(load_as<std::int32_t>(words + row * kQueryWords, kWord));
       unroll<kVectors>([&](auto v) FLEXATTN_INLINE {
         Ints& sum = at[row][v][kWord % Dot::kSums];
         sum = Dot::multiply_add(codes[v], word, sum);
@@ -165,8 +240,7 @@ inline constexpr int kIntegerKeys = kKeyVectors * kLanes;
 
 template <class Dot, class T, int kRows>
 HWY_INLINE void add_piece(IntegerSums<Dot, kRows, kKeyVectors>& sums,
-                          const std::byte* const* starts, std::int64_t offset, const float* words,
-                          std::int64_t pitch) {
+                          const std::byte* const* starts, std::int64_t offset, const float* words) {
   Ints quads[kKeyVectors][4];
   unroll<kKeyVectors>([&](auto v)
                           FLEXATTN_INLINE { load_quads(starts + v * kLanes, offset, quads[v]); });
@@ -179,7 +253,7 @@ HWY_INLINE void add_piece(IntegerSums<Dot, kRows, kKeyVectors>& sums,
       unroll<kKeyVectors>([&](auto v) FLEXATTN_INLINE {
         codes[v] = Dot::template operand<kCodeBits<T>, kHalf, word>(quads[v][kQuad]);
       });
-      sums.template add<word>(codes, words + 2 * (4 * kHalf + kQuad), pitch);
+      sums.template add<word>(codes, words + 2 * (4 * kHalf + kQuad));
     });
   });
 }
@@ -190,112 +264,133 @@ template <class Dot, class T, int kRows, std::int64_t kPitch, class Ahead>
 HWY_NOINLINE void integer_keys(const StreamBlock& block, const float* queries, const float* units,
                                Ahead& shared) {
   constexpr std::int64_t kStep = Blocked<T> ? kBlockValues : kMostSummed;
-  const StreamBlock own = block;
-  const std::int64_t pitch = round_up(own.size, kBlockValues);
+  constexpr std::int64_t kPieceValues = kPieceBytes * 8 / kCodeBits<T>;
+  const std::uint64_t size = block.size;
+  const float* shortfalls = queries + ceil_div(block.size, kBlockValues) * kRows * kQueryWords;
   Ahead ahead = shared;
-  for (std::int64_t first = 0; first < own.count; first += kIntegerKeys) {
-    const std::byte* const* starts = own.starts + first;
-    HWY_ALIGN float totals[kRows][kIntegerKeys] = {};
-    for (std::int64_t at = 0; at < own.size; at += kStep) {
-      const std::int64_t offset = codes_offset<T>(at);
-      Float16 scales[kIntegerKeys];
+  for (std::int64_t first = 0; first < block.count; first += kIntegerKeys) {
+    const std::byte* const* starts = block.starts + first;
+    Sums<kRows, kKeyVectors> totals;
+    totals.clear();
+    BlockScales<T, kIntegerKeys> scales;
+    for (std::uint64_t at = 0, index = 0; at < size; at += kStep, ++index) {
       if constexpr (Blocked<T>) {
-        gather_scales<kIntegerKeys>(starts, offset, scales);
+        if (index % kTogether == 0) {
+          scales.gather(starts, at, std::min<std::int64_t>((size - at) / kStep, kTogether));
+        }
       }
       IntegerSums<Dot, kRows, kKeyVectors> sums([&](int row) FLEXATTN_INLINE {
-        const float* shortfalls = queries + row * pitch + pitch / 2;
-        return splat_int(kCodeBits<T> == 4 ? load_as<std::int32_t>(shortfalls, at / kStep) : 0);
+        return splat_int(kCodeBits<T> == 4 ? load_as<std::int32_t>(shortfalls, index * kRows + row)
+                                           : 0);
       });
-      const std::int64_t bytes =
-          (Blocked<T> ? kStep : std::min(own.size - at, kStep)) * kCodeBits<T> / 8;
+      std::int64_t offset = Blocked<T> ? index * sizeof(T) + sizeof(Float16) : at;
+      const std::uint64_t end = Blocked<T> ? at + kStep : std::min(at + kStep, size);
 #pragma GCC unroll 1
-      for (std::int64_t done = 0; done < bytes; done += kPieceBytes) {
+      for (std::uint64_t from = at; from < end; from += kPieceValues, offset += kPieceBytes) {
         ahead.template turns_for<kIntegerKeys * kPieceBytes>();
-        add_piece<Dot, T>(sums, starts, offset + done, queries + (at + done) / 2, pitch);
+        add_piece<Dot, T>(
+            sums, afresh(starts), offset,
+            afresh(queries + from / kBlockValues * kRows * kQueryWords + from % kBlockValues / 2));
       }
       sums.each([&](int row, int v, Floats sum) FLEXATTN_INLINE {
         const Floats scale =
-            Blocked<T> ? widen(scales + v * kLanes) : load(own.scales + first + v * kLanes);
-        store(hn::MulAdd(hn::Mul(sum, splat(units[row])), scale, load(totals[row] + v * kLanes)),
-              totals[row] + v * kLanes);
+            Blocked<T> ? scales.of(index % kTogether, v) : load(block.scales + first + v * kLanes);
+        totals.at[row][v] = hn::MulAdd(sum, scale, totals.at[row][v]);
       });
     }
-    for (std::int64_t key = 0; key < kIntegerKeys && first + key < own.count; key += kLanes) {
-      unroll<kRows>([&](auto row) FLEXATTN_INLINE {
-        store(load(totals[row] + key), own.lines + row * kPitch + first + key);
-      });
-    }
+    float* lines = block.lines + first;
+    const std::int64_t left = block.count - first;
+    totals.each([&](int row, int v, Floats total) FLEXATTN_INLINE {
+      if (v == 0 || v * kLanes < left) {
+        store(hn::Mul(total, splat(units[row])), lines + row * kPitch + v * kLanes);
+      }
+    });
   }
   shared = ahead;
 }
 
-// The weights of up to kWeighedKeys keys in fixed point, for each row.
-template <int kRows>
-struct FixedWeights {
-  HWY_ALIGN std::int16_t numbers[kRows][kWeighedKeys];
-  float units[kRows];
-};
+// The weights of up to kWeighedKeys keys, in a unit for each row.
+template <class Dot, int kRows, std::int64_t kPitch>
+class FixedWeights {
+ public:
+  static constexpr int kVectors = kWeighedKeys / kLanes;
+  static_assert(kWeighedKeys == 2 * kQueryWords);
 
-// A row's unit follows from the exponent of its largest weight times scale, so that each is off by
-// at most 2^-15 of that one. A hidden key's product is 0, and so changes nothing. If a product is
-// not finite, neither is the unit.
-template <class Dot, bool kScaled, int kRows, std::int64_t kPitch>
-HWY_INLINE void fix_weights(const StreamBlock& block, const Float16* scales,
-                            FixedWeights<kRows>& to) {
-  constexpr int kVectors = kWeighedKeys / kLanes;
-  constexpr float kFactor = kFixedPointMost / 2;
-  constexpr std::int32_t kExponentBits = 0x7F800000;
-  unroll<kRows>([&](auto row) FLEXATTN_INLINE {
-    Floats products[kVectors];
-    Ints largest = as_ints(splat(0x1p-112F));
-    unroll<kVectors>([&](auto v) FLEXATTN_INLINE {
-      products[v] = load(block.lines + row * kPitch + v * kLanes);
-      if constexpr (kScaled) {
-        products[v] = hn::Mul(products[v], widen(scales + v * kLanes));
-      }
-      const auto counts =
-          hn::Lt(hn::Iota(kI32, v * kLanes), splat_int(static_cast<int>(block.count)));
-      products[v] = hn::IfThenElseZero(hn::RebindMask(kF32, counts), products[v]);
-      largest = hn::Max(largest, hn::And(as_ints(products[v]), splat_int(kExponentBits)));
+  // The unit follows from the exponent of the largest weight times `largest_scale(vector)`, so that
+  // each is off by at most 2^-15 of that. A hidden key's product is 0, and so changes nothing. If a
+  // product is not finite, neither is the unit.
+  template <class Scale>
+  HWY_INLINE FixedWeights(const StreamBlock& block, const Scale& largest_scale) {
+    constexpr float kFactor = kFixedPointMost / 2;
+    const Ints count = splat_int(static_cast<std::int32_t>(block.count));
+    unroll<kRows>([&](auto row) FLEXATTN_INLINE {
+      Floats weights[kVectors];
+      Ints largest = as_ints(splat(0x1p-104F));
+      unroll<kVectors>([&](auto v) FLEXATTN_INLINE {
+        const auto counts = hn::RebindMask(kF32, hn::Lt(hn::Iota(kI32, v * kLanes), count));
+        weights[v] = hn::IfThenElseZero(counts, load(block.lines + row * kPitch + v * kLanes));
+        const Ints product = as_ints(hn::Mul(weights[v], largest_scale(v)));
+        largest = hn::Max(largest, hn::And(product, as_ints(splat(kInfinity))));
+      });
+      largest = hn::MaxOfLanes(kI32, largest);
+      units_[row] = hn::GetLane(as_floats(largest)) * (1 / kFactor);
+      // kFactor over that power of two.
+      const Ints factor = hn::Sub(hn::Add(as_ints(splat(kFactor)), as_ints(splat(1))), largest);
+      unroll<kVectors>([&](auto v) FLEXATTN_INLINE {
+        store(hn::Mul(weights[v], as_floats(factor)), weights_[row] + v * kLanes);
+      });
     });
-    largest = hn::MaxOfLanes(kI32, largest);
-    to.units[row] = hn::GetLane(as_floats(largest)) * (1 / kFactor);
-    // kFactor over that power of two.
-    const Floats factor =
-        as_floats(hn::Sub(hn::Add(as_ints(splat(kFactor)), as_ints(splat(1))), largest));
+  }
+
+  HWY_INLINE float unit(int row) const { return units_[row]; }
+
+  // Writes each times `scale(vector)` as [row][key].
+  template <class Scale>
+  HWY_INLINE void round(const Scale& scale, std::int16_t* to) const {
     unroll<kVectors>([&](auto v) FLEXATTN_INLINE {
-      store_fixed_point<Dot>(round_to_halves(hn::Mul(products[v], factor)),
-                             to.numbers[row] + v * kLanes);
+      const Floats own = scale(v);
+      unroll<kRows>([&](auto row) FLEXATTN_INLINE {
+        store_fixed_point<Dot>(Dot::round(hn::Mul(load(weights_[row] + v * kLanes), own)),
+                               to + row * kWeighedKeys + v * kLanes);
+      });
     });
-  });
-}
+  }
+
+ private:
+  HWY_ALIGN float weights_[kRows][kWeighedKeys];
+  float units_[kRows];
+};
 
 // The keys between two of the prefetcher's turns.
 inline constexpr int kKeysInTurn = 8;
 
 // totals += weights * two vectors of columns, whose codes are the `chunk`-th after `offset`.
-template <class Dot, class T, bool kHalf, int kRows, class Ahead>
-HWY_INLINE void add_columns(const StreamBlock& block, const FixedWeights<kRows>& weights,
-                            std::int64_t offset, int chunk, float* totals, Ahead& ahead) {
-  constexpr bool kNibbles = kCodeBits<T> == 4;
+template <class Dot, class T, bool kHalf, int kRows, std::int64_t kPitch, class Ahead>
+HWY_INLINE void add_columns(const StreamBlock& block,
+                            const FixedWeights<Dot, kRows, kPitch>& weights,
+                            const std::int16_t* numbers, std::int64_t offset, int chunk,
+                            float* totals, Ahead& ahead) {
   IntegerSums<Dot, kRows, 2> sums([](int) FLEXATTN_INLINE { return hn::Zero(kI32); });
-  for (std::int64_t first = 0; first < block.count; first += kKeysInTurn) {
+  const std::byte* const* starts = afresh(block.starts);
+  const std::byte* const* const end = starts + block.count;
+#pragma GCC unroll 1
+  do {
     ahead.turn();
     unroll<kKeysInTurn / Dot::kKeys>([&](auto step) FLEXATTN_INLINE {
-      const std::int64_t key = first + step * Dot::kKeys;
       Ints codes[2];
-      Dot::template columns<kCodeBits<T>, kHalf>(block.starts + key, offset, chunk, codes);
+      Dot::template columns<kCodeBits<T>, kHalf>(starts + step * Dot::kKeys, offset, chunk, codes);
       unroll<Dot::kSums>([&](auto word) FLEXATTN_INLINE {
-        sums.template add<word>(codes, reinterpret_cast<const float*>(weights.numbers[0] + key),
-                                kWeighedKeys / 2);
+        sums.template add<word>(codes, reinterpret_cast<const float*>(numbers + step * Dot::kKeys));
       });
     });
-  }
+    numbers += kKeysInTurn;
+    starts += kKeysInTurn;
+  } while (starts < end);
   const std::int64_t pitch = round_up(block.size, kChunk);
   sums.each([&](int row, int v, Floats sum) FLEXATTN_INLINE {
-    float* total =
-        totals + row * pitch + (kNibbles ? chunk * kLanes + v * 16 : chunk * kChunk + v * kLanes);
-    store(hn::MulAdd(sum, splat(weights.units[row]), load(total)), total);
+    float* total = totals + row * pitch +
+                   (kCodeBits<T> == 4 ? chunk * kLanes + v * 16 : chunk * kChunk + v * kLanes);
+    store(hn::MulAdd(sum, splat(weights.unit(row)), load(total)), total);
   });
 }
 
@@ -306,41 +401,45 @@ template <class Dot, class T, int kRows, std::int64_t kPitch, class Ahead>
 HWY_NOINLINE void integer_values(const StreamBlock& block, float* totals, Ahead& shared) {
   const StreamBlock own = block;
   Ahead ahead = shared;
+  using Weights = FixedWeights<Dot, kRows, kPitch>;
+  HWY_ALIGN std::int16_t numbers[Blocked<T> ? kTogether : 1][kRows * kWeighedKeys];
   if constexpr (Blocked<T>) {
-    // The weights of several blocks are made together, since each is a long chain of operations.
-    constexpr std::int64_t kTogether = 4;
     for (std::int64_t at = 0; at < own.size; at += kTogether * kBlockValues) {
-      const std::int64_t blocks = std::min((own.size - at) / kBlockValues, kTogether);
-      const auto offset = [&](std::int64_t i) { return codes_offset<T>(at + i * kBlockValues); };
-      Float16 scales[kTogether][kWeighedKeys];
-      FixedWeights<kRows> weights[kTogether];
+      const std::int64_t blocks = std::min<std::int64_t>((own.size - at) / kBlockValues, kTogether);
+      BlockScales<T, kWeighedKeys> scales;
+      scales.gather(own.starts, at, blocks);
+      const Weights weights(own, [&](int v) FLEXATTN_INLINE {
+        Ints largest = magnitude_bits(scales.of(0, v));
+        unroll<kTogether - 1>([&](auto i) FLEXATTN_INLINE {
+          largest = hn::Max(largest, magnitude_bits(scales.of(i + 1 < blocks ? i + 1 : 0, v)));
+        });
+        return as_floats(largest);
+      });
 #pragma GCC unroll 1
       for (std::int64_t i = 0; i < blocks; ++i) {
-        gather_scales<kWeighedKeys>(own.starts, offset(i), scales[i]);
+        weights.round([&](int v) FLEXATTN_INLINE { return scales.of(i, v); }, numbers[i]);
       }
+      std::int64_t offset = at / kBlockValues * sizeof(T) + sizeof(Float16);
 #pragma GCC unroll 1
-      for (std::int64_t i = 0; i < blocks; ++i) {
-        fix_weights<Dot, true, kRows, kPitch>(own, scales[i], weights[i]);
-      }
-#pragma GCC unroll 1
-      for (std::int64_t i = 0; i < blocks; ++i) {
+      for (std::int64_t i = 0; i < blocks; ++i, offset += sizeof(T)) {
 #pragma GCC unroll 1
         for (int chunk = 0; chunk < kBlockValues / kChunk; ++chunk) {
-          add_columns<Dot, T, false>(own, weights[i], offset(i), chunk,
+          add_columns<Dot, T, false>(own, weights, numbers[i], offset, chunk,
                                      totals + at + i * kBlockValues, ahead);
         }
       }
     }
   } else {
-    FixedWeights<kRows> weights;
-    fix_weights<Dot, false, kRows, kPitch>(own, nullptr, weights);
+    const auto one = [](int /*vector*/) FLEXATTN_INLINE { return splat(1); };
+    const Weights weights(own, one);
+    weights.round(one, numbers[0]);
     std::int64_t at = 0;
     for (; at + kChunk <= own.size; at += kChunk) {
-      add_columns<Dot, T, false>(own, weights, at, 0, totals + at, ahead);
+      add_columns<Dot, T, false>(own, weights, numbers[0], at, 0, totals + at, ahead);
     }
     if constexpr (kGrain < kChunk) {
       if (at < own.size) {
-        add_columns<Dot, T, true>(own, weights, at, 0, totals + at, ahead);
+        add_columns<Dot, T, true>(own, weights, numbers[0], at, 0, totals + at, ahead);
       }
     }
   }

@@ -34,7 +34,18 @@ struct WordDot {
     return sum;
   }
 
+  // Given a vector of another lane type, GCC copies it for each use in assembly.
+  static HWY_INLINE Ints held(Ints codes) {
+    asm("" : "+v"(codes.raw));
+    return codes;
+  }
+
   static HWY_INLINE Ints total(const Ints (&sums)[1]) { return sums[0]; }
+  static HWY_INLINE Ints round(Floats values) {
+    Ints result;
+    asm("vcvtps2dq %1, %0" : "=v"(result.raw) : "v"(values.raw));
+    return result;
+  }
   static HWY_INLINE Halves arrange(Halves numbers) { return numbers; }
 
   // The first word multiplies the even codes, and the second the odd ones.
@@ -51,14 +62,14 @@ struct WordDot {
   static HWY_INLINE Ints operand(Ints quads) {
     if constexpr (kBits == 8) {
       const auto words = hn::BitCast(kI16, quads);
-      return as_ints(hn::ShiftRight<8>(kWord == 0 ? hn::ShiftLeft<8>(words) : words));
+      return held(as_ints(hn::ShiftRight<8>(kWord == 0 ? hn::ShiftLeft<8>(words) : words)));
     } else {
       constexpr int kShift = 8 * kWord + 4 * kHalf;
       auto words = hn::BitCast(kWords, quads);
       if constexpr (kShift > 0) {
         words = hn::ShiftRight<kShift>(words);
       }
-      return as_ints(kShift == 12 ? words : hn::And(words, hn::Set(kWords, 15)));
+      return held(as_ints(kShift == 12 ? words : hn::And(words, hn::Set(kWords, 15))));
     }
   }
 
@@ -75,18 +86,29 @@ struct WordDot {
       to[0] = as_ints(hn::InterleaveLower(kI16, words(0), words(1)));
       to[1] = as_ints(hn::InterleaveUpper(kI16, words(0), words(1)));
     } else {
-      const auto spread = [&](int key) FLEXATTN_INLINE {
-        const auto codes =
-            hn::LoadDup128(kBytes, reinterpret_cast<const std::uint8_t*>(starts[key] + offset));
-        const auto lanes = hn::Iota(kU32, chunk * kLanes);
-        const auto places = key == 0 ? hn::Or(lanes, hn::Set(kU32, 0x80808000))
-                                     : hn::Or(hn::ShiftLeft<16>(lanes), hn::Set(kU32, 0x80008080));
-        return hn::BitCast(kI16, hn::TableLookupBytesOr0(codes, hn::BitCast(kBytes, places)));
+      const auto codes = [&](int key) FLEXATTN_INLINE {
+        return hn::LoadDup128(kBytes, reinterpret_cast<const std::uint8_t*>(starts[key] + offset));
       };
-      const auto both = hn::Or(spread(0), spread(1));
-      to[0] = as_ints(hn::Sub(hn::And(both, hn::Set(kI16, 15)), hn::Set(kI16, 8)));
-      to[1] = as_ints(hn::Sub(hn::ShiftRight<4>(both), hn::Set(kI16, 8)));
+      // A lane gets one byte of each key, in the lower halves of its two words.
+      const auto lanes = hn::Iota(kU32, chunk * kLanes);
+      const auto first = hn::BitCast(kBytes, hn::Or(lanes, hn::Set(kU32, 0x80808000)));
+      const auto second =
+          hn::BitCast(kBytes, hn::Or(hn::ShiftLeft<16>(lanes), hn::Set(kU32, 0x80008080)));
+      const auto eight = hn::Set(kI16, 8);
+      const auto fifteen = hn::Set(kI16, 15);
+#if HWY_TARGET == HWY_AVX3
+      const hn::Vec<decltype(kI16)> both{
+          _mm512_mask_shuffle_epi8(_mm512_shuffle_epi8(codes(0).raw, first.raw), 0x4444444444444444,
+                                   codes(1).raw, second.raw)};
+#else
+      const auto both = hn::BitCast(kI16, hn::Or(hn::TableLookupBytesOr0(codes(0), first),
+                                                 hn::TableLookupBytesOr0(codes(1), second)));
+#endif
+      to[0] = as_ints(hn::Sub(hn::And(both, fifteen), eight));
+      to[1] = as_ints(hn::Sub(hn::ShiftRight<4>(both), eight));
     }
+    to[0] = held(to[0]);
+    to[1] = held(to[1]);
   }
 
   static void restore_order(float* totals, std::int64_t size) {

@@ -23,8 +23,11 @@ struct IntegerDecode {
   static void pack_queries(const RowList& queries, float* to, float* units) {
     with_element(queries.dtype, [&]<class Q>(Q*) FLEXATTN_INLINE {
       for (std::int64_t row = 0; row < queries.count; ++row) {
-        units[row] = pack_integer_query<Dot, T>(RowsOf<Q>{queries}[row],
-                                                to + row * round_up(queries.size, kBlockValues));
+        const std::int64_t first = round_down(row, kRowGroup);
+        units[row] =
+            pack_integer_query<Dot, T>(RowsOf<Q>{queries}[row], row - first,
+                                       std::min<std::int64_t>(queries.count - first, kRowGroup),
+                                       to + first * round_up(queries.size, kBlockValues));
       }
     });
   }

@@ -30,6 +30,8 @@ struct ByteDot {
     return hn::Add(hn::ShiftLeft<8>(sums[0]), sums[1]);
   }
 
+  static HWY_INLINE Ints round(Floats values) { return hn::NearestInt(values); }
+
   // The upper digits of four numbers, then their lower ones.
   static HWY_INLINE Halves arrange(Halves numbers) {
     const int8x8_t upper = vreinterpret_s8_s16(vrshr_n_s16(numbers.raw, 8));

@@ -36,6 +36,14 @@ class PacedKernel {
     }
   }
 
+  // For no more steps than the least pace. It leaves the operands at the step after the last.
+  template <class A>
+  HWY_INLINE void multiply_at_once(Sums<kRows, kVectors>& sums, A& a,
+                                   LaneOperand<typename F::Stored>& b, std::int64_t steps) const {
+    ahead_.template step<kLevel>(steps * kRows * kVectors);
+    multiply_on<F>(sums, a, b, steps);
+  }
+
  private:
   static constexpr std::int64_t kLeastPace = 16;
   // A fetch into L1 is faster on AMD's cores. On Intel's, which widen, it holds up the loads.
@@ -95,36 +103,40 @@ HWY_NOINLINE void multiply_chain(const PanelPart& part, Span keys, Span steps,
 }
 
 // K Q^T for quantized keys, whose scales apply to the sums.
-template <Format F, int kVectors>
+template <Format F, int kVectors, bool kBlocks>
 HWY_NOINLINE void multiply_codes(const PanelPart& part, Span keys, const Epilogue& epilogue) {
   constexpr int kRows = kernel_rows(kVectors);
   constexpr std::int64_t kPitch = kQueryLanes<F>;
   const PacedKernel<F, kVectors> kernel(part.ahead);
-  const std::int64_t steps = steps_per_scale(part.tile.operands);
-  const std::int64_t count = scales_per_key(part.tile.operands);
+  const std::int64_t steps = kBlocks ? kBlockValues / 2 : steps_per_scale(part.tile.operands);
+  const std::int64_t count = kBlocks ? scales_per_key(part.tile.operands) : 1;
   const std::byte* const* rows = &part.tile.key_rows.starts[keys.begin];
   const auto* queries = reinterpret_cast<const typename F::Stored*>(part.queries);
   const float* scales = reinterpret_cast<const float*>(part.tile.room) + keys.begin * count;
   float* scores = part.tile.scores + keys.begin * kPitch;
   for (std::int64_t key = 0; key < keys.size(); key += kRows, scores += kRows * kPitch) {
-    for (std::int64_t index = 0; index < count; ++index) {
-      Sums<kRows, kVectors> sums;
+    ListedOperand<kRows> a(rows + key, 0);
+    LaneOperand<typename F::Stored> b{queries, kPitch};
+    const float* scale = scales + key * count;
+    Sums<kRows, kVectors> sums;
+    for (std::int64_t index = 0;; ++index) {
       sums.clear();
-      kernel.multiply(sums, ListedOperand<kRows>(rows + key, index * steps),
-                      {queries + index * steps * kPitch, kPitch}, steps);
-      const auto scale = [&](int row)
-                             FLEXATTN_INLINE { return splat(scales[(key + row) * count + index]); };
-      if (index == 0) {
-        sums.each([&](int row, int, Floats& sum)
-                      FLEXATTN_INLINE { sum = hn::Mul(sum, scale(row)); });
+      if constexpr (kBlocks) {
+        kernel.multiply_at_once(sums, a, b, steps);
       } else {
-        sums.each([&](int row, int v, Floats& sum) FLEXATTN_INLINE {
-          sum = hn::MulAdd(sum, scale(row), load(scores + row * kPitch + v * kLanes));
-        });
+        kernel.multiply(sums, a, b, steps);
       }
-      static constexpr Epilogue kNone;
-      store_scores<kPitch>(sums, index + 1 == count ? epilogue : kNone, key, scores);
+      sums.each([&](int row, int v, Floats& sum) FLEXATTN_INLINE {
+        const Floats own = splat(scale[row * count + index]);
+        sum = index == 0 ? hn::Mul(sum, own)
+                         : hn::MulAdd(sum, own, load(scores + row * kPitch + v * kLanes));
+      });
+      if (index + 1 == count) {
+        break;
+      }
+      store_scores<kPitch>(sums, {}, key, scores);
     }
+    store_scores<kPitch>(sums, epilogue, key, scores);
   }
 }
 
@@ -136,7 +148,8 @@ void multiply_keys(const PanelPart& part, Span keys, const Epilogue& epilogue) {
   with_vectors<F>(part, [&](auto vectors) FLEXATTN_INLINE {
     if constexpr (F::kDepth == 2) {
       if (scales_per_key(operands) > 0) {
-        return multiply_codes<F, vectors>(part, keys, epilogue);
+        return has_blocks(operands.keys) ? multiply_codes<F, vectors, true>(part, keys, epilogue)
+                                         : multiply_codes<F, vectors, false>(part, keys, epilogue);
       }
     }
     std::int64_t at = 0;
