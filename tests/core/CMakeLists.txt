@@ -1,1 +1,1 @@
-flexattn_add_test(core fork_test.cc scalar_test.cc tensor_test.cc threads_test.cc)
+flexattn_add_test(core convert_test.cc fork_test.cc scalar_test.cc tensor_test.cc threads_test.cc)

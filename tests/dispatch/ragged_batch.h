@@ -290,7 +290,8 @@ class BatchOracle {
   explicit BatchOracle(const Batch& batch) {
     for (Int r = 0; r < std::ssize(batch.sequences); ++r) {
       starts_.push_back(starts_.back() + batch.sequences[r].q_len);
-      oracles_.emplace_back(dense_problem(batch, r), batch.model.dtype, batch.model.storage);
+      oracles_.emplace_back(dense_problem(batch, r), batch.model.dtype, batch.model.storage,
+                            batch.model.storage);
     }
   }
 

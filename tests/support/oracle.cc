@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "core/blocks.h"
 #include "core/check.h"
 
 namespace flexattn::test {
@@ -28,12 +29,20 @@ Tensor magnitudes_of(const Tensor& tensor) {
 }
 
 // With |V| as further columns of V, so that the one run also gives sum(p * |v|).
-Outputs solve_with_mass(Problem problem) {
+Outputs solve_with_mass(Problem problem, bool fixed_point) {
   const Tensor& v = problem.v;
   const std::int64_t columns = v.size(3);
   const Tensor both = Tensor::empty(v.dtype(), {v.size(0), v.size(1), v.size(2), 2 * columns});
+  const Tensor magnitudes = magnitudes_of(v);
+  for (std::int64_t at = 0; fixed_point && at < magnitudes.numel(); at += columns) {
+    const std::span row(magnitudes.data_as<float>() + at, columns);
+    const float more = std::ranges::max(row) / 16;  // c * u is 2^-6.
+    for (float& magnitude : row) {
+      magnitude += std::isfinite(more) ? more : 0;
+    }
+  }
   both.slice(3, 0, columns).copy_from(v);
-  both.slice(3, columns, 2 * columns).copy_from(magnitudes_of(v));
+  both.slice(3, columns, 2 * columns).copy_from(magnitudes);
   problem.v = both;
   return solve(problem);
 }
@@ -80,11 +89,15 @@ Dims index_of(std::int64_t element, Dims sizes) {
   return sizes;
 }
 
+bool has_integer_products(DType precision, DType stored) {
+  return precision == DType::bf16 && (stored == DType::i8 || has_blocks(stored));
+}
+
 bool rounds_more(const ScoreMod& mod, DType precision, DType storage) {
   const std::string text = mod.defined() ? to_string(mod) : "";
   const bool approximates =
       text.find("tanh") != std::string::npos || text.find("log") != std::string::npos;
-  return (precision == DType::bf16 && storage == DType::i8) ||
+  return has_integer_products(precision, storage) ||
          (approximates && precision != DType::f32 && cpu_targets().size() < targets().size());
 }
 
@@ -117,11 +130,12 @@ double unit_roundoff(DType dtype) {
   return dtype == DType::f32 ? 0x1p-24 : dtype == DType::f16 ? 0x1p-11 : 0x1p-8;
 }
 
-Oracle::Oracle(const Problem& problem, DType precision, DType storage)
+Oracle::Oracle(const Problem& problem, DType precision, DType keys, DType values)
     : unit_roundoff_(unit_roundoff(precision)),
       constant_(precision == DType::f32 ? 32 : 4),
-      rounds_more_(rounds_more(problem.options.score_mod, precision, storage)),
-      expected_(solve_with_mass(problem)) {
+      rounds_more_(rounds_more(problem.options.score_mod, precision, keys)),
+      expected_(solve_with_mass(
+          problem, has_integer_products(precision, values) && problem.q.size(2) <= 32)) {
   const std::int64_t columns = problem.v.size(3);
   mass_ = expected_.out.slice(3, columns, 2 * columns).to(DType::f32);
   expected_.out = expected_.out.slice(3, 0, columns);

@@ -17,12 +17,14 @@ namespace flexattn::test {
 // largest magnitude among the row's sink and visible scores, before and after the mod, and what the
 // problem's ScoreSize adds. Scores below -1e30 stand for hidden keys, and would make the bound
 // empty, so they count only where they win.
+// Where few bf16 queries may meet integer values, `out` has 2^-10 * sum(p * max|v|) more.
 // Infinities and NaNs must match.
 class Oracle {
  public:
-  explicit Oracle(const Problem& problem) : Oracle(problem, problem.q.dtype(), problem.k.dtype()) {}
-  // For a problem that is a wider copy of queries in `precision`, and of keys in `storage`.
-  Oracle(const Problem& problem, DType precision, DType storage);
+  explicit Oracle(const Problem& problem)
+      : Oracle(problem, problem.q.dtype(), problem.k.dtype(), problem.v.dtype()) {}
+  // For a problem that is a wider copy of queries in `precision`, and of stored keys and values.
+  Oracle(const Problem& problem, DType precision, DType keys, DType values);
 
   testing::AssertionResult accepts(const Outputs& outputs) const;
   // Runs `problem`, which must have the oracle's answer, on every target.
