@@ -13,7 +13,7 @@ CONFIGURE_PYTHON = $(CONFIGURE_TESTS) $(shell $(PYTHON_ENV) flags)
 # Tests run side by side, so their idle threads must not spin.
 CTEST = OMP_WAIT_POLICY=passive ctest --output-on-failure --no-tests=error --parallel $(JOBS)
 
-.PHONY: all bench peers python-env test test-gpu lint sanitize check-full clean
+.PHONY: all bench bench-engines peers python-env test test-gpu lint sanitize check-full clean
 .NOTPARALLEL:
 
 all:
@@ -23,6 +23,12 @@ all:
 
 bench: all
 	build/flexattn bench
+
+bench-engines:
+	@$(PACKAGES) build test
+	@$(CONFIGURE_TESTS) -B build
+	cmake --build build --parallel $(JOBS) --target engines_benchmark
+	build/tests/bench/engines_benchmark $(ARGS)
 
 peers: all
 	bench/peers/run.sh $(ARGS)

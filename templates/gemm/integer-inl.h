@@ -316,39 +316,43 @@ class FixedWeights {
   static constexpr int kVectors = kWeighedKeys / kLanes;
   static_assert(kWeighedKeys == 2 * kQueryWords);
 
-  // The unit follows from the exponent of the largest weight times `largest_scale(vector)`, so that
-  // each is off by at most 2^-15 of that. A hidden key's product is 0, and so changes nothing. If a
-  // product is not finite, neither is the unit.
+  // What a row's largest power of two becomes.
+  static constexpr float kPower = kFixedPointMost / 2;
+
+  // A row's power is that of its largest weight times `largest_scale(vector)`, so that each is off
+  // by at most 2^-15 of that. It is no less than `least`, over which any weight is finite. A hidden
+  // key's product is 0, and so changes nothing. If a product is not finite, neither is the power.
   template <class Scale>
-  HWY_INLINE FixedWeights(const StreamBlock& block, const Scale& largest_scale) {
-    constexpr float kFactor = kFixedPointMost / 2;
+  HWY_INLINE FixedWeights(const StreamBlock& block, float least, const Scale& largest_scale) {
     const Ints count = splat_int(static_cast<std::int32_t>(block.count));
+    const Ints exponent = as_ints(splat(kInfinity));
     unroll<kRows>([&](auto row) FLEXATTN_INLINE {
       Floats weights[kVectors];
-      Ints largest = as_ints(splat(0x1p-104F));
+      Ints power = as_ints(splat(least));
       unroll<kVectors>([&](auto v) FLEXATTN_INLINE {
         const auto counts = hn::RebindMask(kF32, hn::Lt(hn::Iota(kI32, v * kLanes), count));
         weights[v] = hn::IfThenElseZero(counts, load(block.lines + row * kPitch + v * kLanes));
-        const Ints product = as_ints(hn::Mul(weights[v], largest_scale(v)));
-        largest = hn::Max(largest, hn::And(product, as_ints(splat(kInfinity))));
+        power = hn::Max(power, hn::And(as_ints(hn::Mul(weights[v], largest_scale(v))), exponent));
       });
-      largest = hn::MaxOfLanes(kI32, largest);
-      units_[row] = hn::GetLane(as_floats(largest)) * (1 / kFactor);
-      // kFactor over that power of two.
-      const Ints factor = hn::Sub(hn::Add(as_ints(splat(kFactor)), as_ints(splat(1))), largest);
+      power = hn::MaxOfLanes(kI32, power);
+      powers_[row] = hn::GetLane(as_floats(power));
+      const Floats two_over_power = as_floats(hn::Sub(exponent, power));
       unroll<kVectors>([&](auto v) FLEXATTN_INLINE {
-        store(hn::Mul(weights[v], as_floats(factor)), weights_[row] + v * kLanes);
+        store(hn::Mul(weights[v], two_over_power), weights_[row] + v * kLanes);
       });
     });
   }
 
-  HWY_INLINE float unit(int row) const { return units_[row]; }
+  // total + a sum of a row's products. The unit itself could be subnormal, which is slow.
+  HWY_INLINE Floats add(int row, Floats sum, Floats total) const {
+    return hn::MulAdd(hn::Mul(sum, splat(1 / kPower)), splat(powers_[row]), total);
+  }
 
   // Writes each times `scale(vector)` as [row][key].
   template <class Scale>
   HWY_INLINE void round(const Scale& scale, std::int16_t* to) const {
     unroll<kVectors>([&](auto v) FLEXATTN_INLINE {
-      const Floats own = scale(v);
+      const Floats own = hn::Mul(scale(v), splat(kPower / 2));
       unroll<kRows>([&](auto row) FLEXATTN_INLINE {
         store_fixed_point<Dot>(Dot::round(hn::Mul(load(weights_[row] + v * kLanes), own)),
                                to + row * kWeighedKeys + v * kLanes);
@@ -358,7 +362,7 @@ class FixedWeights {
 
  private:
   HWY_ALIGN float weights_[kRows][kWeighedKeys];
-  float units_[kRows];
+  float powers_[kRows];
 };
 
 // The keys between two of the prefetcher's turns.
@@ -390,7 +394,7 @@ HWY_INLINE void add_columns(const StreamBlock& block,
   sums.each([&](int row, int v, Floats sum) FLEXATTN_INLINE {
     float* total = totals + row * pitch +
                    (kCodeBits<T> == 4 ? chunk * kLanes + v * 16 : chunk * kChunk + v * kLanes);
-    store(hn::MulAdd(sum, splat(weights.unit(row)), load(total)), total);
+    store(weights.add(row, sum, load(total)), total);
   });
 }
 
@@ -408,7 +412,7 @@ HWY_NOINLINE void integer_values(const StreamBlock& block, float* totals, Ahead&
       const std::int64_t blocks = std::min<std::int64_t>((own.size - at) / kBlockValues, kTogether);
       BlockScales<T, kWeighedKeys> scales;
       scales.gather(own.starts, at, blocks);
-      const Weights weights(own, [&](int v) FLEXATTN_INLINE {
+      const Weights weights(own, 0x1p-104F, [&](int v) FLEXATTN_INLINE {
         Ints largest = magnitude_bits(scales.of(0, v));
         unroll<kTogether - 1>([&](auto i) FLEXATTN_INLINE {
           largest = hn::Max(largest, magnitude_bits(scales.of(i + 1 < blocks ? i + 1 : 0, v)));
@@ -431,7 +435,7 @@ HWY_NOINLINE void integer_values(const StreamBlock& block, float* totals, Ahead&
     }
   } else {
     const auto one = [](int /*vector*/) FLEXATTN_INLINE { return splat(1); };
-    const Weights weights(own, one);
+    const Weights weights(own, 0x1p-126F, one);
     weights.round(one, numbers[0]);
     std::int64_t at = 0;
     for (; at + kChunk <= own.size; at += kChunk) {

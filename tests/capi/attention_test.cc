@@ -228,7 +228,7 @@ TEST(CApi, BadArgumentsAreNamedAndWriteNothing) {
     flexattn_status status = FLEXATTN_INVALID_ARGUMENT;
   } cases[] = {{"q is not defined", [](Call& c) { c.q = {}; }},
                {"q: the dtype is 0", [](Call& c) { c.q.dtype = 0; }},
-               {"q: the dtype is 14", [](Call& c) { c.q.dtype = 14; }},
+               {"q: the dtype is 16", [](Call& c) { c.q.dtype = 16; }},
                {"q: the rank is 9", [](Call& c) { c.q.rank = 9; }, FLEXATTN_LIMIT_EXCEEDED},
                {"negative", [](Call& c) { c.q.sizes[1] = -4; }},
                {"2^56", [](Call& c) { c.q.strides[0] = INT64_MIN; }, FLEXATTN_LIMIT_EXCEEDED},

@@ -121,7 +121,7 @@ TEST(Scalar, IntegersTruncateAndSaturate) {
 }
 
 TEST(Scalar, UnknownDTypeIsRefused) {
-  EXPECT_TRUE(is_refused({"13"}, [] { size_of(static_cast<DType>(13)); }));
+  EXPECT_TRUE(is_refused({"15"}, [] { size_of(static_cast<DType>(15)); }));
   EXPECT_TRUE(is_refused({"-1"}, [] { to_string(static_cast<DType>(-1)); }));
 }
 

@@ -150,9 +150,10 @@ TEST(Stored, LongRowsAndSplitKeys) {
 // Rounding such keys to bf16 would be off by whole units.
 TEST(Stored, LargeScoresStayExactToTheStoredKeys) {
   for (const DType dtype : {DType::i8, DType::fp8_e4m3, DType::q8_0, DType::q4_0}) {
-    const Mixed mixed({DType::f32, {1, 1, 1, 70, 150, 64}, {.scale = 8}}, DType::bf16, dtype,
-                      dtype);
-    expect_within_bound(mixed);
+    Problem problem(DType::f32, {1, 1, 1, 70, 150, 64}, {.scale = 8});
+    problem.v =
+        tabulate(DType::f32, problem.v.sizes(), [](const Dims& at) { return 1 + at[2] % 5; });
+    expect_within_bound({problem, DType::bf16, dtype, dtype});
   }
 }
 

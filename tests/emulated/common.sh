@@ -48,5 +48,5 @@ build() {
   shift
   cmake -S "$root" -B "$folder" -G Ninja --log-level=WARNING -DFLEXATTN_BUILD_TESTS=ON \
     -DFLEXATTN_BUILD_TOOL=OFF -DFLEXATTN_WITH_ONEDNN=OFF "$@"
-  cmake --build "$folder" --target cpu_test dispatch_test gradients_test linear_test layer_test
+  cmake --build "$folder" --target core_test cpu_test dispatch_test gradients_test linear_test layer_test
 }

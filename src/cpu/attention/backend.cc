@@ -180,7 +180,11 @@ class Executor final : public plan::Executor {
     operands_ = operands_of(*problem_, execution);
     score_product_ = choose(&Engine::score_product, operands_);
     value_product_ = choose(&Engine::value_product, operands_);
-    prepared_ = score_product_->prepare != nullptr ? score_product_->prepare(operands_) : nullptr;
+    if (score_product_->prepare != nullptr) {
+      score_product_->prepare(operands_, prepared_);
+    } else {
+      prepared_ = nullptr;
+    }
     prefill_ = prefill_kernel(operands_.isa);
     decode_ = decode_kernel(operands_.isa);
     merge_ = merge_kernel(operands_.isa);
@@ -278,7 +282,7 @@ class Executor final : public plan::Executor {
   Operands operands_;
   Chosen<ScoreProduct> score_product_;
   Chosen<ValueProduct> value_product_;
-  std::shared_ptr<const Prepared> prepared_;
+  std::unique_ptr<Prepared> prepared_;
   RunItems prefill_ = nullptr;
   RunItems decode_ = nullptr;
   RunNode merge_ = nullptr;

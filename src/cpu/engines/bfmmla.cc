@@ -235,7 +235,7 @@ void add_quad_values(const PanelPart& part, const float* rescales, std::int64_t 
 
 template <bool kScaled>
 constexpr ScoreProduct kScores{.panel_rows = kPitch,
-                               .vector_rows = kQuadRows,
+                               .vector_rows = kLanes,
                                .depth = 2,
                                .room_bytes = key_scale_bytes,
                                .pack_queries = pack_queries,

@@ -20,9 +20,11 @@ const OnednnTiles& tiles_of(const StagedTile& tile) {
 }
 
 template <Format F>
-std::shared_ptr<const Prepared> prepare(const Operands& operands) {
-  auto tiles = std::make_shared<OnednnTiles>();
-  return tiles->prepare(operands, kQueryLanes<F>, F::kDepth) ? tiles : nullptr;
+void prepare(const Operands& operands, std::unique_ptr<Prepared>& prepared) {
+  if (dynamic_cast<OnednnTiles*>(prepared.get()) == nullptr) {
+    prepared = std::make_unique<OnednnTiles>();
+  }
+  static_cast<OnednnTiles&>(*prepared).prepare(operands, kQueryLanes<F>, F::kDepth);
 }
 
 template <Format F>
@@ -42,7 +44,8 @@ const char* declines(const Operands& operands) {
         !is_bf16(operands.values)) {
       return "not every operand is bf16";
     }
-    return prepare<F>(operands) == nullptr ? "oneDNN has no bf16 kernel here" : nullptr;
+    return OnednnTiles().prepare(operands, kQueryLanes<F>, 2) ? nullptr
+                                                              : "oneDNN has no bf16 kernel here";
   }
   return nullptr;
 }

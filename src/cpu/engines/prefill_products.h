@@ -98,7 +98,8 @@ struct ScoreProduct {
   double key_overhead = 4;  // As in plan::Tiling.
   bool cuts_panels = true;  // Whether a row's bits are the same whichever keys its panel skips.
   const Registers* registers = nullptr;
-  std::shared_ptr<const Prepared> (*prepare)(const Operands& operands) = nullptr;
+  // `prepared` may be an earlier plan's, whose memory it reuses.
+  void (*prepare)(const Operands& operands, std::unique_ptr<Prepared>& prepared) = nullptr;
   // The room that it needs, beside what `prepare` asks for.
   std::int64_t (*room_bytes)(const Operands& operands) = nullptr;
 
