@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/blocks.h"
 #include "core/check.h"
 
 namespace flexattn::bench {
@@ -74,6 +75,9 @@ std::vector<Neighbour<PagedProblem>> neighbours(const PagedProblem& listed) {
   if (!listed.latent_dim) {
     add_heads(listed, all);
   }
+  std::erase_if(all, [](const Neighbour<PagedProblem>& neighbour) {
+    return has_blocks(neighbour.problem.storage) && neighbour.problem.dim % kBlockValues != 0;
+  });
   return all;
 }
 

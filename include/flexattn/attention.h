@@ -73,11 +73,12 @@ struct AttentionOptions {
 /// out = softmax(mask(score_mod(q k^T * scale))) v
 ///
 ///   q    [batch, heads, q_len, qk_dim]           f32, bf16 or f16
-///   k    [batch or 1, kv_heads, kv_len, qk_dim]  q's dtype; kv_heads divides heads
-///   v    [batch or 1, kv_heads, kv_len, v_dim]   q's dtype
+///   k    [batch or 1, kv_heads, kv_len, qk_dim]  any stored dtype; kv_heads divides heads
+///   v    [batch or 1, kv_heads, kv_len, v_dim]   any stored dtype
 ///   out  [batch, heads, q_len, v_dim]            q's dtype or f32
 ///
-/// Any strides work. Outputs must not overlap the inputs or each other.
+/// The stored dtypes are f32, bf16, f16, i8, fp8_e4m3, q8_0 and q4_0. Any strides work. Outputs
+/// must not overlap the inputs or each other.
 FLEXATTN_API void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
                             const AttentionOptions& options = {});
 

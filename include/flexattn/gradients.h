@@ -33,7 +33,8 @@ struct Gradients {
 
 /// Takes the arguments of an earlier `attention` call, and reads the `out` and `options.lse` that
 /// it wrote. A query and a key that is hidden from it add nothing to any gradient, whatever they
-/// hold. Any strides work. It is an error if what it computes overlaps its inputs or each other.
+/// hold. Any strides work. `k` and `v` have q's dtype. It is an error if what it computes overlaps
+/// its inputs or each other.
 FLEXATTN_API void attention_backward(const Tensor& q, const Tensor& k, const Tensor& v,
                                      const Tensor& out, const Gradients& gradients,
                                      const AttentionOptions& options);

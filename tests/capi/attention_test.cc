@@ -244,7 +244,7 @@ TEST(CApi, BadArgumentsAreNamedAndWriteNothing) {
                {"negative", [](Call& c) { c.execution.threads = INT64_MIN; }},
                {"limit", [](Call& c) { c.execution.threads = 1L << 32; }, FLEXATTN_LIMIT_EXCEEDED},
                {"backend is 4", [](Call& c) { c.execution.backend = 4; }},
-               {"max_isa is 7", [](Call& c) { c.execution.max_isa = 7; }},
+               {"max_isa is 10", [](Call& c) { c.execution.max_isa = 10; }},
                {"gemm is 3", [](Call& c) { c.execution.gemm = 3; }},
                {"cuda_kernel is 3", [](Call& c) { c.execution.cuda_kernel = 3; }}};
   for (const auto& [text, spoil, status] : cases) {

@@ -16,13 +16,14 @@ inline flexattn_error error;
 // Spelled out, so that the tests do not share the library's arithmetic on these numbers.
 inline std::uint32_t c_dtype(DType dtype) {
   constexpr std::pair<DType, std::uint32_t> kNumbers[] = {
-      {DType::f32, FLEXATTN_F32},          {DType::bf16, FLEXATTN_BF16},
-      {DType::f16, FLEXATTN_F16},          {DType::f64, FLEXATTN_F64},
-      {DType::boolean, FLEXATTN_BOOL},     {DType::i8, FLEXATTN_I8},
-      {DType::i16, FLEXATTN_I16},          {DType::i32, FLEXATTN_I32},
-      {DType::i64, FLEXATTN_I64},          {DType::u8, FLEXATTN_U8},
-      {DType::u16, FLEXATTN_U16},          {DType::u32, FLEXATTN_U32},
-      {DType::fp8_e4m3, FLEXATTN_FP8_E4M3}};
+      {DType::f32, FLEXATTN_F32},           {DType::bf16, FLEXATTN_BF16},
+      {DType::f16, FLEXATTN_F16},           {DType::f64, FLEXATTN_F64},
+      {DType::boolean, FLEXATTN_BOOL},      {DType::i8, FLEXATTN_I8},
+      {DType::i16, FLEXATTN_I16},           {DType::i32, FLEXATTN_I32},
+      {DType::i64, FLEXATTN_I64},           {DType::u8, FLEXATTN_U8},
+      {DType::u16, FLEXATTN_U16},           {DType::u32, FLEXATTN_U32},
+      {DType::fp8_e4m3, FLEXATTN_FP8_E4M3}, {DType::q8_0, FLEXATTN_Q8_0},
+      {DType::q4_0, FLEXATTN_Q4_0}};
   return std::ranges::find(kNumbers, dtype, &std::pair<DType, std::uint32_t>::first)->second;
 }
 
@@ -79,6 +80,9 @@ inline testing::AssertionResult gives(flexattn_status status, flexattn_status wa
   return testing::AssertionFailure()
          << flexattn_status_name(status) << ": " << (status != FLEXATTN_OK ? error.message : "");
 }
+
+// `[1, heads, tokens, dim]` as `[tokens, heads, dim]`, and likewise without `dim`.
+inline Tensor ragged(const Tensor& dense) { return dense.select(0, 0).transpose(0, 1); }
 
 using Options = flexattn_attention_options;
 inline constexpr Shape kShape{.batch = 2, .heads = 4, .kv_heads = 2, .q_len = 70, .kv_len = 150};

@@ -11,9 +11,6 @@ namespace {
 
 using CWeight = Handle<flexattn_weight, flexattn_weight_free>;
 
-// `[1, heads, tokens, dim]` as `[tokens, heads, dim]`, and likewise without `dim`.
-Tensor ragged(const Tensor& dense) { return dense.select(0, 0).transpose(0, 1); }
-
 // Copies a tensor that the library made, and releases it.
 Tensor take(flexattn_tensor& made) {
   const Tensor copy = Tensor::empty(DType::f32, Dims(std::span(made.sizes, made.rank)));

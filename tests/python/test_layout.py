@@ -8,7 +8,7 @@ from manual import ROOT
 
 from flexattn import _core
 
-BACKENDS = {"src/cpu", "src/cuda", "src/reference"}
+BACKENDS = {"cpu", "cuda", "reference"}
 
 
 def test_a_folder_includes_only_from_those_above_it_in_the_manual():
@@ -30,9 +30,19 @@ def test_a_folder_includes_only_from_those_above_it_in_the_manual():
             for included in {name, f"src/{name}", f"include/{name}"} & files.keys():
                 (place, folder), (other_place, other) = row_of(path), row_of(included)
                 assert other_place <= place, f"{path} includes {name}"
-                assert len({folder, other} & BACKENDS) < 2, f"{path} includes another backend"
+                backends = {*folder.split("/"), *other.split("/")} & BACKENDS
+                assert len(backends) < 2, f"{path} includes another backend"
                 seen += 1
     assert seen > 1000
+
+
+def test_the_algorithms_name_no_engine():
+    engines = re.findall(r"\{(\w+?)_\w*engine,", (ROOT / "src/cpu/engines/registry.cc").read_text())
+    names = set(engines) - {"f32", "bf16", "integer"}  # These are ordinary words too.
+    assert {"amx", "onednn"} < names
+    for path, code in manual.sources().items():
+        if path.startswith("src/cpu/attention/"):
+            assert not re.search("|".join(names), code, re.I), path
 
 
 def test_public_headers_include_no_dependency():

@@ -87,7 +87,9 @@ class LayerGroup:
 
 
 def _cache_fields(groups: Sequence[LayerGroup], given: Any) -> tuple[list[Any], dict[str, Any]]:
-    names = {key: dtype_name(given[key]) for key in ("dtype", "v_dtype") if given.get(key) is not None}
+    names = {
+        key: dtype_name(given[key]) for key in ("dtype", "v_dtype") if given.get(key) is not None
+    }
     return [vars(group) for group in groups], {**given, **names}
 
 
