@@ -58,14 +58,20 @@ HWY_INLINE void cast_each(const From* __restrict from, std::int64_t from_stride,
   }
 }
 
-HWY_NOINLINE void read_doubles(const Line& from, std::int64_t count, double* to);
+template <class To>
+HWY_INLINE void read_plain(const Line& from, std::int64_t count, To* to) {
+  with_plain(from.dtype, [&]<class T>(T*) FLEXATTN_INLINE {
+    // Any byte but 0 is true.
+    using Stored = std::conditional_t<std::is_same_v<T, bool>, std::uint8_t, T>;
+    cast_each(static_cast<const Stored*>(from.data), from.stride, to, 1, count,
+              [](Stored x) { return static_cast<To>(static_cast<double>(static_cast<T>(x))); });
+  });
+}
 
 // The rest of a piece's last vector becomes zeros.
 HWY_NOINLINE void read_floats(const Line& from, std::int64_t count, float* to) {
   if (!is_stored_dtype(from.dtype)) {
-    double wide[kPiece];
-    read_doubles(from, count, wide);
-    cast_each(wide, 1, to, 1, count, [](double x) { return static_cast<float>(x); });
+    read_plain(from, count, to);
     std::fill(to + count, to + round_up(count, kLanes), 0);
     return;
   }
@@ -116,12 +122,7 @@ void read_doubles(const Line& from, std::int64_t count, double* to) {
     read_floats(from, count, piece);
     return cast_each(piece, 1, to, 1, count, [](float x) { return double{x}; });
   }
-  with_plain(from.dtype, [&]<class T>(T*) FLEXATTN_INLINE {
-    // Any byte but 0 is true.
-    using Stored = std::conditional_t<std::is_same_v<T, bool>, std::uint8_t, T>;
-    cast_each(static_cast<const Stored*>(from.data), from.stride, to, 1, count,
-              [](Stored x) { return static_cast<double>(static_cast<T>(x)); });
-  });
+  read_plain(from, count, to);
 }
 
 // A float32 that rounds to any narrower type as `x` does: an inexact one has its last bit set.
@@ -158,6 +159,32 @@ HWY_NOINLINE void write_doubles(const double* from, std::int64_t count, const Li
   write_floats(piece, count, to);
 }
 
+constexpr bool is_cast_in_lanes(DType dtype) {
+  return dtype == DType::i8 || dtype == DType::u8 || dtype == DType::i16 || dtype == DType::u16 ||
+         dtype == DType::i32 || dtype == DType::f64;
+}
+
+// Whole vectors, to contiguous elements of one of those. Integers are as saturate_cast gives them.
+HWY_NOINLINE void cast_floats(const float* from, std::int64_t count, const Line& to) {
+  with_plain(to.dtype, [&]<class T>(T*) FLEXATTN_INLINE {
+    T* const out = static_cast<T*>(to.data);
+    if constexpr (std::is_same_v<T, double>) {
+      cast_each(from, 1, out, 1, count, [](float x) { return double{x}; });
+    } else if constexpr (is_cast_in_lanes(dtype_of<T>())) {
+      const hn::Rebind<T, hn::ScalableTag<float>> lanes;
+      for (std::int64_t at = 0; at < count; at += kLanes) {
+        const Floats x = load(from + at);
+        const Ints whole = hn::ConvertTo(kI32, hn::IfThenZeroElse(hn::IsNaN(x), x));
+        if constexpr (sizeof(T) == 4) {
+          hn::StoreU(whole, lanes, out + at);
+        } else {
+          hn::StoreU(hn::DemoteTo(lanes, whole), lanes, out + at);
+        }
+      }
+    }
+  });
+}
+
 // Calls body(first element, their count) for each piece.
 template <class Body>
 HWY_INLINE void for_pieces(std::int64_t count, const Body& body) {
@@ -185,18 +212,22 @@ void convert(const Line& from, const Line& to, std::int64_t count) {
   };
   const bool by_floats =
       is_stored_dtype(from.dtype) && is_stored_dtype(to.dtype) && to.dtype != DType::i8;
+  const bool casts = is_stored_dtype(from.dtype) && is_cast_in_lanes(to.dtype) && to.stride == 1 &&
+                     count % kLanes == 0;
   if (from.dtype == to.dtype) {
     copy(from, to, count);
   } else if (by_floats && is_plain_f32(from)) {
     write_floats(static_cast<const float*>(from.data), count, to);
-  } else if (by_floats && is_plain_f32(to)) {
+  } else if (casts && is_plain_f32(from)) {
+    cast_floats(static_cast<const float*>(from.data), count, to);
+  } else if (is_plain_f32(to)) {
     read_floats(from, count, static_cast<float*>(to.data));
   } else {
     for_pieces(count, [&](std::int64_t at, std::int64_t size) FLEXATTN_INLINE {
-      if (by_floats) {
+      if (by_floats || casts) {
         HWY_ALIGN float piece[kPiece];
         read_floats(from_element(from, at), size, piece);
-        write_floats(piece, size, from_element(to, at));
+        (casts ? cast_floats : write_floats)(piece, size, from_element(to, at));
       } else {
         HWY_ALIGN double piece[kPiece];
         read_doubles(from_element(from, at), size, piece);

@@ -67,6 +67,11 @@ class Executor final : public plan::Executor {
         static_cast<int>(std::max(1.0, std::min({static_cast<double>(team_), work / kWorkPerThread,
                                                  static_cast<double>(schedule_.items().size())})));
 
+    const Items items = schedule_.items();
+    usual_decoders_ = items.empty() || !schedule_.decodes(items.front())
+                          ? Decoders()
+                          : Decoders(operands_, items.front().rows());
+
     const bool consecutive = std::ranges::any_of(problem.requests, plan::has_many_queries);
     mask_mod_.compile(problem.mask_graph(), consecutive, mod_loops(operands_.isa));
     score_mod_.compile(problem.score_graph(), consecutive, mod_loops(operands_.isa));
@@ -197,9 +202,12 @@ class Executor final : public plan::Executor {
 
   // As the kernels for the most rows have it.
   std::int64_t most_decode_rows() const {
-    return std::min({choose(&Engine::key_decoder, operands_, kMostPanelRows)->traits.most_rows,
-                     choose(&Engine::value_decoder, operands_, kMostPanelRows)->traits.most_rows,
-                     score_product_->panel_rows});
+    const Decoders widest(operands_, kMostPanelRows);
+    const auto most = [&](const DecoderTraits& traits) {
+      return score_product_->depth == 1 ? traits.most_rows : traits.most_rows_beside_bf16;
+    };
+    return std::min(
+        {most(widest.keys->traits), most(widest.values->traits), score_product_->panel_rows});
   }
 
   // A line for each engine: its jobs in this plan, or why it has none.
@@ -249,9 +257,9 @@ class Executor final : public plan::Executor {
   Context bind(const plan::Arguments& arguments, const SharedScratch& shared) const {
     const Problem& problem = *problem_;
     Context context{
-        problem,        listing_,  schedule_.trees().merges(), schedule_.trees().part_slots(),
-        arguments,      operands_, *score_product_.kernels,    *value_product_.kernels,
-        prepared_.get()};
+        problem,         listing_,       schedule_.trees().merges(), schedule_.trees().part_slots(),
+        arguments,       operands_,      *score_product_.kernels,    *value_product_.kernels,
+        prepared_.get(), usual_decoders_};
     const auto scale = static_cast<float>(arguments.scale);
     // Scanning a table is serial, so it may take only a small share of one thread's time.
     const auto scan_limit =
@@ -283,6 +291,7 @@ class Executor final : public plan::Executor {
   Chosen<ScoreProduct> score_product_;
   Chosen<ValueProduct> value_product_;
   std::unique_ptr<Prepared> prepared_;
+  Decoders usual_decoders_;
   RunItems prefill_ = nullptr;
   RunItems decode_ = nullptr;
   RunNode merge_ = nullptr;

@@ -16,6 +16,11 @@ Operands operands_of(const plan::Problem& problem, const Execution& execution) {
           .may_round = problem.products == Products::bf16};
 }
 
+Decoders::Decoders(const Operands& operands, std::int64_t panel_rows)
+    : rows(panel_rows),
+      keys(choose(&Engine::key_decoder, operands, rows).kernels),
+      values(choose(&Engine::value_decoder, operands, rows).kernels) {}
+
 void Context::rewrite_scores(const ModTile& tile, const std::uint64_t* visible,
                              std::byte* scratch) const {
   if (score_mod.defined()) {

@@ -26,6 +26,16 @@ inline std::int64_t partial_floats(const plan::Problem& problem) {
 
 Operands operands_of(const plan::Problem& problem, const Execution& execution);
 
+// The decode kernels for panels of so many rows.
+struct Decoders {
+  Decoders() = default;
+  Decoders(const Operands& operands, std::int64_t panel_rows);
+
+  std::int64_t rows = 0;
+  const KeyDecoder* keys = nullptr;
+  const ValueDecoder* values = nullptr;
+};
+
 // Shared by all threads of a run.
 struct Context {
   const plan::Problem& problem;
@@ -37,6 +47,7 @@ struct Context {
   const ScoreProduct& score_product;
   const ValueProduct& value_product;
   const Prepared* prepared;
+  const Decoders& usual_decoders;  // Those of the first item, which most others share.
   BoundMod mask_mod = {};
   BoundMod score_mod = {};
   // Whether a pass over the tile, with the score mod if there is one, applies the scale. Otherwise

@@ -1,6 +1,8 @@
 // The kernel for a few rows, whose speed is that of reading the keys and values once. Scores are
 // [row][key], and the next keys are fetched during the arithmetic.
 
+#include <utility>
+
 #include "core/isa.h"
 #include "cpu/attention/kernels.h"
 #include "cpu/attention/key_stream.h"
@@ -38,10 +40,13 @@ class Decoder {
         filter_(filter),
         panels_(start_joined(context, items, scratch)),
         rows_(panels_.front().panel.rows),
-        keys_(*choose(&Engine::key_decoder, context.operands, rows_).kernels),
         restores_values_(ItemOffsets(context, items.front()).in_values()),
-        values_(*choose(&Engine::value_decoder, value_operands(), rows_).kernels),
-        v_size_(round_up(context.problem.v_dim, 2 * kLanes)) {}
+        decoders_(choose_decoders()),
+        v_size_(round_up(context.problem.v_dim, 2 * kLanes)) {
+    if (context.arguments.k_scales.data != nullptr || context.arguments.v_scales.data != nullptr) {
+      located_.scales.fill(0);  // Whole vectors of them are read.
+    }
+  }
 
   bool run(Items next) {
     const HeldRegisters for_keys(keys_.traits.registers);
@@ -75,10 +80,13 @@ class Decoder {
   }
 
  private:
-  Operands value_operands() const {
+  Decoders choose_decoders() const {
+    if (rows_ == context_.usual_decoders.rows && !restores_values_) {
+      return context_.usual_decoders;
+    }
     Operands operands = context_.operands;
     operands.values = restores_values_ ? DType::f32 : operands.values;
-    return operands;
+    return {operands, rows_};
   }
 
   // Whether `weigh` leaves copies of the values located.
@@ -291,9 +299,11 @@ class Decoder {
   HWY_INLINE void raise_shift(PanelState& state, int row, Floats largest) const {
     const Floats before = splat(state.shift[row]);
     const Floats shift = next_shift(before, largest, context_.shift_slack);
-    const Floats rescale = Weigher(shift, context_.softmax_scale).weight(before);
-    state.largest[row] = hn::GetLane(largest);
     state.shift[row] = hn::GetLane(shift);
+    if (std::exchange(state.largest[row], hn::GetLane(largest)) == -kInfinity) {
+      return;
+    }
+    const Floats rescale = Weigher(shift, context_.softmax_scale).weight(before);
     state.sum[row] *= hn::GetLane(rescale);
     float* weighted = state.weighted + row * v_size_;
     for (std::int64_t d = 0; d < v_size_; d += kLanes) {
@@ -320,14 +330,15 @@ class Decoder {
   ValueFilter* const filter_;
   const std::span<PanelState> panels_;
   const int rows_;  // Of each panel.
-  const KeyDecoder& keys_;
   const bool restores_values_;
-  const ValueDecoder& values_;
+  const Decoders decoders_;
+  const KeyDecoder& keys_ = *decoders_.keys;
+  const ValueDecoder& values_ = *decoders_.values;
   const std::int64_t v_size_;
   KeyTile tile_;
   FetchQueue& queue_ = *std::construct_at(scratch_.fetch_queue, prefers_unbroken_streams());
   Prefetcher ahead_{queue_, 1};
-  TileRows located_{};
+  TileRows located_;
   std::array<float, plan::kMostJoinedRows> units_;
 };
 

@@ -38,6 +38,7 @@ struct DecoderTraits {
   int element_bits;
   int pass_rows;
   const Registers* registers = nullptr;
+  std::int64_t most_rows_beside_bf16 = most_rows;  // Where prefill multiplies pairs, twice as fast.
 };
 
 // lines = Q K^T

@@ -66,14 +66,16 @@ struct IntegerDecode {
   }
 
   static constexpr std::int64_t kMostRows = 32;
+  static constexpr std::int64_t kMostRowsBesideBf16 = Blocked<T> ? 12 : 20;
   static constexpr int kPieceTurns = ceil_div(kIntegerKeys * kPieceBytes, Prefetcher::kTurnBytes);
   static constexpr KeyDecoder kKeys{
       {kMostRows, kCodeBits<T>* kPieceTurns* Prefetcher::kTurnBytes / (kIntegerKeys * kPieceBytes),
-       kRowGroup},
+       kRowGroup, nullptr, kMostRowsBesideBf16},
       pack_queries,
       multiply};
   static constexpr ValueDecoder kValues{
-      {kMostRows, 8 * Prefetcher::kTurnBytes / (kKeysInTurn * kChunk), kRowGroup},
+      {kMostRows, 8 * Prefetcher::kTurnBytes / (kKeysInTurn * kChunk), kRowGroup, nullptr,
+       kMostRowsBesideBf16},
       Blocked<T> ? 0 : 1,
       weigh_lines<1>,
       add,
