@@ -18,6 +18,7 @@ option(FLEXATTN_BUILD_PYTHON "Build the Python package, with nanobind" OFF)
 option(FLEXATTN_ENABLE_INSTALL "Add install rules, and at the top level packaging"
   ${PROJECT_IS_TOP_LEVEL})
 option(FLEXATTN_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
+set(FLEXATTN_LLAMA_CPP_DIR "" CACHE PATH "A source tree of llama.cpp, to build the plugin for it")
 set(FLEXATTN_SANITIZE OFF CACHE STRING
   "ON, QUICK or FUZZ for ASan and UBSan, THREAD for TSan, or OFF")
 

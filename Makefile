@@ -33,6 +33,35 @@ bench-engines:
 peers: all
 	bench/peers/run.sh $(ARGS)
 
+# llama.cpp with its own defaults, but for what it would download. See docs/llama-cpp.md.
+LLAMA_CPP_DIR ?= .llama.cpp
+LLAMA = build-llama-cpp
+WITH_PLUGIN = GGML_BACKEND_PATH=$(CURDIR)/$(LLAMA)/libggml-flexattn.so
+
+.PHONY: llama-cpp check-llama-cpp
+llama-cpp: $(LLAMA)/model.gguf
+	@$(CONFIGURE) -B build -DFLEXATTN_LLAMA_CPP_DIR=$(abspath $(LLAMA_CPP_DIR))
+	cmake --build build --parallel $(JOBS) --target ggml-flexattn
+	cmake -E copy_if_different build/libggml-flexattn.so $(LLAMA)
+	cmake -S $(LLAMA_CPP_DIR) -B $(LLAMA) --log-level=ERROR -DCMAKE_BUILD_TYPE=Release \
+	  -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_EXAMPLES=OFF
+	cmake --build $(LLAMA) --parallel $(JOBS) --target llama-server llama-bench test-backend-ops
+	@echo "Start a server with:"
+	@echo "  $(WITH_PLUGIN) $(LLAMA)/bin/llama-server -m $(LLAMA)/model.gguf"
+
+.llama.cpp:
+	bash third_party/fetch_llama_cpp.sh
+
+$(LLAMA)/model.gguf: | $(LLAMA_CPP_DIR) python-env
+	@$(PACKAGES) build
+	@$(PYTHON_ENV) torch
+	@mkdir -p $(LLAMA)
+	.venv-test/bin/python src/ggml/make_model.py $(LLAMA_CPP_DIR) $@
+
+check-llama-cpp: llama-cpp
+	.venv-test/bin/python -m pytest --quiet --capture=no tests/ggml/check_server.py
+	$(WITH_PLUGIN) $(LLAMA)/bin/test-backend-ops -b flexattn -o FLASH_ATTN_EXT
+
 python-env:
 	@$(PYTHON_ENV) base
 
@@ -132,5 +161,5 @@ check-newest:
 
 clean:
 	rm -rf build build-sanitize build-sanitize-all build-thread build-aarch64 build-avx512
-	rm -rf build-fuzz build-newest
+	rm -rf build-fuzz build-newest build-llama-cpp .llama.cpp
 	rm -rf .venv-lint .venv-test .cuda .mypy_cache .ruff_cache

@@ -30,7 +30,7 @@ function(flexattn_add_test name)
 endfunction()
 
 foreach(folder support core io expr mask cache plan cpu reference dispatch weights layer capi stress
-    cuda fuzz bench cli docs mpi package python)
+    cuda fuzz bench cli docs mpi ggml package python)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()

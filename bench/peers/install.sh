@@ -6,7 +6,6 @@ set -euo pipefail
 
 # A source archive is asked for by version, or pip would try every older one after a failure.
 vllm_version=0.35.0
-llama_cpp_python_version=0.3.38
 
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 scratch=$(mktemp -d "$2.XXXXXX")
@@ -27,11 +26,10 @@ install_packages() {
   pip install --no-deps --target "$prefix" openvino onnxruntime onnx protobuf ml_dtypes
 }
 
-# conda-forge's llama.cpp is compiled without AVX, so this builds the copy of llama.cpp's source
-# that its Python bindings carry, with llama.cpp's defaults.
+# conda-forge's llama.cpp is compiled without AVX, so this builds its source, with its defaults.
 install_ggml() {
-  fetch_source llama-cpp-python "$llama_cpp_python_version"
-  cmake -S "$scratch/source/vendor/llama.cpp" -B "$scratch/build" --log-level=ERROR \
+  bash "$here/../../third_party/fetch_llama_cpp.sh"
+  cmake -S "$here/../../.llama.cpp" -B "$scratch/build" --log-level=ERROR \
     -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DBUILD_SHARED_LIBS=ON -DLLAMA_BUILD_COMMON=OFF \
     -DCMAKE_INSTALL_PREFIX="$prefix" -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_INSTALL_RPATH="\$ORIGIN"
   cmake --build "$scratch/build" --target ggml --parallel "${JOBS:-$(nproc)}"

@@ -68,6 +68,11 @@ struct AttentionOptions {
   /// give their own.
   Tensor k_scales = {};
   Tensor v_scales = {};
+
+  /// `[batch, keys]`, integers on the host, for a dense call whose batch entries share one store of
+  /// keys and values: key j of entry b is its row kv_rows[b, j]. Mods, block masks and `kv_lens`
+  /// count j. Entries past a length are never read. For the CPU's forward pass.
+  Tensor kv_rows = {};
 };
 
 /// out = softmax(mask(score_mod(q k^T * scale))) v

@@ -2,6 +2,7 @@
 
 // The whole C++ API.
 
+#include "flexattn/additive_mask.h"
 #include "flexattn/attention.h"
 #include "flexattn/block_mask.h"
 #include "flexattn/constants.h"

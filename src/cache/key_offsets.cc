@@ -9,21 +9,12 @@ namespace {
 
 using Channels = std::array<float, kMostCenteredDim>;
 
-// With fewer keys than this, their spread says too little.
-constexpr std::size_t kLeastForSpread = 4;
+constexpr Channels kZeros{};
 
-// How large a channel's mean must be to stand out. Unit normal keys never get there.
-float threshold_of(std::span<const float> means, double variance, std::size_t keys) {
-  if (keys >= kLeastForSpread) {
-    return static_cast<float>((keys >= 2 * kLeastForSpread ? 3 : 5) * std::sqrt(variance));
-  }
-  Channels magnitudes;
-  const auto end =
-      std::ranges::transform(means, magnitudes.begin(), [](float x) { return std::abs(x); }).out;
-  const auto middle = magnitudes.begin() + std::ssize(means) / 2;
-  std::nth_element(magnitudes.begin(), middle, end);
-  return 16 * *middle;
-}
+// Some channels stand out if the largest is this many times the median magnitude, which normal keys
+// do not reach. Those above half of that make the offset.
+constexpr float kStandsOut = 12;
+constexpr std::int64_t kFewestChannels = 32;  // The median of fewer says too little.
 
 // The compiler keeps the lanes in vectors.
 struct Sizes {
@@ -55,96 +46,104 @@ struct Sizes {
   }
 };
 
-}  // namespace
-
-SequenceOffsets::SequenceOffsets(std::int64_t heads, std::int64_t dim)
-    : dim_(dim),
-      counts_(heads),
-      values_(std::make_unique_for_overwrite<float[]>(heads * kMostOffsets * dim)) {}
-
-void SequenceOffsets::clear() { std::ranges::fill(counts_, 0); }
-
-void SequenceOffsets::copy_from(const SequenceOffsets& other) {
-  clear();
-  for (std::int64_t head = 0; head < std::ssize(counts_); ++head) {
-    std::copy_n(other.at(head, 1), other.count(head) * dim_, next(head));
-    counts_[head] = other.counts_[head];
-  }
+std::int64_t position_of(const KeyOffsets& offsets, const KeySlot& slot) {
+  return offsets.by_page[slot.page].first_position + slot.place;
 }
 
-void look_for_offset(const Converters& convert, std::span<const Line> keys,
-                     const KeyOffsets& offsets, std::int64_t page, std::int64_t head) {
-  const std::int64_t dim = offsets.dim;
-  const int known = offsets.count(page, head);
-  // The median of a few channels says too little, too.
-  if (known == kMostOffsets || (keys.size() < kLeastForSpread && dim < 32)) {
-    return;
-  }
-  // Differences from one key lose nothing to a large offset.
-  Channels means;
-  Channels key;
-  Channels sums;
-  Channels squares;
-  convert.convert(keys.front(), {means.data()}, dim);
-  std::fill_n(sums.begin(), dim, 0);
-  std::fill_n(squares.begin(), dim, 0);
-  for (const Line& line : keys.subspan(1)) {
-    convert.convert(line, {key.data()}, dim);
-    for (std::int64_t d = 0; d < dim; ++d) {
-      const float difference = key[d] - means[d];
-      sums[d] += difference;
-      squares[d] += difference * difference;
-    }
-  }
-  const auto count = static_cast<float>(keys.size());
-  double variance = 0;
-  for (std::int64_t d = 0; d < dim; ++d) {
-    variance += squares[d] - sums[d] * sums[d] / count;
-    means[d] += sums[d] / count;
-  }
-  variance = std::max(variance, 0.0) / static_cast<double>(dim) / std::max(count - 1, 1.0F);
-  const std::span found(means.data(), dim);
-  if (!std::isfinite(variance) ||
-      !std::ranges::all_of(found, [](float x) { return std::isfinite(x); })) {
-    return;
-  }
-  const float threshold = threshold_of(found, variance, keys.size());
-  static constexpr Channels kZeros{};
-  for (int mark = 0; mark <= known; ++mark) {
-    const float* offset = mark > 0 ? offsets.offset(page, head, mark) : kZeros.data();
-    if (!(threshold > 0 && Sizes(found, offset).largest > threshold)) {
-      return;
-    }
-  }
-  SequenceOffsets& own = *offsets.by_page[page];
-  // With enough keys, every channel's mean is worth taking out.
-  const float least = keys.size() >= kLeastForSpread ? 0 : threshold / 2;
-  std::ranges::transform(found, own.next(offsets.index_of(head)),
-                         [&](float mean) { return std::abs(mean) > least ? mean : 0; });
-  own.add(offsets.index_of(head));
-}
-
-int choose_offset(const Converters& convert, const Line& key, const KeyOffsets& offsets,
-                  std::int64_t page, std::int64_t head) {
-  const int known = offsets.count(page, head);
-  if (known == 0) {
-    return 0;
-  }
-  static constexpr Channels kZeros{};
-  Channels values;
-  convert.convert(key, {values.data()}, offsets.dim);
-  const std::span row(values.data(), offsets.dim);
-  const Sizes plain(row, kZeros.data());
+int nearest_offset(std::span<const float> key, const KeyOffsets& offsets, const KeySlot& slot) {
+  const int known = offsets.by_page[slot.page].offsets->count_before(
+      offsets.index_of(slot.head), position_of(offsets, slot) + 1);
+  const Sizes plain(key, kZeros.data());
   int best = 0;
   float least = plain.squares;
   for (int mark = 1; mark <= known; ++mark) {
-    const Sizes sizes(row, offsets.offset(page, head, mark));
+    const Sizes sizes(key, offsets.offset(slot.page, slot.head, mark));
     if (sizes.squares < least && sizes.largest <= plain.largest) {
       best = mark;
       least = sizes.squares;
     }
   }
   return best;
+}
+
+bool stands_out(std::span<const float> key, const float* offset) {
+  const Sizes sizes(key, offset);
+  std::size_t small = 0;
+  for (std::size_t d = 0; d < key.size(); ++d) {
+    small += kStandsOut * std::abs(key[d] - offset[d]) < sizes.largest ? 1 : 0;
+  }
+  return std::isfinite(sizes.squares) && 2 * small > key.size();
+}
+
+}  // namespace
+
+SequenceOffsets::SequenceOffsets(std::int64_t heads, std::int64_t dim)
+    : dim_(dim),
+      heads_(heads),
+      values_(std::make_unique_for_overwrite<float[]>(heads * kMostOffsets * dim)) {}
+
+int SequenceOffsets::count_before(std::int64_t head, std::int64_t position) const {
+  const auto origins = std::span(heads_[head].origins).first(count(head));
+  return static_cast<int>(std::ranges::lower_bound(origins, position) - origins.begin());
+}
+
+bool SequenceOffsets::has_any_from(std::int64_t position) const {
+  return std::ranges::any_of(heads_, [&](const Head& head) {
+    return head.count > 0 && head.origins[head.count - 1] >= position;
+  });
+}
+
+void SequenceOffsets::clear() { std::ranges::fill(heads_, Head()); }
+
+void SequenceOffsets::copy_from(const SequenceOffsets& other, std::int64_t length,
+                                std::span<const std::int64_t> moved) {
+  clear();
+  const std::int64_t end = length + (moved.empty() ? 0 : moved.back() + 1);
+  for (std::int64_t head = 0; head < std::ssize(heads_); ++head) {
+    for (int mark = 1; mark <= other.count_before(head, end); ++mark) {
+      const std::int64_t origin = other.origin(head, mark);
+      std::copy_n(other.at(head, mark), dim_, next(head));
+      add(head, std::min(origin, length) +
+                    (std::ranges::lower_bound(moved, origin - length) - moved.begin()));
+    }
+  }
+}
+
+void look_for_offset(const Converters& convert, const Line& key, const KeyOffsets& offsets,
+                     const KeySlot& slot) {
+  SequenceOffsets& own = *offsets.by_page[slot.page].offsets;
+  const std::int64_t head = offsets.index_of(slot.head);
+  const std::int64_t position = position_of(offsets, slot);
+  if (offsets.dim < kFewestChannels || own.count(head) == kMostOffsets ||
+      own.count_before(head, position) < own.count(head)) {
+    return;
+  }
+  Channels values;
+  convert.convert(key, {values.data()}, offsets.dim);
+  const std::span row(values.data(), offsets.dim);
+  const int mark = nearest_offset(row, offsets, slot);
+  if (!stands_out(row, kZeros.data()) ||
+      (mark > 0 && !stands_out(row, offsets.offset(slot.page, slot.head, mark)))) {
+    return;
+  }
+  Channels magnitudes;
+  const auto end =
+      std::ranges::transform(row, magnitudes.begin(), [](float x) { return std::abs(x); }).out;
+  const auto median = magnitudes.begin() + offsets.dim / 2;
+  std::nth_element(magnitudes.begin(), median, end);
+  std::ranges::transform(row, own.next(head),
+                         [&](float x) { return std::abs(x) > kStandsOut / 2 * *median ? x : 0; });
+  own.add(head, position);
+}
+
+int choose_offset(const Converters& convert, const Line& key, const KeyOffsets& offsets,
+                  const KeySlot& slot) {
+  if (offsets.count(slot.page, slot.head) == 0) {
+    return 0;
+  }
+  Channels values;
+  convert.convert(key, {values.data()}, offsets.dim);
+  return nearest_offset(std::span(values.data(), offsets.dim), offsets, slot);
 }
 
 }  // namespace flexattn::cache

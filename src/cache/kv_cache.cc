@@ -55,7 +55,7 @@ SequenceId KvCache::fork(SequenceId parent, std::optional<std::int64_t> length) 
       self.groups[g].pool.share(source.chains[g], tokens, child.chains[g]);
     }
     if (self.storage.centers_keys()) {
-      child.chains.front().offsets->copy_from(*source.chains.front().offsets);
+      child.chains.front().offsets->copy_from(*source.chains.front().offsets, tokens);
     }
     std::ranges::copy(source.holes, child.holes.begin());
     child.has_holes = source.has_holes;
@@ -106,6 +106,9 @@ void KvCache::keep(SequenceId sequence, std::int64_t start,
     }
     for (int g = 0; g < self.group_count(); ++g) {
       self.check_free(g, self.groups[g].pool.shared_pages(found.chains[g], moved));
+    }
+    if (!moved.empty()) {
+      self.narrow_offsets(found, start, accepted);
     }
 
     self.end_step();
@@ -186,6 +189,12 @@ void KvCache::reserve(std::span<const Append> step) {
     }
     if (step.size() > self.reserved.capacity()) {
       self.reserved.reserve(2 * step.size());
+    }
+    for (const Append& append : step) {
+      if (Sequence& sequence = self.find(append.sequence); sequence.was_cut) {
+        self.narrow_offsets(sequence, sequence.length());
+        sequence.was_cut = false;
+      }
     }
 
     self.end_step();

@@ -1,9 +1,12 @@
 #include "cache/layer_access.h"
 
+#include <algorithm>
+
 #include "cache/ledger.h"
 #include "cache/stamp.h"
 #include "core/check.h"
 #include "core/operands.h"
+#include "core/overlap.h"
 #include "core/scalar.h"
 
 namespace flexattn::cache {
@@ -69,7 +72,7 @@ LayerAccess::LayerAccess(const KeyValues& pages) {
   check({"v_scales", pages.v_scales}, own.v_scales, own.k_scales);
 }
 
-bool LayerAccess::has_owners() const { return ledger_ != nullptr && ledger_->has_had_a_step(); }
+bool LayerAccess::has_owners() const { return ledger_ != nullptr && ledger_->has_owners(); }
 
 KeyOffsets LayerAccess::offsets_of(const Tensor& view) const {
   if (!has_owners() || !ledger_->storage.centers_keys() || view.numel() == 0) {
@@ -126,8 +129,33 @@ std::uint64_t LayerAccess::step(const RaggedBatch& batch) const {
 
 bool LayerAccess::is_held(std::int64_t request, std::span<const std::int64_t> pages,
                           std::int64_t keys) const {
-  return ledger_->in_step() &&
-         ledger_->step_tables(ledger_->storage.group_of(layer_)).is_held(request, pages, keys);
+  if (!ledger_->in_step() ||
+      !ledger_->step_tables(ledger_->storage.group_of(layer_)).is_held(request, pages, keys)) {
+    return false;
+  }
+  if (const KeyOffsets offsets = ledger_->storage.key_offsets(layer_); offsets.defined()) {
+    const auto position = [&](std::int64_t page) { return offsets.by_page[page].first_position; };
+    const std::int64_t latest = std::ranges::max(pages, {}, position);
+    require(offsets.by_page[latest].offsets == offsets.by_page[pages.back()].offsets,
+            "the page table of request ", request, " ends with an earlier page than its latest, ",
+            latest,
+            ", which has the offsets of its keys: keep the order, or set center_keys to false");
+  }
+  return true;
+}
+
+void check_not_centered(Named named) {
+  if (is_compute_dtype(named.tensor.dtype())) {
+    return;
+  }
+  const std::shared_ptr<Ledger> ledger = Ledger::find(named.tensor.data());
+  if (ledger != nullptr && ledger->storage.centers_keys()) {
+    const Storage& storage = ledger->storage;
+    require(!overlaps(named.tensor, storage.layer(storage.layer_at(named.tensor.data())).k),
+            named.name,
+            " lies in a KvCache's quantized keys, which lack their offsets without a "
+            "page table: use a ragged batch, or set center_keys to false");
+  }
 }
 
 bool LayerAccess::start_reading() {

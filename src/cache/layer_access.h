@@ -8,6 +8,7 @@
 #include "cache/key_offsets.h"
 #include "core/fork.h"
 #include "core/math.h"
+#include "core/operands.h"
 #include "flexattn/ragged.h"
 
 namespace flexattn::cache {
@@ -36,7 +37,7 @@ class LayerAccess {
   std::uint64_t step(const RaggedBatch& batch) const;
 
   // Whether one sequence of the step holds the first `keys` tokens of `pages`. That of `request` is
-  // tried first.
+  // tried first. Throws if the last page lacks the offsets of another.
   bool is_held(std::int64_t request, std::span<const std::int64_t> pages, std::int64_t keys) const;
 
   // Waits for a write to the layer, and keeps the next one out. Returns whether the step's
@@ -65,5 +66,8 @@ class LayerAccess {
   std::shared_lock<SharedMutex> shared_lock_;
   std::unique_lock<SharedMutex> sole_lock_;
 };
+
+// For keys or values that are read without a page table. Throws if they may lack offsets.
+void check_not_centered(Named named);
 
 }  // namespace flexattn::cache

@@ -76,6 +76,7 @@ void Ledger::check_memory() const {
 
 void Ledger::begin_step() {
   first_number_ = last_number.fetch_add(tables.size()) + 1;
+  note_owners();
   in_step_ = true;
   for (LayerRecord& layer : layers) {
     layer.content.store(Content::stale, std::memory_order_relaxed);

@@ -42,8 +42,9 @@ class Ledger : public std::enable_shared_from_this<Ledger> {
   Ledger& operator=(const Ledger&) = delete;
   ~Ledger();
 
-  // Until the first step the pages have no owners, and are plain memory.
-  bool has_had_a_step() const { return first_number_ != 0; }
+  // Until the first step or restored sequence, the pages are plain memory.
+  bool has_owners() const { return has_owners_; }
+  void note_owners() { has_owners_ = true; }
   bool in_step() const { return in_step_; }
   // These three throw if there is no current step. No two steps, groups or caches share a number.
   void check_in_step() const;
@@ -70,6 +71,7 @@ class Ledger : public std::enable_shared_from_this<Ledger> {
 
  private:
   std::uint64_t first_number_ = 0;
+  bool has_owners_ = false;
   bool in_step_ = false;
   std::atomic<bool> displaced_ = false;
   Ledger* older_ = nullptr;

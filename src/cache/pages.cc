@@ -83,7 +83,7 @@ void PagePool::lengthen(Chain& chain, std::int64_t length) {
   chain.length = length;
   while (chain.end() * page_size_ < length) {
     chain.pages.push_back(take());
-    claim(chain.pages.back(), chain);
+    claim(chain.pages.back(), {chain.offsets, (chain.end() - 1) * page_size_});
   }
 }
 
@@ -123,7 +123,7 @@ void PagePool::unshare(Chain& chain, Span tokens) {
       drop(page);
       page = copy;
     }
-    claim(page, chain);
+    claim(page, {chain.offsets, (chain.first + i) * page_size_});
   }
 }
 
@@ -150,9 +150,9 @@ std::int32_t PagePool::take() {
   return page;
 }
 
-void PagePool::claim(std::int32_t page, const Chain& chain) {
+void PagePool::claim(std::int32_t page, PageOffsets offsets) {
   if (storage_.centers_keys()) {
-    storage_.offsets_of(group_, page) = chain.offsets;
+    storage_.offsets_of(group_, page) = std::move(offsets);
   }
 }
 

@@ -65,7 +65,7 @@ class PagePool {
   // Indices into `chain.pages`.
   Span pages_with(const Chain& chain, Span tokens) const;
   std::int32_t take();
-  void claim(std::int32_t page, const Chain& chain);
+  void claim(std::int32_t page, PageOffsets offsets);
   void drop(std::int32_t page);
 
   Storage& storage_;

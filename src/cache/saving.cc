@@ -1,7 +1,8 @@
 // A sequence as raw bytes. They are, in the machine's byte order:
 //
 //   a header of 64-bit words: see `describe`, and then the length and each group's first token
-//   if the cache centers keys, for each layer and head: a word that counts its offsets, and those
+//   if the cache centers keys, for each layer and head: a word that counts its offsets, and for
+//     each its origin and its floats
 //   for each layer, page by page, the bytes of its tokens as Storage::for_bytes gives them
 
 #include <algorithm>
@@ -65,8 +66,12 @@ void spell_out(const Storage& storage, const cache::Sequence& sequence, const Pu
   }
   for (std::int64_t head = 0; head < offset_heads(storage); ++head) {
     const cache::SequenceOffsets& offsets = *sequence.chains.front().offsets;
-    word(offsets.count(head));
-    put(std::as_bytes(std::span(offsets.at(head, 1), offsets.count(head) * options.qk_dim)));
+    const int count = offsets.count_before(head, sequence.length());
+    word(count);
+    for (int mark = 1; mark <= count; ++mark) {
+      word(offsets.origin(head, mark));
+      put(std::as_bytes(std::span(offsets.at(head, mark), options.qk_dim)));
+    }
   }
   for (int layer = 0; layer < storage.layers(); ++layer) {
     for_pages(sequence.chains[storage.group_of(layer)], options.page_size,
@@ -110,13 +115,17 @@ class Reader {
   std::span<const std::byte> left_;
 };
 
-void read_offsets(const Storage& storage, Reader& reader, cache::Sequence& sequence) {
+void read_offsets(const Storage& storage, Reader& reader, std::int64_t length,
+                  cache::Sequence& sequence) {
   for (std::int64_t head = 0; head < offset_heads(storage); ++head) {
     cache::SequenceOffsets& offsets = *sequence.chains.front().offsets;
     for (std::int64_t left = reader.count("number of offsets", cache::kMostOffsets); left > 0;
          --left) {
+      const std::int64_t origin = reader.count("origin of an offset", length - 1);
+      require(offsets.count_before(head, origin + 1) == offsets.count(head),
+              "the saved sequence is damaged: its offsets are out of order");
       reader.read(std::as_writable_bytes(std::span(offsets.next(head), storage.options().qk_dim)));
-      offsets.add(head);
+      offsets.add(head, origin);
     }
   }
 }
@@ -173,7 +182,7 @@ SequenceId KvCache::restore(std::span<const std::byte> bytes) {
       require(first % page_size == 0, "the saved sequence is damaged: its first token is ", first);
       tokens += static_cast<double>((length - first) * std::ssize(options().groups[g].layers));
     }
-    read_offsets(self.storage, reader, sequence);
+    read_offsets(self.storage, reader, length, sequence);
     const double expected = tokens * static_cast<double>(self.storage.slot_bytes());
     require(static_cast<double>(reader.left()) == expected, "the saved sequence has ",
             reader.left(), " bytes of tokens, but its length needs ", expected);
@@ -184,6 +193,7 @@ SequenceId KvCache::restore(std::span<const std::byte> bytes) {
     }
 
     self.end_step();
+    self.ledger->note_owners();
     for (int g = 0; g < self.group_count(); ++g) {
       Chain& chain = sequence.chains[g];
       chain.length = firsts[g];

@@ -1,7 +1,6 @@
 #include "cache/slots.h"
 
 #include <algorithm>
-#include <array>
 #include <string_view>
 #include <vector>
 
@@ -164,30 +163,18 @@ Line dense_row(const Tensor& dense, std::int64_t token, std::int64_t head) {
   return row_at(dense, token * dense.strides()[0] + head * dense.strides()[1]);
 }
 
-// Samples the last keys of each run of tokens that belong to one sequence, since a sequence's first
-// key is often unlike the rest.
 void look_for_offsets(const Side& keys, const Tensor& slots) {
   const KeyOffsets& offsets = keys.offsets;
   const Tensor& dense = keys.dense.tensor;
-  const auto page_of = [&](std::int64_t token) {
-    return slot_at(slots, token) / offsets.page_size;
-  };
-  const auto owner = [&](std::int64_t token) {
-    return slot_at(slots, token) >= 0 ? offsets.by_page[page_of(token)].get() : nullptr;
-  };
-  for (Span run; run.end < slots.size(0) && dense.size(2) == offsets.dim;) {
-    run = {run.end, run.end + 1};
-    while (run.end < slots.size(0) && owner(run.end) == owner(run.begin)) {
-      ++run.end;
-    }
-    const std::int64_t count = std::clamp<std::int64_t>(run.size() - 1, 1, kSampledKeys);
-    for (std::int64_t head = 0; owner(run.begin) != nullptr && head < dense.size(1); ++head) {
-      std::array<Line, kSampledKeys> sample;
-      for (std::int64_t i = 0; i < count; ++i) {
-        sample[i] = dense_row(dense, run.end - 1 - i, head);
+  const Converters& convert = converters();
+  for (std::int64_t token = 0; token < slots.size(0) && dense.size(2) == offsets.dim; ++token) {
+    const std::int64_t slot = slot_at(slots, token);
+    const std::int64_t page = slot / offsets.page_size;
+    const std::int64_t place = slot % offsets.page_size;
+    if (slot >= 0 && may_be_origin(offsets.by_page[page].first_position + place)) {
+      for (std::int64_t head = 0; head < dense.size(1); ++head) {
+        look_for_offset(convert, dense_row(dense, token, head), offsets, {page, place, head});
       }
-      look_for_offset(converters(), std::span(sample).first(count), offsets, page_of(run.begin),
-                      head);
     }
   }
 }
@@ -224,7 +211,8 @@ void copy_tokens(Direction direction, const Side& side, const Tensor& slots, Spa
         // A write to some of a key's channels keeps the offset that the others have.
         std::uint8_t& mark = offsets.marks_of(page, head)[place];
         if (writing && dim == offsets.dim) {
-          mark = static_cast<std::uint8_t>(choose_offset(convert, own, offsets, page, head));
+          mark =
+              static_cast<std::uint8_t>(choose_offset(convert, own, offsets, {page, place, head}));
         }
         offset = mark <= offsets.count(page, head) ? offsets.offset(page, head, mark) : nullptr;
       }

@@ -29,6 +29,8 @@ struct Sequence {
   std::vector<Chain> chains;  // By group.
   std::vector<Span> holes;    // By layer, tokens that include all that were left blank.
   bool has_holes = false;
+  bool was_cut =
+      false;  // Since its last step, so that it may have offsets of tokens that are gone.
   std::uint64_t last_named = 0;  // By which call of `gather`.
 
   std::int64_t length() const { return chains.front().length; }
@@ -124,11 +126,30 @@ struct KvCache::State {
     }
     std::shared_ptr<cache::SequenceOffsets> offsets = sequence.chains.front().offsets;
     if (offsets.use_count() != group_count() + 1) {
-      const KvCacheOptions& options = storage.options();
-      offsets = std::make_shared<cache::SequenceOffsets>(storage.layers() * options.kv_heads,
-                                                         options.qk_dim);
+      offsets = make_offsets();
     }
     offsets->clear();
+    set_offsets(sequence, offsets);
+  }
+
+  // Drops the offsets of all but the first `length` tokens and those that `keep` moves after them.
+  void narrow_offsets(cache::Sequence& sequence, std::int64_t length,
+                      std::span<const std::int64_t> moved = {}) const {
+    if (storage.centers_keys() && sequence.chains.front().offsets->has_any_from(length)) {
+      const std::shared_ptr<cache::SequenceOffsets> offsets = make_offsets();
+      offsets->copy_from(*sequence.chains.front().offsets, length, moved);
+      set_offsets(sequence, offsets);
+    }
+  }
+
+  std::shared_ptr<cache::SequenceOffsets> make_offsets() const {
+    const KvCacheOptions& options = storage.options();
+    return std::make_shared<cache::SequenceOffsets>(storage.layers() * options.kv_heads,
+                                                    options.qk_dim);
+  }
+
+  static void set_offsets(cache::Sequence& sequence,
+                          const std::shared_ptr<cache::SequenceOffsets>& offsets) {
     for (cache::Chain& chain : sequence.chains) {
       chain.offsets = offsets;
     }
@@ -193,6 +214,7 @@ struct KvCache::State {
       groups[g].pool.truncate(sequence.chains[g], length);
     }
     narrow_holes(sequence);
+    sequence.was_cut = true;
   }
 
   // Blanks the tokens that the step has left unwritten, unless they have been cut off. Forks and

@@ -49,10 +49,8 @@ class Storage {
   bool centers_keys() const { return marks_ != nullptr; }
   // Those of the layer's whole keys.
   KeyOffsets key_offsets(int layer) const;
-  // The offsets of the sequence that last wrote to a page. Only if the cache centers keys.
-  std::shared_ptr<SequenceOffsets>& offsets_of(int group, std::int64_t page) {
-    return page_offsets_[group][page];
-  }
+  // Only if the cache centers keys.
+  PageOffsets& offsets_of(int group, std::int64_t page) { return page_offsets_[group][page]; }
 
  private:
   KvCacheOptions options_;
@@ -61,7 +59,7 @@ class Storage {
   Span addresses_;
   std::shared_ptr<std::byte> marks_;
   std::vector<std::int64_t> first_marks_;  // By layer.
-  std::vector<std::vector<std::shared_ptr<SequenceOffsets>>> page_offsets_;
+  std::vector<std::vector<PageOffsets>> page_offsets_;
 };
 
 }  // namespace flexattn::cache

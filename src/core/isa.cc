@@ -24,11 +24,13 @@ namespace flexattn {
 namespace {
 
 #if HWY_ARCH_X86_64
-bool has_vnni() { return __builtin_cpu_supports("avx512vnni"); }
+bool has_avx512() { return __builtin_cpu_supports("x86-64-v4"); }
+
+bool has_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
 
 // Only Cooper Lake has the first without the second, and its f32 products are as fast.
 bool has_avx512_bf16() {
-  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi") && has_vnni();
+  return has_vnni() && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
 }
 
 bool request_amx() {
@@ -61,7 +63,8 @@ bool has_neon_dot() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
 bool has_neon_bf16() { return has_neon_dot() && (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0; }
 #endif
 
-bool has_extensions(Isa isa) {
+// The compiler is asked and not Highway, so that a program needs none of Highway's libraries.
+bool has_instructions(Isa isa) {
   switch (isa) {
 #if HWY_ARCH_X86_64
     case Isa::amx:
@@ -70,6 +73,10 @@ bool has_extensions(Isa isa) {
       return has_avx512_bf16();
     case Isa::avx512_vnni:
       return has_vnni();
+    case Isa::avx512:
+      return has_avx512();
+    case Isa::avx2:
+      return __builtin_cpu_supports("x86-64-v3");
 #elif HWY_ARCH_ARM_A64
     case Isa::neon_bf16:
       return has_neon_bf16();
@@ -77,14 +84,14 @@ bool has_extensions(Isa isa) {
       return has_neon_dot();
 #endif
     default:
-      return isa == Isa::avx512 || isa == Isa::avx2 || isa == Isa::neon || isa == Isa::portable;
+      return isa == Isa::neon || isa == Isa::portable;
   }
 }
 
 struct IsaInfo {
   Isa isa;
   std::string_view name;
-  std::int64_t target;  // Highway's, which `has_extensions` adds to.
+  std::int64_t target;  // Highway's, which `has_instructions` adds to.
 };
 
 // Best first. A set has all the instructions of the later ones with the same target.
@@ -105,9 +112,7 @@ const IsaInfo* find(Isa isa) {
 }
 
 bool runs(const IsaInfo& info) {
-  const std::int64_t targets =
-      made_once([] { return (hwy::SupportedTargets() & HWY_TARGETS) | HWY_EMU128; });
-  return (info.target & targets) != 0 && has_extensions(info.isa);
+  return (info.target & (HWY_TARGETS | HWY_EMU128)) != 0 && has_instructions(info.isa);
 }
 
 const IsaInfo* read_process_cap() {
@@ -136,7 +141,7 @@ const IsaInfo* process_cap() {
 // Where AMX is refused, slow bf16 vectors are no fallback, unless FLEXATTN_MAX_ISA names them.
 bool is_usable(const IsaInfo& info) {
   return runs(info) && (info.isa != Isa::avx512_bf16 || !bf16_vectors_are_slow() ||
-                        process_cap() == &info || has_extensions(Isa::amx));
+                        process_cap() == &info || has_instructions(Isa::amx));
 }
 
 }  // namespace

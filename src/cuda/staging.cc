@@ -199,6 +199,7 @@ void stage_problem(const Problem& host, int device, Problem& staged) {
             .ragged = host.ragged,
             .page_size = host.page_size,
             .pages = host.pages,
+            .following = {},
             .window = host.window,
             .trees = host.trees,
             .new_tokens = host.new_tokens,

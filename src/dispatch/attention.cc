@@ -105,10 +105,13 @@ struct Plan::State {
     plan::Arguments arguments =
         plan::bind(problem, sizes, q, kv, out, options, scratch.tables, dispatch::normalized);
     std::optional<cache::LayerAccess> pages;
-    if (problem.page_size > 0) {
+    if (problem.ragged && problem.page_size > 0) {
       step.start_run(pages.emplace(kv), problem);
       arguments.k_offsets = pages->offsets_of(kv.k);
       arguments.v_offsets = pages->offsets_of(kv.v);
+    } else {
+      cache::check_not_centered({"k", kv.k});
+      cache::check_not_centered({"v", kv.v});
     }
     executor->run(arguments, on_host() ? scratch.backend : given.data());
   }

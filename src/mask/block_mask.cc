@@ -56,17 +56,6 @@ BlockMaskData checked_shape(const BlockMaskOptions& options) {
   return data;
 }
 
-void check_row_count(const BlockMaskData& data) {
-  const double rows = static_cast<double>(data.batch_planes) *
-                      static_cast<double>(data.head_planes) *
-                      static_cast<double>(std::max<std::int64_t>(data.q_blocks(), 1));
-  if (rows > mask::kMaxRows) {
-    fail(ErrorCode::limit_exceeded, "a block mask of ", data.batch_planes, " x ", data.head_planes,
-         " planes with ", data.q_blocks(), " rows of blocks each is past the limit of ",
-         mask::kMaxRows, " rows");
-  }
-}
-
 void set_mod(BlockMaskData& data, const MaskMod& mod) {
   data.mod = mod;
   data.snapshot = nullptr;
@@ -97,7 +86,7 @@ BlockMask BlockMask::create(const MaskMod& mod, const BlockMaskOptions& options)
       require(data.heads.has_value(), "the mask mod reads h, so the block mask needs `heads`");
       data.head_planes = data.heads.value_or(1);
     }
-    check_row_count(data);
+    mask::check_row_count(data);
     set_mod(data, mod);
     data.rows = make_attachable<const mask::RunRows>(mask::build_rows(data, options.execution));
     return handle_of(std::move(data));
@@ -109,7 +98,7 @@ BlockMask BlockMask::from_indices(const BlockIndices& indices, const MaskMod& mo
   return guarded([&] {
     BlockMaskData data = checked_shape(options);
     mask::import_planes(indices, data);
-    check_row_count(data);
+    mask::check_row_count(data);
     data.rows = make_attachable<const mask::RunRows>(mask::import_rows(indices, data));
     set_mod(data, mod);
     return handle_of(std::move(data));

@@ -8,6 +8,7 @@
 
 #include "core/check.h"
 #include "core/math.h"
+#include "mask/block_mask_data.h"
 #include "mask/runs.h"
 
 namespace flexattn::mask {
@@ -32,6 +33,17 @@ inline std::int64_t checked_blocks(std::int64_t length, std::int64_t block) {
          " blocks, past the limit of ", kMaxBlocks);
   }
   return blocks;
+}
+
+inline void check_row_count(const BlockMaskData& data) {
+  const double rows = static_cast<double>(data.batch_planes) *
+                      static_cast<double>(data.head_planes) *
+                      static_cast<double>(std::max<std::int64_t>(data.q_blocks(), 1));
+  if (rows > kMaxRows) {
+    fail(ErrorCode::limit_exceeded, "a block mask of ", data.batch_planes, " x ", data.head_planes,
+         " planes with ", data.q_blocks(), " rows of blocks each is past the limit of ", kMaxRows,
+         " rows");
+  }
 }
 
 [[noreturn]] inline void refuse_runs() {

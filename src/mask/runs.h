@@ -48,6 +48,8 @@ class RunRows {
     ends_.clear();
   }
 
+  bool operator==(const RunRows&) const = default;
+
   std::int64_t rows() const { return std::ssize(ends_); }
   std::int64_t runs() const { return std::ssize(runs_); }
   std::size_t bytes() const {

@@ -80,6 +80,9 @@ Backward bind_backward(const Problem& problem, const Sizes& sizes, const Tensor&
                        const KeyValues& kv, const Tensor& out, const Gradients& gradients,
                        const AttentionOptions& options, Device (*normalized)(Device)) {
   const Place place{problem.device, normalized};
+  if (problem.picks_rows) {
+    fail(ErrorCode::unsupported, "a call with kv_rows has no gradients");
+  }
   if (problem.page_size > 0 || problem.k_dtype != problem.dtype ||
       problem.v_dtype != problem.dtype) {
     fail(ErrorCode::unsupported, "gradients need dense or packed keys and values of q's ",

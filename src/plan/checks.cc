@@ -236,6 +236,11 @@ Arguments bind(const Problem& problem, const Sizes& sizes, const Tensor& q, cons
   arguments.v = Rows::of(kv.v, packed_keys);
   arguments.k_scales = Rows::of(kv.k_scales, packed_keys);
   arguments.v_scales = Rows::of(kv.v_scales, packed_keys);
+  if (problem.picks_rows && problem.page_size > 0) {
+    for (Rows* rows : {&arguments.k, &arguments.v, &arguments.k_scales, &arguments.v_scales}) {
+      rows->request_step = rows->token_step;
+    }
+  }
   arguments.out = Rows::of(out, problem.ragged);
   arguments.lse = Rows::of(options.lse, problem.ragged);
   arguments.max_scores = Rows::of(options.max_scores, problem.ragged);

@@ -33,7 +33,9 @@ void Problem::clear_ragged() {
   page_size = 0;
   window = 0;
   trees = false;
+  picks_rows = false;
   pages.clear();
+  following.clear();
   new_tokens.clear();
   prefixes.clear();
   prefix_members.clear();
@@ -108,6 +110,9 @@ std::string to_string(const Problem& problem) {
   }
   if (problem.ragged) {
     text += problem.page_size > 0 ? concat(", pages of ", problem.page_size) : ", packed";
+  }
+  if (problem.picks_rows) {
+    text += problem.page_size > 0 ? ", scattered rows" : ", consecutive rows";
   }
   if (problem.window > 0) {
     text += concat(", window of ", problem.window);

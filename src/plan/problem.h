@@ -100,7 +100,11 @@ struct Problem {
   bool ragged = false;
   std::int64_t page_size = 0;       // 0 if the keys are not paged.
   std::vector<std::int64_t> pages;  // The page table's entries that may be read, all checked.
-  std::int64_t window = 0;          // 0 if there is none.
+  // Whether a dense call picks its keys among shared rows. If some request's are not consecutive,
+  // each row is a page, and `following` says for each of `pages` how many are, from there on.
+  bool picks_rows = false;
+  std::vector<std::int32_t> following;
+  std::int64_t window = 0;  // 0 if there is none.
   bool trees = false;
   std::vector<NewToken> new_tokens;  // One per packed query, if there are trees or positions.
   std::vector<SharedPrefix> prefixes;
@@ -116,7 +120,7 @@ struct Problem {
 
   std::int64_t group() const { return kv_heads > 0 ? heads / kv_heads : 0; }
 
-  // Forgets what only ragged batches have, but keeps the memory.
+  // Forgets what only ragged batches and picked rows have, but keeps the memory.
   void clear_ragged();
 
   // What mods see as `q` and as `kv`.

@@ -168,9 +168,9 @@ void set_pages(const Tensor& table, std::int64_t page_count, Problem& problem) {
 Sizes describe_ragged(const Tensor& q, const KeyValues& kv, const RaggedBatch& batch,
                       const AttentionOptions& options, Problem& problem) {
   require(!options.q_offset && !options.q_offsets.defined() && !options.kv_offset &&
-              !options.kv_lens.defined(),
+              !options.kv_lens.defined() && !options.kv_rows.defined(),
           "a ragged batch gives its own lengths and positions: leave q_offset, q_offsets, "
-          "kv_offset and kv_lens unset");
+          "kv_offset, kv_lens and kv_rows unset");
   require(!options.k_scales.defined() && !options.v_scales.defined(),
           "a ragged batch has its scales in KeyValues, not in the options");
   const bool has_new_tokens = batch.parents.defined() || batch.positions.defined();

@@ -58,7 +58,7 @@ HWY_INLINE T* afresh(T* pointer) {
 // block and row: what its products are short of, since the codes are read as 8 too high.
 inline constexpr std::int64_t kQueryWords = kBlockValues / 2;
 
-// Packs one of `rows`. Returns its unit, which is not finite if an element is not.
+// Packs one of `rows`. Returns its unit, which is NaN if an element is not finite.
 template <class Dot, class T, class Q>
 float pack_integer_query(const Row<const Q>& query, std::int64_t row, std::int64_t rows,
                          float* to) {
@@ -83,7 +83,7 @@ float pack_integer_query(const Row<const Q>& query, std::int64_t row, std::int64
       to[(blocks * kQueryWords + block) * rows + row] = hn::GetLane(as_floats(sum));
     }
   }
-  return most / kFixedPointMost;
+  return std::isfinite(most) ? most / kFixedPointMost : std::numeric_limits<float>::quiet_NaN();
 }
 
 // One piece of each of a vector of rows, with a row to a lane: quads[i] has bytes 4 i to 4 i + 3.
@@ -295,14 +295,17 @@ HWY_NOINLINE void integer_keys(const StreamBlock& block, const float* queries, c
       sums.each([&](int row, int v, Floats sum) FLEXATTN_INLINE {
         const Floats scale =
             Blocked<T> ? scales.of(index % kTogether, v) : load(block.scales + first + v * kLanes);
-        totals.at[row][v] = hn::MulAdd(sum, scale, totals.at[row][v]);
+        // A row's scale may be so large that the query's unit has to come first.
+        totals.at[row][v] = hn::MulAdd(Blocked<T> ? sum : hn::Mul(sum, splat(units[row])), scale,
+                                       totals.at[row][v]);
       });
     }
     float* lines = block.lines + first;
     const std::int64_t left = block.count - first;
     totals.each([&](int row, int v, Floats total) FLEXATTN_INLINE {
       if (v == 0 || v * kLanes < left) {
-        store(hn::Mul(total, splat(units[row])), lines + row * kPitch + v * kLanes);
+        store(Blocked<T> ? hn::Mul(total, splat(units[row])) : total,
+              lines + row * kPitch + v * kLanes);
       }
     });
   }

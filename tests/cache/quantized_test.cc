@@ -221,6 +221,104 @@ std::vector<std::byte> save(const KvCache& cache, SequenceId id) {
   return bytes;
 }
 
+TEST(Offsets, AKeyDependsNeitherOnLaterOnesNorOnTheSteps) {
+  for (const DType dtype : kQuantized) {
+    const auto first_keys = [&](double last, Int chunk) {
+      KvCache cache(options_for(dtype));
+      const SequenceId id = cache.add();
+      const Tensor k = tokens(49, 1, 100);
+      k.set({48, 0, 1}, last);
+      append(cache, id, k, k, chunk);
+      return read(cache, id).k.slice(0, 0, 48);
+    };
+    for (const auto& [last, chunk] :
+         {std::pair<double, Int>(kNan, 49), {1e4, 49}, {0.5, 7}, {0, 1}}) {
+      EXPECT_TRUE(same_bits(first_keys(last, chunk), first_keys(0, 49)))
+          << concat(dtype, " ", last);
+    }
+  }
+}
+
+TEST(Offsets, GoWithTheTokensThatTheyCameFrom) {
+  const Tensor odd = tokens(3, 7);
+  for (Int i = 0; i < 3; ++i) {
+    odd.set({i, 0, 10 + i}, 50);
+  }
+  const Tensor start = tokens(2, 8);
+  const Tensor rest = tokens(40, 9, 100);
+  const auto saved_after = [&](const std::function<SequenceId(KvCache&, SequenceId)>& drop) {
+    KvCache cache(options_for(DType::i8));
+    SequenceId id = cache.add();
+    append(cache, id, start, start);
+    if (drop) {
+      append(cache, id, odd, odd);
+      id = drop(cache, id);
+    }
+    std::vector<std::byte> bytes = save(cache, id);
+    append(cache, id, rest, rest);
+    return std::pair(bytes, save(cache, id));
+  };
+  const auto expected = saved_after(nullptr);
+  EXPECT_EQ(saved_after([](KvCache& cache, SequenceId id) {
+              cache.cancel();
+              return id;
+            }),
+            expected);
+  EXPECT_EQ(saved_after([](KvCache& cache, SequenceId id) {
+              cache.truncate(id, 2);
+              return id;
+            }),
+            expected);
+  EXPECT_EQ(saved_after([](KvCache& cache, SequenceId id) {
+              cache.keep(id, 2, {});
+              return id;
+            }),
+            expected);
+  EXPECT_EQ(saved_after([](KvCache& cache, SequenceId id) { return cache.fork(id, 2); }), expected);
+
+  // A fork keeps those that its parent drops, and a moved token its own.
+  KvCache cache(options_for(DType::i8));
+  const SequenceId parent = cache.add();
+  append(cache, parent, odd, odd);
+  const SequenceId child = cache.fork(parent);
+  const Int accepted[] = {2};
+  cache.keep(parent, 0, accepted);
+  append(cache, parent, rest, rest);
+  EXPECT_LT(rms_error(read(cache, parent).k.slice(0, 0, 1), odd.slice(0, 2, 3)), 0.01);
+  cache.truncate(parent, 0);
+  append(cache, parent, rest, rest);
+  EXPECT_LT(rms_error(read(cache, child).k, odd), 0.01);
+  EXPECT_LT(rms_error(read(cache, parent).k, rest), 0.01);
+}
+
+TEST(Offsets, ACallThatWouldMissThemIsRefused) {
+  KvCache cache(options_for(DType::q8_0));
+  const SequenceId parent = cache.add();
+  append(cache, parent, tokens(16, 1), tokens(16, 2));
+  append(cache, cache.fork(parent), tokens(16, 3, 100), tokens(16, 4));
+  const KeyValues& pages = cache.layer(0);
+  const Tensor q = tokens(16, 5);
+  const Tensor out = tokens(16, 6);
+  RaggedBatch batch = cache.batch(0);
+  const auto page = [&](Int column) { return static_cast<Int>(batch.page_table.get({0, column})); };
+  batch.page_table = integers({page(1), page(0)}).view({1, 2});
+  EXPECT_TRUE(is_refused({"keep the order"}, [&] { attention(q, pages, out, batch); }));
+  const auto dense = [](const Tensor& rows) { return rows.transpose(0, 1).unsqueeze(0); };
+  EXPECT_TRUE(is_refused({"center_keys"}, [&] {
+    attention(dense(q), pages.k.slice(0, 0, 1), pages.v.slice(0, 0, 1), dense(out));
+  }));
+}
+
+TEST(Saving, ANewCacheReadsARestoredSequenceWithItsOffsets) {
+  for (const DType dtype : kQuantized) {
+    KvCache cache(options_for(dtype));
+    const SequenceId id = cache.add();
+    append(cache, id, tokens(20, 1, 100), tokens(20, 2));
+    KvCache other(options_for(dtype));
+    EXPECT_TRUE(same_bits(read(other, other.restore(save(cache, id))).k, read(cache, id).k));
+  }
+}
+
 KvCacheOptions with_a_window(DType dtype) {
   KvCacheOptions options = options_for(dtype);
   options.groups = {{.layers = {0, 2}, .pages = 12}, {.layers = {1}, .pages = 12, .window = 20}};

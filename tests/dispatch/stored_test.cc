@@ -263,6 +263,44 @@ TEST(Products, Bf16KeepsTheBoundOfTheRoundedInputs) {
   }
 }
 
+TEST(Stored, AHiddenValueThatOverflowsOnTheWayAffectsNoRow) {
+  for (const DType stored : {DType::f32, DType::i8, DType::fp8_e4m3}) {
+    for (const Products products : {Products::exact, Products::bf16}) {
+      const AttentionOptions options{.mask_mod = MaskMod::parse("kv != 5"), .products = products};
+      const Mixed mixed({DType::f32, {1, 1, 1, 64, 64, 64}, options}, DType::f32, DType::bf16,
+                        stored);
+      for (const Target& target : cpu_targets()) {
+        const Problem call = mixed.call();
+        const Tensor huge = (stored == DType::f32 ? call.v : call.options.v_scales).select(2, 5);
+        fill(huge, 1);
+        const Outputs expected = run(call, target.execution);
+        fill(huge, stored == DType::f32 ? 3.4e38 : stored == DType::i8 ? 4e36 : 1e36);
+        EXPECT_TRUE(same_bits(run(call, target.execution), expected))
+            << concat(target.name, " ", stored);
+      }
+    }
+  }
+}
+
+TEST(Stored, IntegerProductsKeepInfiniteQueriesAndHugeScales) {
+  for (const Target& target : cpu_targets()) {
+    Problem p(DType::bf16, {1, 1, 1, 1, 8, 64});
+    fill(p.k, 127);
+    const Tensor keys = p.k;
+    p.k = keys.to(DType::i8);
+    p.options.k_scales = tabulate(DType::f32, {1, 1, 8}, [](const Dims&) { return 0x1p104; });
+    fill(p.q, 0x1p-100);
+    p.options.scale = 0x1p-17;
+    EXPECT_TRUE(is_all(run(p, target.execution).lse, 127.0 / 128 + std::log(8), 1e-4))
+        << target.name;
+    p.q.set({0, 0, 0, 0}, kInf);
+    EXPECT_TRUE(is_all(run(p, target.execution).out, kNan)) << target.name;
+    p.k = keys.to(DType::q8_0);
+    p.options.k_scales = {};
+    EXPECT_TRUE(is_all(run(p, target.execution).out, kNan)) << target.name;
+  }
+}
+
 TEST(Stored, MistakesAreNamed) {
   const Mixed mixed({DType::f32, {1, 1, 1, 2, 40, 64}}, DType::bf16, DType::i8, DType::q4_0);
   const auto refused = [&](const std::vector<std::string>& words, const auto& change) {

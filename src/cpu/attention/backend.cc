@@ -53,13 +53,14 @@ class Executor final : public plan::Executor {
     // Which keys are skipped depends on a panel's other rows. That changes the bits of f32's
     // compensated sums.
     const bool cuts_panels = score_product_->cuts_panels && operands_.precision() != DType::f32;
+    const std::int64_t decode_rows = most_decode_rows();
     listing_.build(problem);
     schedule_.build(problem, listing_,
                     {.panel_rows = score_product_->panel_rows,
                      .item_panels = ceil_div(item_rows, score_product_->panel_rows),
                      .vector_rows = score_product_->vector_rows,
                      .cuts_panels = cuts_panels,
-                     .decode_rows = most_decode_rows(),
+                     .decode_rows = decode_rows,
                      .threads = team_,
                      .key_overhead = score_product_->key_overhead});
     const double work = schedule_.cost() * static_cast<double>(problem.qk_dim + problem.v_dim + 16);
@@ -82,6 +83,7 @@ class Executor final : public plan::Executor {
               .depth = score_product_->depth,
               .compensated = operands_.precision() == DType::f32,
               .rows = schedule_.most_rows(),
+              .decode_rows = decode_rows,
               .mod_bytes = std::max(mask_mod_.scratch_bytes(), score_mod_.scratch_bytes()),
               .room_bytes = room_bytes()};
     for (const plan::WorkItem& item : schedule_.items()) {

@@ -72,7 +72,7 @@ class KeyStream {
   }
 
  private:
-  // Keys whose rows are evenly spaced: all those of a page, or all of them.
+  // Keys whose rows are evenly spaced: those of a page, consecutive picked rows, or all of them.
   struct Stretch {
     std::int64_t key;
     std::int64_t count;
@@ -83,17 +83,24 @@ class KeyStream {
 
   Span present(Span keys) const { return keys.intersect({request().first_key, kMaxPosition}); }
 
+  Stretch stretch_from(Span keys, plan::KeyPlace place) const {
+    const plan::Problem& problem = context_.problem;
+    if (problem.page_size == 0 || keys.empty()) {
+      return {keys.begin, keys.size(), place};
+    }
+    const std::int64_t most =
+        problem.picks_rows ? problem.following[place.page] : problem.page_size - place.slot;
+    return {keys.begin, std::min(keys.size(), most), place};
+  }
+
   Stretch first_stretch(Span keys) const {
-    const std::int64_t page_size = context_.problem.page_size;
-    const plan::KeyPlace place = context_.problem.key_place(request_, keys.begin);
-    return {keys.begin, page_size > 0 ? std::min(keys.size(), page_size - place.slot) : keys.size(),
-            place};
+    return stretch_from(keys, context_.problem.key_place(request_, keys.begin));
   }
 
   void advance(Stretch& stretch, Span keys) const {
-    const std::int64_t key = stretch.key + stretch.count;
-    const plan::KeyPlace next_page{stretch.place.page + 1, 0};
-    stretch = {key, std::min(keys.end - key, context_.problem.page_size), next_page};
+    const std::int64_t pages = context_.problem.picks_rows ? stretch.count : 1;
+    stretch =
+        stretch_from({stretch.key + stretch.count, keys.end}, {stretch.place.page + pages, 0});
   }
 
   const std::byte* row(const plan::Rows& rows, const Stretch& stretch) const {

@@ -81,8 +81,8 @@ Scratch::Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes&
   lost_offset = sizes.compensated ? v_words * sizes.panel_rows : 0;
   weighted_words = v_words * sizes.panel_rows + lost_offset;
   // The decode kernel may keep queries in f32, whatever the depth.
-  const std::int64_t buffers =
-      std::max(sizes.panels, ceil_div(sizes.joined_rows * sizes.depth, panel_rows));
+  const std::int64_t decoded = std::max(std::min(sizes.rows, sizes.decode_rows), sizes.joined_rows);
+  const std::int64_t buffers = std::max(sizes.panels, ceil_div(decoded * sizes.depth, panel_rows));
   queries = arena.take<Query>(std::max(sizes.rows, sizes.joined_rows));
   panels = arena.take<PanelState>(std::max(sizes.panels, sizes.joined_items));
   packed_queries = arena.take<float>(buffers * query_words);

@@ -49,6 +49,7 @@ struct ScratchSizes {
   int depth = 1;             // Values in a 32-bit word.
   bool compensated = false;  // Whether sums keep their rounding errors.
   std::int64_t rows = 0;
+  std::int64_t decode_rows = 0;  // The most that an item on the decode kernel may have.
   std::int64_t panels = 0;
   std::int64_t joined_items = 0;
   std::int64_t joined_rows = 0;

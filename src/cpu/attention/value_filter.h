@@ -40,6 +40,7 @@ class ValueFilter {
   const Converters& convert_;
   const Scratch& scratch_;
   std::int64_t v_dim_;
+  bool may_round_;                 // Values that become infinite in bf16 then count as infinite.
   std::bitset<kTileKeys> marked_;  // The tile's keys whose values are not all finite.
 };
 
