@@ -33,7 +33,7 @@ bench-engines:
 peers: all
 	bench/peers/run.sh $(ARGS)
 
-# llama.cpp with its own defaults, but for what it would download. See docs/llama-cpp.md.
+# llama.cpp for this CPU. It loads its backends at run time, as its releases do, and downloads nothing.
 LLAMA_CPP_DIR ?= .llama.cpp
 LLAMA = build-llama-cpp
 WITH_PLUGIN = GGML_BACKEND_PATH=$(CURDIR)/$(LLAMA)/libggml-flexattn.so
@@ -44,6 +44,7 @@ llama-cpp: $(LLAMA)/model.gguf
 	cmake --build build --parallel $(JOBS) --target ggml-flexattn
 	cmake -E copy_if_different build/libggml-flexattn.so $(LLAMA)
 	cmake -S $(LLAMA_CPP_DIR) -B $(LLAMA) --log-level=ERROR -DCMAKE_BUILD_TYPE=Release \
+	  -DGGML_BACKEND_DL=ON -DGGML_NATIVE=OFF -DCMAKE_C_FLAGS=-march=native -DCMAKE_CXX_FLAGS=-march=native \
 	  -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_EXAMPLES=OFF
 	cmake --build $(LLAMA) --parallel $(JOBS) --target llama-server llama-bench test-backend-ops
 	@echo "Start a server with:"

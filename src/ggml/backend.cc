@@ -69,6 +69,11 @@ void report_once(const ggml_tensor& op, const char* reason) {
   }
 }
 
+bool computes_nothing(const ggml_tensor& op) {
+  return op.op == GGML_OP_NONE || op.op == GGML_OP_VIEW || op.op == GGML_OP_RESHAPE ||
+         op.op == GGML_OP_PERMUTE || op.op == GGML_OP_TRANSPOSE;
+}
+
 bool is_unfused_attention(const ggml_tensor& op) {
   return op.op == GGML_OP_SOFT_MAX && op.src[1] != nullptr;
 }
@@ -77,7 +82,7 @@ bool is_unfused_attention(const ggml_tensor& op) {
 // would silently leave the mod out.
 bool supports_op(ggml_backend_dev_t /*device*/, const ggml_tensor* op) {
   if (op->op != GGML_OP_FLASH_ATTN_EXT) {
-    return is_unfused_attention(*op) && has_user_mods();
+    return computes_nothing(*op) || (is_unfused_attention(*op) && has_user_mods());
   }
   if (newest_phase != nullptr && *newest_phase == Phase::probed) {
     return false;
@@ -97,9 +102,7 @@ void compute(Backend& backend, const ggml_tensor& op) {
     return backend.runner.run(Node(op), backend.threads);
   }
   require(!is_unfused_attention(op), "a mod needs flash attention, which is off");
-  require(op.op == GGML_OP_NONE || op.op == GGML_OP_VIEW || op.op == GGML_OP_RESHAPE ||
-              op.op == GGML_OP_PERMUTE || op.op == GGML_OP_TRANSPOSE,
-          "cannot compute ", ggml_op_name(op.op));
+  require(computes_nothing(op), "cannot compute ", ggml_op_name(op.op));
 }
 
 ggml_status graph_compute(ggml_backend_t face, ggml_cgraph* graph) {

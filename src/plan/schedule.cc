@@ -19,6 +19,7 @@ constexpr double kTurns = 3;
 
 // Joined items are parted where they would take more than one of this many turns of each thread.
 constexpr double kJoinedTurns = 1.5;
+constexpr double kJoinedImbalance = 1.15;  // Running their heads apart would cost more.
 
 // Rows that visit less than this share of their range of keys have gaps.
 constexpr double kDense = 0.9;
@@ -282,6 +283,22 @@ std::span<const WorkItem> Schedule::first_joined(std::span<const WorkItem> items
   return items.first(count);
 }
 
+// How many of the first items can stay joined, with the threads still ending at about the same
+// time. The threads take them in waves, each as long as its first and largest.
+std::int64_t Schedule::count_staying_joined(double total_cost) const {
+  double time = 0;
+  std::int64_t end = 0;
+  for (std::int64_t taken = 0; end < std::ssize(items_); ++taken) {
+    const std::int64_t count = std::ssize(first_joined(items().subspan(end)));
+    time += taken % tiling_.threads == 0 ? static_cast<double>(count) * items_[end].cost : 0;
+    if (time > kJoinedImbalance * total_cost / tiling_.threads) {
+      break;
+    }
+    end += count;
+  }
+  return end;
+}
+
 // Turns shrink with the work that is left, down to single items. Joined items run so much faster
 // that they stay together for longer.
 void Schedule::group_turns() {
@@ -290,6 +307,7 @@ void Schedule::group_turns() {
   for (const WorkItem& item : items_) {
     left += item.cost;
   }
+  const std::int64_t staying = problem_->heads_alternate ? count_staying_joined(left) : 0;
   for (std::int64_t end = 0; end < std::ssize(items_);) {
     const double floor = left - left / (kTurns * tiling_.threads);
     const double joined_floor = left - left / (kJoinedTurns * tiling_.threads);
@@ -297,7 +315,7 @@ void Schedule::group_turns() {
       const std::int64_t joined_end = end + std::ssize(first_joined(items().subspan(end)));
       do {
         left -= items_[end++].cost;
-      } while (end < joined_end && left - items_[end].cost >= joined_floor);
+      } while (end < joined_end && (end < staying || left - items_[end].cost >= joined_floor));
     } while (end < std::ssize(items_) && left - items_[end].cost >= floor);
     turn_ends_.push_back(end);
   }

@@ -74,6 +74,7 @@ class Schedule {
   bool halve(std::size_t index, double most, double most_of_panel);
   void refine_tail();
   void sort();
+  std::int64_t count_staying_joined(double total_cost) const;
   void group_turns();
 
   const Problem* problem_ = nullptr;

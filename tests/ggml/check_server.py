@@ -92,7 +92,9 @@ def error_of():
             with torch.no_grad():
                 logits = model(torch.tensor([ids]), logits_to_keep=len(tokens)).logits[0]
             for exact, token in zip(logits.log_softmax(-1), tokens, strict=True):
-                errors += [top["logprob"] - exact[top["id"]].item() for top in token["top_logprobs"]]
+                errors += [
+                    top["logprob"] - exact[top["id"]].item() for top in token["top_logprobs"]
+                ]
         return float(np.sqrt(np.mean(np.square(errors))))
 
     return measure

@@ -137,6 +137,8 @@ def check(words, folder, slow=False):
             check_target(name)
     elif program == "ctest":
         assert "-R" not in words or words[words.index("-R") + 1].strip("^$") in cmake_code()
+    elif program.startswith("build-llama-cpp/bin/"):
+        assert Path(program).name in run(["make", "--dry-run", "llama-cpp"], ROOT)
     elif program.startswith("build") or (program == "mpirun" and words[-1].startswith("build/")):
         check_target(Path(words[-1] if program == "mpirun" else program).name)
     elif scripts:
