@@ -94,7 +94,7 @@ quietly diff <(files "$prefix") <(files deb/usr)
 depends=$(dpkg-deb -f "$deb" Depends)
 wanted=()
 if ((shared || tool)); then
-  wanted+=('libc6 \(>=' 'libstdc\+\+6' 'libg?omp[0-9]' 'libhwy[0-9]')
+  wanted+=('libc6 \(>=' 'libstdc\+\+6' 'libg?omp[0-9]')
 fi
 if ((shared)); then
   expect "the package's postinst" "$(dpkg-deb -I "$deb" postinst)" ldconfig
