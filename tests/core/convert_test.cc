@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
@@ -105,10 +106,11 @@ void expect_ggmls_bytes(DType dtype, double steps) {
   Random random(2);
   std::vector<float> values(kBlocks * 32);
   for (Int i = 32; i < std::ssize(values); ++i) {
+    const auto most = static_cast<Int>(254 / (1 + i / 64 % 40));
     // Whole numbers give ties, in the rounding and for the largest magnitude.
     values[i] = static_cast<float>(
         i / 32 % 2 == 0 ? std::ldexp(random.bell(), static_cast<int>(i / 32 % 30) - 20)
-                        : static_cast<double>(random.between(-254, 254) / (1 + i / 64 % 40)));
+                        : static_cast<double>(random.between(-most, most)));
   }
   std::vector<Block> expected(kBlocks);
   for (Int i = 0; i < kBlocks; ++i) {

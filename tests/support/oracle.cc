@@ -1,5 +1,6 @@
 #include "support/oracle.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <utility>
