@@ -18,9 +18,9 @@ namespace {
 using Int = std::int64_t;
 
 std::vector<DType> plain_dtypes() {
-  std::vector<DType> dtypes;
-  for (int i = 0; i < static_cast<int>(DType::q8_0); ++i) {
-    dtypes.push_back(static_cast<DType>(i));
+  std::vector<DType> dtypes(static_cast<int>(DType::q8_0));
+  for (int i = 0; i < std::ssize(dtypes); ++i) {
+    dtypes[i] = static_cast<DType>(i);
   }
   return dtypes;
 }
