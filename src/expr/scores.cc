@@ -1,9 +1,9 @@
 #include "flexattn/scores.h"
 
-#include <bit>
 #include <cmath>
 
 #include "core/check.h"
+#include "expr/alibi.h"
 #include "expr/broadcast.h"
 
 namespace flexattn::scores {
@@ -14,23 +14,13 @@ using expr::read_broadcast;
 using Index = const IntExpr&;
 
 constexpr std::int64_t kMaxAlibiHeads = std::int64_t{1} << 20;
+constexpr double kStandardMaxBias = 8;
 
 constexpr expr::TableRule kSlopes = {"ALiBi slopes", "floats of [heads]", is_float, 1, 1};
 constexpr expr::TableRule kBiasTable = {"a bias table", "floats of [size] or [heads, size]",
                                         is_float, 1, 2};
 constexpr expr::TableRule kDenseBias = {"a dense bias", "floats of 2 to 4 dimensions", is_float, 2,
                                         4};
-
-Tensor standard_slopes(std::int64_t heads) {
-  const auto whole = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(heads)));
-  Tensor slopes = Tensor::empty(DType::f32, {heads});
-  for (std::int64_t h = 0; h < heads; ++h) {
-    const double step =
-        h < whole ? static_cast<double>(h + 1) : static_cast<double>(h - whole) + 0.5;
-    slopes.set({h}, std::exp2(-8 * step / static_cast<double>(whole)));
-  }
-  return slopes;
-}
 
 }  // namespace
 
@@ -47,7 +37,7 @@ ScoreMod alibi(std::int64_t heads) {
   require(heads >= 1 && heads <= kMaxAlibiHeads, "ALiBi needs 1 to ", kMaxAlibiHeads,
           " heads, not ", heads);
   // Never broadcast: slopes made for one head are wrong for more, which must be an error.
-  const Captured slopes(standard_slopes(heads), "slopes");
+  const Captured slopes(expr::alibi_slopes(heads, kStandardMaxBias), "slopes");
   return [&](const Expr& score, Index, Index h, Index q, Index kv) {
     return score + slopes(h) * (kv - q);
   };

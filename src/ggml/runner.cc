@@ -1,12 +1,11 @@
 #include "ggml/runner.h"
 
 #include <algorithm>
-#include <bit>
-#include <cmath>
 #include <optional>
 #include <utility>
 
 #include "core/blocks.h"
+#include "expr/alibi.h"
 #include "flexattn/additive_mask.h"
 
 namespace flexattn::ggml {
@@ -37,18 +36,6 @@ struct Signature {
   float soft_cap;
   int threads;
 };
-
-// ALiBi's slopes fall geometrically to 2^-max_bias over the largest power of two of the heads. The
-// other heads lie halfway between those.
-std::vector<float> slopes_of(std::int64_t heads, double max_bias) {
-  const auto leading = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(heads)));
-  std::vector<float> slopes(heads);
-  for (std::int64_t head = 0; head < heads; ++head) {
-    const double steps = static_cast<double>(head % leading) + (head < leading ? 1 : 0.5);
-    slopes[head] = static_cast<float>(std::exp2(-max_bias * steps / static_cast<double>(leading)));
-  }
-  return slopes;
-}
 
 }  // namespace
 
@@ -105,7 +92,8 @@ class Runner::Kind {
         score = node.soft_cap * tanh(score / node.soft_cap);
       }
       if (added != nullptr && node.max_bias > 0) {
-        score += Captured(slopes_of(node.q.size(1), node.max_bias))(h) * (*added)(b, h, q, kv);
+        score +=
+            Captured(expr::alibi_slopes(node.q.size(1), node.max_bias))(h) * (*added)(b, h, q, kv);
       } else if (added != nullptr) {
         score += (*added)(b, h, q, kv);
       }
