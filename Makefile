@@ -60,8 +60,28 @@ $(LLAMA)/model.gguf: | $(LLAMA_CPP_DIR) python-env
 	.venv-test/bin/python src/ggml/make_model.py $(LLAMA_CPP_DIR) $@
 
 check-llama-cpp: llama-cpp
-	.venv-test/bin/python -m pytest --quiet --capture=no tests/ggml/check_server.py
+	.venv-test/bin/python -m pytest --quiet --capture=no tests/hosts/check_llama_cpp.py
 	$(WITH_PLUGIN) $(LLAMA)/bin/test-backend-ops -b flexattn -o FLASH_ATTN_EXT
+
+# vLLM's CPU build, in an environment of its own, with this tree's package installed in it.
+VLLM_VERSION ?= 0.33.0
+VLLM_PYTHON = .vllm/$(VLLM_VERSION)/bin/python
+
+.PHONY: vllm check-vllm
+vllm: python-env
+	@$(PACKAGES) build test
+	JOBS=$(JOBS) bash third_party/install_vllm.sh $(VLLM_VERSION)
+	@$(CONFIGURE_PYTHON) -B build
+	cmake --build build --parallel $(JOBS) --target flexattn_python
+	.venv-test/bin/python -m pip install --quiet --no-deps --no-build-isolation --ignore-installed \
+	  --prefix .vllm/$(VLLM_VERSION) --config-settings=cmake.source-dir=tests/python/prebuilt \
+	  --config-settings=cmake.define.BUILT=$(CURDIR)/build .
+	@echo "Start a server with:"
+	@echo "  FLEXATTN_VLLM=1 .vllm/$(VLLM_VERSION)/bin/vllm serve HuggingFaceTB/SmolLM2-135M-Instruct"
+
+check-vllm: vllm
+	$(VLLM_PYTHON) -m pytest --quiet --capture=no tests/hosts/check_vllm.py
+	$(VLLM_PYTHON) -m pytest --quiet tests/hosts/check_vllm_models.py
 
 python-env:
 	@$(PYTHON_ENV) base
@@ -162,5 +182,5 @@ check-newest:
 
 clean:
 	rm -rf build build-sanitize build-sanitize-all build-thread build-aarch64 build-avx512
-	rm -rf build-fuzz build-newest build-llama-cpp .llama.cpp
+	rm -rf build-fuzz build-newest build-llama-cpp .llama.cpp .vllm
 	rm -rf .venv-lint .venv-test .cuda .mypy_cache .ruff_cache

@@ -24,6 +24,8 @@ namespace flexattn {
 /// Any strides work. Values round to nearest even. For i8 and fp8_e4m3 pages, a row's scale takes
 /// its largest magnitude to 127 or 448, and a row that holds a NaN or an infinity becomes all NaN.
 /// So does such a block of q8_0 or q4_0, and one whose scale would overflow f16.
+/// fp8_e4m3 scales that are broadcast over pages and slots, one for a layer or for a head, are read
+/// and not set. A finite value past 448 times its scale is then stored as that.
 /// A slot that appears twice is an error, and so is, during a KvCache's step, one of its slots that
 /// the step has not reserved. If the call throws, it has written nothing.
 FLEXATTN_API void write_slots(const KeyValues& pages, const Tensor& slots, const Tensor& k,

@@ -1,6 +1,7 @@
 #include "cache/slots.h"
 
 #include <algorithm>
+#include <cmath>
 #include <string_view>
 #include <vector>
 
@@ -27,6 +28,14 @@ struct Side {
   Named scales;
   Named dense;
   KeyOffsets offsets = {};
+
+  // Whether all of a head's rows share one scale, which a write then reads and does not set.
+  bool has_fixed_scales() const {
+    const Tensor& all = scales.tensor;
+    const auto repeats = [&](int dim) { return all.size(dim) == 1 || all.stride(dim) == 0; };
+    return dense.tensor.defined() && all.defined() && pages.tensor.dtype() == DType::fp8_e4m3 &&
+           all.size(0) * all.size(2) > 1 && repeats(0) && repeats(2);
+  }
 };
 
 Side key_side(const KeyValues& pages, const Tensor& k) {
@@ -109,6 +118,21 @@ bool is_latent(const KeyValues& pages) {
                          offset / step * unit + v.size(3) <= k.size(3));
 }
 
+// The scales that a write sets. It checks those that it reads.
+Named written_scales(const Side& side) {
+  static const Tensor none;
+  if (!side.has_fixed_scales()) {
+    return side.scales;
+  }
+  const Tensor& scales = side.scales.tensor;
+  for (std::int64_t head = 0; head < scales.size(1); ++head) {
+    const auto scale = load_as<float>(scales.data(), head * scales.stride(1));
+    require(std::isnormal(scale) && scale > 0, side.scales.name,
+            " is shared by all tokens, so it must be positive and finite, but is ", scale);
+  }
+  return {side.scales.name, none};
+}
+
 void check_write(const KeyValues& pages, const Tensor& slots, const Tensor& k, const Tensor& v) {
   const Side keys = key_side(pages, k);
   const Side values = value_side(pages, v);
@@ -124,10 +148,10 @@ void check_write(const KeyValues& pages, const Tensor& slots, const Tensor& k, c
   }
   check_call(pages, slots, keys, values);
   if (v.defined()) {
-    check_outputs({keys.pages, keys.scales, values.pages, values.scales},
+    check_outputs({keys.pages, written_scales(keys), values.pages, written_scales(values)},
                   {keys.dense, values.dense, {"slots", slots}});
   } else {
-    check_outputs({keys.pages, keys.scales}, {keys.dense, {"slots", slots}});
+    check_outputs({keys.pages, written_scales(keys)}, {keys.dense, {"slots", slots}});
   }
 }
 
@@ -189,6 +213,7 @@ void copy_tokens(Direction direction, const Side& side, const Tensor& slots, Spa
   const Converters& convert = converters();
   const KeyOffsets& offsets = side.offsets;
   const bool writing = direction == Direction::into_pages;
+  const bool fixed_scales = side.has_fixed_scales();
   auto* all_scales = static_cast<float*>(const_cast<void*>(scales.data()));
   const std::int64_t heads = pages.size(1);
   const std::int64_t page_size = pages.size(2);
@@ -219,6 +244,8 @@ void copy_tokens(Direction direction, const Side& side, const Tensor& slots, Spa
       if (!writing) {
         convert.load_row(stored, own, dim, scales.defined() ? all_scales[row_in(scales)] : 1,
                          offset);
+      } else if (fixed_scales) {
+        convert.quantize(own, stored, dim, all_scales[row_in(scales)]);
       } else if (const float scale = convert.store_row(own, stored, dim, offset);
                  scales.defined()) {
         all_scales[row_in(scales)] = scale;

@@ -37,6 +37,7 @@ endforeach()
 set(component COMPONENT python EXCLUDE_FROM_ALL)
 install(TARGETS flexattn_python LIBRARY DESTINATION flexattn ${component})
 install(DIRECTORY flexattn DESTINATION . ${component} PATTERN __pycache__ EXCLUDE)
+install(FILES flexattn_vllm.py DESTINATION . ${component})
 
 # A header of each library that is compiled in, by which bundle.py finds its licence.
 set(headers)

@@ -154,6 +154,24 @@ Tensor scrambled(const Tensor& like) {
   return result;
 }
 
+TEST(Slots, BroadcastScalesAreReadAndLargeValuesClipped) {
+  const auto pages_with = [](float first, float second) {
+    const Tensor scales = Tensor(std::vector{first, second}).view({1, 2, 1}).expand({3, 2, 4});
+    return KeyValues{.k = Tensor::zeros(DType::fp8_e4m3, {3, 2, 4, 4}), .k_scales = scales};
+  };
+  const Tensor k = Tensor(std::vector{1.0F, -3.1F, 1e9F, kInfinity, 1.0F, kNan, -1e9F, 0.01F});
+  const KeyValues pages = pages_with(0.5F, 4.0F);
+  write_slots(pages, slots_of({6}), k.view({1, 2, 4}));
+  const Tensor read = Tensor::empty(DType::f32, {8});
+  read_slots(pages, slots_of({6}), read.view({1, 2, 4}));
+  expect_same_values(read, std::vector{1.0F, -3.0F, 224.0F, kNan, 1.0F, kNan, -1792.0F, 0x1p-7F});
+  for (const float bad : {0.0F, -1.0F, kNan, kInfinity}) {
+    EXPECT_TRUE(is_refused({"pages.k_scales", "positive"}, [&] {
+      write_slots(pages_with(1.0F, bad), slots_of({6}), k.view({1, 2, 4}));
+    }));
+  }
+}
+
 TEST(Slots, TokensLandInTheirSlotsWhateverTheStrides) {
   Random random(2);
   const Tensor slots = slots_of({7, -1, 0, 11, -1, 5});

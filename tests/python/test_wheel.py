@@ -100,6 +100,21 @@ def test_holds_the_sources_and_nothing_of_the_cxx_package(installed):
     assert all(line.startswith("flexattn") for line in record.splitlines())
 
 
+def test_the_vllm_plugin_does_nothing_without_its_switch(installed, tmp_path):
+    script = """
+import importlib.metadata, sys
+(plugin,) = importlib.metadata.entry_points(group="vllm.general_plugins")
+try:
+    plugin.load()()
+except ModuleNotFoundError as error:
+    print(error.name)
+print("flexattn" in sys.modules)
+"""
+    python = installed.parents[3] / "bin/python"
+    assert run(python, "-c", script, cwd=tmp_path, FLEXATTN_VLLM="").split() == ["False"]
+    assert run(python, "-c", script, cwd=tmp_path, FLEXATTN_VLLM="1").split() == ["vllm", "True"]
+
+
 def test_carries_a_notice_for_each_library(installed):
     bundled = [re.match(r"lib([^.-]+)", file.name)[1] for file in (installed / "lib").iterdir()]
     for name in (*bundled, "hwy", "Eigen", "nlohmann", "nanobind", "robin_map"):
