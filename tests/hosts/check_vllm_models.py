@@ -1,21 +1,24 @@
 """Tiny random models of each kind inside vLLM, against transformers. Both compute in float32."""
 
 import contextlib
+import functools
+import multiprocessing
 import os
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from servers import MODEL
 
-os.environ |= {"FLEXATTN_VLLM": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+os.environ.setdefault("FLEXATTN_VLLM", "1")  # With 0, it shows how stock does.
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 
 import vllm
-from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.config import PoolerConfig
 
 import flexattn
-from flexattn.vllm import _step
-from flexattn.vllm._settings import settings
+
 
 SMALL = {
     "vocab_size": 256,
@@ -30,12 +33,15 @@ SMALL = {
     "eos_token_id": 2,
 }
 GROUPED = SMALL | {"num_key_value_heads": 2, "head_dim": 32}
+# As the real DeepSeek models have. With plain rotation, stock vLLM is far from transformers too.
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+YARN |= {"original_max_position_embeddings": 128, "beta_fast": 32.0, "beta_slow": 1.0}
 DECODERS = {
     "llama": GROUPED,
     "gemma2": GROUPED | {"sliding_window": 24, "attn_logit_softcapping": 0.5},
     "bloom": {key: SMALL[key] for key in SMALL if key != "intermediate_size"},
     "gpt_oss": GROUPED | {"sliding_window": 24, "num_local_experts": 4, "num_experts_per_tok": 2},
-    "deepseek_v3": SMALL | {"num_key_value_heads": 4, "q_lora_rank": 64, "first_k_dense_replace": 2},
+    "deepseek_v3": SMALL | {"num_key_value_heads": 4, "q_lora_rank": 64, "first_k_dense_replace": 2} | {"rope_parameters": YARN},
     "llama4_text": GROUPED
     | {"attention_chunk_size": 32, "intermediate_size_mlp": 128, "moe_layers": []}
     | {"interleave_moe_layer_step": 0},
@@ -43,6 +49,19 @@ DECODERS = {
 RANDOM = np.random.default_rng(0)
 PROMPTS = [RANDOM.integers(3, 256, count).tolist() for count in (1, 17, 70, 200)]
 PROMPTS += [PROMPTS[3][:150] + PROMPTS[1], PROMPTS[1] * 4]
+
+
+def forked(test):
+    """An engine leaves state behind in its process."""
+
+    @functools.wraps(test)
+    def run(**arguments):
+        child = multiprocessing.get_context("fork").Process(target=test, kwargs=arguments)
+        child.start()
+        child.join()
+        assert child.exitcode == 0
+
+    return run
 
 
 def saved(folder, kind, family, fields):
@@ -54,18 +73,15 @@ def saved(folder, kind, family, fields):
 
 
 @contextlib.contextmanager
-def engine(folder, **options):
-    defaults = {"dtype": "float32", "max_model_len": 256, "block_size": 32, "max_num_seqs": 4}
+def engine(model, **options):
+    defaults = {"max_model_len": 256, "block_size": 32, "skip_tokenizer_init": True}
+    llm = vllm.LLM(
+        str(model), dtype="float32", max_num_seqs=4, enforce_eager=True, **defaults | options
+    )
     try:
-        llm = vllm.LLM(
-            str(folder), skip_tokenizer_init=True, enforce_eager=True, **defaults | options
-        )
         yield llm
-        llm.llm_engine.engine_core.shutdown()
     finally:
-        cleanup_dist_env_and_memory()
-        settings.cache_clear()
-        _step._options.cache_clear()
+        llm.llm_engine.engine_core.shutdown()
 
 
 def check_generation(llm, model, inputs=lambda length: {}):
@@ -82,6 +98,7 @@ def check_generation(llm, model, inputs=lambda length: {}):
 
 
 @pytest.mark.parametrize("family", DECODERS)
+@forked
 def test_a_decoder_in_chunks_with_cached_prefixes(tmp_path, family):
     model = saved(tmp_path, transformers.AutoModelForCausalLM, family, DECODERS[family])
     with engine(tmp_path, max_num_batched_tokens=48) as llm:
@@ -91,6 +108,7 @@ def test_a_decoder_in_chunks_with_cached_prefixes(tmp_path, family):
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+@forked
 def test_speculative_decoding(tmp_path, family):
     model = saved(tmp_path, transformers.AutoModelForCausalLM, family, DECODERS[family])
     drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
@@ -104,10 +122,12 @@ def test_speculative_decoding(tmp_path, family):
     ("family", "more"),
     [("bert", {}), ("modernbert", {"local_attention": 16, "cls_token_id": 1, "sep_token_id": 2})],
 )
+@forked
 def test_an_encoder(tmp_path, family, more):
     model = saved(tmp_path, transformers.AutoModel, family, SMALL | more)
-    pooling = vllm.config.PoolerConfig(seq_pooling_type="MEAN")
-    with engine(tmp_path, runner="pooling", pooler_config=pooling) as llm:
+    pooling = PoolerConfig(seq_pooling_type="MEAN")
+    words = {"tokenizer": MODEL, "skip_tokenizer_init": False}  # It insists on having one.
+    with engine(tmp_path, runner="pooling", pooler_config=pooling, **words) as llm:
         answers = llm.embed([{"prompt_token_ids": ids} for ids in PROMPTS])
     for ids, answer in zip(PROMPTS, answers, strict=True):
         with torch.no_grad():
@@ -115,19 +135,17 @@ def test_an_encoder(tmp_path, family, more):
         np.testing.assert_allclose(answer.outputs.embedding, exact / exact.norm(), atol=1e-4)
 
 
+@forked
 def test_cross_attention():
     name = "openai/whisper-tiny"
     model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(name, dtype=torch.float32)
     processor = transformers.AutoProcessor.from_pretrained(name)
     sound = np.sin(np.arange(32000) ** 1.3 / 200, dtype=np.float32)
     prompt = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
-    llm = vllm.LLM(name, dtype="float32", enforce_eager=True, max_num_seqs=1)
     sampling = vllm.SamplingParams(max_tokens=4, temperature=0, logprobs=1, ignore_eos=True)
-    (answer,) = llm.generate(
-        {"prompt": prompt, "multi_modal_data": {"audio": (sound, 16000)}}, sampling
-    )
-    llm.llm_engine.engine_core.shutdown()
-    cleanup_dist_env_and_memory()
+    asked = {"prompt": prompt, "multi_modal_data": {"audio": (sound, 16000)}}
+    with engine(name, skip_tokenizer_init=False, max_num_batched_tokens=2048) as llm:
+        (answer,) = llm.generate(asked, sampling)
     tokens, found = answer.outputs[0].token_ids, answer.outputs[0].logprobs
     ids = torch.tensor([[*answer.prompt_token_ids, *tokens[:-1]]])
     with torch.no_grad():
@@ -138,11 +156,11 @@ def test_cross_attention():
 
 
 @pytest.mark.parametrize(("family", "ranks"), [("llama", 1), ("deepseek_v3", 1), ("llama", 2)])
+@forked
 def test_a_users_mods(tmp_path, monkeypatch, family, ranks):
     monkeypatch.setenv("FLEXATTN_SCORE_MOD", "score - 0.05 * h * (q - kv)")
     monkeypatch.setenv("FLEXATTN_MASK_MOD", "(kv < 4) | (q - kv < 40)")
     monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-    settings.cache_clear()
 
     def bias(length):
         h, q, kv = map(torch.from_numpy, np.indices((4, length, length)))
@@ -154,9 +172,9 @@ def test_a_users_mods(tmp_path, monkeypatch, family, ranks):
         check_generation(llm, model, bias)
 
 
+@forked
 def test_positions_are_refused_where_vllm_renumbers_them(tmp_path, monkeypatch):
     monkeypatch.setenv("FLEXATTN_MASK_MOD", "kv != 3")
-    settings.cache_clear()
     saved(tmp_path, transformers.AutoModelForCausalLM, "llama4_text", DECODERS["llama4_text"])
     with pytest.raises(flexattn.UnsupportedError, match="reads kv, but Chunked"), engine(tmp_path):
         pass
