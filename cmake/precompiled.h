@@ -18,5 +18,7 @@
 #ifdef FLEXATTN_PRECOMPILE_GTEST
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#elif defined(__x86_64__)
+#include <immintrin.h>
 #endif
 #endif

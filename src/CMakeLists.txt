@@ -6,14 +6,19 @@ target_link_libraries(flexattn_objects
   PUBLIC flexattn_options
   PRIVATE OpenMP::OpenMP_CXX hwy::hwy Eigen3::Eigen nlohmann_json::nlohmann_json)
 flexattn_precompile(flexattn_objects)
+# Kernels keep floats, integers and pairs of bf16 in the same buffers.
+target_compile_options(flexattn_objects PRIVATE -fno-strict-aliasing)
 
-# Adds sources that Highway compiles for each target. Kernels keep floats, integers and pairs of
-# bf16 in the same buffers.
+# Adds sources that Highway compiles for each target.
 function(flexattn_add_vector_sources)
   target_sources(flexattn_objects PRIVATE ${ARGN})
-  set_property(SOURCE ${ARGN} TARGET_DIRECTORY flexattn_objects
-    PROPERTY COMPILE_OPTIONS -fno-strict-aliasing ${FLEXATTN_SKIP_DEAR_CHECKS})
-  set_property(SOURCE ${ARGN} TARGET_DIRECTORY flexattn_objects PROPERTY SKIP_PRECOMPILE_HEADERS ON)
+  # GCC warns of its own intrinsics, and a precompiled header forgets the pragma that stops that.
+  set_property(SOURCE ${ARGN} TARGET_DIRECTORY flexattn_objects PROPERTY COMPILE_OPTIONS
+    -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>
+    ${FLEXATTN_SKIP_DEAR_CHECKS})
+  if(FLEXATTN_SKIP_DEAR_CHECKS)
+    set_property(SOURCE ${ARGN} TARGET_DIRECTORY flexattn_objects PROPERTY SKIP_PRECOMPILE_HEADERS ON)
+  endif()
 endfunction()
 
 # A folder includes only from those before it.

@@ -87,6 +87,9 @@ Span address_range(const Tensor& tensor) {
 }
 
 bool overlaps(const Tensor& a, const Tensor& b) {
+  if (!a.defined() || !b.defined()) {
+    return false;
+  }
   const Span range_a = address_range(a);
   const Span range_b = address_range(b);
   if (range_a.intersect(range_b).empty() || a.device().type != b.device().type) {

@@ -38,7 +38,6 @@ def test_chats_at_once(tmp_path, flags, common):
             asked = chats(0) + chats(3) + chats(0)  # The last find their prefixes in the cache.
             return list(zip(asked, pool.map(lambda chat: ask(post, chat), asked), strict=True))
 
-    # The plugin then also runs the graph that stock has compiled and stored.
     stock, ours = error_of(answers({})), error_of(answers(PLUGIN))
     print(f"\n{flags}: stock is {stock:.4f} from transformers, and the plugin {ours:.4f}")
     assert stock < 0.5

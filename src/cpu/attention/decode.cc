@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "core/blocks.h"
 #include "core/isa.h"
 #include "cpu/attention/kernels.h"
 #include "cpu/attention/key_stream.h"
@@ -29,6 +30,9 @@ namespace {
 // Memory would idle during the work between the micro-kernels, so that gives the prefetcher turns
 // too: this many in a tile, beside those of the softmax.
 constexpr int kSpareTurns = 6;
+
+// The most that joined heads fetch ahead, unless one block of keys is more.
+constexpr std::int64_t kJoinedBytes = std::int64_t{64} << 10;
 
 // Runs one item, or several joined ones: each is a panel here.
 class Decoder {
@@ -122,12 +126,27 @@ class Decoder {
     ahead_ = Prefetcher(queue_, turns);
   }
 
+  // Narrow rows go in longer blocks, or the work between the blocks would show.
+  std::int64_t count_joined_keys() const {
+    const plan::Problem& problem = context_.problem;
+    const std::int64_t bytes = std::ssize(panels_) * bytes_of(problem.k_dtype, problem.qk_dim);
+    std::int64_t keys = kKeyBlock;
+    while (keys < kTileKeys && 2 * keys * bytes <= kJoinedBytes) {
+      keys *= 2;
+    }
+    return keys;
+  }
+
+  Span joined_block(Span keys) const {
+    return keys.intersect({0, (keys.begin & -joined_keys_) + joined_keys_});
+  }
+
   // A tile of all the heads would not stay in L2, so only the next block is fetched.
   void attend_joined(Items next) {
     const std::int64_t heads = std::ssize(panels_);
     for (const Side side : {Side::keys, Side::values}) {
-      for (Span block = first_block(tile_.seen); !block.empty();) {
-        const Span after = first_block({block.end, tile_.seen.end});
+      for (Span block = joined_block(tile_.seen); !block.empty();) {
+        const Span after = joined_block({block.end, tile_.seen.end});
         queue_joined(side, after, next);
         fetch_queue(heads * turns(side, block));
         for (std::int64_t index = 0; index < heads; ++index) {
@@ -145,17 +164,17 @@ class Decoder {
   void queue_joined(Side side, Span block, Items next) {
     if (block.empty() && side == Side::keys) {
       side = Side::values;
-      block = first_block(tile_.seen);
+      block = joined_block(tile_.seen);
     }
     const std::int64_t heads = std::ssize(items_);
     if (!block.empty()) {
       stream(0).queue_rows(side, block.shifted(tile_.first), heads, queue_);
     } else if (!tile_.next.empty()) {
-      stream(0).queue_rows(Side::keys, tile_.next.intersect({0, tile_.next.begin + kKeyBlock}),
+      stream(0).queue_rows(Side::keys, tile_.next.intersect({0, tile_.next.begin + joined_keys_}),
                            heads, queue_);
     } else if (!next.empty()) {
       KeyStream(context_, next.front())
-          .queue_first(Side::keys, {0, kKeyBlock}, std::ssize(next), queue_);
+          .queue_first(Side::keys, {0, joined_keys_}, std::ssize(next), queue_);
     }
   }
 
@@ -335,6 +354,7 @@ class Decoder {
   const KeyDecoder& keys_ = *decoders_.keys;
   const ValueDecoder& values_ = *decoders_.values;
   const std::int64_t v_size_;
+  const std::int64_t joined_keys_ = panels_.size() > 1 ? count_joined_keys() : 0;
   KeyTile tile_;
   FetchQueue& queue_ = *std::construct_at(scratch_.fetch_queue, prefers_unbroken_streams());
   Prefetcher ahead_{queue_, 1};

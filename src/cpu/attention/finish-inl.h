@@ -81,7 +81,12 @@ inline void write_output(const Context& context, const Query& query, const RowSt
   const float* weighted = state.weighted;
   with_element(context.arguments.out.dtype, [&]<class T>(T*) FLEXATTN_INLINE {
     const Row<T> out = output_row<T>(context, query);
-    for (std::int64_t d = 0; d < out.size; d += kLanes) {
+    std::int64_t d = 0;
+    for (const std::int64_t whole = out.stride == 1 ? out.size - kLanes : -1; d <= whole;
+         d += kLanes) {
+      narrow(normalize(weighted + d, sum, factor), out.data + d);
+    }
+    for (; d < out.size; d += kLanes) {
       out.write(d, normalize(weighted + d, sum, factor));
     }
   });

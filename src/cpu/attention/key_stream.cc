@@ -21,12 +21,15 @@ void KeyStream::queue_next(const KeyTile& tile, Items next, FetchQueue& queue) c
 }
 
 void KeyStream::queue_rows(Side side, Span keys, std::int64_t heads, FetchQueue& queue) const {
+  keys = present(keys);
+  if (keys.empty()) {
+    return;
+  }
   const plan::Rows& rows = stored_rows(side);
   const std::int64_t own = row_bytes(side);
   // What lies between the heads is fetched too, unless it is most of the memory.
   const bool close = heads == 1 || (rows.head_step >= own && rows.head_step <= 2 * own);
   const std::int64_t bytes = close ? (heads - 1) * rows.head_step + own : 0;
-  keys = present(keys);
   for (Stretch stretch = first_stretch(keys); stretch.count > 0; advance(stretch, keys)) {
     const std::byte* first = row(rows, stretch);
     const std::int64_t together = rows.token_step == bytes || bytes == 0 ? stretch.count : 1;

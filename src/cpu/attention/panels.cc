@@ -32,19 +32,24 @@ void list_queries(const plan::Problem& problem, const plan::WorkItem& item, Quer
   }
 }
 
-// `owner` is the panel whose mask serves this one unless masks depend on the head.
+// `owner` is the panel whose mask serves this one unless masks depend on the head. The
+// kernel reads the softmax state of `lanes` rows.
 void start_panel(const Context& context, const Panel& panel, const PanelState& owner,
-                 PanelState& state) {
+                 std::int64_t lanes, PanelState& state) {
   state.panel = panel;
   state.mask_owner = context.listing.depends_on_head() ? &state : &owner;
   if (state.mask_owner == &state) {
     state.visibility.start(context.problem, context.listing, state.panel);
   }
-  state.largest.fill(-std::numeric_limits<float>::infinity());
-  state.shift = state.largest;
-  state.sum.fill(0);
-  state.sum_lost.fill(0);
-  std::fill_n(state.lse_sums.begin(), panel.rows, ExpSum());
+  constexpr std::int64_t kPiece = 4;  // Of a fixed size, which needs no call.
+  static_assert(kMostPanelRows % kPiece == 0);
+  for (std::int64_t row = 0; row < lanes; row += kPiece) {
+    std::fill_n(&state.largest[row], kPiece, -std::numeric_limits<float>::infinity());
+    std::fill_n(&state.shift[row], kPiece, -std::numeric_limits<float>::infinity());
+    std::fill_n(&state.sum[row], kPiece, 0.0F);
+    std::fill_n(&state.sum_lost[row], kPiece, 0.0F);
+    std::fill_n(&state.lse_sums[row], kPiece, ExpSum());
+  }
 }
 
 void queue_query_rows(const plan::Problem& problem, const plan::WorkItem& item,
@@ -129,7 +134,7 @@ std::span<PanelState> start_panels(const Context& context, const plan::WorkItem&
     const Span own{edge(index % per_stretch), edge(index % per_stretch + 1)};
     const Panel panel{scratch.queries + index / per_stretch * rows + own.begin,
                       static_cast<int>(own.size()), consecutive};
-    start_panel(context, panel, panels[index % per_stretch], state);
+    start_panel(context, panel, panels[index % per_stretch], panel_rows, state);
     state.queries = scratch.packed_queries + index * scratch.query_words;
     state.weighted = scratch.weighted + index * scratch.weighted_words;
   }
@@ -143,7 +148,7 @@ std::span<PanelState> start_joined(const Context& context, Items items, const Sc
     PanelState& state = panels[index];
     list_queries(context.problem, items[index], scratch.queries + row);
     const Panel panel{scratch.queries + row, static_cast<int>(items[index].rows()), false};
-    start_panel(context, panel, panels.front(), state);
+    start_panel(context, panel, panels.front(), panel.rows, state);
     state.queries = scratch.packed_queries + row * round_up(context.problem.qk_dim, kRowPadding);
     state.weighted = scratch.weighted + row * padded_v_dim(context.problem);
   }
