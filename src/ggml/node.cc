@@ -4,6 +4,7 @@
 #include <bit>
 #include <optional>
 #include <span>
+#include <string_view>
 
 #include "core/check.h"
 
@@ -92,7 +93,8 @@ Node::Node(const ggml_tensor& op)
       out(view_of(&op).transpose(1, 2)),
       scale(parameter(op, kScale)),
       max_bias(parameter(op, kMaxBias)),
-      soft_cap(parameter(op, kSoftCap)) {
+      soft_cap(parameter(op, kSoftCap)),
+      renumbers_heads(std::string_view(op.name).starts_with("msa_fattn")) {
   if (op.src[kMask] != nullptr) {
     mask = view_of(op.src[kMask]).slice(2, 0, q.size(2));
   }

@@ -25,6 +25,8 @@ struct Node {
   float scale;
   float max_bias;  // ALiBi's, which scales the mask by a slope for each head. 0 if there is none.
   float soft_cap;  // 0 if there is none.
+  // MiniMax-M3 makes each group of heads a batch entry, so its heads lose their numbers.
+  bool renumbers_heads;
 };
 
 // Why the plugin leaves the node to the host, or null. It reads no tensor's memory.

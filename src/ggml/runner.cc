@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/blocks.h"
+#include "core/check.h"
 #include "expr/alibi.h"
 #include "flexattn/additive_mask.h"
 
@@ -130,6 +131,8 @@ Runner::Runner(Settings settings) : settings_(std::move(settings)) {}
 Runner::~Runner() = default;
 
 void Runner::run(const Node& node, int threads) {
+  require(!node.renumbers_heads || !settings_.reads_head(),
+          "a mod reads h, but this model does not tell attention the heads' numbers");
   const Signature signature(node, threads);
   const auto known = std::ranges::find(kinds_, signature, &Kind::signature);
   if (known != kinds_.end()) {

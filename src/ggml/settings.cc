@@ -64,6 +64,10 @@ Settings Settings::read() {
   return settings;
 }
 
+bool Settings::reads_head() const {
+  return user_mod.defined() && (detail::Access::graph(user_mod)->uses() & expr::kUsesH) != 0;
+}
+
 bool has_user_mods() {
   return !variable(kScoreVariable).empty() || !variable(kMaskVariable).empty();
 }

@@ -14,6 +14,8 @@ struct Settings {
 
   ScoreMod user_mod;  // The user's score mod, with their mask folded in.
   std::optional<Products> products;
+
+  bool reads_head() const;
 };
 
 // Whether attention that bypassed the plugin would lack a mod.

@@ -315,7 +315,11 @@ std::vector<Mistake> mistakes_in_tensors() {
       {{"[6, 2, 8]"}, [](Call& c) { c.q = c.q.select(0, 0); }},
       {{"[1, 2, 3, 5, 8]"}, [](Call& c) { c.v = c.v.unsqueeze(0); }},
       {{"k must be", "f64"}, [](Call& c) { c.k = c.k.to(DType::f64); }},
-      {{"v_scales"}, [](Call& c) { c.v = c.v.to(DType::i8); }},
+      {{"v_scales"},
+       [](Call& c) {
+         c.k = c.v = c.v.to(DType::i8);
+         c.k_scales = zeros({2, 3, 5}, DType::f32);
+       }},
       {{"f16"}, [](Call& c) { c.out = c.out.to(DType::f16); }},
       {{"i16"}, [](Call& c) { c.q = c.k = c.v = c.q.to(DType::i16); }},
       {{"5", "6"}, [](Call& c) { c.v = zeros({2, 3, 6, 8}); }},

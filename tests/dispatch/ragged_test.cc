@@ -388,7 +388,9 @@ TEST(Ragged, RefusesBadInputBeforeWriting) {
   refused({"3 heads", "2"}, [](Call& c) { c.q = c.q.slice(1, 0, 3); });
   refused({"head size", "[5, 4, 8]"}, [](Call& c) { c.q = c.q.slice(2, 0, 8); });
   refused({"[6, 2, 16, 16]", "[5, 2, 16, 16]"}, [](Call& c) { c.kv.v = c.kv.v.slice(0, 0, 5); });
-  refused({"v_scales", "i8", "bf16"}, [](Call& c) { c.kv.v = c.kv.v.to(DType::bf16); });
+  refused({"v_scales", "i8", "bf16"}, [](Call& c) {
+    c.kv = {c.kv.k.to(DType::bf16), c.kv.v.to(DType::bf16), {}, c.kv.v_scales};
+  });
   refused({"k", "u8"}, [](Call& c) { c.kv.k = c.kv.k.to(DType::u8); });
   refused({"v_scales", "not defined"}, [](Call& c) { c.kv.v_scales = {}; });
   refused({"k_scales", "[6, 2, 8]"}, [](Call& c) { c.kv.k_scales = c.kv.k_scales.slice(2, 0, 8); });

@@ -323,6 +323,12 @@ TEST(Plugin, AppliesAUsersMods) {
   testing::internal::CaptureStderr();
   EXPECT_EQ(ggml_backend_graph_compute(plugin.get(), unknown.graph), GGML_STATUS_FAILED);
   EXPECT_THAT(testing::internal::GetCapturedStderr(), HasSubstr("with a mod"));
+
+  const Graph regrouped({});
+  ggml_set_name(regrouped.node, "msa_fattn-3");
+  testing::internal::CaptureStderr();
+  EXPECT_EQ(ggml_backend_graph_compute(plugin.get(), regrouped.graph), GGML_STATUS_FAILED);
+  EXPECT_THAT(testing::internal::GetCapturedStderr(), HasSubstr("reads h"));
 }
 
 TEST(Plugin, ABadSettingStopsItAtTheStart) {

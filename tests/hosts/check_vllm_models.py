@@ -178,3 +178,11 @@ def test_positions_are_refused_where_vllm_renumbers_them(tmp_path, monkeypatch):
     saved(tmp_path, transformers.AutoModelForCausalLM, "llama4_text", DECODERS["llama4_text"])
     with pytest.raises(flexattn.UnsupportedError, match="reads kv, but Chunked"), engine(tmp_path):
         pass
+
+
+@forked
+def test_a_model_with_its_own_kernels_is_refused(tmp_path):
+    config = transformers.AutoConfig.for_model("deepseek_v4", architectures=["DeepseekV4ForCausalLM"])
+    config.save_pretrained(tmp_path)
+    with pytest.raises(flexattn.UnsupportedError, match="kernels of its own"), engine(tmp_path):
+        pass

@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 
 # vLLM then contacts nothing, and listens on localhost alone.
@@ -8,3 +9,7 @@ os.environ |= {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_KVCACHE_SPACE": "1",
 }
+
+# A build without triton-cpu: see third_party/install_vllm.sh.
+if any("cpu" not in found.version for found in importlib.metadata.distributions(name="vllm")):
+    os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}

@@ -7,7 +7,17 @@ from flexattn.vllm._settings import settings
 
 __all__ = ["register"]
 
-_TESTED = ("0.33",)
+_TESTED = ("0.33", "0.36")
+
+
+class _OwnAttention:
+    """Checks the configuration of a model that bypasses the backends, and so a user's mods too."""
+
+    @staticmethod
+    def verify_and_update_model_config(config: object) -> None:
+        raise UnsupportedError("this model has attention kernels of its own: unset FLEXATTN_VLLM")
+
+    verify_and_update_config = verify_and_update_model_config
 
 
 def register() -> None:
@@ -20,6 +30,8 @@ def register() -> None:
         )
     settings()
 
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP
+    from vllm.model_executor.models.registry import ModelRegistry
     from vllm.platforms import current_platform
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
@@ -30,3 +42,6 @@ def register() -> None:
     register_backend(AttentionBackendEnum.CPU_ATTN, f"{__name__}._backend.Backend")
     for name in (AttentionBackendEnum.CPU_MLA, AttentionBackendEnum.AMX_MLA):
         register_backend(name, f"{__name__}._latent.Backend")
+    for model in ModelRegistry.get_supported_archs():
+        if model.startswith("DeepseekV4"):
+            MODELS_CONFIG_MAP[model] = _OwnAttention

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -38,6 +38,8 @@ class Metadata:
     query_start_loc: torch.Tensor
     seq_lens: torch.Tensor
     slot_mapping: torch.Tensor
+    mm_prefix_range: Step | None
+    """The step in which an image's tokens see each other. Gemma 4 unsets it for some layers."""
 
 
 class Builder(AttentionMetadataBuilder):
@@ -49,6 +51,7 @@ class Builder(AttentionMetadataBuilder):
         kinds = {layer.attn_type for layer in layers}
         self._has_cache = kinds.isdisjoint(_ENCODERS)
         self._plans: Plans = {}
+        self._span_plans: Plans = {}
         if AttentionType.ENCODER_DECODER in kinds:
             settings().refuse_reading(("q",), "vLLM does not tell cross attention that position")
         elif type(self) is not Builder and type(self).__name__ != _NON_CAUSAL_WRAPPER:
@@ -61,19 +64,15 @@ class Builder(AttentionMetadataBuilder):
         fast_build: bool = False,
     ) -> Metadata:
         batch = common_attn_metadata
+        starts, with_spans = batch.query_start_loc, None
         if self._has_cache:
-            step = Step(
-                self._plans,
-                batch.query_start_loc,
-                batch.seq_lens,
-                batch.block_table_tensor,
-                batch.causal,
-                batch.mm_req_doc_ranges or {},
-            )
+            step = Step(self._plans, starts, batch.seq_lens, batch.block_table_tensor, batch.causal)
+            if any((spans := batch.mm_req_doc_ranges or {}).values()):
+                with_spans = replace(step, plans=self._span_plans, spans=spans)
         else:
-            step = Step(self._plans, batch.query_start_loc, causal=False)
-        tokens = int(batch.query_start_loc[-1])  # Without any padding.
-        return Metadata(step, tokens, batch.query_start_loc, batch.seq_lens, batch.slot_mapping)
+            step = Step(self._plans, starts, causal=False)
+        tokens = int(starts[-1])  # Without any padding.
+        return Metadata(step, tokens, starts, batch.seq_lens, batch.slot_mapping, with_spans)
 
 
 class Impl(AttentionImpl):
@@ -142,7 +141,8 @@ class Impl(AttentionImpl):
         else:
             kv = self._pages.of(kv_cache, layer._k_scale_float, layer._v_scale_float)
         options = {"scale": self.scale, "sinks": self.sinks}
-        attn_metadata.step.attend(self._variant, query, kv, out, options)
+        step = (layer.use_mm_prefix and attn_metadata.mm_prefix_range) or attn_metadata.step
+        step.attend(self._variant, query, kv, out, options)
         return output
 
 

@@ -32,6 +32,13 @@ def check_layer(cache_dtype: str) -> None:
     for feature, is_used in refused.items():
         if is_used:
             raise UnsupportedError(f"flexattn does not work with {feature}: unset FLEXATTN_VLLM")
+    model, scheduler = config.model_config, config.scheduler_config
+    splits_images = scheduler.enable_chunked_prefill and not scheduler.disable_chunked_mm_input
+    if model.is_mm_prefix_lm and model.is_multimodal_model and splits_images:
+        raise UnsupportedError(
+            "in this model an image's tokens see each other, so they must come in one step: pass "
+            "--disable-chunked-mm-input"
+        )
     check_cache_dtype(cache_dtype)
     _logger.info_once("Attention runs on flexattn %s.", _core.__version__)
 

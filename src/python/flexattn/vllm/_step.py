@@ -100,7 +100,7 @@ class Step:
         plan.run_ragged(q, kv, out, options)
 
     def _options(self, variant: Variant) -> dict[str, Any]:
-        if isinstance(self.causal, bool) and not (self.causal and any(self.spans.values())):
+        if isinstance(self.causal, bool) and not (self.causal and self.spans):
             return _options(variant, self.causal)
 
         # Each query has its own last visible key.
