@@ -76,8 +76,6 @@ vllm: python-env
 	.venv-test/bin/python -m pip install --quiet --no-deps --no-build-isolation --ignore-installed \
 	  --prefix .vllm/$(VLLM_VERSION) --config-settings=cmake.source-dir=tests/python/prebuilt \
 	  --config-settings=cmake.define.BUILT=$(CURDIR)/build .
-	@echo "Start a server with:"
-	@echo "  FLEXATTN_VLLM=1 .vllm/$(VLLM_VERSION)/bin/vllm serve HuggingFaceTB/SmolLM2-135M-Instruct"
 
 check-vllm: vllm
 	$(VLLM_PYTHON) -m pytest --quiet --capture=no tests/hosts/check_vllm.py

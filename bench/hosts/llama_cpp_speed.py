@@ -1,4 +1,4 @@
-"""llama-bench with and without the plugin. Other arguments are llama-bench's, such as `-p 0 -d 512`."""
+"""llama-bench with and without the plugin. Other arguments are llama-bench's."""
 
 import argparse
 import json
@@ -15,12 +15,12 @@ BUILD = Path(__file__).parents[2] / "build-llama-cpp"
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--model", default=BUILD / "model.gguf")
+    parser.add_argument("--model", default=f"{BUILD}/model.gguf")
     parser.add_argument("--stock", default="", help="more arguments for stock alone")
     options, flags = parser.parse_known_args()
 
     def measure(with_plugin: bool) -> Figures:
-        command = [BUILD / "bin/llama-bench", "-m", options.model, "-o", "jsonl", *flags]
+        command = [f"{BUILD}/bin/llama-bench", "-m", options.model, "-o", "jsonl", *flags]
         variables = dict(os.environ)
         if with_plugin:
             variables["GGML_BACKEND_PATH"] = str(BUILD / "libggml-flexattn.so")

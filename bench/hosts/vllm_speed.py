@@ -1,4 +1,4 @@
-"""Two `vllm serve`, with and without the plugin, asked in turn. Other arguments are the servers'."""
+"""Two `vllm serve`, with and without the plugin, asked in turn. Other arguments are theirs."""
 
 import argparse
 import contextlib
@@ -34,7 +34,13 @@ class Server:
             probe.bind(("127.0.0.1", 0))
             self.port = probe.getsockname()[1]
         self.process = subprocess.Popen(
-            [f"{sys.prefix}/bin/vllm", "serve", *arguments, "--host=127.0.0.1", f"--port={self.port}"],
+            [
+                f"{sys.prefix}/bin/vllm",
+                "serve",
+                *arguments,
+                "--host=127.0.0.1",
+                f"--port={self.port}",
+            ],
             env=VARIABLES | dict(os.environ) | {"FLEXATTN_VLLM": switch},
             stdout=sys.stderr,
             start_new_session=True,

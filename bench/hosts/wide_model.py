@@ -1,7 +1,7 @@
 """Usage: wide_model.py LLAMA_CPP_DIR FOLDER
 
-Two layers of Llama 3 8B's shape: FOLDER/model.gguf with random weights, and a config.json from which
-vLLM makes its own. The vocabulary is small, so that it weighs as little as it does beside 32 layers.
+Two layers of Llama 3 8B's shape: FOLDER/model.gguf with random weights, and a config.json for
+vLLM, which makes its own. The vocabulary is small, so that it weighs as little as beside 32 layers.
 """
 
 import importlib

@@ -19,7 +19,6 @@ from vllm.config import PoolerConfig
 
 import flexattn
 
-
 SMALL = {
     "vocab_size": 256,
     "hidden_size": 128,
@@ -41,7 +40,9 @@ DECODERS = {
     "gemma2": GROUPED | {"sliding_window": 24, "attn_logit_softcapping": 0.5},
     "bloom": {key: SMALL[key] for key in SMALL if key != "intermediate_size"},
     "gpt_oss": GROUPED | {"sliding_window": 24, "num_local_experts": 4, "num_experts_per_tok": 2},
-    "deepseek_v3": SMALL | {"num_key_value_heads": 4, "q_lora_rank": 64, "first_k_dense_replace": 2} | {"rope_parameters": YARN},
+    "deepseek_v3": SMALL
+    | {"num_key_value_heads": 4, "q_lora_rank": 64, "first_k_dense_replace": 2}
+    | {"rope_parameters": YARN},
     "llama4_text": GROUPED
     | {"attention_chunk_size": 32, "intermediate_size_mlp": 128, "moe_layers": []}
     | {"interleave_moe_layer_step": 0},
@@ -182,7 +183,9 @@ def test_positions_are_refused_where_vllm_renumbers_them(tmp_path, monkeypatch):
 
 @forked
 def test_a_model_with_its_own_kernels_is_refused(tmp_path):
-    config = transformers.AutoConfig.for_model("deepseek_v4", architectures=["DeepseekV4ForCausalLM"])
+    config = transformers.AutoConfig.for_model(
+        "deepseek_v4", architectures=["DeepseekV4ForCausalLM"]
+    )
     config.save_pretrained(tmp_path)
     with pytest.raises(flexattn.UnsupportedError, match="kernels of its own"), engine(tmp_path):
         pass

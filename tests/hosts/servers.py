@@ -31,7 +31,12 @@ def refusal(command, variables):
     """What a server says that must not start."""
     command, _ = with_address(command)
     done = subprocess.run(
-        command, env=os.environ | variables, capture_output=True, text=True, timeout=300, check=False
+        command,
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
     )
     assert done.returncode == 1
     return done.stdout + done.stderr

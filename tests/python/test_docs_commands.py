@@ -38,6 +38,7 @@ OTHER_PROGRAMS = {
     "pip",
     "pkg-config",
     "pytest",
+    "vllm",
 }
 
 

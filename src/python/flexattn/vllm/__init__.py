@@ -37,7 +37,7 @@ def register() -> None:
 
     if not current_platform.is_cpu():
         raise UnsupportedError(
-            f"FLEXATTN_VLLM is for vLLM's CPU build, but this one uses {current_platform.device_name}"
+            f"FLEXATTN_VLLM is for vLLM on CPUs, but this one uses {current_platform.device_name}"
         )
     register_backend(AttentionBackendEnum.CPU_ATTN, f"{__name__}._backend.Backend")
     for name in (AttentionBackendEnum.CPU_MLA, AttentionBackendEnum.AMX_MLA):

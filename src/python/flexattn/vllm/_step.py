@@ -1,7 +1,7 @@
 """One step of the server as a ragged batch, planned once for all layers that are alike.
 
-Layers call the extension directly: vLLM runs without autograd, and a decode step is short enough for
-the public wrappers to show.
+Layers call the extension directly: vLLM runs without autograd, and a decode step is short enough
+for the public wrappers to show.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ def _options(variant: Variant, causal: bool) -> dict[str, Any]:
 
 
 Plans = dict[Variant, tuple[_core.Plan, object]]
-"""Each plan with the step that it is for. They outlive steps, so that their memory is used again."""
+"""Each plan with the step that it is for. They outlive steps, so that their memory is reused."""
 
 
 @dataclass(eq=False)
