@@ -302,22 +302,18 @@ float largest_magnitude(const Line& line, std::int64_t count) {
   return largest_less(line, count, nullptr);
 }
 
-float largest_code(DType dtype) { return dtype == DType::i8 ? 127 : 448; }
-
 void quantize(const Line& from, const Line& to, std::int64_t count, float scale) {
-  const float most = scale * largest_code(to.dtype);
+  const Floats nan = splat(std::numeric_limits<float>::quiet_NaN());
   for_pieces(count, [&](std::int64_t at, std::int64_t size) FLEXATTN_INLINE {
     Piece(from, at, size)
-        .apply([&](Floats x) FLEXATTN_INLINE {
-          return hn::IfThenElse(hn::IsFinite(x), hn::Clamp(x, splat(-most), splat(most)), x);
-        })
+        .apply([&](Floats x) FLEXATTN_INLINE { return hn::IfThenElse(hn::IsFinite(x), x, nan); })
         .write_codes(to, scale);
   });
 }
 
 // It takes the largest magnitude to the largest code. Zero and NaN stay.
 float scale_for(float largest, DType dtype) {
-  const float most = largest_code(dtype);
+  const float most = dtype == DType::i8 ? 127 : 448;
   if (!(largest > 0)) {
     return largest;
   }

@@ -23,6 +23,7 @@ struct Converters {
   // As a float32, or NaN if some element is not finite as one.
   float (*largest_magnitude)(const Line& line, std::int64_t count);
   // to = from / scale, as the nearest i8 within +-127 or fp8 within +-448. The scale is positive.
+  // In fp8 an infinity becomes NaN.
   void (*quantize)(const Line& from, const Line& to, std::int64_t count, float scale);
 
   // A row of a cache, less `offset` if that is not null. Returns the scale of an i8 or fp8 row.

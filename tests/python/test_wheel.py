@@ -97,7 +97,7 @@ def test_holds_the_sources_and_nothing_of_the_cxx_package(installed):
     for file in (*source.rglob("*.py"), source / "py.typed", source / "_core.pyi"):
         assert (installed / file.relative_to(source)).read_bytes() == file.read_bytes()
     record = next(installed.parent.glob("flexattn-*.dist-info/RECORD")).read_text()
-    assert all(line.startswith("flexattn") for line in record.splitlines())
+    assert all(line.removeprefix("__pycache__/").startswith("flexattn") for line in record.split())
 
 
 def test_the_vllm_plugin_does_nothing_without_its_switch(installed, tmp_path):
