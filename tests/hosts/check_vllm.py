@@ -6,11 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 from servers import MODEL, ask, chats, error_of, refusal, running
 
 PREFIX = Path(sys.prefix)
 PLUGIN = {"FLEXATTN_VLLM": "1"}
 COMMAND = PREFIX / "bin/vllm", "serve", MODEL, "--return-tokens-as-token-ids"
+FP8 = "--kv-cache-dtype=fp8"
+STOCK_FP8_ERROR = 0.213  # Measured with AVX-512, without which stock has no such cache.
 
 
 @contextlib.contextmanager
@@ -26,19 +29,24 @@ def server(folder, variables, *flags):
     [
         pytest.param([], {}, id="compiled"),
         pytest.param(
-            ["--enforce-eager", "--kv-cache-dtype=fp8", "--max-num-batched-tokens=256"],
+            ["--enforce-eager", FP8, "--max-num-batched-tokens=256"],
             {"LD_PRELOAD": str(PREFIX / "lib/libiomp5.so")},
             id="eager fp8 chunks on Intel's OpenMP",
         ),
     ],
 )
 def test_chats_at_once(tmp_path, flags, common):
-    def answers(variables):
+    def answers(variables, flags):
         with server(tmp_path, variables | common, *flags) as post, ThreadPoolExecutor(4) as pool:
             asked = chats(0) + chats(3) + chats(0)  # The last find their prefixes in the cache.
             return list(zip(asked, pool.map(lambda chat: ask(post, chat), asked), strict=True))
 
-    stock, ours = error_of(answers({})), error_of(answers(PLUGIN))
+    ours = error_of(answers(PLUGIN, flags))
+    if FP8 in flags and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        print(f"\n{flags}: stock cannot run, and the plugin is {ours:.4f} from transformers")
+        assert ours < 1.25 * STOCK_FP8_ERROR
+        return
+    stock = error_of(answers({}, flags))
     print(f"\n{flags}: stock is {stock:.4f} from transformers, and the plugin {ours:.4f}")
     assert stock < 0.5
     assert ours < 1.25 * stock
