@@ -127,9 +127,17 @@ check-full: check-mpi
 check-mpi:
 	@$(PACKAGES) build test mpi
 	@$(CONFIGURE_TESTS) -B build -DFLEXATTN_WITH_MPI=ON
-	cmake --build build --parallel $(JOBS) --target mpi_test example_long_context
+	cmake --build build --parallel $(JOBS) --target mpi_test lost_rank example_long_context
 	$(CTEST) --test-dir build -R '^mpi_'
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) cmake --build build --target check_mpi_large check_mpi_installed
+
+# Ranks that talk over TCP between network namespaces, with delay. It needs root.
+.PHONY: check-mpi-network
+check-mpi-network:
+	@$(PACKAGES) build test mpi network
+	@$(CONFIGURE_TESTS) -B build -DFLEXATTN_WITH_MPI=ON
+	cmake --build build --parallel $(JOBS) --target mpi_test lost_rank mpi_network
+	python3 bench/network/run.py build/tests/mpi
 
 # The long forms of tests/stress. See docs/testing.md.
 SEED ?= 0

@@ -46,6 +46,9 @@ struct GroupOptions {
   /// Lets a thread keep prefill's transfers moving, if MPI was started with MPI_THREAD_MULTIPLE.
   /// Without one they are polled between pieces.
   bool progress_thread = true;
+  /// A rank that has waited this long for one message fails with ErrorCode::device_failure. It must
+  /// outlast any other rank's work in one call, and may be infinite.
+  double timeout_seconds = 600;
 };
 
 /// What one call did on this rank. Later releases add more.
@@ -64,8 +67,9 @@ struct Counters {
 ///
 /// Making it, destroying it and each attention call are collective: every rank makes them, in the
 /// same order, one at a time. A failure on any rank is the same Error on all. The call has then
-/// written nothing, and the group stays usable. Only a failure of MPI itself, which is
-/// ErrorCode::device_failure, may reach some ranks alone, and ends the group's use.
+/// written nothing, and the group stays usable. Only a failure of MPI itself or a timeout, which
+/// are ErrorCode::device_failure, may reach some ranks alone, and end the group's use. After a
+/// timeout, MPI_Finalize aborts the job, as it would wait for the same rank.
 ///
 /// Tensors are on the host, and are as `attention` takes them. Mods and block masks see positions
 /// in the whole context, and `kv_lens` counts in it too; `kv_offset` must be unset. The options are

@@ -1,10 +1,14 @@
 #include "mpi/channel.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <array>
 #include <chrono>
 #include <cstdio>
+#include <cstring>
 #include <limits>
+#include <memory>
 #include <utility>
 
 #include "mpi/hash.h"
@@ -32,9 +36,63 @@ std::string_view take_line(std::string_view& text) {
   return line;
 }
 
+// MPI_Finalize deletes the attributes of MPI_COMM_SELF before it waits for the other ranks.
+void abort_at_finalize() {
+  const auto end_job = [](MPI_Comm /*self*/, int /*key*/, void* /*value*/, void* /*state*/) {
+    return MPI_Abort(MPI_COMM_WORLD, 1);
+  };
+  int key = MPI_KEYVAL_INVALID;
+  MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, end_job, &key, nullptr);
+  MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr);
+}
+
 }  // namespace
 
-Channel::Channel(MPI_Comm communicator) {
+// What collectives read and write. One that has timed out may still do so, so it is then never
+// freed. It is mapped, since a rank whose heap is full must still be able to tell the others.
+struct Channel::Mailbox {
+  MPI_Comm duplicate;
+  alignas(std::int64_t) std::array<std::byte, 2 * sizeof(Text)> bytes;
+};
+
+template <class Start>
+void Channel::collective(const Start& start) {
+  MPI_Request request = MPI_REQUEST_NULL;
+  check(start(&request));
+  await(request);
+}
+
+template <class T>
+void Channel::reduce(std::span<T> values, MPI_Datatype type, MPI_Op operation) {
+  std::byte* const room = mailbox_->bytes.data();
+  while (!values.empty()) {
+    const std::span<T> part =
+        values.first(std::min(values.size(), sizeof(Mailbox::bytes) / sizeof(T)));
+    std::memcpy(room, part.data(), part.size_bytes());
+    collective([&](MPI_Request* request) {
+      return MPI_Iallreduce(MPI_IN_PLACE, room, static_cast<int>(part.size()), type, operation,
+                            communicator_, request);
+    });
+    std::memcpy(part.data(), room, part.size_bytes());
+    values = values.subspan(part.size());
+  }
+}
+
+template <class T>
+void Channel::broadcast(T& value, int root) {
+  static_assert(sizeof(T) <= sizeof(Mailbox::bytes));
+  std::byte* const room = mailbox_->bytes.data();
+  std::memcpy(room, &value, sizeof(T));
+  collective([&](MPI_Request* request) {
+    return MPI_Ibcast(room, sizeof(T), MPI_BYTE, root, communicator_, request);
+  });
+  std::memcpy(static_cast<void*>(&value), room, sizeof(T));
+}
+
+Channel::Channel(MPI_Comm communicator, const GroupOptions& given) : options(given) {
+  // A bad one is refused once the others can be told.
+  options.timeout_seconds =
+      given.timeout_seconds > 0 ? given.timeout_seconds : GroupOptions().timeout_seconds;
   require(mpi_is_running(), "a group must be made between MPI_Init and MPI_Finalize");
   require(communicator != MPI_COMM_NULL, "the communicator is MPI_COMM_NULL");
   int inter = 0;
@@ -45,12 +103,23 @@ Channel::Channel(MPI_Comm communicator) {
   any_thread_may_call_ = level == MPI_THREAD_MULTIPLE;
   check(MPI_Comm_rank(communicator, &rank_));
   check(MPI_Comm_size(communicator, &size_));
-  check(MPI_Comm_dup(communicator, &communicator_));
+  void* const memory =
+      mmap(nullptr, sizeof(Mailbox), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) {
+    fail(ErrorCode::out_of_memory, "out of memory: rank ", rank_,
+         " could not map a group's messages");
+  }
+  mailbox_ = static_cast<Mailbox*>(memory);
+  collective([&](MPI_Request* request) {
+    return MPI_Comm_idup(communicator, &mailbox_->duplicate, request);
+  });
+  communicator_ = mailbox_->duplicate;
   check(MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN));
 }
 
 Channel::Channel(Channel&& other) noexcept
     : options(other.options),
+      mailbox_(std::exchange(other.mailbox_, nullptr)),
       communicator_(std::exchange(other.communicator_, MPI_COMM_NULL)),
       rank_(other.rank_),
       size_(other.size_),
@@ -60,15 +129,36 @@ Channel::~Channel() {
   if (communicator_ != MPI_COMM_NULL && !broken_ && mpi_is_running()) {
     MPI_Comm_free(&communicator_);
   }
+  if (mailbox_ != nullptr && !broken_) {
+    munmap(mailbox_, sizeof(Mailbox));
+  }
+}
+
+void Channel::abandon() {
+  broken_ = true;
+  if (!requests_.empty()) {
+    // Never freed, since transfers that cannot be waited for may still touch it.
+    [[maybe_unused]] const Tensor* abandoned = new (std::nothrow) Tensor(memory_);
+  }
+}
+
+void Channel::await(MPI_Request& request) {
+  const auto start = std::chrono::steady_clock::now();
+  for (int done = 0; check(MPI_Test(&request, &done, MPI_STATUS_IGNORE)), done == 0;) {
+    const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - start;
+    if (waited.count() > options.timeout_seconds) {
+      abandon();
+      abort_at_finalize();
+      fail(ErrorCode::device_failure, "rank ", rank_, " has waited ", options.timeout_seconds,
+           " seconds for another, which has died, stalled or not made the call (see "
+           "GroupOptions::timeout_seconds)");
+    }
+  }
 }
 
 void Channel::check(int result) {
   if (result != MPI_SUCCESS) {
-    broken_ = true;
-    if (!requests_.empty()) {
-      // Never freed, since transfers that cannot be waited for may still touch it.
-      [[maybe_unused]] const Tensor* abandoned = new (std::nothrow) Tensor(memory_);
-    }
+    abandon();
     std::array<char, MPI_MAX_ERROR_STRING> text{};
     int length = 0;
     MPI_Error_string(result, text.data(), &length);
@@ -78,13 +168,13 @@ void Channel::check(int result) {
 
 void Channel::agree(const std::exception_ptr& failure, const Signature& signature) {
   if (broken_) {
-    fail(ErrorCode::device_failure, "MPI failed in an earlier call of this group");
+    fail(ErrorCode::device_failure, "MPI failed or timed out in an earlier call of this group");
   }
   require(mpi_is_running(), "MPI_Finalize has been called");
   // The least hash and the least complement give the greatest hash too.
   const auto hash = static_cast<std::int64_t>(hash_bytes(signature.text()));
   std::array<std::int64_t, 3> least = {failure ? rank_ : size_, hash, ~hash};
-  check(MPI_Allreduce(MPI_IN_PLACE, least.data(), 3, MPI_INT64_T, MPI_MIN, communicator_));
+  reduce<std::int64_t>(least, MPI_INT64_T, MPI_MIN);
   if (least[0] < size_) {
     release();
     raise(static_cast<int>(least[0]), failure);
@@ -114,14 +204,14 @@ void Channel::raise(int first, const std::exception_ptr& failure) {
       describe("an unknown exception");
     }
   }
-  check(MPI_Bcast(&report, sizeof(report), MPI_BYTE, first, communicator_));
+  broadcast(report, first);
   throw Error(report.code, report.message.data());
 }
 
 void Channel::compare(const Signature& signature) {
   Text first{};
   signature.text().copy(first.data(), first.size() - 1);
-  check(MPI_Bcast(first.data(), sizeof(first), MPI_CHAR, 0, communicator_));
+  broadcast(first, 0);
   together([&] {
     std::string_view mine = signature.text();
     std::string_view theirs = first.data();
@@ -133,25 +223,27 @@ void Channel::compare(const Signature& signature) {
   });
 }
 
-void Channel::sum(std::span<std::uint64_t> values) {
-  check(MPI_Allreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), MPI_UINT64_T,
-                      MPI_SUM, communicator_));
-}
+void Channel::sum(std::span<std::uint64_t> values) { reduce(values, MPI_UINT64_T, MPI_SUM); }
 
-void Channel::maximum(std::span<std::int32_t> values) {
-  check(MPI_Allreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), MPI_INT32_T,
-                      MPI_MAX, communicator_));
-}
+void Channel::maximum(std::span<std::int32_t> values) { reduce(values, MPI_INT32_T, MPI_MAX); }
 
 std::vector<Ranges> Channel::gather(const Ranges& mine) {
   static_assert(sizeof(Range) == 2 * sizeof(std::int64_t));
-  std::vector<int> counts;
-  std::vector<int> starts;
-  together([&] { counts.resize(size_); });
-  const int count = 2 * static_cast<int>(mine.size());
-  check(MPI_Allgather(&count, 1, MPI_INT, counts.data(), 1, MPI_INT, communicator_));
+  struct Gathered {
+    std::vector<int> counts;
+    std::vector<int> starts;
+    Ranges all;
+  };
+  // Like the mailbox, it outlives a collective that has timed out.
+  const auto free_unless_broken = [this](Gathered* memory) { delete (broken_ ? nullptr : memory); };
+  std::unique_ptr<Gathered, decltype(free_unless_broken)> gathered(nullptr, free_unless_broken);
+  together([&] { gathered.reset(new Gathered{std::vector<int>(size_), {}, {}}); });
+  std::vector<int>& counts = gathered->counts;
+  std::vector<int>& starts = gathered->starts;
+  Ranges& all = gathered->all;
+  counts[rank_] = 2 * static_cast<int>(mine.size());
+  maximum(counts);
 
-  Ranges all;
   std::vector<Ranges> by_rank;
   together([&] {
     std::int64_t total = 0;
@@ -165,8 +257,11 @@ std::vector<Ranges> Channel::gather(const Ranges& mine) {
     }
     all.resize(total / 2);
   });
-  check(MPI_Allgatherv(mine.data(), count, MPI_INT64_T, all.data(), counts.data(), starts.data(),
-                       MPI_INT64_T, communicator_));
+  std::ranges::copy(mine, all.begin() + starts[rank_] / 2);
+  collective([&](MPI_Request* request) {
+    return MPI_Iallgatherv(MPI_IN_PLACE, counts[rank_], MPI_INT64_T, all.data(), counts.data(),
+                           starts.data(), MPI_INT64_T, communicator_, request);
+  });
   for (int rank = 0; rank < size_; ++rank) {
     std::copy_n(all.begin() + starts[rank] / 2, counts[rank] / 2, by_rank[rank].begin());
   }
@@ -238,7 +333,9 @@ void Channel::wait() {
     progress_.join();
   }
   check(test_result_);
-  check(MPI_Waitall(static_cast<int>(requests_.size()), requests_.data(), MPI_STATUSES_IGNORE));
+  for (MPI_Request& request : requests_) {
+    await(request);
+  }
   requests_.clear();
 }
 

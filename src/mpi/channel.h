@@ -1,7 +1,8 @@
 #pragma once
 
 // All that speaks to MPI. No rank may leave a call while others wait for it, so whatever can throw
-// runs inside `together`, and what happens between two of those allocates nothing.
+// runs inside `together`, and what happens between two of those allocates nothing. No call of MPI's
+// blocks, so that every wait can time out.
 
 #include <atomic>
 #include <cstddef>
@@ -45,7 +46,7 @@ class Signature {
 
 class Channel {
  public:
-  explicit Channel(MPI_Comm communicator);
+  Channel(MPI_Comm communicator, const GroupOptions& given);
   Channel(Channel&& other) noexcept;
   ~Channel();
 
@@ -87,11 +88,25 @@ class Channel {
   GroupOptions options;
 
  private:
+  struct Mailbox;
+
   void check(int result);
+  // Ends the channel's use.
+  void abandon();
+  // Waits for the request, or throws once that has taken too long.
+  void await(MPI_Request& request);
+  // Waits for the collective that `start(&request)` starts.
+  template <class Start>
+  void collective(const Start& start);
+  template <class T>
+  void reduce(std::span<T> values, MPI_Datatype type, MPI_Op operation);
+  template <class T>
+  void broadcast(T& value, int root);
   bool test();
   [[noreturn]] void raise(int first, const std::exception_ptr& failure);
   void compare(const Signature& signature);
 
+  Mailbox* mailbox_ = nullptr;
   MPI_Comm communicator_ = MPI_COMM_NULL;
   int rank_ = 0;
   int size_ = 0;

@@ -48,8 +48,7 @@ struct Group::State {
 Group::Group(MPI_Comm communicator, const GroupOptions& options) {
   guarded([&] {
     // A rank that cannot allocate its state still needs the channel, to tell the others.
-    Channel channel(communicator);
-    channel.options = options;
+    Channel channel(communicator, options);
     Signature signature;
     std::exception_ptr failure;
     attempt(failure, [&] {
@@ -59,6 +58,8 @@ Group::Group(MPI_Comm communicator, const GroupOptions& options) {
         signature.add(name, value);
       };
       signature.add("the version of flexattn", FLEXATTN_VERSION);
+      require(options.timeout_seconds > 0, "timeout_seconds must be positive, but is ",
+              options.timeout_seconds);
       take("piece_length", options.piece_length);
       take("max_message_bytes", options.max_message_bytes);
       state_ = std::make_unique<State>(std::move(channel));

@@ -21,18 +21,18 @@ int MPI_Testall(int count, MPI_Request* requests, int* done, MPI_Status* statuse
   *done = 0;  // As on a slow network.
   return result;
 }
-int MPI_Waitall(int count, MPI_Request* requests, MPI_Status* statuses) {
+int MPI_Test(MPI_Request* request, int* done, MPI_Status* status) {
   traffic.in_flight = false;
-  return PMPI_Waitall(count, requests, statuses);
+  return PMPI_Test(request, done, status);
 }
-int MPI_Allreduce(const void* in, void* out, int count, MPI_Datatype type, MPI_Op op,
-                  MPI_Comm comm) {
+int MPI_Iallreduce(const void* in, void* out, int count, MPI_Datatype type, MPI_Op op,
+                   MPI_Comm comm, MPI_Request* request) {
   traffic.collective_numbers += count;
-  return PMPI_Allreduce(in, out, count, type, op, comm);
+  return PMPI_Iallreduce(in, out, count, type, op, comm, request);
 }
-int MPI_Allgatherv(const void* in, int count, MPI_Datatype type, void* out, const int* counts,
-                   const int* starts, MPI_Datatype out_type, MPI_Comm comm) {
+int MPI_Iallgatherv(const void* in, int count, MPI_Datatype type, void* out, const int* counts,
+                    const int* starts, MPI_Datatype out_type, MPI_Comm comm, MPI_Request* request) {
   traffic.collective_numbers += count;
-  return PMPI_Allgatherv(in, count, type, out, counts, starts, out_type, comm);
+  return PMPI_Iallgatherv(in, count, type, out, counts, starts, out_type, comm, request);
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
