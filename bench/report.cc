@@ -164,17 +164,20 @@ std::string to_json(const Fields& fields) {
 
 std::string simulation_header() {
   return left("workload", kNameWidth) + right("threads", 8) + right("used", 6) + right("items", 7) +
-         right("makespan", 11) + right("balance", 9) + right("work", 7) + right("speed-up", 10) +
-         right("planning", 11) + "\n";
+         right("time", 11) + right("serial", 11) + right("balance", 9) + right("work", 7) +
+         right("speed-up", 10) + right("by memory", 11) + right("real time", 11) + "\n";
 }
 
 std::string table_row(const Simulated& result) {
   const Simulation& s = result.simulation;
   return left(result.name, kNameWidth) + right(std::to_string(s.threads), 8) +
          right(std::to_string(s.threads_used), 6) + right(std::to_string(s.items), 7) +
-         right(duration(s.makespan), 11) + right(number("%.3f", s.balance()), 9) +
-         right(number("%.2f", s.growth), 7) + right(number("%.1f", s.speedup()), 10) +
-         right(duration(s.planning), 11) + (s.accuracy.passed() ? "\n" : "  WRONG\n");
+         right(duration(s.seconds()), 11) + right(duration(s.serial), 11) +
+         right(number("%.3f", s.balance()), 9) + right(number("%.2f", s.growth()), 7) +
+         right(number("%.1f", s.speedup()), 10) +
+         right(number("%.1f", s.speedup_with_bandwidth()), 11) +
+         right(s.measured ? duration(*s.measured) : "-", 11) +
+         (s.accuracy.passed() ? "\n" : "  WRONG\n");
 }
 
 std::string to_json(std::span<const Simulated> results) {
@@ -185,14 +188,51 @@ std::string to_json(std::span<const Simulated> results) {
                         {"threads", std::int64_t{s.threads}},
                         {"threads_used", std::int64_t{s.threads_used}},
                         {"items", s.items},
+                        {"seconds", s.seconds()},
                         {"makespan_seconds", s.makespan},
                         {"balance", s.balance()},
-                        {"work", s.growth},
+                        {"work", s.growth()},
                         {"speedup", s.speedup()},
-                        {"planning_seconds", s.planning},
+                        {"speedup_with_bandwidth", s.speedup_with_bandwidth()},
+                        {"planning_seconds", s.serial},
+                        {"hop_seconds", s.hop},
                         {"error", s.accuracy.error}});
+    if (s.measured) {
+      add_fields(object, {{"measured_seconds", *s.measured}});
+    }
     object["correct"] = s.accuracy.passed();
     list.push_back(std::move(object));
+  }
+  return dump(list);
+}
+
+std::string scaling_header() {
+  return left("workload", kNameWidth) + right("threads", 8) + right("time", 11) +
+         right("speed-up", 10) + "\n";
+}
+
+std::string table_rows(const Scaling& scaling) {
+  std::string text;
+  for (const Scaling::Point& point : scaling.points) {
+    text += left(scaling.name, kNameWidth) + right(std::to_string(point.threads), 8) +
+            right(duration(point.seconds), 11) + right(number("%.2f", point.speedup), 10) +
+            (scaling.accuracy.passed() ? "\n" : "  WRONG\n");
+  }
+  return text;
+}
+
+std::string to_json(std::span<const Scaling> results) {
+  Json list = Json::array();
+  for (const Scaling& scaling : results) {
+    for (const Scaling::Point& point : scaling.points) {
+      Json object;
+      add_fields(object, {{"name", scaling.name},
+                          {"threads", std::int64_t{point.threads}},
+                          {"seconds", point.seconds},
+                          {"speedup", point.speedup},
+                          {"error", scaling.accuracy.error}});
+      list.push_back(std::move(object));
+    }
   }
   return dump(list);
 }

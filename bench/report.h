@@ -6,6 +6,7 @@
 #include <string>
 
 #include "bench/measure.h"
+#include "bench/scaling.h"
 #include "bench/simulate.h"
 #include "bench/workloads.h"
 
@@ -33,6 +34,10 @@ struct Simulated {
 std::string simulation_header();
 std::string table_row(const Simulated& result);
 std::string to_json(std::span<const Simulated> results);
+
+std::string scaling_header();
+std::string table_rows(const Scaling& scaling);
+std::string to_json(std::span<const Scaling> results);
 
 // Names, groups, targets and problems: a table, or a JSON list.
 std::string list_workloads(std::span<const Workload> workloads, bool json);

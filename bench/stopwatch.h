@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
+#include <vector>
 
 namespace flexattn::bench {
 
@@ -18,6 +20,12 @@ double seconds_of(const Body& body) {
   const Stopwatch watch;
   body();
   return watch.seconds();
+}
+
+// Of at least one.
+inline double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
 }
 
 }  // namespace flexattn::bench

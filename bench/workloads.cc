@@ -131,13 +131,20 @@ Workload prefill(const char* name, Targets targets, const Shape& shape,
   return dense(name, "prefill", targets, shape, pose);
 }
 
-Workload backward(const char* name, double first, const AttentionProblem& problem) {
-  return make_workload<BackwardCase>(name, "backward", Targets{first}, problem);
+Workload backward(const char* name, double first, const Shape& shape, const Pose& pose) {
+  return add_neighbours<BackwardCase>(
+      make_workload<BackwardCase>(name, "backward", Targets{first}, pose(shape)),
+      neighbours(shape, pose));
 }
 
 Workload serving(const char* name, std::optional<Targets> targets, const Shape& shape,
                  const Pose& pose = any_shape({})) {
   return dense(name, "serving", targets, shape, pose);
+}
+
+// One request, which must fill a machine by itself.
+Workload alone(const char* name, const Shape& shape) {
+  return dense(name, "cores", std::nullopt, shape, any_shape({}));
 }
 
 // `problem` has whatever the shape does not say.
@@ -158,16 +165,15 @@ PagedProblem decodes_and_a_chunk() {
   return problem;
 }
 
-Workload paged(const char* name, std::optional<Targets> targets, const PagedProblem& problem) {
-  Workload workload = make_workload<PagedCase>(name, "serving", targets, problem);
+Workload paged(const char* name, std::optional<Targets> targets, const PagedProblem& problem,
+               const char* group = "serving") {
+  Workload workload = make_workload<PagedCase>(name, group, targets, problem);
   workload.paged = true;
   return add_neighbours<PagedCase>(std::move(workload), neighbours(problem));
 }
 
 Workload quantized(const char* name, double target, const PagedProblem& problem) {
-  Workload workload = make_workload<PagedCase>(name, "quantized", Targets{target}, problem);
-  workload.paged = true;
-  return add_neighbours<PagedCase>(std::move(workload), neighbours(problem));
+  return paged(name, Targets{target}, problem, "quantized");
 }
 
 // 512 new tokens at the end of 4096.
@@ -220,9 +226,9 @@ std::vector<Workload> registry() {
       prefill("causal-f16", {0.65, 0.78}, {1, 8, 8, 2048, 2048, 64},
               any_shape({.mask = kCausal, .dtype = DType::f16})),
 
-      backward("llama-backward", 0.60, causal(llama)),
-      backward("bert-backward", 0.50, {bert}),
-      backward("relative-bias-backward", 0.35, relative_bias(biased)),
+      backward("llama-backward", 0.60, llama, causal),
+      backward("bert-backward", 0.50, bert, any_shape({})),
+      backward("relative-bias-backward", 0.35, biased, relative_bias),
 
       serving("decode-mha", Targets{0.78, 0.90}, {1, 32, 32, 1, 8192, 128}),
       serving("decode-gqa", Targets{0.75, 0.88}, {8, 32, 8, 1, 8192, 128}),
@@ -248,6 +254,12 @@ std::vector<Workload> registry() {
       paged("mixed", Targets{0.55, 0.72}, decodes_and_a_chunk()),
       paged("shared-prefix", Targets{0.45, 0.65},
             uniform({16, 32, 8, 1, 8192 + 64, 128}, {.shared_keys = 8192})),
+
+      alone("decode-one", {1, 32, 8, 1, 2048, 128}),
+      alone("decode-one-qwen", {1, 28, 4, 1, 2048, 128}),
+      paged("decode-one-mla", std::nullopt, uniform({1, 128, 1, 1, 8192, 576}, {.latent_dim = 512}),
+            "cores"),
+      alone("chunk-64", {1, 32, 8, 64, 2048, 128}),
 
       chunk("chunk-bf16", 0.78, DType::bf16),
       chunk("chunk-int8", 0.73, DType::i8),
@@ -349,7 +361,7 @@ std::vector<Workload> select_workloads(std::span<const std::string> names) {
 
 std::vector<Workload> with_neighbours(std::span<const Workload> workloads) {
   require(std::ranges::any_of(workloads, [](const Workload& w) { return !w.neighbours.empty(); }),
-          "only the listed workloads of the groups prefill and serving have neighbours");
+          "only the listed workloads of attention on the CPU have neighbours");
   std::vector<Workload> all;
   for (const Workload& workload : workloads) {
     add_once(all, workload);

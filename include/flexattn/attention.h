@@ -83,7 +83,8 @@ struct AttentionOptions {
 ///   out  [batch, heads, q_len, v_dim]            q's dtype or f32
 ///
 /// The stored dtypes are f32, bf16, f16, i8, fp8_e4m3, q8_0 and q4_0. Any strides work. Outputs
-/// must not overlap the inputs or each other.
+/// must not overlap the inputs or each other. On the CPU, a call like one of its thread's last four
+/// is not planned again.
 FLEXATTN_API void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
                             const AttentionOptions& options = {});
 
@@ -160,7 +161,7 @@ class FLEXATTN_API Plan {
  private:
   friend struct detail::OneCall;
   struct State;
-  const State& planned() const;
+  const State& state() const;
 
   std::unique_ptr<State> state_;
 };

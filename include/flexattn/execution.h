@@ -39,7 +39,7 @@ FLEXATTN_API std::string_view to_string(Isa isa);
 FLEXATTN_API std::string_view to_string(GemmProvider provider);
 FLEXATTN_API std::string_view to_string(CudaKernel kernel);
 
-/// Runs the library's work on the caller's threads in place of OpenMP's.
+/// Runs the library's work on the caller's threads in place of its own.
 class FLEXATTN_API ThreadPool {
  public:
   using Task = void (*)(void* context, int index) noexcept;
@@ -50,15 +50,19 @@ class FLEXATTN_API ThreadPool {
   virtual int threads() const = 0;
 
   /// Calls `task(context, i)` once for each i in [0, count), and returns when all have finished.
-  /// `count` is at most threads(). Tasks never wait for each other, so any order will do. The
-  /// caller's thread runs any task that has not started when this returns, and none runs twice.
+  /// `count` is at most threads(). A task never waits for one that has not started, so any order
+  /// will do. The caller's thread runs any that has not when this returns, and none runs twice.
   virtual void run(int count, Task task, void* context) = 0;
 };
 
+/// Makes all calls without a pool run on the calling thread's OpenMP team, in place of the
+/// library's own threads. That is faster in a program that opens OpenMP regions between its calls.
+FLEXATTN_API void use_openmp_threads(bool use = true);
+
 /// Where a call runs. The threads, the pool and the stream never change the bits of a result.
 struct Execution {
-  /// At most this many: fewer where the system has no room. 0 is all of the pool's, or OpenMP's
-  /// default.
+  /// At most this many: fewer where the system has no room. 0 is all of the pool's, or without
+  /// one SystemInfo::threads.
   int threads = 0;
   ThreadPool* pool = nullptr;  ///< Borrowed: it must outlive any plan made with it.
   Backend backend = Backend::automatic;
@@ -75,12 +79,22 @@ struct BackendInfo {
   std::string detail;  ///< What it runs on, or why it is not available.
 };
 
+struct NumaNode {
+  int id = 0;             ///< The operating system's number.
+  std::vector<int> cpus;  ///< Those that the calling thread may use.
+  /// Whether new caches and frozen weights have a part of their memory put here.
+  bool takes_memory = false;
+};
+
 struct SystemInfo {
   std::string version;
   std::vector<Isa> isas;  ///< What this CPU runs under FLEXATTN_MAX_ISA, best first.
-  int threads = 0;        ///< The default thread count.
+  /// The default thread count: what OMP_NUM_THREADS or omp_set_num_threads says, or else the CPUs
+  /// of the calling thread's affinity mask, within its container's quota.
+  int threads = 0;
   std::vector<BackendInfo> backends;
   std::vector<GemmProvider> gemm_providers;  ///< Those in this build, the preferred one first.
+  std::vector<NumaNode> nodes = {};
 };
 
 FLEXATTN_API SystemInfo system_info();

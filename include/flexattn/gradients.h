@@ -2,6 +2,9 @@
 
 // The backward pass.
 
+#include <cstddef>
+#include <memory>
+#include <string>
 #include <vector>
 
 #include "flexattn/attention.h"
@@ -43,5 +46,46 @@ FLEXATTN_API void attention_backward(const Tensor& q, const Tensor& k, const Ten
 FLEXATTN_API void attention_backward(const Tensor& q, const KeyValues& kv, const Tensor& out,
                                      const RaggedBatch& batch, const Gradients& gradients,
                                      const AttentionOptions& options);
+
+/// A checked and scheduled `attention_backward` call, to be run many times, as a Plan is.
+///
+/// Of the `gradients` that it is made with it keeps no tensor, but only which of the captures get
+/// one, and whether a `k` or `v` that the batch shares does. Many threads may run it at once.
+class FLEXATTN_API BackwardPlan {
+ public:
+  /// An empty plan, for `replan`.
+  BackwardPlan();
+  BackwardPlan(const Tensor& q, const Tensor& k, const Tensor& v, const Gradients& gradients,
+               const AttentionOptions& options = {});
+  BackwardPlan(const Tensor& q, const KeyValues& kv, const RaggedBatch& batch,
+               const Gradients& gradients, const AttentionOptions& options = {});
+  BackwardPlan(BackwardPlan&& other) noexcept;
+  BackwardPlan& operator=(BackwardPlan&& other) noexcept;
+  ~BackwardPlan();
+
+  /// Plans another call. If it throws, the plan is empty.
+  void replan(const Tensor& q, const Tensor& k, const Tensor& v, const Gradients& gradients,
+              const AttentionOptions& options = {});
+  void replan(const Tensor& q, const KeyValues& kv, const RaggedBatch& batch,
+              const Gradients& gradients, const AttentionOptions& options = {});
+
+  /// `options` are those of the forward run, whose `lse` it reads. On the CPU, with a workspace, it
+  /// allocates nothing.
+  void run(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
+           const Gradients& gradients, const RunOptions& options = {}) const;
+  void run(const Tensor& q, const KeyValues& kv, const Tensor& out, const Gradients& gradients,
+           const RunOptions& options = {}) const;
+
+  Backend backend() const;
+  /// 0 for tensors on a GPU, whose runs take their memory from the stream's pool.
+  std::size_t workspace_bytes() const;
+  std::string explain() const;
+
+ private:
+  struct State;
+  const State& state() const;
+
+  std::unique_ptr<State> state_;
+};
 
 }  // namespace flexattn

@@ -31,8 +31,8 @@ bool has_slots_of(const Tensor& view, const Tensor& whole) {
     return view.size(dim) <= 1 || view.stride(dim) == whole.stride(dim);
   };
   const std::int64_t offset = elements_into(whole, view);
-  return steps_alike(0) && steps_alike(2) && offset >= 0 && offset < whole.stride(0) &&
-         offset % whole.stride(1) < whole.stride(2);
+  return steps_alike(0) && steps_alike(2) && offset >= 0 &&
+         offset / whole.stride(1) < whole.size(1) && offset % whole.stride(1) < whole.stride(2);
 }
 
 }  // namespace
@@ -98,6 +98,16 @@ KeyOffsets LayerAccess::offsets_of(const Tensor& view) const {
           "a view of a cache's quantized keys must have some of their heads, and channels that "
           "follow each other, unless center_keys is false");
   return offsets;
+}
+
+Placement LayerAccess::placement_of(const Tensor& keys) const {
+  if (ledger_ == nullptr) {
+    return {};
+  }
+  const Storage& storage = ledger_->storage;
+  const Placement placement = storage.placement(storage.group_of(layer_));
+  return placement.nodes.spreads() && same_view(keys, storage.layer(layer_).k) ? placement
+                                                                               : Placement();
 }
 
 bool LayerAccess::may_add_offsets() const { return has_owners() && ledger_->in_step(); }

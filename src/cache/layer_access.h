@@ -6,6 +6,7 @@
 #include <span>
 
 #include "cache/key_offsets.h"
+#include "cache/placement.h"
 #include "core/fork.h"
 #include "core/math.h"
 #include "core/operands.h"
@@ -27,6 +28,8 @@ class LayerAccess {
 
   // Those that a view of the pages was stored without, if it lies in their keys.
   KeyOffsets offsets_of(const Tensor& view) const;
+  // Known only for all the keys of a layer.
+  Placement placement_of(const Tensor& keys) const;
   // Whether a write may find new ones: only to a step's slots, whose pages no other sequence holds.
   bool may_add_offsets() const;
   // Throws if the pages are a cache's, and `number` is neither 0 nor that of their current step.

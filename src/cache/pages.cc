@@ -1,7 +1,6 @@
 #include "cache/pages.h"
 
 #include <algorithm>
-#include <numeric>
 
 namespace flexattn::cache {
 
@@ -10,10 +9,17 @@ PagePool::PagePool(Storage& storage, int group)
       group_(group),
       page_size_(storage.options().page_size),
       window_(storage.options().groups[group].window),
-      free_(storage.options().groups[group].pages),
-      holders_(free_.size()),
-      leaving_(free_.size()) {
-  std::iota(free_.rbegin(), free_.rend(), 0);
+      placement_(storage.placement(group)),
+      free_(placement_.zones()),
+      free_count_(placement_.pages),
+      holders_(placement_.pages),
+      leaving_(placement_.pages) {
+  for (std::vector<std::int32_t>& zone : free_) {
+    zone.reserve(ceil_div(placement_.pages, placement_.zones()));
+  }
+  for (auto page = static_cast<std::int32_t>(placement_.pages); page-- > 0;) {
+    free_[placement_.zone_of(page)].push_back(page);
+  }
 }
 
 std::int64_t PagePool::window_start(std::int64_t position) const {
@@ -82,7 +88,7 @@ void PagePool::grow(std::span<const Growth> step) {
 void PagePool::lengthen(Chain& chain, std::int64_t length) {
   chain.length = length;
   while (chain.end() * page_size_ < length) {
-    chain.pages.push_back(take());
+    chain.pages.push_back(take(zone_for_next(chain)));
     claim(chain.pages.back(), {chain.offsets, (chain.end() - 1) * page_size_});
   }
 }
@@ -117,7 +123,7 @@ void PagePool::unshare(Chain& chain, Span tokens) {
   for (std::int64_t i = range.begin; i < range.end; ++i) {
     std::int32_t& page = chain.pages[i];
     if (holders_[page] > 1) {
-      const std::int32_t copy = take();
+      const std::int32_t copy = take(placement_.zone_of(page));
       storage_.copy(group_, page * page_size_, copy * page_size_,
                     std::min(page_size_, chain.length - (chain.first + i) * page_size_));
       drop(page);
@@ -143,9 +149,23 @@ Span PagePool::pages_with(const Chain& chain, Span tokens) const {
   return Span{tokens.begin / page_size_, ceil_div(tokens.end, page_size_)}.shifted(-chain.first);
 }
 
-std::int32_t PagePool::take() {
-  const std::int32_t page = free_.back();
-  free_.pop_back();
+int PagePool::emptiest_zone() const {
+  const auto size = [](const std::vector<std::int32_t>& zone) { return zone.size(); };
+  return static_cast<int>(std::ranges::max_element(free_, {}, size) - free_.begin());
+}
+
+// A thread reads many keys in a row, so a sequence stays in one zone for a stretch of them.
+int PagePool::zone_for_next(const Chain& chain) const {
+  constexpr std::int64_t kStretch = 8192;
+  const bool moves_on = chain.pages.empty() || chain.end() * page_size_ % kStretch < page_size_;
+  return moves_on ? emptiest_zone() : placement_.zone_of(chain.pages.back());
+}
+
+std::int32_t PagePool::take(int zone) {
+  std::vector<std::int32_t>& stack = free_[free_[zone].empty() ? emptiest_zone() : zone];
+  const std::int32_t page = stack.back();
+  stack.pop_back();
+  --free_count_;
   holders_[page] = 1;
   return page;
 }
@@ -158,7 +178,8 @@ void PagePool::claim(std::int32_t page, PageOffsets offsets) {
 
 void PagePool::drop(std::int32_t page) {
   if (--holders_[page] == 0) {
-    free_.push_back(page);
+    free_[placement_.zone_of(page)].push_back(page);
+    ++free_count_;
     claim(page, {});
   }
 }

@@ -35,7 +35,7 @@ class PagePool {
   PagePool(Storage& storage, int group);
 
   std::int64_t page_size() const { return page_size_; }
-  std::int64_t free_pages() const { return std::ssize(free_); }
+  std::int64_t free_pages() const { return free_count_; }
   std::int64_t first_held(const Chain& chain) const { return chain.first * page_size_; }
   // The first key that a query at `position` sees.
   std::int64_t window_start(std::int64_t position) const;
@@ -64,7 +64,10 @@ class PagePool {
   Span overwritten(const Growth& growth) const;
   // Indices into `chain.pages`.
   Span pages_with(const Chain& chain, Span tokens) const;
-  std::int32_t take();
+  int emptiest_zone() const;
+  int zone_for_next(const Chain& chain) const;
+  // From that zone, if it has any.
+  std::int32_t take(int zone);
   void claim(std::int32_t page, PageOffsets offsets);
   void drop(std::int32_t page);
 
@@ -72,8 +75,10 @@ class PagePool {
   int group_;
   std::int64_t page_size_;
   std::optional<std::int64_t> window_;
-  // A stack, so that memory that has been touched is used again first.
-  std::vector<std::int32_t> free_;
+  Placement placement_;
+  // A stack for each zone, so that memory that has been touched is used again first.
+  std::vector<std::vector<std::int32_t>> free_;
+  std::int64_t free_count_;
   std::vector<std::int32_t> holders_;
   // How many of its holders a step would take from each page. All zero between calls.
   std::vector<std::int32_t> leaving_;

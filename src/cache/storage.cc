@@ -81,7 +81,8 @@ std::vector<int> check_options(const KvCacheOptions& options) {
 }
 
 // A head's part of every page would fall in the same sets of L2 if pages were whole ways apart.
-std::int64_t page_step(DType dtype, std::int64_t elements) {
+// Where heads come first, the same goes for a page's part of every head.
+std::int64_t outer_step(DType dtype, std::int64_t elements) {
   constexpr std::int64_t kCacheWay = 64 << 10;
   if (bytes_of(dtype, elements) % kCacheWay != 0) {
     return elements;
@@ -92,7 +93,7 @@ std::int64_t page_step(DType dtype, std::int64_t elements) {
 
 // Places the layers from `base` on and returns their size. With a null `base` it only counts.
 std::size_t lay_out(const KvCacheOptions& options, const std::vector<int>& groups_of_layers,
-                    std::byte* base, const std::shared_ptr<const void>& owner,
+                    bool by_head, std::byte* base, const std::shared_ptr<const void>& owner,
                     std::vector<KeyValues>& layers) {
   Arena arena(base);
   const std::int64_t v_dim = options.v_dim.value_or(options.qk_dim);
@@ -100,9 +101,11 @@ std::size_t lay_out(const KvCacheOptions& options, const std::vector<int>& group
   for (const int group : groups_of_layers) {
     const Dims rows = {options.groups[group].pages, options.kv_heads, options.page_size};
     const auto take = [&](DType dtype, std::int64_t dim) {
-      const std::int64_t step = page_step(dtype, rows[1] * rows[2] * dim);
-      void* data = arena.take<std::byte>(rows[0] * bytes_of(dtype, step));
-      const Dims strides = {step, rows[2] * dim, dim, 1};
+      const int outer = by_head ? 1 : 0;
+      const std::int64_t step = outer_step(dtype, rows[1 - outer] * rows[2] * dim);
+      void* data = arena.take<std::byte>(rows[outer] * bytes_of(dtype, step));
+      Dims strides = {rows[2] * dim, rows[2] * dim, dim, 1};
+      strides[outer] = step;
       return base != nullptr ? Tensor(data, dtype, {rows[0], rows[1], rows[2], dim},
                                       {.strides = strides, .owner = owner})
                              : Tensor();
@@ -131,7 +134,7 @@ std::byte* align_up(std::byte* address, std::size_t alignment) {
   return address + (alignment - reinterpret_cast<std::uintptr_t>(address) % alignment) % alignment;
 }
 
-// One of a layer's tensors. Each page is row-major, with a row or a scale for each head and token.
+// One of a layer's tensors. A head's part of a page has a row or a scale for each token.
 class PagedRows {
  public:
   explicit PagedRows(const Tensor& paged)
@@ -139,13 +142,14 @@ class PagedRows {
         heads_(paged.size(1)),
         page_size_(paged.size(2)),
         page_bytes_(bytes_of(paged.dtype(), paged.stride(0))),
+        head_bytes_(bytes_of(paged.dtype(), paged.stride(1))),
         row_bytes_(bytes_of(paged.dtype(), paged.stride(2))) {}
 
   std::int64_t heads() const { return heads_; }
   // One head's rows for slots in one page.
   std::span<std::byte> of(std::int64_t head, Span slots) const {
-    return {data_ + slots.begin / page_size_ * page_bytes_ +
-                (head * page_size_ + slots.begin % page_size_) * row_bytes_,
+    return {data_ + slots.begin / page_size_ * page_bytes_ + head * head_bytes_ +
+                slots.begin % page_size_ * row_bytes_,
             static_cast<std::size_t>(slots.size() * row_bytes_)};
   }
 
@@ -154,6 +158,7 @@ class PagedRows {
   std::int64_t heads_;
   std::int64_t page_size_;
   std::int64_t page_bytes_;
+  std::int64_t head_bytes_;
   std::int64_t row_bytes_;
 };
 
@@ -182,7 +187,7 @@ std::span<std::uint8_t> marks_of(const KeyOffsets& offsets, std::int64_t head, S
 
 std::size_t Storage::bytes_needed(const KvCacheOptions& options) {
   std::vector<KeyValues> none;
-  return lay_out(options, check_options(options), nullptr, nullptr, none) + kCacheLine - 1;
+  return lay_out(options, check_options(options), false, nullptr, nullptr, none) + kCacheLine - 1;
 }
 
 Storage::Storage(const KvCacheOptions& options)
@@ -191,14 +196,20 @@ Storage::Storage(const KvCacheOptions& options)
   std::shared_ptr<std::byte> own;
   std::byte* base = nullptr;
   if (options.memory.data() == nullptr) {
-    own = map_memory(bytes, bytes >= kLeastForHugePages, "a cache");
+    const bool large = bytes >= kLeastForHugePages;
+    nodes_ = large ? NodeSet::for_memory() : NodeSet();
+    own =
+        map_memory(lay_out(options, groups_of_layers_, nodes_.spreads(), nullptr, nullptr, layers_),
+                   large, "a cache");
     base = own.get();
   } else {
     require(options.memory.size() >= bytes, "the cache needs ", bytes,
             " bytes, but its memory has ", options.memory.size());
     base = align_up(options.memory.data(), kCacheLine);
   }
-  const std::size_t used = lay_out(options, groups_of_layers_, base, own, layers_);
+  const std::size_t used =
+      lay_out(options, groups_of_layers_, nodes_.spreads(), base, own, layers_);
+  place_layers();
   addresses_ =
       Span{0, static_cast<std::int64_t>(used)}.shifted(reinterpret_cast<std::intptr_t>(base));
 
@@ -212,6 +223,25 @@ Storage::Storage(const KvCacheOptions& options)
     marks_ = map_memory(marks, false, "a cache");
     for (const LayerGroup& group : options.groups) {
       page_offsets_.emplace_back(group.pages);
+    }
+  }
+}
+
+void Storage::place_layers() const {
+  for (int layer = 0; nodes_.spreads() && layer < layers(); ++layer) {
+    const Placement where = placement(group_of(layer));
+    for (const Tensor* tensor : tensors_of(layers_[layer], options_.latent)) {
+      const auto memory_of = [&](std::int64_t index) {
+        const Span slots =
+            Span{0, options_.page_size}.shifted(index % where.pages * options_.page_size);
+        return PagedRows(*tensor).of(index / where.pages, slots);
+      };
+      for (int part = 0; tensor != nullptr && part < nodes_.size(); ++part) {
+        if (const Span own{where.first_of(part), where.first_of(part + 1)}; !own.empty()) {
+          const std::span<std::byte> last = memory_of(own.end - 1);
+          place_memory({memory_of(own.begin).data(), last.data() + last.size()}, nodes_[part]);
+        }
+      }
     }
   }
 }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "cache/key_offsets.h"
+#include "cache/placement.h"
 #include "core/math.h"
 #include "flexattn/kv_cache.h"
 
@@ -25,6 +26,10 @@ class Storage {
   int layers() const { return static_cast<int>(layers_.size()); }
   const KeyValues& layer(int layer) const { return layers_[layer]; }
   int group_of(int layer) const { return groups_of_layers_[layer]; }
+
+  Placement placement(int group) const {
+    return {nodes_, options_.kv_heads, options_.groups[group].pages};
+  }
 
   Span addresses() const { return addresses_; }
   // The layer whose tensors have `address`, which is one of those.
@@ -53,8 +58,11 @@ class Storage {
   PageOffsets& offsets_of(int group, std::int64_t page) { return page_offsets_[group][page]; }
 
  private:
+  void place_layers() const;
+
   KvCacheOptions options_;
   std::vector<int> groups_of_layers_;
+  NodeSet nodes_;
   std::vector<KeyValues> layers_;
   Span addresses_;
   std::shared_ptr<std::byte> marks_;

@@ -15,8 +15,9 @@
 using namespace flexattn;
 using namespace flexattn::capi;
 
-struct flexattn_plan {
-  Plan value;
+template <class Value>
+struct PlanHandle {
+  Value value;
   // A failed call may not have reached `value`, which keeps its memory for the next.
   bool ready = false;
   std::shared_ptr<ThreadPool> pool = {};
@@ -24,6 +25,8 @@ struct flexattn_plan {
   // The same without their names, since copying a long name would allocate.
   std::vector<Captured> nameless = {};
 };
+struct flexattn_plan : PlanHandle<Plan> {};
+struct flexattn_backward_plan : PlanHandle<BackwardPlan> {};
 
 namespace {
 
@@ -76,7 +79,9 @@ const Captured& find_learned(const flexattn_score_mod* mod, std::string_view nam
        ": the score mod does not capture it");
 }
 
-Gradients to_gradients(const flexattn_gradients* gradients, const flexattn_score_mod* mod) {
+// `find` gives the capture of a name.
+template <class Find>
+Gradients gradients_by(const flexattn_gradients* gradients, const Find& find) {
   const flexattn_gradients given = read(gradients, "gradients");
   Gradients result{.out = required(&given.out, "gradients.out"),
                    .lse = to_tensor(given.lse, "gradients.lse"),
@@ -86,17 +91,22 @@ Gradients to_gradients(const flexattn_gradients* gradients, const flexattn_score
                    .sinks = to_tensor(given.sinks, "gradients.sinks")};
   for (const flexattn_capture& capture :
        array(given.captures, given.capture_count, "gradients.captures")) {
-    const Captured& captured = find_learned(mod, string(capture.name, "a capture's name"));
+    const Captured& captured = find(string(capture.name, "a capture's name"));
     result.captures.push_back({captured, required(&capture.values, capture.name)});
   }
   return result;
 }
 
-template <class Replan>
-flexattn_status prepare(flexattn_plan* handle, const flexattn_attention_options* options,
+Gradients to_gradients(const flexattn_gradients* gradients, const flexattn_score_mod* mod) {
+  return gradients_by(
+      gradients, [&](std::string_view name) -> const Captured& { return find_learned(mod, name); });
+}
+
+template <class Handle, class Replan>
+flexattn_status prepare(Handle* handle, const flexattn_attention_options* options,
                         flexattn_error* error, const Replan& replan) {
   return call(error, [&] {
-    flexattn_plan& plan = deref(handle, "plan");
+    Handle& plan = deref(handle, "plan");
     plan.ready = false;
     const flexattn_attention_options given = read_optional(options, "options");
     replan(plan.value, to_options(given));
@@ -115,12 +125,14 @@ flexattn_status prepare(flexattn_plan* handle, const flexattn_attention_options*
   });
 }
 
-const Plan& planned(const flexattn_plan* plan) {
+template <class Handle>
+const auto& planned(const Handle* plan) {
   require(deref(plan, "plan").ready, "the plan is empty");
   return plan->value;
 }
 
-const Captured& find_capture(const flexattn_plan& plan, std::string_view name) {
+template <class Value>
+const Captured& find_capture(const PlanHandle<Value>& plan, std::string_view name) {
   for (std::size_t i = 0; i < plan.nameless.size(); ++i) {
     if ((*plan.captures)[i].name() == name) {
       return plan.nameless[i];
@@ -130,11 +142,27 @@ const Captured& find_capture(const flexattn_plan& plan, std::string_view name) {
        ": the score mod does not capture it");
 }
 
-template <class Run>
-flexattn_status run(const flexattn_plan* handle, const flexattn_run_options* options,
+Gradients to_gradients(const flexattn_gradients* gradients, const flexattn_backward_plan& plan) {
+  return gradients_by(gradients, [&](std::string_view name) -> const Captured& {
+    return find_capture(plan, name);
+  });
+}
+
+template <class Handle>
+flexattn_status get_info(const Handle* plan, flexattn_plan_info* info, flexattn_error* error) {
+  return call(error, [&] {
+    write(info, "info",
+          {.struct_size = 0,
+           .workspace_bytes = planned(plan).workspace_bytes(),
+           .backend = static_cast<std::uint64_t>(planned(plan).backend())});
+  });
+}
+
+template <class Handle, class Run>
+flexattn_status run(const Handle* handle, const flexattn_run_options* options,
                     flexattn_error* error, const Run& body) {
   return call(error, [&] {
-    const Plan& plan = planned(handle);
+    const auto& plan = planned(handle);
     const flexattn_run_options given = read_optional(options, "options");
     check_flags(given.given, FLEXATTN_GIVEN_SCALE | FLEXATTN_GIVEN_STREAM, "given");
     const auto captures = array(given.captures, given.capture_count, "captures");
@@ -207,7 +235,7 @@ flexattn_status flexattn_attention_backward_ragged(
 }
 
 flexattn_status flexattn_plan_create(flexattn_plan** plan, flexattn_error* error) {
-  return create(plan, error, [] { return Plan(); });
+  return create(plan, error, [] { return PlanHandle<Plan>(); });
 }
 
 flexattn_status flexattn_plan_prepare(flexattn_plan* plan, const flexattn_tensor* q,
@@ -255,12 +283,7 @@ flexattn_status flexattn_plan_check_status(const flexattn_plan* plan, int32_t va
 
 flexattn_status flexattn_plan_get_info(const flexattn_plan* plan, flexattn_plan_info* info,
                                        flexattn_error* error) {
-  return call(error, [&] {
-    write(info, "info",
-          {.struct_size = 0,
-           .workspace_bytes = planned(plan).workspace_bytes(),
-           .backend = static_cast<std::uint64_t>(planned(plan).backend())});
-  });
+  return get_info(plan, info, error);
 }
 
 flexattn_status flexattn_plan_explain(const flexattn_plan* plan, char** text,
@@ -269,6 +292,62 @@ flexattn_status flexattn_plan_explain(const flexattn_plan* plan, char** text,
 }
 
 void flexattn_plan_free(flexattn_plan* plan) { delete plan; }
+
+flexattn_status flexattn_backward_plan_create(flexattn_backward_plan** plan,
+                                              flexattn_error* error) {
+  return create(plan, error, [] { return PlanHandle<BackwardPlan>(); });
+}
+
+flexattn_status flexattn_backward_plan_prepare(flexattn_backward_plan* plan,
+                                               const flexattn_tensor* q, const flexattn_tensor* k,
+                                               const flexattn_tensor* v,
+                                               const flexattn_gradients* gradients,
+                                               const flexattn_attention_options* options,
+                                               flexattn_error* error) {
+  return prepare(plan, options, error, [&](BackwardPlan& value, const AttentionOptions& converted) {
+    value.replan(required(q, "q"), required(k, "k"), required(v, "v"),
+                 to_gradients(gradients, read_optional(options, "options").score_mod), converted);
+  });
+}
+
+flexattn_status flexattn_backward_plan_prepare_ragged(
+    flexattn_backward_plan* plan, const flexattn_tensor* q, const flexattn_key_values* kv,
+    const flexattn_ragged_batch* batch, const flexattn_gradients* gradients,
+    const flexattn_attention_options* options, flexattn_error* error) {
+  return prepare(plan, options, error, [&](BackwardPlan& value, const AttentionOptions& converted) {
+    value.replan(required(q, "q"), to_key_values(kv, "kv"), to_batch(batch),
+                 to_gradients(gradients, read_optional(options, "options").score_mod), converted);
+  });
+}
+
+flexattn_status flexattn_backward_plan_run(const flexattn_backward_plan* plan,
+                                           const flexattn_tensor* q, const flexattn_tensor* k,
+                                           const flexattn_tensor* v, const flexattn_tensor* out,
+                                           const flexattn_gradients* gradients,
+                                           const flexattn_run_options* options,
+                                           flexattn_error* error) {
+  return run(plan, options, error, [&](const BackwardPlan& value, const RunOptions& converted) {
+    value.run(required(q, "q"), required(k, "k"), required(v, "v"), required(out, "out"),
+              to_gradients(gradients, *plan), converted);
+  });
+}
+
+flexattn_status flexattn_backward_plan_run_ragged(
+    const flexattn_backward_plan* plan, const flexattn_tensor* q, const flexattn_key_values* kv,
+    const flexattn_tensor* out, const flexattn_gradients* gradients,
+    const flexattn_run_options* options, flexattn_error* error) {
+  return run(plan, options, error, [&](const BackwardPlan& value, const RunOptions& converted) {
+    value.run(required(q, "q"), to_key_values(kv, "kv"), required(out, "out"),
+              to_gradients(gradients, *plan), converted);
+  });
+}
+
+flexattn_status flexattn_backward_plan_get_info(const flexattn_backward_plan* plan,
+                                                flexattn_plan_info* info, flexattn_error* error) {
+  return get_info(plan, info, error);
+}
+
+void flexattn_backward_plan_free(flexattn_backward_plan* plan) { delete plan; }
 
 flexattn_status flexattn_merge_states(const flexattn_attention_state* parts, int64_t part_count,
                                       const flexattn_tensor* out,

@@ -68,3 +68,5 @@ flexattn_status flexattn_backend_detail(uint32_t backend, char** text, flexattn_
     return new_string(found != backends.end() ? found->detail : "not in this build");
   });
 }
+
+void flexattn_use_openmp_threads(int32_t use) { flexattn::use_openmp_threads(use != 0); }

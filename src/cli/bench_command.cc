@@ -83,6 +83,11 @@ std::vector<bench::Workload> choose_workloads(const BenchArguments& arguments) {
   if (arguments.names.empty() && arguments.device == "cuda") {
     return bench::select_workloads(std::vector<std::string>{"gpu"});
   }
+  if (arguments.names.empty() && arguments.scaling) {
+    return bench::select_workloads(std::vector<std::string>{"llama", "bert", "decode-gqa-paged",
+                                                            "decode-one", "chunk-64",
+                                                            "bert-backward", "linear-1"});
+  }
   const std::vector<std::string> all = {"all"};
   return bench::select_workloads(arguments.list && arguments.names.empty() ? all : arguments.names);
 }
@@ -153,16 +158,23 @@ void time_workloads(const std::vector<bench::Workload>& workloads,
   }
 }
 
-void simulate_workloads(const std::vector<bench::Workload>& workloads, std::span<const int> threads,
-                        const bench::MeasureOptions& options, bool json, std::FILE* out) {
+void simulate_workloads(const std::vector<bench::Workload>& workloads,
+                        const BenchArguments& arguments, const bench::MeasureOptions& options,
+                        std::FILE* out) {
+  const bool json = arguments.json;
+  std::vector<double> bandwidths;
+  bandwidths.reserve(arguments.bandwidths.size());
+  for (const int gigabytes : arguments.bandwidths) {
+    bandwidths.push_back(gigabytes * 1e9);
+  }
   for (const bench::Workload& workload : workloads) {
     require(bench::can_simulate(workload),
-            "--simulate takes the groups prefill and serving, or a custom problem, not ",
-            workload.name);
+            "--simulate takes one call of attention on the CPU, not ", workload.name);
   }
   std::vector<bench::Simulated> results;
   for (const bench::Workload& workload : workloads) {
-    for (const bench::Simulation& simulation : bench::simulate(workload, threads, options)) {
+    for (const bench::Simulation& simulation :
+         bench::simulate(workload, arguments.simulate, bandwidths, options)) {
       print(out, json || !results.empty() ? "" : bench::simulation_header());
       results.push_back({workload.name, simulation});
       print(out, json ? "" : bench::table_row(results.back()));
@@ -174,6 +186,27 @@ void simulate_workloads(const std::vector<bench::Workload>& workloads, std::span
       throw std::runtime_error("wrong result: " + describe_error(name, simulation.accuracy));
     }
   }
+}
+
+void scale_workloads(const std::vector<bench::Workload>& workloads, const BenchArguments& arguments,
+                     const bench::MeasureOptions& options, std::FILE* out) {
+  for (const bench::Workload& workload : workloads) {
+    require(bench::can_simulate(workload) || workload.name.starts_with("linear"),
+            "--scaling takes attention and linear workloads on the CPU, not ", workload.name);
+  }
+  io::OutputFile chart(*arguments.scaling);
+  std::vector<bench::Scaling> results;
+  print(out, arguments.json ? "" : bench::scaling_header());
+  for (const bench::Workload& workload : workloads) {
+    const bench::Scaling& result = results.emplace_back(bench::measure_scaling(workload, options));
+    print(out, arguments.json ? "" : bench::table_rows(result));
+    if (!result.accuracy.passed()) {
+      throw std::runtime_error("wrong result: " + describe_error(result.name, result.accuracy));
+    }
+  }
+  print(out, arguments.json ? bench::to_json(results) : "");
+  chart.write(bench::draw_scaling(results));
+  chart.commit();
 }
 
 }  // namespace
@@ -197,8 +230,11 @@ void bench_command(const BenchArguments& arguments, std::FILE* out, std::FILE* l
       export_workload(workload, *arguments.export_folder, execution, out);
     }
   } else if (!arguments.simulate.empty()) {
-    simulate_workloads(workloads, arguments.simulate,
-                       {.execution = execution, .seconds = arguments.seconds}, arguments.json, out);
+    simulate_workloads(workloads, arguments, {.execution = execution, .seconds = arguments.seconds},
+                       out);
+  } else if (arguments.scaling) {
+    scale_workloads(workloads, arguments, {.execution = execution, .seconds = arguments.seconds},
+                    out);
   } else {
     place_workloads(backend_of_device(arguments.device), workloads);
     time_workloads(workloads, {.execution = execution, .seconds = arguments.seconds},

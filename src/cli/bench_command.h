@@ -45,7 +45,9 @@ struct BenchArguments {
   bool list = false;
   std::optional<std::string> export_folder = {};
   std::optional<std::string> device = {};
-  std::vector<int> simulate = {};  // Thread counts.
+  std::vector<int> simulate = {};           // Thread counts.
+  std::vector<int> bandwidths = {300};      // Of each simulated NUMA node, in GB/s.
+  std::optional<std::string> scaling = {};  // Where its chart goes.
 };
 
 // Writes results to `out` and progress to `log`. Throws if a result is wrong, after writing all.

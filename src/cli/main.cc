@@ -40,6 +40,7 @@ constexpr const char* kBenchExamples = R"(Examples:
   flexattn bench all --list
   flexattn bench llama decode-gqa --neighbours
   flexattn bench llama decode-mqa --simulate 64,192
+  flexattn bench --scaling scaling.svg
   flexattn bench --heads 32 --kv-heads 8 --len 4096 --dtype f16 --mask 'q >= kv'
   flexattn bench --q-len 1 --kv-len 32768 --q-offset 32767 --mask 'q - kv < 4096')";
 
@@ -147,9 +148,10 @@ void add_custom_problem(CLI::App& app, CustomProblem& problem) {
 void add_bench_command(CLI::App& app) {
   const auto args = std::make_shared<BenchArguments>();
   CLI::App& bench = *app.add_subcommand("bench", "Time workloads against the hardware's limits");
-  bench.add_option("NAME", args->names,
-                   "Workloads, or the groups prefill, serving, weights, backward, masks and all "
-                   "(default: a quick set)");
+  bench.add_option(
+      "NAME", args->names,
+      "Workloads, or the groups prefill, serving, cores, weights, backward, masks and all "
+      "(default: a quick set)");
   bench.add_flag("--neighbours", args->neighbours,
                  "Follow each workload with the shapes next to it, such as llama.len+1");
   bench.add_flag("--list", args->list, "Show the workloads, and time nothing");
@@ -163,18 +165,25 @@ void add_bench_command(CLI::App& app) {
            "Write the inputs to DIR/NAME.safetensors, and time nothing");
   add_text(bench, "--device", "DEVICE", args->device,
            "cpu (default), or cuda, whose default workloads are the group gpu");
-  const auto store_counts = [args](const std::string& list) {
-    for (std::size_t begin = 0, end = 0; end < list.size() || begin == 0; begin = end + 1) {
-      end = std::min(list.find(',', begin), list.size());
-      args->simulate.push_back(
-          parse_number("--simulate", list.substr(begin, end - begin), Limits<int>{1, 4096}));
-    }
+  const auto add_list = [&](const char* flag, std::vector<int>& target, int most,
+                            const char* help) {
+    const auto store = [&target, flag, most](const std::string& list) {
+      target.clear();
+      for (std::size_t begin = 0, end = 0; end < list.size() || begin == 0; begin = end + 1) {
+        end = std::min(list.find(',', begin), list.size());
+        target.push_back(parse_number(flag, list.substr(begin, end - begin), Limits<int>{1, most}));
+      }
+    };
+    return bench.add_option_function<std::string>(flag, store, help)->type_name("N,...");
   };
-  bench
-      .add_option_function<std::string>("--simulate", store_counts,
-                                        "Show how evenly so many threads would share the work")
-      ->type_name("N,...")
+  add_list("--simulate", args->simulate, 4096, "Predict the speed-up on so many threads")
       ->excludes("--threads", "--export", "--device");
+  add_list("--bandwidth", args->bandwidths, 100000,
+           "The GB/s of each simulated NUMA node (default: 300, for one)")
+      ->needs("--simulate");
+  add_text(bench, "--scaling", "SVG", args->scaling,
+           "Time from 1 thread to all, and draw the speed-ups in this file")
+      ->excludes("--simulate", "--export", "--device");
   add_custom_problem(bench, args->custom);
   bench.footer(kBenchExamples);
   bench.callback([args] { bench_command(*args, stdout, stderr); });

@@ -19,6 +19,16 @@ template <CacheLevel kLevel = CacheLevel::l1>
   asm volatile("");
 }
 
+// Takes the line from any other core's cache.
+[[gnu::always_inline]] inline void prefetch_to_write(const void* address) {
+#ifdef __x86_64__
+  asm volatile("prefetchw %0" : : "m"(*static_cast<const char*>(address)));
+#else
+  __builtin_prefetch(address, 1);
+  asm volatile("");
+#endif
+}
+
 // Uninitialised memory aligned to a cache line. Throws Error(out_of_memory).
 std::shared_ptr<std::byte> allocate(std::size_t bytes);
 

@@ -14,6 +14,9 @@
 #include <span>
 #include <string_view>
 
+#include "core/fork.h"
+#include "core/user_pool.h"
+
 namespace flexattn {
 namespace {
 
@@ -79,8 +82,8 @@ void wait_until_reaped(const Probe& probe) {
   }
 }
 
-}  // namespace
-
+// How many of `wanted` more threads, with OpenMP's stack size, can exist at once. It finds out by
+// starting them, since limits on memory, mappings, a user's processes and a cgroup's all count.
 int room_for_threads(int wanted) {
   // The heap must still have room for OpenMP's records and each thread's variables.
   const Mapping spare((std::size_t{1} << 20) + wanted * (std::size_t{64} << 10));
@@ -104,6 +107,18 @@ int room_for_threads(int wanted) {
   pthread_attr_destroy(&attributes);
   std::ranges::for_each(std::span(probes, started), wait_until_reaped);
   return started;
+}
+
+}  // namespace
+
+int largest_team() {
+  return made_once(
+      [] { return std::clamp(static_cast<int>(sysconf(_SC_NPROCESSORS_CONF)), 64, kMaxThreads); });
+}
+
+int affordable_team(int size, int wanted) {
+  const int possible = size + room_for_threads(wanted - size);
+  return possible == wanted ? wanted : std::max(size, (possible + 1) / 2);
 }
 
 bool room_for_memory(std::size_t bytes) { return Mapping(bytes).data() != nullptr; }

@@ -6,24 +6,21 @@
 #include <fcntl.h>
 #include <omp.h>
 #include <pthread.h>
-#include <semaphore.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
-#include <chrono>
 #include <cstdlib>
 #include <cstring>
 #include <memory>
 
 #include "core/fork.h"
 #include "core/room.h"
+#include "core/waiting.h"
 
 namespace flexattn {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 struct Job {
   int threads;
@@ -54,28 +51,12 @@ void run_region(int size, const Job& job) {
   }
 }
 
-// More threads than this only take turns.
-int largest_team() {
-  return made_once([] { return std::max(64, static_cast<int>(sysconf(_SC_NPROCESSORS_CONF))); });
-}
-
-// The size for a team of `size` that should be `wanted`. In a shortage it leaves half of the room
-// to the rest of the program.
-int affordable_size(int size, int wanted) {
-  const int possible = size + room_for_threads(wanted - size);
-  return possible == wanted ? wanted : std::max(size, (possible + 1) / 2);
-}
-
-// Held from finding room for threads until they have started, so that two teams do not count on the
-// same room.
-constinit std::mutex starting;
-
 void grow_team(int wanted) {
-  const GuardedLock lock(starting);
-  team.size = affordable_size(team.size, wanted);
+  const GuardedLock lock(starting_threads);
+  team.size = affordable_team(team.size, wanted);
   run_region(team.size, {});
   if (team.size < wanted) {
-    team.next_try = Clock::now() + std::chrono::seconds(1);
+    team.next_try = Clock::now() + kShortage;
   }
 }
 
@@ -84,7 +65,7 @@ void run_here(const Job& job) {
   if (omp_get_level() > 0) {
     // A region within another has one thread, or starts all of its own.
     const bool nests = omp_get_active_level() < omp_get_max_active_levels();
-    run_region(nests ? affordable_size(1, wanted) : 1, job);
+    run_region(nests ? affordable_team(1, wanted) : 1, job);
     return;
   }
   if (wanted > team.size && Clock::now() >= team.next_try) {
@@ -103,37 +84,30 @@ class Deputy {
       return;
     }
     job_ = &job;
-    sem_post(&posted_);
-    wait_for(done_);
+    posted_.post();
+    done_.wait();
   }
 
  private:
-  static void wait_for(sem_t& semaphore) {
-    while (sem_wait(&semaphore) != 0) {  // A signal interrupted it.
-    }
-  }
-
   bool start() {
     const auto serve = [](void* given) -> void* {
       Deputy& self = *static_cast<Deputy*>(given);
       while (true) {
-        wait_for(self.posted_);
+        self.posted_.wait();
         run_here(*self.job_);
-        sem_post(&self.done_);
+        self.done_.post();
       }
     };
-    sem_init(&posted_, 0, 0);
-    sem_init(&done_, 0, 0);
-    const GuardedLock lock(starting);
+    const GuardedLock lock(starting_threads);
     pthread_t thread;
-    started_ = room_for_threads(1) == 1 && pthread_create(&thread, nullptr, serve, this) == 0;
+    started_ = affordable_team(1, 2) == 2 && pthread_create(&thread, nullptr, serve, this) == 0;
     return started_;
   }
 
   bool started_ = false;
   const Job* job_ = nullptr;
-  sem_t posted_ = {};
-  sem_t done_ = {};
+  Semaphore posted_;
+  Semaphore done_;
 };
 
 // Linux sets PF_FORKNOEXEC in the ninth field of a process's stat. The second is a name in
@@ -175,11 +149,20 @@ void start_child() {
   std::construct_at(&deputy);
 }
 
+const bool kSizeInEnvironment = std::getenv("OMP_NUM_THREADS") != nullptr;
+const int kFirstSize = omp_get_max_threads();
+
 [[maybe_unused]] const int kRegistered = pthread_atfork(end_team, nullptr, start_child);
 
 }  // namespace
 
 int default_team_size() { return omp_get_max_threads(); }
+
+bool team_size_was_chosen() { return kSizeInEnvironment || default_team_size() != kFirstSize; }
+
+bool openmp_is_in_charge() {
+  return omp_get_proc_bind() != omp_proc_bind_false || omp_get_level() > 0;
+}
 
 void run_on_team(int threads, int count, ThreadPool::Task task, void* context) {
   const Job job{threads, count, task, context};

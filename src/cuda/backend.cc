@@ -143,7 +143,8 @@ const char* declines(const plan::Problem& problem, bool asked) {
 const plan::BackendEntry& backend() {
   static constexpr plan::BackendEntry kEntry = {
       Backend::cuda, info, declines,
-      []() -> std::unique_ptr<plan::Executor> { return std::make_unique<Front>(); }, backward};
+      []() -> std::unique_ptr<plan::Executor> { return std::make_unique<Front>(); },
+      plan::make_unplanned_backward<backward>};
   return kEntry;
 }
 

@@ -29,10 +29,10 @@ class Pass {
     resident_.load(
         backward_source(problem, shape_, call.derivative, gpu_.capability, resident_.mods()));
     for (const bool shared : {false, true}) {
-      if ((call.d_k.data != nullptr && call.shared_k == shared) ||
-          (call.d_v.data != nullptr && call.shared_v == shared)) {
+      if ((call.d_k.data != nullptr && call.goal.shared_k == shared) ||
+          (call.d_v.data != nullptr && call.goal.shared_v == shared)) {
         key_lists_.push_back(
-            resident_key_lists(problem, resident_.lists(), {call.dense_keys, shared}));
+            resident_key_lists(problem, resident_.lists(), {call.goal.dense_keys, shared}));
       }
     }
     describe_launch();
@@ -58,8 +58,8 @@ class Pass {
 
     for (const std::shared_ptr<const ResidentKeyLists>& lists : key_lists_) {
       backward_.key_lists = lists->lists;
-      backward_.d_k = view_of(call_.shared_k == lists->shared ? call_.d_k : plan::Rows());
-      backward_.d_v = view_of(call_.shared_v == lists->shared ? call_.d_v : plan::Rows());
+      backward_.d_k = view_of(call_.goal.shared_k == lists->shared ? call_.d_k : plan::Rows());
+      backward_.d_v = view_of(call_.goal.shared_v == lists->shared ? call_.d_v : plan::Rows());
       const std::int64_t dim = std::max(backward_.d_k.data != nullptr ? problem_.qk_dim : 0,
                                         backward_.d_v.data != nullptr ? problem_.v_dim : 0);
       start(kKeyKernel,
@@ -99,7 +99,7 @@ class Pass {
     backward_.d_q = view_of(call_.d_q);
     backward_.d_sinks = view_of(call_.d_sinks);
     backward_.requests = static_cast<int>(problem_.requests.size());
-    backward_.dense_keys = static_cast<int>(call_.dense_keys);
+    backward_.dense_keys = static_cast<int>(call_.goal.dense_keys);
   }
 
   void allocate() {

@@ -199,6 +199,7 @@ void stage_problem(const Problem& host, int device, Problem& staged) {
             .ragged = host.ragged,
             .page_size = host.page_size,
             .pages = host.pages,
+            .placement = {},
             .following = {},
             .window = host.window,
             .trees = host.trees,
@@ -271,7 +272,7 @@ void run_staged_backward(const Problem& host, const Problem& staged, const plan:
                          CudaKernel wanted) {
   void* const stream = call.forward.stream;
   const int device = staged.device.index;
-  Problem every_key = with_every_key(host, call.dense_keys);
+  Problem every_key = with_every_key(host, call.goal.dense_keys);
   every_key.device = staged.device;
   plan::Backward copies = call;
   std::vector<Mirror> inputs;
@@ -303,7 +304,9 @@ void run_staged_backward(const Problem& host, const Problem& staged, const plan:
     return Tensor(static_cast<void*>(parameters.back().device.data()), target.dtype(),
                   target.sizes(), {.device = staged.device});
   };
-  for (Tensor& gradient : copies.d_tables) {
+  std::vector<Tensor> d_tables(call.d_tables.begin(), call.d_tables.end());
+  copies.d_tables = d_tables;
+  for (Tensor& gradient : d_tables) {
     gradient = gradient.defined() && gradient.numel() > 0 ? parameter(gradient) : Tensor();
   }
   if (const Rows& rows = call.d_sinks; rows.data != nullptr) {

@@ -1,10 +1,10 @@
 #include "flexattn/attention.h"
 
-#include <cstdio>
-
 #include "core/check.h"
-#include "dispatch/dispatcher.h"
+#include "dispatch/chosen_executor.h"
 #include "dispatch/one_call.h"
+#include "dispatch/recent_plans.h"
+#include "dispatch/run_options.h"
 #include "dispatch/workspace.h"
 #include "plan/cached_step.h"
 #include "plan/dense.h"
@@ -12,28 +12,47 @@
 #include "plan/status.h"
 
 namespace flexattn {
+namespace {
 
-struct Plan::State {
-  bool ready = false;
-  bool one_call = false;
+using dispatch::normalized;
+
+// A call after its checks.
+struct Call {
   plan::Problem problem;
   plan::Sizes sizes;
   plan::CachedStep step;  // For paged keys.
-  RunOptions defaults;
-  Backend wanted = Backend::automatic;
-  const plan::BackendEntry* entry = nullptr;
-  std::unique_ptr<plan::Executor> executor;
+
+  void describe(const Tensor& q, const Tensor& k, const Tensor& v,
+                const AttentionOptions& options) {
+    sizes = plan::describe_dense(normalized(q), normalized(k), normalized(v), options, problem);
+  }
+
+  void describe(const Tensor& q, const KeyValues& kv, const RaggedBatch& batch,
+                const AttentionOptions& options) {
+    const cache::LayerAccess pages(batch.page_table.defined() ? kv : KeyValues());
+    const std::uint64_t number = pages.step(batch);
+    sizes = plan::describe_ragged(normalized(q), {normalized(kv.k), normalized(kv.v)}, batch,
+                                  options, problem);
+    problem.placement = pages.placement_of(kv.k);
+    step = {number, pages, problem};
+  }
+
+  static bool serves(const Call& /*other*/) { return true; }
+};
+
+struct Planned : dispatch::ChosenExecutor<&plan::BackendEntry::make_executor> {
+  Call call;
 
   struct Scratch {
     std::span<expr::Table> tables;
     std::byte* backend;
   };
 
-  bool on_host() const { return problem.device.type == DeviceType::cpu; }
+  bool on_host() const { return call.problem.device.type == DeviceType::cpu; }
 
   // Host memory. A GPU's executor has its workspace apart.
   Scratch carve(Arena& arena) const {
-    const expr::Graph* graph = problem.score_graph();
+    const expr::Graph* graph = call.problem.score_graph();
     const std::size_t tables = graph != nullptr ? graph->captures.size() : 0;
     return {{arena.take<expr::Table>(static_cast<std::int64_t>(tables)), tables},
             arena.take<std::byte>(on_host() ? static_cast<std::int64_t>(executor->workspace_bytes())
@@ -46,54 +65,20 @@ struct Plan::State {
     return arena.used();
   }
 
-  // `describe` checks the call and fills in the problem.
-  template <class Describe>
-  static void replan(Plan& plan, const AttentionOptions& options, const Describe& describe) {
-    guarded([&] {
-      if (plan.state_ == nullptr) {
-        plan.state_ = std::make_unique<State>();
-      }
-      State& state = *plan.state_;
-      state.ready = false;
-      state.problem.kept = !state.one_call;
-      state.sizes = describe(state.problem);
-      state.prepare(options);
-      state.ready = true;
-      if (dispatch::verbose()) {
-        static_cast<void>(std::fputs(plan.explain().c_str(), stderr));
-      }
-    });
+  std::size_t workspace_bytes() const {
+    return on_host() ? dispatch::Workspace::padded(scratch_bytes()) : executor->workspace_bytes();
   }
 
-  void prepare(const AttentionOptions& options) {
-    defaults = {.scale = options.scale,
-                .sinks = options.sinks,
-                .lse = options.lse,
-                .max_scores = options.max_scores,
-                .status = options.status,
-                .stream = options.execution.stream};
-    wanted = options.execution.backend;
-    const plan::BackendEntry& chosen = dispatch::choose_backend(problem, wanted);
-    if (&chosen != entry) {
-      executor = chosen.make_executor();
-      entry = &chosen;
-    }
-    executor->prepare(problem, options.execution);
+  void prepare(const Execution& execution) {
+    choose(call.problem, execution);
+    executor->prepare(call.problem, execution);
+    explain_if_verbose(call.problem, workspace_bytes());
   }
 
   void run(bool ragged, const Tensor& q, const KeyValues& kv, const Tensor& out,
-           RunOptions options) const {
-    require(ragged == problem.ragged, "the plan is for ",
-            problem.ragged ? "a ragged batch" : "dense tensors",
-            ", and must be run in the same form");
-    options.scale = options.scale ? options.scale : defaults.scale;
-    options.stream = options.stream ? options.stream : defaults.stream;
-    for (Tensor RunOptions::* field :
-         {&RunOptions::sinks, &RunOptions::lse, &RunOptions::max_scores, &RunOptions::status}) {
-      if (!(options.*field).defined()) {
-        options.*field = defaults.*field;
-      }
-    }
+           const RunOptions& options) const {
+    const plan::Problem& problem = call.problem;
+    dispatch::check_form(problem, ragged);
     const std::span<std::byte> given = options.workspace;
     require(on_host() || given.data() == nullptr || given.size() >= executor->workspace_bytes(),
             "the workspace has ", given.size(), " bytes, but the plan needs ",
@@ -103,10 +88,10 @@ struct Plan::State {
     Arena arena(workspace.data());
     const Scratch scratch = carve(arena);
     plan::Arguments arguments =
-        plan::bind(problem, sizes, q, kv, out, options, scratch.tables, dispatch::normalized);
+        plan::bind(problem, call.sizes, q, kv, out, options, scratch.tables, normalized);
     std::optional<cache::LayerAccess> pages;
     if (problem.ragged && problem.page_size > 0) {
-      step.start_run(pages.emplace(kv), problem);
+      call.step.start_run(pages.emplace(kv), problem);
       arguments.k_offsets = pages->offsets_of(kv.k);
       arguments.v_offsets = pages->offsets_of(kv.v);
     } else {
@@ -114,6 +99,31 @@ struct Plan::State {
       cache::check_not_centered({"v", kv.v});
     }
     executor->run(arguments, on_host() ? scratch.backend : given.data());
+  }
+};
+
+}  // namespace
+
+struct Plan::State {
+  Planned planned;
+  bool ready = false;
+  bool one_call = false;
+  RunOptions defaults;
+
+  template <class... Operands>
+  static void replan(Plan& plan, const AttentionOptions& options, const Operands&... operands) {
+    guarded([&] {
+      if (plan.state_ == nullptr) {
+        plan.state_ = std::make_unique<State>();
+      }
+      State& state = *plan.state_;
+      state.ready = false;
+      state.planned.call.problem.kept = !state.one_call;
+      state.planned.call.describe(operands..., options);
+      state.defaults = dispatch::defaults_of(options);
+      state.planned.prepare(options.execution);
+      state.ready = true;
+    });
   }
 };
 
@@ -133,29 +143,21 @@ Plan::Plan(const Tensor& q, const KeyValues& kv, const RaggedBatch& batch,
 
 void Plan::replan(const Tensor& q, const Tensor& k, const Tensor& v,
                   const AttentionOptions& options) {
-  State::replan(*this, options, [&](plan::Problem& problem) {
-    return plan::describe_dense(dispatch::normalized(q), dispatch::normalized(k),
-                                dispatch::normalized(v), options, problem);
-  });
+  State::replan(*this, options, q, k, v);
 }
 
 void Plan::replan(const Tensor& q, const KeyValues& kv, const RaggedBatch& batch,
                   const AttentionOptions& options) {
-  State::replan(*this, options, [&](plan::Problem& problem) {
-    const cache::LayerAccess pages(batch.page_table.defined() ? kv : KeyValues());
-    const std::uint64_t step = pages.step(batch);
-    const plan::Sizes sizes = plan::describe_ragged(
-        dispatch::normalized(q), {dispatch::normalized(kv.k), dispatch::normalized(kv.v)}, batch,
-        options, problem);
-    state_->step = {step, pages, problem};
-    return sizes;
-  });
+  State::replan(*this, options, q, kv, batch);
 }
 
 void Plan::run(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
                const RunOptions& options) const {
-  guarded(
-      [&] { planned().run(false, q, {k, v, options.k_scales, options.v_scales}, out, options); });
+  guarded([&] {
+    const State& ready = state();
+    ready.planned.run(false, q, {k, v, options.k_scales, options.v_scales}, out,
+                      dispatch::with_defaults(options, ready.defaults));
+  });
 }
 
 void Plan::run(const Tensor& q, const KeyValues& kv, const Tensor& out,
@@ -163,33 +165,28 @@ void Plan::run(const Tensor& q, const KeyValues& kv, const Tensor& out,
   guarded([&] {
     require(!options.k_scales.defined() && !options.v_scales.defined(),
             "a ragged batch has its scales in KeyValues, not in the options");
-    planned().run(true, q, kv, out, options);
+    const State& ready = state();
+    ready.planned.run(true, q, kv, out, dispatch::with_defaults(options, ready.defaults));
   });
 }
 
-const Plan::State& Plan::planned() const {
+const Plan::State& Plan::state() const {
   require(state_ != nullptr && state_->ready, "the plan is empty");
   return *state_;
 }
 
 void Plan::check_status(std::int32_t status) const {
-  guarded([&] { plan::check_status(planned().problem, status); });
+  guarded([&] { plan::check_status(state().planned.call.problem, status); });
 }
 
-Backend Plan::backend() const { return planned().entry->backend; }
+Backend Plan::backend() const { return state().planned.entry->backend; }
 
-std::size_t Plan::workspace_bytes() const {
-  const State& state = planned();
-  return state.on_host() ? dispatch::Workspace::padded(state.scratch_bytes())
-                         : state.executor->workspace_bytes();
-}
+std::size_t Plan::workspace_bytes() const { return state().planned.workspace_bytes(); }
 
 std::string Plan::explain() const {
   return guarded([&] {
-    const State& state = planned();
-    return concat("problem: ", state.problem, "\n",
-                  dispatch::explain_choice(state.problem, state.wanted), state.executor->explain(),
-                  "workspace: ", workspace_bytes(), " bytes\n");
+    const Planned& planned = state().planned;
+    return planned.explain(planned.call.problem, planned.workspace_bytes());
   });
 }
 
@@ -202,16 +199,25 @@ Plan detail::OneCall::plan() {
 
 void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
                const AttentionOptions& options) {
-  Plan plan = detail::OneCall::plan();
-  plan.replan(q, k, v, options);
-  plan.run(q, k, v, out, {.k_scales = options.k_scales, .v_scales = options.v_scales});
+  guarded([&] {
+    dispatch::RecentPlans<Planned>::call(
+        options.execution, [&](Call& call) { call.describe(q, k, v, options); },
+        [&](const Planned& planned) {
+          planned.run(false, q, {k, v, options.k_scales, options.v_scales}, out,
+                      dispatch::defaults_of(options));
+        });
+  });
 }
 
 void attention(const Tensor& q, const KeyValues& kv, const Tensor& out, const RaggedBatch& batch,
                const AttentionOptions& options) {
-  Plan plan = detail::OneCall::plan();
-  plan.replan(q, kv, batch, options);
-  plan.run(q, kv, out);
+  guarded([&] {
+    dispatch::RecentPlans<Planned>::call(
+        options.execution, [&](Call& call) { call.describe(q, kv, batch, options); },
+        [&](const Planned& planned) {
+          planned.run(true, q, kv, out, dispatch::defaults_of(options));
+        });
+  });
 }
 
 }  // namespace flexattn

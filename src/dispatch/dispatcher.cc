@@ -125,8 +125,8 @@ std::string_view to_string(CudaKernel kernel) {
 
 SystemInfo system_info() {
   return guarded([] {
-    SystemInfo info{
-        FLEXATTN_VERSION, cpu::usable_isas(), thread_count({}), {}, cpu::usable_providers()};
+    SystemInfo info{FLEXATTN_VERSION,        cpu::usable_isas(), thread_count({}), {},
+                    cpu::usable_providers(), describe_nodes()};
     for (const plan::BackendEntry* entry : backends()) {
       info.backends.push_back(entry->info());
     }

@@ -4,9 +4,13 @@
 
 #include "core/check.h"
 #include "core/fork.h"
+#include "core/thread_own.h"
 
 namespace flexattn::dispatch {
 namespace {
+
+// A call that needs more is long enough to hide its page faults.
+constexpr std::size_t kMostKeptBytes = std::size_t{512} << 20;
 
 constinit std::mutex claims_mutex;
 Workspace* first_claim = nullptr;
@@ -43,11 +47,6 @@ void Workspace::give_up() {
   }
 }
 
-Workspace::Buffer& Workspace::thread_buffer() {
-  thread_local Buffer buffer;
-  return buffer;
-}
-
 Workspace::Workspace(std::span<std::byte> given, std::size_t bytes) {
   if (given.data() != nullptr) {
     require(given.size() >= padded(bytes), "the workspace has ", given.size(),
@@ -60,7 +59,9 @@ Workspace::Workspace(std::span<std::byte> given, std::size_t bytes) {
   }
   // The buffer leaves the thread while it is in use, since a caller's pool may start another call
   // on this thread while this one waits.
-  borrowed_ = std::exchange(thread_buffer(), {});
+  if (Buffer* const kept = thread_own<Buffer>()) {
+    borrowed_ = std::exchange(*kept, {});
+  }
   if (borrowed_.memory == nullptr || borrowed_.bytes < bytes) {
     borrowed_ = {};
     borrowed_ = {allocate(bytes), bytes};
@@ -72,8 +73,11 @@ Workspace::~Workspace() {
   if (!claimed_.empty()) {
     give_up();
   }
-  if (borrowed_.memory != nullptr) {
-    thread_buffer() = std::move(borrowed_);
+  if (borrowed_.memory == nullptr || borrowed_.bytes > kMostKeptBytes) {
+    return;
+  }
+  if (Buffer* const kept = thread_own<Buffer>()) {
+    *kept = std::move(borrowed_);
   }
 }
 

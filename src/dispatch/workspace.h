@@ -30,7 +30,6 @@ class Workspace {
     std::shared_ptr<std::byte> memory;
     std::size_t bytes = 0;
   };
-  static Buffer& thread_buffer();
 
   // These keep the list of the callers' workspaces that are in use.
   void claim(std::span<std::byte> given);

@@ -6,10 +6,10 @@ if(NOT EXISTS ${ggml}/src/ggml-backend-impl.h)
     "tree of llama.cpp: it has no ggml/src/ggml-backend-impl.h")
 endif()
 
-# Without oneDNN, so that it loads no library that the host has not.
+# Without oneDNN and hwloc, so that it loads no library that the host has not.
 add_library(ggml-flexattn MODULE backend.cc node.cc runner.cc settings.cc
-  "$<FILTER:$<TARGET_OBJECTS:flexattn_objects>,EXCLUDE,onednn_(matmul|absent)>"
-  ../cpu/engines/onednn_absent.cc)
+  "$<FILTER:$<TARGET_OBJECTS:flexattn_objects>,EXCLUDE,onednn_(matmul|absent)|/topology(_absent)?.cc>"
+  ../core/topology_absent.cc ../cpu/engines/onednn_absent.cc)
 add_dependencies(ggml-flexattn flexattn_objects)
 target_include_directories(ggml-flexattn SYSTEM PRIVATE ${ggml}/include ${ggml}/src)
 target_link_libraries(ggml-flexattn PRIVATE flexattn_options OpenMP::OpenMP_CXX hwy::hwy)

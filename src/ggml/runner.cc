@@ -127,7 +127,9 @@ class Runner::Kind {
   bool planned_ = false;
 };
 
-Runner::Runner(Settings settings) : settings_(std::move(settings)) {}
+Runner::Runner(Settings settings) : settings_(std::move(settings)) {
+  use_openmp_threads();  // The host computes on them.
+}
 Runner::~Runner() = default;
 
 void Runner::run(const Node& node, int threads) {

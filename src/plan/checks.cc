@@ -71,9 +71,7 @@ void bind_values(const Problem& problem, const Place& place, const RunOptions& o
             binding.captured.name(), "' is bound twice");
   }
   const auto bound = [&](std::size_t index) -> const Tensor& {
-    const auto binding =
-        std::ranges::find(options.captures, graph->captures[index], &Binding::captured);
-    return binding != options.captures.end() ? binding->values : graph->captures[index].values();
+    return values_of(graph->captures[index], options.captures);
   };
   for (std::size_t index = 0; index < tables.size(); ++index) {
     const Tensor& captured = graph->captures[index].values();
@@ -184,6 +182,11 @@ void set_mods(const ScoreMod& score_mod, const MaskMod& mask_mod, const BlockMas
   } else if (mask_mod.defined()) {
     problem.mask_snapshot.view(*problem.mask_graph(), Listing::keys_to_bound(problem));
   }
+}
+
+const Tensor& values_of(const Captured& captured, std::span<const Binding> bindings) {
+  const auto binding = std::ranges::find(bindings, captured, &Binding::captured);
+  return binding != bindings.end() ? binding->values : captured.values();
 }
 
 Arguments bind(const Problem& problem, const Sizes& sizes, const Tensor& q, const KeyValues& kv,

@@ -59,6 +59,9 @@ void check_heads(const Problem& problem);
 void set_mods(const ScoreMod& score_mod, const MaskMod& mask_mod, const BlockMask& block_mask,
               bool exact, Problem& problem);
 
+// Those that a run has bound, or else its own.
+const Tensor& values_of(const Captured& captured, std::span<const Binding> bindings);
+
 // Checks a run's tensors against the plan. `tables` has room for the score mod's. `normalized`
 // gives a device its definite index.
 Arguments bind(const Problem& problem, const Sizes& sizes, const Tensor& q, const KeyValues& kv,

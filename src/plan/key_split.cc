@@ -34,22 +34,67 @@ std::int64_t round_finely(std::int64_t length) {
   return round_up(length, std::clamp<std::int64_t>(static_cast<std::int64_t>(step), 8, kSplitGrid));
 }
 
-}  // namespace
+// A request by itself should make this many pieces of work, of KV heads, parts and rows.
+constexpr std::int64_t kWantedPieces = 64;
+constexpr std::int64_t kPieceRows = 32;
 
-std::int64_t KeySplit::longest_part(std::int64_t kv_heads, std::int64_t rows) {
-  return std::min(std::max(kPartKeysPerKvHead * kv_heads, kPartKeysPerRow * rows), kLongPart);
+// The shortest part that costs one thread next to nothing.
+std::int64_t shortest_part(const KeyReaders& readers) {
+  constexpr std::int64_t kLeastKeys = 256;
+  constexpr std::int64_t kLeastValues = 49152;
+  constexpr std::int64_t kFreeRows = 8;
+  constexpr std::int64_t kKeysPerRow = 64;
+  switch (readers.kind) {
+    case KeyReaders::Kind::decoded:
+      return std::clamp(std::max(kLeastValues / std::max<std::int64_t>(readers.row_size, 1),
+                                 readers.rows > kFreeRows ? kKeysPerRow * readers.rows : 0),
+                        kLeastKeys, kLongPart / 2);
+    case KeyReaders::Kind::few_queries:
+      return kLongPart / 2;
+    default:
+      return kLongPart;
+  }
 }
 
-KeySplit::KeySplit(Span keys, std::int64_t kv_heads, std::int64_t rows, bool gaps)
-    : keys_(keys), tail_(keys.end) {
-  const std::int64_t most = std::max<std::int64_t>(kMostPartialRows / rows, 1);
-  const std::int64_t wanted =
-      std::min(ceil_div(keys.size(), gaps ? kLongPart : longest_part(kv_heads, rows)), kMostParts);
-  const std::int64_t parts = std::min(*std::ranges::lower_bound(kPartCounts, wanted), most);
+// Only the decode kernel's rows cannot be cut apart.
+std::int64_t parts_to_fill_a_machine(std::int64_t keys, const KeyReaders& readers) {
+  const std::int64_t row_pieces =
+      readers.kind == KeyReaders::Kind::decoded ? 1 : ceil_div(readers.rows, kPieceRows);
+  const std::int64_t shortest = shortest_part(readers);
+  return std::min(ceil_div(kWantedPieces, readers.kv_heads * row_pieces),
+                  (keys + shortest / 4) / shortest);
+}
+
+// Many queries have rows enough for a machine of any size.
+std::int64_t parts_for_length(std::int64_t keys, const KeyReaders& readers, bool gaps) {
+  const std::int64_t longest = std::min(
+      std::max(kPartKeysPerKvHead * readers.kv_heads, kPartKeysPerRow * readers.rows), kLongPart);
+  const std::int64_t wanted = std::min(ceil_div(keys, gaps ? kLongPart : longest), kMostParts);
+  return readers.kind == KeyReaders::Kind::many_queries
+             ? 1
+             : *std::ranges::lower_bound(kPartCounts, wanted);
+}
+
+}  // namespace
+
+bool KeySplit::may_split(std::int64_t keys, const KeyReaders& readers) {
+  return parts_to_fill_a_machine(keys, readers) > 1 || parts_for_length(keys, readers, false) > 1;
+}
+
+KeySplit::KeySplit(Span keys, const KeyReaders& readers, bool gaps) : keys_(keys), tail_(keys.end) {
+  const std::int64_t most = std::max<std::int64_t>(kMostPartialRows / readers.rows, 1);
+  const std::int64_t for_length = parts_for_length(keys.size(), readers, gaps);
+  const std::int64_t parts =
+      std::min(std::max(for_length, parts_to_fill_a_machine(keys.size(), readers)), most);
   const std::int64_t length = std::max<std::int64_t>(ceil_div(keys.size(), parts), 1);
-  if (gaps || parts < kManyParts) {
+  if (parts > for_length) {
+    // Whole tiles, with a few keys left over rather than a tile more for each part.
+    length_ =
+        round_up(std::max<std::int64_t>(length - (parts < most ? kSplitGrid / 2 / parts : 0), 1),
+                 kSplitGrid);
+  } else if (gaps || parts < kManyParts) {
     length_ = round_up(length, kSplitGrid);  // Where a mask's blocks probably lie.
-  } else if (parts * kv_heads >= kMostParts || parts + parts / 3 > most) {
+  } else if (parts * readers.kv_heads >= kMostParts || parts + parts / 3 > most) {
     length_ = round_finely(length);
   } else {
     // Halving the last third lets 128 threads share 192 parts evenly too, for instance.

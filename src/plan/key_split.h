@@ -1,6 +1,6 @@
 #pragma once
 
-// Where the keys of a request with few queries are split. The bits of its result depend on that, so
+// Where a request's keys are split. The bits of its result depend on that, so
 // it must not depend on the thread count or on other requests, and has to suit any machine.
 
 #include <cstdint>
@@ -9,14 +9,23 @@
 
 namespace flexattn::plan {
 
+// The rows of a request that read each of its KV heads.
+struct KeyReaders {
+  enum class Kind : std::uint8_t { decoded, few_queries, many_queries };
+
+  Kind kind = Kind::decoded;
+  std::int64_t kv_heads = 1;
+  std::int64_t rows = 1;
+  std::int64_t row_size = 1;  // The two head sizes together.
+};
+
 class KeySplit {
  public:
-  // `keys` begin at a multiple of kSplitGrid, and `rows` read them. With `gaps`, those rows skip
-  // many of them.
-  KeySplit(Span keys, std::int64_t kv_heads, std::int64_t rows, bool gaps);
+  // `keys` begin at a multiple of kSplitGrid. With `gaps`, the rows skip many of them.
+  KeySplit(Span keys, const KeyReaders& readers, bool gaps);
 
-  // Up to this many keys stay whole.
-  static std::int64_t longest_part(std::int64_t kv_heads, std::int64_t rows);
+  // False if so many keys, or fewer, stay whole.
+  static bool may_split(std::int64_t keys, const KeyReaders& readers);
 
   // `key` is the first of all, or the end of a part.
   Span part_from(std::int64_t key) const {

@@ -93,6 +93,28 @@ KeyRuns Listing::runs(std::int64_t b, std::int64_t head, std::int64_t token) con
   return row;
 }
 
+Visits Listing::visits(std::int64_t b, Span heads, Span tokens, Span keys) const {
+  Visits result{.keys = {keys.end, keys.begin}};
+  const std::int64_t sharing = depends_on_head_ ? 1 : heads.size();
+  for (std::int64_t head = heads.begin; head < heads.end; head += sharing) {
+    for (std::int64_t token = tokens.begin; token < tokens.end;) {
+      KeyRuns row = runs(b, head, token);
+      const std::int64_t end = std::min(row.token_end, tokens.end);
+      row.skip_to(keys.begin);
+      for (const mask::Run& run : row.runs) {
+        const Span listed = row.keys(run).intersect(keys);
+        if (listed.empty()) {
+          break;
+        }
+        result.keys = hull(result.keys, listed);
+        result.pairs += static_cast<double>(listed.size() * (end - token) * sharing);
+      }
+      token = end;
+    }
+  }
+  return result.keys.empty() ? Visits() : result;
+}
+
 KeyRuns Listing::mask_runs(std::int64_t b, std::int64_t head, std::int64_t token) const {
   const Request& request = problem_->requests[b];
   if (const mask::BlockMaskData* blocks = problem_->blocks()) {

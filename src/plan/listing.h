@@ -42,6 +42,12 @@ struct KeyRuns {
   }
 };
 
+// What some rows must visit of a range of keys.
+struct Visits {
+  Span keys;  // The hull. Empty if there are none.
+  double pairs = 0;
+};
+
 class Listing {
  public:
   // How many keys it passes over to bound a bare mask mod, once for each row of blocks.
@@ -52,6 +58,8 @@ class Listing {
   void build(const Problem& problem);
 
   KeyRuns runs(std::int64_t b, std::int64_t head, std::int64_t token) const;
+
+  Visits visits(std::int64_t b, Span heads, Span tokens, Span keys) const;
 
   // Whether the mask, its runs or its mod, may differ between heads.
   bool depends_on_head() const { return depends_on_head_; }

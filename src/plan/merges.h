@@ -37,10 +37,12 @@ class MergeTrees {
   // last, it does the node and returns true. So no thread ever waits for another.
   template <class Arrive>
   void climb(const WorkItem& item, const Arrive& arrive) const {
+    Span member;
     for (const Merge& merge : merges_of(item)) {
+      member = {member.end, member.end + merge.rows};
       std::int64_t node = merge.first_node + item.part / kMergeWidth;
-      std::int64_t rows = item.members.empty() ? item.rows() : merge.rows;
-      for (; node >= 0 && arrive(node, rows); rows = merge.rows) {
+      std::int64_t rows = item.own_rows().intersect(member).size();
+      for (; rows > 0 && node >= 0 && arrive(node, rows); rows = merge.rows) {
         node = nodes_[node].parent;
       }
     }

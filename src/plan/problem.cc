@@ -1,6 +1,7 @@
 #include "plan/problem.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "core/blocks.h"
 #include "core/check.h"
@@ -28,7 +29,18 @@ Rows Rows::of(const Tensor& tensor, bool packed) {
   return rows;
 }
 
+bool Problem::has_shape_of(const Problem& other) const {
+  const auto shape = [](const Problem& p) {
+    return std::tie(p.dtype, p.k_dtype, p.v_dtype, p.products, p.device, p.heads, p.kv_heads,
+                    p.qk_dim, p.v_dim, p.heads_alternate, p.kv_offset, p.head_offset, p.ragged,
+                    p.page_size, p.placement, p.picks_rows, p.window, p.trees, p.requests,
+                    p.new_tokens, p.prefixes, p.prefix_members);
+  };
+  return shape(*this) == shape(other);
+}
+
 void Problem::clear_ragged() {
+  placement = {};
   ragged = false;
   page_size = 0;
   window = 0;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "cache/key_offsets.h"
+#include "cache/placement.h"
 #include "core/access.h"
 #include "core/math.h"
 #include "expr/graph.h"
@@ -56,6 +57,7 @@ struct Request {
 
   // The key of its first new token.
   std::int64_t first_new_key() const { return kv_len - q_len; }
+  bool operator==(const Request&) const = default;
 };
 
 struct NewToken {
@@ -65,6 +67,8 @@ struct NewToken {
   // It and its descendants are [order, order + subtree) in a depth-first walk of the tree.
   std::int32_t order = 0;
   std::int32_t subtree = 1;
+
+  bool operator==(const NewToken&) const = default;
 };
 
 // Where a key is stored.
@@ -77,6 +81,8 @@ struct KeyPlace {
 struct SharedPrefix {
   Span members;  // In Problem::prefix_members.
   std::int64_t keys = 0;
+
+  bool operator==(const SharedPrefix&) const = default;
 };
 
 // What stays the same between the runs of a plan.
@@ -100,6 +106,7 @@ struct Problem {
   bool ragged = false;
   std::int64_t page_size = 0;       // 0 if the keys are not paged.
   std::vector<std::int64_t> pages;  // The page table's entries that may be read, all checked.
+  cache::Placement placement;       // Of those pages. It only orders the work.
   // Whether a dense call picks its keys among shared rows. If some request's are not consecutive,
   // each row is a page, and `following` says for each of `pages` how many are, from there on.
   bool picks_rows = false;
@@ -119,6 +126,9 @@ struct Problem {
   bool kept = false;
 
   std::int64_t group() const { return kv_heads > 0 ? heads / kv_heads : 0; }
+
+  // Whether it differs from `other` only in its mods and pages, which are not compared.
+  bool has_shape_of(const Problem& other) const;
 
   // Forgets what only ragged batches and picked rows have, but keeps the memory.
   void clear_ragged();

@@ -1,9 +1,9 @@
 #include "plan/schedule.h"
 
 #include <algorithm>
-#include <tuple>
-
-#include "plan/key_split.h"
+#include <cmath>
+#include <functional>
+#include <limits>
 
 namespace flexattn::plan {
 namespace {
@@ -14,12 +14,10 @@ constexpr double kRowOverhead = 16;
 // A panel stays whole unless it could end later than the other threads by this share of the run.
 constexpr double kLateShare = 0.05;
 
-// A turn takes at most one of this many parts of a thread's share of the work that is left.
-constexpr double kTurns = 3;
-
-// Joined items are parted where they would take more than one of this many turns of each thread.
-constexpr double kJoinedTurns = 1.5;
-constexpr double kJoinedImbalance = 1.15;  // Running their heads apart would cost more.
+// Few queries are cut into slices for up to this many waves of the threads, each of which may take
+// this much longer than its share.
+constexpr int kMostWaves = 3;
+constexpr double kWaveSlack = 1.1;
 
 // Rows that visit less than this share of their range of keys have gaps.
 constexpr double kDense = 0.9;
@@ -43,25 +41,30 @@ void Schedule::build(const Problem& problem, const Listing& listing, const Tilin
   trees_.clear();
   most_rows_ = 0;
   cost_ = 0;
-  for (std::int64_t head = 0; head < problem.heads; head += problem.group()) {
-    const Span heads{head, head + problem.group()};
-    for (const SharedPrefix& prefix : problem.prefixes) {
-      add_shared_prefix(prefix, heads);
-    }
-    for (std::int64_t b = 0; b < std::ssize(problem.requests); ++b) {
-      const Request& request = problem.requests[b];
-      if (has_many_queries(request)) {
-        add_many_queries(whole_head(b, heads));
-      } else if (request.q_len > 0 && request.shared_keys == 0) {
-        add_few_queries(whole_head(b, heads));
-      }
-    }
+  copies_ = listing.depends_on_head() ? 1 : problem.kv_heads;
+  for (std::int64_t head = 0; head < problem.heads; head += copies_ * problem.group()) {
+    add_kv_head({head, head + problem.group()});
   }
   sort();
-  if (tiling.threads > 1) {
+  if (const std::size_t count = items_.size(); tiling.threads > 1) {
     refine_tail();
+    slice_few_queries();
+    if (items_.size() > count) {
+      sort();
+    }
   }
-  group_turns();
+  repeat_for_kv_heads();
+  turn_ends_.clear();
+  node_ends_.clear();
+  if (problem.placement.nodes.spreads()) {
+    sort_by_node();
+  }
+  for (Span own; node_ends_.empty() || own.end < std::ssize(items_);) {
+    own = {own.end, std::ranges::upper_bound(items_, std::ssize(node_ends_), {}, &WorkItem::node) -
+                        items_.begin()};
+    group_turns(own);
+    node_ends_.push_back(turns());
+  }
   for (std::int64_t index = 0; index < turns() && !trees_.merges().empty(); ++index) {
     trees_.place_parts(turn(index), !problem.heads_alternate);  // Joined items write together.
   }
@@ -75,104 +78,117 @@ WorkItem Schedule::whole_head(std::int64_t b, Span heads) const {
           .keys = {request.shared_keys, request.kv_len}};
 }
 
-Schedule::Visits Schedule::visits(const WorkItem& item) const {
-  Visits result{.keys = {item.keys.end, item.keys.begin}};
-  if (!item.members.empty()) {
-    for (std::int64_t member = item.members.begin; member < item.members.end; ++member) {
-      WorkItem own = whole_head(problem_->prefix_members[member], item.heads);
-      own.keys = item.keys;
-      result.pairs += visits(own).pairs;
-    }
-    return {item.keys, result.pairs};
+void Schedule::add_kv_head(Span heads) {
+  for (const SharedPrefix& prefix : problem_->prefixes) {
+    add_shared_prefix(prefix, heads);
   }
-  const std::int64_t sharing = listing_->depends_on_head() ? 1 : item.heads.size();
-  for (std::int64_t head = item.heads.begin; head < item.heads.end; head += sharing) {
-    for (std::int64_t token = item.tokens.begin; token < item.tokens.end;) {
-      KeyRuns row = listing_->runs(item.request, head, token);
-      const std::int64_t end = std::min(row.token_end, item.tokens.end);
-      row.skip_to(item.keys.begin);
-      for (const mask::Run& run : row.runs) {
-        const Span keys = row.keys(run).intersect(item.keys);
-        if (keys.empty()) {
-          break;
-        }
-        result.keys = hull(result.keys, keys);
-        result.pairs += static_cast<double>(keys.size() * (end - token) * sharing);
-      }
-      token = end;
+  for (std::int64_t b = 0; b < std::ssize(problem_->requests); ++b) {
+    if (const Request& request = problem_->requests[b];
+        request.q_len > 0 && request.shared_keys == 0) {
+      add_request(whole_head(b, heads));
     }
+  }
+}
+
+// Of all its rows, whatever its slice.
+Visits Schedule::visits(const WorkItem& item) const {
+  if (item.members.empty()) {
+    return listing_->visits(item.request, item.heads, item.tokens, item.keys);
+  }
+  Visits result{item.keys};
+  for (std::int64_t member = item.members.begin; member < item.members.end; ++member) {
+    const WorkItem own = whole_head(problem_->prefix_members[member], item.heads);
+    result.pairs += listing_->visits(own.request, own.heads, own.tokens, item.keys).pairs;
   }
   return result;
 }
 
-double Schedule::estimate(const WorkItem& item, double pairs) const {
+double Schedule::estimate(const WorkItem& item) const {
   const auto rows = static_cast<double>(item.rows());
-  const std::int64_t tokens = item.tokens.size();
-  const double padding =
-      has_many_queries(problem_->requests[item.request])
-          ? static_cast<double>(round_up(tokens, tiling_.vector_rows)) / static_cast<double>(tokens)
-          : 1;
-  return pairs * (padding + tiling_.key_overhead / rows) + kRowOverhead * rows;
+  const std::int64_t lanes =
+      has_many_queries(problem_->requests[item.request]) ? item.tokens.size() : item.rows();
+  const double padding = decodes(item) ? 1
+                                       : static_cast<double>(round_up(lanes, tiling_.vector_rows)) /
+                                             static_cast<double>(lanes);
+  return item.pairs * (padding + tiling_.key_overhead / rows) + kRowOverhead * rows;
+}
+
+void Schedule::measure(WorkItem& item) const {
+  const Visits visited = visits(item);
+  item.keys = visited.keys;
+  item.pairs = visited.pairs;
+  item.cost = estimate(item);
 }
 
 void Schedule::add(WorkItem item) {
-  const Visits visited = visits(item);
-  item.keys = visited.keys.empty() ? Span{} : visited.keys;
-  item.cost = estimate(item, visited.pairs);
+  measure(item);
   items_.push_back(item);
   most_rows_ = std::max(most_rows_, item.rows());
-  cost_ += item.cost;
+  cost_ += item.cost * static_cast<double>(copies_);
+}
+
+KeyReaders Schedule::readers_of(const WorkItem& whole) const {
+  using enum KeyReaders::Kind;
+  return {.kind = has_many_queries(problem_->requests[whole.request]) ? many_queries
+                  : decodes(whole)                                    ? decoded
+                                                                      : few_queries,
+          .kv_heads = problem_->kv_heads,
+          .rows = whole.rows(),
+          .row_size = problem_->qk_dim + problem_->v_dim};
 }
 
 // Heads come before tokens in filling an item, since the heads of a group see the same keys.
-void Schedule::add_many_queries(const WorkItem& whole) {
-  const std::int64_t heads = even_piece(whole.heads.size(), tiling_.item_panels);
-  const std::int64_t tokens =
-      tiling_.panel_rows *
-      even_piece(ceil_div(whole.tokens.size(), tiling_.panel_rows), tiling_.item_panels / heads);
-  WorkItem item = whole;
-  for (std::int64_t head = whole.heads.begin; head < whole.heads.end; head += heads) {
-    for (std::int64_t token = 0; token < whole.tokens.end; token += tokens) {
-      item.heads = piece(whole.heads, head, heads);
-      item.tokens = piece(whole.tokens, token, tokens);
+void Schedule::add_rows(const WorkItem& part) {
+  std::int64_t tokens = part.tokens.size();
+  const bool many = has_many_queries(problem_->requests[part.request]);
+  const std::int64_t heads =
+      even_piece(part.heads.size(), many ? tiling_.item_panels : kMostFoldedRows / tokens);
+  if (many) {
+    tokens = tiling_.panel_rows *
+             even_piece(ceil_div(tokens, tiling_.panel_rows), tiling_.item_panels / heads);
+  }
+  WorkItem item = part;
+  for (std::int64_t head = part.heads.begin; head < part.heads.end; head += heads) {
+    for (std::int64_t token = 0; token < part.tokens.end; token += tokens) {
+      item.heads = piece(part.heads, head, heads);
+      item.tokens = piece(part.tokens, token, tokens);
       add(item);
     }
   }
 }
 
 // The parts count on from `whole.part`.
-void Schedule::add_few_queries(const WorkItem& whole) {
-  const std::int64_t heads = even_piece(whole.heads.size(), kMostFoldedRows / whole.tokens.size());
-  Span listed = whole.keys;
-  bool gaps = false;
-  if (listed.end > KeySplit::longest_part(problem_->kv_heads, whole.rows())) {
-    const Visits visited = visits(whole);
-    listed = visited.keys.empty() ? Span{} : visited.keys;
-    gaps = visited.pairs <
-           kDense * static_cast<double>(listed.size()) * static_cast<double>(whole.rows());
-  }
-  listed.begin = round_down(listed.begin, kSplitGrid);
-  const KeySplit split(listed, problem_->kv_heads, whole.rows(), gaps);
-
-  const std::size_t first_item = items_.size();
+void Schedule::add_request(const WorkItem& whole) {
+  const KeyReaders readers = readers_of(whole);
   WorkItem part = whole;
-  const auto add_part = [&] {
-    WorkItem item = part;
-    for (std::int64_t head = whole.heads.begin; head < whole.heads.end; head += heads) {
-      item.heads = piece(whole.heads, head, heads);
-      add(item);
+  const std::size_t first_item = items_.size();
+  if (KeySplit::may_split(whole.keys.size(), readers)) {
+    const Visits visited = visits(whole);
+    const bool gaps = visited.pairs < kDense * static_cast<double>(visited.keys.size()) *
+                                          static_cast<double>(whole.rows());
+    const Span listed{round_down(visited.keys.begin, kSplitGrid), visited.keys.end};
+    const KeySplit split(listed, readers, gaps);
+    for (part.origin = listed.begin; part.origin < listed.end; part.origin = part.keys.end) {
+      part.keys = split.part_from(part.origin);
+      if (!gaps || visits(part).pairs > 0) {
+        add_rows(part);
+        ++part.part;
+      }
     }
-    ++part.part;
-  };
-  for (part.origin = listed.begin; part.origin < listed.end; part.origin = part.keys.end) {
-    part.keys = split.part_from(part.origin);
-    if (!gaps || visits(part).pairs > 0) {
-      add_part();
+  }
+  // A last part that is nearly as long counts as equal, which keeps it beside the others.
+  if (readers.kind == KeyReaders::Kind::decoded && items_.size() >= first_item + 2) {
+    const double lack = items_[items_.size() - 2].cost - items_.back().cost;
+    if (lack > 0 && lack < items_.back().cost) {
+      items_.back().cost = items_[items_.size() - 2].cost;
+      cost_ += lack * static_cast<double>(copies_);
     }
   }
   if (part.part == whole.part) {
     part = whole;
-    add_part();  // Rows that see nothing must still be written.
+    part.origin = whole.keys.begin;
+    add_rows(part);  // Rows that see nothing must be written too.
+    ++part.part;
   }
   if (part.part > 1) {
     for (WorkItem& item : std::span(items_).subspan(first_item)) {
@@ -195,7 +211,7 @@ void Schedule::add_shared_prefix(const SharedPrefix& prefix, Span heads) {
   for (const std::int32_t b : members) {
     item.tokens.end += problem_->requests[b].q_len;
   }
-  const KeySplit split({0, prefix.keys}, problem_->kv_heads, item.rows(), false);
+  const KeySplit split({0, prefix.keys}, readers_of(item), false);
   for (; item.origin < prefix.keys; item.origin = item.keys.end, ++item.part) {
     item.keys = split.part_from(item.origin);
     add(item);
@@ -203,8 +219,74 @@ void Schedule::add_shared_prefix(const SharedPrefix& prefix, Span heads) {
   for (const std::int32_t b : members) {
     WorkItem own = whole_head(b, heads);
     own.part = item.part;
-    add_few_queries(own);
+    add_request(own);
   }
+}
+
+// Calls `take` with even slices of the item that each do at most `most` of its present cost, if its
+// kernel allows. Most items are their only slice.
+template <class Take>
+void Schedule::for_slices(const WorkItem& item, double most, const Take& take) const {
+  if (item.cost <= most || decodes(item) || has_many_queries(problem_->requests[item.request])) {
+    take(item);
+    return;
+  }
+  const std::int64_t rows = item.rows();
+  const std::int64_t step = tiling_.cuts_panels ? tiling_.vector_rows : tiling_.panel_rows;
+  const std::int64_t steps = ceil_div(rows, step);
+  const auto count =
+      static_cast<std::int64_t>(std::min(std::ceil(item.cost / most), static_cast<double>(steps)));
+  WorkItem slice = item;
+  for (std::int64_t index = 0; index < count; ++index) {
+    slice.slice = {slice.slice.end, std::min(ceil_div((index + 1) * steps, count) * step, rows)};
+    slice.pairs = item.pairs * static_cast<double>(slice.rows()) / static_cast<double>(rows);
+    slice.cost = estimate(slice);
+    take(slice);
+  }
+}
+
+// When the threads would end, if many queries can fill any gap.
+double Schedule::time_with_slices(double most) {
+  loads_.assign(tiling_.threads, 0);
+  double total = 0;
+  for (const WorkItem& item : items_) {
+    for_slices(item, most, [&](const WorkItem& slice) {
+      total += slice.cost * static_cast<double>(copies_);
+      // The others only even the threads out.
+      const bool counts = !has_many_queries(problem_->requests[item.request]) &&
+                          slice.cost * tiling_.threads > kLateShare * cost_;
+      for (std::int64_t copy = 0; counts && copy < copies_; ++copy) {
+        std::ranges::pop_heap(loads_, std::greater());
+        loads_.back() += slice.cost;
+        std::ranges::push_heap(loads_, std::greater());
+      }
+    });
+  }
+  return std::max(std::ranges::max(loads_), total / tiling_.threads);
+}
+
+// Each slice stages all the keys for few rows, so there are as few as fill whole waves of threads.
+void Schedule::slice_few_queries() {
+  const auto can_slice = [&](const WorkItem& item) {
+    return !decodes(item) && !has_many_queries(problem_->requests[item.request]);
+  };
+  if (std::ranges::none_of(items_, can_slice)) {
+    return;
+  }
+  const double share = kWaveSlack * cost_ / tiling_.threads;
+  double most = share;
+  double least_time = std::numeric_limits<double>::infinity();
+  for (int waves = 1; waves <= kMostWaves && least_time > share; ++waves) {
+    if (const double time = time_with_slices(share / waves); time < least_time * (1 - kLateShare)) {
+      least_time = time;
+      most = share / waves;
+    }
+  }
+  spare_.clear();
+  for (const WorkItem& item : items_) {
+    for_slices(item, most, [&](const WorkItem& slice) { spare_.push_back(slice); });
+  }
+  items_ = spare_;
 }
 
 // Cuts an item of many queries in two if it costs more than `most`. A single panel runs slower in
@@ -233,8 +315,8 @@ bool Schedule::halve(std::size_t index, double most, double most_of_panel) {
   } else {
     return false;
   }
-  item.cost = estimate(item, visits(item).pairs);
-  rest.cost = estimate(rest, visits(rest).pairs);
+  measure(item);
+  measure(rest);
   items_.push_back(rest);
   return true;
 }
@@ -245,9 +327,11 @@ void Schedule::refine_tail() {
   const std::size_t count = items_.size();
   double left = cost_;
   for (std::size_t index = 0; index < count; ++index) {
+    const double others = items_[index].cost * static_cast<double>(copies_ - 1);
+    left -= others / 2;  // The middle one of its copies stands for all.
     const double most = left / (2.0 * tiling_.threads);
     const double most_of_panel = (left + kLateShare * cost_) / tiling_.threads;
-    left -= items_[index].cost;
+    left -= others / 2 + items_[index].cost;
     std::size_t next = items_.size();
     while (halve(index, most, most_of_panel)) {
     }
@@ -255,80 +339,73 @@ void Schedule::refine_tail() {
       next += halve(next, most, most_of_panel) ? 0 : 1;
     }
   }
-  if (items_.size() > count) {
-    sort();
-  }
 }
 
-bool Schedule::is_joinable(const WorkItem& item) const {
-  return problem_->heads_alternate && decodes(item) && item.heads.size() == problem_->group() &&
-         item.members.empty();
-}
-
-std::span<const WorkItem> Schedule::first_joined(std::span<const WorkItem> items) const {
-  if (items.empty() || !is_joinable(items.front())) {
-    return items.first(items.empty() ? 0 : 1);
+// It keeps the order that `sort` would give.
+void Schedule::repeat_for_kv_heads() {
+  if (copies_ <= 1) {
+    return;
   }
-  const std::int64_t most =
-      std::min({std::ssize(items), kMostJoinedItems, kMostJoinedRows / items.front().rows()});
-  const auto follows = [&](const WorkItem& last, const WorkItem& item) {
-    return is_joinable(item) && item.request == last.request &&
-           item.heads.begin == last.heads.end && item.origin == last.origin &&
-           item.keys.begin == last.keys.begin && item.keys.end == last.keys.end;
-  };
-  std::int64_t count = 1;
-  while (count < most && follows(items[count - 1], items[count])) {
-    ++count;
+  const std::int64_t group = problem_->group();
+  const auto merges = static_cast<std::int32_t>(trees_.merges().size());
+  for (std::int64_t index = 0; index < (copies_ - 1) * merges; ++index) {
+    const Merge merge = trees_.merges()[index];
+    trees_.add(merge.request, merge.heads.shifted(group), merge.rows, merge.parts);
   }
-  return items.first(count);
-}
-
-// How many of the first items can stay joined, with the threads still ending at about the same
-// time. The threads take them in waves, each as long as its first and largest.
-std::int64_t Schedule::count_staying_joined(double total_cost) const {
-  double time = 0;
-  std::int64_t end = 0;
-  for (std::int64_t taken = 0; end < std::ssize(items_); ++taken) {
-    const std::int64_t count = std::ssize(first_joined(items().subspan(end)));
-    time += taken % tiling_.threads == 0 ? static_cast<double>(count) * items_[end].cost : 0;
-    if (time > kJoinedImbalance * total_cost / tiling_.threads) {
-      break;
+  spare_ = items_;
+  items_.clear();
+  items_.reserve(spare_.size() * copies_);
+  for (std::span<const WorkItem> rest = spare_; !rest.empty();) {
+    const auto ties_end = std::ranges::find_if(rest, [&](const WorkItem& item) {
+      return item.cost != rest.front().cost || item.request != rest.front().request ||
+             (problem_->heads_alternate && item.part != rest.front().part);
+    });
+    for (std::int32_t copy = 0; copy < copies_; ++copy) {
+      for (const WorkItem& tie : std::span(rest.begin(), ties_end)) {
+        WorkItem& item = items_.emplace_back(tie);
+        item.heads = tie.heads.shifted(copy * group);
+        item.merge += tie.merge >= 0 ? copy * merges : 0;
+      }
     }
-    end += count;
-  }
-  return end;
-}
-
-// Turns shrink with the work that is left, down to single items. Joined items run so much faster
-// that they stay together for longer.
-void Schedule::group_turns() {
-  turn_ends_.clear();
-  double left = 0;
-  for (const WorkItem& item : items_) {
-    left += item.cost;
-  }
-  const std::int64_t staying = problem_->heads_alternate ? count_staying_joined(left) : 0;
-  for (std::int64_t end = 0; end < std::ssize(items_);) {
-    const double floor = left - left / (kTurns * tiling_.threads);
-    const double joined_floor = left - left / (kJoinedTurns * tiling_.threads);
-    do {
-      const std::int64_t joined_end = end + std::ssize(first_joined(items().subspan(end)));
-      do {
-        left -= items_[end++].cost;
-      } while (end < joined_end && (end < staying || left - items_[end].cost >= joined_floor));
-    } while (end < std::ssize(items_) && left - items_[end].cost >= floor);
-    turn_ends_.push_back(end);
+    rest = {ties_end, rest.end()};
   }
 }
 
 // Ties keep the order of the tensors, so that neighbours find their keys in the cache.
 void Schedule::sort() {
-  const auto key = [&](const WorkItem& item) {
-    return std::tuple(-item.cost, item.request, problem_->heads_alternate ? item.part : 0,
-                      item.heads.begin, item.tokens.begin, item.part);
-  };
-  if (!std::ranges::is_sorted(items_, {}, key)) {
-    std::ranges::sort(items_, {}, key);
+  ranks_.clear();
+  for (const WorkItem& item : items_) {
+    ranks_.push_back({-item.cost, item.request << 32 | (problem_->heads_alternate ? item.part : 0),
+                      item.heads.begin << 32 | item.tokens.begin, std::ssize(ranks_)});
+  }
+  if (std::ranges::is_sorted(ranks_)) {
+    return;
+  }
+  std::ranges::sort(ranks_);
+  spare_.clear();
+  for (const Rank& rank : ranks_) {
+    spare_.push_back(items_[rank.index]);
+  }
+  std::ranges::copy(spare_, items_.begin());
+}
+
+// An item counts as lying where its middle key does. Those of one node keep their order.
+void Schedule::sort_by_node() {
+  const Problem& problem = *problem_;
+  for (WorkItem& item : items_) {
+    if (!item.keys.empty()) {
+      const KeyPlace middle =
+          problem.key_place(item.request, item.keys.begin + item.keys.size() / 2);
+      item.node =
+          problem.placement.node_of(item.heads.begin / problem.group(), problem.pages[middle.page]);
+    }
+  }
+  spare_ = items_;
+  auto next = items_.begin();
+  for (int node = 0; next != items_.end(); ++node) {
+    next = std::ranges::copy_if(spare_, next, [&](const WorkItem& item) {
+             return item.node == node;
+           }).out;
   }
 }
 

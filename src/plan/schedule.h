@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/math.h"
+#include "plan/key_split.h"
 #include "plan/listing.h"
 #include "plan/merges.h"
 #include "plan/problem.h"
@@ -38,7 +39,7 @@ class Schedule {
   // Reuses its memory.
   void build(const Problem& problem, const Listing& listing, const Tiling& tiling);
 
-  // Every row is in at least one. The most costly come first.
+  // Every row is in at least one. Those of each NUMA node are together, the most costly first.
   std::span<const WorkItem> items() const { return items_; }
   // A thread takes a turn's items together, so that it can fetch each one's keys during the last.
   std::int64_t turns() const { return std::ssize(turn_ends_); }
@@ -46,8 +47,10 @@ class Schedule {
     return {items_.data() + (index > 0 ? turn_ends_[index - 1] : 0),
             items_.data() + turn_ends_[index]};
   }
+  // Where the turns of each NUMA node end, as in WorkQueues.
+  std::span<const std::int64_t> node_ends() const { return node_ends_; }
   bool decodes(const WorkItem& item) const {
-    return item.rows() <= tiling_.decode_rows &&
+    return item.uncut_rows() <= tiling_.decode_rows &&
            !has_many_queries(problem_->requests[item.request]);
   }
   // The first of `items`, and those after it that read the same keys of the next KV heads. A kernel
@@ -58,30 +61,50 @@ class Schedule {
   double cost() const { return cost_; }
 
  private:
-  struct Visits {
-    Span keys;
-    double pairs = 0;
+  // What sorting moves in place of an item.
+  struct Rank {
+    double negated_cost;
+    std::int64_t request_and_part;
+    std::int64_t head_and_token;
+    std::int64_t index;
+
+    auto operator<=>(const Rank&) const = default;
   };
 
   Visits visits(const WorkItem& item) const;
-  double estimate(const WorkItem& item, double pairs) const;
+  double estimate(const WorkItem& item) const;
+  void measure(WorkItem& item) const;
   void add(WorkItem item);
-  void add_many_queries(const WorkItem& whole);
-  void add_few_queries(const WorkItem& whole);
+  void add_kv_head(Span heads);
+  KeyReaders readers_of(const WorkItem& whole) const;
+  void add_rows(const WorkItem& part);
+  void add_request(const WorkItem& whole);
   void add_shared_prefix(const SharedPrefix& prefix, Span heads);
   WorkItem whole_head(std::int64_t b, Span heads) const;
   bool is_joinable(const WorkItem& item) const;
+  template <class Take>
+  void for_slices(const WorkItem& item, double most, const Take& take) const;
+  double time_with_slices(double most);
+  void slice_few_queries();
   bool halve(std::size_t index, double most, double most_of_panel);
   void refine_tail();
+  void repeat_for_kv_heads();
   void sort();
   std::int64_t count_staying_joined(double total_cost) const;
-  void group_turns();
+  void sort_by_node();
+  void group_turns(Span items);
 
   const Problem* problem_ = nullptr;
   const Listing* listing_ = nullptr;
   Tiling tiling_;
+  // Unless the mask depends on the head, one KV head is planned, whose items stand for this many.
+  std::int64_t copies_ = 1;
   std::vector<WorkItem> items_;
   std::vector<std::int64_t> turn_ends_;
+  std::vector<std::int64_t> node_ends_;
+  std::vector<Rank> ranks_;
+  std::vector<WorkItem> spare_;
+  std::vector<double> loads_;
   MergeTrees trees_;
   std::int64_t most_rows_ = 0;
   double cost_ = 0;

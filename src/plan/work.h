@@ -10,7 +10,7 @@
 namespace flexattn::plan {
 
 // A request with at most this many queries has few: all the queries that read one KV head share
-// tiles, and its keys may be split.
+// tiles.
 inline constexpr std::int64_t kFewQueries = 64;
 
 inline bool has_many_queries(const Request& request) { return request.q_len > kFewQueries; }
@@ -35,9 +35,15 @@ struct WorkItem {
   // For a SharedPrefix, its members. The item then has all the tokens of each, `tokens` only counts
   // them, and member i's Merge is `merge + i`.
   Span members = {};
-  double cost = 0;  // In query-key pairs.
+  // With few queries it may have only these of its rows, which count head by head.
+  Span slice = {};
+  double pairs = 0;  // That it visits.
+  double cost = 0;   // In the same unit.
+  int node = 0;      // The NUMA node that has its keys.
 
-  std::int64_t rows() const { return heads.size() * tokens.size(); }
+  std::int64_t uncut_rows() const { return heads.size() * tokens.size(); }
+  Span own_rows() const { return slice.empty() ? Span{0, uncut_rows()} : slice; }
+  std::int64_t rows() const { return own_rows().size(); }
 };
 
 // The partial results for all rows of one request and KV head. Each part has a slot for each row,

@@ -190,6 +190,58 @@ void bind_plan(nb::module_& module) {
            [](const SharedPlan& self) { return self.read(std::mem_fn(&Plan::explain)); });
 }
 
+void bind_backward_plan(nb::module_& module) {
+  using Handle = Shared<BackwardPlan>;
+  nb::class_<Handle>(module, "BackwardPlan")
+      .def(nb::init<>())
+      .def("replan",
+           [](Handle& self, nb::handle q, nb::handle k, nb::handle v, const nb::dict& places,
+              const nb::dict& fields) {
+             const Tensor queries = to_tensor(q, "q");
+             const Tensor keys = to_tensor(k, "k");
+             const Tensor values = to_tensor(v, "v");
+             const Gradients gradients = to_gradients(places);
+             const AttentionOptions options = to_attention_options(fields);
+             self.write([&](BackwardPlan& plan) {
+               plan.replan(queries, keys, values, gradients, options);
+             });
+           })
+      .def("replan_ragged",
+           [](Handle& self, nb::handle q, const nb::dict& kv, const nb::dict& requests,
+              const nb::dict& places, const nb::dict& fields) {
+             const Tensor queries = to_tensor(q, "q");
+             const KeyValues packed = to_key_values(kv);
+             const RaggedBatch batch = to_ragged_batch(requests);
+             const Gradients gradients = to_gradients(places);
+             const AttentionOptions options = to_attention_options(fields);
+             self.write([&](BackwardPlan& plan) {
+               plan.replan(queries, packed, batch, gradients, options);
+             });
+           })
+      .def("run",
+           [](const Handle& self, bool ragged, nb::handle q, const nb::dict& kv, nb::handle out,
+              const nb::dict& places, const nb::dict& fields) {
+             const Tensor queries = to_tensor(q, "q");
+             const KeyValues keys = to_key_values(kv);
+             const Tensor output = to_tensor(out, "out");
+             const Gradients gradients = to_gradients(places);
+             const Run given(fields);
+             given.check_device(queries);
+             self.read([&](const BackwardPlan& plan) {
+               if (ragged) {
+                 plan.run(queries, keys, output, gradients, given.options);
+               } else {
+                 plan.run(queries, keys.k, keys.v, output, gradients, given.options);
+               }
+             });
+           })
+      .def(
+          "workspace_bytes",
+          [](const Handle& self) { return self.read(std::mem_fn(&BackwardPlan::workspace_bytes)); })
+      .def("explain",
+           [](const Handle& self) { return self.read(std::mem_fn(&BackwardPlan::explain)); });
+}
+
 }  // namespace
 
 AttentionOptions to_attention_options(const nb::dict& given) {
@@ -241,6 +293,7 @@ void bind_attention(nb::module_& module) {
   module.def("attention", attend).def("ragged_attention", attend_ragged).def("merge_states", merge);
   module.def("attention_backward", backward).def("ragged_attention_backward", backward_ragged);
   bind_plan(module);
+  bind_backward_plan(module);
 }
 
 }  // namespace flexattn::python

@@ -73,6 +73,7 @@ class Fields {
     return *this;
   }
   Fields& read(Execution& execution);
+  Fields& read_threads(int& threads);
 
   // Raises a TypeError if the dictionary has a key that was not asked for.
   void finish() const;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/threads.h"
+#include "core/user_pool.h"
 #include "io/printable.h"
 #include "python/bindings.h"
 
@@ -27,7 +29,23 @@ void translate(const std::exception_ptr& exception, void* /*payload*/) {
   }
 }
 
+// Once PyTorch is imported, calls share its OpenMP team. OpenMP's thread count belongs to each
+// thread, and a new one gets that of torch.set_num_threads only when it asks PyTorch.
+std::optional<int> follow_torch() {
+  static nb::handle get_num_threads;
+  if (!get_num_threads.is_valid()) {
+    const nb::handle torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+    if (!torch.is_valid() || !nb::hasattr(torch, "get_num_threads")) {
+      return {};
+    }
+    get_num_threads = nb::getattr(torch, "get_num_threads").release();
+    set_default_threads(DefaultThreads::openmp_while_prompt);
+  }
+  return std::min(nb::cast<int>(get_num_threads()), kMaxThreads);
+}
+
 nb::dict describe_system() {
+  const std::optional<int> threads = follow_torch();
   const SystemInfo info = system_info();
   const auto names = [](const auto& values) {
     nb::list list;
@@ -46,7 +64,16 @@ nb::dict describe_system() {
   nb::dict result;
   result["version"] = info.version;
   result["isas"] = names(info.isas);
-  result["threads"] = info.threads;
+  result["threads"] = threads.value_or(info.threads);
+  nb::list nodes;
+  for (const NumaNode& node : info.nodes) {
+    nb::dict entry;
+    entry["id"] = node.id;
+    entry["cpus"] = node.cpus;
+    entry["takes_memory"] = node.takes_memory;
+    nodes.append(entry);
+  }
+  result["nodes"] = nodes;
   result["backends"] = backends;
   result["gemm_providers"] = names(info.gemm_providers);
   return result;
@@ -70,8 +97,15 @@ void Fields::refuse(nb::handle value, const char* name) {
                            .c_str());
 }
 
+Fields& Fields::read_threads(int& threads) {
+  read("threads", threads);
+  const int torch_threads = follow_torch().value_or(0);
+  threads = threads != 0 ? threads : torch_threads;
+  return *this;
+}
+
 Fields& Fields::read(Execution& execution) {
-  return read("threads", execution.threads)
+  return read_threads(execution.threads)
       .read("stream", execution.stream)
       .read("backend", execution.backend)
       .read("max_isa", execution.max_isa)

@@ -70,7 +70,7 @@ void multiply(nb::handle x, const FrozenWeight& weight, nb::handle out, const nb
   Fields(fields)
       .read("bias", options.bias)
       .read("residual", options.residual)
-      .read("threads", options.execution.threads)
+      .read_threads(options.execution.threads)
       .finish();
   const WithoutGil released;
   linear(input, weight, output, options);

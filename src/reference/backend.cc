@@ -73,7 +73,7 @@ const plan::BackendEntry& backend() {
       .make_executor = []() -> std::unique_ptr<plan::Executor> {
         return std::make_unique<Executor>();
       },
-      .backward = run_backward};
+      .make_backward = plan::make_unplanned_backward<run_backward>};
   return kEntry;
 }
 

@@ -94,11 +94,12 @@ class Pass {
                 ModValues& values) const {
     position.kv = logit.position;
     values.exact.resize(call_.derivative.graph.nodes.size());
-    expr::evaluate(call_.derivative.graph, call_.tables, position, logit.scaled, values.exact);
+    expr::evaluate(call_.derivative.graph, call_.forward.score_tables, position, logit.scaled,
+                   values.exact);
     for (int side = -1; side <= 1 && !comparisons_.empty(); ++side) {
       std::vector<expr::Value>& other = values.across_kinks[side + 1];
       other.resize(values.exact.size());
-      expr::evaluate(rounding_, call_.tables, position,
+      expr::evaluate(rounding_, call_.forward.score_tables, position,
                      logit.scaled + side * 0x1p-19 * (1 + products), other);
       if (std::ranges::all_of(comparisons_,
                               [&](std::size_t id) { return other[id].i == values.exact[id].i; })) {
@@ -111,11 +112,11 @@ class Pass {
     Head sums;
     for (std::int64_t b = 0; b < std::ssize(problem_.requests); ++b) {
       const plan::Request& request = problem_.requests[b];
-      const std::int64_t keys = std::max(call_.dense_keys, request.kv_len);
-      if (b == 0 || !call_.shared_k) {
+      const std::int64_t keys = std::max(call_.goal.dense_keys, request.kv_len);
+      if (b == 0 || !call_.goal.shared_k) {
         sums.keys = MatrixXd::Zero(problem_.qk_dim, keys);
       }
-      if (b == 0 || !call_.shared_v) {
+      if (b == 0 || !call_.goal.shared_v) {
         sums.values = MatrixXd::Zero(problem_.v_dim, keys);
       }
       const Head head = load_head(problem_, call_.forward, b, kv_head);
@@ -203,7 +204,7 @@ class Pass {
         tables_[term.table][entry] += product;
         continue;
       }
-      const expr::Table& partner = call_.tables[term.partner];
+      const expr::Table& partner = call_.forward.score_tables[term.partner];
       const expr::TableRow row = expr::row_at(partner, values.exact[term.partner_entry].i);
       for (std::int64_t d = 0; d < row.size; ++d) {
         tables_[term.table][entry * row.size + d] += product * signed_or_not(row[d]);

@@ -8,7 +8,7 @@
 #include "weights/builtin.h"
 
 #include <algorithm>
-#include <atomic>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -130,14 +130,18 @@ class Pass {
     const std::int64_t wanted = workers > 1 ? ceil_div(4 * workers, strips_.groups()) : 1;
     row_parts_ = std::max(ceil_div(rows_.size(), kMostItemRows),
                           std::min(wanted, rows_.size() / kLeastSplitRows));
-    items_ = row_parts_ * strips_.groups();
-    next_item_ = std::min(workers, items_);
-    parallel_for(product_.pool, product_.threads, next_item_, [&](std::int64_t item, int worker) {
-      const cpu::HeldRegisters registers(kernels_.registers);
-      while (item < items_) {
-        item = run_item(item, worker);
-      }
-    });
+    std::array<std::int64_t, kMostNodes> room;
+    const std::span ends = std::span(room).first(strips_.node_ends().size());
+    std::ranges::transform(strips_.node_ends(), ends.begin(),
+                           [&](std::int64_t groups) { return groups * row_parts_; });
+    WorkQueues items(ends);
+    parallel_for(product_.pool, product_.threads, std::min(workers, items.size()),
+                 [&](std::int64_t, int worker) {
+                   const cpu::HeldRegisters registers(kernels_.registers);
+                   for (std::int64_t item = items.take(); item < items.size();) {
+                     item = run_item(item, worker, items);
+                   }
+                 });
   }
 
  private:
@@ -208,16 +212,30 @@ class Pass {
     }
   }
 
+  struct Item {
+    std::int64_t group;
+    std::int64_t row_part;
+  };
+
+  // A node's items go through all of its groups for each part of the rows.
+  Item locate(std::int64_t item) const {
+    const std::span<const std::int64_t> ends = strips_.node_ends();
+    const auto end = std::ranges::upper_bound(ends, item / row_parts_);
+    const Span groups{end == ends.begin() ? 0 : *(end - 1), *end};
+    const std::int64_t own = item - groups.begin * row_parts_;
+    return {groups.begin + own % groups.size(), own / groups.size()};
+  }
+
   // Returns the worker's next item, which it claims in time to fetch that one's first chunk.
-  std::int64_t run_item(std::int64_t item, int worker) {
-    const std::int64_t group = item % strips_.groups();
-    const Span rows = share(rows_.size(), item / strips_.groups(), row_parts_, kernels_.row_grain);
+  std::int64_t run_item(std::int64_t item, int worker, WorkQueues& items) const {
+    const auto [group, row_part] = locate(item);
+    const Span rows = share(rows_.size(), row_part, row_parts_, kernels_.row_grain);
     const Span features = block_span(group, description_.out_features);
     const std::int64_t blocks = strips_.stored_blocks(group);
     if (blocks == 0) {
       std::fill_n(scratch_.totals(worker), rows.size() * kBlock, 0);
       write(rows, features, scratch_.totals(worker));
-      return next_item_++;
+      return items.take();
     }
     const std::int64_t chunk = kernels_.chunk_blocks;
     for (std::int64_t first = 0; first < blocks; first += chunk) {
@@ -227,8 +245,9 @@ class Pass {
                 .first = first == 0,
                 .last = first + chunk >= blocks};
       if (step.last) {
-        item = next_item_++;
-        step.next = strips_.blocks(item % strips_.groups(), 0, item < items_ ? chunk : 0);
+        item = items.take();
+        step.next = item < items.size() ? strips_.blocks(locate(item).group, 0, chunk)
+                                        : strips_.blocks(group, 0, 0);
       } else {
         step.next = strips_.blocks(group, first + chunk, chunk);
       }
@@ -320,8 +339,6 @@ class Pass {
   bool skips_blocks_;
   StagedRows staged_;
   std::int64_t row_parts_ = 1;
-  std::int64_t items_ = 0;
-  alignas(kCacheLine) std::atomic<std::int64_t> next_item_{0};
 };
 
 class Builtin final : public Packed {

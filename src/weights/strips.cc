@@ -52,8 +52,31 @@ Strips::Strips(const Source& source)
   }
   columns_.shrink_to_fit();
   memory_ = allocate_pages(groups_.back().offset + kLookAheadBytes);
-  parallel_for(source.pool(), source.threads(), count,
+  spread_over_nodes();
+  parallel_for(source.pool(), source.threads(), node_ends(),
                [&](std::int64_t group, int) { pack(source, group); });
+}
+
+// Each node gets consecutive groups, with about as many bytes as the others.
+void Strips::spread_over_nodes() {
+  constexpr std::int64_t kLeastSpread = std::int64_t{1} << 20;
+  const std::int64_t total = groups_.back().offset;
+  const NodeSet nodes = total >= kLeastSpread ? NodeSet::for_memory() : NodeSet();
+  for (int part = 0; part < nodes.size(); ++part) {
+    const std::int64_t begin = node_ends_.empty() ? 0 : node_ends_.back();
+    const std::int64_t end =
+        part + 1 == nodes.size()
+            ? groups()
+            : std::ranges::lower_bound(groups_, total / nodes.size() * (part + 1), {},
+                                       &Group::offset) -
+                  groups_.begin();
+    node_ends_.resize(nodes[part], begin);
+    node_ends_.push_back(end);
+    if (nodes.spreads()) {
+      place_memory({memory_.get() + groups_[begin].offset, memory_.get() + groups_[end].offset},
+                   nodes[part]);
+    }
+  }
 }
 
 Blocks Strips::blocks(std::int64_t group, std::int64_t first, std::int64_t count) const {

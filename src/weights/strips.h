@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "core/numa.h"
 #include "cpu/engines/linear_kernels.h"
 #include "weights/source.h"
 
@@ -31,6 +32,8 @@ class Strips {
   }
   // At most `count` of a group's stored blocks, from number `first` on.
   Blocks blocks(std::int64_t group, std::int64_t first, std::int64_t count) const;
+  // Where the groups on each NUMA node end, as in WorkQueues.
+  std::span<const std::int64_t> node_ends() const { return node_ends_; }
   // The bytes of one input feature in a strip.
   std::int64_t row_bytes() const { return kStrip * element_bytes_; }
   // One for each output feature, or null.
@@ -49,6 +52,7 @@ class Strips {
 
   // Where an element lies in its block's part of a strip, in elements.
   std::int64_t position(std::int64_t lane, std::int64_t input) const;
+  void spread_over_nodes();
   void pack(const Source& source, std::int64_t group);
 
   std::int64_t out_features_;
@@ -57,6 +61,7 @@ class Strips {
   std::int64_t element_bytes_;
   std::int64_t stored_elements_ = 0;
   std::vector<Group> groups_;  // And one past the last.
+  std::vector<std::int64_t> node_ends_;
   std::vector<std::int32_t> columns_;
   std::vector<float> scales_;
   std::shared_ptr<std::byte> memory_;

@@ -126,6 +126,25 @@ TEST(CApi, GradientsOfDenseAndRaggedCalls) {
   OK(backward, &options);
   EXPECT_TRUE(oracle.accepts(take_gradients(places)));
 
+  Handle<flexattn_backward_plan, flexattn_backward_plan_free> plan;
+  OK(flexattn_backward_plan_create, plan.reset());
+  const auto run_plan = [&](const flexattn_run_options* given, flexattn_error* to) {
+    return flexattn_backward_plan_run(plan, View(p.q), View(p.k), View(p.v), View(outputs.out),
+                                      &gradients, given, to);
+  };
+  INVALID("the plan is empty", run_plan, nullptr);
+  OK(flexattn_backward_plan_prepare, plan, View(p.q), View(p.k), View(p.v), &gradients, &options);
+  auto info = sized<flexattn_plan_info>();
+  OK(flexattn_backward_plan_get_info, plan, &info);
+  std::vector<std::byte> workspace(info.workspace_bytes);
+  auto run_options = sized<flexattn_run_options>();
+  run_options.workspace = workspace.data();
+  run_options.workspace_bytes = workspace.size();
+  fill(places.q, kNan);
+  fill(places.captures[0].gradient, kNan);
+  OK(run_plan, &run_options);
+  EXPECT_TRUE(oracle.accepts(take_gradients(places)));
+
   INVALID("options is NULL", backward, nullptr);
   gradients.capture_count = 2;
   INVALID("a capture's name is NULL", backward, &options);
@@ -154,6 +173,12 @@ TEST(CApi, GradientsOfDenseAndRaggedCalls) {
   batch.q_starts = View(starts);
   OK(flexattn_attention_backward_ragged, View(packed(p.q)), &kv, View(packed(outputs.out)), &batch,
      &gradients, &options);
+  EXPECT_TRUE(oracle.accepts(take_gradients(places)));
+  fill(places.k, kNan);
+  OK(flexattn_backward_plan_prepare_ragged, plan, View(packed(p.q)), &kv, &batch, &gradients,
+     &options);
+  OK(flexattn_backward_plan_run_ragged, plan, View(packed(p.q)), &kv, View(packed(outputs.out)),
+     &gradients, nullptr);
   EXPECT_TRUE(oracle.accepts(take_gradients(places)));
 }
 

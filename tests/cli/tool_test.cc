@@ -384,10 +384,22 @@ TEST_F(Tool, BenchFailsOnAnErrorPastTheLimit) {
 TEST_F(Tool, BenchSimulatesThreads) {
   const std::string table =
       output_of("bench --simulate 1,192 --seconds 0 --warm --heads 1 --q-len 1 --kv-len 3072");
-  EXPECT_TRUE(has(table, "custom                           1     1      4"));
+  EXPECT_TRUE(has(table, "custom                           1     1     12"));
   EXPECT_TRUE(has(table, "    1.000"));
-  EXPECT_TRUE(has(table, "custom                         192     4      4"));
+  EXPECT_TRUE(has(table, "custom                         192    12     12"));
   EXPECT_TRUE(has(output_of("bench decode-short --simulate 8 --seconds 0 --json"), "\"balance\""));
+}
+
+TEST_F(Tool, BenchDrawsTheRealScaling) {
+  const std::string table =
+      output_of("bench decode-short --scaling chart.svg --threads 7 --seconds 0");
+  for (const char* threads : {"1", "2", "4", "6", "7"}) {
+    EXPECT_TRUE(has(table, concat("decode-short                     ", threads, " ")));
+  }
+  std::stringstream chart;
+  chart << std::ifstream(files_.path("chart.svg")).rdbuf();
+  EXPECT_TRUE(has(chart.str(), "<polyline"));
+  EXPECT_TRUE(has(chart.str(), ">decode-short: "));
 }
 
 TEST_F(Tool, BenchListsAndExports) {
@@ -407,7 +419,7 @@ TEST_F(Tool, BenchRefusesBadArguments) {
       {"lama", "no workload or group is named 'lama'; choose from all; prefill: single-head"},
       {"decode-mla.dim80", "decode-mla has decode-mla.len-1, decode-mla.len+1\n"},
       {"linear-1.len+1", "linear-1 has none"},
-      {"--len 64 --neighbours", "prefill and serving have neighbours"},
+      {"--len 64 --neighbours", "attention on the CPU have neighbours"},
       {"llama --dim 64", "not both"},
       {"--heads 9 --kv-heads 7", "heads (9) must be a multiple of kv-heads (7)"},
       {"--len 0", "--len needs an integer"},
@@ -418,7 +430,7 @@ TEST_F(Tool, BenchRefusesBadArguments) {
       {"--isa sse2", "--isa must be one of"},
       {"--simulate 64,", "--simulate needs an integer from 1 to 4096, not ''"},
       {"--simulate 64 --threads 2", "excludes"},
-      {"linear-1 --simulate 64", "--simulate takes the groups prefill and serving"},
+      {"linear-1 --simulate 64", "--simulate takes one call of attention"},
       {"--seconds -1", "--seconds needs"},
       {"--mask 'q >= '", "column"},
       {"--mask 'kv < 0'", "hides every key"},

@@ -7,5 +7,6 @@ flexattn_add_test(dispatch
   stored_test.cc hosted_test.cc)
 target_link_libraries(dispatch_test PRIVATE flexattn_test_support)
 flexattn_add_test(gradients
-  gradients_test.cc hidden_test.cc huge_bias_test.cc ../reference/differences_test.cc)
+  gradients_test.cc hidden_test.cc huge_bias_test.cc many_threads_test.cc
+  ../reference/differences_test.cc)
 target_link_libraries(gradients_test PRIVATE flexattn_test_support)

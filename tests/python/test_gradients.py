@@ -91,3 +91,33 @@ def test_mistakes_are_named(change, message):
     out, lse = fa.attention(q, k, v, score_mod=mod, return_lse=True)
     with pytest.raises(fa.InvalidArgumentError, match=message):
         fa.attention_backward(q, k, v, out, out, **{"lse": lse, "score_mod": mod, **change})
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_a_backward_plan_gives_the_references_gradients(ragged):
+    random = np.random.default_rng(0)
+    shape = (150, 2, 8) if ragged else (1, 2, 150, 8)
+    bias = random.standard_normal(150, np.float32)
+    options = {"mask_mod": "q >= kv", "score_mod": lambda s, b, h, q, kv: s + bias[kv]}
+    batch = fa.RaggedBatch([0, 10, 150])
+    plan = None
+    for _ in range(2):
+        q, k, v, grad_out = random.standard_normal((4, *shape), np.float32)
+        planned = (fa.KeyValues(k, v), batch) if ragged else (k, v)
+        forward = fa.ragged_attention if ragged else fa.attention
+        backward = fa.ragged_attention_backward if ragged else fa.attention_backward
+        out, lse = forward(q, *planned, return_lse=True, **options)
+        plan = plan or fa.BackwardPlan(q, *planned, captures=["bias"], **options)
+        workspace = np.empty(plan.workspace_bytes, "u1")
+        keys = planned[:1] if ragged else planned
+        got = plan.run(q, *keys, out, grad_out, lse=lse, workspace=workspace)
+        wanted = backward(
+            q, *planned, out, grad_out, lse=lse, captures=["bias"], backend="reference", **options
+        )
+        for name in "qkv":
+            np.testing.assert_allclose(getattr(got, name), getattr(wanted, name), atol=1e-4)
+        np.testing.assert_allclose(got.captures["bias"], wanted.captures["bias"], atol=1e-4)
+        bias *= 2
+    assert "schedule" in plan.explain()
+    with pytest.raises(TypeError, match="run takes"):
+        plan.run(q, out)

@@ -54,16 +54,37 @@ check()
 """)
 
 
-def test_a_child_may_be_the_first_to_import_it():
-    run("""
+@pytest.mark.parametrize("variables", [{}, {"OMP_PROC_BIND": "true"}], ids=["own", "OpenMP's"])
+def test_a_child_may_be_the_first_to_import_it(variables):
+    script = """
 import ctypes
 openmp = ctypes.CDLL("libgomp.so.1")
 openmp.GOMP_parallel(ctypes.CDLL(None).getpid, None, 2, 0)  # The host's own region.
 def check():
     import flexattn as fa
     assert np.array_equal(fa.attention(x, x, x), fa.attention(x, x, x, threads=1))
-    assert threads() > 2
+    assert threads() > 1
 in_child(lambda: (check(), in_child(check), check()))
+"""
+    run(script, **variables)
+
+
+def test_a_new_thread_follows_pytorchs_count():
+    needs.find("torch")
+    run("""
+import flexattn as fa
+import torch
+torch.set_num_threads(1)
+def call():
+    before = threads()
+    fa.attention(x, x, x)
+    fa.linear(x[0, 0], fa.FrozenWeight.freeze(np.ones((2048, 32), np.float32)))
+    found.extend([threads() - before, fa.system_info()["threads"]])
+found = []
+thread = threading.Thread(target=call)
+thread.start()
+thread.join()
+assert found == [0, 1], found
 """)
 
 

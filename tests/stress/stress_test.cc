@@ -131,8 +131,10 @@ TEST(Soak, MemoryStaysFlat) {
   constexpr Int kResidentSlack = 1 << 20;
 
   Server server;
-  server.serve_round(steps);
-  server.serve_round(steps);
+  // The thread's recent plans take some rounds to grow to their largest problems.
+  for (int round = 0; round < 6; ++round) {
+    server.serve_round(steps);
+  }
   const Int resident = resident_bytes();
   const Int heap = live_heap_bytes();
   Int most_resident = 0;

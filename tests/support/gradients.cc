@@ -86,9 +86,21 @@ GradientOracle::GradientOracle(const Problem& problem, const Loss& loss) : loss_
   wide.options.lse = unread.lse;
   plan::Problem checked;
   const plan::Sizes sizes = plan::describe_dense(wide.q, wide.k, wide.v, wide.options, checked);
-  const plan::Backward call =
-      plan::bind_backward(checked, sizes, wide.q, {wide.k, wide.v}, unread.out, gradients,
-                          wide.options, [](Device device) { return device; });
+  plan::BackwardGoal goal;
+  plan::describe_backward(checked, sizes, gradients, goal);
+  const plan::ModGradients mod(checked, goal);
+  Arena counted;
+  const plan::BackwardViews unused(counted, checked);
+  const std::shared_ptr<std::byte> memory = allocate(counted.used());
+  Arena arena(memory.get());
+  const plan::Backward call = plan::bind_backward(
+      checked, sizes, goal, mod,
+      {wide.q,
+       {wide.k, wide.v},
+       unread.out,
+       gradients,
+       {.scale = wide.options.scale, .sinks = wide.options.sinks, .lse = unread.lse}},
+      {arena, checked}, [](Device device) { return device; });
   reference::run_backward(checked, call, {});
   expected_ = take_gradients(gradients);
   const DType dtype = problem.q.dtype();

@@ -163,6 +163,34 @@ FLEXATTN_API flexattn_status flexattn_plan_explain(const flexattn_plan* plan, ch
                                                    flexattn_error* error);
 FLEXATTN_API void flexattn_plan_free(flexattn_plan* plan);
 
+/// The same for flexattn_attention_backward. Of the `gradients` that it is prepared with it keeps
+/// no tensor, but only which tables get one, and whether a `k` or `v` that the batch shares does.
+/// With a workspace, a run that names no tables' gradients allocates nothing.
+typedef struct flexattn_backward_plan flexattn_backward_plan;
+
+FLEXATTN_API flexattn_status flexattn_backward_plan_create(flexattn_backward_plan** plan,
+                                                           flexattn_error* error);
+FLEXATTN_API flexattn_status flexattn_backward_plan_prepare(
+    flexattn_backward_plan* plan, const flexattn_tensor* q, const flexattn_tensor* k,
+    const flexattn_tensor* v, const flexattn_gradients* gradients,
+    const flexattn_attention_options* options, flexattn_error* error);
+FLEXATTN_API flexattn_status flexattn_backward_plan_prepare_ragged(
+    flexattn_backward_plan* plan, const flexattn_tensor* q, const flexattn_key_values* kv,
+    const flexattn_ragged_batch* batch, const flexattn_gradients* gradients,
+    const flexattn_attention_options* options, flexattn_error* error);
+FLEXATTN_API flexattn_status flexattn_backward_plan_run(
+    const flexattn_backward_plan* plan, const flexattn_tensor* q, const flexattn_tensor* k,
+    const flexattn_tensor* v, const flexattn_tensor* out, const flexattn_gradients* gradients,
+    const flexattn_run_options* options, flexattn_error* error);
+FLEXATTN_API flexattn_status flexattn_backward_plan_run_ragged(
+    const flexattn_backward_plan* plan, const flexattn_tensor* q, const flexattn_key_values* kv,
+    const flexattn_tensor* out, const flexattn_gradients* gradients,
+    const flexattn_run_options* options, flexattn_error* error);
+FLEXATTN_API flexattn_status flexattn_backward_plan_get_info(const flexattn_backward_plan* plan,
+                                                             flexattn_plan_info* info,
+                                                             flexattn_error* error);
+FLEXATTN_API void flexattn_backward_plan_free(flexattn_backward_plan* plan);
+
 /// Attention over some of the keys, in f32.
 typedef struct flexattn_attention_state {
   flexattn_tensor out;

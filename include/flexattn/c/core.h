@@ -117,7 +117,7 @@ enum {
 enum { FLEXATTN_GEMM_BUILTIN = 1, FLEXATTN_GEMM_ONEDNN = 2 };
 enum { FLEXATTN_CUDA_PORTABLE = 1, FLEXATTN_CUDA_HOPPER = 2 };
 
-/// The caller's threads, in place of OpenMP's.
+/// The caller's threads, in place of the library's own.
 typedef struct flexattn_pool flexattn_pool;
 typedef void (*flexattn_task)(void* context, int32_t index);
 /// Calls `task(context, i)` once for each i in [0, count), on any threads and in any order, and
@@ -129,6 +129,10 @@ FLEXATTN_API flexattn_status flexattn_pool_create(int32_t threads, flexattn_run_
                                                   void* user, flexattn_pool** pool,
                                                   flexattn_error* error);
 FLEXATTN_API void flexattn_pool_free(flexattn_pool* pool);
+
+/// Unless `use` is 0, all calls without a pool run on the calling thread's OpenMP team. That is
+/// faster in a program that opens OpenMP regions between its calls.
+FLEXATTN_API void flexattn_use_openmp_threads(int32_t use);
 
 typedef struct flexattn_execution {
   uint64_t struct_size;

@@ -39,6 +39,17 @@ std::int64_t item_bytes() {
 #endif
 }
 
+bool goes_on(Items last, Items items) {
+  if (last.size() != items.size()) {
+    return false;
+  }
+  const plan::WorkItem& before = last.front();
+  const plan::WorkItem& item = items.front();
+  return item.request == before.request && item.heads == before.heads &&
+         item.tokens == before.tokens && item.members == before.members &&
+         item.slice == before.slice && item.keys.begin >= before.keys.end;
+}
+
 class Executor final : public plan::Executor {
  public:
   void prepare(const Problem& problem, const Execution& execution) override {
@@ -116,11 +127,11 @@ class Executor final : public plan::Executor {
     const Context context = bind(arguments, shared);
     const plan::MergeTrees& trees = schedule_.trees();
     for (std::size_t index = 0; index < trees.nodes().size(); ++index) {
-      std::construct_at(&shared.pending[index], trees.rows_awaited(trees.nodes()[index]));
+      std::construct_at(&shared.pending[index].rows, trees.rows_awaited(trees.nodes()[index]));
     }
     RunObserver* const observer = RunObserver::current();
     const auto arrive = [&](std::int64_t node, std::int64_t rows) {
-      if (shared.pending[node].fetch_sub(rows) != rows) {
+      if (shared.pending[node].rows.fetch_sub(rows) != rows) {
         return false;
       }
       merge_(context, trees.nodes()[node]);
@@ -129,20 +140,24 @@ class Executor final : public plan::Executor {
       }
       return true;
     };
-    const std::int64_t first_turn = observer != nullptr ? observer->start(schedule_, threads_) : 0;
+    if (observer != nullptr) {
+      observer->start(schedule_, threads_);
+    }
     const auto run_turn = [&](std::int64_t index, int worker) {
       Arena own(shared.threads + worker * thread_bytes_);
       const Scratch scratch(own, *problem_, sizes_);
-      Items rest = schedule_.turn((first_turn + index) % schedule_.turns());
+      Items rest = schedule_.turn(index);
+      Items last;
       for (Items items = schedule_.first_joined(rest), next; !items.empty(); items = next) {
         rest = rest.subspan(items.size());
         next = schedule_.first_joined(rest);
         const RunItems kernel = schedule_.decodes(items.front()) ? decode_ : prefill_;
-        const bool finished = kernel(context, items, next, scratch, nullptr);
+        const bool finished = kernel(context, {items, next, goes_on(last, items)}, scratch);
+        last = finished ? items : Items();
         for (const plan::WorkItem& item : items) {
           if (!finished) {
             ValueFilter filter(context, item, scratch);
-            kernel(context, {&item, 1}, {}, scratch, &filter);
+            kernel(context, {.items = {&item, 1}, .filter = &filter}, scratch);
           }
           if (observer != nullptr) {
             observer->item_done(&item - schedule_.items().data());
@@ -151,7 +166,7 @@ class Executor final : public plan::Executor {
         }
       }
     };
-    parallel_for(pool_, team_, schedule_.turns(), run_turn, threads_);
+    parallel_for(pool_, team_, schedule_.node_ends(), run_turn, threads_);
   }
 
   std::string explain() const override {
@@ -171,14 +186,22 @@ class Executor final : public plan::Executor {
         schedule_.items(), [&](const plan::WorkItem& item) { return schedule_.decodes(item); });
     return concat(text, "schedule: ", schedule_.items().size(), " items (", decoded,
                   " on the decode kernel), ", schedule_.trees().merges().size(),
-                  " merges of split keys, ", threads_, " threads\n");
+                  " merges of split keys, ", threads_, " threads",
+                  problem_->placement.nodes.spreads()
+                      ? concat(" on ", problem_->placement.nodes.size(), " NUMA nodes\n")
+                      : "\n");
   }
 
  private:
+  // For a node of a merge: those not yet written.
+  struct alignas(kCacheLine) Pending {
+    std::atomic<std::int64_t> rows;
+  };
+
   struct SharedScratch {
     std::span<expr::Range> mask_ranges;
     std::span<expr::Range> score_ranges;
-    std::atomic<std::int64_t>* pending;  // For each node of a merge, the rows not yet written.
+    Pending* pending;
     float* partials;
     std::byte* threads;
   };
@@ -246,12 +269,8 @@ class Executor final : public plan::Executor {
   }
 
   SharedScratch shared_scratch(Arena& arena) const {
-    const auto ranges = [&](const expr::Graph* graph) {
-      const std::size_t nodes = graph != nullptr ? graph->nodes.size() : 0;
-      return std::span(arena.take<expr::Range>(static_cast<std::int64_t>(nodes)), nodes);
-    };
-    return {ranges(mask_mod_.graph()), ranges(score_mod_.graph()),
-            arena.take<std::atomic<std::int64_t>>(std::ssize(schedule_.trees().nodes())),
+    return {take_ranges(arena, mask_mod_.graph()), take_ranges(arena, score_mod_.graph()),
+            arena.take<Pending>(std::ssize(schedule_.trees().nodes())),
             arena.take<float>(schedule_.trees().slots() * partial_floats(*problem_)),
             arena.take<std::byte>(threads_ * thread_bytes_)};
   }
@@ -318,7 +337,7 @@ const plan::BackendEntry& backend() {
       .make_executor = []() -> std::unique_ptr<plan::Executor> {
         return std::make_unique<Executor>();
       },
-      .backward = run_backward};
+      .make_backward = make_backward_executor};
   return kEntry;
 }
 

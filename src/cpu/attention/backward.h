@@ -1,11 +1,11 @@
 #pragma once
 
-#include "flexattn/execution.h"
-#include "plan/backward.h"
+#include <memory>
+
+#include "plan/backend.h"
 
 namespace flexattn::cpu {
 
-void run_backward(const plan::Problem& problem, const plan::Backward& call,
-                  const Execution& execution);
+std::unique_ptr<plan::BackwardExecutor> make_backward_executor();
 
 }  // namespace flexattn::cpu

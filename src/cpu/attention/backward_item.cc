@@ -12,13 +12,9 @@
 namespace flexattn::cpu {
 namespace {
 
-constexpr std::int64_t kMostBlockRows = 128;
 constexpr float kInfinite = std::numeric_limits<float>::infinity();
 
 using RowStarts = std::array<const std::byte*, kTileKeys>;
-
-// The extra cache line keeps a kernel's rows out of one cache set.
-std::int64_t pitch_for(std::int64_t dim) { return round_up(dim, kRowPadding) + kMostLanes; }
 
 RowList query_rows(const plan::Problem& problem, const plan::Rows& rows, std::int64_t dim,
                    std::int64_t b, std::int64_t head, Span tokens, RowStarts& starts) {
@@ -30,24 +26,11 @@ RowList query_rows(const plan::Problem& problem, const plan::Rows& rows, std::in
 
 Span tokens_of(const Panel& panel) { return Span{0, panel.rows}.shifted(panel.queries[0].token); }
 
-Matrix rows_from(Matrix matrix, std::int64_t row) {
-  return {matrix.data + row * matrix.pitch, matrix.pitch};
+void clear_rows(Matrix matrix, Span rows) {
+  std::fill(rows_from(matrix, rows.begin).data, rows_from(matrix, rows.end).data, 0);
 }
 
 }  // namespace
-
-BackwardSizes::BackwardSizes(const plan::Problem& problem, const BackwardLoops& loops)
-    : block_panels(kMostBlockRows / loops.panel_rows),
-      strip_panels(kStripBlocks * block_panels),
-      qk_pitch(pitch_for(problem.qk_dim)),
-      v_pitch(pitch_for(problem.v_dim)),
-      tile_words((kTileKeys + kMostLanes) * loops.panel_rows),
-      strip_sums(strip_panels * loops.panel_rows * qk_pitch) {}
-
-UnitSums::UnitSums(Arena& arena, const BackwardSizes& sizes, const Unit& unit)
-    : keys{arena.take<float>(round_up(unit.keys, kMostLanes) * sizes.qk_pitch), sizes.qk_pitch},
-      values{arena.take<float>(round_up(unit.keys, kMostLanes) * sizes.v_pitch), sizes.v_pitch},
-      queries(arena.take<float>(std::min(unit.chunks, unit.strips.size()) * sizes.strip_sums)) {}
 
 void compute_deltas(const BackwardContext& context, std::int64_t b, std::int64_t head, Span tokens,
                     float* deltas) {
@@ -62,165 +45,186 @@ void compute_deltas(const BackwardContext& context, std::int64_t b, std::int64_t
   }
 }
 
-BackwardWorker::BackwardWorker(Arena& arena, const BackwardContext& context)
+BackwardWorker::BackwardWorker(const BackwardContext& context, const BackwardScratch& scratch)
     : context_(context),
       problem_(context.problem),
       call_(context.call),
       loops_(context.loops),
       sizes_(context.sizes),
-      scale_(static_cast<float>(context.call.forward.scale)),
-      panels_(arena.take<PanelWork>(sizes_.strip_panels)),
-      keys_{arena.take<float>(kTileKeys * sizes_.qk_pitch), sizes_.qk_pitch},
-      values_{arena.take<float>(kTileKeys * sizes_.v_pitch), sizes_.v_pitch},
-      summed_keys_{arena.take<float>((kTileKeys + 1) * sizes_.qk_pitch),
-                   (kTileKeys / loops_.depth + 1) * kMostLanes},
-      weights_(arena.take<float>(sizes_.block_panels * sizes_.tile_words)),
-      gradients_(arena.take<float>(sizes_.block_panels * sizes_.tile_words)),
-      spare_tile_(arena.take<float>(sizes_.tile_words)),
-      spare_rows_(arena.take<float>(kTileKeys * std::max(sizes_.qk_pitch, sizes_.v_pitch))),
-      mod_scratch_(arena.take<std::byte>(context.mod_bytes)) {
-  const auto packed_rows = [&](std::int64_t pitch) -> PackedRows {
-    const std::int64_t words = pitch * loops_.panel_rows / loops_.depth;
-    return {arena.take<float>(sizes_.strip_panels * words),
-            arena.take<float>(sizes_.strip_panels * words), pitch, words};
-  };
-  queries_ = packed_rows(sizes_.qk_pitch);
-  d_outs_ = packed_rows(sizes_.v_pitch);
-  if (context.mod_backward != nullptr) {
-    backward_scratch_.emplace(arena, *context.mod_backward);
-  }
-}
+      scratch_(scratch),
+      scale_(static_cast<float>(context.call.forward.scale)) {}
 
-// The first item to touch a sum clears it, and the last one writes it out.
-void BackwardWorker::run(const BackwardItem& item, const UnitSums& sums, Notes& notes) {
-  const Unit& unit = context_.schedule.units()[item.unit];
-  const Span keys = context_.schedule.keys(item);
-  const auto clear = [&](Matrix matrix) {
-    std::fill(rows_from(matrix, keys.begin).data,
-              rows_from(matrix, round_up(keys.end, kKeyGroup)).data, 0);
-  };
-  const HeldRegisters registers(loops_.registers);
-  kv_head_ = unit.kv_head;
-  for (std::int64_t index = item.strips.begin; index < item.strips.end; ++index) {
-    const Strip& strip = context_.schedule.strips()[index];
-    const auto opens = [&](bool shared) {
-      return shared ? index == unit.strips.begin : strip.opens_request;
-    };
-    const auto closes = [&](bool shared) {
-      return shared ? index + 1 == unit.strips.end : strip.closes_request;
-    };
-    float* query_sums =
-        sums.queries + (index - unit.strips.begin) % unit.chunks * sizes_.strip_sums;
-    start_panels(strip, false);
-    if (item.chunk == 0) {
-      std::fill_n(query_sums, panel_count_ * loops_.panel_rows * sizes_.qk_pitch, 0);
-    }
-    if (opens(call_.shared_k)) {
-      clear(sums.keys);
-    }
-    if (opens(call_.shared_v)) {
-      clear(sums.values);
-    }
-    run_strip(keys.intersect({0, problem_.requests[request_].kv_len}), sums, query_sums, notes);
-    if (item.chunk + 1 == unit.chunks) {
-      write_queries(query_sums);
-    }
-    if (closes(call_.shared_k)) {
-      write_keys(call_.d_k, sums.keys, keys, problem_.qk_dim, scale_);
-    }
-    if (closes(call_.shared_v)) {
-      write_keys(call_.d_v, sums.values, keys, problem_.v_dim, 1);
-    }
-  }
-}
-
-// Calls `body` with the start of each tile of which some panel sees a key, once it is staged.
+// Calls `body` with each tile of which some panel sees a key, once it is staged.
 template <class Body>
-void BackwardWorker::for_tiles(Span keys, const Body& body) {
-  TileWalker tiles(std::span(panels_, panel_count_), keys, 0, context_.mask_mod, mod_scratch_);
+void BackwardWorker::for_tiles(const Body& body) {
+  TileWalker tiles(std::span(scratch_.panels, panel_count_),
+                   {0, problem_.requests[request_].kv_len}, 0, context_.mask_mod, scratch_.mods);
   while (const KeyTile* tile = tiles.next()) {
     prepare_panels(*tile);
     stage_tile(tile->first, tile->seen);
-    body(tile->first);
+    body(*tile);
   }
 }
 
-void BackwardWorker::measure(const Strip& strip, std::int64_t kv_head) {
+void BackwardWorker::run_whole(const SumGroup& group) {
+  const HeldRegisters registers(loops_.registers);
+  const KeySums& sums = scratch_.own_sums;
+  kv_head_ = group.kv_head;
+  clear_sums(group, sums);
+  Notes none;
+  const std::int64_t block_rows = sizes_.block_panels * loops_.panel_rows;
+  for (std::int64_t index = group.blocks.begin; index < group.blocks.end;) {
+    QueryBlock strip = context_.schedule.blocks()[index];
+    const std::int64_t left = strip.tokens.begin / block_rows + 1;
+    const std::int64_t count = ceil_div(left, ceil_div(left, kStripBlocks));
+    strip.tokens.begin -= (count - 1) * block_rows;
+    index += count;
+    start_strip(strip);
+    for_tiles([&](const KeyTile& tile) {
+      for (std::int64_t block = count - 1; block >= 0; --block) {
+        run_block({block * sizes_.block_panels,
+                   std::min((block + 1) * sizes_.block_panels, panel_count_)},
+                  tile.first, sums.from(tile.first), none);
+      }
+    });
+    write_queries();
+  }
+  write_sums(group, sums);
+}
+
+// The block's share of a tile is summed apart, so that its turn at the group's sums is short.
+void BackwardWorker::run_in_order(const BackwardItem& item, const AddOrder& order,
+                                  const KeySums& sums, Notes& notes) {
+  const HeldRegisters registers(loops_.registers);
+  const SumGroup& group = context_.schedule.groups()[item.groups.begin];
+  const KeySums& own = scratch_.tile_sums;
+  const auto tell = [&](auto event, auto... what) {
+    if (context_.observer != nullptr) {
+      (context_.observer->*event)(what...);
+    }
+  };
+  kv_head_ = group.kv_head;
+  if (item.block == group.blocks.begin && order.wait_for_slot(item.groups.begin)) {
+    clear_sums(group, sums);
+    order.open(item.groups.begin);
+  }
+  start_strip(context_.schedule.blocks()[item.block]);
+  for_tiles([&](const KeyTile& tile) {
+    const Span rows{round_down(tile.seen.begin, kMostLanes), round_up(tile.seen.end, kKeyGroup)};
+    order.pass(item.block, tile.first);
+    clear_rows(own.keys, rows);
+    clear_rows(own.values, rows);
+    run_block({0, panel_count_}, tile.first, own, notes);
+    tell(&RunObserver::tile_ready, tile.first);
+    if (order.wait_for_tile(item, tile.first)) {
+      loops_.add_rows(own.keys, rows, sums.from(tile.first).keys);
+      loops_.add_rows(own.values, rows, sums.from(tile.first).values);
+    }
+    order.pass(item.block, tile.first + kTileKeys);
+    tell(&RunObserver::tile_added);
+  });
+  order.pass(item.block, kMaxPosition);
+  write_queries();
+  tell(&RunObserver::item_done, &item - context_.schedule.items().data());
+  if (order.finish(item)) {
+    write_sums(group, sums);
+    order.close(item.groups.begin);
+    tell(&RunObserver::group_closed);
+  }
+}
+
+void BackwardWorker::clear_sums(const SumGroup& group, const KeySums& sums) const {
+  const Span rows{0, round_up(group.keys, kKeyGroup)};
+  clear_rows(sums.keys, group.first || !call_.goal.shared_k ? rows : Span{});
+  clear_rows(sums.values, group.first || !call_.goal.shared_v ? rows : Span{});
+}
+
+void BackwardWorker::write_sums(const SumGroup& group, const KeySums& sums) const {
+  if (group.last || !call_.goal.shared_k) {
+    write_keys(call_.d_k, sums.keys, group.keys, problem_.qk_dim, scale_);
+  }
+  if (group.last || !call_.goal.shared_v) {
+    write_keys(call_.d_v, sums.values, group.keys, problem_.v_dim, 1);
+  }
+}
+
+void BackwardWorker::start_strip(const QueryBlock& strip) {
+  start_panels(strip, false);
+  std::fill_n(scratch_.query_sums, panel_count_ * loops_.panel_rows * sizes_.qk_pitch, 0);
+}
+
+void BackwardWorker::measure(const QueryBlock& block) {
   const HeldRegisters registers(loops_.registers);
   RowSoftmaxes& softmaxes = context_.softmaxes;
-  kv_head_ = kv_head;
-  start_panels(strip, true);
-  for (PanelWork& work : std::span(panels_, panel_count_)) {
+  start_panels(block, true);
+  if (panel_count_ == 0) {
+    return;
+  }
+  kv_head_ = block.head / problem_.group();
+  for (PanelWork& work : std::span(scratch_.panels, panel_count_)) {
     work.measured.fill({});
   }
-  for_tiles({0, problem_.requests[request_].kv_len}, [&](std::int64_t first_key) {
+  for_tiles([&](const KeyTile& tile) {
     for (std::int64_t index = 0; index < panel_count_; ++index) {
-      PanelWork& work = panels_[index];
+      PanelWork& work = scratch_.panels[index];
       if (work.mask.empty()) {
         continue;
       }
       std::array<float, kMostPanelRows> largest;
       std::array<float, kMostPanelRows> sums;
-      compute_scores(index, first_key, weights_);
-      loops_.sum_weights(work.mask, work.panel.rows, softmaxes.scale(), weights_, largest.data(),
-                         sums.data());
+      compute_scores(index, tile.first, scratch_.weights);
+      loops_.sum_weights(work.mask, work.panel.rows, softmaxes.scale(), scratch_.weights,
+                         largest.data(), sums.data());
       for (int row = 0; row < work.panel.rows; ++row) {
         work.measured[row].add(double{largest[row]} * std::abs(softmaxes.scale()), sums[row]);
       }
     }
   });
-  for (const PanelWork& work : std::span(panels_, panel_count_)) {
+  for (const PanelWork& work : std::span(scratch_.panels, panel_count_)) {
     for (int row = 0; row < work.panel.rows; ++row) {
       softmaxes.set_measured(work.queries[row], work.measured[row]);
     }
   }
 }
 
-void BackwardWorker::run_strip(Span keys, const UnitSums& sums, float* query_sums, Notes& notes) {
-  for_tiles(keys, [&](std::int64_t first_key) {
-    for (std::int64_t first = 0; first < panel_count_; first += sizes_.block_panels) {
-      run_block({first, std::min(first + sizes_.block_panels, panel_count_)}, first_key, sums,
-                query_sums, notes);
-    }
-  });
-}
-
-// dQ += dS K, dK += dS^T Q and dV += P^T dO.
-void BackwardWorker::run_block(Span panels, std::int64_t first_key, const UnitSums& sums,
-                               float* query_sums, Notes& notes) {
+// dQ += dS K, dK += dS^T Q and dV += P^T dO. `sums` are those of the tile.
+void BackwardWorker::run_block(Span panels, std::int64_t first_key, const KeySums& sums,
+                               Notes& notes) {
   std::array<PanelTerm, kMostBlockRows / 8> key_terms;
   std::array<PanelTerm, kMostBlockRows / 8> value_terms;
   std::size_t count = 0;
   for (std::int64_t index = panels.begin; index < panels.end; ++index) {
-    const TileMask& mask = panels_[index].mask;
-    const int rows = panels_[index].panel.rows;
+    const TileMask& mask = scratch_.panels[index].mask;
+    const int rows = scratch_.panels[index].panel.rows;
     if (mask.empty()) {
       continue;
     }
-    float* weights = weights_ + count * sizes_.tile_words;
-    float* gradients = gradients_ + count * sizes_.tile_words;
+    float* weights = scratch_.weights + count * sizes_.tile_words;
+    float* gradients = scratch_.gradients + count * sizes_.tile_words;
     run_panel(index, first_key, weights, gradients, notes);
-    add_spoilt_d_outs(panels_[index], weights, rows_from(sums.values, first_key));
+    add_spoilt_d_outs(scratch_.panels[index], weights, sums.values);
     const float* by_key = gradients;
     if (loops_.make_pairs != nullptr) {
       loops_.make_pairs(mask, rows, weights, nullptr);
-      loops_.make_pairs(mask, rows, gradients, spare_tile_);
-      by_key = spare_tile_;
+      loops_.make_pairs(mask, rows, gradients, scratch_.spare_tile);
+      by_key = scratch_.spare_tile;
     }
     if (call_.d_q.data != nullptr) {
-      loops_.add_to_queries(mask, rows, summed_keys_, by_key, problem_.qk_dim,
-                            query_sums + index * loops_.panel_rows * sizes_.qk_pitch);
+      loops_.add_to_queries(mask, rows, scratch_.summed_keys, by_key, problem_.qk_dim,
+                            scratch_.query_sums + index * loops_.panel_rows * sizes_.qk_pitch);
     }
-    key_terms[count] = {gradients, queries_.summed + index * queries_.words, rows, mask.pairs()};
-    value_terms[count++] = {weights, d_outs_.summed + index * d_outs_.words, rows, mask.pairs()};
+    key_terms[count] = {gradients, scratch_.queries.summed + index * scratch_.queries.words, rows,
+                        mask.pairs()};
+    value_terms[count++] = {weights, scratch_.d_outs.summed + index * scratch_.d_outs.words, rows,
+                            mask.pairs()};
   }
   if (count > 0 && call_.d_k.data != nullptr) {
-    loops_.add_to_keys({key_terms.data(), count}, queries_.pitch, problem_.qk_dim,
-                       rows_from(sums.keys, first_key));
+    loops_.add_to_keys({key_terms.data(), count}, scratch_.queries.pitch, problem_.qk_dim,
+                       sums.keys);
   }
   if (count > 0 && call_.d_v.data != nullptr) {
-    loops_.add_to_keys({value_terms.data(), count}, d_outs_.pitch, problem_.v_dim,
-                       rows_from(sums.values, first_key));
+    loops_.add_to_keys({value_terms.data(), count}, scratch_.d_outs.pitch, problem_.v_dim,
+                       sums.values);
   }
 }
 
@@ -232,22 +236,23 @@ ModTile BackwardWorker::mod_tile(const PanelWork& work, Span keys, std::int64_t 
           {scores + keys.begin * pitch, static_cast<std::int32_t>(pitch), 1}};
 }
 
-// mod(Q K^T). If the mod's derivatives read its argument, that is left in `spare_tile_`.
+// mod(Q K^T). If the mod's derivatives read its argument, that is left in `scratch_.spare_tile`.
 void BackwardWorker::compute_scores(std::int64_t index, std::int64_t first_key, float* scores) {
-  const PanelWork& work = panels_[index];
+  const PanelWork& work = scratch_.panels[index];
   const TileMask& mask = work.mask;
   const std::int64_t pitch = loops_.panel_rows;
-  loops_.multiply_keys(mask, work.panel.rows, keys_, queries_.panels + index * queries_.words,
-                       problem_.qk_dim, scores);
+  loops_.multiply_keys(mask, work.panel.rows, scratch_.keys,
+                       scratch_.queries.panels + index * scratch_.queries.words, problem_.qk_dim,
+                       scores);
   for (const Span keys : mask.segments()) {
     if (context_.mod_backward != nullptr && context_.mod_backward->reads_scores()) {
       std::copy_n(scores + keys.begin * pitch, keys.size() * pitch,
-                  spare_tile_ + keys.begin * pitch);
+                  scratch_.spare_tile + keys.begin * pitch);
     }
     if (context_.score_mod.defined()) {
       context_.score_mod.apply_score(mod_tile(work, keys, first_key, scores),
                                      mask.hides() ? &mask.visible[keys.begin] : nullptr,
-                                     mod_scratch_);
+                                     scratch_.mods);
     }
   }
 }
@@ -269,22 +274,23 @@ void BackwardWorker::subtract_pivots(const PanelWork& work, float* scores) const
 // P = exp(mod(Q K^T) - lse), and dS = P * (dO V^T - delta), taken back through the mod.
 void BackwardWorker::run_panel(std::int64_t index, std::int64_t first_key, float* weights,
                                float* gradients, Notes& notes) {
-  const PanelWork& work = panels_[index];
+  const PanelWork& work = scratch_.panels[index];
   const TileMask& mask = work.mask;
   const int rows = work.panel.rows;
   compute_scores(index, first_key, weights);
   if (work.has_pivots) {
     subtract_pivots(work, weights);
   }
-  loops_.multiply_keys(mask, rows, values_, d_outs_.panels + index * d_outs_.words, problem_.v_dim,
+  loops_.multiply_keys(mask, rows, scratch_.values,
+                       scratch_.d_outs.panels + index * scratch_.d_outs.words, problem_.v_dim,
                        gradients);
   loops_.weigh(mask, rows, {work.lse.data(), work.delta.data(), context_.softmaxes.scale()},
                weights, gradients);
-  if (context_.mod_backward != nullptr && backward_scratch_) {
+  if (context_.mod_backward != nullptr && scratch_.mod_backward) {
     for (const Span keys : mask.segments()) {
-      context_.mod_backward->apply(mod_tile(work, keys, first_key, spare_tile_),
-                                   gradients + keys.begin * loops_.panel_rows, *backward_scratch_,
-                                   notes);
+      context_.mod_backward->apply(mod_tile(work, keys, first_key, scratch_.spare_tile),
+                                   gradients + keys.begin * loops_.panel_rows,
+                                   *scratch_.mod_backward, notes);
     }
   }
 }
@@ -299,31 +305,30 @@ void BackwardWorker::add_spoilt_d_outs(const PanelWork& work, const float* weigh
     const std::byte* given = problem_.query_row(d_out, request_, query.head, query.token);
     for (std::int64_t d = 0; d < problem_.v_dim; ++d) {
       const auto value = static_cast<float>(load_double(given, d_out.dtype, d * d_out.dim_stride));
-      spare_rows_[d] = std::isfinite(value) ? 0 : value;
+      scratch_.spare_rows[d] = std::isfinite(value) ? 0 : value;
     }
     for (const Span keys : work.mask.segments()) {
       for (std::int64_t key = keys.begin; key < keys.end; ++key) {
         if (weights[key * loops_.panel_rows + row] != 0) {
           float* to = rows_from(sums, key).data;
-          std::transform(to, to + problem_.v_dim, spare_rows_, to, std::plus());
+          std::transform(to, to + problem_.v_dim, scratch_.spare_rows, to, std::plus());
         }
       }
     }
   }
 }
 
-void BackwardWorker::start_panels(const Strip& strip, bool only_huge) {
+void BackwardWorker::start_panels(const QueryBlock& strip, bool only_huge) {
   request_ = strip.request;
   const plan::Request& request = problem_.requests[request_];
-  const auto head = static_cast<std::int32_t>(kv_head_ * problem_.group() + strip.member);
   const auto is_huge = [&](const Query& query) { return context_.softmaxes.is_huge(query); };
   panel_count_ = 0;
   for (std::int64_t first = strip.tokens.begin; first < strip.tokens.end;
        first += loops_.panel_rows) {
-    PanelWork& work = panels_[panel_count_];
+    PanelWork& work = scratch_.panels[panel_count_];
     const auto rows = static_cast<int>(std::min(loops_.panel_rows, strip.tokens.end - first));
     for (int row = 0; row < rows; ++row) {
-      work.queries[row] = {strip.request, -1, head, static_cast<std::int32_t>(first + row),
+      work.queries[row] = {strip.request, -1, strip.head, static_cast<std::int32_t>(first + row),
                            problem_.query_position(request, first + row)};
     }
     if (only_huge && std::none_of(work.queries.begin(), work.queries.begin() + rows, is_huge)) {
@@ -338,7 +343,7 @@ void BackwardWorker::start_panels(const Strip& strip, bool only_huge) {
 
 void BackwardWorker::prepare_panels(const KeyTile& tile) {
   for (std::int64_t index = 0; index < panel_count_; ++index) {
-    PanelWork& work = panels_[index];
+    PanelWork& work = scratch_.panels[index];
     TileMask& mask = work.mask;
     if (mask.empty()) {
       continue;
@@ -358,7 +363,7 @@ void BackwardWorker::prepare_panels(const KeyTile& tile) {
 }
 
 void BackwardWorker::pack_panel(std::int64_t index) {
-  PanelWork& work = panels_[index];
+  PanelWork& work = scratch_.panels[index];
   work.packed = true;
   work.has_pivots = false;
   work.live = 0;
@@ -371,8 +376,8 @@ void BackwardWorker::pack_panel(std::int64_t index) {
   }
   compute_deltas(context_, request_, work.queries[0].head, tokens_of(work.panel),
                  work.delta.data());
-  pack_rows(work, call_.forward.q, problem_.qk_dim, index, queries_);
-  work.spoilt = pack_rows(work, call_.d_out, problem_.v_dim, index, d_outs_);
+  pack_rows(work, call_.forward.q, problem_.qk_dim, index, scratch_.queries);
+  work.spoilt = pack_rows(work, call_.d_out, problem_.v_dim, index, scratch_.d_outs);
 }
 
 // Returns a bit for each row that is not finite.
@@ -396,7 +401,7 @@ std::uint64_t BackwardWorker::make_finite(RowList& rows, const std::byte** start
     return 0;
   }
   std::uint64_t changed = 0;
-  auto* copy = reinterpret_cast<std::byte*>(spare_rows_);
+  auto* copy = reinterpret_cast<std::byte*>(scratch_.spare_rows);
   for (int row = 0; row < rows.count; ++row, copy += rows.size * size_of(rows.dtype)) {
     if (copy_finite(starts[row], rows.dtype, rows.size, rows.stride, copy) &&
         row < kMostPanelRows) {
@@ -420,20 +425,21 @@ void BackwardWorker::stage_tile(std::int64_t first_key, Span seen) const {
     return RowList{starts.data(), seen.size(), dim, rows.dim_stride, rows.dtype};
   };
   RowList keys = list(call_.forward.k, problem_.qk_dim);
-  loops_.pack_keys(keys, rows_from(keys_, seen.begin));
+  loops_.pack_keys(keys, rows_from(scratch_.keys, seen.begin));
   std::uint64_t pairs = 0;
-  for (const PanelWork& work : std::span(panels_, panel_count_)) {
+  for (const PanelWork& work : std::span(scratch_.panels, panel_count_)) {
     pairs |= work.mask.pairs();
   }
   make_finite(keys, starts.data());
-  loops_.pack_summed_keys(keys, seen.begin, pairs, summed_keys_);
-  loops_.pack_keys(list(call_.forward.v, problem_.v_dim), rows_from(values_, seen.begin));
+  loops_.pack_summed_keys(keys, seen.begin, pairs, scratch_.summed_keys);
+  loops_.pack_keys(list(call_.forward.v, problem_.v_dim), rows_from(scratch_.values, seen.begin));
 }
 
-void BackwardWorker::write_queries(const float* sums) const {
-  const Matrix rows{spare_rows_, sizes_.qk_pitch};
+void BackwardWorker::write_queries() const {
+  const float* sums = scratch_.query_sums;
+  const Matrix rows{scratch_.spare_rows, sizes_.qk_pitch};
   for (std::int64_t index = 0; call_.d_q.data != nullptr && index < panel_count_; ++index) {
-    const PanelWork& work = panels_[index];
+    const PanelWork& work = scratch_.panels[index];
     for (int row = 0; row < work.panel.rows; ++row) {
       if (row % loops_.lanes == 0) {
         loops_.unpack_queries(sums + index * loops_.panel_rows * sizes_.qk_pitch + row,
@@ -447,9 +453,9 @@ void BackwardWorker::write_queries(const float* sums) const {
   }
 }
 
-void BackwardWorker::write_keys(const plan::Rows& rows, Matrix sums, Span keys, std::int64_t dim,
-                                float scale) const {
-  for (std::int64_t key = keys.begin; rows.data != nullptr && key < keys.end; ++key) {
+void BackwardWorker::write_keys(const plan::Rows& rows, Matrix sums, std::int64_t keys,
+                                std::int64_t dim, float scale) const {
+  for (std::int64_t key = 0; rows.data != nullptr && key < keys; ++key) {
     loops_.write_row(rows_from(sums, key).data, scale, dim, rows.dtype, rows.dim_stride,
                      problem_.key_row(rows, request_, kv_head_, key));
   }

@@ -37,14 +37,15 @@ constexpr std::int64_t kJoinedBytes = std::int64_t{64} << 10;
 // Runs one item, or several joined ones: each is a panel here.
 class Decoder {
  public:
-  Decoder(const Context& context, Items items, const Scratch& scratch, ValueFilter* filter)
+  Decoder(const Context& context, const Task& task, const Scratch& scratch)
       : context_(context),
-        items_(items),
+        items_(task.items),
         scratch_(scratch),
-        filter_(filter),
-        panels_(start_joined(context, items, scratch)),
+        filter_(task.filter),
+        panels_(task.goes_on ? restart_joined(context, items_, scratch)
+                             : start_joined(context, items_, scratch)),
         rows_(panels_.front().panel.rows),
-        restores_values_(ItemOffsets(context, items.front()).in_values()),
+        restores_values_(ItemOffsets(context, items_.front()).in_values()),
         decoders_(choose_decoders()),
         v_size_(round_up(context.problem.v_dim, 2 * kLanes)) {
     if (context.arguments.k_scales.data != nullptr || context.arguments.v_scales.data != nullptr) {
@@ -52,14 +53,19 @@ class Decoder {
     }
   }
 
-  bool run(Items next) {
+  bool run(const Task& task) {
+    const Items next = task.next;
     const HeldRegisters for_keys(keys_.traits.registers);
     const HeldRegisters for_values(values_.traits.registers, for_keys);
     for (std::size_t index = 0; index < panels_.size(); ++index) {
+      std::fill_n(panels_[index].weighted, rows_ * v_size_, 0);
+      fetch_slots(items_[index]);
+      if (task.goes_on) {
+        continue;
+      }
       QueryStarts starts;
       keys_.pack_queries(query_rows(context_, panels_[index].panel, starts), panels_[index].queries,
-                         &units_[index * rows_]);
-      std::fill_n(panels_[index].weighted, rows_ * v_size_, 0);
+                         panels_[index].units.data());
       if (context_.arguments.k_offsets.defined()) {
         ItemOffsets(context_, items_[index]).multiply_queries(panels_[index]);
       }
@@ -91,6 +97,17 @@ class Decoder {
     Operands operands = context_.operands;
     operands.values = restores_values_ ? DType::f32 : operands.values;
     return {operands, rows_};
+  }
+
+  // Another thread may have had them in the last run.
+  void fetch_slots(const plan::WorkItem& item) const {
+    if (item.merge < 0 || !item.members.empty()) {
+      return;
+    }
+    const float* slots = partial_slot(context_, context_.merges[item.merge], item.part, 0);
+    for (std::int64_t at = 0; at < rows_ * partial_floats(context_.problem); at += kMostLanes) {
+      prefetch_to_write(slots + at);
+    }
   }
 
   // Whether `weigh` leaves copies of the values located.
@@ -206,7 +223,7 @@ class Decoder {
     if (is_k) {
       stream(index).read_scales(side, tile_.first, part, located_);
       ahead_.turn();
-      keys_.multiply(part_of(index, part, scratch_.keys), state.queries, &units_[index * rows_]);
+      keys_.multiply(part_of(index, part, scratch_.keys), state.queries, state.units.data());
     } else {
       values_.add(part_of(index, part, scratch_.values), state.weighted);
     }
@@ -359,17 +376,15 @@ class Decoder {
   FetchQueue& queue_ = *std::construct_at(scratch_.fetch_queue, prefers_unbroken_streams());
   Prefetcher ahead_{queue_, 1};
   TileRows located_;
-  std::array<float, plan::kMostJoinedRows> units_;
 };
 
-bool decode(const Context& context, Items items, Items next, const Scratch& scratch,
-            ValueFilter* filter) {
-  if (items.size() > 1 && context.arguments.v_offsets.defined()) {
-    return std::ranges::all_of(items, [&](const plan::WorkItem& item) {
-      return decode(context, {&item, 1}, {}, scratch, filter);
+bool decode(const Context& context, const Task& task, const Scratch& scratch) {
+  if (task.items.size() > 1 && context.arguments.v_offsets.defined()) {
+    return std::ranges::all_of(task.items, [&](const plan::WorkItem& item) {
+      return decode(context, {.items = {&item, 1}, .filter = task.filter}, scratch);
     });
   }
-  return Decoder(context, items, scratch, filter).run(next);
+  return Decoder(context, task, scratch).run(task);
 }
 
 }  // namespace

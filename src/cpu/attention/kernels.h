@@ -11,10 +11,16 @@ namespace flexattn::cpu {
 
 class ValueFilter;
 
-// `next` is what the thread will run after these, if that is known. Only the decode kernel is given
-// several items, which are joined. False asks for each item again, alone and with a `filter`.
-using RunItems = bool (*)(const Context& context, Items items, Items next, const Scratch& scratch,
-                          ValueFilter* filter);
+struct Task {
+  Items items;      // Only the decode kernel is given several, which are joined.
+  Items next = {};  // What the thread will run after them, if that is known.
+  // Whether the last task in this scratch had the same rows, and earlier keys.
+  bool goes_on = false;
+  ValueFilter* filter = nullptr;
+};
+
+// False asks for each item again, alone and with a filter.
+using RunItems = bool (*)(const Context& context, const Task& task, const Scratch& scratch);
 
 // For many rows: it stages each tile of keys once, and runs GEMMs whose lanes are queries.
 RunItems prefill_kernel(Isa isa);

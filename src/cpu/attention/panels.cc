@@ -14,9 +14,12 @@ std::int64_t stretch(const plan::Problem& problem, const plan::WorkItem& item) {
 }
 
 void list_queries(const plan::Problem& problem, const plan::WorkItem& item, Query* queries) {
+  Span wanted = item.own_rows();
   const auto add = [&](std::int64_t b, std::int64_t merge, Span tokens) {
     for (std::int64_t head = item.heads.begin; head < item.heads.end; ++head) {
-      for (std::int64_t token = tokens.begin; token < tokens.end; ++token) {
+      const Span own = tokens.intersect(wanted.shifted(tokens.begin));
+      wanted = wanted.shifted(-tokens.size());
+      for (std::int64_t token = own.begin; token < own.end; ++token) {
         *queries++ = {static_cast<std::int32_t>(b), static_cast<std::int32_t>(merge),
                       static_cast<std::int32_t>(head), static_cast<std::int32_t>(token),
                       problem.query_position(problem.requests[b], token)};
@@ -54,7 +57,7 @@ void start_panel(const Context& context, const Panel& panel, const PanelState& o
 
 void queue_query_rows(const plan::Problem& problem, const plan::WorkItem& item,
                       const plan::Rows& rows, std::int64_t dim, FetchQueue& queue) {
-  if (rows.dim_stride != 1 || !item.members.empty()) {
+  if (rows.dim_stride != 1 || !item.members.empty() || !item.slice.empty()) {
     return;
   }
   const std::int64_t bytes = dim * static_cast<std::int64_t>(size_of(rows.dtype));
@@ -151,6 +154,14 @@ std::span<PanelState> start_joined(const Context& context, Items items, const Sc
     start_panel(context, panel, panels.front(), panel.rows, state);
     state.queries = scratch.packed_queries + row * round_up(context.problem.qk_dim, kRowPadding);
     state.weighted = scratch.weighted + row * padded_v_dim(context.problem);
+  }
+  return panels;
+}
+
+std::span<PanelState> restart_joined(const Context& context, Items items, const Scratch& scratch) {
+  const std::span panels(scratch.panels, items.size());
+  for (PanelState& state : panels) {
+    start_panel(context, state.panel, panels.front(), state.panel.rows, state);
   }
   return panels;
 }

@@ -26,8 +26,9 @@ struct PanelState {
   alignas(kCacheLine) std::array<float, kMostPanelRows> sum_lost;
   // Each query times the offsets that its keys were stored without, if there are any.
   std::array<std::array<float, kMostPanelRows>, cache::kMostOffsets> offset_scores;
-  float* queries;   // Packed as the kernel likes.
-  float* weighted;  // The sums of weight * value, likewise.
+  std::array<float, kMostPanelRows> units;  // What a decoder noted as it packed each query.
+  float* queries;                           // Packed as the kernel likes.
+  float* weighted;                          // The sums of weight * value, likewise.
   Panel panel;
   // The panel whose visibility and mask serve this one too, as those of other heads often do.
   const PanelState* mask_owner;
@@ -89,6 +90,9 @@ std::span<PanelState> start_panels(const Context& context, const plan::WorkItem&
 
 // A panel for each item, with no padding between their buffers.
 std::span<PanelState> start_joined(const Context& context, Items items, const Scratch& scratch);
+
+// The same panels again, for later keys.
+std::span<PanelState> restart_joined(const Context& context, Items items, const Scratch& scratch);
 
 using QueryStarts = std::array<const std::byte*, kMostPanelRows>;
 RowList query_rows(const Context& context, const Panel& panel, QueryStarts& starts);

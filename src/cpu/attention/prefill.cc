@@ -182,9 +182,8 @@ class Prefill {
   FetchQueue& queue_ = *std::construct_at(scratch_.fetch_queue, false);
 };
 
-bool prefill(const Context& context, Items items, Items next, const Scratch& scratch,
-             ValueFilter* filter) {
-  return Prefill(context, items.front(), scratch, filter).run(next);
+bool prefill(const Context& context, const Task& task, const Scratch& scratch) {
+  return Prefill(context, task.items.front(), scratch, task.filter).run(task.next);
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "core/scalar.h"
+#include "core/threads.h"
 
 namespace flexattn::cpu {
 namespace {
@@ -13,34 +14,40 @@ namespace {
 constexpr float kHugeLse = 256;
 constexpr double kNone = -std::numeric_limits<double>::infinity();
 
+bool is_huge_lse(float lse) { return std::abs(lse) >= kHugeLse && std::isfinite(lse); }
+
 }  // namespace
 
-RowSoftmaxes::RowSoftmaxes(const plan::Problem& problem, const plan::Arguments& forward)
+RowSoftmaxes::RowSoftmaxes(const plan::Problem& problem, const plan::Arguments& forward,
+                           Measured* measured)
     : problem_(problem),
       forward_(forward),
-      scale_(problem.score_graph() != nullptr ? 1 : static_cast<float>(forward.scale)) {
-  if (!finds_huge_row()) {
-    return;
-  }
-  std::int64_t tokens = 0;
-  for (const plan::Request& request : problem.requests) {
-    first_tokens_.push_back(tokens);
-    tokens += request.q_len;
-  }
-  measured_.resize(tokens * problem.heads);
-}
+      scale_(problem.score_graph() != nullptr ? 1 : static_cast<float>(forward.scale)),
+      measured_(measured) {}
 
-bool RowSoftmaxes::finds_huge_row() const {
-  for (std::int32_t b = 0; b < std::ssize(problem_.requests); ++b) {
-    for (std::int32_t head = 0; head < problem_.heads; ++head) {
-      for (std::int32_t token = 0; token < problem_.requests[b].q_len; ++token) {
-        if (is_huge({b, -1, head, token, 0})) {
-          return true;
+void RowSoftmaxes::look_for_huge_rows(ThreadPool* pool, int threads) {
+  constexpr std::int64_t kRowsPerItem = 8192;
+  const std::int64_t lines = std::ssize(problem_.requests) * problem_.heads;
+  std::int64_t rows = 0;
+  for (const plan::Request& request : problem_.requests) {
+    rows += request.q_len * problem_.heads;
+  }
+  const std::int64_t items = std::min(ceil_div(rows, kRowsPerItem), lines);
+  std::atomic<bool> found = false;
+  parallel_for(pool, threads, items, [&](std::int64_t item, int /*worker*/) {
+    const std::int64_t each = ceil_div(lines, items);
+    for (std::int64_t line = item * each; line < std::min((item + 1) * each, lines); ++line) {
+      const std::int64_t b = line / problem_.heads;
+      const std::byte* lse = problem_.query_row(forward_.lse, b, line % problem_.heads, 0);
+      for (std::int64_t token = 0; token < problem_.requests[b].q_len; ++token) {
+        if (is_huge_lse(load_as<float>(lse + token * forward_.lse.token_step, 0))) {
+          found = true;
+          return;
         }
       }
     }
-  }
-  return false;
+  });
+  any_huge_ = found;
 }
 
 float RowSoftmaxes::given_lse(const Query& query) const {
@@ -55,10 +62,7 @@ double RowSoftmaxes::sink(const Query& query) const {
              : kNone;
 }
 
-bool RowSoftmaxes::is_huge(const Query& query) const {
-  const float lse = given_lse(query);
-  return std::abs(lse) >= kHugeLse && std::isfinite(lse);
-}
+bool RowSoftmaxes::is_huge(const Query& query) const { return is_huge_lse(given_lse(query)); }
 
 void RowSoftmaxes::set_measured(const Query& query, const ExpSum& keys) {
   ExpSum all = keys;

@@ -6,7 +6,6 @@
 // bias of -1e9, a float32 lse has lost the sum of the weights. Such rows are measured again first.
 
 #include <cstdint>
-#include <vector>
 
 #include "cpu/attention/exp_sum.h"
 #include "cpu/engines/tiles.h"
@@ -22,12 +21,21 @@ struct RowSoftmax {
 
 class RowSoftmaxes {
  public:
-  RowSoftmaxes(const plan::Problem& problem, const plan::Arguments& forward);
+  struct Measured {
+    RowSoftmax softmax;
+    float sink_weight = 0;
+  };
+
+  // `measured` has room for every row.
+  RowSoftmaxes(const plan::Problem& problem, const plan::Arguments& forward, Measured* measured);
+
+  // Before anything else.
+  void look_for_huge_rows(ThreadPool* pool, int threads);
 
   // What the scores in a tile must be multiplied by: a score mod has done that already.
   float scale() const { return scale_; }
 
-  bool any_huge() const { return !measured_.empty(); }
+  bool any_huge() const { return any_huge_; }
   bool is_huge(const Query& query) const;
   // For each huge row, before the calls below. `keys` leaves the sink out.
   void set_measured(const Query& query, const ExpSum& keys);
@@ -36,24 +44,19 @@ class RowSoftmaxes {
   double sink_weight(const Query& query) const;
 
  private:
-  struct Measured {
-    RowSoftmax softmax;
-    float sink_weight = 0;
-  };
-
   float given_lse(const Query& query) const;
   double sink(const Query& query) const;
-  bool finds_huge_row() const;
   std::int64_t index(const Query& query) const {
-    return (first_tokens_[query.request] + query.token) * problem_.heads + query.head;
+    const plan::Request& request = problem_.requests[query.request];
+    const std::int64_t first = problem_.ragged ? request.q_begin : query.request * request.q_len;
+    return (first + query.token) * problem_.heads + query.head;
   }
 
   const plan::Problem& problem_;
   const plan::Arguments& forward_;
   float scale_;
-  // Both are empty unless some row is huge.
-  std::vector<std::int64_t> first_tokens_;
-  std::vector<Measured> measured_;
+  Measured* measured_;
+  bool any_huge_ = false;
 };
 
 }  // namespace flexattn::cpu

@@ -63,19 +63,29 @@ inline void add_to_keys(std::span<const PanelTerm> terms, std::int64_t row_pitch
   const std::uint64_t pairs = backward::pairs_of(terms);
   const Span keys{round_down(2 * std::countr_zero(pairs), kAmxDepth),
                   2 * std::int64_t{64 - std::countl_zero(pairs)}};
-  for_amx_sums(keys, dim, [&](auto sums, std::int64_t key, std::int64_t d) FLEXATTN_INLINE {
-    float* to = total.data + key * total.pitch + d;
-    sums.load(to, total.pitch);
-    for (const PanelTerm& term : terms) {
-      if (static_cast<std::uint16_t>(term.key_pairs >> key / 2) != 0) {
-        sums.multiply(
-            {term.weights + key * kPanelLanes, kPanelLanes, kAmxRows * kPanelLanes, kLanes},
-            {term.rows + d, row_pitch, kLanes, kAmxRows * row_pitch},
-            ceil_div(term.queries, kAmxDepth));
-      }
-    }
-    sums.store(to, total.pitch);
-  });
+  for_amx_sums(keys, dim,
+               [&]<int kTall, int kWide>(AmxSums<kTall, kWide> sums, std::int64_t key,
+                                         std::int64_t d) FLEXATTN_INLINE {
+                 sums.clear();
+                 for (const PanelTerm& term : terms) {
+                   if (static_cast<std::uint16_t>(term.key_pairs >> key / 2) != 0) {
+                     sums.multiply({term.weights + key * kPanelLanes, kPanelLanes,
+                                    kAmxRows * kPanelLanes, kLanes},
+                                   {term.rows + d, row_pitch, kLanes, kAmxRows * row_pitch},
+                                   ceil_div(term.queries, kAmxDepth));
+                   }
+                 }
+                 constexpr std::int64_t kPitch = std::int64_t{kWide} * kLanes;
+                 alignas(kCacheLine) float share[kTall * kAmxRows * kPitch];
+                 sums.store(share, kPitch);
+                 for (std::int64_t row = 0; row < kTall * kAmxRows; ++row) {
+                   float* to = total.data + (key + row) * total.pitch + d;
+                   unroll<kWide>([&](auto v) FLEXATTN_INLINE {
+                     store(hn::Add(load(to + v * kLanes), load(share + row * kPitch + v * kLanes)),
+                           to + v * kLanes);
+                   });
+                 }
+               });
 }
 
 inline constexpr BackwardLoops kLoops = [] {

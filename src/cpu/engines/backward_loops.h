@@ -71,10 +71,12 @@ struct BackwardLoops {
   // sums[d][query] += keys^T * tile
   void (*add_to_queries)(const TileMask& mask, int queries, Matrix keys, const float* tile,
                          std::int64_t dim, float* sums);
-  // sums[key][d] += weights * rows, for all `terms`.
+  // sums[key][d] += weights * rows, for all `terms`, which are summed from zero first.
   // `sums` has rows up to a multiple of kMostLanes.
   void (*add_to_keys)(std::span<const PanelTerm> terms, std::int64_t row_pitch, std::int64_t dim,
                       Matrix sums);
+  // to += from, in those rows. Both have one pitch.
+  void (*add_rows)(Matrix from, Span rows, Matrix to);
 
   // Turns the first vector of lanes of add_to_queries' sums into rows.
   void (*unpack_queries)(const float* sums, std::int64_t dim, Matrix to);

@@ -276,6 +276,12 @@ void add_to_keys(std::span<const PanelTerm> terms, std::int64_t row_pitch, std::
   }
 }
 
+inline void add_rows(Matrix from, Span rows, Matrix to) {
+  for (std::int64_t at = rows.begin * to.pitch; at < rows.end * to.pitch; at += kLanes) {
+    store(hn::Add(load(to.data + at), load(from.data + at)), to.data + at);
+  }
+}
+
 inline void unpack_queries(const float* sums, std::int64_t dim, Matrix to) {
   unpack_transposed(sums, kPanelLanes, dim, to.data, to.pitch);
 }
@@ -333,6 +339,7 @@ constexpr BackwardLoops loops_of(decltype(BackwardLoops::make_pairs) pair) {
           pair,
           add_to_queries<F>,
           add_to_keys<F>,
+          add_rows,
           unpack_queries,
           write_row};
 }

@@ -48,28 +48,45 @@ void sum_by_entry(const IntegerTile& entries, const ModTile& tile, const float* 
 
 }  // namespace
 
-ModBackward::Scratch::Scratch(Arena& arena, const ModBackward& mod)
+ModBackward::Scratch::Scratch(Arena& arena, const CompiledBackward& mod)
     : programs(arena.take<std::byte>(mod.program_bytes_)),
       factors(arena.take<float>(kTileValues + kMostLanes)),
       entries{arena.take<std::int64_t>(kTileValues), arena.take<std::int64_t>(kTileValues)},
       sums(arena.take<float>(mod.most_sums_)),
       partners(arena.take<float>(mod.most_sums_)) {}
 
-ModBackward::ModBackward(const expr::Derivative& derivative, const ModInputs& inputs,
+ModBackward::ModBackward(const CompiledBackward& compiled, const ModInputs& inputs,
                          const expr::Box& box, std::int64_t scan_limit,
-                         const TableGradients& tables)
-    : ranges_(derivative.graph.nodes.size()), inputs_(inputs), tables_(tables) {
-  inputs_.graph = &derivative.graph;
-  inputs_.ranges = ranges_;
-  expr::analyze(derivative.graph, inputs.tables, box, scan_limit, ranges_);
-  slope_ = compile(derivative.slope);
+                         std::span<expr::Range> ranges)
+    : compiled_(compiled), inputs_(inputs) {
+  inputs_.graph = &compiled.graph();
+  inputs_.ranges = ranges;
+  expr::analyze(compiled.graph(), inputs.tables, box, scan_limit, ranges);
+}
+
+CompiledBackward::CompiledBackward(const expr::Derivative& derivative,
+                                   std::span<const std::int32_t> learned, const ModLoops& loops)
+    : graph_(derivative.graph) {
+  std::vector<expr::Table> tables;
+  tables.reserve(graph_.captures.size());
+  for (const Captured& captured : graph_.captures) {
+    tables.push_back(expr::Table::of(captured.values()));
+  }
+  std::vector<std::int64_t> first_entries(tables.size());
+  for (const std::int32_t table : learned) {
+    first_entries[table] = entries_;
+    entries_ += graph_.captures[table].values().numel();
+  }
+  const auto programs = [&](expr::NodeId root) { return compile(root, tables, loops); };
+  slope_ = programs(derivative.slope);
   for (const expr::TableTerm& source : derivative.terms) {
-    Term term{source, compile(source.entry), compile(source.factor), {}};
+    Term term{
+        source, programs(source.entry), programs(source.factor), {}, first_entries[source.table]};
     std::int64_t values = count_values(term.entry.layouts[0], kMostPanelRows);
     if (source.partner >= 0) {
-      const Dims& sizes = inputs.tables[source.table].sizes;
+      const Dims& sizes = tables[source.table].sizes;
       term.width = sizes[sizes.size() - 1];
-      term.partner_entry = compile(source.partner_entry);
+      term.partner_entry = programs(source.partner_entry);
       values = std::max(values, count_values(term.partner_entry.layouts[0], kMostPanelRows));
     }
     most_sums_ = std::max(most_sums_, values * term.width);
@@ -77,20 +94,22 @@ ModBackward::ModBackward(const expr::Derivative& derivative, const ModInputs& in
   }
 }
 
-ModBackward::Programs ModBackward::compile(expr::NodeId root) {
-  const expr::Node& node = inputs_.graph->nodes[root];
+CompiledBackward::Programs CompiledBackward::compile(expr::NodeId root,
+                                                     std::span<const expr::Table> tables,
+                                                     const ModLoops& loops) {
+  const expr::Node& node = graph_.nodes[root];
   Programs programs{{}, expr::is_one(node), (node.uses & expr::kUsesScore) != 0};
   reads_scores_ = reads_scores_ || programs.reads_score;
   for (const bool consecutive : {false, true}) {
     ModProgram& program = programs.layouts[consecutive];
-    program.compile(*inputs_.graph, inputs_.tables, root, consecutive, *inputs_.loops);
+    program.compile(graph_, tables, root, consecutive, loops);
     program_bytes_ = std::max(program_bytes_, program.scratch_bytes());
   }
   return programs;
 }
 
-std::int64_t ModBackward::notes_per_tile(std::int64_t rows, bool consecutive,
-                                         std::int64_t segments) const {
+std::int64_t CompiledBackward::notes_per_tile(std::int64_t rows, bool consecutive,
+                                              std::int64_t segments) const {
   std::int64_t notes = 0;
   for (const Term& term : terms_) {
     notes += count_values(term.entry.layouts[consecutive], rows, segments) * term.width;
@@ -154,25 +173,24 @@ void ModBackward::note(const Term& term, const ModTile& tile, const float* produ
       }
     }
   }
-  const std::int64_t first = tables_.first_entry(term.source.table);
   const float* sums = scratch.sums;
   for (const std::int64_t entry : entries.values) {
     for (std::int64_t d = 0; d < width; ++d) {
-      notes.add(first + entry * width + d, *sums++);
+      notes.add(term.first_entry + entry * width + d, *sums++);
     }
   }
 }
 
 void ModBackward::apply(const ModTile& tile, float* gradients, const Scratch& scratch,
                         Notes& notes) const {
-  for (const Term& term : terms_) {
+  for (const Term& term : compiled_.terms_) {
     if (!term.factor.one) {
       multiply(term.factor, tile, gradients, scratch.factors, scratch);
     }
     note(term, tile, term.factor.one ? gradients : scratch.factors, scratch, notes);
   }
-  if (!slope_.one) {
-    multiply(slope_, tile, gradients, gradients, scratch);
+  if (!compiled_.slope_.one) {
+    multiply(compiled_.slope_, tile, gradients, gradients, scratch);
   }
 }
 

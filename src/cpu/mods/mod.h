@@ -32,6 +32,12 @@ class CompiledMod {
   std::vector<expr::Table> tables_;
 };
 
+// Room for BoundMod's analysis of a graph, which may be null.
+inline std::span<expr::Range> take_ranges(Arena& arena, const expr::Graph* graph) {
+  const std::size_t nodes = graph != nullptr ? graph->nodes.size() : 0;
+  return {arena.take<expr::Range>(static_cast<std::int64_t>(nodes)), nodes};
+}
+
 class BoundMod {
  public:
   BoundMod() = default;

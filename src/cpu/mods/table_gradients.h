@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <limits>
 #include <span>
-#include <vector>
 
 #include "core/math.h"
 #include "flexattn/execution.h"
@@ -16,10 +15,18 @@ namespace flexattn::cpu {
 
 class Notes {
  public:
-  void reserve(std::int64_t count) { notes_.reserve(count); }
+  struct Note {
+    std::int64_t entry;
+    float value;
+  };
+
+  Notes() = default;
+  // `room` is for as many as will be added.
+  explicit Notes(Note* room) : room_(room) {}
+
   void add(std::int64_t entry, float value) {
     if (value != 0) {
-      notes_.push_back({entry, value});
+      room_[count_++] = {entry, value};
       entries_ = hull(entries_, {entry, entry + 1});
     }
   }
@@ -27,32 +34,29 @@ class Notes {
  private:
   friend class TableGradients;
 
-  struct Note {
-    std::int64_t entry;
-    float value;
-  };
   static constexpr Span kNone{std::numeric_limits<std::int64_t>::max(), 0};
 
-  std::vector<Note> notes_;
+  Note* room_ = nullptr;
+  std::int64_t count_ = 0;
   Span entries_ = kNone;
 };
 
+// The entries of all tables are numbered together, each table's in row-major order.
 class TableGradients {
  public:
-  // Tensors that are not defined get no entries.
-  explicit TableGradients(std::span<const Tensor> outputs);
+  // Tensors that are not defined have no entries. It clears `sums`, which has one for each.
+  TableGradients(std::span<const Tensor> outputs, std::span<double> sums, ThreadPool* pool,
+                 int threads);
 
-  // The entries of all tables are numbered together, each table's in row-major order.
-  std::int64_t first_entry(std::int32_t table) const { return firsts_[table]; }
-
-  // Sums the notes, in order, and empties them.
-  void add(std::span<Notes> items, ThreadPool* pool, int threads);
-  void write(ThreadPool* pool, int threads) const;
+  // Sums the notes, in order.
+  void add(std::span<const Notes> items) const;
+  void write() const;
 
  private:
   std::span<const Tensor> outputs_;
-  std::vector<std::int64_t> firsts_;
-  std::vector<double> sums_;
+  std::span<double> sums_;
+  ThreadPool* pool_;
+  int threads_;
 };
 
 }  // namespace flexattn::cpu

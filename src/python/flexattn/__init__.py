@@ -43,7 +43,12 @@ from flexattn._expr import (
     to_int,
     where,
 )
-from flexattn._gradients import Gradients, attention_backward, ragged_attention_backward
+from flexattn._gradients import (
+    BackwardPlan,
+    Gradients,
+    attention_backward,
+    ragged_attention_backward,
+)
 from flexattn._layer import (
     AttentionLayer,
     LayerConfig,
@@ -72,6 +77,7 @@ __all__ = [
     "ArrayLike",
     "AttentionLayer",
     "AttentionOptions",
+    "BackwardPlan",
     "BlockMask",
     "CacheFullError",
     "Captured",

@@ -4,10 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypedDict
 
 from flexattn import _core
-from flexattn._arrays import Array, ArrayT, DTypeLike, Tensor, empty_like, returned_like, shape_of
+from flexattn._arrays import (
+    Array,
+    ArrayLike,
+    ArrayT,
+    DTypeLike,
+    Tensor,
+    empty_like,
+    returned_like,
+    shape_of,
+)
 from flexattn._autograd import recorded
 from flexattn._errors import InvalidArgumentError, UnsupportedError
 from flexattn._memory import is_torch
@@ -19,6 +28,17 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     class BackwardOptions(AttentionOptions, total=False):
+        grad_lse: Array | None
+        wrt: Wanted | None
+        captures: Wanted | None
+        grad_dtype: DTypeLike
+
+    class BackwardRunOptions(TypedDict, total=False):
+        lse: Array | None
+        scale: float | None
+        sinks: ArrayLike | None
+        stream: int | None
+        workspace: Array | None
         grad_lse: Array | None
         wrt: Wanted | None
         captures: Wanted | None
@@ -208,3 +228,62 @@ def ragged_attention_backward(
             q, vars(kv), vars(batch), out, gradients, fields
         ),
     )
+
+
+class BackwardPlan:
+    """A checked and scheduled backward call, to be run many times.
+
+    `BackwardPlan(q, k, v, ...)` plans `attention_backward`, and `BackwardPlan(q, kv, batch, ...)`
+    its ragged form, with their keywords. It fixes which `captures` get a gradient.
+    """
+
+    def __init__(
+        self,
+        q: Array,
+        k: Array | KeyValues,
+        v: Array | RaggedBatch,
+        **options: Unpack[BackwardOptions],
+    ) -> None:
+        fields = _fields_of(options, q)
+        own = {key: fields.pop(key, None) for key in ("wrt", "captures", "grad_dtype", "grad_lse")}
+        # The plan has a snapshot of a mask mod, but a block mask's mod may be live.
+        kept = ("score_mod", "block_mask", "sinks", "lse")
+        self._defaults = own | {key: fields[key] for key in kept if key in fields}
+        places = {"captures": _TableGradients(fields.get("score_mod"), own["captures"], q).pairs()}
+        for guard in guards_of(fields):
+            guard.check()
+        self._handle = _core.BackwardPlan()
+        if isinstance(k, KeyValues) and isinstance(v, RaggedBatch):
+            self._handle.replan_ragged(q, vars(k), vars(v), places, fields)
+        else:
+            self._handle.replan(q, k, v, {**places, "k": k, "v": v}, fields)
+
+    def run(
+        self, q: ArrayT, *arrays: Array | KeyValues, **options: Unpack[BackwardRunOptions]
+    ) -> Gradients[ArrayT]:
+        """`run(q, k, v, out, grad_out)`, or `run(q, kv, out, grad_out)` for a ragged plan.
+
+        The keywords default to the plan's. `workspace` is a contiguous array of `workspace_bytes`.
+        """
+        ragged = bool(arrays) and isinstance(arrays[0], KeyValues)
+        if len(arrays) != (3 if ragged else 4):
+            raise TypeError("run takes q, k, v, out and grad_out, or q, kv, out and grad_out")
+        kv = vars(arrays[0]) if ragged else {"k": arrays[0], "v": arrays[1]}
+        given = {key: value for key, value in fields_of(options, q).items() if value is not None}
+        if mods := given.keys() & {"score_mod", "block_mask"}:
+            raise TypeError(f"{mods.pop()} belongs to the plan, not to a run")
+        fields = self._defaults | given
+        fields["captures"] = _by_name(fields["captures"])
+
+        def call(places: dict[str, Any]) -> None:
+            rest = {key: fields[key] for key in fields.keys() - {"score_mod", "block_mask"}}
+            self._handle.run(ragged, q, kv, arrays[-2], places, rest)
+
+        return _differentiate({"q": q, "k": kv["k"], "v": kv["v"]}, arrays[-1], fields, call)
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self._handle.workspace_bytes()
+
+    def explain(self) -> str:
+        return self._handle.explain()

@@ -30,7 +30,7 @@ class Execution(TypedDict, total=False):
     """Where a call runs."""
 
     threads: int | None
-    """At most this many. The default is OpenMP's, which torch.set_num_threads also sets."""
+    """At most this many. The default is system_info()["threads"]: PyTorch's, if it is imported."""
     backend: Backend | None
     """The default is the fast one of the arrays' device. "reference" is float64, and slow."""
     max_isa: Isa | None
