@@ -43,7 +43,7 @@ void report(const char* name, int rank, int repeats, std::int64_t modelled_bytes
     }
     each = watch.seconds() / repeats;
   }
-  if (rank == 0) {
+  if (rank == 1) {  // Of two, it is the one whose keys are all needed.
     std::cout << R"({"name": ")" << name << R"(", "seconds": )" << fa::bench::median(seconds)
               << R"(, "modelled": )" << modelled_bytes << R"(, "counted": )" << counters.bytes_sent
               << R"(, "wire": )" << (bytes_on_the_wire() - before) / std::ssize(seconds) / repeats

@@ -20,6 +20,7 @@ namespace {
 using Text = std::array<char, 8192>;
 
 constexpr int kTag = 0;
+constexpr int kFewRanks = 32;
 constexpr std::chrono::microseconds kPollInterval{200};
 
 bool mpi_is_running() {
@@ -65,6 +66,21 @@ void Channel::collective(const Start& start) {
 template <class T>
 void Channel::reduce(std::span<T> values, MPI_Datatype type, MPI_Op operation) {
   std::byte* const room = mailbox_->bytes.data();
+  // A reduction that does not block goes up a tree and down again, where this takes one delay.
+  if (const std::size_t bytes = values.size_bytes();
+      size_ <= kFewRanks && bytes * size_ <= sizeof(Mailbox::bytes)) {
+    const auto count = static_cast<int>(values.size());
+    std::ranges::copy(std::as_bytes(values), room + rank_ * bytes);
+    collective([&](MPI_Request* request) {
+      return MPI_Iallgather(MPI_IN_PLACE, count, type, room, count, type, communicator_, request);
+    });
+    for (int other = 0; other < size_ && count > 0; ++other) {
+      if (other != rank_) {
+        check(MPI_Reduce_local(room + other * bytes, values.data(), count, type, operation));
+      }
+    }
+    return;
+  }
   while (!values.empty()) {
     const std::span<T> part =
         values.first(std::min(values.size(), sizeof(Mailbox::bytes) / sizeof(T)));

@@ -30,6 +30,11 @@ int MPI_Iallreduce(const void* in, void* out, int count, MPI_Datatype type, MPI_
   traffic.collective_numbers += count;
   return PMPI_Iallreduce(in, out, count, type, op, comm, request);
 }
+int MPI_Iallgather(const void* in, int count, MPI_Datatype type, void* out, int out_count,
+                   MPI_Datatype out_type, MPI_Comm comm, MPI_Request* request) {
+  traffic.collective_numbers += count;
+  return PMPI_Iallgather(in, count, type, out, out_count, out_type, comm, request);
+}
 int MPI_Iallgatherv(const void* in, int count, MPI_Datatype type, void* out, const int* counts,
                     const int* starts, MPI_Datatype out_type, MPI_Comm comm, MPI_Request* request) {
   traffic.collective_numbers += count;
