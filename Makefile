@@ -167,9 +167,9 @@ check-threads:
 	@$(PACKAGES) build test
 	@$(CONFIGURE_TESTS) -B build-thread -DFLEXATTN_SANITIZE=THREAD -DFLEXATTN_WITH_ONEDNN=OFF \
 	  -DFLEXATTN_WITH_CUDA=OFF -DFLEXATTN_WITH_MPI=OFF
-	cmake --build build-thread --parallel $(JOBS) --target stress_test
-	GTEST_FILTER='Threads.*' FLEXATTN_TEST_ROUNDS=20 FLEXATTN_TEST_OPENMP=0 OMP_NUM_THREADS=1 \
-	  TSAN_OPTIONS=halt_on_error=1 $(CTEST) --test-dir build-thread -R '^stress$$'
+	cmake --build build-thread --parallel $(JOBS) --target stress_test core_test gradients_test
+	GTEST_FILTER='Threads.*:ManyThreads.*:ParallelFor.*:Crew.*-*WithoutACore' FLEXATTN_TEST_ROUNDS=20 \
+	  TSAN_OPTIONS=halt_on_error=1 $(CTEST) --test-dir build-thread -R '^(stress|core|gradients)$$'
 
 .PHONY: check-fuzz check-newest
 check-full: check-fuzz check-newest

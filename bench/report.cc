@@ -208,7 +208,7 @@ std::string to_json(std::span<const Simulated> results) {
 
 std::string scaling_header() {
   return left("workload", kNameWidth) + right("threads", 8) + right("time", 11) +
-         right("speed-up", 10) + "\n";
+         right("speed-up", 10) + right("99% within", 12) + "\n";
 }
 
 std::string table_rows(const Scaling& scaling) {
@@ -216,6 +216,7 @@ std::string table_rows(const Scaling& scaling) {
   for (const Scaling::Point& point : scaling.points) {
     text += left(scaling.name, kNameWidth) + right(std::to_string(point.threads), 8) +
             right(duration(point.seconds), 11) + right(number("%.2f", point.speedup), 10) +
+            right(duration(point.slow_seconds), 12) +
             (scaling.accuracy.passed() ? "\n" : "  WRONG\n");
   }
   return text;
@@ -230,6 +231,7 @@ std::string to_json(std::span<const Scaling> results) {
                           {"threads", std::int64_t{point.threads}},
                           {"seconds", point.seconds},
                           {"speedup", point.speedup},
+                          {"p99_seconds", point.slow_seconds},
                           {"error", scaling.accuracy.error}});
       list.push_back(std::move(object));
     }

@@ -57,6 +57,7 @@ Scaling measure_scaling(const Workload& workload, const MeasureOptions& options)
 
   std::vector<std::vector<double>> seconds(counts.size());
   std::vector<std::vector<double>> speedups(counts.size());
+  std::vector<std::vector<double>> calls(counts.size());
   std::int64_t runs = 0;
   const Stopwatch total;
   for (int round = 0; round < kFewestRounds || total.seconds() < options.seconds; ++round) {
@@ -67,13 +68,16 @@ Scaling measure_scaling(const Workload& workload, const MeasureOptions& options)
            turn.empty() || watch.seconds() < std::min(kTurnSeconds, options.seconds);) {
         turn.push_back(seconds_of([&] { subject->run(runs++ % copies); }));
       }
+      calls[index].insert(calls[index].end(), turn.begin(), turn.end());
       seconds[index].push_back(median(turn));
       speedups[index].push_back(seconds.front().back() / seconds[index].back());
     }
   }
   Scaling result{workload.name, {}, subject->check()};
   for (std::size_t index = 0; index < counts.size(); ++index) {
-    result.points.push_back({counts[index], median(seconds[index]), median(speedups[index])});
+    std::ranges::sort(calls[index]);
+    result.points.push_back({counts[index], median(seconds[index]), median(speedups[index]),
+                             calls[index][calls[index].size() * 99 / 100]});
   }
   return result;
 }

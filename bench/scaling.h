@@ -14,8 +14,9 @@ namespace flexattn::bench {
 struct Scaling {
   struct Point {
     int threads = 1;
-    double seconds = 0;  // The median.
-    double speedup = 0;  // The median of the rounds' ratios to one thread.
+    double seconds = 0;       // The median.
+    double speedup = 0;       // The median of the rounds' ratios to one thread.
+    double slow_seconds = 0;  // The 99th percentile of all calls.
   };
 
   std::string name;

@@ -198,9 +198,12 @@ Storage::Storage(const KvCacheOptions& options)
   if (options.memory.data() == nullptr) {
     const bool large = bytes >= kLeastForHugePages;
     nodes_ = large ? NodeSet::for_memory() : NodeSet();
+    const std::size_t size =
+        lay_out(options, groups_of_layers_, nodes_.spreads(), nullptr, nullptr, layers_);
+    // If heads come first, the first token makes a huge page resident in each.
+    const std::size_t heads = groups_of_layers_.size() * options.kv_heads;
     own =
-        map_memory(lay_out(options, groups_of_layers_, nodes_.spreads(), nullptr, nullptr, layers_),
-                   large, "a cache");
+        map_memory(size, nodes_.spreads() ? size / heads >= kLeastForHugePages : large, "a cache");
     base = own.get();
   } else {
     require(options.memory.size() >= bytes, "the cache needs ", bytes,

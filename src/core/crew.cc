@@ -184,7 +184,8 @@ class Crew {
     for (int word = 0; word < words_; ++word) {
       for (std::uint64_t wanted = asleep_[word]; woken < kWakes && wanted != 0;
            wanted &= wanted - 1) {
-        if ((wanted &= unclaimed_[word]) == 0) {
+        wanted &= unclaimed_[word];
+        if (wanted == 0) {
           break;
         }
         if (const int index = 64 * word + std::countr_zero(wanted); take(asleep_, index)) {

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/fork.h"
 #include "core/mapping.h"
@@ -40,10 +41,12 @@ NodeSet NodeSet::for_memory() {
 
 bool place_memory(std::span<std::byte> memory, int node) {
   const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
-  const std::size_t before = -reinterpret_cast<std::uintptr_t>(memory.data()) % page;
-  return memory.size() < before + page ||
-         topology().prefer(nodes()[node],
-                           memory.subspan(before, (memory.size() - before) / page * page));
+  std::byte* const end = memory.data() + memory.size();
+  const auto page_of = [&](std::byte* at) {
+    return at - reinterpret_cast<std::uintptr_t>(at) % page;
+  };
+  const std::span pages(page_of(memory.data()), page_of(end));
+  return pages.empty() || topology().prefer(nodes()[node], pages);
 }
 
 std::vector<int> nodes_for_threads(int threads) {
@@ -51,7 +54,8 @@ std::vector<int> nodes_for_threads(int threads) {
   for (const Topology::Node& node : topology().nodes) {
     cpus.push_back(usable_cpus(node).count());
   }
-  const int most = cpus.empty() ? 0 : std::ranges::max(cpus);
+  const bool few = 2 * threads <= std::reduce(cpus.begin(), cpus.end()) && !topology().synthetic;
+  const int most = cpus.empty() || few ? 0 : std::ranges::max(cpus);
   std::vector<int> order;
   for (int round = 0; most > 0 && std::ssize(order) < threads; ++round) {
     for (int node = 0; node < std::ssize(cpus); ++node) {
@@ -60,12 +64,12 @@ std::vector<int> nodes_for_threads(int threads) {
       }
     }
   }
-  order.resize(threads);
+  order.resize(threads, -1);
   return order;
 }
 
 void join_node(int node) {
-  if (topology().nodes.empty()) {
+  if (node < 0) {
     return;
   }
   joined_node = node;

@@ -38,14 +38,15 @@ class NodeSet {
   std::uint32_t bits_ = 1;
 };
 
-// Puts mapped memory that nothing has touched yet on a node, but for the odd ends of pages. Where
+// Puts mapped memory that nothing has touched yet on a node. A page goes with its last byte. Where
 // the system refuses, it returns false, and each page will lie where it is first written.
 bool place_memory(std::span<std::byte> memory, int node);
 
-// The node of each of `threads`: in turn, so that any first few are spread evenly too.
+// The node of each of `threads`: in turn, so that any first few are spread evenly too. It is -1,
+// for the system to choose, if they are so few that other teams probably share the machine.
 std::vector<int> nodes_for_threads(int threads);
 
-// Keeps the calling thread on those of its CPUs that the node has.
+// Keeps the calling thread on those of its CPUs that the node has. With -1 it does nothing.
 void join_node(int node);
 
 int current_node();

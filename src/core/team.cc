@@ -151,6 +151,7 @@ void start_child() {
 
 const bool kSizeInEnvironment = std::getenv("OMP_NUM_THREADS") != nullptr;
 const int kFirstSize = omp_get_max_threads();
+const int kFirstCpus = omp_get_num_procs();
 
 [[maybe_unused]] const int kRegistered = pthread_atfork(end_team, nullptr, start_child);
 
@@ -158,7 +159,10 @@ const int kFirstSize = omp_get_max_threads();
 
 int default_team_size() { return omp_get_max_threads(); }
 
-bool team_size_was_chosen() { return kSizeInEnvironment || default_team_size() != kFirstSize; }
+bool team_size_was_chosen() {
+  const int size = default_team_size();
+  return kSizeInEnvironment || (size != kFirstSize && size != kFirstCpus);
+}
 
 bool openmp_is_in_charge() {
   return omp_get_proc_bind() != omp_proc_bind_false || omp_get_level() > 0;

@@ -106,6 +106,11 @@ int thread_count(const Execution& execution) {
   return std::min(available, execution.threads > 0 ? execution.threads : kMaxThreads);
 }
 
+int most_threads(const Execution& execution) {
+  const bool is_default = execution.threads == 0 && execution.pool == nullptr;
+  return is_default ? std::min(default_team_size(), kMaxThreads) : thread_count(execution);
+}
+
 void run_tasks(ThreadPool* pool, int threads, int count, ThreadPool::Task task, void* context) {
   std::pair job(task, context);
   const ThreadPool::Task run = [](void* given, int index) noexcept {

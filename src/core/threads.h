@@ -17,6 +17,9 @@ namespace flexattn {
 // How many threads `execution` asks for: at least 1.
 int thread_count(const Execution& execution);
 
+// The same whatever the affinity mask and the quota are, for memory that later calls will use.
+int most_threads(const Execution& execution);
+
 // Whose threads serve the calls that have no pool, in the whole process.
 enum class DefaultThreads {
   crew,  // Unless OpenMP is in charge.

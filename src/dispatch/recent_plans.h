@@ -24,6 +24,7 @@ class PlanIdentity {
   PlanIdentity() = default;
   PlanIdentity(const plan::Problem& problem, const Execution& execution);
 
+  bool may_match() const { return era_ != 0; }
   // Whether the plan for `planned` serves `fresh`. If so, that gets the very mods of the plan.
   bool adopt(const plan::Problem& planned, plan::Problem& fresh, const Execution& execution) const;
 
@@ -114,6 +115,9 @@ class RecentPlans {
         entry->identity = {};
       }
       drop_mods(entry->state.call.problem);
+      if (!entry->identity.may_match()) {
+        std::rotate(entries_.begin(), entries_.begin() + 1, entries_.end());
+      }
     }
   }
 

@@ -5,12 +5,17 @@
 #include "core/check.h"
 #include "core/fork.h"
 #include "core/thread_own.h"
+#include "core/threads.h"
 
 namespace flexattn::dispatch {
 namespace {
 
 // A call that needs more is long enough to hide its page faults.
-constexpr std::size_t kMostKeptBytes = std::size_t{512} << 20;
+bool is_worth_keeping(std::size_t bytes) {
+  constexpr std::size_t kKept = std::size_t{64} << 20;
+  constexpr std::size_t kKeptPerThread = std::size_t{8} << 20;
+  return bytes <= kKept || bytes <= kKept + kKeptPerThread * thread_count({});
+}
 
 constinit std::mutex claims_mutex;
 Workspace* first_claim = nullptr;
@@ -73,7 +78,7 @@ Workspace::~Workspace() {
   if (!claimed_.empty()) {
     give_up();
   }
-  if (borrowed_.memory == nullptr || borrowed_.bytes > kMostKeptBytes) {
+  if (borrowed_.memory == nullptr || !is_worth_keeping(borrowed_.bytes)) {
     return;
   }
   if (Buffer* const kept = thread_own<Buffer>()) {

@@ -44,16 +44,12 @@ std::int64_t shortest_part(const KeyReaders& readers) {
   constexpr std::int64_t kLeastValues = 49152;
   constexpr std::int64_t kFreeRows = 8;
   constexpr std::int64_t kKeysPerRow = 64;
-  switch (readers.kind) {
-    case KeyReaders::Kind::decoded:
-      return std::clamp(std::max(kLeastValues / std::max<std::int64_t>(readers.row_size, 1),
-                                 readers.rows > kFreeRows ? kKeysPerRow * readers.rows : 0),
-                        kLeastKeys, kLongPart / 2);
-    case KeyReaders::Kind::few_queries:
-      return kLongPart / 2;
-    default:
-      return kLongPart;
+  if (readers.kind != KeyReaders::Kind::decoded) {
+    return kLongPart / 2;
   }
+  return std::clamp(std::max(kLeastValues / std::max<std::int64_t>(readers.row_size, 1),
+                             readers.rows > kFreeRows ? kKeysPerRow * readers.rows : 0),
+                    kLeastKeys, kLongPart / 2);
 }
 
 // Only the decode kernel's rows cannot be cut apart.

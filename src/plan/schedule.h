@@ -92,7 +92,7 @@ class Schedule {
   void sort();
   std::int64_t count_staying_joined(double total_cost) const;
   void sort_by_node();
-  void group_turns(Span items);
+  void group_turns(Span own);
 
   const Problem* problem_ = nullptr;
   const Listing* listing_ = nullptr;

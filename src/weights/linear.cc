@@ -99,7 +99,7 @@ std::size_t FrozenWeight::workspace_bytes(std::int64_t rows, const Execution& ex
   return guarded([&] {
     require(rows >= 0, "the number of rows is negative: ", rows);
     return dispatch::Workspace::padded(
-        packed(*this).workspace_bytes(rows, thread_count(execution)));
+        packed(*this).workspace_bytes(rows, most_threads(execution)));
   });
 }
 

@@ -1,6 +1,7 @@
 #include "weights/strips.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 
 #include "core/memory.h"
@@ -60,6 +61,10 @@ Strips::Strips(const Source& source)
 // Each node gets consecutive groups, with about as many bytes as the others.
 void Strips::spread_over_nodes() {
   constexpr std::int64_t kLeastSpread = std::int64_t{1} << 20;
+  // Each placed part is a mapping, of which Linux gives a process 65,530. Further ones get to their
+  // node by being written from there.
+  constexpr std::int64_t kMostPlaced = 16384;
+  static constinit std::atomic<std::int64_t> placed = 0;
   const std::int64_t total = groups_.back().offset;
   const NodeSet nodes = total >= kLeastSpread ? NodeSet::for_memory() : NodeSet();
   for (int part = 0; part < nodes.size(); ++part) {
@@ -72,7 +77,7 @@ void Strips::spread_over_nodes() {
                   groups_.begin();
     node_ends_.resize(nodes[part], begin);
     node_ends_.push_back(end);
-    if (nodes.spreads()) {
+    if (nodes.spreads() && placed++ < kMostPlaced) {
       place_memory({memory_.get() + groups_[begin].offset, memory_.get() + groups_[end].offset},
                    nodes[part]);
     }

@@ -96,7 +96,7 @@ TEST(BackwardPlan, RunsWithOtherTablesAndAllocatesNothing) {
   values.copy_from(bias.values());
   fill(bias.values(), kNan);
   const Binding binding{bias, values};
-  for (Target target : cpu_targets()) {
+  for (const Target& target : cpu_targets()) {
     AttentionOptions options = forward.problem.options;
     options.execution = target.execution;
     const BackwardPlan plan(problem.q, problem.k, problem.v, forward.gradients, options);

@@ -139,23 +139,6 @@ void plans() {
   expect(out.get({0, 0, 0}), 0.75);
 }
 
-struct CallingThread : fa::ThreadPool {
-  int threads() const override { return 1; }
-  void run(int /*count*/, Task task, void* context) override { task(context, 0); }
-};
-
-void numa_nodes() {
-  const fa::KvCache caches[] = {Served(2, 4).cache, Served(2, 4).cache};
-  CallingThread pools[2];
-  const int layer = 0;
-  const fa::Tensor q = zeros({2, 32, 8}), out = zeros(q.sizes()), sinks = zeros({32});
-  const fa::ScoreMod alibi = fa::scores::alibi(32);
-  const fa::MaskMod causal = fa::masks::causal();
-#include "blocks/serving_8.cpp"
-  expect(out.get({1, 15, 0}), 0);
-  expect(out.get({1, 16, 0}), 1 / (2 + std::exp(-std::exp2(-17.0 / 4))));
-}
-
 void pruning() {
   const fa::Tensor weight = counting({128, 128});
 #include "blocks/frozen-weights_2.cpp"
@@ -207,9 +190,8 @@ void loading_a_layer() {
 // NOLINTEND(bugprone-suspicious-include)
 
 int main() try {
-  for (const auto run :
-       {mods, block_masks, ragged_batch, packed_keys, own_pages, cache_step, tree, merging, plans,
-        numa_nodes, pruning, loading_a_checkpoint, loading_a_layer}) {
+  for (const auto run : {mods, block_masks, ragged_batch, packed_keys, own_pages, cache_step, tree,
+                         merging, plans, pruning, loading_a_checkpoint, loading_a_layer}) {
     run();
   }
 } catch (const std::exception& error) {

@@ -47,6 +47,6 @@ build() {
   local folder=$1
   shift
   cmake -S "$root" -B "$folder" -G Ninja --log-level=WARNING -DFLEXATTN_BUILD_TESTS=ON \
-    -DFLEXATTN_BUILD_TOOL=OFF -DFLEXATTN_WITH_ONEDNN=OFF "$@"
+    -DFLEXATTN_BUILD_TOOL=OFF -DFLEXATTN_WITH_ONEDNN=OFF -DFLEXATTN_WITH_HWLOC=OFF "$@"
   cmake --build "$folder" --target core_test cpu_test dispatch_test gradients_test linear_test layer_test
 }

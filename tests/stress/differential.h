@@ -364,15 +364,15 @@ class RandomCall {
     const int threads = random_.pick({1, 1, 2, 2, 3, 8, 64});
     SerialPool serial(threads);
     SpawningPool spawning(threads);
-    const bool on_openmp = threads <= 2;
+    const bool on_helpers = threads <= 2;
     ThreadPool* pool = threads == 3 ? static_cast<ThreadPool*>(&spawning) : &serial;
-    tally_.add("threads", threads, on_openmp ? " of OpenMP" : " of a pool");
+    tally_.add("threads", threads, on_helpers ? " of the library" : " of a pool");
 
     Runs clean;
     for (const Target& target : cpu_targets()) {
       Execution execution = target.execution;
       execution.threads = threads;
-      execution.pool = on_openmp ? nullptr : pool;
+      execution.pool = on_helpers ? nullptr : pool;
       const Plan plan = make(execution);
       const std::string explanation = plan.explain();
       if (execution.gemm == GemmProvider::onednn && only_decodes(explanation) &&

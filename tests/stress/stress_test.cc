@@ -58,8 +58,6 @@ TEST(Threads, EightCallersShareEverything) {
   const ScratchFolder folder;
   const std::string checkpoint = folder.path("layer");
   save_safetensors(checkpoint, Shared::checkpoint());
-  // ThreadSanitizer cannot see how libgomp's threads wait for each other.
-  const bool uses_openmp = setting("FLEXATTN_TEST_OPENMP", 1) != 0;
   SpawningPool pool(3);
 
   for (const Target& target : cpu_targets()) {
@@ -67,8 +65,8 @@ TEST(Threads, EightCallersShareEverything) {
     alone.threads = 1;
     Execution pooled = target.execution;
     pooled.pool = &pool;
-    Execution openmp = target.execution;
-    openmp.threads = 2;
+    Execution helped = target.execution;
+    helped.threads = 2;
 
     Shared model(checkpoint, alone);
     const Oracle dense(model.prefill);
@@ -83,9 +81,7 @@ TEST(Threads, EightCallersShareEverything) {
       std::latch start(kCallers);
       const auto call = [&](const std::shared_ptr<Shared>& shared, int caller) {
         SCOPED_TRACE(concat("caller ", caller, " in round ", round, " on ", target.name));
-        const Execution& execution = caller % 4 == 0                  ? alone
-                                     : caller % 4 == 1 && uses_openmp ? openmp
-                                                                      : pooled;
+        const Execution& execution = caller % 4 == 0 ? alone : caller % 4 == 1 ? helped : pooled;
         constexpr int kJobs = 9;
         start.arrive_and_wait();
         // Half of them start with the same job.

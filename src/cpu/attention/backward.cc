@@ -21,8 +21,9 @@ namespace {
 constexpr double kWorkPerThread = 1 << 16;
 
 // Where tables learn, items run in waves, whose notes are summed before the next. A wave has this
-// many, or two items for each thread.
+// many, or two items for each thread while those are fewer than the most.
 constexpr std::int64_t kWaveNotes = std::int64_t{4} << 20;
+constexpr std::int64_t kMostWaveNotes = std::int64_t{32} << 20;
 constexpr std::int64_t kMostSegments = std::tuple_size_v<decltype(TileMask::segment_list)>;
 
 // One row's share in its sink's gradient. Where the sink has all of the weight, the output is
@@ -210,7 +211,7 @@ class Executor final : public plan::BackwardExecutor {
       variant.wave_items = std::max(variant.wave_items, ++items);
       variant.wave_notes = std::max(variant.wave_notes, notes);
       if ((notes >= kWaveNotes && items >= 2 * std::int64_t{variant.threads}) ||
-          &item == &schedule.items().back()) {
+          notes >= kMostWaveNotes || &item == &schedule.items().back()) {
         variant.wave_ends.push_back(std::ssize(variant.first_notes));
         items = notes = 0;
       }

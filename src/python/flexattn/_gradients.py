@@ -259,7 +259,7 @@ class BackwardPlan:
             self._handle.replan(q, k, v, {**places, "k": k, "v": v}, fields)
 
     def run(
-        self, q: ArrayT, *arrays: Array | KeyValues, **options: Unpack[BackwardRunOptions]
+        self, q: ArrayT, *arrays: Any, **options: Unpack[BackwardRunOptions]
     ) -> Gradients[ArrayT]:
         """`run(q, k, v, out, grad_out)`, or `run(q, kv, out, grad_out)` for a ragged plan.
 
