@@ -67,6 +67,7 @@ jobs_of() {
           suite:Alone.* | suite:Merge.* | suite:Threads.*) continue ;;
           suite:Gradients.BitsDoNot* | suite:HugeBias.BitsDoNot*) continue ;; # CPU only.
           suite:Derivatives.* | suite:Reference*) continue ;;
+          suite:ManyThreads.* | suite:RecentPlans.* | suite:BackwardPlan.*) continue ;;
           suite:*) tool=plain ;;
           *) continue ;;
         esac
