@@ -1,6 +1,7 @@
 #include "flexattn/gradients.h"
 
 #include "core/check.h"
+#include "core/threads.h"
 #include "dispatch/chosen_executor.h"
 #include "dispatch/recent_plans.h"
 #include "dispatch/run_options.h"
@@ -13,6 +14,11 @@ namespace flexattn {
 namespace {
 
 using dispatch::normalized;
+
+// The scratch memory grows with the keys. A call that needs more than this is long enough to hide
+// its page faults, so its thread does not keep it.
+constexpr std::size_t kKeptBytes = std::size_t{64} << 20;
+constexpr std::size_t kKeptBytesPerThread = std::size_t{8} << 20;
 
 // A call after its checks.
 struct Call {
@@ -39,6 +45,7 @@ struct Call {
 struct Planned : dispatch::ChosenExecutor<&plan::BackendEntry::make_backward> {
   Call call;
   plan::ModGradients mod;
+  std::size_t most_kept = 0;
 
   bool on_host() const { return call.problem.device.type == DeviceType::cpu; }
 
@@ -54,6 +61,7 @@ struct Planned : dispatch::ChosenExecutor<&plan::BackendEntry::make_backward> {
 
   void prepare(const Execution& execution) {
     choose(call.problem, execution);
+    most_kept = kKeptBytes + kKeptBytesPerThread * thread_count(execution);
     mod = {call.problem, call.goal};
     executor->prepare(call.problem, call.goal, mod.derivative, execution);
     explain_if_verbose(call.problem, workspace_bytes());
@@ -62,7 +70,8 @@ struct Planned : dispatch::ChosenExecutor<&plan::BackendEntry::make_backward> {
   void run(bool ragged, const plan::BackwardOperands& operands) const {
     dispatch::check_form(call.problem, ragged);
     const dispatch::Workspace workspace(
-        on_host() ? operands.options.workspace : std::span<std::byte>(), scratch_bytes());
+        on_host() ? operands.options.workspace : std::span<std::byte>(), scratch_bytes(),
+        most_kept);
     Arena arena(workspace.data());
     const plan::BackwardViews views(arena, call.problem);
     executor->run(

@@ -5,17 +5,9 @@
 #include "core/check.h"
 #include "core/fork.h"
 #include "core/thread_own.h"
-#include "core/threads.h"
 
 namespace flexattn::dispatch {
 namespace {
-
-// A call that needs more is long enough to hide its page faults.
-bool is_worth_keeping(std::size_t bytes) {
-  constexpr std::size_t kKept = std::size_t{64} << 20;
-  constexpr std::size_t kKeptPerThread = std::size_t{8} << 20;
-  return bytes <= kKept || bytes <= kKept + kKeptPerThread * thread_count({});
-}
 
 constinit std::mutex claims_mutex;
 Workspace* first_claim = nullptr;
@@ -52,7 +44,7 @@ void Workspace::give_up() {
   }
 }
 
-Workspace::Workspace(std::span<std::byte> given, std::size_t bytes) {
+Workspace::Workspace(std::span<std::byte> given, std::size_t bytes, std::size_t most_kept) {
   if (given.data() != nullptr) {
     require(given.size() >= padded(bytes), "the workspace has ", given.size(),
             " bytes, but the plan needs ", padded(bytes));
@@ -70,6 +62,7 @@ Workspace::Workspace(std::span<std::byte> given, std::size_t bytes) {
   if (borrowed_.memory == nullptr || borrowed_.bytes < bytes) {
     borrowed_ = {};
     borrowed_ = {allocate(bytes), bytes};
+    keeps_ = bytes <= most_kept;
   }
   data_ = borrowed_.memory.get();
 }
@@ -78,7 +71,7 @@ Workspace::~Workspace() {
   if (!claimed_.empty()) {
     give_up();
   }
-  if (borrowed_.memory == nullptr || !is_worth_keeping(borrowed_.bytes)) {
+  if (borrowed_.memory == nullptr || !keeps_) {
     return;
   }
   if (Buffer* const kept = thread_own<Buffer>()) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <thread>
@@ -16,8 +17,9 @@ class Workspace {
   // What a caller must provide so that `bytes` remain after alignment.
   static constexpr std::size_t padded(std::size_t bytes) { return bytes + kCacheLine; }
 
-  // `given` is empty or has at least padded(bytes). It is an error if another run is using it.
-  Workspace(std::span<std::byte> given, std::size_t bytes);
+  // `given` is empty or has at least padded(bytes). It is an error if another run is using it. The
+  // thread does not keep a new buffer of more than `most_kept`.
+  Workspace(std::span<std::byte> given, std::size_t bytes, std::size_t most_kept = SIZE_MAX);
   Workspace(const Workspace&) = delete;
   Workspace& operator=(const Workspace&) = delete;
   ~Workspace();
@@ -39,6 +41,7 @@ class Workspace {
   std::thread::id thread_;
   Workspace* next_ = nullptr;
   Buffer borrowed_;
+  bool keeps_ = true;
   std::byte* data_ = nullptr;
 };
 
