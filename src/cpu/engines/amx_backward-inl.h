@@ -8,6 +8,7 @@
 #define FLEXATTN_AMX_BACKWARD_INL_H
 #endif
 
+#include "core/memory.h"
 #include "cpu/engines/amx_products-inl.h"
 #include "cpu/engines/vector_backward-inl.h"
 
