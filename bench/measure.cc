@@ -1,7 +1,7 @@
 #include "bench/measure.h"
 
 #include <algorithm>
-#include <limits>
+#include <iterator>
 
 #include "bench/ceiling.h"
 #include "bench/stopwatch.h"
@@ -33,17 +33,16 @@ class CeilingPair {
         amx_(amx_loops(isa_in_use(execution), work.dtype), execution),
         memory_(work.bytes, copies, execution) {}
 
-  void take_turn(double seconds) {
+  // The best of the samples that fit in that time.
+  Ceilings take_turn(double seconds) {
+    Ceilings best;
     const Stopwatch watch;
     do {
-      compute_.sample();
-      memory_.sample();
-      amx_.sample();
+      best = {std::max(best.flops_per_second, compute_.sample()),
+              std::max(best.bytes_per_second, memory_.sample()),
+              std::max(best.amx_flops_per_second, amx_.sample())};
     } while (watch.seconds() < seconds);
-  }
-
-  Ceilings best() const {
-    return {compute_.flops_per_second(), memory_.bytes_per_second(), amx_.flops_per_second()};
+    return best;
   }
 
  private:
@@ -59,30 +58,61 @@ bool must_rotate(const Work& work, const Execution& execution) {
   if (work.flops < kMinComputeIntensity * static_cast<double>(work.bytes)) {
     return true;
   }
-  CeilingPair probe(work, 1, execution);
-  probe.take_turn(0);
-  return memory_seconds(work, probe.best()) > compute_seconds(work, probe.best());
+  const Ceilings probe = CeilingPair(work, 1, execution).take_turn(0);
+  return memory_seconds(work, probe) > compute_seconds(work, probe);
+}
+
+template <class Figure>
+double median_of(const std::vector<Turn>& turns, const Figure& figure) {
+  std::vector<double> values;
+  std::ranges::transform(turns, std::back_inserter(values), figure);
+  return median(std::move(values));
 }
 
 }  // namespace
 
+std::int64_t default_rotation_bytes() {
+  static const std::int64_t bytes = std::max(4 * last_level_cache_bytes(), std::int64_t{512} << 20);
+  return bytes;
+}
+
+double Measurement::seconds() const { return median_of(turns, &Turn::seconds); }
+
+std::optional<Ceilings> Measurement::ceilings() const {
+  if (work.bytes == 0) {
+    return std::nullopt;
+  }
+  const auto typical = [&](double Ceilings::* limit) {
+    return median_of(turns, [&](const Turn& turn) { return turn.ceilings.*limit; });
+  };
+  return Ceilings{typical(&Ceilings::flops_per_second), typical(&Ceilings::bytes_per_second),
+                  typical(&Ceilings::amx_flops_per_second)};
+}
+
 bool Measurement::memory_bound() const {
-  return ceilings && memory_seconds(work, *ceilings) > compute_seconds(work, *ceilings);
+  const std::optional<Ceilings> typical = ceilings();
+  return typical && memory_seconds(work, *typical) > compute_seconds(work, *typical);
 }
 
 std::optional<double> Measurement::ceiling_fraction() const {
-  if (!ceilings) {
+  if (work.bytes == 0) {
     return std::nullopt;
   }
-  return std::max(compute_seconds(work, *ceilings), memory_seconds(work, *ceilings)) / seconds;
+  return median_of(turns, [&](const Turn& turn) {
+    return std::max(compute_seconds(work, turn.ceilings), memory_seconds(work, turn.ceilings)) /
+           turn.seconds;
+  });
 }
 
 std::optional<double> Measurement::amx_fraction() const {
-  if (!ceilings || ceilings->amx_flops_per_second == 0) {
+  if (turns.front().ceilings.amx_flops_per_second == 0) {
     return std::nullopt;
   }
-  return std::max(work.flops / ceilings->amx_flops_per_second, memory_seconds(work, *ceilings)) /
-         seconds;
+  return median_of(turns, [&](const Turn& turn) {
+    return std::max(work.flops / turn.ceilings.amx_flops_per_second,
+                    memory_seconds(work, turn.ceilings)) /
+           turn.seconds;
+  });
 }
 
 std::int64_t copies_needed(const Work& work, const MeasureOptions& options) {
@@ -92,7 +122,6 @@ std::int64_t copies_needed(const Work& work, const MeasureOptions& options) {
 Measurement measure(Case& subject, const MeasureOptions& options) {
   Measurement result;
   result.work = subject.work();
-  result.seconds = std::numeric_limits<double>::infinity();
   result.copies = copies_needed(result.work, options);
   subject.set_up(result.copies);
 
@@ -104,17 +133,18 @@ Measurement measure(Case& subject, const MeasureOptions& options) {
   const Stopwatch total;
   do {
     const Stopwatch turn;
+    std::vector<double> times;
     do {
       const std::int64_t copy = result.runs++ % result.copies;
-      result.seconds = std::min(result.seconds, seconds_of([&] { subject.run(copy); }));
+      times.push_back(seconds_of([&] { subject.run(copy); }));
     } while (turn.seconds() < std::min(kTurnSeconds, options.seconds));
-    if (ceilings) {
-      ceilings->take_turn(kCeilingShare * turn.seconds());
-    }
+    const Ceilings beside =
+        ceilings ? ceilings->take_turn(kCeilingShare * turn.seconds()) : Ceilings();
+    result.turns.push_back({median(std::move(times)), beside});
   } while (total.seconds() < options.seconds);
-
-  if (ceilings) {
-    result.ceilings = ceilings->best();
+  // The first has the planning and the page faults.
+  if (result.turns.size() > 1) {
+    result.turns.erase(result.turns.begin());
   }
   result.accuracy = subject.check();
   result.extra_figures = subject.extra_figures();

@@ -2,16 +2,20 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "bench/case.h"
 #include "flexattn/execution.h"
 
 namespace flexattn::bench {
 
+// Four times the last-level caches, and at least 512 MiB.
+std::int64_t default_rotation_bytes();
+
 struct MeasureOptions {
   Execution execution = {};
   double seconds = 1;  // How long to go on timing. There is always at least one run.
-  std::int64_t rotation_bytes = std::int64_t{512} << 20;
+  std::int64_t rotation_bytes = default_rotation_bytes();
 };
 
 struct Ceilings {
@@ -20,17 +24,25 @@ struct Ceilings {
   double amx_flops_per_second = 0;  // 0 if the work cannot use AMX.
 };
 
+// The median time of some runs, and the ceilings right after them.
+struct Turn {
+  double seconds = 0;
+  Ceilings ceilings = {};
+};
+
 struct Measurement {
   Work work;
-  double seconds = 0;  // Of the fastest run.
+  std::vector<Turn> turns;  // At least one.
   std::int64_t runs = 0;
   std::int64_t copies = 1;
-  std::optional<Ceilings> ceilings;
   Accuracy accuracy;
   Fields extra_figures;
 
+  // These are medians over the turns. Work without bytes has no ceilings.
+  double seconds() const;
+  std::optional<Ceilings> ceilings() const;
   bool memory_bound() const;
-  // The time that the slower ceiling needs for the work, over the time taken.
+  // The time that a turn's slower ceiling needs for the work, over the time taken in that turn.
   std::optional<double> ceiling_fraction() const;
   // The same with AMX's ceiling for that of the vectors, if the work can use it.
   std::optional<double> amx_fraction() const;

@@ -36,11 +36,6 @@ std::string duration(double seconds) {
   return seconds >= 1e-3 ? number("%.2f ms", seconds * 1e3) : number("%.1f us", seconds * 1e6);
 }
 
-std::string target_cells(const std::optional<Targets>& targets) {
-  return right(targets ? number("%.2f", targets->first) : "-", 7) +
-         right(targets && targets->tuned ? number("%.2f", *targets->tuned) : "-", 7);
-}
-
 void add_fields(Json& object, const Fields& fields) {
   for (const auto& field : fields) {
     std::visit([&](const auto& value) { object[field.first] = value; }, field.second);
@@ -85,32 +80,31 @@ std::optional<double> relative_fraction(const Result& result, std::span<const Re
 
 std::string table_header() {
   return left("workload", kNameWidth) + right("time", 10) + right("speed", 16) +
-         right("ceiling", 9) + right("fraction", 10) + right("first", 7) + right("tuned", 7) +
-         right("error", 9) + "\n";
+         right("ceiling", 9) + right("fraction", 10) + right("error", 9) + "\n";
 }
 
 std::string table_row(const Result& result, std::span<const Result> all) {
   const Measurement& m = result.measurement;
+  const std::optional<Ceilings> ceilings = m.ceilings();
   std::string speed = "-";
   std::string ceiling = "-";
-  if (m.ceilings && m.memory_bound()) {
-    speed = number("%.1f GB/s   ", static_cast<double>(m.work.bytes) / m.seconds / 1e9);
-    ceiling = number("%.1f", m.ceilings->bytes_per_second / 1e9);
-  } else if (m.ceilings) {
-    speed = number("%.1f GFLOP/s", m.work.flops / m.seconds / 1e9);
-    ceiling = number("%.1f", m.ceilings->flops_per_second / 1e9);
+  if (ceilings && m.memory_bound()) {
+    speed = number("%.1f GB/s   ", static_cast<double>(m.work.bytes) / m.seconds() / 1e9);
+    ceiling = number("%.1f", ceilings->bytes_per_second / 1e9);
+  } else if (ceilings) {
+    speed = number("%.1f GFLOP/s", m.work.flops / m.seconds() / 1e9);
+    ceiling = number("%.1f", ceilings->flops_per_second / 1e9);
   }
   const std::optional<double> fraction = m.ceiling_fraction();
   const std::optional<double> relative = relative_fraction(result, all);
   const std::optional<double> amx = m.amx_fraction();
-  return left(result.workload.name, kNameWidth) + right(duration(m.seconds), 10) +
+  return left(result.workload.name, kNameWidth) + right(duration(m.seconds()), 10) +
          right(speed, 16) + right(ceiling, 9) +
          right(fraction ? number("%.3f", *fraction) : "-", 10) +
-         target_cells(result.workload.targets) +
          right(m.accuracy.error == 0 ? "0" : number("%.1e", m.accuracy.error), 9) +
          (amx && amx != fraction ? number("  %.2f on AMX", *amx) : "") +
          (relative ? number("  %.2f of ", *relative) + result.workload.neighbour_of : "") +
-         (m.accuracy.passed() ? "" : "  WRONG") + (m.ceilings ? "" : notes(m.extra_figures)) + "\n";
+         (m.accuracy.passed() ? "" : "  WRONG") + (ceilings ? "" : notes(m.extra_figures)) + "\n";
 }
 
 std::string to_json(std::span<const Result> results, const Execution& execution) {
@@ -118,10 +112,11 @@ std::string to_json(std::span<const Result> results, const Execution& execution)
   for (const Result& result : results) {
     const Measurement& m = result.measurement;
     const std::optional<double> fraction = m.ceiling_fraction();
+    const std::optional<Ceilings> ceilings = m.ceilings();
     Json object;
     object["name"] = result.workload.name;
     object["group"] = result.workload.group;
-    object["seconds"] = m.seconds;
+    object["seconds"] = m.seconds();
     object["ceiling_fraction"] = fraction ? Json(*fraction) : Json();
     if (!result.workload.neighbour_of.empty()) {
       const std::optional<double> relative = relative_fraction(result, results);
@@ -131,18 +126,18 @@ std::string to_json(std::span<const Result> results, const Execution& execution)
     add_targets(object, result.workload.targets);
     add_fields(object, {{"error", m.accuracy.error}, {"error_limit", m.accuracy.limit}});
     object["correct"] = m.accuracy.passed();
-    if (m.ceilings) {
+    if (ceilings) {
       add_fields(object, {{"bound", m.memory_bound() ? "memory" : "compute"},
                           {"flops", m.work.flops},
                           {"bytes", m.work.bytes},
-                          {"gflops", m.work.flops / m.seconds / 1e9},
-                          {"gbps", static_cast<double>(m.work.bytes) / m.seconds / 1e9},
-                          {"ceiling_gflops", m.ceilings->flops_per_second / 1e9},
-                          {"ceiling_gbps", m.ceilings->bytes_per_second / 1e9}});
+                          {"gflops", m.work.flops / m.seconds() / 1e9},
+                          {"gbps", static_cast<double>(m.work.bytes) / m.seconds() / 1e9},
+                          {"ceiling_gflops", ceilings->flops_per_second / 1e9},
+                          {"ceiling_gbps", ceilings->bytes_per_second / 1e9}});
     }
-    if (const std::optional<double> amx = m.amx_fraction(); amx && m.ceilings) {
+    if (const std::optional<double> amx = m.amx_fraction(); amx && ceilings) {
       add_fields(object,
-                 {{"amx_gflops", m.ceilings->amx_flops_per_second / 1e9}, {"amx_fraction", *amx}});
+                 {{"amx_gflops", ceilings->amx_flops_per_second / 1e9}, {"amx_fraction", *amx}});
     }
     add_fields(object, m.extra_figures);
     add_fields(object, {{"runs", m.runs},
@@ -241,8 +236,7 @@ std::string to_json(std::span<const Scaling> results) {
 
 std::string list_workloads(std::span<const Workload> workloads, bool json) {
   Json list = Json::array();
-  std::string table = left("workload", kNameWidth) + left("group", 9) + right("first", 7) +
-                      right("tuned", 7) +
+  std::string table = left("workload", kNameWidth) + left("group", 9) +
                       "  batch, heads/KV heads, queries x keys, head size, dtype; mods\n";
   for (const Workload& workload : workloads) {
     Json object;
@@ -251,8 +245,8 @@ std::string list_workloads(std::span<const Workload> workloads, bool json) {
     add_targets(object, workload.targets);
     object["paged"] = workload.paged;
     list.push_back(std::move(object));
-    table += left(workload.name, kNameWidth) + left(workload.group, 9) +
-             target_cells(workload.targets) + "  " + workload.summary + "\n";
+    table +=
+        left(workload.name, kNameWidth) + left(workload.group, 9) + "  " + workload.summary + "\n";
   }
   return json ? dump(list) : table;
 }

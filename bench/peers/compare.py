@@ -175,7 +175,7 @@ def time_peers(
                     threads=options.threads,
                     seconds=options.seconds,
                     limit=options.limit,
-                    rotate=ours.get("copies", 1) > 1,
+                    rotation=ours["copies"] * ours["bytes"] if ours.get("copies", 1) > 1 else 0,
                     sparsity=ours.get("sparsity", 0.0),
                     compile_only=options.compile_only,
                     programs=options.programs,
@@ -251,9 +251,7 @@ def main() -> None:
         else:
             row.timings |= time_peers(name, ours, options)
         if "flexattn" in options.peers:
-            # A shared machine drifts while the peers run, so flexattn runs before and after them.
-            seconds = min(ours["seconds"], time_flexattn(name, options)["seconds"])
-            row.timings["flexattn"] = [Timing(dtype, dtype, seconds, error=ours["error"])]
+            row.timings["flexattn"] = [Timing(dtype, dtype, ours["seconds"], error=ours["error"])]
             log(name, "flexattn", row.timings["flexattn"][0])
         results.share_peer_times()
         results.save(json_path)

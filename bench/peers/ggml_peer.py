@@ -186,7 +186,7 @@ def time_attention(problem: Problem | PagedProblem, trial: Trial, reporter: Repo
         encoded.append(_encoded(ggml, part, setup))
 
     graphs, each = [], len(encoded[0])
-    for copy in rotated([x for inputs in encoded for x in inputs], trial.rotate):
+    for copy in rotated([x for inputs in encoded for x in inputs], trial.rotation):
         outputs = [
             _node(ggml, part, copy[i * each : (i + 1) * each], masks[i], setup)
             for i, part in enumerate(parts)
@@ -216,7 +216,7 @@ def time_linear(problem: LinearProblem, trial: Trial, reporter: Reporter) -> Non
     rows, _, width = problem.sizes
     x = ggml.tensor(ggml.encode(problem.tensor("x").view(rows, width), "f32"), "f32")
     graphs = []
-    for (weight,) in rotated([ggml.encode(problem.tensor("weight"), dtype)], trial.rotate):
+    for (weight,) in rotated([ggml.encode(problem.tensor("weight"), dtype)], trial.rotation):
         output = ggml.op(MATMUL, ggml.tensor(weight, dtype, width), x)
         graphs.append(ggml.graph([output]))
     reporter.ready(ggml.instruction_sets())

@@ -45,7 +45,7 @@ def time_torch(problem: LayerProblem, trial: Trial, reporter: Reporter) -> None:
     stored = [t.to(dtype).contiguous() for t in problem.stored(cached + 1)]
     copies = [
         (_torch_product(qkv, trial.setup.form), _torch_product(output, trial.setup.form), k, v)
-        for qkv, output, k, v in rotated(stored, trial.rotate)
+        for qkv, output, k, v in rotated(stored, trial.rotation)
     ]
 
     def call(run: int) -> torch.Tensor:
@@ -90,7 +90,7 @@ def time_ggml(problem: LayerProblem, trial: Trial, reporter: Reporter) -> None:
         out = ggml.op(MATMUL, output_weight, ggml.op("reshape_1d", attended, c_int64(heads * dim)))
         return ggml.graph([*writes, out]), out
 
-    graphs = [graph(c) for c in rotated([ggml.encode(t, dtype) for t in stored], trial.rotate)]
+    graphs = [graph(c) for c in rotated([ggml.encode(t, dtype) for t in stored], trial.rotation)]
 
     def call(run: int) -> Tensor:
         compute, out = graphs[run % len(graphs)]

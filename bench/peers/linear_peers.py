@@ -22,7 +22,7 @@ def _write_inputs(problem: LinearProblem, trial: Trial, x_dtype: str) -> int:
         write_input(trial, "scales", scales)
     write_input(trial, "weight", weight)
     write_input(trial, "x", problem.tensor("x").to(DTYPES[x_dtype]))
-    return copies_to_rotate([weight]) if trial.rotate else 1
+    return copies_to_rotate([weight], trial.rotation)
 
 
 def time_onednn(problem: LinearProblem, trial: Trial, reporter: Reporter) -> None:

@@ -20,7 +20,7 @@ def time_onednn(problem: Problem, trial: Trial, reporter: Reporter) -> None:
     setup = trial.setup
     require_memory(8.0 * problem.scores(), "its scores and weights")
     tensors = problem.inputs(setup)
-    copies = copies_to_rotate(tensors) if trial.rotate else 1
+    copies = copies_to_rotate(tensors, trial.rotation)
     if setup.form == "additive":
         tensors.append(problem.bias(setup, with_score=not problem.softcap()))
     elif setup.form == "boolean":

@@ -168,7 +168,9 @@ def time_attention(problem: Problem | PagedProblem, trial: Trial, reporter: Repo
     else:
         raise CannotRunError("it has no paged cache")
     session = _session(setup.form, node, trial.threads)
-    copies = rotated([x for i in node.rotating if (x := node.inputs[i]) is not None], trial.rotate)
+    copies = rotated(
+        [x for i in node.rotating if (x := node.inputs[i]) is not None], trial.rotation
+    )
     bindings = [_bind(session, node, copy) for copy in copies]
 
     def error(_: object) -> float:

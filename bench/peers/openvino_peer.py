@@ -124,7 +124,7 @@ def _time_sdpa(problem: Problem, trial: Trial, reporter: Reporter) -> None:
         raise CannotRunError("no kernel for this dtype or pattern on this CPU")
     require_memory(4.0 * problem.scores(), "its scores")
     mask = [x.to(DTYPES[vino.precision]) for x in _additive_mask(problem, trial.setup)]
-    copies = rotated(problem.inputs(trial.setup), trial.rotate)
+    copies = rotated(problem.inputs(trial.setup), trial.rotation)
     parameters = [vino.parameter(x) for x in copies[0] + mask]
     causal = problem.is_causal() and not mask
     node = vino.ops.scaled_dot_product_attention(*parameters, causal=causal)
@@ -178,7 +178,7 @@ def _time_stateful(problem: Problem, trial: Trial, reporter: Reporter) -> None:
     kernels = _kernels(compiled, "ScaledDotProductAttention")
     out = torch.empty_like(q)
     stored = [x.to("meta", DTYPES[trial.setup.dtype]) for x in (k, v)]
-    count = copies_to_rotate(stored) if trial.rotate else 1
+    count = copies_to_rotate(stored, trial.rotation)
     requests = [vino.request(compiled, inputs, out) for _ in range(count)]
     last = [vino.tensor(x) for x in inputs]
     if (old := problem.kv_len - step) > 0:
@@ -302,7 +302,9 @@ def _time_paged(problem: Problem | PagedProblem, trial: Trial, reporter: Reporte
     pages = [ragged.pages(request) for request in range(len(ragged.q_lens))]
     table = _page_inputs(ragged.q_lens, ragged.kv_lens, pages)
     out = torch.empty(tokens, heads * ragged.v.shape[-1])
-    requests = [vino.request(compiled, x + table, out) for x in rotated(new + caches, trial.rotate)]
+    requests = [
+        vino.request(compiled, x + table, out) for x in rotated(new + caches, trial.rotation)
+    ]
     reporter.ready(_kernels(compiled, "PagedAttention"))
     reporter.time_calls(
         trial,
@@ -325,7 +327,7 @@ def time_linear(problem: LinearProblem, trial: Trial, reporter: Reporter) -> Non
     out = torch.empty(problem.sizes[:2])
     config = {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0} if trial.setup.form == "x in f32" else {}
     requests = []
-    for (copy,) in rotated([weight], trial.rotate):
+    for (copy,) in rotated([weight], trial.rotation):
         values = ops.convert(vino.ov.op.Constant(vino.tensor(copy), shared_memory=True), "f32")
         if scales is not None:
             values = ops.multiply(values, vino.constant(scales[:, None], torch.float32))

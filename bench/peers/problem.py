@@ -15,7 +15,6 @@ from safetensors import safe_open
 from torch.nn.functional import pad
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
-ROTATION_BYTES = 512 << 20
 # With at most this many queries, a KV head's query heads are also tried as the rows of one head.
 MAX_FOLDED_QUERIES = 16
 
@@ -236,13 +235,13 @@ def load_problem(path: Path) -> Exported:
     return kinds.get(Exported(path).fields["kind"], Problem)(path)
 
 
-def copies_to_rotate(inputs: list[torch.Tensor]) -> int:
-    return math.ceil(ROTATION_BYTES / sum(x.nbytes for x in inputs))
+def copies_to_rotate(inputs: list[torch.Tensor], rotation: int) -> int:
+    return max(math.ceil(rotation / sum(x.nbytes for x in inputs)), 1)
 
 
-def rotated(inputs: list[torch.Tensor], rotate: bool) -> list[list[torch.Tensor]]:
+def rotated(inputs: list[torch.Tensor], rotation: int) -> list[list[torch.Tensor]]:
     """The sets of inputs that the timed calls go round."""
-    count = copies_to_rotate(inputs) if rotate else 1
+    count = copies_to_rotate(inputs, rotation)
     return [inputs] + [[x.clone() for x in inputs] for _ in range(count - 1)]
 
 

@@ -4,7 +4,7 @@
 //
 // A program's arguments are `version`, or FOLDER SECONDS COPIES and then its own. It reads its
 // inputs from FOLDER and prints "ready". It runs once, writes FOLDER/out, and prints that run's
-// seconds. Then it runs for SECONDS, going round COPIES sets of inputs, and prints the best.
+// seconds. Then it runs for SECONDS, going round COPIES sets of inputs, and prints the median.
 
 #include <algorithm>
 #include <chrono>
@@ -49,18 +49,20 @@ struct Job {
       return since(start);
     };
     std::cout << "ready\n" << std::flush;
-    double best = timed_run();
+    const double first = timed_run();
     {
       std::ofstream file(folder + "/out", std::ios::binary);
       file.exceptions(std::ios::failbit | std::ios::badbit);
       file.write(static_cast<const char*>(out), static_cast<std::streamsize>(bytes));
     }
-    std::cout << best << '\n' << std::flush;
+    std::cout << first << '\n' << std::flush;
+    std::vector<double> times;
     const auto start = Clock::now();
     do {
-      best = std::min(best, timed_run());
+      times.push_back(timed_run());
     } while (since(start) < seconds);
-    std::cout << best << '\n';
+    std::sort(times.begin(), times.end());
+    std::cout << (times[times.size() / 2] + times[(times.size() - 1) / 2]) / 2 << '\n';
   }
 };
 

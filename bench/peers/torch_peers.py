@@ -72,7 +72,7 @@ def time_flex(problem: Problem, trial: Trial, reporter: Reporter) -> None:
     if problem.fields["kind"] == "mask":
         _time_create_block_mask(problem, trial, reporter)
         return
-    copies = rotated(problem.inputs(trial.setup), trial.rotate)
+    copies = rotated(problem.inputs(trial.setup), trial.rotation)
     options = {
         "score_mod": problem.score_mod() if problem.score else None,
         "block_mask": _block_mask(problem) if problem.mask else None,
@@ -104,7 +104,7 @@ def sdpa_setups(problem: Problem) -> list[Setup]:
 
 def time_sdpa(problem: Problem, trial: Trial, reporter: Reporter) -> None:
     bias = problem.bias(trial.setup) if trial.setup.form == "additive" else None
-    copies = rotated(problem.inputs(trial.setup), trial.rotate)
+    copies = rotated(problem.inputs(trial.setup), trial.rotation)
     causal, grouped = trial.setup.form == "causal", trial.setup.heads == "grouped"
 
     def call(run: int) -> torch.Tensor:

@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ class Trial:
     threads: int
     seconds: float  # How long to go on timing after the first run.
     limit: float  # For all runs together.
-    rotate: bool
+    rotation: int  # The bytes of inputs to go round, or 0 for one set.
     sparsity: float  # Of flexattn's mask, for a mask workload.
     compile_only: bool
     programs: Path  # The folder of the peers that are programs.
@@ -49,7 +50,7 @@ class Reporter:
         self._connection.send({"kernel": kernel})
 
     def result(self, seconds: float, error: float) -> None:
-        """Once for the first run, and once for the best of all."""
+        """Once for the first run, and once for the median of the others."""
         self._connection.send((seconds, error))
 
     def time_calls(
@@ -69,18 +70,16 @@ class Reporter:
 
         start = clock()
         out = call(0)
-        best = clock() - start
-        self.result(best, error_of(out))
-        runs = 1
+        self.result(clock() - start, error_of(out))
+        times: list[float] = []
         end = time.perf_counter() + trial.seconds
-        while runs == 1 or time.perf_counter() < end:
+        while not times or time.perf_counter() < end:
             del out
-            prepare(runs)
+            prepare(len(times) + 1)
             start = clock()
-            out = call(runs)
-            best = min(best, clock() - start)
-            runs += 1
-        self.result(best, error_of(out))
+            out = call(len(times) + 1)
+            times.append(clock() - start)
+        self.result(statistics.median(times), error_of(out))
 
 
 def pin_first_thread(count: int) -> list[int]:

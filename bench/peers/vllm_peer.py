@@ -35,7 +35,7 @@ def _time_mla(problem: PagedProblem, ragged: Ragged, trial: Trial, reporter: Rep
     split = ragged.k.shape[2] // MLA_PAGE_SIZE
     table = (ragged.page_table[..., None] * split + torch.arange(split)).flatten(1).int()
     copies = rotated(
-        [ragged.q.to(dtype), ragged.k.to(dtype).view(-1, MLA_PAGE_SIZE, dim)], trial.rotate
+        [ragged.q.to(dtype), ragged.k.to(dtype).view(-1, MLA_PAGE_SIZE, dim)], trial.rotation
     )
     out = torch.empty(*ragged.q.shape[:2], ragged.v.shape[-1], dtype=dtype)
     kv_lens = torch.tensor(ragged.kv_lens, dtype=torch.int32)
@@ -72,7 +72,7 @@ def time_attention(problem: Problem | PagedProblem, trial: Trial, reporter: Repo
     slots = torch.arange(pages * page_size)
     ops.cpu_attn_reshape_and_cache(*rows, *cache.chunk(2, dim=2), slots, kernel, *storage)
     copies = [
-        (q, *kv.chunk(2, dim=2)) for q, kv in rotated([ragged.q.to(dtype), cache], trial.rotate)
+        (q, *kv.chunk(2, dim=2)) for q, kv in rotated([ragged.q.to(dtype), cache], trial.rotation)
     ]
 
     q_starts, kv_lens = starts(ragged.q_lens), torch.tensor(ragged.kv_lens, dtype=torch.int32)

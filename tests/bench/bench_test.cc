@@ -139,8 +139,7 @@ TEST(Neighbours, AreReportedAgainstTheirWorkload) {
   const auto result = [](const char* name, double seconds) {
     Result made{named(name), {}, {}};
     made.measurement.work = {.flops = 1, .bytes = 1};
-    made.measurement.seconds = seconds;
-    made.measurement.ceilings = {1, 1};
+    made.measurement.turns = {{seconds, {1, 1}}};
     return made;
   };
   const Result all[] = {result("bert", 8), result("vit", 2), result("vit.dim80", 4)};
@@ -184,19 +183,29 @@ TEST(Ceiling, ReadLoopsReadEachWordOnce) {
 
 TEST(Measurement, TakesTheSlowerCeiling) {
   Measurement m;
-  m.work = {.flops = 100, .bytes = 10};
-  m.seconds = 4;
+  m.turns = {{.seconds = 4}};
   EXPECT_FALSE(m.ceiling_fraction());
-  m.ceilings = {.flops_per_second = 50, .bytes_per_second = 10};
+  m.work = {.flops = 100, .bytes = 10};
+  Ceilings& ceilings = m.turns[0].ceilings;
+  ceilings = {.flops_per_second = 50, .bytes_per_second = 10};
   EXPECT_EQ(m.ceiling_fraction(), 0.5);
   EXPECT_FALSE(m.memory_bound());
-  m.ceilings = {.flops_per_second = 200, .bytes_per_second = 10};
+  ceilings = {.flops_per_second = 200, .bytes_per_second = 10};
   EXPECT_EQ(m.ceiling_fraction(), 0.25);
   EXPECT_TRUE(m.memory_bound());
   EXPECT_FALSE(m.amx_fraction());
-  m.ceilings = {.flops_per_second = 50, .bytes_per_second = 100, .amx_flops_per_second = 200};
+  ceilings = {.flops_per_second = 50, .bytes_per_second = 100, .amx_flops_per_second = 200};
   EXPECT_EQ(m.ceiling_fraction(), 0.5);
   EXPECT_EQ(m.amx_fraction(), 0.125);
+}
+
+// The best time and ceiling would give 1/8, and the median ones 1/4.
+TEST(Measurement, IsTheMedianOfPairedRatios) {
+  Measurement m;
+  m.work = {.flops = 1, .bytes = 1};
+  m.turns = {{1, {2, 100}}, {2, {8, 100}}, {4, {0.25, 100}}};
+  EXPECT_EQ(m.seconds(), 2);
+  EXPECT_EQ(m.ceiling_fraction(), 0.5);
 }
 
 TEST(Measurement, RotatesUnlessWarm) {
