@@ -52,6 +52,9 @@ std::string to_string(const AttentionProblem& problem) {
     text += concat("/", *problem.v_dim);
   }
   text += concat(", ", problem.dtype, problem.length_major ? ", blhd" : "");
+  if (problem.products != Products::exact) {
+    text += concat(", ", problem.products, " products");
+  }
   for (const std::string& mod : {problem.mask, problem.score}) {
     text += mod.empty() ? "" : "; " + mod;
   }
@@ -62,6 +65,7 @@ AttentionCase::AttentionCase(AttentionProblem problem, const Execution& executio
     : problem_(std::move(problem)), v_dim_(problem_.v_dim.value_or(problem_.shape.dim)) {
   validate(problem_, v_dim_);
   options_.execution = execution;
+  options_.products = problem_.products;
   if (problem_.q_offset != 0) {
     options_.q_offset = problem_.q_offset;
   }
@@ -105,6 +109,7 @@ Fields AttentionCase::description() const {
           {"dim", shape.dim},
           {"v_dim", v_dim_},
           {"dtype", std::string(to_string(problem_.dtype))},
+          {"products", std::string(to_string(problem_.products))},
           {"mask", problem_.mask},
           {"score", problem_.score},
           {"q_block", problem_.q_block},
@@ -217,8 +222,11 @@ Accuracy AttentionCase::check() const {
       }
     }
   }
+  constexpr double kInt8OverBf16 = 10;
+  const DType precision = problem_.products == Products::exact ? problem_.dtype : DType::bf16;
   return {.error = error.value_or_absolute(),
-          .limit = error_limit(problem_.dtype, expected.numel())};
+          .limit = error_limit(precision, expected.numel()) *
+                   (problem_.products == Products::int8 ? kInt8OverBf16 : 1)};
 }
 
 Fields AttentionCase::extra_figures() const {

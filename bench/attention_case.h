@@ -20,6 +20,7 @@ struct AttentionProblem {
   std::string score = {};  // Empty for none.
   std::function<std::vector<Captured>()> tables = {};
   DType dtype = DType::bf16;
+  Products products = Products::exact;
   std::optional<std::int64_t> v_dim = {};  // The default is shape.dim.
   std::int64_t q_block = 128;
   std::int64_t kv_block = 128;

@@ -83,7 +83,7 @@ void time_prefill(benchmark::State& state, const Engine& engine, const Operands&
   const std::int64_t own = prepared != nullptr ? prepared->room_bytes() : 0;
   StagedTile staged({tile.room(), kDim / scores.depth + kMostLanes, tile.room(),
                      (kTileKeys / values.depth + 1) * kMostLanes, tile.room(),
-                     reinterpret_cast<std::byte*>(tile.room(own + (1 << 16)))},
+                     reinterpret_cast<std::byte*>(tile.room(own + (1 << 16))), nullptr},
                     operands, prepared.get());
   staged.wants_copy = false;
   staged.seen = kKeys;
@@ -113,6 +113,35 @@ void time_prefill(benchmark::State& state, const Engine& engine, const Operands&
   const std::vector<float> ones(kMostPanelRows, 1);
   values.weigh(part, {ones.data(), 0.01F, Exponential::coarse, tile.room(), tile.room()});
   time_product(state, scores.panel_rows, [&] { values.add(part, ones.data(), 0); });
+}
+
+// Both products, and the softmax between them.
+void time_bytes(benchmark::State& state, const Engine& engine, const Operands& operands,
+                Job /*job*/) {
+  const ScoreProduct& usual = *choose(&Engine::score_product, operands).kernels;
+  const ByteProducts& bytes = *engine.byte_products(operands, usual.panel_rows);
+  Tile tile(operands);
+  auto* room = reinterpret_cast<std::byte*>(tile.room(bytes.room_bytes(operands)));
+  StagedTile staged({nullptr, 0, nullptr, 0, tile.room(), nullptr, room}, operands, nullptr);
+  staged.seen = kKeys;
+  staged.key_rows = staged.value_rows = tile.stored();
+  float* queries = tile.room();
+  bytes.pack_queries(tile.queries().list({0, usual.panel_rows}), staged, queries);
+  bytes.stage(staged);
+  const PanelPart part{staged,
+                       tile.ahead,
+                       tile.mask.segments(),
+                       static_cast<int>(usual.panel_rows / usual.vector_rows),
+                       queries,
+                       tile.room()};
+  const std::vector<float> ones(kMostPanelRows, 1);
+  const Weighing weighing{ones.data(), 0.01F, Exponential::coarse, tile.room(), tile.room()};
+  time_product(state, 2 * usual.panel_rows, [&] {
+    bytes.step.start(part);
+    bytes.step.finish(part, kKeys, {});
+    bytes.step.weigh(part, weighing);
+    bytes.step.add(part, ones.data(), 0);
+  });
 }
 
 void time_decode(benchmark::State& state, const Engine& engine, const Operands& operands, Job job) {
@@ -148,6 +177,9 @@ void add_benchmarks(const Engine& engine, const Operands& operands) {
     add("prefill_scores", Job::prefill_scores, time_prefill);
     add("prefill_values", Job::prefill_values, time_prefill);
   }
+  if (engine.byte_products != nullptr) {
+    add("prefill_step", Job::prefill_scores, time_bytes);
+  }
   if (engine.key_decoder != nullptr && engine.key_decoder(operands, kDecodeRows) != nullptr) {
     add("decode_scores", Job::decode_scores, time_decode);
     add("decode_values", Job::decode_values, time_decode);
@@ -168,11 +200,18 @@ int main(int argc, char** argv) {
     for (const cpu::Engine* engine : cpu::engines(isa)) {
       for (const DType stored : {DType::f32, DType::bf16, DType::f16, DType::i8, DType::fp8_e4m3,
                                  DType::q8_0, DType::q4_0}) {
-        // Asking for oneDNN lets its engines take part too.
-        const cpu::Operands operands{isa,         std::ranges::max(cpu::usable_providers()),
-                                     DType::bf16, stored,
-                                     stored,      cpu::kDim,
-                                     cpu::kDim};
+        // Each engine gets what it must be asked for.
+        const bool on_bytes = engine->byte_products != nullptr;
+        const cpu::Operands operands{.isa = isa,
+                                     .provider = on_bytes
+                                                     ? flexattn::GemmProvider::builtin
+                                                     : std::ranges::max(cpu::usable_providers()),
+                                     .queries = DType::bf16,
+                                     .keys = stored,
+                                     .values = stored,
+                                     .qk_dim = cpu::kDim,
+                                     .v_dim = cpu::kDim,
+                                     .may_use_bytes = on_bytes};
         if (cpu::reason_to_decline(*engine, operands) == nullptr) {
           cpu::add_benchmarks(*engine, operands);
         }

@@ -131,10 +131,9 @@ Workload prefill(const char* name, Targets targets, const Shape& shape,
   return dense(name, "prefill", targets, shape, pose);
 }
 
-Workload backward(const char* name, double first, const Shape& shape, const Pose& pose) {
+Workload backward(const char* name, Targets targets, const Shape& shape, const Pose& pose) {
   return add_neighbours<BackwardCase>(
-      make_workload<BackwardCase>(name, "backward", Targets{first}, pose(shape)),
-      neighbours(shape, pose));
+      make_workload<BackwardCase>(name, "backward", targets, pose(shape)), neighbours(shape, pose));
 }
 
 Workload serving(const char* name, std::optional<Targets> targets, const Shape& shape,
@@ -209,37 +208,42 @@ std::vector<Workload> registry() {
   const Shape bert{8, 12, 12, 384, 384, 64};
   const Shape biased{2, 12, 12, 1000, 1000, 64};
   return {
-      prefill("single-head", {0.70, 0.85}, {1, 1, 1, 2048, 2048, 128}),
-      prefill("llama", {0.70, 0.85}, llama, causal),
-      prefill("bert", {0.62, 0.77}, bert),
-      prefill("vit", {0.52, 0.65}, {8, 12, 12, 197, 197, 64}),
-      prefill("window", {0.60, 0.75}, {1, 8, 8, 4096, 4096, 128},
+      prefill("single-head", {0.70, 0.88}, {1, 1, 1, 2048, 2048, 128}),
+      prefill("llama", {0.70, 0.86}, llama, causal),
+      prefill("bert", {0.62, 0.82}, bert),
+      prefill("vit", {0.52, 0.72}, {8, 12, 12, 197, 197, 64}),
+      prefill("window", {0.60, 0.78}, {1, 8, 8, 4096, 4096, 128},
               any_shape({.mask = "(q >= kv) & (q - kv < 512)"})),
-      prefill("document", {0.52, 0.68}, {1, 8, 8, 4096, 4096, 64}, documents),
-      prefill("alibi", {0.55, 0.70}, {1, 16, 16, 2048, 2048, 64}, alibi),
-      prefill("softcap", {0.60, 0.76}, {1, 8, 4, 2048, 2048, 256}, softcap),
-      prefill("relative-bias", {0.52, 0.68}, biased, relative_bias),
-      prefill("user-mod", {0.42, 0.60}, {1, 8, 4, 2000, 2000, 128}, user_mod),
-      prefill("long", {0.65, 0.83}, {1, 4, 1, 32768, 32768, 128}, causal),
-      prefill("causal-f32", {0.68, 0.80}, {1, 8, 8, 2048, 2048, 64},
+      prefill("document", {0.52, 0.72}, {1, 8, 8, 4096, 4096, 64}, documents),
+      prefill("alibi", {0.55, 0.90}, {1, 16, 16, 2048, 2048, 64}, alibi),
+      prefill("softcap", {0.60, 0.78}, {1, 8, 4, 2048, 2048, 256}, softcap),
+      prefill("relative-bias", {0.52, 0.72}, biased, relative_bias),
+      prefill("user-mod", {0.42, 0.65}, {1, 8, 4, 2000, 2000, 128}, user_mod),
+      prefill("long", {0.65, 0.85}, {1, 4, 1, 32768, 32768, 128}, causal),
+      prefill("causal-f32", {0.68, 0.86}, {1, 8, 8, 2048, 2048, 64},
               any_shape({.mask = kCausal, .dtype = DType::f32})),
-      prefill("causal-f16", {0.65, 0.78}, {1, 8, 8, 2048, 2048, 64},
+      prefill("causal-f16", {0.65, 0.85}, {1, 8, 8, 2048, 2048, 64},
               any_shape({.mask = kCausal, .dtype = DType::f16})),
 
-      backward("llama-backward", 0.60, llama, causal),
-      backward("bert-backward", 0.50, bert, any_shape({})),
-      backward("relative-bias-backward", 0.35, biased, relative_bias),
+      dense("alibi-long", "beyond", Targets{2.0}, {1, 16, 16, 16384, 16384, 64}, alibi),
+      dense("llama-int8", "beyond", Targets{1.20}, llama,
+            any_shape({.mask = kCausal, .products = Products::int8})),
+      dense("bert-int8", "beyond", Targets{0.95}, bert, any_shape({.products = Products::int8})),
+
+      backward("llama-backward", {0.60, 0.72}, llama, causal),
+      backward("bert-backward", {0.50, 0.72}, bert, any_shape({})),
+      backward("relative-bias-backward", {0.35}, biased, relative_bias),
 
       serving("decode-mha", Targets{0.78, 0.90}, {1, 32, 32, 1, 8192, 128}),
       serving("decode-gqa", Targets{0.75, 0.88}, {8, 32, 8, 1, 8192, 128}),
       serving("decode-mqa", Targets{0.65, 0.82}, {1, 8, 1, 1, 131072, 128}),
-      serving("verify", Targets{0.50, 0.68}, {4, 32, 8, 8, 4096, 128}, verify),
+      serving("verify", Targets{0.50, 0.75}, {4, 32, 8, 8, 4096, 128}, verify),
       serving("decode-short", std::nullopt, {1, 32, 8, 1, 128, 128}, any_shape({.warm = true})),
 
       paged("decode-mha-paged", Targets{0.78, 0.90}, uniform({1, 32, 32, 1, 8192, 128})),
       paged("decode-gqa-paged", Targets{0.75, 0.88}, uniform({8, 32, 8, 1, 8192, 128})),
       paged("decode-mqa-paged", Targets{0.65, 0.82}, uniform({1, 8, 1, 1, 131072, 128})),
-      paged("verify-paged", Targets{0.50, 0.68},
+      paged("verify-paged", Targets{0.50, 0.75},
             uniform({4, 32, 8, 8, 4096, 128},
                     {.parents = {std::begin(kParents), std::end(kParents)}})),
       paged("decode-short-paged", std::nullopt, uniform({1, 32, 8, 1, 128, 128}, {.warm = true})),
@@ -247,12 +251,12 @@ std::vector<Workload> registry() {
             uniform({8, 32, 8, 1, 8192, 128}, {.storage = DType::i8})),
       paged("decode-fp8", Targets{0.50, 0.72},
             uniform({8, 32, 8, 1, 8192, 128}, {.storage = DType::fp8_e4m3})),
-      paged("decode-mla", Targets{0.50, 0.70},
+      paged("decode-mla", Targets{0.50, 0.78},
             uniform({4, 16, 1, 1, 8192, 576}, {.latent_dim = 512})),
-      paged("decode-mla-128", Targets{0.55, 0.75},
+      paged("decode-mla-128", Targets{0.55, 0.88},
             uniform({4, 128, 1, 1, 8192, 576}, {.latent_dim = 512})),
-      paged("mixed", Targets{0.55, 0.72}, decodes_and_a_chunk()),
-      paged("shared-prefix", Targets{0.45, 0.65},
+      paged("mixed", Targets{0.55, 0.76}, decodes_and_a_chunk()),
+      paged("shared-prefix", Targets{0.45, 0.80},
             uniform({16, 32, 8, 1, 8192 + 64, 128}, {.shared_keys = 8192})),
 
       alone("decode-one", {1, 32, 8, 1, 2048, 128}),
@@ -270,11 +274,11 @@ std::vector<Workload> registry() {
       quantized("decode-q4_0", 0.48, uniform({8, 32, 8, 1, 8192, 128}, {.storage = DType::q4_0})),
 
       frozen("linear-1", {0.80, 0.90}, {.rows = 1}),
-      frozen("linear-int8", {0.65, 0.85}, {.rows = 1, .storage = DType::i8}),
-      frozen("linear-16", {0.65, 0.82}, {.rows = 16}),
+      frozen("linear-int8", {0.65, 0.92}, {.rows = 1, .storage = DType::i8}),
+      frozen("linear-16", {0.65, 0.88}, {.rows = 16}),
       frozen("linear-512", {0.80, 0.90}, {.rows = 512}),
       frozen("linear-int8-512", {0.82}, {.rows = 512, .storage = DType::i8}),
-      frozen("linear-pruned", {0.60, 0.78}, {.rows = 512, .zero_percent = 75}),
+      frozen("linear-pruned", {0.60, 0.86}, {.rows = 512, .zero_percent = 75}),
       layer("layer-decode", {0.72, 0.85},
             {.width = 4096, .heads = 32, .dim = 128, .cached_keys = 2048}),
 

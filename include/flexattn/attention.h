@@ -25,6 +25,7 @@ struct OneCall;
 enum class Products {
   exact,  ///< As the queries' dtype.
   bf16,   ///< Queries, keys, values and weights may be rounded to bf16, where that is faster.
+  int8,   ///< As `bf16`, and prefill may also round them to 8-bit integers.
 };
 
 FLEXATTN_API std::string_view to_string(Products products);

@@ -45,8 +45,8 @@ AttentionOptions to_options(const flexattn_attention_options& given) {
               FLEXATTN_GIVEN_SCALE | FLEXATTN_GIVEN_Q_OFFSET | FLEXATTN_GIVEN_KV_OFFSET |
                   FLEXATTN_GIVEN_HEAD_OFFSET,
               "given");
-  require(given.products <= FLEXATTN_PRODUCTS_BF16, "products is ", given.products,
-          ", but must be 0 or 1");
+  require(given.products <= FLEXATTN_PRODUCTS_INT8, "products is ", given.products,
+          ", but must be 0, 1 or 2");
   const auto has = [&](std::uint64_t bit) { return (given.given & bit) != 0; };
   return {.score_mod = value_or_none(given.score_mod, "score_mod"),
           .mask_mod = value_or_none(given.mask_mod, "mask_mod"),

@@ -63,6 +63,8 @@ bench::Workload custom_workload(const CustomProblem& flags) {
   problem.q_offset = flags.q_offset.value_or(0);
   problem.dtype =
       parse_choice("--dtype", flags.dtype.value_or("bf16"), {DType::bf16, DType::f16, DType::f32});
+  problem.products = parse_choice("--products", flags.products.value_or("exact"),
+                                  {Products::exact, Products::bf16, Products::int8});
   const std::string order = flags.order.value_or("bhld");
   require(order == "bhld" || order == "blhd", "--order must be bhld or blhd, not ",
           io::quote(order));

@@ -23,6 +23,7 @@ struct CustomProblem {
   std::optional<std::int64_t> kv_block = {};
   std::optional<std::int64_t> q_offset = {};
   std::optional<std::string> dtype = {};
+  std::optional<std::string> products = {};
   std::optional<std::string> order = {};
   std::optional<std::string> mask = {};
   std::optional<std::string> score = {};

@@ -130,6 +130,8 @@ void add_custom_problem(CLI::App& app, CustomProblem& problem) {
   add_number(app, "--dim", problem.dim, kLength, "The head size (default: 128)");
   add_number(app, "--v-dim", problem.v_dim, kLength, "V's head size (default: --dim)");
   add_text(app, "--dtype", "TYPE", problem.dtype, "bf16 (default), f16 or f32");
+  add_text(app, "--products", "NAME", problem.products,
+           "What the products may round to: exact, bf16 or int8 (default: exact)");
   add_text(app, "--order", "ORDER", problem.order,
            "In memory: bhld (default), or blhd for [batch, length, heads, dim]");
   add_text(app, "--mask", "EXPR", problem.mask, "Which keys a query sees (default: all)");

@@ -61,9 +61,6 @@ Range bound_read(const Node& node, const Table& table, std::int64_t scan_limit,
   if (!table.has_elements()) {
     return {};
   }
-  if (is_floating(node.type) && !node.exact) {
-    return kAnyFloat;
-  }
   std::array<Span, kMaxRank> box;
   for (int dim = 0; dim < node.arg_count; ++dim) {
     box[dim] = reach(ranges[node.args[dim]], table.sizes[dim]);
@@ -139,17 +136,16 @@ void pin(const Graph& graph, NodeId id, std::span<const Table> tables, std::span
                                       : Range{value.i, value.i};
 }
 
-}  // namespace
-
-void analyze(const Graph& graph, std::span<const Table> tables, const Box& box,
-             std::int64_t scan_limit, std::span<Range> ranges) {
+// `score` is null if nobody needs the bounds of floats that are not exact.
+void bound_nodes(const Graph& graph, std::span<const Table> tables, const Box& box,
+                 const Range* score, std::int64_t scan_limit, std::span<Range> ranges) {
   const auto count = static_cast<NodeId>(graph.nodes.size());
   for (NodeId id = 0; id < count; ++id) {
     const Node& node = graph.nodes[id];
     Range& range = ranges[id];
     switch (node.op) {
       case Op::score:
-        range = kAnyFloat;
+        range = score != nullptr ? *score : kAnyFloat;
         continue;
       case Op::b:
         range = range_of(interval_of(box.b));
@@ -168,7 +164,9 @@ void analyze(const Graph& graph, std::span<const Table> tables, const Box& box,
                                        : Range{node.constant.i, node.constant.i};
         continue;
       case Op::read:
-        range = bound_read(node, tables[node.table], scan_limit, ranges);
+        range = is_floating(node.type) && !node.exact && score == nullptr
+                    ? kAnyFloat
+                    : bound_read(node, tables[node.table], scan_limit, ranges);
         continue;
       case Op::row:
         range = bound_table_row(node, tables[node.table], ranges);
@@ -200,6 +198,18 @@ void analyze(const Graph& graph, std::span<const Table> tables, const Box& box,
       }
     }
   }
+}
+
+}  // namespace
+
+void analyze(const Graph& graph, std::span<const Table> tables, const Box& box,
+             std::int64_t scan_limit, std::span<Range> ranges) {
+  bound_nodes(graph, tables, box, nullptr, scan_limit, ranges);
+}
+
+void analyze_scores(const Graph& graph, std::span<const Table> tables, const Box& box,
+                    const Range& score, std::int64_t scan_limit, std::span<Range> ranges) {
+  bound_nodes(graph, tables, box, &score, scan_limit, ranges);
 }
 
 }  // namespace flexattn::expr

@@ -42,4 +42,9 @@ struct Range {
 void analyze(const Graph& graph, std::span<const Table> tables, const Box& box,
              std::int64_t scan_limit, std::span<Range> ranges);
 
+// The same, given bounds on the score. It also scans the tables of floats that decide no comparison
+// or index, so that a score mod's result is bounded.
+void analyze_scores(const Graph& graph, std::span<const Table> tables, const Box& box,
+                    const Range& score, std::int64_t scan_limit, std::span<Range> ranges);
+
 }  // namespace flexattn::expr

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cmath>
+#include <functional>
 
 #include "core/scalar.h"
 #include "expr/table_lines.h"
@@ -17,20 +18,25 @@ constexpr std::int64_t kMaxExactLines = 1024;
 constexpr std::int64_t kNanKey = std::numeric_limits<std::int64_t>::max();
 
 // Turns sign and magnitude into two's complement order, and back.
-constexpr std::int64_t reorder(std::int64_t bits) { return bits < 0 ? bits ^ kNanKey : bits; }
+template <class T>
+constexpr T reorder(T bits) {
+  return static_cast<T>(bits ^
+                        (bits >> std::numeric_limits<T>::digits & std::numeric_limits<T>::max()));
+}
 
 std::int64_t key_of(double value) {
   return std::isnan(value) ? kNanKey : reorder(std::bit_cast<std::int64_t>(value));
 }
 
-template <class T>
-Extent scan_integers(const void* data, std::int64_t offset, std::int64_t stride,
-                     std::int64_t count) {
+// `order` turns each element into what is compared.
+template <class T, class Order = std::identity>
+Extent scan_integers(const void* data, std::int64_t offset, std::int64_t stride, std::int64_t count,
+                     Order order = {}) {
   T least = std::numeric_limits<T>::max();
   T greatest = std::numeric_limits<T>::min();
   const auto scan = [&](auto step) {
     for (std::int64_t i = 0; i < count; ++i) {
-      const T value = load_as<T>(data, offset + i * step);
+      const T value = order(load_as<T>(data, offset + i * step));
       least = std::min(least, value);
       greatest = std::max(greatest, value);
     }
@@ -41,6 +47,32 @@ Extent scan_integers(const void* data, std::int64_t offset, std::int64_t stride,
     scan(stride);
   }
   return {least, greatest};
+}
+
+Extent scan_one_by_one(const void* data, DType dtype, std::int64_t offset, std::int64_t stride,
+                       std::int64_t count) {
+  Extent extent;
+  for (std::int64_t i = 0; i < count; ++i) {
+    const std::int64_t key = key_of(load_double(data, dtype, offset + i * stride));
+    extent.add({key, key});
+  }
+  return extent;
+}
+
+// `T` is the signed integer of the floats' size. NaNs lie at either end of their bits' order.
+template <class T>
+Extent scan_floats(const void* data, DType dtype, std::int64_t offset, std::int64_t stride,
+                   std::int64_t count) {
+  const auto key_at = [&](std::int64_t ordered) {
+    const std::array<T, sizeof(double)> bits{reorder(static_cast<T>(ordered))};  // Any dtype fits.
+    return key_of(load_double(bits.data(), dtype, 0));
+  };
+  const Extent ends =
+      scan_integers<T>(data, offset, stride, count, [](T bits) { return reorder(bits); });
+  if (key_at(ends.min) != kNanKey) {
+    return {key_at(ends.min), key_at(ends.max)};
+  }
+  return scan_one_by_one(data, dtype, offset, stride, count);
 }
 
 // For count > 0.
@@ -65,14 +97,13 @@ Extent scan_line(const void* data, DType dtype, std::int64_t offset, std::int64_
       return scan_integers<std::uint32_t>(data, offset, stride, count);
     case DType::i64:
       return scan_integers<std::int64_t>(data, offset, stride, count);
-    default: {
-      Extent extent;
-      for (std::int64_t i = 0; i < count; ++i) {
-        const std::int64_t key = key_of(load_double(data, dtype, offset + i * stride));
-        extent.add({key, key});
-      }
-      return extent;
-    }
+    case DType::bf16:
+    case DType::f16:
+      return scan_floats<std::int16_t>(data, dtype, offset, stride, count);
+    case DType::f32:
+      return scan_floats<std::int32_t>(data, dtype, offset, stride, count);
+    default:
+      return scan_one_by_one(data, dtype, offset, stride, count);
   }
 }
 

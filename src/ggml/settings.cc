@@ -41,9 +41,13 @@ std::optional<Products> read_products() {
   if (name.empty()) {
     return {};
   }
-  require(name == "exact" || name == "bf16", "FLEXATTN_PRODUCTS is '", name,
-          "', but must be exact or bf16");
-  return name == "exact" ? Products::exact : Products::bf16;
+  for (const Products products : {Products::exact, Products::bf16, Products::int8}) {
+    if (name == to_string(products)) {
+      return products;
+    }
+  }
+  fail(ErrorCode::invalid_argument, "FLEXATTN_PRODUCTS is '", name,
+       "', but must be exact, bf16 or int8");
 }
 
 }  // namespace

@@ -1,15 +1,17 @@
 #include "plan/problem.h"
 
 #include <algorithm>
+#include <array>
 #include <tuple>
 
 #include "core/blocks.h"
 #include "core/check.h"
 
 std::string_view flexattn::to_string(Products products) {
-  require(products == Products::exact || products == Products::bf16, "unknown products number ",
-          static_cast<int>(products));
-  return products == Products::exact ? "exact" : "bf16";
+  constexpr std::array<std::string_view, 3> kNames = {"exact", "bf16", "int8"};
+  const auto number = static_cast<std::size_t>(products);
+  require(number < kNames.size(), "unknown products number ", static_cast<int>(products));
+  return kNames[number];
 }
 
 namespace flexattn::plan {
@@ -118,7 +120,7 @@ std::string to_string(const Problem& problem) {
     text += concat(", ", problem.v_dtype, " values");
   }
   if (problem.products != Products::exact) {
-    text += ", bf16 products";
+    text += concat(", ", problem.products, " products");
   }
   if (problem.ragged) {
     text += problem.page_size > 0 ? concat(", pages of ", problem.page_size) : ", packed";

@@ -42,7 +42,7 @@ std::span<std::byte> bytes_of(const Tensor& tensor, std::string_view name);
 
 // The last value of each enumeration that Python spells as its `to_string`.
 constexpr DType last_value(DType /*any*/) { return DType::q4_0; }
-constexpr Products last_value(Products /*any*/) { return Products::bf16; }
+constexpr Products last_value(Products /*any*/) { return Products::int8; }
 constexpr Backend last_value(Backend /*any*/) { return Backend::cuda; }
 constexpr Isa last_value(Isa /*any*/) { return Isa::neon_bf16; }
 constexpr GemmProvider last_value(GemmProvider /*any*/) { return GemmProvider::onednn; }

@@ -23,8 +23,8 @@ TEST(CApi, DenseAttentionOverBlocks) {
   options.products = FLEXATTN_PRODUCTS_BF16;
   OK(attend, p, outputs, &options);
   EXPECT_TRUE(Oracle(p, DType::bf16, DType::q8_0, DType::q4_0).accepts(outputs));
-  options.products = 2;
-  INVALID("products is 2", attend, p, outputs, &options);
+  options.products = 3;
+  INVALID("products is 3", attend, p, outputs, &options);
 
   View k(p.k);
   k.sizes[3] = 48;

@@ -59,7 +59,13 @@ TEST(Engines, EachIsChosenForSomeCall) {
         listed.insert(engine->name);
       }
     }
-    for (const Operands& operands : every_kind(isa)) {
+    for (Operands operands : every_kind(isa)) {
+      operands.may_use_bytes = operands.may_round;
+      const std::int64_t panel_rows = choose(&Engine::score_product, operands)->panel_rows;
+      if (const auto bytes = choose(&Engine::byte_products, operands, panel_rows);
+          bytes.kernels != nullptr) {
+        chosen.insert(bytes.engine->name);
+      }
       chosen.insert(choose(&Engine::score_product, operands).engine->name);
       chosen.insert(choose(&Engine::key_decoder, operands, 1).engine->name);
     }

@@ -18,7 +18,7 @@ run() {
   qemu-aarch64 -cpu $cpu -L /usr/aarch64-linux-gnu "$folder/tests/$1" "--gtest_filter=$2"
 }
 run dispatch/dispatch_test "${1:-$small_tests:Values.*:Accuracy.Layouts*:Accuracy.RandomProblems}"
-run dispatch/gradients_test "${1:-$small_gradient_tests:Gradients.OfCapturedTables}"
+run dispatch/gradients_test "${1:-$small_gradient_tests:Gradients.OfCapturedTables:Negligible.*}"
 run weights/linear_test "${1:-*}"
 run layer/layer_test "${1:-*}"
 run core/core_test "${1:-Convert.*}"
@@ -28,5 +28,5 @@ for pair in cortex-a76,neon_dot max,neon_bf16; do
   cpu=${pair%,*}
   export FLEXATTN_TEST_TARGETS=${pair#*,}
   run cpu/cpu_test "${1:-Engines.*}"
-  run dispatch/dispatch_test "${1:-$small_tests:Stored.*:Products.*:Values.*:Accuracy.RandomProblems}"
+  run dispatch/dispatch_test "${1:-$small_tests:Stored.*:Products.*:Int8.*:Values.*:Accuracy.RandomProblems}"
 done

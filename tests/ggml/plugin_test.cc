@@ -335,7 +335,7 @@ TEST(Plugin, ABadSettingStopsItAtTheStart) {
   for (const auto& [name, value, words] :
        {std::tuple("FLEXATTN_SCORE_MOD", "score + * 2", "column 9"),
         {"FLEXATTN_MASK_MOD", "q - kv < 128", "position"},
-        {"FLEXATTN_PRODUCTS", "int4", "exact or bf16"}}) {
+        {"FLEXATTN_PRODUCTS", "int4", "exact, bf16 or int8"}}) {
     const Variable variable(name, value);
     testing::internal::CaptureStderr();
     EXPECT_EQ(start_plugin(), nullptr);

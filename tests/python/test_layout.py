@@ -38,7 +38,7 @@ def test_a_folder_includes_only_from_those_above_it_in_the_manual():
 
 def test_the_algorithms_name_no_engine():
     engines = re.findall(r"\{(\w+?)_\w*engine,", (ROOT / "src/cpu/engines/registry.cc").read_text())
-    names = set(engines) - {"f32", "bf16", "integer"}  # These are ordinary words too.
+    names = set(engines) - {"f32", "bf16", "integer", "bytes"}  # These are ordinary words too.
     assert {"amx", "onednn"} < names
     for path, code in manual.sources().items():
         if path.startswith("src/cpu/attention/"):

@@ -152,7 +152,7 @@ def test_a_users_mods_see_true_positions_and_heads(monkeypatch):
     [
         ("FLEXATTN_SCORE_MOD", "score + * 2", "(?s)FLEXATTN_SCORE_MOD.*column 9"),
         ("FLEXATTN_MASK_MOD", "b == 0", "FLEXATTN_MASK_MOD reads b"),
-        ("FLEXATTN_PRODUCTS", "fast", "exact or bf16"),
+        ("FLEXATTN_PRODUCTS", "fast", "exact, bf16 or int8"),
     ],
 )
 def test_bad_settings_are_refused(monkeypatch, variable, value, words):

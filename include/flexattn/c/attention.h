@@ -17,7 +17,7 @@ enum {
   FLEXATTN_GIVEN_STREAM = 16
 };
 
-enum { FLEXATTN_PRODUCTS_EXACT = 0, FLEXATTN_PRODUCTS_BF16 = 1 };
+enum { FLEXATTN_PRODUCTS_EXACT = 0, FLEXATTN_PRODUCTS_BF16 = 1, FLEXATTN_PRODUCTS_INT8 = 2 };
 
 typedef struct flexattn_attention_options {
   uint64_t struct_size;
@@ -36,7 +36,7 @@ typedef struct flexattn_attention_options {
   flexattn_tensor q_offsets;
   flexattn_tensor kv_lens;
   flexattn_tensor status;    ///< Output, one i32 on the GPU, for flexattn_plan_check_status.
-  uint64_t products;         ///< With FLEXATTN_PRODUCTS_BF16, operands may be rounded to bf16.
+  uint64_t products;         ///< A FLEXATTN_PRODUCTS_*: what operands may be rounded to.
   flexattn_tensor k_scales;  ///< For the dense call's i8 or fp8 keys, as in flexattn_key_values.
   flexattn_tensor v_scales;
 } flexattn_attention_options;

@@ -58,14 +58,17 @@ class Executor final : public plan::Executor {
     choose_kernels(execution);
     team_ = thread_count(execution);
 
+    listing_.build(problem);
+    byte_choice_.build(problem, listing_, byte_products_.kernels);
+    const ByteProducts* bytes = byte_choice_.any() ? byte_products_.kernels : nullptr;
     const std::int64_t row_bytes = 4 * (problem.qk_dim / score_product_->depth + problem.v_dim + 1);
     const std::int64_t item_rows =
         std::clamp(item_bytes() / row_bytes, kFewestItemRows, kMostItemRows);
     // Which keys are skipped depends on a panel's other rows. That changes the bits of f32's
-    // compensated sums.
-    const bool cuts_panels = score_product_->cuts_panels && operands_.precision() != DType::f32;
+    // compensated sums, and which tiles are multiplied as bytes.
+    const bool cuts_panels =
+        score_product_->cuts_panels && operands_.precision() != DType::f32 && bytes == nullptr;
     const std::int64_t decode_rows = most_decode_rows();
-    listing_.build(problem);
     schedule_.build(problem, listing_,
                     {.panel_rows = score_product_->panel_rows,
                      .item_panels = ceil_div(item_rows, score_product_->panel_rows),
@@ -88,6 +91,7 @@ class Executor final : public plan::Executor {
     mask_mod_.compile(problem.mask_graph(), consecutive, mod_loops(operands_.isa));
     score_mod_.compile(problem.score_graph(), consecutive, mod_loops(operands_.isa));
     box_ = plan::box_of(problem);
+    negligible_.build(problem);
 
     sizes_ = {.panel_rows = score_product_->panel_rows,
               .movable_rows = cuts_panels ? score_product_->vector_rows : 0,
@@ -95,8 +99,11 @@ class Executor final : public plan::Executor {
               .compensated = operands_.precision() == DType::f32,
               .rows = schedule_.most_rows(),
               .decode_rows = decode_rows,
-              .mod_bytes = std::max(mask_mod_.scratch_bytes(), score_mod_.scratch_bytes()),
-              .room_bytes = room_bytes()};
+              .mod_bytes = std::max({mask_mod_.scratch_bytes(), score_mod_.scratch_bytes(),
+                                     negligible_.scratch_bytes()}),
+              .room_bytes = room_bytes(),
+              .byte_room_bytes = bytes != nullptr ? bytes->room_bytes(operands_) : 0,
+              .byte_query_words = bytes != nullptr ? bytes->query_words(operands_) : 0};
     for (const plan::WorkItem& item : schedule_.items()) {
       sizes_.panels = std::max(sizes_.panels, count_panels(problem, item, sizes_.panel_rows));
     }
@@ -123,7 +130,8 @@ class Executor final : public plan::Executor {
       prepared_->check_run(threads_);
     }
     Arena arena(workspace);
-    const SharedScratch shared = shared_scratch(arena);
+    SharedScratch shared = shared_scratch(arena);
+    shared.negligible.start(listing_, arguments, operands_.isa);
     const Context context = bind(arguments, shared);
     const plan::MergeTrees& trees = schedule_.trees();
     for (std::size_t index = 0; index < trees.nodes().size(); ++index) {
@@ -173,14 +181,16 @@ class Executor final : public plan::Executor {
     std::string text =
         concat("kernels: ", operands_.isa, ", ", score_product_->depth == 2 ? "bf16" : "f32",
                " products, tiles of ", score_product_->panel_rows, " queries x ", kTileKeys,
-               " keys\n", explain_engines(),
+               " keys\n", explain_engines(), explain_int8(),
                "gemm: ", prepared_ != nullptr ? prepared_->describe() : "builtin", "\n");
     if (mask_mod_.graph() != nullptr) {
       text +=
           concat("mask mod: ", mask_mod_.element_steps(), " loops per pair in partial blocks\n");
     }
     if (score_mod_.graph() != nullptr) {
-      text += concat("score mod: ", score_mod_.element_steps(), " loops per pair\n");
+      text +=
+          concat("score mod: ", score_mod_.element_steps(), " loops per pair",
+                 negligible_.any() ? ", and tiles that it makes negligible are skipped\n" : "\n");
     }
     const auto decoded = std::ranges::count_if(
         schedule_.items(), [&](const plan::WorkItem& item) { return schedule_.decodes(item); });
@@ -201,6 +211,7 @@ class Executor final : public plan::Executor {
   struct SharedScratch {
     std::span<expr::Range> mask_ranges;
     std::span<expr::Range> score_ranges;
+    Negligible negligible;
     Pending* pending;
     float* partials;
     std::byte* threads;
@@ -210,6 +221,7 @@ class Executor final : public plan::Executor {
     operands_ = operands_of(*problem_, execution);
     score_product_ = choose(&Engine::score_product, operands_);
     value_product_ = choose(&Engine::value_product, operands_);
+    byte_products_ = choose(&Engine::byte_products, operands_, score_product_->panel_rows);
     if (score_product_->prepare != nullptr) {
       score_product_->prepare(operands_, prepared_);
     } else {
@@ -235,6 +247,25 @@ class Executor final : public plan::Executor {
         {most(widest.keys->traits), most(widest.values->traits), score_product_->panel_rows});
   }
 
+  bool multiplies_bytes(const plan::WorkItem& item) const {
+    return !schedule_.decodes(item) && byte_choice_.of(item) != nullptr;
+  }
+
+  std::string explain_int8() const {
+    if (!operands_.may_use_bytes) {
+      return "";
+    }
+    const auto count = std::ranges::count_if(
+        schedule_.items(), [&](const plan::WorkItem& item) { return multiplies_bytes(item); });
+    if (count > 0) {
+      return concat("int8 products: in ", count, " items, on the tiles that no mask cuts\n");
+    }
+    return concat("int8 products: not used, as the usual products are as fast ",
+                  byte_products_.kernels == nullptr
+                      ? "for this CPU and these heads\n"
+                      : "for so few queries, or so few tiles that no mask cuts\n");
+  }
+
   // A line for each engine: its jobs in this plan, or why it has none.
   std::string explain_engines() const {
     std::string text;
@@ -256,6 +287,9 @@ class Executor final : public plan::Executor {
       };
       note("prefill scores", prefills(score_product_.engine));
       note("prefill values", prefills(value_product_.engine));
+      note("prefill on whole tiles", [&](const plan::WorkItem& item) {
+        return byte_products_.engine == engine && multiplies_bytes(item);
+      });
       note("decode scores", decodes(&Engine::key_decoder));
       note("decode values", decodes(&Engine::value_decoder));
       const char* reason = reason_to_decline(*engine, operands_);
@@ -269,7 +303,9 @@ class Executor final : public plan::Executor {
   }
 
   SharedScratch shared_scratch(Arena& arena) const {
-    return {take_ranges(arena, mask_mod_.graph()), take_ranges(arena, score_mod_.graph()),
+    return {take_ranges(arena, mask_mod_.graph()),
+            take_ranges(arena, score_mod_.graph()),
+            Negligible(arena, negligible_, *problem_),
             arena.take<Pending>(std::ssize(schedule_.trees().nodes())),
             arena.take<float>(schedule_.trees().slots() * partial_floats(*problem_)),
             arena.take<std::byte>(threads_ * thread_bytes_)};
@@ -277,10 +313,18 @@ class Executor final : public plan::Executor {
 
   Context bind(const plan::Arguments& arguments, const SharedScratch& shared) const {
     const Problem& problem = *problem_;
-    Context context{
-        problem,         listing_,       schedule_.trees().merges(), schedule_.trees().part_slots(),
-        arguments,       operands_,      *score_product_.kernels,    *value_product_.kernels,
-        prepared_.get(), usual_decoders_};
+    Context context{problem,
+                    listing_,
+                    schedule_.trees().merges(),
+                    schedule_.trees().part_slots(),
+                    arguments,
+                    operands_,
+                    *score_product_.kernels,
+                    *value_product_.kernels,
+                    byte_choice_,
+                    prepared_.get(),
+                    usual_decoders_,
+                    shared.negligible};
     const auto scale = static_cast<float>(arguments.scale);
     // Scanning a table is serial, so it may take only a small share of one thread's time.
     const auto scan_limit =
@@ -311,6 +355,8 @@ class Executor final : public plan::Executor {
   Operands operands_;
   Chosen<ScoreProduct> score_product_;
   Chosen<ValueProduct> value_product_;
+  Chosen<ByteProducts> byte_products_;
+  ByteChoice byte_choice_;
   std::unique_ptr<Prepared> prepared_;
   Decoders usual_decoders_;
   RunItems prefill_ = nullptr;
@@ -321,6 +367,7 @@ class Executor final : public plan::Executor {
   CompiledMod mask_mod_;
   CompiledMod score_mod_;
   expr::Box box_;
+  NegligiblePlan negligible_;
   ScratchSizes sizes_;
   std::int64_t thread_bytes_ = 0;
 };

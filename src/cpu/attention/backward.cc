@@ -85,6 +85,7 @@ class Executor final : public plan::BackwardExecutor {
     learns_ = !derivative.terms.empty();
     listing_.build(problem);
     box_ = plan::box_of(problem);
+    negligible_.build(problem);
     prepare_variant(own_dtype_, goal, operands);
     operands.queries = DType::f32;  // dO is multiplied as the queries are.
     wide_is_own_ = choose(&Engine::backward, operands).kernels == own_dtype_.loops;
@@ -101,10 +102,11 @@ class Executor final : public plan::BackwardExecutor {
     const plan::Problem& problem = *problem_;
     const Variant& variant = wide_is_own_ || call.d_out.dtype == problem.dtype ? own_dtype_ : wide_;
     Arena arena(workspace);
-    const SharedScratch shared = shared_scratch(arena, variant);
+    SharedScratch shared = shared_scratch(arena, variant);
+    shared.negligible.start(listing_, call.forward, isa_);
     RowSoftmaxes softmaxes(problem, call.forward, shared.measured);
-    BackwardContext context{problem,        call,          listing_, variant.schedule,
-                            *variant.loops, variant.sizes, softmaxes};
+    BackwardContext context{problem,        call,          listing_,  variant.schedule,
+                            *variant.loops, variant.sizes, softmaxes, shared.negligible};
     const std::optional<ModBackward> mod_backward = bind_mods(shared, variant, context);
     context.mod_backward = mod_backward ? &*mod_backward : nullptr;
     context.observer = RunObserver::current();
@@ -150,6 +152,7 @@ class Executor final : public plan::BackwardExecutor {
     std::span<expr::Range> mask_ranges;
     std::span<expr::Range> score_ranges;
     std::span<expr::Range> derivative_ranges;
+    Negligible negligible;
     AddOrder order;
     Notes* notes;
     std::byte* threads;
@@ -232,6 +235,7 @@ class Executor final : public plan::BackwardExecutor {
     return {take_ranges(arena, mask_mod_.graph()),
             take_ranges(arena, score_mod_.graph()),
             take_ranges(arena, derivative != nullptr ? &derivative->graph() : nullptr),
+            Negligible(arena, negligible_, *problem_),
             AddOrder(arena, variant.schedule),
             arena.take<Notes>(variant.wave_items),
             arena.take<std::byte>(variant.threads * variant.thread_bytes),
@@ -245,7 +249,8 @@ class Executor final : public plan::BackwardExecutor {
     return {arena,
             variant.sizes,
             *variant.loops,
-            std::max(mask_mod_.scratch_bytes(), score_mod_.scratch_bytes()),
+            std::max({mask_mod_.scratch_bytes(), score_mod_.scratch_bytes(),
+                      negligible_.scratch_bytes()}),
             active_derivative(),
             variant.schedule.own_keys()};
   }
@@ -346,6 +351,7 @@ class Executor final : public plan::BackwardExecutor {
   std::optional<CompiledBackward> derivative_;
   bool learns_ = false;
   expr::Box box_;
+  NegligiblePlan negligible_;
   Variant own_dtype_;
   Variant wide_;
   bool wide_is_own_ = true;

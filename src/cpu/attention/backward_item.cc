@@ -338,6 +338,26 @@ void BackwardWorker::start_panels(const QueryBlock& strip, bool only_huge) {
     work.panel = {work.queries.data(), rows, !request.placed};
     work.packed = false;
     work.visibility.start(problem_, context_.listing, work.panel);
+    drop_negligible(panel_count_ - 1);
+  }
+}
+
+// What is not finite in a row reaches the gradients of all the keys that it sees.
+void BackwardWorker::drop_negligible(std::int64_t index) {
+  PanelWork& work = scratch_.panels[index];
+  const Query& first = work.queries[0];
+  const DroppedKeys dropped =
+      context_.negligible.find(request_, first.head, first.token, loops_.panel_rows, scratch_.mods);
+  if (dropped.empty()) {
+    return;
+  }
+  pack_panel(index);
+  bool finite = work.spoilt == 0;
+  for (int row = 0; row < work.panel.rows; ++row) {
+    finite = finite && std::isfinite(work.lse[row] + work.delta[row] + work.pivots[row]);
+  }
+  if (finite) {
+    work.visibility.drop(dropped);
   }
 }
 

@@ -8,6 +8,7 @@
 #include "cpu/attention/add_order.h"
 #include "cpu/attention/backward_schedule.h"
 #include "cpu/attention/backward_scratch.h"
+#include "cpu/attention/negligible.h"
 #include "cpu/attention/observer.h"
 #include "cpu/attention/row_softmaxes.h"
 #include "cpu/attention/tile_walker.h"
@@ -26,6 +27,7 @@ struct BackwardContext {
   const BackwardLoops& loops;
   const BackwardSizes& sizes;
   RowSoftmaxes& softmaxes;
+  const Negligible& negligible;
   BoundMod mask_mod = {};
   BoundMod score_mod = {};
   const ModBackward* mod_backward = nullptr;  // Null if it would do nothing.
@@ -54,6 +56,7 @@ class BackwardWorker {
   void write_sums(const SumGroup& group, const KeySums& sums) const;
   void start_strip(const QueryBlock& strip);
   void start_panels(const QueryBlock& strip, bool only_huge);
+  void drop_negligible(std::int64_t index);
   template <class Body>
   void for_tiles(const Body& body);
   void prepare_panels(const KeyTile& tile);

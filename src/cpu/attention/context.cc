@@ -13,7 +13,8 @@ Operands operands_of(const plan::Problem& problem, const Execution& execution) {
           .values = problem.v_dtype,
           .qk_dim = problem.qk_dim,
           .v_dim = problem.v_dim,
-          .may_round = problem.products == Products::bf16};
+          .may_round = problem.products != Products::exact,
+          .may_use_bytes = problem.products == Products::int8};
 }
 
 Decoders::Decoders(const Operands& operands, std::int64_t panel_rows)

@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <span>
 
+#include "cpu/attention/byte_choice.h"
+#include "cpu/attention/negligible.h"
 #include "cpu/engines/prefill_products.h"
 #include "cpu/mods/mod.h"
 #include "plan/listing.h"
@@ -46,8 +48,10 @@ struct Context {
   const Operands& operands;
   const ScoreProduct& score_product;
   const ValueProduct& value_product;
+  const ByteChoice& bytes;
   const Prepared* prepared;
   const Decoders& usual_decoders;  // Those of the first item, which most others share.
+  const Negligible& negligible;
   BoundMod mask_mod = {};
   BoundMod score_mod = {};
   // Whether a pass over the tile, with the score mod if there is one, applies the scale. Otherwise

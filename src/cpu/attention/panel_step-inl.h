@@ -19,8 +19,9 @@ class PanelStep {
   // It takes the keys within `reach`.
   HWY_INLINE PanelStep(const Context& context, const Scratch& scratch, const StagedTile& tile,
                        std::int64_t first_key, Prefetcher& ahead, PanelState& state, Span rows,
-                       Span reach)
+                       Span reach, const StepKernels& kernels, const float* queries)
       : context_(context),
+        kernels_(kernels),
         scratch_(scratch),
         first_key_(first_key),
         state_(state),
@@ -32,15 +33,14 @@ class PanelStep {
               ahead,
               mask_.segments_within(reach, room_),
               static_cast<int>(ceil_div(rows.size(), kLanes)),
-              state.queries + first_,
+              queries + first_,
               state.weighted + first_} {}
 
   // K Q^T, the mods, and the running maximum. Keys whose scores are final as they leave the
   // micro-kernel raise the maximum there.
   HWY_NOINLINE void compute_scores(const ItemOffsets& offsets) {
-    const ScoreProduct& product = context_.score_product;
-    if (product.start != nullptr) {
-      product.start(part_);
+    if (kernels_.start != nullptr) {
+      kernels_.start(part_);
     }
     for (const Span keys : part_.segments) {
       const Strided bias =
@@ -50,9 +50,9 @@ class PanelStep {
       const auto finish = [&](Span some, float* largest) FLEXATTN_INLINE {
         if (!some.empty()) {
           const auto row = static_cast<int>(some.begin - keys.begin);
-          product.finish(part_, some,
-                         {bias.data != nullptr ? &bias.at<float>(row, 0) : nullptr, bias.row_step,
-                          static_cast<float>(context_.arguments.scale), largest});
+          kernels_.finish(part_, some,
+                          {bias.data != nullptr ? &bias.at<float>(row, 0) : nullptr, bias.row_step,
+                           static_cast<float>(context_.arguments.scale), largest});
         }
       };
       finish({keys.begin, changed.begin}, &state_.largest[first_]);
@@ -67,6 +67,24 @@ class PanelStep {
       }
       hide_and_raise_maximum(changed);
     }
+  }
+
+  // Whether some score is -inf.
+  HWY_NOINLINE bool hides_by_score() const {
+    const Span keys = part_.hull();
+    const Floats hidden = splat(-kInfinity);
+    for (int lane = 0; lane < panel_.rows; lane += kLanes) {
+      auto found = hn::FirstN(kF32, 0);
+      for (std::int64_t key = keys.begin; key < keys.end; ++key) {
+        found =
+            hn::Or(found, hn::Eq(load(scratch_.scores + key * scratch_.panel_rows + lane), hidden));
+      }
+      if (!hn::AllFalse(kF32,
+                        hn::And(found, hn::FirstN(kF32, std::min(panel_.rows - lane, kLanes))))) {
+        return true;
+      }
+    }
+    return false;
   }
 
   HWY_INLINE void show_scores(const ValueFilter* filter) const {
@@ -89,8 +107,8 @@ class PanelStep {
     }
     HWY_ALIGN float sums[kMostPanelRows];
     HWY_ALIGN float fine_sums[kMostPanelRows];
-    context_.value_product.weigh(
-        part_, {shifts, context_.softmax_scale, context_.exponential(), sums, fine_sums});
+    kernels_.weigh(part_,
+                   {shifts, context_.softmax_scale, context_.exponential(), sums, fine_sums});
     for (int lane = 0; lane < panel_.rows; lane += kLanes) {
       float* sum = &state_.sum[first_ + lane];
       if (scratch_.lost_offset != 0) {
@@ -104,9 +122,7 @@ class PanelStep {
     }
   }
 
-  HWY_INLINE void add_values() const {
-    context_.value_product.add(part_, rescale_, scratch_.lost_offset);
-  }
+  HWY_INLINE void add_values() const { kernels_.add(part_, rescale_, scratch_.lost_offset); }
 
  private:
   ModTile mod_tile(Span keys) const {
@@ -151,6 +167,7 @@ class PanelStep {
   }
 
   const Context& context_;
+  const StepKernels& kernels_;
   const Scratch& scratch_;
   const std::int64_t first_key_;
   PanelState& state_;

@@ -101,6 +101,9 @@ Scratch::Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes&
   rows = arena.take<float>(kMostLanes * v_words);
   mods = arena.take<std::byte>(sizes.mod_bytes);
   room = arena.take<std::byte>(sizes.room_bytes);
+  byte_room = arena.take<std::byte>(sizes.byte_room_bytes);
+  byte_query_words = sizes.byte_query_words;
+  byte_queries = arena.take<float>(sizes.panels * byte_query_words);
   const bool may_lack_offsets = problem.page_size > 0 && !is_compute_dtype(problem.v_dtype);
   finite_values = arena.take<std::byte>(
       kTileKeys * bytes_of(may_lack_offsets ? DType::f32 : problem.v_dtype, problem.v_dim));
@@ -125,8 +128,13 @@ std::span<PanelState> start_panels(const Context& context, const plan::WorkItem&
   const std::int64_t rows = stretch(problem, item);
   const std::int64_t per_stretch = ceil_div(rows, panel_rows);
   const std::span panels(scratch.panels, count_panels(problem, item, panel_rows));
+  bool drops = false;
+  for (std::int64_t head = item.heads.begin; head < item.heads.end && item.members.empty();
+       ++head) {
+    drops = drops || context.negligible.is_possible(item.request, head, scratch.mods);
+  }
   // A single vector has too few sums for the micro-kernel, so a last one takes its neighbour's.
-  const bool borrows = panel_rows > 2 * scratch.movable_rows &&
+  const bool borrows = !drops && panel_rows > 2 * scratch.movable_rows &&
                        rows - (per_stretch - 1) * panel_rows <= scratch.movable_rows;
   const auto edge = [&](std::int64_t panel) {
     const bool last = panel > 0 && panel == per_stretch - 1;
@@ -137,8 +145,14 @@ std::span<PanelState> start_panels(const Context& context, const plan::WorkItem&
     const Span own{edge(index % per_stretch), edge(index % per_stretch + 1)};
     const Panel panel{scratch.queries + index / per_stretch * rows + own.begin,
                       static_cast<int>(own.size()), consecutive};
-    start_panel(context, panel, panels[index % per_stretch], panel_rows, state);
+    start_panel(context, panel, drops ? state : panels[index % per_stretch], panel_rows, state);
+    if (const Query& first = *panel.queries; drops) {
+      state.visibility.drop(
+          context.negligible.find(item.request, first.head, first.token, panel_rows, scratch.mods));
+    }
     state.queries = scratch.packed_queries + index * scratch.query_words;
+    state.byte_queries = scratch.byte_queries + index * scratch.byte_query_words;
+    state.packed = false;
     state.weighted = scratch.weighted + index * scratch.weighted_words;
   }
   return panels;

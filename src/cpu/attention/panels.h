@@ -29,6 +29,9 @@ struct PanelState {
   std::array<float, kMostPanelRows> units;  // What a decoder noted as it packed each query.
   float* queries;                           // Packed as the kernel likes.
   float* weighted;                          // The sums of weight * value, likewise.
+  float* byte_queries;  // For ByteProducts. `queries` then wait until a tile needs them.
+  bool on_bytes;
+  bool packed;  // Whether `queries` are.
   Panel panel;
   // The panel whose visibility and mask serve this one too, as those of other heads often do.
   const PanelState* mask_owner;
@@ -56,6 +59,8 @@ struct ScratchSizes {
   std::int64_t joined_rows = 0;
   std::int64_t mod_bytes = 0;
   std::int64_t room_bytes = 0;
+  std::int64_t byte_room_bytes = 0;
+  std::int64_t byte_query_words = 0;  // Of one panel.
 };
 
 // One thread's memory. Sizes are in 32-bit words.
@@ -65,9 +70,11 @@ struct Scratch : TileBuffers {
   std::int64_t query_words;  // Of one panel's packed queries.
   std::int64_t lost_offset;  // From a panel's sums to what rounding took from them; 0 but for f32.
   std::int64_t weighted_words;  // Of one panel's sums.
+  std::int64_t byte_query_words;
   Query* queries;
   PanelState* panels;
   float* packed_queries;
+  float* byte_queries;
   float* weighted;
   float* rows;  // A vector's worth of finished rows.
   std::byte* mods;

@@ -1,5 +1,7 @@
 // The kernel for many rows. Scores are transposed: keys are rows and queries are lanes.
 
+#include <utility>
+
 #include "cpu/attention/kernels.h"
 #include "cpu/attention/key_stream.h"
 
@@ -31,24 +33,28 @@ class Prefill {
         panels_(start_panels(context, item, scratch)),
         stream_(context, item),
         offsets_(context, item),
-        staged_(scratch, context.operands, context.prepared) {}
+        staged_(scratch, context.operands, context.prepared),
+        usual_{context.score_product.start, context.score_product.finish,
+               context.value_product.weigh, context.value_product.add},
+        bytes_(context.bytes.of(item)) {}
 
   bool run(Items next) {
     const HeldRegisters for_scores(context_.score_product.registers);
     const HeldRegisters for_values(context_.value_product.registers, for_scores);
-    pack_queries();
+    start_rows();
     TileWalker tiles = walk_tiles(context_, item_, panels_, scratch_);
     while (const KeyTile* tile = tiles.next()) {
       stage(*tile);
       Prefetcher ahead = fetch_after(*tile, next);
       for (PanelState& state : panels_) {
-        for_parts(state, [&](Span rows, Span keys) FLEXATTN_INLINE {
-          PanelStep step(context_, scratch_, staged_, tile->first, ahead, state, rows, keys);
-          step.compute_scores(offsets_);
-          step.show_scores(filter_);
-          step.weigh();
-          step.add_values();
-        });
+        if (wants_bytes(state, *tile)) {
+          // A panel that was refused once stops asking, as it would be refused often.
+          state.on_bytes = has_bytes_ && step_on_bytes(state, *tile, ahead);
+          if (state.on_bytes) {
+            continue;
+          }
+        }
+        step_as_usual(state, *tile, ahead);
       }
     }
     if (filter_ == nullptr && !has_finite_sums()) {
@@ -61,15 +67,63 @@ class Prefill {
   }
 
  private:
-  void pack_queries() const {
+  void start_rows() const {
     for (PanelState& state : panels_) {
-      QueryStarts starts;
-      context_.score_product.pack_queries(query_rows(context_, state.panel, starts), state.queries);
+      state.on_bytes = bytes_ != nullptr;
+      if (QueryStarts starts; state.on_bytes) {
+        bytes_->pack_queries(query_rows(context_, state.panel, starts), staged_,
+                             state.byte_queries);
+      } else {
+        pack_queries(state);
+      }
       std::fill_n(state.weighted, scratch_.weighted_words, 0);
       if (offsets_.in_keys()) {
         offsets_.multiply_queries(state);
       }
     }
+  }
+
+  void pack_queries(PanelState& state) const {
+    if (QueryStarts starts; !std::exchange(state.packed, true)) {
+      context_.score_product.pack_queries(query_rows(context_, state.panel, starts), state.queries);
+    }
+  }
+
+  HWY_INLINE void step_as_usual(PanelState& state, const KeyTile& tile, Prefetcher& ahead) {
+    for_parts(state, [&](Span rows, Span keys) FLEXATTN_INLINE {
+      pack_queries(state);
+      stage_as_usual();
+      PanelStep step(context_, scratch_, staged_, tile.first, ahead, state, rows, keys, usual_,
+                     state.queries);
+      step.compute_scores(offsets_);
+      step.show_scores(filter_);
+      step.weigh();
+      step.add_values();
+    });
+  }
+
+  // False, with nothing done, if the score mod hides a key, which must not shape the others' codes.
+  HWY_NOINLINE bool step_on_bytes(PanelState& state, const KeyTile& tile, Prefetcher& ahead) {
+    const auto largest = state.largest;
+    PanelStep step(context_, scratch_, staged_, tile.first, ahead, state, {0, state.panel.rows},
+                   tile.seen, bytes_->step, state.byte_queries);
+    step.compute_scores(offsets_);
+    if (context_.score_mod.defined() && step.hides_by_score()) {
+      state.largest = largest;
+      return false;
+    }
+    step.show_scores(filter_);
+    step.weigh();
+    step.add_values();
+    return true;
+  }
+
+  // It must see the whole tile. Only a request's last may be short.
+  bool wants_bytes(const PanelState& state, const KeyTile& tile) const {
+    const TileMask& mask = state.mask_owner->mask;
+    const std::int64_t left = context_.problem.requests[item_.request].kv_len - tile.first;
+    return state.on_bytes && mask.segment_count == 1 && !mask.hides() && left >= kTileKeys / 4 &&
+           mask.hull() == Span{0, std::min(left, kTileKeys)};
   }
 
   // Brings the tile into the products' types and layouts. All of the item's panels share the cost.
@@ -91,12 +145,22 @@ class Prefill {
     if (filter_ != nullptr) {
       filter_->clean(tile.seen, staged_.value_rows);
     }
-    context_.value_product.stage(staged_);
     stream_.locate(Side::keys, tile.first, tile.seen, staged_.key_rows);
     stream_.read_scales(Side::keys, tile.first, tile.seen, staged_.key_rows);
-    context_.score_product.stage(staged_);
     if (offsets_.in_keys()) {
       offsets_.read_marks(tile.first, tile.seen);
+    }
+    has_usual_ = false;
+    has_bytes_ = bytes_ != nullptr &&
+                 std::ranges::any_of(panels_, [&](const PanelState& state)
+                                                  HWY_ATTR { return wants_bytes(state, tile); }) &&
+                 bytes_->stage(staged_);
+  }
+
+  HWY_INLINE void stage_as_usual() {
+    if (!std::exchange(has_usual_, true)) {
+      context_.value_product.stage(staged_);
+      context_.score_product.stage(staged_);
     }
   }
 
@@ -112,8 +176,8 @@ class Prefill {
       vectors += mask.empty() ? 0 : mask.hull().size() * ceil_div(state.panel.rows, kLanes);
     }
     const plan::Problem& problem = context_.problem;
-    return {queue_,
-            vectors * ceil_div(problem.qk_dim + problem.v_dim, context_.score_product.depth)};
+    const int depth = has_bytes_ ? 4 : context_.score_product.depth;
+    return {queue_, vectors * ceil_div(problem.qk_dim + problem.v_dim, depth)};
   }
 
   // Where a mask's edge crosses a wide panel, its halves skip more keys than the whole.
@@ -179,6 +243,10 @@ class Prefill {
   const KeyStream stream_;
   ItemOffsets offsets_;
   StagedTile staged_;
+  const StepKernels usual_;
+  const ByteProducts* const bytes_;
+  bool has_usual_ = false;  // Whether the tile is staged for the usual products,
+  bool has_bytes_ = false;  // and for those on bytes.
   FetchQueue& queue_ = *std::construct_at(scratch_.fetch_queue, false);
 };
 

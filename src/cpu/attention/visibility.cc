@@ -38,8 +38,8 @@ void PanelVisibility::start(const plan::Problem& problem, const plan::Listing& l
   const plan::Request& request = problem.requests[panel.queries[0].request];
   problem_ = &problem;
   panel_ = panel;
-  ruled_from_ = problem.trees || (request.placed && problem.window > 0) ? request.first_new_key()
-                                                                        : kMaxPosition;
+  ruled_from_ = first_ruled_key(problem, request);
+  dropped_ = std::nullopt;
   group_count_ = 0;
   for (int row = 0; row < panel.rows;) {
     const Query& query = panel.queries[row];
@@ -56,6 +56,14 @@ void PanelVisibility::start(const plan::Problem& problem, const plan::Listing& l
 }
 
 std::int64_t PanelVisibility::seek(std::int64_t key) {
+  key = seek_listed(key);
+  while (dropped_ && dropped_->past(key) != key) {
+    key = seek_listed(dropped_->past(key));
+  }
+  return key;
+}
+
+std::int64_t PanelVisibility::seek_listed(std::int64_t key) {
   std::int64_t first = kMaxPosition;
   for (Group& group : groups()) {
     plan::KeyRuns& listed = group.listed;

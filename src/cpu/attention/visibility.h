@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "core/math.h"
@@ -14,11 +15,47 @@
 
 namespace flexattn::cpu {
 
+// From this key on, a tree or a window over given positions may hide what the runs list.
+inline std::int64_t first_ruled_key(const plan::Problem& problem, const plan::Request& request) {
+  return problem.trees || (request.placed && problem.window > 0) ? request.first_new_key()
+                                                                 : kMaxPosition;
+}
+
+// Keys that a panel sees, and leaves out. Those that do not fit stay in.
+class DroppedKeys {
+ public:
+  // In ascending order.
+  void add(Span keys) {
+    if (count_ > 0 && spans_[count_ - 1].end == keys.begin) {
+      spans_[count_ - 1].end = keys.end;
+    } else if (!keys.empty() && count_ < spans_.size()) {
+      spans_[count_++] = keys;
+    }
+  }
+
+  bool empty() const { return count_ == 0; }
+
+  // The first key from `key` on that is not among them.
+  std::int64_t past(std::int64_t key) const {
+    for (const Span keys : std::span(spans_).first(count_)) {
+      key = keys.contains({key, key + 1}) ? keys.end : key;
+    }
+    return key;
+  }
+
+ private:
+  std::size_t count_ = 0;
+  std::array<Span, 8> spans_;
+};
+
 // Walks the listed blocks of one panel, tile by tile. A panel may straddle any number of the
 // mask's rows, and a tile any number of its columns.
 class PanelVisibility {
  public:
   void start(const plan::Problem& problem, const plan::Listing& listing, const Panel& panel);
+
+  // After `start`, and before the first `seek`.
+  void drop(const DroppedKeys& keys) { dropped_.emplace(keys); }
 
   // The first listed key from `key` on, or kMaxPosition. Forgets the blocks before `key`.
   std::int64_t seek(std::int64_t key);
@@ -36,13 +73,15 @@ class PanelVisibility {
 
   std::span<Group> groups() { return {groups_.data(), group_count_}; }
 
+  std::int64_t seek_listed(std::int64_t key);
+
   using Bits = std::array<std::uint64_t, kTileKeys>;
   void hide_new_tokens(Span keys, Bits& full, Bits& partial) const;
 
   const plan::Problem* problem_;
   Panel panel_;
-  // From this key on, a tree or a window over given positions may hide what the runs list.
   std::int64_t ruled_from_;
+  std::optional<DroppedKeys> dropped_;
   std::size_t group_count_;
   std::array<Group, kMostPanelRows> groups_;
 };

@@ -1,6 +1,7 @@
 flexattn_add_vector_sources(
   f32.cc f32_backward.cc f32_decode_codes.cc f32_decode_floats.cc f32_linear.cc f32_prefill.cc
-  bf16.cc bf16_decode.cc bf16_prefill.cc amx.cc onednn.cc integer.cc vnni.cc bfmmla.cc sdot.cc)
+  bf16.cc bf16_decode.cc bf16_prefill.cc amx.cc onednn.cc integer.cc vnni.cc bfmmla.cc sdot.cc
+  bytes.cc)
 target_sources(flexattn_objects PRIVATE
   onednn_tiles.cc prefetcher.cc provider.cc registers.cc registry.cc)
 

@@ -15,6 +15,7 @@ namespace flexattn::cpu {
 
 struct ScoreProduct;
 struct ValueProduct;
+struct ByteProducts;
 struct KeyDecoder;
 struct ValueDecoder;
 struct BackwardLoops;
@@ -29,7 +30,8 @@ struct Operands {
   DType values = DType::f32;
   std::int64_t qk_dim = 0;
   std::int64_t v_dim = 0;
-  bool may_round = false;  // Whether any operand may be rounded to bf16.
+  bool may_round = false;      // Whether any operand may be rounded to bf16.
+  bool may_use_bytes = false;  // And to 8-bit integers.
 
   // The dtype whose error bound the result must keep.
   DType precision() const { return may_round ? DType::bf16 : queries; }
@@ -45,6 +47,8 @@ struct Engine {
   // Prefill. The two may come from different engines, whose panels are equally wide.
   const ScoreProduct* (*score_product)(const Operands& operands) = nullptr;
   const ValueProduct* (*value_product)(const Operands& operands) = nullptr;
+  // For some of its tiles, beside the two above, whose panels have so many rows.
+  const ByteProducts* (*byte_products)(const Operands& operands, std::int64_t panel_rows) = nullptr;
   // Decode, for so many rows of queries. Any two go together.
   const KeyDecoder* (*key_decoder)(const Operands& operands, std::int64_t rows) = nullptr;
   const ValueDecoder* (*value_decoder)(const Operands& operands, std::int64_t rows) = nullptr;
@@ -101,7 +105,7 @@ Chosen<Kernels> choose(const Kernels* (*Engine::*job)(const Operands&, Rest...),
 
 // What each engine's file defines: the engine, as compiled for an instruction set that it runs on.
 using EngineOf = const Engine*(Isa isa);
-EngineOf onednn_bf16_engine, onednn_f32_engine, amx_engine, vnni_engine, integer_engine,
-    bf16_engine, bfmmla_engine, sdot_engine, f32_engine;
+EngineOf onednn_bf16_engine, onednn_f32_engine, bytes_engine, amx_engine, vnni_engine,
+    integer_engine, bf16_engine, bfmmla_engine, sdot_engine, f32_engine;
 
 }  // namespace flexattn::cpu

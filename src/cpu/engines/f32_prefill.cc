@@ -17,5 +17,9 @@ template struct Packers<F32>;
 const ScoreProduct* f32_scores(const Operands& /*operands*/) { return &kVectorScores<F32>; }
 const ValueProduct* f32_values(const Operands& /*operands*/) { return &kVectorValues<F32>; }
 
+void widen_rows(const RowList& rows, float* to, std::int64_t pitch) {
+  with_rows(rows, [&](auto typed) FLEXATTN_INLINE { pack_rows<1>(typed, to, pitch); });
+}
+
 }  // namespace flexattn::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -35,6 +35,7 @@ struct TileBuffers {
   std::int64_t strip_step;  // From one strip of kMostLanes columns to the next.
   float* scores;            // A panel, or joined ones, against a tile, and a vector more of keys.
   std::byte* room;          // The score product's own.
+  std::byte* byte_room;     // That of the ByteProducts.
 };
 
 // What the panels that meet a tile share.
@@ -127,6 +128,29 @@ struct ValueProduct {
   // A vector of lanes of the totals, times their factors, as rows. Those whose sum is 0 are zeros.
   void (*write_rows)(const float* totals, const float* sums, const float* factors,
                      const OutputRows& out);
+};
+
+// What one step of the softmax calls, as in the two above.
+struct StepKernels {
+  void (*start)(const PanelPart& part);
+  void (*finish)(const PanelPart& part, Span keys, const Epilogue& epilogue);
+  void (*weigh)(const PanelPart& part, const Weighing& weighing);
+  void (*add)(const PanelPart& part, const float* rescale, std::int64_t lost_offset);
+};
+
+// Both products in 8-bit integers, for a panel that sees all of a tile. The keys' codes depend on
+// one another, so a tile with a hidden key is left to the usual products.
+struct ByteProducts {
+  // Fewer rows of one KV head, or fewer keys for each, do not repay making the codes.
+  std::int64_t least_rows;
+  std::int64_t least_keys;
+  std::int64_t (*query_words)(const Operands& operands);  // Of one panel.
+  std::int64_t (*room_bytes)(const Operands& operands);
+  // It overwrites a staged tile.
+  void (*pack_queries)(const RowList& queries, const StagedTile& tile, float* to);
+  // The keys and the values. False if some are huge or not finite.
+  bool (*stage)(const StagedTile& tile);
+  StepKernels step;
 };
 
 }  // namespace flexattn::cpu

@@ -17,6 +17,9 @@ struct Entry {
 constexpr auto kRegistry = std::to_array<Entry>({
     {onednn_bf16_engine, Isa::avx512_bf16},
     {onednn_f32_engine, Isa::portable},
+    {bytes_engine, Isa::avx512_vnni},
+    {bytes_engine, Isa::avx2},
+    {bytes_engine, Isa::neon_dot},
     {amx_engine, Isa::amx},
     {vnni_engine, Isa::avx512_vnni},
     {integer_engine, Isa::avx512},

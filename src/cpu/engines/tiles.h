@@ -16,6 +16,12 @@ namespace flexattn::cpu {
 // the order of the sums, so it depends on nothing else.
 inline constexpr std::int64_t kTileKeys = 128;
 
+// The whole tiles among `keys`, of a request whose last tile ends at `kv_len`.
+constexpr Span tiles_within(Span keys, std::int64_t kv_len) {
+  return {round_up(keys.begin, kTileKeys),
+          keys.end == kv_len ? keys.end : round_down(keys.end, kTileKeys)};
+}
+
 // Within a tile, hidden keys are skipped in aligned groups of this many: a kernel's most rows.
 inline constexpr std::int64_t kKeyGroup = 8;
 

@@ -18,11 +18,9 @@ HWY_INLINE void with_vectors(const PanelPart& part, const Body& body) {
 }
 
 // The micro-kernel, with pauses for the prefetcher if that has much to fetch.
-template <Format F, int kVectors>
+template <Format F, int kVectors, int kRows = kernel_rows(kVectors)>
 class PacedKernel {
  public:
-  static constexpr int kRows = kernel_rows(kVectors);
-
   HWY_INLINE explicit PacedKernel(Prefetcher& ahead)
       : ahead_(ahead),
         pace_(round_up(ahead.turns_in_burst() / (kRows * kVectors) + 1, kLeastPace)) {}

@@ -23,6 +23,8 @@ struct Decoders {
 
 const ScoreProduct* f32_scores(const Operands& operands);
 const ValueProduct* f32_values(const Operands& operands);
+// to[row * pitch + column], padded with zeros to whole vectors.
+void widen_rows(const RowList& rows, float* to, std::int64_t pitch);
 Decoders f32_decoders_of_floats(DType stored);
 Decoders f32_decoders_of_codes(DType stored);
 const BackwardLoops* f32_backward(const Operands& operands);

@@ -71,8 +71,8 @@ class AttentionOptions(Execution, RunOptions, total=False):
     head_offset: int | None
     kv_lens: ArrayLike | None
     """`[batch]`, integers on the host: how many keys each batch entry has."""
-    products: Literal["exact", "bf16"] | None
-    """With "bf16", f32 and f16 operands may be rounded to bf16, where that is faster."""
+    products: Literal["exact", "bf16", "int8"] | None
+    """What operands may be rounded to, where that is faster. "int8" allows bf16 too."""
 
 
 @dataclass(frozen=True, eq=False)

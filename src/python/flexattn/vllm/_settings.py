@@ -47,8 +47,10 @@ class Settings:
 def settings() -> Settings:
     _core.system_info()  # It checks the library's own variables.
     products = os.environ.get("FLEXATTN_PRODUCTS") or "exact"
-    if products not in ("exact", "bf16"):
-        raise InvalidArgumentError(f"FLEXATTN_PRODUCTS is {products!r}, but must be exact or bf16")
+    if products not in ("exact", "bf16", "int8"):
+        raise InvalidArgumentError(
+            f"FLEXATTN_PRODUCTS is {products!r}, but must be exact, bf16 or int8"
+        )
     found = Settings(_parse(ScoreMod, _SCORE), _parse(MaskMod, _MASK), products)
     found.refuse_reading(("b",), "a request's place in vLLM's batch changes from step to step")
     return found
