@@ -11,6 +11,8 @@
 #define FLEXATTN_BYTES_INL_H
 #endif
 
+#include <array>
+
 #include "templates/gemm/gemm-inl.h"
 
 #undef FLEXATTN_HAS_BYTE_PRODUCTS
@@ -94,6 +96,32 @@ HWY_INLINE Floats make_quads(const Ints (&codes)[4]) {
   constexpr auto kUnwanted = static_cast<std::int32_t>(0x4B000000 ^ (kSigned ? 0x80808080 : 0));
   const Ints low = hn::Xor(hn::Xor(codes[0], splat_int(kUnwanted)), hn::ShiftLeft<8>(codes[1]));
   return as_floats(hn::Xor(hn::Xor(low, hn::ShiftLeft<16>(codes[2])), hn::ShiftLeft<24>(codes[3])));
+}
+
+// Rounding to nearest would lose all of a row's small weights together. So each key's weights get
+// a fraction added and are rounded down, and any stretch of keys has these fractions evenly spread.
+inline constexpr auto kDither = [] {
+  std::array<float, 128> fractions{};
+  for (std::size_t key = 0; key < fractions.size(); ++key) {
+    fractions[key] = 0x1p15F + static_cast<float>(key * 79 % 128) / 128;
+  }
+  return fractions;
+}();
+
+// The codes of `weights * factor` for the four keys from `key` on. Beside 2^15, a whole part lies
+// in the second byte.
+HWY_INLINE Floats make_weight_quads(const Floats (&weights)[4], Floats factor, std::int64_t key) {
+  const hn::ScalableTag<std::uint8_t> bytes;
+  const auto code = [&](int i) FLEXATTN_INLINE {
+    return as_ints(hn::MulAdd(weights[i], factor, splat(kDither[key + i])));
+  };
+  const auto blend = [&](std::uint32_t mask, Ints yes, Ints no) FLEXATTN_INLINE {
+    return as_ints(hn::IfVecThenElse(hn::BitCast(bytes, hn::Set(kU32, mask)),
+                                     hn::BitCast(bytes, yes), hn::BitCast(bytes, no)));
+  };
+  const Ints low = blend(0xFF, hn::ShiftRight<8>(code(0)), code(1));
+  const Ints high = blend(0xFF0000, hn::ShiftLeft<8>(code(2)), hn::ShiftLeft<16>(code(3)));
+  return as_floats(blend(0xFFFF, low, high));
 }
 
 }  // namespace flexattn::cpu::HWY_NAMESPACE

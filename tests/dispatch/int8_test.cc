@@ -4,6 +4,7 @@
 
 #include "core/check.h"
 #include "dispatch/cached.h"
+#include "support/gradients.h"
 #include "support/oracle.h"
 #include "support/pools.h"
 
@@ -120,6 +121,27 @@ TEST(Int8, AnOffsetInKeysAndALargeChannelCostLittle) {
   }
   fill(problem.q.select(3, 9), 0);
   expect_close(problem);
+}
+
+// Each small weight is under half of a code's step, and together they are a fifth of the row.
+TEST(Int8, ManySmallWeightsKeepTheirShare) {
+  Problem problem = int8_problem(DType::bf16, {1, 1, 1, 128, 256, 64},
+                                 {.score_mod = ScoreMod::parse("where(kv % 128 == 9, 6.3, 0.0)")});
+  fill(problem.v, 1);
+  for (const Target& target : cpu_targets()) {
+    EXPECT_TRUE(is_all(run(problem, target.execution).out, 1, 0.01)) << target.name;
+  }
+}
+
+// With large scores the forward call's lse is off by some tenths.
+TEST(Int8, TheBackwardPassHasWeightsOfItsOwn) {
+  Problem problem = int8_problem(DType::bf16, {1, 1, 1, 128, 256, 64}, {.scale = 4});
+  const Loss loss(problem);
+  const Tensor expected = differentiate(problem, loss, reference().execution).at("v");
+  for (const Target& target : cpu_targets()) {
+    EXPECT_LT(relative_error(differentiate(problem, loss, target.execution).at("v"), expected),
+              0.01);
+  }
 }
 
 TEST(Int8, ScalesFollowEachRow) {

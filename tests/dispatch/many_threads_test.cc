@@ -120,6 +120,18 @@ TEST(BackwardPlan, RunsWithOtherTablesAndAllocatesNothing) {
   EXPECT_TRUE(is_refused({"empty"}, [] { BackwardPlan().workspace_bytes(); }));
 }
 
+TEST(BackwardPlan, MeasuresHugeRowsWhateverTheWorkspaceHolds) {
+  const Problem problem(DType::f32, {1, 1, 1, 20, 30, 8},
+                        {.score_mod = ScoreMod::parse("score + 300")});
+  const Forward forward(problem);
+  const BackwardPlan plan(problem.q, problem.k, problem.v, forward.gradients,
+                          forward.problem.options);
+  std::vector<float> workspace(plan.workspace_bytes() / 4 + 1, -static_cast<float>(kInf));
+  plan.run(problem.q, problem.k, problem.v, forward.outputs.out, forward.gradients,
+           {.workspace = std::as_writable_bytes(std::span(workspace))});
+  EXPECT_TRUE(GradientOracle(problem, forward.loss).accepts(take_gradients(forward.gradients)));
+}
+
 // Planning allocates, so a call that does not was not planned.
 TEST(RecentPlans, ServeRepeatedCallsOfFourKinds) {
   const Captured slopes(random_tensor(DType::f32, {2}, 1));

@@ -262,7 +262,7 @@ class Executor final : public plan::Executor {
     }
     return concat("int8 products: not used, as the usual products are as fast ",
                   byte_products_.kernels == nullptr
-                      ? "for this CPU and these heads\n"
+                      ? "for this CPU, GEMM provider and head size\n"
                       : "for so few queries, or so few tiles that no mask cuts\n");
   }
 

@@ -255,14 +255,14 @@ class Negligible::Search {
   bool weigh_anchor(std::int64_t key) {
     const Span anchor{key, key + 1};
     const RowList row = keys_of(anchor);
-    const double norm = shared_.sizes_->norms(row, nullptr).largest;
+    anchor_norm_ = shared_.sizes_->norms(row, nullptr).largest;
     std::fill(scratch_.anchor + row.size, scratch_.anchor + round_up(row.size, kMostLanes), 0);
     converters().load_row({const_cast<std::byte*>(row.starts[0]), row.dtype, row.stride},
                           {scratch_.anchor}, row.size,
                           has_row_scales(row.dtype) ? row.scales[0] : 1, nullptr);
     const RowNorms queries = measure_queries();
     query_norm_ = queries.largest * std::abs(arguments_.scale);
-    likely_score_ = query_norm_ * norm;
+    likely_score_ = query_norm_ * anchor_norm_;
     anchor_value_ = value_size(anchor);
     if (!std::isfinite(likely_score_) || !std::isfinite(anchor_value_) || anchor_value_ == 0) {
       return false;
@@ -288,10 +288,10 @@ class Negligible::Search {
   }
 
   bool is_negligible(Span keys) const {
-    const double reach =
-        query_norm_ * largest(shared_.key_norms_, keys, [&](Span tile) {
-          return static_cast<float>(shared_.sizes_->norms(keys_of(tile), nullptr).largest);
-        });
+    const double norm = largest(shared_.key_norms_, keys, [&](Span tile) {
+      return static_cast<float>(shared_.sizes_->norms(keys_of(tile), nullptr).largest);
+    });
+    const double reach = query_norm_ * norm;
     if (!std::isfinite(reach)) {
       return false;
     }
@@ -301,7 +301,10 @@ class Negligible::Search {
     }
     const double values =
         largest(shared_.value_sizes_, keys, [&](Span tile) { return value_size(tile); });
-    return scores.high + std::log(values / anchor_value_) < limit_;
+    // A weight multiplies its value in the output, and its key too in the query's gradient.
+    const double excess =
+        std::max(values / anchor_value_, 1.0) * std::max(norm / anchor_norm_, 1.0);
+    return scores.high + std::log(excess) < limit_;
   }
 
   const Negligible& shared_;
@@ -318,6 +321,7 @@ class Negligible::Search {
   double limit_ = 0;         // Modified scores below this are negligible.
   double query_norm_ = 0;    // The largest, times the scale.
   double likely_score_ = 0;  // What a tile's scores would be bounded by, with keys like the anchor.
+  double anchor_norm_ = 0;
   double anchor_value_ = 0;
 };
 

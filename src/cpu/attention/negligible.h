@@ -5,8 +5,8 @@
 // One key that all of the panel sees, the anchor, gives a lower bound on each row's sum of weights.
 // The lengths of the queries and of a tile's keys bound their products, and range analysis turns
 // that into a bound on the modified scores. A tile is left out if each of its keys then weighs less
-// than 2^-24 of the anchor, divided by the number of keys. It must weigh less still where its
-// values are larger than the anchor's, so a key or value that is not finite is never left out.
+// than 2^-24 of the anchor, divided by the number of keys. It must weigh less still where its keys
+// or values are larger than the anchor's, so a key or value that is not finite is never left out.
 //
 // Only tiles that all of the panel sees whole are read, so hidden keys decide nothing. Nor does
 // anything outside the request, or how threads share the work.

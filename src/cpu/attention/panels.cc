@@ -140,6 +140,7 @@ std::span<PanelState> start_panels(const Context& context, const plan::WorkItem&
     const bool last = panel > 0 && panel == per_stretch - 1;
     return std::min(panel * panel_rows - (last && borrows ? scratch.movable_rows : 0), rows);
   };
+  bool dropped = false;
   for (std::int64_t index = 0; index < std::ssize(panels); ++index) {
     PanelState& state = panels[index];
     const Span own{edge(index % per_stretch), edge(index % per_stretch + 1)};
@@ -147,13 +148,19 @@ std::span<PanelState> start_panels(const Context& context, const plan::WorkItem&
                       static_cast<int>(own.size()), consecutive};
     start_panel(context, panel, drops ? state : panels[index % per_stretch], panel_rows, state);
     if (const Query& first = *panel.queries; drops) {
-      state.visibility.drop(
-          context.negligible.find(item.request, first.head, first.token, panel_rows, scratch.mods));
+      const DroppedKeys keys =
+          context.negligible.find(item.request, first.head, first.token, panel_rows, scratch.mods);
+      state.visibility.drop(keys);
+      dropped = dropped || !keys.empty();
     }
     state.queries = scratch.packed_queries + index * scratch.query_words;
     state.byte_queries = scratch.byte_queries + index * scratch.byte_query_words;
     state.packed = false;
     state.weighted = scratch.weighted + index * scratch.weighted_words;
+  }
+  const bool can_share = drops && !dropped && !context.listing.depends_on_head();
+  for (std::int64_t index = 0; can_share && index < std::ssize(panels); ++index) {
+    panels[index].mask_owner = &panels[index % per_stretch];
   }
   return panels;
 }

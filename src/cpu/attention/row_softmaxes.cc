@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <memory>
 
 #include "core/scalar.h"
 #include "core/threads.h"
@@ -14,8 +15,6 @@ namespace {
 constexpr float kHugeLse = 256;
 constexpr double kNone = -std::numeric_limits<double>::infinity();
 
-bool is_huge_lse(float lse) { return std::abs(lse) >= kHugeLse && std::isfinite(lse); }
-
 }  // namespace
 
 RowSoftmaxes::RowSoftmaxes(const plan::Problem& problem, const plan::Arguments& forward,
@@ -23,7 +22,12 @@ RowSoftmaxes::RowSoftmaxes(const plan::Problem& problem, const plan::Arguments& 
     : problem_(problem),
       forward_(forward),
       scale_(problem.score_graph() != nullptr ? 1 : static_cast<float>(forward.scale)),
+      least_huge_(problem.products == Products::int8 ? 0 : kHugeLse),
       measured_(measured) {}
+
+bool RowSoftmaxes::is_huge_lse(float lse) const {
+  return std::abs(lse) >= least_huge_ && std::isfinite(lse);
+}
 
 void RowSoftmaxes::look_for_huge_rows(ThreadPool* pool, int threads) {
   constexpr std::int64_t kRowsPerItem = 8192;
@@ -48,6 +52,8 @@ void RowSoftmaxes::look_for_huge_rows(ThreadPool* pool, int threads) {
     }
   });
   any_huge_ = found;
+  // Measuring a row reads its entry, as all passes over a panel do.
+  std::uninitialized_value_construct_n(measured_, any_huge_ ? rows : 0);
 }
 
 float RowSoftmaxes::given_lse(const Query& query) const {

@@ -4,6 +4,7 @@
 //
 // Mostly that is the forward call's lse. Beside a huge score, as when every key of a row carries a
 // bias of -1e9, a float32 lse has lost the sum of the weights. Such rows are measured again first.
+// So are all rows after int8 products, whose lse is that of other scores.
 
 #include <cstdint>
 
@@ -44,6 +45,7 @@ class RowSoftmaxes {
   double sink_weight(const Query& query) const;
 
  private:
+  bool is_huge_lse(float lse) const;
   float given_lse(const Query& query) const;
   double sink(const Query& query) const;
   std::int64_t index(const Query& query) const {
@@ -55,6 +57,7 @@ class RowSoftmaxes {
   const plan::Problem& problem_;
   const plan::Arguments& forward_;
   float scale_;
+  float least_huge_;
   Measured* measured_;
   bool any_huge_ = false;
 };

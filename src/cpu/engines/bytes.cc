@@ -91,11 +91,9 @@ struct ByteKernels {
     const Floats largest = column_max(column, kPitch, {0, keys}, splat(0x1p-40F));
     const Floats factor = hn::Div(splat(kLargestWeight), largest);
     for (std::int64_t key = 0; key < keys; key += 4, to += kPitch) {
-      Ints codes[4];
-      unroll<4>([&](auto i) FLEXATTN_INLINE {
-        codes[i] = to_code<0, false>(load(column + (key + i) * kPitch), factor);
-      });
-      store(make_quads<false>(codes), to);
+      Floats weights[4];
+      unroll<4>([&](auto i) FLEXATTN_INLINE { weights[i] = load(column + (key + i) * kPitch); });
+      store(make_weight_quads(weights, factor, key), to);
     }
     store(hn::Mul(largest, splat(unit / kLargestWeight)), scale);
   }
