@@ -2,7 +2,7 @@
 add_library(flexattn_bench STATIC
   attention_case.cc backward_case.cc ceiling.cc ceiling_loops.cc freeze_case.cc gpu_case.cc inputs.cc
   layer_case.cc linear_case.cc makespan.cc mask_case.cc measure.cc neighbours.cc paged_case.cc
-  report.cc scaling.cc simulate.cc visible.cc workloads.cc)
+  report.cc scaling.cc selection.cc simulate.cc visible.cc workloads.cc)
 target_link_libraries(flexattn_bench
   PUBLIC flexattn_options
   PRIVATE hwy::hwy nlohmann_json::nlohmann_json)

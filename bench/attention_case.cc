@@ -58,7 +58,7 @@ std::string to_string(const AttentionProblem& problem) {
   for (const std::string& mod : {problem.mask, problem.score}) {
     text += mod.empty() ? "" : "; " + mod;
   }
-  return text;
+  return text + to_string(problem.selecting);
 }
 
 AttentionCase::AttentionCase(AttentionProblem problem, const Execution& execution)
@@ -80,6 +80,23 @@ AttentionCase::AttentionCase(AttentionProblem problem, const Execution& executio
     options_.block_mask = build_mask();
   }
   visible_ = count_visible(options_.block_mask, problem_.shape, problem_.q_offset, execution);
+  if (const Selecting& selecting = problem_.selecting; selecting.defined()) {
+    const Shape& shape = problem_.shape;
+    visible_.pairs = 0;
+    for (std::int64_t token = 0; token < shape.q_len; ++token) {
+      visible_.pairs +=
+          shape.batch * shape.heads * selecting.visible_keys(problem_.q_offset + token);
+    }
+    for (std::int64_t seed = 0; seed < kSelections; ++seed) {
+      selections_.push_back(
+          selecting.draw(problem_.q_offset, shape.q_len, seed)
+              .transpose(0, 1)
+              .unsqueeze(0)
+              .expand({shape.batch, selecting.heads, shape.q_len, selecting.count}));
+    }
+    options_.selected = selections_.front();
+    options_.selected_block = selecting.block;
+  }
   require(visible_.pairs > 0, "the mask hides every key, so there is nothing to time");
 }
 
@@ -100,7 +117,7 @@ BlockMask AttentionCase::build_mask() const {
 
 Fields AttentionCase::description() const {
   const Shape& shape = problem_.shape;
-  return {{"kind", "attention"},
+  return {{"kind", selections_.empty() ? "attention" : "selected"},
           {"batch", shape.batch},
           {"heads", shape.heads},
           {"kv_heads", shape.kv_heads},
@@ -165,6 +182,9 @@ void AttentionCase::set_up(std::int64_t copies) {
 }
 
 void AttentionCase::run(std::int64_t copy) {
+  if (!selections_.empty()) {
+    options_.selected = selections_[runs_++ % kSelections];
+  }
   attention(q_.select(0, copy), k_.select(0, copy), v_.select(0, copy), out_, options_);
 }
 
@@ -190,21 +210,27 @@ Tensor AttentionCase::reference_rows(const std::vector<std::int64_t>& samples) c
   const Shape& shape = problem_.shape;
   const Execution& execution = options_.execution;
   Tensor expected = Tensor::empty(DType::f32, {shape.batch, std::ssize(samples), v_dim_});
-  parallel_for(execution.pool, thread_count(execution), std::ssize(samples),
-               [&](std::int64_t i, int) {
-                 const std::int64_t h = samples[i] / shape.q_len;
-                 const std::int64_t q = samples[i] % shape.q_len;
-                 const std::int64_t kv_head = h / (shape.heads / shape.kv_heads);
-                 attention(q_.select(0, 0).slice(1, h, h + 1).slice(2, q, q + 1),
-                           k_.select(0, 0).slice(1, kv_head, kv_head + 1),
-                           v_.select(0, 0).slice(1, kv_head, kv_head + 1),
-                           expected.slice(1, i, i + 1).unsqueeze(1),
-                           {.score_mod = options_.score_mod,
-                            .mask_mod = mask_mod_,
-                            .q_offset = problem_.q_offset + q,
-                            .head_offset = h,
-                            .execution = {.threads = 1, .backend = Backend::reference}});
-               });
+  parallel_for(
+      execution.pool, thread_count(execution), std::ssize(samples), [&](std::int64_t i, int) {
+        const std::int64_t h = samples[i] / shape.q_len;
+        const std::int64_t q = samples[i] % shape.q_len;
+        const std::int64_t kv_head = h / (shape.heads / shape.kv_heads);
+        const std::int64_t own = h * problem_.selecting.heads / shape.heads;
+        const Tensor selected = selections_.empty()
+                                    ? Tensor()
+                                    : options_.selected.slice(1, own, own + 1).slice(2, q, q + 1);
+        attention(q_.select(0, 0).slice(1, h, h + 1).slice(2, q, q + 1),
+                  k_.select(0, 0).slice(1, kv_head, kv_head + 1),
+                  v_.select(0, 0).slice(1, kv_head, kv_head + 1),
+                  expected.slice(1, i, i + 1).unsqueeze(1),
+                  {.score_mod = options_.score_mod,
+                   .mask_mod = mask_mod_,
+                   .q_offset = problem_.q_offset + q,
+                   .head_offset = h,
+                   .execution = {.threads = 1, .backend = Backend::reference},
+                   .selected = selected,
+                   .selected_block = options_.selected_block});
+      });
   return expected;
 }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "bench/case.h"
+#include "bench/selection.h"
 #include "bench/visible.h"
 #include "flexattn/attention.h"
 
@@ -26,7 +27,8 @@ struct AttentionProblem {
   std::int64_t kv_block = 128;
   std::int64_t q_offset = 0;
   bool length_major = false;  // Memory order [batch, length, heads, dim].
-  bool warm = false;          // See Work::warm.
+  Selecting selecting = {};
+  bool warm = false;  // See Work::warm.
 };
 
 // For example "1, 32/8, 2048 x 2048, 128, bf16; q >= kv".
@@ -67,6 +69,8 @@ class AttentionCase final : public Case {
   Visible visible_;
   Tensor q_, k_, v_;  // [copies, batch, heads, length, dim]
   Tensor out_;
+  std::vector<Tensor> selections_;
+  std::int64_t runs_ = 0;
 };
 
 }  // namespace flexattn::bench

@@ -120,8 +120,7 @@ double makespan(const plan::Schedule& schedule, const Team& team, const Costs& c
   Lines lines(team);
   const plan::MergeTrees& trees = schedule.trees();
   std::vector<std::int64_t> pending(trees.nodes().size());
-  std::ranges::transform(trees.nodes(), pending.begin(),
-                         [&](const plan::MergeNode& node) { return trees.rows_awaited(node); });
+  std::ranges::transform(trees.nodes(), pending.begin(), plan::MergeTrees::rows_awaited);
   std::vector<Thread> threads(team.threads);
   std::int64_t next_turn = 0;
   // Starts the thread's next piece, or returns false if there is none.
@@ -135,7 +134,7 @@ double makespan(const plan::Schedule& schedule, const Team& team, const Costs& c
         const plan::MergeNode& node = trees.nodes()[index];
         thread.free_at += costs.nodes[index];
         if (node.parent >= 0) {
-          thread.arrivals.emplace_back(node.parent, trees.merges()[node.merge].rows);
+          thread.arrivals.emplace_back(node.parent, node.rows.size());
         }
         return true;
       }

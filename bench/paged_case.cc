@@ -61,7 +61,8 @@ std::string to_string(const PagedProblem& problem) {
                 problem.latent_dim ? concat("/", *problem.latent_dim, " latent") : "", ", ",
                 kQueryType, "; ", problem.storage, " pages", problem.causal ? "; q >= kv" : "",
                 problem.parents.empty() ? "" : "; a tree",
-                problem.shared_keys > 0 ? concat("; ", problem.shared_keys, " shared keys") : "");
+                problem.shared_keys > 0 ? concat("; ", problem.shared_keys, " shared keys") : "",
+                to_string(problem.selecting));
 }
 
 PagedCase::PagedCase(PagedProblem problem, const Execution& execution)
@@ -78,13 +79,26 @@ PagedCase::PagedCase(PagedProblem problem, const Execution& execution)
   if (problem_.causal) {
     options_.mask_mod = MaskMod::parse("q >= kv");
   }
+  const Selecting& selecting = problem_.selecting;
+  for (std::int64_t index = 0; selecting.defined() && index < kSelections; ++index) {
+    const Tensor all =
+        Tensor::empty(DType::i32, {q_starts_.back(), selecting.heads, selecting.count});
+    for (std::int64_t r = 0; r < all.size(0); ++r) {
+      all.slice(0, r, r + 1)
+          .copy_from(selecting.draw(problem_.requests[r].kv_len - 1, 1, r * kSelections + index));
+    }
+    options_.selected = selections_.emplace_back(all);
+    options_.selected_block = selecting.block;
+  }
 }
 
 std::int64_t PagedCase::pairs() const {
   std::int64_t pairs = 0;
   for (const auto& [q_len, kv_len] : problem_.requests) {
     for (std::int64_t query = 0; query < q_len; ++query) {
-      pairs += kv_len - std::ranges::count(visible_new_tokens(problem_, q_len, query), 0);
+      pairs += problem_.selecting.defined()
+                   ? problem_.selecting.visible_keys(kv_len - 1)
+                   : kv_len - std::ranges::count(visible_new_tokens(problem_, q_len, query), 0);
     }
   }
   return pairs * problem_.heads;
@@ -93,13 +107,14 @@ std::int64_t PagedCase::pairs() const {
 std::int64_t PagedCase::distinct_keys() const {
   std::int64_t keys = problem_.shared_keys;
   for (const Request& request : problem_.requests) {
-    keys += request.kv_len - problem_.shared_keys;
+    keys += problem_.selecting.defined() ? problem_.selecting.visible_keys(request.kv_len - 1)
+                                         : request.kv_len - problem_.shared_keys;
   }
   return keys;
 }
 
 Fields PagedCase::description() const {
-  return {{"kind", "paged"},
+  return {{"kind", selections_.empty() ? "paged" : "selected"},
           {"batch", std::ssize(problem_.requests)},
           {"tokens", q_starts_.back()},
           {"heads", problem_.heads},
@@ -169,8 +184,11 @@ std::vector<std::int64_t> PagedCase::slots(std::int64_t request) const {
 
 void PagedCase::set_up(std::int64_t copies) {
   const Execution& execution = options_.execution;
-  require_memory(static_cast<double>(copies + 2) * static_cast<double>(work().bytes));
   LayerGroup group{.layers = std::vector<int>(copies), .pages = place_pages()};
+  const double stored_share =
+      static_cast<double>(group.pages * kPageSize) / static_cast<double>(distinct_keys());
+  require_memory(static_cast<double>(copies + 2) * static_cast<double>(work().bytes) *
+                 stored_share);
   std::iota(group.layers.begin(), group.layers.end(), 0);
   cache_.emplace(KvCacheOptions{.groups = {group},
                                 .kv_heads = problem_.kv_heads,
@@ -199,6 +217,9 @@ void PagedCase::set_up(std::int64_t copies) {
 }
 
 void PagedCase::run(std::int64_t copy) {
+  if (!selections_.empty()) {
+    options_.selected = selections_[runs_++ % kSelections];
+  }
   attention(q_.select(0, copy), cache_->layer(static_cast<int>(copy)), out_, batch_, options_);
 }
 
@@ -246,9 +267,18 @@ Tensor PagedCase::reference_rows(const std::vector<Sample>& samples) const {
       return kv < old_keys || visible(max(kv - old_keys, 0)) != 0;
     });
     const Tensor q = q_.select(0, 0).select(0, token).select(0, head).to(DType::f32);
+    const Selecting& selecting = problem_.selecting;
+    const Tensor selected = selections_.empty()
+                                ? Tensor()
+                                : options_.selected.select(0, token)
+                                      .select(0, head * selecting.heads / problem_.heads)
+                                      .view({1, 1, 1, selecting.count});
     attention(q.view({1, 1, 1, problem_.dim}), dense(k), dense(v),
               expected.select(0, i).view({1, 1, 1, v_dim_}),
-              {.mask_mod = mask, .execution = {.threads = 1, .backend = Backend::reference}});
+              {.mask_mod = mask,
+               .execution = {.threads = 1, .backend = Backend::reference},
+               .selected = selected,
+               .selected_block = selecting.block});
   }
   return expected;
 }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "bench/case.h"
+#include "bench/selection.h"
 #include "flexattn/attention.h"
 #include "flexattn/kv_cache.h"
 
@@ -30,6 +31,7 @@ struct PagedProblem {
   bool causal = false;
   std::vector<std::int64_t> parents = {};  // The tree of every request's new tokens.
   std::int64_t shared_keys = 0;            // Whole pages that all requests begin with.
+  Selecting selecting = {};                // For requests of one token.
   bool warm = false;                       // See Work::warm.
 };
 
@@ -78,6 +80,8 @@ class PagedCase final : public Case {
   std::optional<KvCache> cache_;  // A layer for each copy.
   Tensor q_;                      // [copies, tokens, heads, dim]
   Tensor out_;
+  std::vector<Tensor> selections_;
+  std::int64_t runs_ = 0;
 };
 
 }  // namespace flexattn::bench

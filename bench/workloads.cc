@@ -108,6 +108,22 @@ AttentionProblem verify(const Shape& shape) {
           draft_tree};
 }
 
+// A 64 x 64 image. Each pixel sees the 13 x 13 around it, moved inwards at the edges.
+AttentionProblem neighbourhoods() {
+  return {{1, 8, 8, 4096, 4096, 64},
+          "(abs(min(max(q // 64, 6), 57) - kv // 64) <= 6) & (abs(min(max(q % 64, 6), 57) - kv % "
+          "64) <= 6)",
+          "score + bias[h, kv // 64 - q // 64 + 12, kv % 64 - q % 64 + 12]",
+          [] { return Tables{Captured(normal(DType::f32, {8, 25, 25}, 8), "bias")}; }};
+}
+
+template <class Kind, class Problem>
+Workload sparse(const char* name, double target, const Problem& problem) {
+  Workload workload = make_workload<Kind>(name, "sparse", Targets{target}, problem);
+  workload.paged = std::is_same_v<Kind, PagedCase>;
+  return workload;
+}
+
 template <class Kind, class Problem>
 Workload add_neighbours(Workload listed, const std::vector<Neighbour<Problem>>& all) {
   for (const auto& [name, problem] : all) {
@@ -229,6 +245,21 @@ std::vector<Workload> registry() {
       dense("llama-int8", "beyond", Targets{1.20}, llama,
             any_shape({.mask = kCausal, .products = Products::int8})),
       dense("bert-int8", "beyond", Targets{0.95}, bert, any_shape({.products = Products::int8})),
+
+      sparse<AttentionCase>(
+          "select-prefill", 0.42,
+          AttentionProblem{
+              .shape = {1, 8, 8, 8192, 8192, 128}, .mask = kCausal, .selecting = {8, 8, 64}}),
+      sparse<AttentionCase>(
+          "select-grouped", 0.55,
+          AttentionProblem{
+              .shape = {1, 16, 1, 8192, 8192, 128}, .mask = kCausal, .selecting = {1, 16, 64}}),
+      sparse<PagedCase>("select-decode", 0.70,
+                        uniform({8, 32, 8, 1, 32768, 128}, {.selecting = {8, 128, 32}})),
+      sparse<PagedCase>(
+          "select-mla", 0.68,
+          uniform({4, 128, 1, 1, 32768, 576}, {.latent_dim = 512, .selecting = {1, 2048, 1}})),
+      sparse<AttentionCase>("natten", 0.12, neighbourhoods()),
 
       backward("llama-backward", {0.60, 0.72}, llama, causal),
       backward("bert-backward", {0.50, 0.72}, bert, any_shape({})),

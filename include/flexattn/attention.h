@@ -74,6 +74,13 @@ struct AttentionOptions {
   /// keys and values: key j of entry b is its row kv_rows[b, j]. Mods, block masks and `kv_lens`
   /// count j. Entries past a length are never read. For the CPU's forward pass.
   Tensor kv_rows = {};
+
+  /// Hides every key but those of the blocks that it names for each query. Integers on the host:
+  /// `[batch, heads or kv_heads or 1, q_len, n]`, or `[tokens, heads or kv_heads or 1, n]` in a
+  /// ragged batch. They come in any order, -1 is none, and a repeated one counts once. For the CPU.
+  Tensor selected = {};
+  /// Block i is a request's keys from i * selected_block on.
+  std::int64_t selected_block = 1;
 };
 
 /// out = softmax(mask(score_mod(q k^T * scale))) v
@@ -121,6 +128,7 @@ struct RunOptions {
   std::optional<void*> stream = {};  ///< The default is the plan's.
   Tensor k_scales = {};              ///< They belong to this run's keys, and have no default.
   Tensor v_scales = {};
+  Tensor selected = {};  ///< Of the sizes of the plan's, which is the default.
 };
 
 /// A checked and scheduled attention call, to be run many times: once per layer, say.

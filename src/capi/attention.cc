@@ -64,7 +64,9 @@ AttentionOptions to_options(const flexattn_attention_options& given) {
           .execution = to_execution(given.execution),
           .products = static_cast<Products>(given.products),
           .k_scales = to_tensor(given.k_scales, "k_scales"),
-          .v_scales = to_tensor(given.v_scales, "v_scales")};
+          .v_scales = to_tensor(given.v_scales, "v_scales"),
+          .selected = to_tensor(given.selected, "selected"),
+          .selected_block = given.selected_block != 0 ? given.selected_block : 1};
 }
 
 const Captured& find_learned(const flexattn_score_mod* mod, std::string_view name) {
@@ -183,7 +185,8 @@ flexattn_status run(const Handle* handle, const flexattn_run_options* options,
                     .status = to_tensor(given.status, "status"),
                     .stream = unless_zero(given.stream, (given.given & FLEXATTN_GIVEN_STREAM) != 0),
                     .k_scales = to_tensor(given.k_scales, "k_scales"),
-                    .v_scales = to_tensor(given.v_scales, "v_scales")});
+                    .v_scales = to_tensor(given.v_scales, "v_scales"),
+                    .selected = to_tensor(given.selected, "selected")});
   });
 }
 

@@ -135,6 +135,9 @@ const char* declines(const plan::Problem& problem, bool asked) {
   if (has_blocks(problem.k_dtype) || problem.v_dtype != problem.k_dtype) {
     return "its kernels need keys and values of one dtype, which is not q8_0 or q4_0";
   }
+  if (problem.selection.given) {
+    return "its kernels do not take selected keys";
+  }
   return problem.picks_rows ? "its kernels do not take kv_rows" : unavailable();
 }
 

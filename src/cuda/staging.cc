@@ -196,6 +196,7 @@ void stage_problem(const Problem& host, int device, Problem& staged) {
             .requests = host.requests,
             .kv_offset = host.kv_offset,
             .head_offset = host.head_offset,
+            .selection = {},
             .ragged = host.ragged,
             .page_size = host.page_size,
             .pages = host.pages,

@@ -11,14 +11,15 @@ inline RunOptions defaults_of(const AttentionOptions& options) {
           .lse = options.lse,
           .max_scores = options.max_scores,
           .status = options.status,
-          .stream = options.execution.stream};
+          .stream = options.execution.stream,
+          .selected = options.selected};
 }
 
 inline RunOptions with_defaults(RunOptions options, const RunOptions& defaults) {
   options.scale = options.scale ? options.scale : defaults.scale;
   options.stream = options.stream ? options.stream : defaults.stream;
-  for (Tensor RunOptions::* field :
-       {&RunOptions::sinks, &RunOptions::lse, &RunOptions::max_scores, &RunOptions::status}) {
+  for (Tensor RunOptions::* field : {&RunOptions::sinks, &RunOptions::lse, &RunOptions::max_scores,
+                                     &RunOptions::status, &RunOptions::selected}) {
     if (!(options.*field).defined()) {
       options.*field = defaults.*field;
     }

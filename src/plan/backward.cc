@@ -72,6 +72,7 @@ class Listed {
   void for_inputs(const Visit& visit) const {
     const RunOptions& options = operands_.options;
     for (const Named& input : {Named{"q", operands_.q},
+                               {"selected", options.selected},
                                {"k", operands_.kv.k},
                                {"v", operands_.kv.v},
                                {"out", operands_.out},
@@ -208,7 +209,8 @@ Backward bind_backward(const Problem& problem, const Sizes& sizes, const Backwar
                        .lse = as_output(options.lse),
                        .captures = options.captures,
                        .status = options.status,
-                       .stream = options.stream},
+                       .stream = options.stream,
+                       .selected = options.selected},
                       views.tables, normalized);
 
   place.check({"gradients.out", gradients.out}, out.dtype(), out.sizes());

@@ -6,6 +6,7 @@
 #include "core/check.h"
 #include "core/scalar.h"
 #include "plan/listing.h"
+#include "plan/selection.h"
 
 namespace flexattn::plan {
 namespace {
@@ -228,9 +229,12 @@ Arguments bind(const Problem& problem, const Sizes& sizes, const Tensor& q, cons
       place.check(per_row, DType::f32, without_last(sizes.q));
     }
   }
-  check_outputs(
-      outputs,
-      {{"q", q}, {"k", kv.k}, {"v", kv.v}, {"k_scales", kv.k_scales}, {"v_scales", kv.v_scales}});
+  check_outputs(outputs, {{"q", q},
+                          {"k", kv.k},
+                          {"v", kv.v},
+                          {"k_scales", kv.k_scales},
+                          {"v_scales", kv.v_scales},
+                          {"selected", options.selected}});
 
   const bool packed_keys = problem.ragged && problem.page_size == 0;
   Arguments arguments;
@@ -247,6 +251,7 @@ Arguments bind(const Problem& problem, const Sizes& sizes, const Tensor& q, cons
   arguments.out = Rows::of(out, problem.ragged);
   arguments.lse = Rows::of(options.lse, problem.ragged);
   arguments.max_scores = Rows::of(options.max_scores, problem.ragged);
+  arguments.selected = bind_selection(problem, sizes.q, options.selected);
   arguments.stream = options.stream.value_or(nullptr);
   arguments.status = status.defined() ? status.data_as<std::int32_t>() : nullptr;
   bind_values(problem, place, options, outputs, tables, arguments);

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "plan/selection.h"
 
 namespace flexattn::plan {
 namespace {
@@ -99,6 +100,8 @@ Sizes describe_dense(const Tensor& q, const Tensor& k, const Tensor& v,
   if (options.kv_rows.defined()) {
     set_rows(options.kv_rows, k.size(2), problem);
   }
+  describe_selection(q, options, options.kv_rows.defined() ? options.kv_rows.size(1) : k.size(2),
+                     problem);
   const bool placed = options.q_offset || options.q_offsets.defined() || options.kv_offset ||
                       options.head_offset || options.kv_lens.defined();
   set_mods(options.score_mod, options.mask_mod, options.block_mask, !placed, problem);

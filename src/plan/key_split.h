@@ -17,6 +17,7 @@ struct KeyReaders {
   std::int64_t kv_heads = 1;
   std::int64_t rows = 1;
   std::int64_t row_size = 1;  // The two head sizes together.
+  std::int64_t vector_rows = 1;
 };
 
 class KeySplit {

@@ -17,19 +17,28 @@ void MergeTrees::clear() {
   slots_ = 0;
 }
 
-void MergeTrees::add(std::int64_t request, Span heads, std::int64_t rows, std::int64_t parts) {
+void MergeTrees::add(std::int64_t request, Span heads, std::int64_t rows, std::int64_t parts,
+                     std::int64_t band_rows) {
   const auto merge = static_cast<std::int32_t>(merges_.size());
-  merges_.push_back({request, heads, rows, parts, std::ssize(part_slots_), std::ssize(nodes_)});
-  part_slots_.insert(part_slots_.end(), parts, kUnplaced);
-  for (std::int32_t step = 1; step < parts; step *= kMergeWidth) {
-    const std::int32_t span = step * kMergeWidth;
-    const std::int64_t next_level = std::ssize(nodes_) + ceil_div(parts, span);
-    for (std::int32_t part = 0; part < parts; part += span) {
-      const std::int64_t children = ceil_div(std::min<std::int64_t>(parts - part, span), step);
-      nodes_.push_back({merge, part, step, static_cast<std::int32_t>(children),
-                        span < parts ? next_level + part / span / kMergeWidth : -1});
+  const std::int64_t first_node = std::ssize(nodes_);
+  for (std::int64_t row = 0; row < rows; row += band_rows) {
+    for (std::int32_t step = 1; step < parts; step *= kMergeWidth) {
+      const std::int32_t span = step * kMergeWidth;
+      const std::int64_t next_level = std::ssize(nodes_) + ceil_div(parts, span);
+      for (std::int32_t part = 0; part < parts; part += span) {
+        const std::int64_t children = ceil_div(std::min<std::int64_t>(parts - part, span), step);
+        nodes_.push_back({merge,
+                          part,
+                          step,
+                          static_cast<std::int32_t>(children),
+                          span < parts ? next_level + part / span / kMergeWidth : -1,
+                          {row, std::min(row + band_rows, rows)}});
+      }
     }
   }
+  merges_.push_back({request, heads, rows, parts, std::ssize(part_slots_), band_rows,
+                     (std::ssize(nodes_) - first_node) / ceil_div(rows, band_rows), first_node});
+  part_slots_.insert(part_slots_.end(), parts, kUnplaced);
 }
 
 // A turn that writes all the children of a node also does that node. All but the first child's

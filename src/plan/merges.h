@@ -15,8 +15,10 @@ class MergeTrees {
  public:
   // Keeps the memory.
   void clear();
-  // For at least two parts.
-  void add(std::int64_t request, Span heads, std::int64_t rows, std::int64_t parts);
+  // For at least two parts. Unless `band_rows` covers all rows, each item has all of its heads'
+  // tokens.
+  void add(std::int64_t request, Span heads, std::int64_t rows, std::int64_t parts,
+           std::int64_t band_rows);
 
   // After the last `add`, call this once for each turn, to give slots to the parts that it writes.
   // `one_by_one` promises that each item climbs before the next one writes.
@@ -29,8 +31,8 @@ class MergeTrees {
   std::int64_t slots() const { return slots_; }
 
   // The rows that must be written before a node is ready.
-  std::int64_t rows_awaited(const MergeNode& node) const {
-    return node.children * merges_[node.merge].rows;
+  static std::int64_t rows_awaited(const MergeNode& node) {
+    return node.children * node.rows.size();
   }
 
   // Call when `item` is done. `arrive(node, rows)` reports written rows to a node. If they were the
@@ -40,10 +42,18 @@ class MergeTrees {
     Span member;
     for (const Merge& merge : merges_of(item)) {
       member = {member.end, member.end + merge.rows};
-      std::int64_t node = merge.first_node + item.part / kMergeWidth;
-      std::int64_t rows = item.own_rows().intersect(member).size();
-      for (; rows > 0 && node >= 0 && arrive(node, rows); rows = merge.rows) {
-        node = nodes_[node].parent;
+      const Span own = item.own_rows().intersect(member).shifted(-member.begin);
+      const std::int64_t above =
+          merge.band_rows < merge.rows ? item.heads.begin - merge.heads.begin : 0;
+      const Span written = own.shifted(above * item.tokens.size());
+      for (std::int64_t band = written.begin / merge.band_rows;
+           !written.empty() && band * merge.band_rows < written.end; ++band) {
+        std::int64_t node = merge.first_node + band * merge.band_nodes + item.part / kMergeWidth;
+        const Span all = nodes_[node].rows;
+        for (Span rows = written.intersect(all); node >= 0 && arrive(node, rows.size());
+             rows = all) {
+          node = nodes_[node].parent;
+        }
       }
     }
   }

@@ -36,7 +36,7 @@ bool Problem::has_shape_of(const Problem& other) const {
     return std::tie(p.dtype, p.k_dtype, p.v_dtype, p.products, p.device, p.heads, p.kv_heads,
                     p.qk_dim, p.v_dim, p.heads_alternate, p.kv_offset, p.head_offset, p.ragged,
                     p.page_size, p.placement, p.picks_rows, p.window, p.trees, p.requests,
-                    p.new_tokens, p.prefixes, p.prefix_members);
+                    p.new_tokens, p.prefixes, p.prefix_members, p.selection);
   };
   return shape(*this) == shape(other);
 }
@@ -127,6 +127,9 @@ std::string to_string(const Problem& problem) {
   }
   if (problem.picks_rows) {
     text += problem.page_size > 0 ? ", scattered rows" : ", consecutive rows";
+  }
+  if (problem.selection.given) {
+    text += concat(", ", problem.selection.count, " selected blocks of ", problem.selection.block);
   }
   if (problem.window > 0) {
     text += concat(", window of ", problem.window);

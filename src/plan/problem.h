@@ -2,6 +2,7 @@
 
 // An attention call after its checks, in the one form that planners and backends read.
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -85,6 +86,20 @@ struct SharedPrefix {
   bool operator==(const SharedPrefix&) const = default;
 };
 
+// The sizes of the blocks of keys that a call's queries choose. Each run brings the choices.
+struct Selection {
+  bool given = false;
+  std::int64_t heads = 0;
+  std::int64_t count = 0;  // Of each query's entries.
+  std::int64_t block = 1;
+  std::int64_t keys = 0;  // Those that a dense call's entries may name, whatever its kv_lens.
+
+  std::int64_t most_keys(const Request& request) const {
+    return std::min(count * block, request.kv_len);
+  }
+  bool operator==(const Selection&) const = default;
+};
+
 // What stays the same between the runs of a plan.
 struct Problem {
   DType dtype = DType::f32;
@@ -102,6 +117,8 @@ struct Problem {
   std::vector<Request> requests;
   std::int64_t kv_offset = 0;
   std::int64_t head_offset = 0;
+
+  Selection selection;
 
   bool ragged = false;
   std::int64_t page_size = 0;       // 0 if the keys are not paged.
@@ -192,6 +209,7 @@ struct Arguments {
   Rows lse;
   Rows max_scores;
   Rows sinks;
+  Rows selected;
   // What a cache stored its keys without. Latent values lack the same.
   cache::KeyOffsets k_offsets;
   cache::KeyOffsets v_offsets;

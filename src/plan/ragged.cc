@@ -5,6 +5,7 @@
 #include "core/check.h"
 #include "core/scalar.h"
 #include "plan/prefixes.h"
+#include "plan/selection.h"
 
 namespace flexattn::plan {
 namespace {
@@ -183,6 +184,7 @@ Sizes describe_ragged(const Tensor& q, const KeyValues& kv, const RaggedBatch& b
   set_types(q, kv.k, kv.v, options.products, problem);
   check_heads(problem);
   set_lengths(q, kv, batch, problem);
+  describe_selection(q, options, 0, problem);
   if (has_new_tokens) {
     set_new_tokens(q.size(0), batch, problem);
   }
@@ -191,7 +193,7 @@ Sizes describe_ragged(const Tensor& q, const KeyValues& kv, const RaggedBatch& b
   }
   if (problem.page_size > 0) {
     set_pages(batch.page_table, kv.k.size(0), problem);
-    if (batch.share_prefixes) {
+    if (batch.share_prefixes && !problem.selection.given) {
       find_shared_prefixes(problem);
     }
   }

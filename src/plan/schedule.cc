@@ -19,17 +19,11 @@ constexpr double kLateShare = 0.05;
 constexpr int kMostWaves = 3;
 constexpr double kWaveSlack = 1.1;
 
+// Few queries are merged in bands of as many rows as their slices usually have.
+constexpr std::int64_t kBandRows = 32;
+
 // Rows that visit less than this share of their range of keys have gaps.
 constexpr double kDense = 0.9;
-
-// The size of the fewest equal pieces, of at most `most`, that cover `total`.
-std::int64_t even_piece(std::int64_t total, std::int64_t most) {
-  return ceil_div(total, ceil_div(total, most));
-}
-
-Span piece(Span whole, std::int64_t begin, std::int64_t size) {
-  return {begin, std::min(begin + size, whole.end)};
-}
 
 }  // namespace
 
@@ -85,13 +79,17 @@ void Schedule::add_kv_head(Span heads) {
   for (std::int64_t b = 0; b < std::ssize(problem_->requests); ++b) {
     if (const Request& request = problem_->requests[b];
         request.q_len > 0 && request.shared_keys == 0) {
-      add_request(whole_head(b, heads));
+      problem_->selection.given ? add_selected(whole_head(b, heads))
+                                : add_request(whole_head(b, heads));
     }
   }
 }
 
 // Of all its rows, whatever its slice.
 Visits Schedule::visits(const WorkItem& item) const {
+  if (item.walk != Walk::plain) {
+    return {item.keys, static_cast<double>(item.uncut_rows() * item.keys.size())};
+  }
   if (item.members.empty()) {
     return listing_->visits(item.request, item.heads, item.tokens, item.keys);
   }
@@ -106,11 +104,12 @@ Visits Schedule::visits(const WorkItem& item) const {
 double Schedule::estimate(const WorkItem& item) const {
   const auto rows = static_cast<double>(item.rows());
   const std::int64_t lanes =
-      has_many_queries(problem_->requests[item.request]) ? item.tokens.size() : item.rows();
+      has_long_panels(*problem_, item) ? item.tokens.size() : item.rows_at_once();
   const double padding = decodes(item) ? 1
                                        : static_cast<double>(round_up(lanes, tiling_.vector_rows)) /
                                              static_cast<double>(lanes);
-  return item.pairs * (padding + tiling_.key_overhead / rows) + kRowOverhead * rows;
+  return item.pairs * (padding + tiling_.key_overhead / static_cast<double>(item.rows_at_once())) +
+         kRowOverhead * rows;
 }
 
 void Schedule::measure(WorkItem& item) const {
@@ -123,7 +122,7 @@ void Schedule::measure(WorkItem& item) const {
 void Schedule::add(WorkItem item) {
   measure(item);
   items_.push_back(item);
-  most_rows_ = std::max(most_rows_, item.rows());
+  most_rows_ = std::max(most_rows_, item.rows_at_once());
   cost_ += item.cost * static_cast<double>(copies_);
 }
 
@@ -134,7 +133,19 @@ KeyReaders Schedule::readers_of(const WorkItem& whole) const {
                                                                       : few_queries,
           .kv_heads = problem_->kv_heads,
           .rows = whole.rows(),
-          .row_size = problem_->qk_dim + problem_->v_dim};
+          .row_size = problem_->qk_dim + problem_->v_dim,
+          .vector_rows = tiling_.vector_rows};
+}
+
+void Schedule::add_in_pieces(const WorkItem& part, std::int64_t heads, std::int64_t tokens) {
+  WorkItem item = part;
+  for (std::int64_t head = part.heads.begin; head < part.heads.end; head += heads) {
+    for (std::int64_t token = 0; token < part.tokens.end; token += tokens) {
+      item.heads = part.heads.intersect({head, head + heads});
+      item.tokens = part.tokens.intersect({token, token + tokens});
+      add(item);
+    }
+  }
 }
 
 // Heads come before tokens in filling an item, since the heads of a group see the same keys.
@@ -147,13 +158,19 @@ void Schedule::add_rows(const WorkItem& part) {
     tokens = tiling_.panel_rows *
              even_piece(ceil_div(tokens, tiling_.panel_rows), tiling_.item_panels / heads);
   }
-  WorkItem item = part;
-  for (std::int64_t head = part.heads.begin; head < part.heads.end; head += heads) {
-    for (std::int64_t token = 0; token < part.tokens.end; token += tokens) {
-      item.heads = piece(part.heads, head, heads);
-      item.tokens = piece(part.tokens, token, tokens);
-      add(item);
+  add_in_pieces(part, heads, tokens);
+}
+
+// The items from `first_item` on are the parts.
+void Schedule::merge_parts(const WorkItem& whole, std::size_t first_item, std::int32_t parts) {
+  if (parts > 1) {
+    for (WorkItem& item : std::span(items_).subspan(first_item)) {
+      item.merge = static_cast<std::int32_t>(trees_.merges().size());
     }
+    const bool in_bands = whole.tokens.size() == 1 ||
+                          (!problem_->selection.given && !has_long_panels(*problem_, whole));
+    trees_.add(whole.request, whole.heads, whole.rows(), parts,
+               in_bands ? kBandRows : whole.rows());
   }
 }
 
@@ -190,12 +207,7 @@ void Schedule::add_request(const WorkItem& whole) {
     add_rows(part);  // Rows that see nothing must be written too.
     ++part.part;
   }
-  if (part.part > 1) {
-    for (WorkItem& item : std::span(items_).subspan(first_item)) {
-      item.merge = static_cast<std::int32_t>(trees_.merges().size());
-    }
-    trees_.add(whole.request, whole.heads, whole.rows(), part.part);
-  }
+  merge_parts(whole, first_item, part.part);
 }
 
 // The prefix is the first parts of each member's merge.
@@ -305,7 +317,15 @@ bool Schedule::halve(std::size_t index, double most, double most_of_panel) {
   const auto cut = [](Span& first, Span& second, std::int64_t step) {
     second.begin = first.end = first.begin + ceil_div(first.size(), step) / 2 * step;
   };
-  if (item.tokens.size() > tiling_.panel_rows) {
+  if (item.walk != Walk::plain) {
+    // Regrouped rows share panels with other rows in each half, and fill them less.
+    const bool regrouped = item.walk == Walk::by_block;
+    if (item.tokens.size() == 1 ||
+        (regrouped && (!tiling_.cuts_panels || item.cost <= most_of_panel))) {
+      return false;
+    }
+    cut(item.tokens, rest.tokens, 1);
+  } else if (item.tokens.size() > tiling_.panel_rows) {
     cut(item.tokens, rest.tokens, tiling_.panel_rows);
   } else if (item.heads.size() > 1) {
     cut(item.heads, rest.heads, 1);
@@ -350,7 +370,7 @@ void Schedule::repeat_for_kv_heads() {
   const auto merges = static_cast<std::int32_t>(trees_.merges().size());
   for (std::int64_t index = 0; index < (copies_ - 1) * merges; ++index) {
     const Merge merge = trees_.merges()[index];
-    trees_.add(merge.request, merge.heads.shifted(group), merge.rows, merge.parts);
+    trees_.add(merge.request, merge.heads.shifted(group), merge.rows, merge.parts, merge.band_rows);
   }
   spare_ = items_;
   items_.clear();
@@ -389,13 +409,15 @@ void Schedule::sort() {
   std::ranges::copy(spare_, items_.begin());
 }
 
-// An item counts as lying where its middle key does. Those of one node keep their order.
+// An item counts as lying where its middle key does, or with a selection its request's last. Those
+// of one node keep their order.
 void Schedule::sort_by_node() {
   const Problem& problem = *problem_;
   for (WorkItem& item : items_) {
     if (!item.keys.empty()) {
-      const KeyPlace middle =
-          problem.key_place(item.request, item.keys.begin + item.keys.size() / 2);
+      const std::int64_t last = problem.requests[item.request].kv_len - 1;
+      const KeyPlace middle = problem.key_place(
+          item.request, item.walk == Walk::plain ? item.keys.begin + item.keys.size() / 2 : last);
       item.node =
           problem.placement.node_of(item.heads.begin / problem.group(), problem.pages[middle.page]);
     }

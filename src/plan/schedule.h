@@ -50,8 +50,10 @@ class Schedule {
   // Where the turns of each NUMA node end, as in WorkQueues.
   std::span<const std::int64_t> node_ends() const { return node_ends_; }
   bool decodes(const WorkItem& item) const {
-    return item.uncut_rows() <= tiling_.decode_rows &&
-           !has_many_queries(problem_->requests[item.request]);
+    if (item.walk != Walk::plain) {
+      return item.walk == Walk::by_token && item.heads.size() <= tiling_.decode_rows;
+    }
+    return item.uncut_rows() <= tiling_.decode_rows && !has_long_panels(*problem_, item);
   }
   // The first of `items`, and those after it that read the same keys of the next KV heads. A kernel
   // that takes them together reads memory in order.
@@ -78,6 +80,9 @@ class Schedule {
   void add_kv_head(Span heads);
   KeyReaders readers_of(const WorkItem& whole) const;
   void add_rows(const WorkItem& part);
+  void add_in_pieces(const WorkItem& part, std::int64_t heads, std::int64_t tokens);
+  void add_selected(const WorkItem& whole);
+  void merge_parts(const WorkItem& whole, std::size_t first_item, std::int32_t parts);
   void add_request(const WorkItem& whole);
   void add_shared_prefix(const SharedPrefix& prefix, Span heads);
   WorkItem whole_head(std::int64_t b, Span heads) const;

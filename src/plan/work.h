@@ -2,7 +2,9 @@
 
 // The pieces of a schedule, as kernels see them.
 
+#include <algorithm>
 #include <cstdint>
+#include <span>
 
 #include "core/math.h"
 #include "plan/problem.h"
@@ -20,6 +22,16 @@ inline constexpr std::int64_t kMostFoldedRows = 1024;
 
 // Shared prefixes end only at multiples of this, and keys are split there if they can be.
 inline constexpr std::int64_t kSplitGrid = 128;
+
+// How an item finds the keys that its queries have selected.
+enum class Walk : std::uint8_t {
+  plain,     // There is no selection.
+  by_token,  // Each token's heads meet that token's keys. The item's `keys` count those alone.
+  by_block,  // Each block of keys meets the rows that chose it.
+};
+
+// The most of those rows that a kernel takes at a time.
+inline constexpr std::int64_t kMostListedRows = 192;
 
 // Some queries of some heads, which all read one KV head, against a range of keys.
 struct WorkItem {
@@ -40,11 +52,31 @@ struct WorkItem {
   double pairs = 0;  // That it visits.
   double cost = 0;   // In the same unit.
   int node = 0;      // The NUMA node that has its keys.
+  Walk walk = Walk::plain;
+  // For one block of such a walk: its rows, which count head by head.
+  std::span<const std::int32_t> listed = {};
 
   std::int64_t uncut_rows() const { return heads.size() * tokens.size(); }
   Span own_rows() const { return slice.empty() ? Span{0, uncut_rows()} : slice; }
   std::int64_t rows() const { return own_rows().size(); }
+  // The most that a kernel has of them.
+  std::int64_t rows_at_once() const {
+    if (walk == Walk::by_block) {
+      return listed.empty() ? std::min(rows(), kMostListedRows) : std::ssize(listed);
+    }
+    return walk == Walk::by_token ? rows() / tokens.size() : rows();
+  }
 };
+
+// Whether the item's panels each have consecutive tokens of one head.
+inline bool has_long_panels(const Problem& problem, const WorkItem& item) {
+  return item.walk == Walk::plain && has_many_queries(problem.requests[item.request]);
+}
+
+// The size of the fewest equal pieces, of at most `most`, that cover `total`.
+inline std::int64_t even_piece(std::int64_t total, std::int64_t most) {
+  return ceil_div(total, ceil_div(total, most));
+}
 
 // The partial results for all rows of one request and KV head. Each part has a slot for each row,
 // laid out [heads][tokens].
@@ -54,7 +86,11 @@ struct Merge {
   std::int64_t rows = 0;
   std::int64_t parts = 0;
   std::int64_t first_part = 0;  // In the schedule's part_slots().
-  std::int64_t first_node = 0;  // Node `first_node + p / kMergeWidth` takes part p.
+  // Each band of rows has a tree of its own, so that several threads can add up one merge.
+  std::int64_t band_rows = 0;
+  std::int64_t band_nodes = 0;
+  // Node `first_node + i * band_nodes + p / kMergeWidth` takes band i of part p.
+  std::int64_t first_node = 0;
 };
 
 // Parts are added up in a tree with this many children to a node, so that the thread that finishes
@@ -68,6 +104,7 @@ struct MergeNode {
   std::int32_t step = 1;
   std::int32_t children = 0;
   std::int64_t parent = -1;  // The root has none, and writes the outputs.
+  Span rows = {};
 };
 
 }  // namespace flexattn::plan

@@ -21,7 +21,8 @@ Fields& read_common(Fields& fields, Options& options) {
       .read("max_scores", options.max_scores)
       .read("status", options.status)
       .read("k_scales", options.k_scales)
-      .read("v_scales", options.v_scales);
+      .read("v_scales", options.v_scales)
+      .read("selected", options.selected);
 }
 
 // RunOptions, with what its spans point to.
@@ -256,6 +257,7 @@ AttentionOptions to_attention_options(const nb::dict& given) {
       .read("kv_offset", options.kv_offset)
       .read("head_offset", options.head_offset)
       .read("kv_lens", options.kv_lens)
+      .read("selected_block", options.selected_block)
       .read("products", options.products)
       .read(options.execution)
       .finish();

@@ -2,6 +2,7 @@
 
 #include "core/scalar.h"
 #include "core/threads.h"
+#include "plan/selection.h"
 #include "reference/backward.h"
 #include "reference/row.h"
 
@@ -37,6 +38,7 @@ class Executor final : public plan::Executor {
 
   void run(const Arguments& arguments, std::byte* /*workspace*/) const override {
     const Problem& problem = *problem_;
+    plan::check_selection(problem, arguments.selected);
     for (std::int64_t b = 0; b < std::ssize(problem.requests); ++b) {
       const plan::Request& request = problem.requests[b];
       for (std::int64_t kv_head = 0; kv_head < problem.kv_heads && request.q_len > 0; ++kv_head) {

@@ -7,6 +7,7 @@
 
 #include "core/scalar.h"
 #include "core/threads.h"
+#include "plan/selection.h"
 #include "reference/row.h"
 
 namespace flexattn::reference {
@@ -232,6 +233,7 @@ class Pass {
 
 void run_backward(const plan::Problem& problem, const plan::Backward& call,
                   const Execution& execution) {
+  plan::check_selection(problem, call.forward.selected);
   Pass(problem, call, nullptr).run(execution);
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/scalar.h"
+#include "plan/selection.h"
 
 namespace flexattn::reference {
 namespace {
@@ -65,6 +66,21 @@ bool batch_hides(const Problem& problem, Query query, std::int64_t key) {
   return ancestor != key - request.first_new_key();
 }
 
+// Ascending.
+std::vector<std::int64_t> selected_blocks(const Problem& problem, const Arguments& arguments,
+                                          Query query) {
+  std::vector<std::int64_t> blocks;
+  if (problem.selection.given) {
+    const plan::SelectedRow row(problem, arguments.selected, query.request,
+                                query.head * problem.selection.heads / problem.heads, query.token);
+    for (std::int64_t index = 0; index < problem.selection.count; ++index) {
+      blocks.push_back(row[index]);
+    }
+  }
+  std::ranges::sort(blocks);
+  return blocks;
+}
+
 Row find_logits(const Problem& problem, const Arguments& arguments, const Head& head, Query query) {
   Mod mask_mod(problem.mask_graph(), problem.mask_graph() != nullptr
                                          ? problem.mask_tables()
@@ -77,9 +93,14 @@ Row find_logits(const Problem& problem, const Arguments& arguments, const Head& 
   expr::Position position{.b = query.request,
                           .h = query.head + problem.head_offset,
                           .q = problem.query_position(request, query.token)};
+  const std::vector<std::int64_t> selected = selected_blocks(problem, arguments, query);
   std::vector<Logit> logits;
   for (std::int64_t column = 0; column < head.keys.cols(); ++column) {
     const std::int64_t key = request.first_key + column;
+    if (problem.selection.given &&
+        !std::ranges::binary_search(selected, key / problem.selection.block)) {
+      continue;
+    }
     position.kv = problem.key_position(request, key);
     const BlockKind block =
         batch_hides(problem, query, key) ? BlockKind::empty : block_at(problem.blocks(), position);

@@ -8,5 +8,6 @@ flexattn_add_test(dispatch
 target_link_libraries(dispatch_test PRIVATE flexattn_test_support)
 flexattn_add_test(gradients
   gradients_test.cc hidden_test.cc huge_bias_test.cc many_threads_test.cc negligible_test.cc
+  selected_test.cc
   ../reference/differences_test.cc)
 target_link_libraries(gradients_test PRIVATE flexattn_test_support)

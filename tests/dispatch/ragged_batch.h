@@ -349,6 +349,14 @@ class BatchOracle {
     if (sequence.q_len == 0 || sequence.kv_len == 0) {
       return problem;
     }
+    if (given.selected.defined()) {
+      Int first = 0;
+      for (const Sequence& earlier : std::span(batch.sequences).first(r)) {
+        first += earlier.q_len;
+      }
+      problem.options.selected = dense(given.selected.slice(0, first, first + sequence.q_len));
+      problem.options.selected_block = given.selected_block;
+    }
 
     Ints queries(sequence.q_len);
     for (Int token = 0; token < sequence.q_len; ++token) {

@@ -202,7 +202,31 @@ class RandomCall {
     }
     batch.score_size.for_any_input = true;
     add_huge_rows(batch.options, batch.score_size, false);
+    Ints keys;
+    for (const Sequence& sequence : batch.sequences) {
+      keys.insert(keys.end(), sequence.q_len, sequence.kv_len);
+    }
+    if (selects("ragged")) {
+      add_random_selection(
+          batch.options, {std::ssize(keys), model.heads, 0}, model.kv_heads,
+          [&](Int token) { return keys[token]; }, seed_);
+    }
     return batch;
+  }
+
+  // Only the CPU takes a selection.
+  bool selects(const char* kind) {
+    const bool draws = Random(seed_).one_in(4) && cpu_targets().size() == targets().size();
+    tally_.add_each("selections", {{kind, draws}});
+    return draws;
+  }
+
+  void add_selection(Problem& problem, const char* kind) {
+    if (selects(kind)) {
+      add_random_selection(
+          problem.options, problem.q.sizes(), problem.k.size(1),
+          [&](Int /*b*/) { return problem.k.size(2); }, seed_);
+    }
   }
 
   void add_huge_rows(AttentionOptions& options, ScoreSize& size, bool backward) {
@@ -271,6 +295,7 @@ class RandomCall {
       }
     }
     add_huge_rows(options, problem.score_size, false);
+    add_selection(problem, "dense");
     note_request(shape.heads / shape.kv_heads, {shape.q_len, shape.kv_len});
     note_call(problem.q, problem.k, problem.v, options);
     return on_targets(
@@ -319,6 +344,7 @@ class RandomCall {
   testing::AssertionResult check_gradients(const Shape& shape) {
     Problem problem = random_problem(seed_, shape, random_);
     add_huge_rows(problem.options, problem.score_size, true);
+    add_selection(problem, "gradients");
     note_call(problem.q, problem.k, problem.v, problem.options);
     const Loss loss(problem, random_.one_in(2));
     const GradientOracle oracle(problem, loss);

@@ -93,14 +93,17 @@ GradientOracle::GradientOracle(const Problem& problem, const Loss& loss) : loss_
   const plan::BackwardViews unused(counted, checked);
   const std::shared_ptr<std::byte> memory = allocate(counted.used());
   Arena arena(memory.get());
-  const plan::Backward call = plan::bind_backward(
-      checked, sizes, goal, mod,
-      {wide.q,
-       {wide.k, wide.v},
-       unread.out,
-       gradients,
-       {.scale = wide.options.scale, .sinks = wide.options.sinks, .lse = unread.lse}},
-      {arena, checked}, [](Device device) { return device; });
+  const plan::Backward call =
+      plan::bind_backward(checked, sizes, goal, mod,
+                          {wide.q,
+                           {wide.k, wide.v},
+                           unread.out,
+                           gradients,
+                           {.scale = wide.options.scale,
+                            .sinks = wide.options.sinks,
+                            .lse = unread.lse,
+                            .selected = wide.options.selected}},
+                          {arena, checked}, [](Device device) { return device; });
   reference::run_backward(checked, call, {});
   expected_ = take_gradients(gradients);
   const DType dtype = problem.q.dtype();

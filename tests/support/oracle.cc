@@ -136,7 +136,8 @@ Oracle::Oracle(const Problem& problem, DType precision, DType keys, DType values
       constant_(precision == DType::f32 ? 32 : 4),
       rounds_more_(rounds_more(problem.options.score_mod, precision, keys)),
       expected_(solve_with_mass(
-          problem, has_integer_products(precision, values) && problem.q.size(2) <= 32)) {
+          problem, has_integer_products(precision, values) &&
+                       (problem.q.size(2) <= 32 || problem.options.selected.defined()))) {
   const std::int64_t columns = problem.v.size(3);
   mass_ = expected_.out.slice(3, columns, 2 * columns).to(DType::f32);
   expected_.out = expected_.out.slice(3, 0, columns);

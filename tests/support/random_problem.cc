@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "core/math.h"
 #include "support/random_mod.h"
 
 namespace flexattn::test {
@@ -79,6 +80,21 @@ Problem random_problem(std::uint64_t seed, const Shape& shape, Random& random) {
     options.block_mask = BlockMask::create(std::exchange(options.mask_mod, {}), extent);
   }
   return problem;
+}
+
+void add_random_selection(AttentionOptions& options, Dims q_sizes, std::int64_t kv_heads,
+                          const std::function<std::int64_t(std::int64_t)>& keys_of,
+                          std::uint64_t seed) {
+  Random random(seed + 19);
+  const std::int64_t block = random.pick<std::int64_t>({1, 1, 16, 32, 64, random.between(2, 300)});
+  q_sizes[1] = random.pick<std::int64_t>({1, kv_heads, q_sizes[1]});
+  q_sizes[q_sizes.size() - 1] = random.between(0, 4 + random.pick({0, 0, 300}) / block);
+  options.selected_block = block;
+  options.selected = tabulate(random.pick({DType::i32, DType::i64}), q_sizes, [&](const Dims& at) {
+    return random.between(-1, ceil_div(keys_of(at[0]), block) - 1);
+  });
+  options.selected =
+      guarded_copy(options.selected, options.selected.dtype(), random.pick(kLayouts));
 }
 
 }  // namespace flexattn::test

@@ -11,4 +11,9 @@ namespace flexattn::test {
 Problem random_problem(std::uint64_t seed);
 Problem random_problem(std::uint64_t seed, const Shape& shape, Random& random);
 
+// Gives `options` a selection for queries of these sizes. `keys_of` takes an index of the first.
+void add_random_selection(AttentionOptions& options, Dims q_sizes, std::int64_t kv_heads,
+                          const std::function<std::int64_t(std::int64_t)>& keys_of,
+                          std::uint64_t seed);
+
 }  // namespace flexattn::test

@@ -39,6 +39,8 @@ typedef struct flexattn_attention_options {
   uint64_t products;         ///< A FLEXATTN_PRODUCTS_*: what operands may be rounded to.
   flexattn_tensor k_scales;  ///< For the dense call's i8 or fp8 keys, as in flexattn_key_values.
   flexattn_tensor v_scales;
+  flexattn_tensor selected;  ///< The blocks of keys that each query sees.
+  int64_t selected_block;    ///< Their size. The default is 1.
 } flexattn_attention_options;
 
 /// One layer's keys and values, paged or packed.
@@ -122,6 +124,7 @@ typedef struct flexattn_run_options {
   flexattn_tensor status;
   flexattn_tensor k_scales;  ///< These two belong to the run's keys, and have no default.
   flexattn_tensor v_scales;
+  flexattn_tensor selected;
 } flexattn_run_options;
 
 typedef struct flexattn_plan_info {

@@ -12,7 +12,7 @@
 #include "cpu/attention/backward.h"
 #include "cpu/attention/kernels.h"
 #include "cpu/attention/observer.h"
-#include "cpu/attention/value_filter.h"
+#include "cpu/attention/selected_walk.h"
 #include "cpu/engines/decoders.h"
 #include "plan/box.h"
 #include "plan/schedule.h"
@@ -85,7 +85,7 @@ class Executor final : public plan::Executor {
     const Items items = schedule_.items();
     usual_decoders_ = items.empty() || !schedule_.decodes(items.front())
                           ? Decoders()
-                          : Decoders(operands_, items.front().rows());
+                          : Decoders(operands_, items.front().rows_at_once());
 
     const bool consecutive = std::ranges::any_of(problem.requests, plan::has_many_queries);
     mask_mod_.compile(problem.mask_graph(), consecutive, mod_loops(operands_.isa));
@@ -106,6 +106,7 @@ class Executor final : public plan::Executor {
               .byte_query_words = bytes != nullptr ? bytes->query_words(operands_) : 0};
     for (const plan::WorkItem& item : schedule_.items()) {
       sizes_.panels = std::max(sizes_.panels, count_panels(problem, item, sizes_.panel_rows));
+      make_room_to_walk(problem, item, sizes_);
     }
     if (problem.heads_alternate) {
       sizes_.joined_items = std::min(problem.kv_heads, plan::kMostJoinedItems);
@@ -123,19 +124,21 @@ class Executor final : public plan::Executor {
   }
 
   void run(const plan::Arguments& arguments, std::byte* workspace) const override {
-    if (schedule_.items().empty()) {
-      return;
-    }
     if (prepared_ != nullptr) {
       prepared_->check_run(threads_);
     }
     Arena arena(workspace);
     SharedScratch shared = shared_scratch(arena);
+    shared.selected.read(arguments.selected, pool_, team_);
+    if (schedule_.items().empty()) {
+      return;
+    }
     shared.negligible.start(listing_, arguments, operands_.isa);
     const Context context = bind(arguments, shared);
     const plan::MergeTrees& trees = schedule_.trees();
     for (std::size_t index = 0; index < trees.nodes().size(); ++index) {
-      std::construct_at(&shared.pending[index].rows, trees.rows_awaited(trees.nodes()[index]));
+      std::construct_at(&shared.pending[index].rows,
+                        plan::MergeTrees::rows_awaited(trees.nodes()[index]));
     }
     RunObserver* const observer = RunObserver::current();
     const auto arrive = [&](std::int64_t node, std::int64_t rows) {
@@ -160,13 +163,18 @@ class Executor final : public plan::Executor {
         rest = rest.subspan(items.size());
         next = schedule_.first_joined(rest);
         const RunItems kernel = schedule_.decodes(items.front()) ? decode_ : prefill_;
-        const bool finished = kernel(context, {items, next, goes_on(last, items)}, scratch);
-        last = finished ? items : Items();
+        const plan::WorkItem& first = items.front();
+        if (first.walk == plan::Walk::by_block) {
+          walk_by_block(context, first, kernel, scratch);
+          last = {};
+        } else if (first.walk == plan::Walk::by_token && first.tokens.size() > 1) {
+          walk_by_token(context, first, kernel, scratch);
+          last = {};
+        } else {
+          const Task task{items, next, goes_on(last, items)};
+          last = run_task(context, kernel, task, scratch) ? items : Items();
+        }
         for (const plan::WorkItem& item : items) {
-          if (!finished) {
-            ValueFilter filter(context, item, scratch);
-            kernel(context, {.items = {&item, 1}, .filter = &filter}, scratch);
-          }
           if (observer != nullptr) {
             observer->item_done(&item - schedule_.items().data());
           }
@@ -181,7 +189,7 @@ class Executor final : public plan::Executor {
     std::string text =
         concat("kernels: ", operands_.isa, ", ", score_product_->depth == 2 ? "bf16" : "f32",
                " products, tiles of ", score_product_->panel_rows, " queries x ", kTileKeys,
-               " keys\n", explain_engines(), explain_int8(),
+               " keys\n", explain_engines(), explain_int8(), explain_selection(),
                "gemm: ", prepared_ != nullptr ? prepared_->describe() : "builtin", "\n");
     if (mask_mod_.graph() != nullptr) {
       text +=
@@ -212,6 +220,7 @@ class Executor final : public plan::Executor {
     std::span<expr::Range> mask_ranges;
     std::span<expr::Range> score_ranges;
     Negligible negligible;
+    SelectedBlocks selected;
     Pending* pending;
     float* partials;
     std::byte* threads;
@@ -266,6 +275,17 @@ class Executor final : public plan::Executor {
                       : "for so few queries, or so few tiles that no mask cuts\n");
   }
 
+  std::string explain_selection() const {
+    const auto count = [&](plan::Walk walk) {
+      return std::ranges::count(schedule_.items(), walk, &plan::WorkItem::walk);
+    };
+    return problem_->selection.given
+               ? concat("selection: ", count(plan::Walk::by_token),
+                        " items go token by token, and ", count(plan::Walk::by_block),
+                        " regroup their queries by block\n")
+               : "";
+  }
+
   // A line for each engine: its jobs in this plan, or why it has none.
   std::string explain_engines() const {
     std::string text;
@@ -282,7 +302,8 @@ class Executor final : public plan::Executor {
       };
       const auto decodes = [&](auto job) {
         return [&, job](const plan::WorkItem& item) {
-          return schedule_.decodes(item) && choose(job, operands_, item.rows()).engine == engine;
+          return schedule_.decodes(item) &&
+                 choose(job, operands_, item.rows_at_once()).engine == engine;
         };
       };
       note("prefill scores", prefills(score_product_.engine));
@@ -306,6 +327,7 @@ class Executor final : public plan::Executor {
     return {take_ranges(arena, mask_mod_.graph()),
             take_ranges(arena, score_mod_.graph()),
             Negligible(arena, negligible_, *problem_),
+            SelectedBlocks(arena, *problem_, threads_),
             arena.take<Pending>(std::ssize(schedule_.trees().nodes())),
             arena.take<float>(schedule_.trees().slots() * partial_floats(*problem_)),
             arena.take<std::byte>(threads_ * thread_bytes_)};
@@ -324,7 +346,8 @@ class Executor final : public plan::Executor {
                     byte_choice_,
                     prepared_.get(),
                     usual_decoders_,
-                    shared.negligible};
+                    shared.negligible,
+                    shared.selected};
     const auto scale = static_cast<float>(arguments.scale);
     // Scanning a table is serial, so it may take only a small share of one thread's time.
     const auto scan_limit =

@@ -49,17 +49,19 @@ double sink_term(const BackwardContext& context, const Query& query, float delta
 void write_sink(const BackwardContext& context, std::int64_t head) {
   double sum = 0;
   std::array<float, kMostPanelRows> deltas{};
+  std::array<Query, kMostPanelRows> queries{};
   for (std::int64_t b = 0; b < std::ssize(context.problem.requests); ++b) {
     const std::int64_t q_len = context.problem.requests[b].q_len;
-    for (std::int64_t token = 0; token < q_len; ++token) {
-      if (token % kMostPanelRows == 0) {
-        compute_deltas(context, b, head, {token, std::min(token + kMostPanelRows, q_len)},
-                       deltas.data());
+    for (std::int64_t first = 0; first < q_len; first += kMostPanelRows) {
+      const auto rows = static_cast<int>(std::min<std::int64_t>(q_len - first, kMostPanelRows));
+      for (int row = 0; row < rows; ++row) {
+        queries[row] = {static_cast<std::int32_t>(b), -1, static_cast<std::int32_t>(head),
+                        static_cast<std::int32_t>(first + row), 0};
       }
-      sum += sink_term(context,
-                       {static_cast<std::int32_t>(b), -1, static_cast<std::int32_t>(head),
-                        static_cast<std::int32_t>(token), 0},
-                       deltas[token % kMostPanelRows]);
+      compute_deltas(context, {queries.data(), rows, false}, deltas.data());
+      for (int row = 0; row < rows; ++row) {
+        sum += sink_term(context, queries[row], deltas[row]);
+      }
     }
   }
   const plan::Rows& out = context.call.d_sinks;
@@ -103,10 +105,12 @@ class Executor final : public plan::BackwardExecutor {
     const Variant& variant = wide_is_own_ || call.d_out.dtype == problem.dtype ? own_dtype_ : wide_;
     Arena arena(workspace);
     SharedScratch shared = shared_scratch(arena, variant);
+    shared.selected.read(call.forward.selected, pool_, team_);
     shared.negligible.start(listing_, call.forward, isa_);
     RowSoftmaxes softmaxes(problem, call.forward, shared.measured);
     BackwardContext context{problem,        call,          listing_,  variant.schedule,
-                            *variant.loops, variant.sizes, softmaxes, shared.negligible};
+                            *variant.loops, variant.sizes, softmaxes, shared.negligible,
+                            shared.selected};
     const std::optional<ModBackward> mod_backward = bind_mods(shared, variant, context);
     context.mod_backward = mod_backward ? &*mod_backward : nullptr;
     context.observer = RunObserver::current();
@@ -153,6 +157,7 @@ class Executor final : public plan::BackwardExecutor {
     std::span<expr::Range> score_ranges;
     std::span<expr::Range> derivative_ranges;
     Negligible negligible;
+    SelectedBlocks selected;
     AddOrder order;
     Notes* notes;
     std::byte* threads;
@@ -165,10 +170,12 @@ class Executor final : public plan::BackwardExecutor {
   void prepare_variant(Variant& variant, const plan::BackwardGoal& goal, const Operands& operands) {
     const plan::Problem& problem = *problem_;
     variant.loops = choose(&Engine::backward, operands).kernels;
-    variant.sizes = BackwardSizes(problem, *variant.loops);
+    // The room for a table's notes is counted by tile, so its queries are not regrouped.
+    variant.sizes = BackwardSizes(problem, *variant.loops, problem.selection.given && !learns_);
+    const std::int64_t block_rows = std::max(variant.sizes.block_panels * variant.loops->panel_rows,
+                                             variant.sizes.regrouped_rows);
     BackwardSchedule& schedule = variant.schedule;
-    schedule.build(problem, goal, listing_, variant.sizes.block_panels * variant.loops->panel_rows,
-                   learns_, team_);
+    schedule.build(problem, goal, listing_, block_rows, learns_, team_);
     const double work = schedule.cost() * static_cast<double>(problem.qk_dim + problem.v_dim + 16);
     variant.threads =
         static_cast<int>(std::max(1.0, std::min({static_cast<double>(team_), work / kWorkPerThread,
@@ -200,7 +207,7 @@ class Executor final : public plan::BackwardExecutor {
     }
     const bool consecutive = std::ranges::none_of(problem_->requests, &plan::Request::placed);
     const bool has_gaps = problem_->mask_graph() != nullptr || problem_->blocks() != nullptr ||
-                          problem_->window > 0 || problem_->trees;
+                          problem_->window > 0 || problem_->trees || problem_->selection.given;
     const std::int64_t per_tile =
         variant.sizes.block_panels * derivative_->notes_per_tile(variant.loops->panel_rows,
                                                                  consecutive,
@@ -236,6 +243,7 @@ class Executor final : public plan::BackwardExecutor {
             take_ranges(arena, score_mod_.graph()),
             take_ranges(arena, derivative != nullptr ? &derivative->graph() : nullptr),
             Negligible(arena, negligible_, *problem_),
+            SelectedBlocks(arena, *problem_, variant.threads),
             AddOrder(arena, variant.schedule),
             arena.take<Notes>(variant.wave_items),
             arena.take<std::byte>(variant.threads * variant.thread_bytes),

@@ -7,43 +7,17 @@
 #include <limits>
 
 #include "core/scalar.h"
-#include "cpu/attention/finite_copy.h"
 
 namespace flexattn::cpu {
 namespace {
 
 constexpr float kInfinite = std::numeric_limits<float>::infinity();
 
-using RowStarts = std::array<const std::byte*, kTileKeys>;
-
-RowList query_rows(const plan::Problem& problem, const plan::Rows& rows, std::int64_t dim,
-                   std::int64_t b, std::int64_t head, Span tokens, RowStarts& starts) {
-  for (std::int64_t i = 0; i < tokens.size(); ++i) {
-    starts[i] = problem.query_row(rows, b, head, tokens.begin + i);
-  }
-  return {starts.data(), tokens.size(), dim, rows.dim_stride, rows.dtype};
-}
-
-Span tokens_of(const Panel& panel) { return Span{0, panel.rows}.shifted(panel.queries[0].token); }
-
 void clear_rows(Matrix matrix, Span rows) {
   std::fill(rows_from(matrix, rows.begin).data, rows_from(matrix, rows.end).data, 0);
 }
 
 }  // namespace
-
-void compute_deltas(const BackwardContext& context, std::int64_t b, std::int64_t head, Span tokens,
-                    float* deltas) {
-  const plan::Problem& problem = context.problem;
-  const plan::Backward& call = context.call;
-  std::array<RowStarts, 2> starts;
-  context.loops.dot_rows(
-      query_rows(problem, call.d_out, problem.v_dim, b, head, tokens, starts[0]),
-      query_rows(problem, call.forward.out, problem.v_dim, b, head, tokens, starts[1]), deltas);
-  for (std::int64_t i = 0; call.d_lse.data != nullptr && i < tokens.size(); ++i) {
-    deltas[i] -= load_as<float>(problem.query_row(call.d_lse, b, head, tokens.begin + i), 0);
-  }
-}
 
 BackwardWorker::BackwardWorker(const BackwardContext& context, const BackwardScratch& scratch)
     : context_(context),
@@ -56,13 +30,53 @@ BackwardWorker::BackwardWorker(const BackwardContext& context, const BackwardScr
 
 // Calls `body` with each tile of which some panel sees a key, once it is staged.
 template <class Body>
-void BackwardWorker::for_tiles(const Body& body) {
+void BackwardWorker::for_tiles(Span keys, const Body& body) {
   TileWalker tiles(std::span(scratch_.panels, panel_count_),
-                   {0, problem_.requests[request_].kv_len}, 0, context_.mask_mod, scratch_.mods);
+                   keys.intersect({0, problem_.requests[request_].kv_len}), 0, context_.mask_mod,
+                   scratch_.mods);
   while (const KeyTile* tile = tiles.next()) {
     prepare_panels(*tile);
     stage_tile(tile->first, tile->seen);
     body(*tile);
+  }
+}
+
+// The same for all of a strip's keys, after which it writes the strip's dQ.
+template <class Body>
+void BackwardWorker::run_strip(const QueryBlock& strip, const Body& body) {
+  if (sizes_.regrouped_rows > 0) {
+    run_regrouped(strip, body);
+    return;
+  }
+  start_strip(strip, false);
+  clear_query_sums();
+  for_tiles({0, kMaxPosition}, body);
+  for_query_sums(
+      [&](const Query& query, const float* sums) { write_query(sums, query.head, query.token); });
+}
+
+// A tile comes several times in a row if its queries fill more than one block of panels.
+template <class Body>
+void BackwardWorker::run_regrouped(const QueryBlock& block, const Body& body) {
+  const Matrix totals{scratch_.regrouped_sums, sizes_.qk_pitch};
+  clear_rows(totals, {0, block.tokens.size()});
+  for (auto left = list_tile_choices(problem_, context_.selected, block, scratch_.choices);
+       !left.empty();) {
+    const Span keys = Span{0, kTileKeys}.shifted(round_down(left.front().key, kTileKeys));
+    const std::int64_t count = std::min<std::int64_t>(
+        std::ranges::lower_bound(left, keys.end, {}, &TileChoice::key) - left.begin(),
+        sizes_.block_panels * loops_.panel_rows);
+    start_panels(block, count, [&](std::int64_t row) { return left[row].token; }, false);
+    clear_query_sums();
+    for_tiles(keys, body);
+    for_query_sums([&](const Query& query, const float* sums) {
+      float* total = rows_from(totals, query.token - block.tokens.begin).data;
+      std::transform(total, total + problem_.qk_dim, sums, total, std::plus());
+    });
+    left = left.subspan(count);
+  }
+  for (std::int64_t row = 0; call_.d_q.data != nullptr && row < block.tokens.size(); ++row) {
+    write_query(rows_from(totals, row).data, block.head, block.tokens.begin + row);
   }
 }
 
@@ -76,18 +90,17 @@ void BackwardWorker::run_whole(const SumGroup& group) {
   for (std::int64_t index = group.blocks.begin; index < group.blocks.end;) {
     QueryBlock strip = context_.schedule.blocks()[index];
     const std::int64_t left = strip.tokens.begin / block_rows + 1;
-    const std::int64_t count = ceil_div(left, ceil_div(left, kStripBlocks));
+    const std::int64_t count =
+        sizes_.regrouped_rows > 0 ? 1 : ceil_div(left, ceil_div(left, kStripBlocks));
     strip.tokens.begin -= (count - 1) * block_rows;
     index += count;
-    start_strip(strip);
-    for_tiles([&](const KeyTile& tile) {
+    run_strip(strip, [&](const KeyTile& tile) {
       for (std::int64_t block = count - 1; block >= 0; --block) {
         run_block({block * sizes_.block_panels,
                    std::min((block + 1) * sizes_.block_panels, panel_count_)},
                   tile.first, sums.from(tile.first), none);
       }
     });
-    write_queries();
   }
   write_sums(group, sums);
 }
@@ -108,8 +121,7 @@ void BackwardWorker::run_in_order(const BackwardItem& item, const AddOrder& orde
     clear_sums(group, sums);
     order.open(item.groups.begin);
   }
-  start_strip(context_.schedule.blocks()[item.block]);
-  for_tiles([&](const KeyTile& tile) {
+  run_strip(context_.schedule.blocks()[item.block], [&](const KeyTile& tile) {
     const Span rows{round_down(tile.seen.begin, kMostLanes), round_up(tile.seen.end, kKeyGroup)};
     order.pass(item.block, tile.first);
     clear_rows(own.keys, rows);
@@ -120,11 +132,10 @@ void BackwardWorker::run_in_order(const BackwardItem& item, const AddOrder& orde
       loops_.add_rows(own.keys, rows, sums.from(tile.first).keys);
       loops_.add_rows(own.values, rows, sums.from(tile.first).values);
     }
-    order.pass(item.block, tile.first + kTileKeys);
+    order.pass(item.block, tile.first + (sizes_.regrouped_rows > 0 ? 0 : kTileKeys));
     tell(&RunObserver::tile_added);
   });
   order.pass(item.block, kMaxPosition);
-  write_queries();
   tell(&RunObserver::item_done, &item - context_.schedule.items().data());
   if (order.finish(item)) {
     write_sums(group, sums);
@@ -148,23 +159,29 @@ void BackwardWorker::write_sums(const SumGroup& group, const KeySums& sums) cons
   }
 }
 
-void BackwardWorker::start_strip(const QueryBlock& strip) {
-  start_panels(strip, false);
+void BackwardWorker::clear_query_sums() const {
   std::fill_n(scratch_.query_sums, panel_count_ * loops_.panel_rows * sizes_.qk_pitch, 0);
 }
 
 void BackwardWorker::measure(const QueryBlock& block) {
   const HeldRegisters registers(loops_.registers);
+  const std::int64_t rows = sizes_.block_panels * loops_.panel_rows;
+  for (std::int64_t first = block.tokens.begin; first < block.tokens.end; first += rows) {
+    measure_strip({block.request, block.head, block.tokens.intersect({first, first + rows}), {}});
+  }
+}
+
+void BackwardWorker::measure_strip(const QueryBlock& strip) {
   RowSoftmaxes& softmaxes = context_.softmaxes;
-  start_panels(block, true);
+  start_strip(strip, true);
   if (panel_count_ == 0) {
     return;
   }
-  kv_head_ = block.head / problem_.group();
+  kv_head_ = strip.head / problem_.group();
   for (PanelWork& work : std::span(scratch_.panels, panel_count_)) {
     work.measured.fill({});
   }
-  for_tiles([&](const KeyTile& tile) {
+  for_tiles({0, kMaxPosition}, [&](const KeyTile& tile) {
     for (std::int64_t index = 0; index < panel_count_; ++index) {
       PanelWork& work = scratch_.panels[index];
       if (work.mask.empty()) {
@@ -318,144 +335,44 @@ void BackwardWorker::add_spoilt_d_outs(const PanelWork& work, const float* weigh
   }
 }
 
-void BackwardWorker::start_panels(const QueryBlock& strip, bool only_huge) {
+void BackwardWorker::start_strip(const QueryBlock& strip, bool only_huge) {
+  start_panels(
+      strip, strip.tokens.size(), [&](std::int64_t row) { return strip.tokens.begin + row; },
+      only_huge);
+}
+
+template <class TokenOf>
+void BackwardWorker::start_panels(const QueryBlock& strip, std::int64_t count,
+                                  const TokenOf& token_of, bool only_huge) {
   request_ = strip.request;
   const plan::Request& request = problem_.requests[request_];
   const auto is_huge = [&](const Query& query) { return context_.softmaxes.is_huge(query); };
   panel_count_ = 0;
-  for (std::int64_t first = strip.tokens.begin; first < strip.tokens.end;
-       first += loops_.panel_rows) {
+  for (std::int64_t first = 0; first < count; first += loops_.panel_rows) {
     PanelWork& work = scratch_.panels[panel_count_];
-    const auto rows = static_cast<int>(std::min(loops_.panel_rows, strip.tokens.end - first));
+    const auto rows = static_cast<int>(std::min(loops_.panel_rows, count - first));
     for (int row = 0; row < rows; ++row) {
-      work.queries[row] = {strip.request, -1, strip.head, static_cast<std::int32_t>(first + row),
-                           problem_.query_position(request, first + row)};
+      const auto token = static_cast<std::int32_t>(token_of(first + row));
+      work.queries[row] = {strip.request, -1, strip.head, token,
+                           problem_.query_position(request, token)};
     }
     if (only_huge && std::none_of(work.queries.begin(), work.queries.begin() + rows, is_huge)) {
       continue;
     }
     ++panel_count_;
-    work.panel = {work.queries.data(), rows, !request.placed};
+    work.panel = {work.queries.data(), rows, !request.placed && sizes_.regrouped_rows == 0};
     work.packed = false;
     work.visibility.start(problem_, context_.listing, work.panel);
+    if (problem_.selection.given) {
+      work.visibility.select(context_.selected);
+    }
     drop_negligible(panel_count_ - 1);
   }
 }
 
-// What is not finite in a row reaches the gradients of all the keys that it sees.
-void BackwardWorker::drop_negligible(std::int64_t index) {
-  PanelWork& work = scratch_.panels[index];
-  const Query& first = work.queries[0];
-  const DroppedKeys dropped =
-      context_.negligible.find(request_, first.head, first.token, loops_.panel_rows, scratch_.mods);
-  if (dropped.empty()) {
-    return;
-  }
-  pack_panel(index);
-  bool finite = work.spoilt == 0;
-  for (int row = 0; row < work.panel.rows; ++row) {
-    finite = finite && std::isfinite(work.lse[row] + work.delta[row] + work.pivots[row]);
-  }
-  if (finite) {
-    work.visibility.drop(dropped);
-  }
-}
-
-void BackwardWorker::prepare_panels(const KeyTile& tile) {
-  for (std::int64_t index = 0; index < panel_count_; ++index) {
-    PanelWork& work = scratch_.panels[index];
-    TileMask& mask = work.mask;
-    if (mask.empty()) {
-      continue;
-    }
-    if (!work.packed) {
-      pack_panel(index);
-    }
-    // Sums run over the queries too, so empty rows and the lanes past the last row must be hidden.
-    if (work.live != all_rows(work.panel) || work.panel.rows % loops_.lanes != 0) {
-      for (std::uint64_t& shown :
-           std::span(mask.visible).first(round_up(tile.seen.end, kKeyGroup))) {
-        shown = mask.hides() ? shown & work.live : work.live;
-      }
-      mask.hiding = mask.hull();
-    }
-  }
-}
-
-void BackwardWorker::pack_panel(std::int64_t index) {
-  PanelWork& work = scratch_.panels[index];
-  work.packed = true;
-  work.has_pivots = false;
-  work.live = 0;
-  for (int row = 0; row < work.panel.rows; ++row) {
-    const RowSoftmax softmax = context_.softmaxes.of(work.queries[row]);
-    work.lse[row] = softmax.lse;
-    work.pivots[row] = softmax.pivot;
-    work.has_pivots = work.has_pivots || softmax.pivot != 0;
-    work.live |= static_cast<std::uint64_t>(softmax.lse != -kInfinite) << row;
-  }
-  compute_deltas(context_, request_, work.queries[0].head, tokens_of(work.panel),
-                 work.delta.data());
-  pack_rows(work, call_.forward.q, problem_.qk_dim, index, scratch_.queries);
-  work.spoilt = pack_rows(work, call_.d_out, problem_.v_dim, index, scratch_.d_outs);
-}
-
-// Returns a bit for each row that is not finite.
-std::uint64_t BackwardWorker::pack_rows(const PanelWork& work, const plan::Rows& rows,
-                                        std::int64_t dim, std::int64_t index,
-                                        const PackedRows& to) const {
-  RowStarts starts;
-  RowList list = query_rows(problem_, rows, dim, request_, work.queries[0].head,
-                            tokens_of(work.panel), starts);
-  loops_.pack_panel(list, to.panels + index * to.words);
-  const std::uint64_t spoilt = make_finite(list, starts.data());
-  loops_.pack_summed_rows(list, {to.summed + index * to.words, to.pitch});
-  return spoilt;
-}
-
-// Rows that are summed over meet the zeros of hidden pairs, so they must be finite. A pair that
-// sees a NaN in Q or K has one in dS already. `starts` are those of `rows`. Returns a bit for each
-// of the first 64 rows that changed.
-std::uint64_t BackwardWorker::make_finite(RowList& rows, const std::byte** starts) const {
-  if (loops_.all_finite(rows)) {
-    return 0;
-  }
-  std::uint64_t changed = 0;
-  auto* copy = reinterpret_cast<std::byte*>(scratch_.spare_rows);
-  for (int row = 0; row < rows.count; ++row, copy += rows.size * size_of(rows.dtype)) {
-    if (copy_finite(starts[row], rows.dtype, rows.size, rows.stride, copy) &&
-        row < kMostPanelRows) {
-      changed |= std::uint64_t{1} << row;
-    }
-    starts[row] = copy;
-  }
-  rows.stride = 1;
-  return changed;
-}
-
-// Keys before the request's first one are hidden and may hold anything, so they repeat it.
-void BackwardWorker::stage_tile(std::int64_t first_key, Span seen) const {
-  RowStarts starts;
-  const auto list = [&](const plan::Rows& rows, std::int64_t dim) {
-    for (std::int64_t i = 0; i < seen.size(); ++i) {
-      const std::int64_t key =
-          std::max(first_key + seen.begin + i, problem_.requests[request_].first_key);
-      starts[i] = problem_.key_row(rows, request_, kv_head_, key);
-    }
-    return RowList{starts.data(), seen.size(), dim, rows.dim_stride, rows.dtype};
-  };
-  RowList keys = list(call_.forward.k, problem_.qk_dim);
-  loops_.pack_keys(keys, rows_from(scratch_.keys, seen.begin));
-  std::uint64_t pairs = 0;
-  for (const PanelWork& work : std::span(scratch_.panels, panel_count_)) {
-    pairs |= work.mask.pairs();
-  }
-  make_finite(keys, starts.data());
-  loops_.pack_summed_keys(keys, seen.begin, pairs, scratch_.summed_keys);
-  loops_.pack_keys(list(call_.forward.v, problem_.v_dim), rows_from(scratch_.values, seen.begin));
-}
-
-void BackwardWorker::write_queries() const {
+// Calls `take` with each query of the panels and its row of dQ, if that is wanted.
+template <class Take>
+void BackwardWorker::for_query_sums(const Take& take) const {
   const float* sums = scratch_.query_sums;
   const Matrix rows{scratch_.spare_rows, sizes_.qk_pitch};
   for (std::int64_t index = 0; call_.d_q.data != nullptr && index < panel_count_; ++index) {
@@ -465,12 +382,14 @@ void BackwardWorker::write_queries() const {
         loops_.unpack_queries(sums + index * loops_.panel_rows * sizes_.qk_pitch + row,
                               problem_.qk_dim, rows);
       }
-      const Query& query = work.queries[row];
-      loops_.write_row(rows_from(rows, row % loops_.lanes).data, scale_, problem_.qk_dim,
-                       call_.d_q.dtype, call_.d_q.dim_stride,
-                       problem_.query_row(call_.d_q, request_, query.head, query.token));
+      take(work.queries[row], rows_from(rows, row % loops_.lanes).data);
     }
   }
+}
+
+void BackwardWorker::write_query(const float* sums, std::int64_t head, std::int64_t token) const {
+  loops_.write_row(sums, scale_, problem_.qk_dim, call_.d_q.dtype, call_.d_q.dim_stride,
+                   problem_.query_row(call_.d_q, request_, head, token));
 }
 
 void BackwardWorker::write_keys(const plan::Rows& rows, Matrix sums, std::int64_t keys,

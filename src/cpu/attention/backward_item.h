@@ -28,15 +28,15 @@ struct BackwardContext {
   const BackwardSizes& sizes;
   RowSoftmaxes& softmaxes;
   const Negligible& negligible;
+  const SelectedBlocks& selected;
   BoundMod mask_mod = {};
   BoundMod score_mod = {};
   const ModBackward* mod_backward = nullptr;  // Null if it would do nothing.
   RunObserver* observer = nullptr;
 };
 
-// delta[i] = dO . O - dlse for at most kMostPanelRows tokens.
-void compute_deltas(const BackwardContext& context, std::int64_t b, std::int64_t head, Span tokens,
-                    float* deltas);
+// delta[i] = dO . O - dlse
+void compute_deltas(const BackwardContext& context, const Panel& panel, float* deltas);
 
 class BackwardWorker {
  public:
@@ -54,11 +54,22 @@ class BackwardWorker {
 
   void clear_sums(const SumGroup& group, const KeySums& sums) const;
   void write_sums(const SumGroup& group, const KeySums& sums) const;
-  void start_strip(const QueryBlock& strip);
-  void start_panels(const QueryBlock& strip, bool only_huge);
+  void measure_strip(const QueryBlock& strip);
+  template <class TokenOf>
+  void start_panels(const QueryBlock& strip, std::int64_t count, const TokenOf& token_of,
+                    bool only_huge);
+  void start_strip(const QueryBlock& strip, bool only_huge);
+  void clear_query_sums() const;
   void drop_negligible(std::int64_t index);
   template <class Body>
-  void for_tiles(const Body& body);
+  void for_tiles(Span keys, const Body& body);
+  template <class Body>
+  void run_strip(const QueryBlock& strip, const Body& body);
+  template <class Body>
+  void run_regrouped(const QueryBlock& block, const Body& body);
+  template <class Take>
+  void for_query_sums(const Take& take) const;
+  void write_query(const float* sums, std::int64_t head, std::int64_t token) const;
   void prepare_panels(const KeyTile& tile);
   void pack_panel(std::int64_t index);
   std::uint64_t pack_rows(const PanelWork& work, const plan::Rows& rows, std::int64_t dim,
@@ -72,7 +83,6 @@ class BackwardWorker {
   void compute_scores(std::int64_t index, std::int64_t first_key, float* scores);
   void subtract_pivots(const PanelWork& work, float* scores) const;
   void add_spoilt_d_outs(const PanelWork& work, const float* weights, Matrix sums) const;
-  void write_queries() const;
   void write_keys(const plan::Rows& rows, Matrix sums, std::int64_t keys, std::int64_t dim,
                   float scale) const;
 

@@ -86,10 +86,14 @@ void BackwardSchedule::add_blocks(const plan::Problem& problem, const plan::List
   for (std::int32_t head = first_head; head < first_head + problem.group(); ++head) {
     for (std::int64_t index = count - 1; index >= 0; --index) {
       const Span tokens{index * block_rows, std::min((index + 1) * block_rows, request.q_len)};
-      const plan::Visits visits =
-          head == first_head || listing.depends_on_head()
-              ? listing.visits(b, {head, head + 1}, tokens, {0, request.kv_len})
-              : blocks_[blocks_.size() - count].visits;
+      plan::Visits visits = head == first_head || listing.depends_on_head()
+                                ? listing.visits(b, {head, head + 1}, tokens, {0, request.kv_len})
+                                : blocks_[blocks_.size() - count].visits;
+      if (problem.selection.given) {
+        visits.pairs =
+            std::min(visits.pairs,
+                     static_cast<double>(tokens.size() * problem.selection.most_keys(request)));
+      }
       blocks_.push_back({b, head, tokens, visits});
     }
   }

@@ -10,12 +10,15 @@ std::int64_t pitch_for(std::int64_t dim) { return round_up(dim, kRowPadding) + k
 
 }  // namespace
 
-BackwardSizes::BackwardSizes(const plan::Problem& problem, const BackwardLoops& loops)
+BackwardSizes::BackwardSizes(const plan::Problem& problem, const BackwardLoops& loops,
+                             bool regroups)
     : block_panels(kMostBlockRows / loops.panel_rows),
       strip_panels(kStripBlocks * block_panels),
       qk_pitch(pitch_for(problem.qk_dim)),
       v_pitch(pitch_for(problem.v_dim)),
-      tile_words((kTileKeys + kMostLanes) * loops.panel_rows) {}
+      tile_words((kTileKeys + kMostLanes) * loops.panel_rows),
+      regrouped_rows(regroups ? regrouped_block_rows(problem.selection) : 0),
+      tile_choices(regroups ? most_tile_choices(problem) : 0) {}
 
 KeySums::KeySums(Arena& arena, const BackwardSizes& sizes, std::int64_t count)
     : keys{arena.take<float>(round_up(count, kMostLanes) * sizes.qk_pitch), sizes.qk_pitch},
@@ -41,6 +44,8 @@ BackwardScratch::BackwardScratch(Arena& arena, const BackwardSizes& sizes,
       spare_tile(arena.take<float>(sizes.tile_words)),
       spare_rows(arena.take<float>(kTileKeys * std::max(sizes.qk_pitch, sizes.v_pitch))),
       query_sums(arena.take<float>(sizes.strip_panels * loops.panel_rows * sizes.qk_pitch)),
+      regrouped_sums(arena.take<float>(sizes.regrouped_rows * sizes.qk_pitch)),
+      choices(arena.take<TileChoice>(sizes.tile_choices)),
       tile_sums(arena, sizes, kTileKeys),
       own_sums(arena, sizes, own_keys),
       mods(arena.take<std::byte>(mod_bytes)) {

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "core/memory.h"
+#include "cpu/attention/backward_regroup.h"
 #include "cpu/attention/exp_sum.h"
 #include "cpu/attention/visibility.h"
 #include "cpu/engines/backward_loops.h"
@@ -28,7 +29,7 @@ inline constexpr std::int64_t kStripBlocks = 4;
 // The sizes of the buffers. Pitches and sizes are in 32-bit words.
 struct BackwardSizes {
   BackwardSizes() = default;
-  BackwardSizes(const plan::Problem& problem, const BackwardLoops& loops);
+  BackwardSizes(const plan::Problem& problem, const BackwardLoops& loops, bool regroups);
 
   // The queries of a block are summed in registers before they are added to a dK or dV.
   std::int64_t block_panels = 0;
@@ -36,6 +37,9 @@ struct BackwardSizes {
   std::int64_t qk_pitch = 0;
   std::int64_t v_pitch = 0;
   std::int64_t tile_words = 0;
+  // The most rows of a block whose queries are regrouped for each tile, and their choices. Or 0.
+  std::int64_t regrouped_rows = 0;
+  std::int64_t tile_choices = 0;
 };
 
 // Running gradients, with a row for each key.
@@ -87,6 +91,8 @@ struct BackwardScratch {
   float* spare_tile;
   float* spare_rows;
   float* query_sums;
+  float* regrouped_sums;  // dQ, with a row for each token of the block.
+  TileChoice* choices;
   KeySums tile_sums;
   KeySums own_sums;
   std::byte* mods;

@@ -39,6 +39,7 @@ MeanKeys count_keys(const plan::Problem& problem, const plan::Listing& listing, 
 
 void ByteChoice::build(const plan::Problem& problem, const plan::Listing& listing,
                        const ByteProducts* products) {
+  products = problem.selection.given ? nullptr : products;
   products_ = products;
   gains_.clear();
   for (std::int64_t b = 0; products != nullptr && b < std::ssize(problem.requests); ++b) {

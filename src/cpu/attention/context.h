@@ -2,12 +2,16 @@
 
 // What a kernel is given to run one work item.
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <span>
 
 #include "cpu/attention/byte_choice.h"
 #include "cpu/attention/negligible.h"
+#include "cpu/attention/selected_blocks.h"
 #include "cpu/engines/prefill_products.h"
 #include "cpu/mods/mod.h"
 #include "plan/listing.h"
@@ -24,6 +28,12 @@ inline std::int64_t padded_v_dim(const plan::Problem& problem) {
 // score and the sum for the lse.
 inline std::int64_t partial_floats(const plan::Problem& problem) {
   return padded_v_dim(problem) + kMostLanes;
+}
+
+// Makes it that of a row that has seen no key.
+inline void clear_slot(const plan::Problem& problem, float* slot) {
+  constexpr float kNone = -std::numeric_limits<float>::infinity();
+  std::ranges::copy(std::array{kNone, 0.0F, kNone, 0.0F}, slot + padded_v_dim(problem));
 }
 
 Operands operands_of(const plan::Problem& problem, const Execution& execution);
@@ -52,6 +62,7 @@ struct Context {
   const Prepared* prepared;
   const Decoders& usual_decoders;  // Those of the first item, which most others share.
   const Negligible& negligible;
+  const SelectedBlocks& selected;
   BoundMod mask_mod = {};
   BoundMod score_mod = {};
   // Whether a pass over the tile, with the score mod if there is one, applies the scale. Otherwise

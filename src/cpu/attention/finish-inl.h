@@ -144,6 +144,53 @@ inline void finish_row(const Context& context, const plan::WorkItem& item, const
   slot[floats + 3] = state.lse_sum;
 }
 
+// Adds up to a vector of a panel's rows, whose sums are `pitch` apart, to the slots that they have
+// among `slots`.
+inline void add_to_slots(const Context& context, const PanelState& state, int first,
+                         const float* weighted, std::int64_t pitch,
+                         std::span<const std::int32_t> rows, float* slots) {
+  const std::int64_t floats = padded_v_dim(context.problem);
+  const auto slot_of = [&](std::size_t i) FLEXATTN_INLINE {
+    return slots + rows[i] * partial_floats(context.problem);
+  };
+  float before[kLanes] = {};
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    before[i] = slot_of(i)[floats];
+  }
+  const Floats own = load(&state.shift[first]);
+  const Floats shift = hn::Max(load(before), own);
+  const Weigher weigher(shift, context.softmax_scale);
+  float shifts[kLanes];
+  float kept[kLanes];
+  float added[kLanes];
+  store(shift, shifts);
+  store(weigher.weight(load(before)), kept);
+  store(weigher.weight(own), added);
+  for (std::size_t i = 0; i < rows.size(); ++i, weighted += pitch) {
+    const RowState part = row_state(state, first + static_cast<int>(i), weighted);
+    if (part.sum == 0) {
+      continue;
+    }
+    float* slot = slot_of(i);
+    // What is not finite stays so, however small its share becomes.
+    const auto times = [](Floats values, float factor) FLEXATTN_INLINE {
+      return factor != 0 ? hn::Mul(values, splat(factor))
+                         : hn::IfThenZeroElse(hn::IsFinite(values), values);
+    };
+    const float old_factor = kept[i];
+    const float new_factor = added[i];
+    const bool is_first = slot[floats + 1] == 0;
+    for (std::int64_t d = 0; d < context.problem.v_dim; d += kLanes) {
+      const Floats term = times(load(weighted + d), new_factor);
+      store(is_first ? term : hn::Add(times(load(slot + d), old_factor), term), slot + d);
+    }
+    slot[floats] = shifts[i];
+    slot[floats + 1] = slot[floats + 1] * kept[i] + part.sum * added[i];
+    slot[floats + 2] = std::max(slot[floats + 2], part.largest);
+    slot[floats + 3] = slot[floats + 3] * kept[i] + part.lse_sum * added[i];
+  }
+}
+
 }  // namespace flexattn::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

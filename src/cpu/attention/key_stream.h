@@ -21,7 +21,8 @@ class KeyStream {
       : context_(context),
         request_(item.request),
         kv_head_(item.heads.begin / context.problem.group()),
-        keys_(item.keys) {}
+        keys_(item.keys),
+        map_(context.selected.map_of(item)) {}
 
   // Sets the rows of `keys`, in the tile that starts at `first`. Those before the request's first
   // key are hidden and may be gone, so they repeat it. It is inlined to use its caller's vectors.
@@ -81,7 +82,9 @@ class KeyStream {
 
   const plan::Request& request() const { return context_.problem.requests[request_]; }
 
-  Span present(Span keys) const { return keys.intersect({request().first_key, kMaxPosition}); }
+  Span present(Span keys) const {
+    return keys.intersect(map_.defined() ? map_.present : Span{request().first_key, kMaxPosition});
+  }
 
   Stretch stretch_from(Span keys, plan::KeyPlace place) const {
     const plan::Problem& problem = context_.problem;
@@ -94,10 +97,16 @@ class KeyStream {
   }
 
   Stretch first_stretch(Span keys) const {
-    return stretch_from(keys, context_.problem.key_place(request_, keys.begin));
+    const Span real = map_.first_stretch(keys);
+    return stretch_from(Span{0, real.size()}.shifted(keys.begin),
+                        context_.problem.key_place(request_, real.begin));
   }
 
   void advance(Stretch& stretch, Span keys) const {
+    if (map_.defined()) {
+      stretch = first_stretch({stretch.key + stretch.count, keys.end});
+      return;
+    }
     const std::int64_t pages = context_.problem.picks_rows ? stretch.count : 1;
     stretch =
         stretch_from({stretch.key + stretch.count, keys.end}, {stretch.place.page + pages, 0});
@@ -149,6 +158,7 @@ class KeyStream {
   std::int64_t request_;
   std::int64_t kv_head_;
   Span keys_;
+  KeyMap map_;
 };
 
 }  // namespace flexattn::cpu

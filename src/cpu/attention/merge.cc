@@ -91,8 +91,9 @@ void merge_node(const Context& context, const plan::MergeNode& node) {
   const std::int64_t floats = padded_v_dim(context.problem);
   const std::int64_t pitch = partial_floats(context.problem);
   const std::int64_t q_len = context.problem.requests[merge.request].q_len;
-  for (std::int64_t first = 0; node.children > 1 && first < merge.rows; first += kLanes) {
-    const auto rows = static_cast<int>(std::min<std::int64_t>(merge.rows - first, kLanes));
+  for (std::int64_t first = node.rows.begin; node.children > 1 && first < node.rows.end;
+       first += kLanes) {
+    const auto rows = static_cast<int>(std::min<std::int64_t>(node.rows.end - first, kLanes));
     float* child[kMergeWidth] = {};
     for (int i = 0; i < node.children; ++i) {
       child[i] = partial_slot(context, merge, node.part + i * node.step, first);
@@ -109,11 +110,25 @@ void merge_node(const Context& context, const plan::MergeNode& node) {
   }
 }
 
+void write_slots(const Context& context, const plan::WorkItem& item, const float* slot) {
+  const std::int64_t floats = padded_v_dim(context.problem);
+  for (std::int64_t head = item.heads.begin; head < item.heads.end; ++head) {
+    for (std::int64_t token = item.tokens.begin; token < item.tokens.end; ++token) {
+      write_output(context,
+                   {static_cast<std::int32_t>(item.request), -1, static_cast<std::int32_t>(head),
+                    static_cast<std::int32_t>(token), 0},
+                   {slot, slot[floats], slot[floats + 1], slot[floats + 2], slot[floats + 3]});
+      slot += partial_floats(context.problem);
+    }
+  }
+}
+
 }  // namespace flexattn::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace flexattn::cpu {
 RunNode merge_kernel(Isa isa) { return FLEXATTN_FOR_ISA(isa, merge_node); }
+WriteSlots slot_writer(Isa isa) { return FLEXATTN_FOR_ISA(isa, write_slots); }
 }  // namespace flexattn::cpu
 #endif

@@ -71,7 +71,7 @@ void NegligiblePlan::build(const plan::Problem& problem) {
   ends_.clear();
   scratch_bytes_ = 0;
   const expr::Graph* graph = problem.score_graph();
-  if (graph == nullptr || (graph->uses() & expr::kUsesKv) == 0) {
+  if (graph == nullptr || problem.selection.given || (graph->uses() & expr::kUsesKv) == 0) {
     return;
   }
   // Few queries take as long to measure their keys as to use them.

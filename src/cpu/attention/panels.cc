@@ -10,10 +10,17 @@ namespace {
 
 // How many of an item's rows are cut into panels at a time.
 std::int64_t stretch(const plan::Problem& problem, const plan::WorkItem& item) {
-  return plan::has_many_queries(problem.requests[item.request]) ? item.tokens.size() : item.rows();
+  return plan::has_long_panels(problem, item) ? item.tokens.size() : item.rows_at_once();
 }
 
 void list_queries(const plan::Problem& problem, const plan::WorkItem& item, Query* queries) {
+  const auto count = static_cast<std::int32_t>(item.tokens.size());
+  for (const std::int32_t row : item.listed) {
+    const auto token = static_cast<std::int32_t>(item.tokens.begin + row % count);
+    *queries++ = {static_cast<std::int32_t>(item.request), -1,
+                  static_cast<std::int32_t>(item.heads.begin + row / count), token,
+                  problem.query_position(problem.requests[item.request], token)};
+  }
   Span wanted = item.own_rows();
   const auto add = [&](std::int64_t b, std::int64_t merge, Span tokens) {
     for (std::int64_t head = item.heads.begin; head < item.heads.end; ++head) {
@@ -26,7 +33,7 @@ void list_queries(const plan::Problem& problem, const plan::WorkItem& item, Quer
       }
     }
   };
-  if (item.members.empty()) {
+  if (item.members.empty() && item.listed.empty()) {
     add(item.request, item.merge, item.tokens);
   }
   for (std::int64_t i = 0; i < item.members.size(); ++i) {
@@ -57,7 +64,8 @@ void start_panel(const Context& context, const Panel& panel, const PanelState& o
 
 void queue_query_rows(const plan::Problem& problem, const plan::WorkItem& item,
                       const plan::Rows& rows, std::int64_t dim, FetchQueue& queue) {
-  if (rows.dim_stride != 1 || !item.members.empty() || !item.slice.empty()) {
+  if (rows.dim_stride != 1 || !item.members.empty() || !item.slice.empty() ||
+      item.walk == plan::Walk::by_block) {
     return;
   }
   const std::int64_t bytes = dim * static_cast<std::int64_t>(size_of(rows.dtype));
@@ -109,13 +117,16 @@ Scratch::Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes&
       kTileKeys * bytes_of(may_lack_offsets ? DType::f32 : problem.v_dtype, problem.v_dim));
   key_marks = arena.take<std::uint8_t>(kTileKeys * problem.v_dim);
   row_marks = arena.take<std::uint8_t>(sizes.rows * problem.v_dim);
+  row_slots = arena.take<float>(sizes.regrouped_rows * partial_floats(problem));
+  choosers = arena.take<std::int32_t>(sizes.regrouped_rows * problem.selection.count);
+  block_ends = arena.take<std::int32_t>(sizes.regrouped_blocks);
   fetch_queue = arena.take<FetchQueue>(1);
 }
 
 std::int64_t count_panels(const plan::Problem& problem, const plan::WorkItem& item,
                           std::int64_t panel_rows) {
   const std::int64_t rows = stretch(problem, item);
-  return item.rows() / rows * ceil_div(rows, panel_rows);
+  return item.rows_at_once() / rows * ceil_div(rows, panel_rows);
 }
 
 std::span<PanelState> start_panels(const Context& context, const plan::WorkItem& item,
@@ -124,7 +135,7 @@ std::span<PanelState> start_panels(const Context& context, const plan::WorkItem&
   const std::int64_t panel_rows = scratch.panel_rows;
   list_queries(problem, item, scratch.queries);
   const plan::Request& request = problem.requests[item.request];
-  const bool consecutive = plan::has_many_queries(request) && !request.placed;
+  const bool consecutive = plan::has_long_panels(problem, item) && !request.placed;
   const std::int64_t rows = stretch(problem, item);
   const std::int64_t per_stretch = ceil_div(rows, panel_rows);
   const std::span panels(scratch.panels, count_panels(problem, item, panel_rows));
@@ -145,7 +156,7 @@ std::span<PanelState> start_panels(const Context& context, const plan::WorkItem&
     PanelState& state = panels[index];
     const Span own{edge(index % per_stretch), edge(index % per_stretch + 1)};
     const Panel panel{scratch.queries + index / per_stretch * rows + own.begin,
-                      static_cast<int>(own.size()), consecutive};
+                      static_cast<int>(own.size()), consecutive, context.selected.map_of(item)};
     start_panel(context, panel, drops ? state : panels[index % per_stretch], panel_rows, state);
     if (const Query& first = *panel.queries; drops) {
       const DroppedKeys keys =
@@ -171,7 +182,8 @@ std::span<PanelState> start_joined(const Context& context, Items items, const Sc
   for (std::size_t index = 0; index < items.size(); row += items[index++].rows()) {
     PanelState& state = panels[index];
     list_queries(context.problem, items[index], scratch.queries + row);
-    const Panel panel{scratch.queries + row, static_cast<int>(items[index].rows()), false};
+    const Panel panel{scratch.queries + row, static_cast<int>(items[index].rows()), false,
+                      context.selected.map_of(items[index])};
     start_panel(context, panel, panels.front(), panel.rows, state);
     state.queries = scratch.packed_queries + row * round_up(context.problem.qk_dim, kRowPadding);
     state.weighted = scratch.weighted + row * padded_v_dim(context.problem);
@@ -210,8 +222,9 @@ void queue_rows(const Context& context, const plan::WorkItem& item, Items next, 
 TileWalker<PanelState> walk_tiles(const Context& context, const plan::WorkItem& item,
                                   std::span<PanelState> panels, const Scratch& scratch) {
   const auto owns = [](const PanelState& state) { return state.mask_owner == &state; };
+  const KeyMap& map = panels.front().panel.keys;
   return {{panels.begin(), std::ranges::find_if_not(panels, owns)},
-          item.keys,
+          map.defined() ? item.keys.intersect({0, map.present.end}) : item.keys,
           item.origin,
           context.mask_mod,
           scratch.mods};

@@ -57,6 +57,8 @@ struct ScratchSizes {
   std::int64_t panels = 0;
   std::int64_t joined_items = 0;
   std::int64_t joined_rows = 0;
+  std::int64_t regrouped_rows = 0;    // Of an item that goes by block,
+  std::int64_t regrouped_blocks = 0;  // and the blocks of its request.
   std::int64_t mod_bytes = 0;
   std::int64_t room_bytes = 0;
   std::int64_t byte_room_bytes = 0;
@@ -83,6 +85,10 @@ struct Scratch : TileBuffers {
   std::byte* finite_values;
   std::uint8_t* key_marks;
   std::uint8_t* row_marks;
+  // For a walk by block: a partial slot for each row, and the rows in the order of their blocks.
+  float* row_slots;
+  std::int32_t* choosers;
+  std::int32_t* block_ends;
   FetchQueue* fetch_queue;  // Room for one, which would fill a small stack.
 
   Scratch(Arena& arena, const plan::Problem& problem, const ScratchSizes& sizes);

@@ -222,12 +222,19 @@ class Prefill {
     }
     const std::int64_t pitch = padded_v_dim(context_.problem);
     for (int first = 0; first < state.panel.rows; first += kLanes) {
-      if (item_.merge < 0) {
+      if (item_.merge < 0 && item_.listed.empty()) {
         write_outputs(context_, state, first);
         continue;
       }
       unpack_transposed(state.weighted + first, scratch_.panel_rows, context_.problem.v_dim,
                         scratch_.rows, pitch);
+      if (!item_.listed.empty()) {
+        add_to_slots(context_, state, first, scratch_.rows, pitch,
+                     item_.listed.subspan(state.panel.queries - scratch_.queries + first,
+                                          std::min(state.panel.rows - first, kLanes)),
+                     scratch_.row_slots);
+        continue;
+      }
       for (int row = first; row < std::min(first + kLanes, state.panel.rows); ++row) {
         finish_row(context_, item_, state.panel.queries[row],
                    row_state(state, row, scratch_.rows + (row - first) * pitch));

@@ -31,7 +31,7 @@ ValueFilter::ValueFilter(const Context& context, const plan::WorkItem& item, con
       scratch_(scratch),
       v_dim_(context.problem.v_dim),
       may_round_(context.operands.precision() == DType::bf16) {
-  std::fill_n(scratch.row_marks, item.rows() * v_dim_, 0);
+  std::fill_n(scratch.row_marks, item.rows_at_once() * v_dim_, 0);
 }
 
 void ValueFilter::clean(Span keys, TileRows& values) {

@@ -40,13 +40,22 @@ void PanelVisibility::start(const plan::Problem& problem, const plan::Listing& l
   panel_ = panel;
   ruled_from_ = first_ruled_key(problem, request);
   dropped_ = std::nullopt;
+  selected_block_ = 0;
   group_count_ = 0;
   for (int row = 0; row < panel.rows;) {
     const Query& query = panel.queries[row];
     const plan::KeyRuns listed = listing.runs(query.request, query.head, query.token);
-    const auto rows = static_cast<int>(
+    auto rows = static_cast<int>(
         panel.consecutive ? std::min<std::int64_t>(listed.token_end - query.token, panel.rows - row)
                           : 1);
+    const auto is_alike = [&](const Query& other) {
+      return other.request == query.request && other.token >= query.token &&
+             other.token < listed.token_end &&
+             (other.head == query.head || !listing.depends_on_head());
+    };
+    while (row + rows < panel.rows && is_alike(panel.queries[row + rows])) {
+      ++rows;
+    }
     const auto same = std::ranges::find_if(
         groups(), [&](const Group& group) { return group.listed.same_keys(listed); });
     Group& group = same != groups().end() ? *same : groups_[group_count_++] = {0, listed};
@@ -55,8 +64,54 @@ void PanelVisibility::start(const plan::Problem& problem, const plan::Listing& l
   }
 }
 
+void PanelVisibility::select(const SelectedBlocks& selected) {
+  selected_block_ = selected.block();
+  for (int row = 0; row < panel_.rows; ++row) {
+    const Query& query = panel_.queries[row];
+    const std::span blocks = selected.of(query.request, query.head, query.token);
+    choices_[row] = {blocks.data(), blocks.data() + blocks.size()};
+  }
+}
+
+std::int64_t PanelVisibility::seek_selected(std::int64_t key) {
+  const std::int64_t block = key / selected_block_;
+  std::int64_t first = kMaxPosition;
+  for (Choices& left : std::span(choices_).first(panel_.rows)) {
+    left.next = std::lower_bound(left.next, left.end, block);
+    first = left.next < left.end ? std::min(first, *left.next * selected_block_) : first;
+  }
+  return std::max(first, key);
+}
+
+void PanelVisibility::hide_unselected(Span keys, Bits& full, Bits& partial) const {
+  // A bit changes where its row's block begins and where it ends.
+  std::array<std::uint64_t, kTileKeys + 1> changes{};
+  for (int row = 0; row < panel_.rows; ++row) {
+    for (const std::int32_t block : std::span(choices_[row].next, choices_[row].end)) {
+      const Span own = keys.intersect(Span{0, selected_block_}.shifted(block * selected_block_));
+      if (own.empty()) {
+        break;
+      }
+      changes[own.begin - keys.begin] ^= std::uint64_t{1} << row;
+      changes[own.end - keys.begin] ^= std::uint64_t{1} << row;
+    }
+  }
+  std::uint64_t chosen = 0;
+  for (std::int64_t key = 0; key < keys.size(); ++key) {
+    chosen ^= changes[key];
+    full[key] &= chosen;
+    partial[key] &= chosen;
+  }
+}
+
 std::int64_t PanelVisibility::seek(std::int64_t key) {
+  if (panel_.keys.defined()) {
+    return key;
+  }
   key = seek_listed(key);
+  for (std::int64_t chosen = 0; selected_block_ > 0 && (chosen = seek_selected(key)) != key;) {
+    key = seek_listed(chosen);
+  }
   while (dropped_ && dropped_->past(key) != key) {
     key = seek_listed(dropped_->past(key));
   }
@@ -75,7 +130,8 @@ std::int64_t PanelVisibility::seek_listed(std::int64_t key) {
   return std::max(first, key);
 }
 
-void PanelVisibility::hide_new_tokens(Span keys, Bits& full, Bits& partial) const {
+void PanelVisibility::hide_new_tokens(Span keys, std::uint64_t* full,
+                                      std::uint64_t* partial) const {
   const plan::Problem& problem = *problem_;
   const plan::NewToken* tokens =
       &problem.new_tokens[problem.requests[panel_.queries[0].request].q_begin];
@@ -103,18 +159,50 @@ void PanelVisibility::hide_new_tokens(Span keys, Bits& full, Bits& partial) cons
   }
 }
 
+bool PanelVisibility::sees_all(Span keys, const BoundMod& mod) {
+  return keys.end <= ruled_from_ && selected_block_ == 0 &&
+         std::ranges::all_of(groups(), [&](const Group& group) {
+           const plan::KeyRuns& listed = group.listed;
+           return !listed.runs.empty() && (listed.runs.front().full || !mod.defined()) &&
+                  listed.keys(listed.runs.front()).contains(keys);
+         });
+}
+
+// Sets the bits of the request's `keys`, from the first word on. Returns which words are partial.
+Span PanelVisibility::mark_listed(Span keys, const BoundMod& mod, std::uint64_t* full,
+                                  std::uint64_t* partial) {
+  Span undecided{kTileKeys, 0};
+  for (Group& group : groups()) {
+    group.listed.skip_to(keys.begin);
+    for (const mask::Run& run : group.listed.runs) {
+      const Span part = group.listed.keys(run).intersect(keys).shifted(-keys.begin);
+      if (part.empty()) {
+        break;
+      }
+      const bool is_full = run.full || !mod.defined();
+      std::uint64_t* words = is_full ? full : partial;
+      const std::uint64_t rows = group.rows;
+      for (std::int64_t key = part.begin; key < part.end; ++key) {
+        words[key] |= rows;
+      }
+      undecided = is_full ? undecided : hull(undecided, part);
+    }
+  }
+  if (keys.end > ruled_from_) {
+    hide_new_tokens(keys, full, partial);
+  }
+  return undecided;
+}
+
 void PanelVisibility::look(Span keys, const BoundMod& mod, std::byte* scratch, TileMask& mask) {
   mask.hiding = {};
   mask.segment_count = 0;
-  if (seek(keys.begin) >= keys.end) {
+  const KeyMap& map = panel_.keys;
+  const Span real{map.real(keys.begin), map.real(keys.end - 1) + 1};
+  if ((map.defined() ? seek_listed(real.begin) : seek(real.begin)) >= real.end) {
     return;
   }
-  const auto is_full = [&](const mask::Run& run) { return run.full || !mod.defined(); };
-  if (keys.end <= ruled_from_ && std::ranges::all_of(groups(), [&](const Group& group) {
-        const plan::KeyRuns& listed = group.listed;
-        return !listed.runs.empty() && is_full(listed.runs.front()) &&
-               listed.keys(listed.runs.front()).contains(keys);
-      })) {
+  if (sees_all(real, mod)) {
     mask.segment_list[mask.segment_count++] = {0, keys.size()};
     return;
   }
@@ -123,24 +211,14 @@ void PanelVisibility::look(Span keys, const BoundMod& mod, std::byte* scratch, T
   std::fill_n(partial.begin(), keys.size(), 0);
   std::fill_n(mask.visible.begin(), round_up(keys.size(), kKeyGroup), 0);
   Span undecided{kTileKeys, 0};
-  for (const Group& group : groups()) {
-    for (const mask::Run& run : group.listed.runs) {
-      const Span part = group.listed.keys(run).intersect(keys).shifted(-keys.begin);
-      if (part.empty()) {
-        break;
-      }
-      auto& words = is_full(run) ? mask.visible : partial;
-      const std::uint64_t rows = group.rows;
-      for (std::int64_t key = part.begin; key < part.end; ++key) {
-        words[key] |= rows;
-      }
-      if (!is_full(run)) {
-        undecided = hull(undecided, part);
-      }
-    }
+  for (std::int64_t at = 0; at < keys.size();) {
+    const Span stretch = map.first_stretch({keys.begin + at, keys.end});
+    const Span own = mark_listed(stretch, mod, &mask.visible[at], &partial[at]);
+    undecided = own.empty() ? undecided : hull(undecided, own.shifted(at));
+    at += stretch.size();
   }
-  if (keys.end > ruled_from_) {
-    hide_new_tokens(keys, mask.visible, partial);
+  if (selected_block_ > 0) {
+    hide_unselected(keys, mask.visible, partial);
   }
   if (!undecided.empty()) {
     mod.apply_mask({panel_, undecided.shifted(keys.begin)}, &partial[undecided.begin], scratch);

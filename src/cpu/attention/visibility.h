@@ -9,6 +9,7 @@
 #include <span>
 
 #include "core/math.h"
+#include "cpu/attention/selected_blocks.h"
 #include "cpu/engines/tile_mask.h"
 #include "cpu/mods/mod.h"
 #include "plan/listing.h"
@@ -57,6 +58,9 @@ class PanelVisibility {
   // After `start`, and before the first `seek`.
   void drop(const DroppedKeys& keys) { dropped_.emplace(keys); }
 
+  // Likewise, for a panel whose rows each have their own blocks among the request's keys.
+  void select(const SelectedBlocks& selected);
+
   // The first listed key from `key` on, or kMaxPosition. Forgets the blocks before `key`.
   std::int64_t seek(std::int64_t key);
 
@@ -76,14 +80,25 @@ class PanelVisibility {
   std::int64_t seek_listed(std::int64_t key);
 
   using Bits = std::array<std::uint64_t, kTileKeys>;
-  void hide_new_tokens(Span keys, Bits& full, Bits& partial) const;
+  bool sees_all(Span keys, const BoundMod& mod);
+  Span mark_listed(Span keys, const BoundMod& mod, std::uint64_t* full, std::uint64_t* partial);
+  void hide_new_tokens(Span keys, std::uint64_t* full, std::uint64_t* partial) const;
+  std::int64_t seek_selected(std::int64_t key);
+  void hide_unselected(Span keys, Bits& full, Bits& partial) const;
 
   const plan::Problem* problem_;
   Panel panel_;
   std::int64_t ruled_from_;
   std::optional<DroppedKeys> dropped_;
+  std::int64_t selected_block_;  // 0 unless `select` was called.
   std::size_t group_count_;
   std::array<Group, kMostPanelRows> groups_;
+  // What is left of each row's blocks.
+  struct Choices {
+    const std::int32_t* next;
+    const std::int32_t* end;
+  };
+  std::array<Choices, kMostPanelRows> choices_;
 };
 
 }  // namespace flexattn::cpu

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "core/math.h"
+#include "cpu/engines/key_map.h"
 #include "templates/simd/row_list.h"
 
 namespace flexattn::cpu {
@@ -67,6 +68,7 @@ struct Panel {
   const Query* queries;
   int rows;
   bool consecutive;  // One request, one head, and positions that count up by one.
+  KeyMap keys = {};
 };
 
 inline std::uint64_t all_rows(const Panel& panel) {

@@ -68,11 +68,11 @@ void BoundMod::check_faults(const ModTile& tile, const std::uint64_t* used,
           tile.keys_are_lanes ? tile.scores.at<float>(row, key) : tile.scores.at<float>(key, row);
     }
     const plan::Problem& problem = *inputs_.problem;
-    expr::throw_fault(
-        *inputs_.graph, inputs_.tables,
-        {query.request, query.head + problem.head_offset, query.position,
-         problem.key_position(problem.requests[query.request], tile.keys.begin + key)},
-        score * inputs_.scale);
+    expr::throw_fault(*inputs_.graph, inputs_.tables,
+                      {query.request, query.head + problem.head_offset, query.position,
+                       problem.key_position(problem.requests[query.request],
+                                            tile.panel.keys.real(tile.keys.begin + key))},
+                      score * inputs_.scale);
   }
 }
 

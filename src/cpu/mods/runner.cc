@@ -296,8 +296,9 @@ void ModRunner::fill_leaf(const Step& step, const LoopArgs& args) const {
     fill([&](int i) { return queries[i].head + problem.head_offset; });
   } else if (step.phase == Phase::query) {
     fill([&](int i) { return queries[i].position; });
-  } else if (request.placed && tile_.keys.end > request.first_new_key()) {
-    fill([&](int i) { return problem.key_position(request, tile_.keys.begin + i); });
+  } else if (const KeyMap& keys = tile_.panel.keys;
+             keys.defined() || (request.placed && tile_.keys.end > request.first_new_key())) {
+    fill([&](int i) { return problem.key_position(request, keys.real(tile_.keys.begin + i)); });
   } else if (step.phase == Phase::key) {
     count_from(first_kv, 1, {0, args.lanes});
   } else if (op == Op::q) {

@@ -116,9 +116,10 @@ def attention(
 
     The result is `out`, or a new array of q's kind and of `out_dtype`. The other keywords are
     those of AttentionOptions: score_mod, mask_mod, block_mask, scale, sinks, lse, max_scores,
-    q_offset, q_offsets, kv_offset, head_offset, kv_lens, k_scales, v_scales, products, status,
-    threads, backend, max_isa, gemm, cuda_kernel and stream. `attention_backward` gives the
-    gradients; PyTorch's `backward()` raises if it reaches the result.
+    q_offset, q_offsets, kv_offset, head_offset, kv_lens, k_scales, v_scales, selected,
+    selected_block, products, status, threads, backend, max_isa, gemm, cuda_kernel and stream.
+    `attention_backward` gives the gradients; PyTorch's `backward()` raises if it reaches the
+    result.
     """
     fields = fields_of(options, q)
     return compute(

@@ -56,6 +56,9 @@ class RunOptions(TypedDict, total=False):
     k_scales: Array | None
     """For dense i8 or fp8 keys: f32, with k's shape without the last. Each run gives its own."""
     v_scales: Array | None
+    selected: ArrayLike | None
+    """The blocks of keys that each query sees, in any order, or -1: integers on the host, with q's
+    shape but for the last size, and with q's heads, k's or 1."""
 
 
 class AttentionOptions(Execution, RunOptions, total=False):
@@ -71,6 +74,8 @@ class AttentionOptions(Execution, RunOptions, total=False):
     head_offset: int | None
     kv_lens: ArrayLike | None
     """`[batch]`, integers on the host: how many keys each batch entry has."""
+    selected_block: int | None
+    """How many keys each block of `selected` has. The default is 1."""
     products: Literal["exact", "bf16", "int8"] | None
     """What operands may be rounded to, where that is faster. "int8" allows bf16 too."""
 
