@@ -38,13 +38,6 @@ std::int64_t round_finely(std::int64_t length) {
 constexpr std::int64_t kWantedPieces = 64;
 constexpr std::int64_t kPieceRows = 32;
 
-// A piece of one wide vector runs at half speed. So few queries then have pieces of twice the rows,
-// and parts of half the keys.
-std::int64_t widening(const KeyReaders& readers) {
-  return readers.kind == KeyReaders::Kind::few_queries && 2 * readers.vector_rows >= kPieceRows ? 2
-                                                                                                : 1;
-}
-
 // The shortest part that costs one thread next to nothing.
 std::int64_t shortest_part(const KeyReaders& readers) {
   constexpr std::int64_t kLeastKeys = 256;
@@ -52,7 +45,10 @@ std::int64_t shortest_part(const KeyReaders& readers) {
   constexpr std::int64_t kFreeRows = 8;
   constexpr std::int64_t kKeysPerRow = 64;
   if (readers.kind != KeyReaders::Kind::decoded) {
-    return kLongPart / 2 / widening(readers);
+    // A slice of one wide vector runs at half speed, so few queries would sooner have more parts.
+    const bool wide =
+        readers.kind == KeyReaders::Kind::few_queries && 2 * readers.vector_rows >= kPieceRows;
+    return kLongPart / (wide ? 4 : 2);
   }
   return std::clamp(std::max(kLeastValues / std::max<std::int64_t>(readers.row_size, 1),
                              readers.rows > kFreeRows ? kKeysPerRow * readers.rows : 0),
@@ -61,9 +57,8 @@ std::int64_t shortest_part(const KeyReaders& readers) {
 
 // Only the decode kernel's rows cannot be cut apart.
 std::int64_t parts_to_fill_a_machine(std::int64_t keys, const KeyReaders& readers) {
-  const std::int64_t row_pieces = readers.kind == KeyReaders::Kind::decoded
-                                      ? 1
-                                      : ceil_div(readers.rows, kPieceRows * widening(readers));
+  const std::int64_t row_pieces =
+      readers.kind == KeyReaders::Kind::decoded ? 1 : ceil_div(readers.rows, kPieceRows);
   const std::int64_t shortest = shortest_part(readers);
   return std::min(ceil_div(kWantedPieces, readers.kv_heads * row_pieces),
                   (keys + shortest / 4) / shortest);

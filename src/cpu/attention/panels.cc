@@ -166,7 +166,6 @@ std::span<PanelState> start_panels(const Context& context, const plan::WorkItem&
     }
     state.queries = scratch.packed_queries + index * scratch.query_words;
     state.byte_queries = scratch.byte_queries + index * scratch.byte_query_words;
-    state.packed = false;
     state.weighted = scratch.weighted + index * scratch.weighted_words;
   }
   const bool can_share = drops && !dropped && !context.listing.depends_on_head();

@@ -38,10 +38,10 @@ class Prefill {
                context.value_product.weigh, context.value_product.add},
         bytes_(context.bytes.of(item)) {}
 
-  bool run(Items next) {
+  bool run(Items next, bool goes_on) {
     const HeldRegisters for_scores(context_.score_product.registers);
     const HeldRegisters for_values(context_.value_product.registers, for_scores);
-    start_rows();
+    start_rows(goes_on);
     TileWalker tiles = walk_tiles(context_, item_, panels_, scratch_);
     while (const KeyTile* tile = tiles.next()) {
       stage(*tile);
@@ -67,9 +67,11 @@ class Prefill {
   }
 
  private:
-  void start_rows() const {
+  // The last task may have left these rows' queries packed.
+  void start_rows(bool goes_on) const {
     for (PanelState& state : panels_) {
       state.on_bytes = bytes_ != nullptr;
+      state.packed = goes_on && !state.on_bytes;
       if (QueryStarts starts; state.on_bytes) {
         bytes_->pack_queries(query_rows(context_, state.panel, starts), staged_,
                              state.byte_queries);
@@ -258,7 +260,7 @@ class Prefill {
 };
 
 bool prefill(const Context& context, const Task& task, const Scratch& scratch) {
-  return Prefill(context, task.items.front(), scratch, task.filter).run(task.next);
+  return Prefill(context, task.items.front(), scratch, task.filter).run(task.next, task.goes_on);
 }
 
 }  // namespace
