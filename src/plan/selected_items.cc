@@ -27,6 +27,11 @@ constexpr std::int64_t kMostPreciseMerges = 64;
 // A block must get this many times the rows that it would have in one token.
 constexpr std::int64_t kLeastGain = 4;
 
+// Beside a pair in a dense panel: what one costs when it is regrouped, and what reading a key for a
+// single token does.
+constexpr double kRegroupedPair = 1.5;
+constexpr double kLoneKey = 8;
+
 // How many tokens of a KV head are regrouped together, or 0 if that would not pay.
 std::int64_t regrouped_tokens(const Problem& problem, const Request& request,
                               std::int64_t sharing) {
@@ -50,15 +55,27 @@ void Schedule::add_selected(const WorkItem& whole) {
   const std::int64_t sharing = problem.selection.heads == problem.heads ? 1 : problem.group();
   WorkItem part = whole;
   part.keys = {0, problem.selection.most_keys(request)};
-  if (const std::int64_t tokens = regrouped_tokens(problem, request, sharing); tokens > 0) {
+  const std::int64_t regrouped = regrouped_tokens(problem, request, sharing);
+  const double pair_cost =
+      regrouped > 0 ? kRegroupedPair : 1 + kLoneKey / static_cast<double>(sharing);
+  if (has_many_queries(request) &&
+      pair_cost * static_cast<double>(part.keys.size()) >= static_cast<double>(request.kv_len)) {
+    add_request(whole);
+    return;
+  }
+  if (regrouped > 0) {
     part.walk = Walk::by_block;
-    add_in_pieces(part, problem.group(), even_piece(request.q_len, tokens));
+    add_in_pieces(part, problem.group(), even_piece(request.q_len, regrouped));
     return;
   }
   part.walk = Walk::by_token;
   const std::int64_t heads = even_piece(sharing, kMostFoldedRows);
   const std::int64_t keys = part.keys.size();
-  if (has_many_queries(request) || keys == 0) {
+  if (keys == 0 && !has_many_queries(request)) {
+    add_in_pieces(part, heads, 1);  // Only an item of one token can be sliced.
+    return;
+  }
+  if (has_many_queries(request)) {
     add_in_pieces(part, heads, std::max<std::int64_t>(kItemPairs / (heads * (keys + 1)), 1));
     return;
   }

@@ -25,7 +25,7 @@ inline constexpr std::int64_t kSplitGrid = 128;
 
 // How an item finds the keys that its queries have selected.
 enum class Walk : std::uint8_t {
-  plain,     // There is no selection.
+  plain,     // As it would without them. Any selection acts as a mask.
   by_token,  // Each token's heads meet that token's keys. The item's `keys` count those alone.
   by_block,  // Each block of keys meets the rows that chose it.
 };

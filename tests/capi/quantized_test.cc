@@ -10,6 +10,22 @@ namespace {
 constexpr Shape kBlockShape{
     .heads = 4, .kv_heads = 2, .q_len = 40, .kv_len = 40, .qk_dim = 64, .v_dim = 32};
 
+TEST(CApi, SelectedBlocksOfStoredKeys) {
+  Problem p(DType::f32, kBlockShape, {.selected_block = 16});
+  p.k = p.k.to(DType::q8_0);
+  p.options.selected =
+      tabulate(DType::i32, {1, 2, 40, 1}, [](const Dims& at) { return (at[1] + at[2]) % 3; });
+  const Outputs outputs(p);
+  const View selected(p.options.selected);
+  Options options = writing(outputs);
+  options.selected = selected;
+  options.selected_block = 16;
+  OK(attend, p, outputs, &options);
+  EXPECT_TRUE(Oracle(p).accepts(outputs));
+  options.selected_block = 20;
+  INVALID("selected[", attend, p, outputs, &options);
+}
+
 TEST(CApi, DenseAttentionOverBlocks) {
   Problem p(DType::f32, kBlockShape);
   p.k = p.k.to(DType::q8_0);

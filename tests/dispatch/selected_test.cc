@@ -39,11 +39,13 @@ struct Sample {
   const char* says;
 };
 
-const Sample kSamples[] = {{{1, 2, 2, 230, 300, 8}, 2, 3, 32, "0 items go token by token"},
-                           {{2, 2, 1, 70, 420, 5, 20}, 1, 2, 200, "0 items go token by token"},
-                           {{1, 13, 1, 66, 150, 8}, 1, 9, 7, "0 regroup"},
-                           {{1, 40, 1, 1, 3000, 8}, 1, 2500, 1, "0 regroup"},
-                           {{2, 4, 2, 3, 1500, 8}, 4, 40, 32, "0 regroup"}};
+const Sample kSamples[] = {{{1, 2, 2, 230, 300, 8}, 2, 3, 32, " by block, 0 as a mask"},
+                           {{2, 2, 1, 70, 420, 5, 20}, 1, 2, 130, " by block, 0 as a mask"},
+                           {{1, 13, 1, 66, 150, 8}, 1, 9, 7, " 0 by block, 0 as a mask"},
+                           {{1, 40, 1, 1, 3000, 8}, 1, 2500, 1, " 0 by block, 0 as a mask"},
+                           {{2, 4, 2, 3, 1500, 8}, 4, 40, 32, " 0 by block, 0 as a mask"},
+                           {{1, 4, 2, 70, 280, 8}, 4, 50, 2, " 0 items by token, 0 by block"},
+                           {{1, 4, 2, 70, 280, 8}, 2, 3, 100, " 0 items by token, 0 by block"}};
 
 // Each output is the mean position of the keys that its query sees.
 TEST(Selected, RepeatsCountOnceAndMinusOneIsNone) {
@@ -98,6 +100,21 @@ TEST(Selected, GradientsMatchTheReferenceOnAnyThreads) {
       EXPECT_TRUE(oracle.accepts(alone));
       target.execution.threads = 7;
       EXPECT_TRUE(same_bits(differentiate(problem, loss, target.execution), alone));
+    }
+  }
+}
+
+TEST(Selected, ARequestMaySelectNothing) {
+  SerialPool pool(8);
+  for (const Shape& shape : {Shape{2, 2, 1, 70, 50, 4}, Shape{2, 64, 1, 4, 50, 4}}) {
+    for (const Int count : {0, 2}) {
+      const Problem problem = selecting(DType::f32, shape, 1, count, 16);
+      fill(problem.options.selected.select(0, 1), -1);
+      const Loss loss(problem);
+      for (const Execution& execution : {Execution{.threads = 1}, Execution{.pool = &pool}}) {
+        EXPECT_TRUE(Oracle(problem).accepts(run(problem, execution)));
+        EXPECT_TRUE(GradientOracle(problem, loss).accepts(differentiate(problem, loss, execution)));
+      }
     }
   }
 }

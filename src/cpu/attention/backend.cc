@@ -280,9 +280,9 @@ class Executor final : public plan::Executor {
       return std::ranges::count(schedule_.items(), walk, &plan::WorkItem::walk);
     };
     return problem_->selection.given
-               ? concat("selection: ", count(plan::Walk::by_token),
-                        " items go token by token, and ", count(plan::Walk::by_block),
-                        " regroup their queries by block\n")
+               ? concat("selection: ", count(plan::Walk::by_token), " items by token, ",
+                        count(plan::Walk::by_block), " by block, ", count(plan::Walk::plain),
+                        " as a mask\n")
                : "";
   }
 

@@ -58,6 +58,7 @@ void BackwardWorker::run_strip(const QueryBlock& strip, const Body& body) {
 // A tile comes several times in a row if its queries fill more than one block of panels.
 template <class Body>
 void BackwardWorker::run_regrouped(const QueryBlock& block, const Body& body) {
+  request_ = block.request;
   const Matrix totals{scratch_.regrouped_sums, sizes_.qk_pitch};
   clear_rows(totals, {0, block.tokens.size()});
   for (auto left = list_tile_choices(problem_, context_.selected, block, scratch_.choices);

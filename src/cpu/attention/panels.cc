@@ -151,13 +151,18 @@ std::span<PanelState> start_panels(const Context& context, const plan::WorkItem&
     const bool last = panel > 0 && panel == per_stretch - 1;
     return std::min(panel * panel_rows - (last && borrows ? scratch.movable_rows : 0), rows);
   };
+  const bool selects = problem.selection.given && item.walk == plan::Walk::plain;
   bool dropped = false;
   for (std::int64_t index = 0; index < std::ssize(panels); ++index) {
     PanelState& state = panels[index];
     const Span own{edge(index % per_stretch), edge(index % per_stretch + 1)};
     const Panel panel{scratch.queries + index / per_stretch * rows + own.begin,
                       static_cast<int>(own.size()), consecutive, context.selected.map_of(item)};
-    start_panel(context, panel, drops ? state : panels[index % per_stretch], panel_rows, state);
+    const bool alone = drops || (selects && problem.selection.heads == problem.heads);
+    start_panel(context, panel, alone ? state : panels[index % per_stretch], panel_rows, state);
+    if (selects && state.mask_owner == &state) {
+      state.visibility.select(context.selected);
+    }
     if (const Query& first = *panel.queries; drops) {
       const DroppedKeys keys =
           context.negligible.find(item.request, first.head, first.token, panel_rows, scratch.mods);
