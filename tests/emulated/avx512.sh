@@ -19,7 +19,7 @@ run() {
   fi
   "${emulator[@]}" "$folder/tests/$1" "--gtest_filter=$2" --gtest_color=no
 }
-run dispatch/dispatch_test "${1:-$small_tests:Values.ScoresThatRise*:Stored.Large*:Stored.AHidden*}"
-run dispatch/gradients_test "${1:-$small_gradient_tests}"
+run dispatch/dispatch_test "${1:-$small_tests:Values.ScoresThatRise*:Stored.Large*:Stored.AHidden*:Int8.TakesAnyMod}"
+run dispatch/gradients_test "${1:-$small_gradient_tests:Selected.EachWay*}"
 run cpu/cpu_test "${1:-Provider.KeysBetween*}"
 run weights/linear_test "${1:-Linear.AnInfiniteWeight*:Linear.OutMayBeX*:Freeze.ZeroBlocks*}"

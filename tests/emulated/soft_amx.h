@@ -153,4 +153,5 @@ asm(R"(
 // How the library looks for AMX, and asks Linux for it.
 #define __get_cpuid_count(leaf, subleaf, eax, ebx, ecx, edx) \
   (__get_cpuid_count(leaf, subleaf, eax, ebx, ecx, edx), *(edx) = ~0U)
-#define syscall(number, ...) ((number) == SYS_arch_prctl ? 0 : syscall(number, __VA_ARGS__))
+#define syscall(number, ...) \
+  ((number) == SYS_arch_prctl ? 0 : syscall(number __VA_OPT__(, ) __VA_ARGS__))
