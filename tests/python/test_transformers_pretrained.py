@@ -1,5 +1,9 @@
 """Pretrained models in f32 give SDPA's logits and greedy tokens."""
 
+import runpy
+import sys
+from pathlib import Path
+
 import manual
 import needs
 import pytest
@@ -83,3 +87,14 @@ def test_the_manuals_examples():
         exec(program.replace(name, needs.model(name)), names)
         assert "Paris" in names["tokenizer"].decode(names["tokens"][0])
         assert len(names["results"]) == 2
+
+
+def test_the_sparse_example_with_every_block_is_full_attention(monkeypatch, capsys):
+    folder = needs.model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    root = Path(__file__).parents[2]
+    arguments = [str(root / "README.md"), "--model", folder, "--tokens", "192", "--blocks", "3"]
+    monkeypatch.setattr(sys, "argv", ["sparse_attention.py", *arguments])
+    with torch.no_grad():
+        runpy.run_path(str(root / "examples/sparse_attention.py"), run_name="__main__")
+    full, *sparse = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
+    assert sparse == pytest.approx([full, full], abs=0.02)

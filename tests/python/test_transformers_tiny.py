@@ -9,7 +9,7 @@ torch = needs.package("torch")
 transformers = needs.package("transformers")
 needs.package("flexattn.transformers")
 
-from flexattn.transformers import _mask, _paged  # noqa: E402
+from flexattn.transformers import _mask, _paged, _selection  # noqa: E402
 
 SIZES = {
     "vocab_size": 97,
@@ -46,6 +46,12 @@ MODELS = {
     },
 }
 OTHERS = {
+    "deepseek_v32": {
+        **MODELS["deepseek_v3"],
+        "index_topk": 5,
+        "index_head_dim": 16,
+        "index_n_heads": 8,
+    },
     "llama4_text": {"head_dim": 8, "attention_chunk_size": 5, "moe_layers": []},
     "doge": {},  # Computes with its mask.
     "diffllama": {},  # Rearranges the values that the cache returns.
@@ -105,6 +111,25 @@ def test_prefill_in_two_chunks_then_decode(kind, static, padding, no_dense_mask)
         assert_same(
             model, lambda e=ends: in_chunks(model, model, new_cache(model, static), padding, e)
         )
+
+
+@pytest.mark.parametrize("padding", [None, LEFT], ids=["full", "left"])
+def test_a_model_that_selects_its_keys(padding, monkeypatch):
+    model = tiny("deepseek_v32")
+    monkeypatch.setattr(_selection, "as_bias", lambda *_: pytest.fail("all keys were read"))
+    assert_same(
+        model, lambda: in_chunks(model, model, new_cache(model, False), padding, [18, 19, 20])
+    )
+
+
+def test_gradients_of_a_model_that_selects_its_keys():
+    model = tiny("deepseek_v32")
+
+    @torch.enable_grad()
+    def gradient():
+        return torch.autograd.grad(model(IDS, labels=IDS).loss, model.get_input_embeddings().weight)
+
+    assert_same(model, gradient)
 
 
 @pytest.mark.parametrize("cache", ["static", "dynamic"])

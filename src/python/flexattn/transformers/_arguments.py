@@ -11,9 +11,9 @@ import torch
 
 from flexattn._errors import UnsupportedError
 
-# Sparse selections of keys, scaled heads, sinks for each token, and caches that attention is
-# expected to update itself.
-_UNSUPPORTED = ("indices", "block_indices", "head_mask", "sinks", "block_table", "cache")
+# Selections of blocks of an unstated size, scaled heads, sinks for each token, and caches that
+# attention is expected to update itself.
+_UNSUPPORTED = ("block_indices", "head_mask", "sinks", "block_table", "cache")
 
 
 @functools.cache

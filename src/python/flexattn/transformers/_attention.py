@@ -12,7 +12,7 @@ from flexattn.torch._attend import attend, autocast, fixed_scale
 from flexattn.torch._block_mask import TorchBlockMask
 from flexattn.torch._program import NO_PROGRAM, Program, table_name
 
-from . import _arguments, _packing, _paged
+from . import _arguments, _packing, _paged, _selection
 from ._call import Call, Plans, band, fit, read, run_operator
 from ._mask import FunctionMask, GraphMask, program_of, values_of
 
@@ -80,6 +80,16 @@ def _with_mask(call: Call, mask: Any, starts: Any) -> Tensor:
     return run_operator(call, program)
 
 
+def _with_indices(call: Call, selected: Tensor, mask: Any) -> Tensor:
+    """An indexer has seen to causality, padding and the ends of packed sequences."""
+    if type(mask) is Tensor and mask.is_floating_point():
+        call, mask = call._replace(biases=(*call.biases, fit(mask, call))), None
+    if mask is None and _selection.can_attend(call):
+        return _selection.attend(call, selected)
+    call = _selection.as_bias(call, selected)
+    return run_operator(call, NO_PROGRAM) if mask is None else _with_mask(call, mask, None)
+
+
 def attention_forward(
     module: torch.nn.Module,
     query: Tensor,
@@ -94,6 +104,7 @@ def attention_forward(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     **rest: Any,
@@ -103,7 +114,8 @@ def attention_forward(
     `attention_mask` is from `make_mask`, a BlockMask, or a boolean or additive tensor. Only if it
     is None do `is_causal`, which defaults to the module's, and `sliding_window` apply. `s_aux` is
     the sinks: one more logit per head. `cu_seq_lens_q` and `cu_seq_lens_k` apply only to the
-    self-attention of a language model.
+    self-attention of a language model. `indices` names each query's keys, or -1, and takes the
+    place of `is_causal` and `sliding_window`.
     """
     _arguments.check(module, dropout, rest)
     query, key, value = autocast(query, key, value)
@@ -113,6 +125,8 @@ def attention_forward(
     if position_bias is not None:
         call = call._replace(biases=(fit(position_bias, call),))
     causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
+    if indices is not None:
+        return _with_indices(call, _selection.fit(indices, call), attention_mask), None
 
     starts = None
     is_paged = _paged.WINDOW in rest

@@ -79,7 +79,7 @@ def band(q: str, causal: bool, window: int | None) -> str:
     return "&".join(terms)
 
 
-def _score_program(call: Call) -> Program:
+def score_program(call: Call) -> Program:
     if call.softcap is None and not call.biases:
         return NO_PROGRAM
     text = "score" if call.softcap is None else f"{call.softcap}*tanh(score/{call.softcap})"
@@ -91,7 +91,7 @@ def _score_program(call: Call) -> Program:
 def run_operator(call: Call, mask: Program) -> Tensor:
     """Serves any call: with gradients, under torch.compile, or on a GPU."""
     tensors = (call.query, call.key, call.value)
-    problem = Problem(*tensors, _score_program(call), mask, [], (1, 1), call.scale, call.sinks)
+    problem = Problem(*tensors, score_program(call), mask, [], (1, 1), call.scale, call.sinks)
     if torch.compiler.is_compiling():
         out = _ops.through_operator(problem, False)[0]
     else:
@@ -115,7 +115,7 @@ class Plans:
         kind = (query.shape, call.key.shape, call.value.shape, query.dtype, call.softcap, threads)
         plan = self._plans.get(kind)
         if plan is None:
-            score_mod = _score_program(call).text or None
+            score_mod = score_program(call).text or None
             plan = Plan(query, key, value, score_mod=score_mod, threads=threads, **self._options)
             self._plans[kind] = plan
         return plan
