@@ -8,6 +8,7 @@
 #include "support/errors.h"
 #include "support/operations.h"
 #include "support/oracle.h"
+#include "support/random.h"
 #include "support/small_stack.h"
 
 namespace flexattn::test {
@@ -219,6 +220,41 @@ TEST(Mods, IntegersFollowPythonIn64Bits) {
       }
     }
   });
+}
+
+// Each mask shows a bit of its result that any error in it would change for some pairs.
+TEST(Mods, LongIntegersAndExactFloatsOfBothPositions) {
+  Random random(1);
+  const auto draw = [&](const Dims& sizes) {
+    const Tensor values = Tensor::empty(DType::i64, sizes);
+    for (std::int64_t& value : std::span(values.data_as<std::int64_t>(), values.numel())) {
+      value = static_cast<std::int64_t>(random.next()) >> random.pick({0, 0, 20, 60});
+    }
+    return values;
+  };
+  const std::vector<Captured> tables = {Captured(draw({150}), "t"),
+                                        Captured(draw({70, 150}), "dense"),
+                                        Captured(random_tensor(DType::f32, {150, 11}, 2), "e")};
+  std::uint64_t round = 0;
+  for (const char* text :
+       {"(t[q] * t[kv]) % 7 < 3", "((t[q] - t[kv]) // 3) & 1 == 0",
+        "(t[q] ^ t[kv]) % 1000003 % 2 == 0", "((t[q] + t[kv]) // 4503599627370495) & 1 == 0",
+        "((t[q] | t[kv]) // 1024) % 4 < 2", "(t[q] << (kv - 40)) > (t[kv] >> (q - 3))",
+        "abs(t[q] + kv) <= max(-t[kv], ~t[q])",
+        "where(q < kv, min(t[q], t[kv]), dense[q, kv]) & 1 == 0", "float32(t[q] + t[kv]) > 1e12",
+        "int(log(1 + abs(t[q] - t[kv])) * 100000) % 2 == 0", "int(log2(1 + q * kv)) % 2 == 0",
+        "int(exp(e[q, 0] * e[kv, 1]) * 4000000) % 2 == 0",
+        "int(dot(e[q], e[kv]) * 2000000) % 2 == 0"}) {
+    for (const std::int64_t q_len : {3, 70}) {
+      if (++round; takes_turn()) {
+        EXPECT_TRUE(matches_reference({DType::f32,
+                                       {1, 1, 1, q_len, 150, 4},
+                                       {.mask_mod = MaskMod::parse(text, tables)},
+                                       round}))
+            << text;
+      }
+    }
+  }
 }
 
 TEST(Mods, DistancesStayExactAtLargePositions) {

@@ -142,6 +142,16 @@ HWY_INLINE Doubles double_wave(Doubles x) {
                        kOp == expr::Op::sin ? hn::Sin(kF64, safe) : hn::Cos(kF64, safe), x, x);
 }
 
+// `near` is `op` of x within 2^-40. Where that could round to either of two float32 values, the
+// operation's own meaning decides.
+HWY_INLINE Doubles safe_to_round(expr::Op op, Doubles near, Doubles x) {
+  const auto rounded = [&](double factor) FLEXATTN_INLINE {
+    const hn::Rebind<float, hn::ScalableTag<double>> floats;
+    return hn::PromoteTo(kF64, hn::DemoteTo(floats, hn::Mul(near, splat_double(factor))));
+  };
+  return patch_doubles(op, hn::Eq(rounded(1 - 0x1p-38), rounded(1 + 0x1p-38)), near, x, x);
+}
+
 // A loop whose result is `expression` of the vectors x[0], x[1], ...
 #define FLEXATTN_LOOP(Out, First, inputs, expression)                                  \
   [] {                                                                                 \
@@ -182,6 +192,23 @@ inline Loop double_loop(expr::Op op) {
     default: return nullptr;
       // clang-format on
   }
+}
+
+inline Loop exact_loop([[maybe_unused]] expr::Op op) {
+#if HWY_TARGET != HWY_EMU128
+  using expr::Op;
+  switch (op) {
+      // clang-format off
+    case Op::exp: return FLEXATTN_LOOP(float, float, 1, safe_to_round(Op::exp, double_exp(Op::exp, x[0], 1), x[0]));
+    case Op::exp2: return FLEXATTN_LOOP(float, float, 1, safe_to_round(Op::exp2, double_exp(Op::exp2, x[0], std::numbers::ln2), x[0]));
+    case Op::log: return FLEXATTN_LOOP(float, float, 1, safe_to_round(Op::log, double_log(Op::log, x[0], 1), x[0]));
+    case Op::log2: return FLEXATTN_LOOP(float, float, 1, safe_to_round(Op::log2, double_log(Op::log2, x[0], std::numbers::log2e), x[0]));
+    case Op::sigmoid: return FLEXATTN_LOOP(float, float, 1, safe_to_round(Op::sigmoid, double_sigmoid(x[0]), x[0]));
+    default: break;
+      // clang-format on
+  }
+#endif
+  return nullptr;
 }
 
 inline Loop double_cast_loop(expr::Type from, expr::Type to) {

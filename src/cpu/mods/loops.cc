@@ -8,12 +8,14 @@
 // Only after foreach_target.h.
 #include <hwy/highway.h>
 
+#include "cpu/mods/long_loops-inl.h"
 #include "cpu/mods/loops-inl.h"
 #include "cpu/mods/table_loops-inl.h"
 
 namespace flexattn::cpu::HWY_NAMESPACE {
-constexpr ModLoops kModLoops{find_loop,  fused_loop,  read_table, transpose_table,
-                             dot_tables, dot_doubles, to_bits,    compare_to_bits};
+constexpr ModLoops kModLoops{find_loop,  exact_loop,      fused_loop, run_on_longs,
+                             read_table, transpose_table, dot_tables, dot_doubles,
+                             to_bits,    compare_to_bits};
 }  // namespace flexattn::cpu::HWY_NAMESPACE
 
 #if HWY_ONCE

@@ -3,7 +3,8 @@
 // The vector loops that mod programs are made of, as plain functions for scalar code to call.
 //
 // Values are 32 bits wide: floats, integers that range analysis has shown to fit, and booleans as
-// all ones or zero. Only a float64 takes 64. Loops work on whole vectors, so buffers are padded.
+// all ones or zero. Other integers and float64 take 64. Loops work on whole vectors, so buffers are
+// padded.
 
 #include <array>
 #include <cstddef>
@@ -55,12 +56,25 @@ struct TableDims {
   std::array<std::int32_t, kMaxRank> strides{};
 };
 
+// An operation on integers, some of which take 64 bits.
+struct LongStep {
+  expr::Op op;
+  expr::Type type;  // Of the result.
+  int inputs;
+  std::array<bool, 3> wide;
+  bool wide_result;
+};
+
 struct ModLoops {
   // The loop for an operation whose first operand has the type `from`, or null if it has only a
   // scalar form.
   Loop (*find)(expr::Op op, expr::Type from, expr::Type to);
+  // The same for an exact float32 node whose operation backends otherwise approximate.
+  Loop (*exact)(expr::Op op);
   Loop (*fused)(Fused kind);
-  // out = table[in...], as float64 if the table is.
+  // False, with nothing done, if the operation has only a scalar form.
+  bool (*on_longs)(const LongStep& step, const LoopArgs& args);
+  // out = table[in...], in 64 bits if the table's dtype is given as float64.
   void (*read)(const LoopArgs& args, const TableDims& table);
   // out(i, lane) = element i of row `lane`. The rows are floats or booleans, and `out` has room for
   // them rounded up to 16.

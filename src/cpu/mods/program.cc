@@ -202,6 +202,8 @@ void ModProgram::emit(NodeId id, Phase phase) {
     } else if (expr::is_operation(node.op) &&
                !(node.exact && expr::operation(node.op).approximated())) {
       step.loop = loops_->find(node.op, from, node.type);
+    } else if (expr::is_operation(node.op) && node.type == Type::float32) {
+      step.loop = loops_->exact(node.op);
     }
     if (node.type == Type::float32 && !node.exact) {
       simplify_division(step);

@@ -4,6 +4,7 @@
 #include <array>
 #include <functional>
 
+#include "expr/operations.h"
 #include "expr/scalar_ops.h"
 
 namespace flexattn::cpu {
@@ -256,9 +257,23 @@ void ModRunner::run_on_lanes(const Step& step, const LoopArgs& args, bool narrow
     if (!read_transposed(step, args) && !read_table(step, args)) {
       run_scalar(step, args);
     }
-  } else if (node.op != Op::dot || !dot_as_gemm(step, args)) {
+  } else if (!(node.op == Op::dot ? dot_as_gemm(step, args) : run_on_longs(step, args))) {
     run_scalar(step, args);
   }
+}
+
+bool ModRunner::run_on_longs(const Step& step, const LoopArgs& args) const {
+  const expr::Graph& graph = *inputs_.graph;
+  const expr::Node& node = graph.nodes[step.node];
+  if (step.phase == Phase::uniform || !expr::is_operation(node.op) ||
+      graph.nodes[node.args[node.arg_count - 1]].type != Type::int64) {
+    return false;
+  }
+  LongStep longs{node.op, node.type, step.inputs, {}, is_wide(step)};
+  for (int i = 0; i < step.inputs; ++i) {
+    longs.wide[i] = is_wide(steps_[step.in[i]]);
+  }
+  return inputs_.loops->on_longs(longs, args);
 }
 
 // The diagonal is walked along the tile's edges, so that every position is one of the tile's: up
@@ -310,7 +325,7 @@ void ModRunner::fill_leaf(const Step& step, const LoopArgs& args) const {
   }
 }
 
-// Serves 64-bit integers, exact floats, and the rare operations that have no vector loop.
+// Serves the rare operations that have no vector loop.
 void ModRunner::run_scalar(const Step& step, const LoopArgs& args) const {
   std::array<Operand, kMaxRank> operands{};
   for (int i = 0; i < step.inputs; ++i) {

@@ -88,6 +88,7 @@ class ModRunner {
   bool stays_in_bits(const Step& step) const;
   void copy_bits(const Step& step, std::uint64_t* bits) const;
   void fill_leaf(const Step& step, const LoopArgs& args) const;
+  bool run_on_longs(const Step& step, const LoopArgs& args) const;
   bool read_table(const Step& step, LoopArgs args) const;
   bool read_transposed(const Step& step, const LoopArgs& args) const;
   bool dot_as_gemm(const Step& step, const LoopArgs& args) const;

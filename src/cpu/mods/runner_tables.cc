@@ -19,15 +19,27 @@ const std::byte* element_at(const expr::Table& table, std::int64_t offset) {
          offset * static_cast<std::int64_t>(size_of(table.dtype));
 }
 
+template <class T>
+void transpose_longs(const RowStarts& starts, const LoopArgs& args) {
+  const std::int64_t pitch = args.out.row_step;
+  for (int lane = 0, rows = args.rows; lane < args.lanes; ++lane) {
+    const std::byte* from = starts[lane];
+    T* to = &args.out.at<T>(0, lane);
+    for (int row = 0; row < rows; ++row) {
+      to[row * pitch] = static_cast<T>(load_as<std::int64_t>(from, row));
+    }
+  }
+}
+
 }  // namespace
 
 // Uniform indices go into the base address, so only the others must fit 32-bit offsets.
 bool ModRunner::read_table(const Step& step, LoopArgs args) const {
   const expr::Table& table = inputs_.tables[inputs_.graph->nodes[step.node].table];
-  if (is_wide(step) || !table.has_elements()) {
+  if ((is_wide(step) && table.dtype != DType::i64) || !table.has_elements()) {
     return false;
   }
-  TableDims dims{.dtype = table.dtype};
+  TableDims dims{.dtype = is_wide(step) ? DType::f64 : table.dtype};
   std::int64_t base = 0;
   std::int64_t reach = 0;
   for (int dim = 0; dim < step.inputs; ++dim) {
@@ -54,8 +66,9 @@ bool ModRunner::read_table(const Step& step, LoopArgs args) const {
 // are loaded as they lie, and transposed.
 bool ModRunner::read_transposed(const Step& step, const LoopArgs& args) const {
   const expr::Table& table = inputs_.tables[inputs_.graph->nodes[step.node].table];
+  const bool has_words = table.dtype == DType::i32 || size_of(table.dtype) == 8;
   if (step.phase != Phase::element || tile_.keys_are_lanes || !table.has_elements() ||
-      !(is_compute_dtype(table.dtype) || table.dtype == DType::boolean)) {
+      !(is_compute_dtype(table.dtype) || table.dtype == DType::boolean || has_words)) {
     return false;
   }
   std::array<std::int64_t, kTileKeys> row_offsets{};
@@ -85,14 +98,22 @@ bool ModRunner::read_transposed(const Step& step, const LoopArgs& args) const {
   for (int lane = 0; lane < args.lanes; ++lane) {
     starts[lane] = element_at(table, lane_offsets[lane] + row_offsets[0]);
   }
-  inputs_.loops->transpose({starts.data(), args.lanes, args.rows, 1, table.dtype}, args.out);
+  if (size_of(table.dtype) < 8) {
+    const DType moved = has_words ? DType::f32 : table.dtype;
+    inputs_.loops->transpose({starts.data(), args.lanes, args.rows, 1, moved}, args.out);
+  } else if (is_wide(step) || is_double(step)) {
+    transpose_longs<std::int64_t>(starts, args);
+  } else {
+    transpose_longs<std::int32_t>(starts, args);
+  }
   return true;
 }
 
 bool ModRunner::dot_as_gemm(const Step& step, const LoopArgs& args) const {
-  if (step.phase != Phase::element || (inputs_.graph->nodes[step.node].exact && !is_double(step))) {
+  if (step.phase != Phase::element) {
     return false;
   }
+  const bool in_doubles = is_double(step) || inputs_.graph->nodes[step.node].exact;
   std::array<RowStarts, 2> starts;
   std::array<RowList, 2> sides;  // Per row, then per lane.
   for (int i = 0; i < 2; ++i) {
@@ -100,7 +121,7 @@ bool ModRunner::dot_as_gemm(const Step& step, const LoopArgs& args) const {
     const expr::Table& table = inputs_.tables[inputs_.graph->nodes[row.node].table];
     const bool per_lane = row.phase == lane_phase_;
     if ((!per_lane && row.phase != row_phase_) || !table.has_elements() ||
-        !(is_double(step) || is_compute_dtype(table.dtype))) {
+        !(in_doubles || is_compute_dtype(table.dtype))) {
       return false;
     }
     const int last = table.sizes.size() - 1;
@@ -111,7 +132,12 @@ bool ModRunner::dot_as_gemm(const Step& step, const LoopArgs& args) const {
       starts[i][j] = element_at(table, (per_lane ? offsets.get(0, j) : offsets.get(j, 0)).i);
     }
   }
-  (is_double(step) ? inputs_.loops->double_dot : inputs_.loops->dot)(sides[0], sides[1], args.out);
+  (in_doubles ? inputs_.loops->double_dot : inputs_.loops->dot)(sides[0], sides[1], args.out);
+  if (in_doubles && !is_double(step)) {
+    // Each row is rounded into memory that no later one still needs.
+    const LoopArgs rounding{args.rows, args.lanes, args.out, {args.out}};
+    inputs_.loops->find(expr::Op::cast, expr::Type::float64, expr::Type::float32)(rounding);
+  }
   return true;
 }
 

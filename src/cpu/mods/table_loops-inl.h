@@ -165,18 +165,30 @@ inline void dot_tables(const RowList& per_row, const RowList& per_lane, Strided 
 
 inline void dot_doubles(const RowList& per_row, const RowList& per_lane, Strided out) {
   const std::int64_t lanes = round_up(per_lane.count, kLanes);
-  double column[std::max<int>(kTileKeys, kMostPanelRows)] = {};
-  for (std::int64_t i = 0; i < per_lane.size; ++i) {
+  // Zeros stand for the elements past the end, and change no sum.
+  constexpr int kDepth = 8;
+  double columns[kDepth][std::max<int>(kTileKeys, kMostPanelRows)] = {};
+  const auto element = [](const RowList& rows, int row, std::int64_t i) FLEXATTN_INLINE {
+    return i < rows.size ? load_double(rows.starts[row], rows.dtype, i * rows.stride) : 0;
+  };
+  for (std::int64_t first = 0; first < per_lane.size; first += kDepth) {
     for (int lane = 0; lane < per_lane.count; ++lane) {
-      column[lane] = load_double(per_lane.starts[lane], per_lane.dtype, i * per_lane.stride);
+      for (int i = 0; i < kDepth; ++i) {
+        columns[i][lane] = element(per_lane, lane, first + i);
+      }
     }
     for (int row = 0; row < per_row.count; ++row) {
-      const Doubles x =
-          splat_double(load_double(per_row.starts[row], per_row.dtype, i * per_row.stride));
+      double x[kDepth];
+      for (int i = 0; i < kDepth; ++i) {
+        x[i] = element(per_row, row, first + i);
+      }
       for (int lane = 0; lane < lanes; lane += kDoubleLanes) {
         double* const to = &out.at<double>(row, lane);
-        const Doubles sum = i == 0 ? hn::Zero(kF64) : hn::LoadU(kF64, to);
-        hn::StoreU(hn::Add(sum, hn::Mul(x, hn::LoadU(kF64, column + lane))), kF64, to);
+        Doubles sum = first == 0 ? hn::Zero(kF64) : hn::LoadU(kF64, to);
+        unroll<kDepth>([&](auto i) FLEXATTN_INLINE {
+          sum = hn::Add(sum, hn::Mul(splat_double(x[i]), hn::LoadU(kF64, columns[i] + lane)));
+        });
+        hn::StoreU(sum, kF64, to);
       }
     }
   }
