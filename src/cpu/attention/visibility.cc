@@ -1,6 +1,7 @@
 #include "cpu/attention/visibility.h"
 
 #include <algorithm>
+#include <memory>
 
 namespace flexattn::cpu {
 namespace {
@@ -39,7 +40,7 @@ void PanelVisibility::start(const plan::Problem& problem, const plan::Listing& l
   problem_ = &problem;
   panel_ = panel;
   ruled_from_ = first_ruled_key(problem, request);
-  dropped_ = std::nullopt;
+  std::construct_at(&dropped_);  // In the workspace, where no constructor has run.
   selected_block_ = 0;
   group_count_ = 0;
   for (int row = 0; row < panel.rows;) {

@@ -144,6 +144,7 @@ inline bool run_on_longs(const LongStep& step, const LoopArgs& args) {
   if (!has_loop(step, args)) {
     return false;
   }
+  // Such rows end in padding. A decoder's scores do not, but their pitch exceeds a tile's keys.
   const bool padded = args.out.row_step == round_up(args.lanes, kMostLanes);
   const auto width = static_cast<int>(round_up(args.lanes, padded ? kMostLanes : kLanes));
   const auto is_flat = [&](const Strided& values) FLEXATTN_INLINE {
