@@ -48,6 +48,13 @@ def test_the_python_page_runs_in_order(tmp_path, monkeypatch):
     assert drawing in (ROOT / "docs/python.md").read_text("utf-8")
 
 
+def test_the_sparse_page_selects_what_its_mask_shows():
+    (program,) = manual.programs_of("docs/sparse.md")
+    names = {}
+    exec(program, names)
+    assert abs(names["out"] - names["same"]).max() < 1e-5
+
+
 @each_page
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", manual.prose(page)):
