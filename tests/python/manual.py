@@ -62,8 +62,10 @@ def python_of(page: str | Path) -> str:
 
 
 def programs_of(page: str) -> list[str]:
-    """The page's Python as it was released, if that differs, and then as it is today."""
-    return list(dict.fromkeys([python_of(RELEASED / Path(page).name), python_of(page)]))
+    """The page's Python as it was released, if it was and differs, and then as it is today."""
+    released = RELEASED / Path(page).name
+    versions = [released, page] if released.exists() else [page]
+    return list(dict.fromkeys(map(python_of, versions)))
 
 
 @functools.cache
