@@ -58,12 +58,13 @@ inline float write_statistics(const Context& context, const Query& query, const 
       total.add(sink, 1);
     }
   }
+  // Adding 0 turns -0 into +0. A zero's sign can depend on the rows that share a panel.
   if (context.wants_lse()) {
-    *reinterpret_cast<float*>(row(arguments.lse)) = static_cast<float>(total.lse());
+    *reinterpret_cast<float*>(row(arguments.lse)) = static_cast<float>(total.lse()) + 0.0F;
   }
   if (arguments.max_scores.data != nullptr) {
     *reinterpret_cast<float*>(row(arguments.max_scores)) =
-        std::isnan(state.sum) ? kNan : state.largest * context.softmax_scale;
+        std::isnan(state.sum) ? kNan : state.largest * context.softmax_scale + 0.0F;
   }
   return factor;
 }
