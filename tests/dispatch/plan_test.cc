@@ -11,6 +11,7 @@
 #include "support/errors.h"
 #include "support/oracle.h"
 #include "support/pools.h"
+#include "support/same_bits.h"
 
 namespace flexattn::test {
 namespace {
@@ -107,15 +108,9 @@ TEST(SameBits, OnMoreThreadsThanPanels) {
         Problem(dtype, {.heads = 2, .q_len = 1, .kv_len = 40001, .qk_dim = 3})};
     for (const Problem& problem : problems) {
       const Oracle oracle(problem);
-      for (Target target : cpu_targets()) {
+      for (const Target& target : cpu_targets()) {
         SCOPED_TRACE(problem.describe() + " on " + target.name);
-        target.execution.threads = 1;
-        const Outputs alone = run(problem, target.execution);
-        EXPECT_TRUE(oracle.accepts(alone));
-        SerialPool pool(192);
-        target.execution.threads = 0;
-        target.execution.pool = &pool;
-        EXPECT_TRUE(same_bits(run(problem, target.execution), alone));
+        expect_right_on_one_thread_and_on(192, problem, oracle, target.execution);
       }
     }
   }

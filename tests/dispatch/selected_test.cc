@@ -9,6 +9,7 @@
 #include "support/oracle.h"
 #include "support/pools.h"
 #include "support/random_problem.h"
+#include "support/same_bits.h"
 
 namespace flexattn::test {
 namespace {
@@ -74,12 +75,7 @@ TEST(Selected, EachWayMatchesTheReferenceOnAnyThreads) {
       SCOPED_TRACE(concat(problem.describe(), " on ", target.name));
       target.execution.threads = 1;
       EXPECT_NE(make_plan(problem, target.execution).explain().find(says), std::string::npos);
-      const Outputs alone = run(problem, target.execution);
-      EXPECT_TRUE(oracle.accepts(alone));
-      SerialPool pool(64);
-      target.execution.threads = 0;
-      target.execution.pool = &pool;
-      EXPECT_TRUE(same_bits(run(problem, target.execution), alone));
+      expect_right_on_one_thread_and_on(64, problem, oracle, target.execution);
     }
   }
 }
