@@ -33,6 +33,10 @@ void bind_attention(nb::module_& module);
 void bind_cache(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_layer(nb::module_& module);
+void bind_projection(nb::module_& module);
+void bind_torch_views(nb::module_& module);
+void bind_describer(nb::module_& module);
+void bind_repeats(nb::module_& module);
 
 // Views an array, and keeps it alive. None is no tensor. `name` is for errors.
 Tensor to_tensor(nb::handle array, std::string_view name);

@@ -154,4 +154,8 @@ NB_MODULE(_core, module) {
   python::bind_cache(module);
   python::bind_weights(module);
   python::bind_layer(module);
+  python::bind_projection(module);
+  python::bind_torch_views(module);
+  python::bind_describer(module);
+  python::bind_repeats(module);
 }

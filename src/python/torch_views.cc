@@ -1,0 +1,161 @@
+#include "python/torch_views.h"
+
+#include <array>
+#include <bit>
+#include <cstring>
+
+namespace flexattn::python {
+namespace {
+
+// DLPack's DLPackExchangeAPI.
+struct Exchange {
+  std::uint32_t major;
+  std::uint32_t minor;
+  const void* earlier;
+  void (*allocate)();
+  void (*export_managed)();
+  void (*import_managed)();
+  int (*view)(void* object, nb::dlpack::dltensor* view);
+};
+
+struct Torch {
+  nb::handle tensor;
+  nb::handle parameter;
+  const Exchange* exchange = nullptr;  // Null if this PyTorch has none.
+};
+
+// Guarded by the GIL, which an import may release: a guarded static could deadlock.
+const Torch& torch() {
+  static constinit Torch found;
+  if (!found.tensor.is_valid()) {
+    const nb::module_ module = nb::module_::import_("torch");
+    nb::object tensor = module.attr("Tensor");
+    const nb::object table = nb::getattr(tensor, "__dlpack_c_exchange_api__", nb::none());
+    if (PyCapsule_IsValid(table.ptr(), "dlpack_exchange_api") != 0) {
+      const auto* exchange =
+          static_cast<const Exchange*>(PyCapsule_GetPointer(table.ptr(), "dlpack_exchange_api"));
+      found.exchange = exchange->major == 1 && exchange->view != nullptr ? exchange : nullptr;
+    }
+    found.parameter = nb::getattr(module.attr("nn"), "Parameter").release();
+    found.tensor = tensor.release();
+  }
+  return found;
+}
+
+// The types that attention's operands and its mods' tables usually have.
+std::optional<DType> dtype_of(nb::dlpack::dtype type) {
+  using Code = nb::dlpack::dtype_code;
+  if (type.bits < 8 || type.bits > 64) {
+    return {};
+  }
+  switch (static_cast<Code>(type.code)) {
+    case Code::Float:
+      return type.bits == 16 ? DType::f16 : type.bits == 32 ? DType::f32 : DType::f64;
+    case Code::Bfloat:
+      return DType::bf16;
+    case Code::Bool:
+      return DType::boolean;
+    case Code::Int:
+      return std::array{DType::i8, DType::i16, DType::i32,
+                        DType::i64}[std::countr_zero(type.bits / 8U)];
+    default:
+      return {};
+  }
+}
+
+nb::object call_method(nb::handle object, nb::handle name) {
+  nb::object result = nb::steal(PyObject_CallMethodNoArgs(object.ptr(), name.ptr()));
+  if (!result.is_valid()) {
+    throw nb::python_error();
+  }
+  return result;
+}
+
+// The tensor itself if it is not plain, so that the general way in can say what is wrong with it.
+nb::object view_or_same(nb::handle tensor) {
+  const TorchView view(tensor);
+  return view.defined() ? nb::cast(view.owning()) : nb::borrow(tensor);
+}
+
+bool have_same_bits(nb::handle first, nb::handle second) {
+  const TorchView x(first);
+  const TorchView y(second);
+  return x.defined() && y.defined() && x.dtype() == y.dtype() && x.sizes() == y.sizes() &&
+         x.strides() == y.strides() &&
+         (x.bytes().empty() ||
+          std::memcmp(x.bytes().data(), y.bytes().data(), x.bytes().size()) == 0);
+}
+
+}  // namespace
+
+nb::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
+
+bool is_plain_tensor(nb::handle object) {
+  return object.type().is(torch().tensor) || object.type().is(torch().parameter);
+}
+
+bool TorchView::read(nb::handle tensor) {
+  nb::dlpack::dltensor source;
+  if (torch().exchange == nullptr || torch().exchange->view(tensor.ptr(), &source) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  const std::optional<DType> dtype = dtype_of(source.dtype);
+  if (source.device.device_type != nb::device::cpu::value || !dtype || source.ndim > kMaxRank) {
+    return false;
+  }
+  dtype_ = *dtype;
+  data_ = static_cast<std::byte*>(source.data) + source.byte_offset;
+  sizes_ = Dims(std::span(source.shape, source.ndim));
+  strides_ = Dims(std::span(source.strides, source.ndim));
+  return true;
+}
+
+TorchView::TorchView(nb::handle tensor) {
+  static const nb::handle untyped_storage = interned("untyped_storage");
+  static const nb::handle storage_offset = interned("storage_offset");
+  static const nb::handle nbytes = interned("nbytes");
+  static const nb::handle is_neg = interned("is_neg");
+  if (!is_plain_tensor(tensor) || !read(tensor) || data_ == nullptr) {
+    return;
+  }
+  storage_ = call_method(tensor, untyped_storage);
+  const std::size_t before =
+      nb::cast<std::size_t>(call_method(tensor, storage_offset)) * size_of(dtype_);
+  defined_ = before + bytes().size() <= nb::cast<std::size_t>(call_method(storage_, nbytes)) &&
+             call_method(tensor, is_neg).ptr() == Py_False;
+}
+
+TorchView TorchView::of_new(nb::handle tensor) {
+  TorchView view;
+  view.defined_ = is_plain_tensor(tensor) && view.read(tensor);
+  return view;
+}
+
+std::span<const std::byte> TorchView::bytes() const {
+  std::int64_t last = 0;
+  for (int dim = 0; dim < sizes_.size(); ++dim) {
+    if (sizes_[dim] == 0) {
+      return {};
+    }
+    last += (sizes_[dim] - 1) * strides_[dim];
+  }
+  return {static_cast<const std::byte*>(data_), (last + 1) * size_of(dtype_)};
+}
+
+Tensor TorchView::borrowed() const { return {data_, dtype_, sizes_, {.strides = strides_}}; }
+
+Tensor TorchView::owning() const {
+  const auto release = [](void* held) { Py_XDECREF(static_cast<PyObject*>(held)); };
+  return {data_,
+          dtype_,
+          sizes_,
+          {.strides = strides_, .owner = owner_of(nb::object(storage_).release().ptr(), release)}};
+}
+
+void bind_torch_views(nb::module_& module) {
+  module.def("view_or_same", view_or_same, nb::arg().none());
+  module.def("have_same_bits", have_same_bits);
+}
+
+}  // namespace flexattn::python

@@ -1,0 +1,50 @@
+#pragma once
+
+// Views of PyTorch's tensors through DLPack's table of C functions, which runs no Python code.
+
+#include <nanobind/ndarray.h>
+
+#include <span>
+
+#include "python/bindings.h"
+
+namespace flexattn::python {
+
+// A tensor of floats, integers or booleans on the host, all of which lies in its storage.
+class TorchView {
+ public:
+  // It is not defined unless `tensor` is such a torch.Tensor or Parameter, and of no subclass.
+  explicit TorchView(nb::handle tensor);
+  // The same for a tensor that PyTorch has just made, which needs no checks.
+  static TorchView of_new(nb::handle tensor);
+
+  bool defined() const { return defined_; }
+  DType dtype() const { return dtype_; }
+  const Dims& sizes() const { return sizes_; }
+  const Dims& strides() const { return strides_; }
+  // From the first element to the last.
+  std::span<const std::byte> bytes() const;
+
+  // It is valid for as long as this is.
+  Tensor borrowed() const;
+  Tensor owning() const;
+
+ private:
+  TorchView() = default;
+  bool read(nb::handle tensor);
+
+  void* data_ = nullptr;
+  Dims sizes_;
+  Dims strides_;
+  DType dtype_ = DType::f32;
+  bool defined_ = false;
+  nb::object storage_;  // Another thread may give the tensor other memory.
+};
+
+// Whether it is a torch.Tensor or Parameter, and of no subclass.
+bool is_plain_tensor(nb::handle object);
+
+// An interned string that is never freed.
+nb::handle interned(const char* text);
+
+}  // namespace flexattn::python
