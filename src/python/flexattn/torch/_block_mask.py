@@ -169,7 +169,7 @@ class BlockMask(TorchBlockMask):
     def sparsity(self) -> float:
         """The percentage of blocks that are not computed."""
         if self._kv is None and self._grid == _ops.grid_of(self.shape, self.BLOCK_SIZE):
-            made = read_handle(self._handle)[0].made
+            made = _blocks.made_with(self._handle)
             if made is not None:
                 return made.sparsity()
         return TorchBlockMask.sparsity(self._twin())

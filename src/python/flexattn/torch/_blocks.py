@@ -7,11 +7,13 @@ A mask is one of three lists of tensors:
     [*lists]          The lists are the mask. They are the partial ones, or those and the full ones.
 
 A mask that follows its mod hides just what the mod hides now. Its blocks only save work, and are
-built again when the mod, its tables' values or the call's sizes are no longer theirs.
+built again when the mod, its tables' values or the call's sizes are no longer theirs. If the mod
+lets each query choose its keys, a selection may take their place.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -26,7 +28,9 @@ from flexattn._memory import check_memory
 from ._handles import HOST, NO_DIGEST, Fit, Owner, make_handle, read_handle
 from ._lists import digest_of, import_lists, lists_of, round_up
 from ._parsing import explain, parse
-from ._program import Program
+from ._program import Program, table_name
+from ._recording import unrecorded
+from ._selection import Blocks, Call, Choice, Split, choice_in, selections
 
 # With so few queries, the CPU bounds a bare mod sooner than it could compare the mod's tables.
 _FEW_QUERIES = 16
@@ -37,12 +41,18 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LONG_TABLE = 1024
 
 
-def _bits(table: Tensor) -> Tensor:
-    """The table as integers, so that NaN equals itself, with broadcast elements once."""
+def _distinct(table: Tensor) -> Tensor:
+    """The table with its broadcast elements once."""
     table = table.detach().resolve_neg()
     check_memory(table)
     if 0 in table.stride():
-        table = table[tuple(slice(None if stride else 1) for stride in table.stride())]
+        return table[tuple(slice(None if stride else 1) for stride in table.stride())]
+    return table
+
+
+def _bits(table: Tensor) -> Tensor:
+    """The distinct elements as integers, so that NaN equals itself."""
+    table = _distinct(table)
     start = table.storage_offset() * table.itemsize
     if table.numel() >= _LONG_TABLE and table.is_contiguous() and not (start | table.nbytes) % 8:
         return table.view(-1).view(torch.int64)  # Wide elements compare sooner.
@@ -53,9 +63,18 @@ def _is_worth_keeping(values: Sequence[Tensor], sizes: Sequence[int]) -> bool:
     return sum(table.nbytes for table in values) <= _BYTES_PER_PAIR * math.prod(sizes)
 
 
-def _key(mask: Program, sizes: Sequence[int], block_size: Sequence[int]) -> tuple[Any, ...]:
+def _key(
+    mask: Program, sizes: Sequence[int], block_size: Sequence[int], call: Call | None = None
+) -> tuple[Any, ...]:
+    """What blocks fit. A selection fits only its `call`."""
     layouts = [(t.shape, t.stride(), t.dtype, t.device) for t in mask.tables]
-    return mask.text, *sizes[2:], *block_size, *layouts
+    return mask.text, *sizes[2:], *block_size, call, *layouts
+
+
+def _has_planes(blocks: Blocks, sizes: Sequence[int]) -> bool:
+    if not isinstance(blocks, _core.BlockMask):
+        return True
+    return blocks.batch() in (None, sizes[0]) and blocks.heads() in (None, sizes[1])
 
 
 def _build(
@@ -92,7 +111,14 @@ def new_handle(mask: Program, sizes: Sequence[int], block_size: Sequence[int]) -
             f"a block mask cannot have sizes {list(sizes)} and blocks of {list(block_size)}"
         )
     values = [_bits(table) for table in mask.tables]
-    copies = [table.clone() for table in values] if _is_worth_keeping(values, sizes) else None
+    is_kept = _is_worth_keeping(values, sizes)
+    if is_kept and sizes[2] > _FEW_QUERIES and choice_in(mask):
+        # Calls are unlikely to use these blocks, and finding them may take longer than a call.
+        tables = [_distinct(table).clone().expand(table.shape) for table in mask.tables]
+        owner = Owner(None)
+        owner.make = functools.partial(_build, Program(mask.text, tables), sizes, block_size, True)
+        return make_handle(owner)
+    copies = [table.clone() for table in values] if is_kept else None
     blocks = _build(mask, sizes, block_size, padded=True)
     owner = Owner(blocks)
     if copies is not None:
@@ -100,9 +126,18 @@ def new_handle(mask: Program, sizes: Sequence[int], block_size: Sequence[int]) -
     return make_handle(owner)
 
 
+def made_with(handle: Tensor) -> _core.BlockMask | None:
+    """The blocks that the mask was made with, unless it has been saved and loaded."""
+    owner = read_handle(handle)[0]
+    if (make := owner.make) is not None:
+        with unrecorded():
+            owner.made, owner.make = make(), None
+    return owner.made
+
+
 def first_lists(handle: Tensor, device: torch.device) -> list[Tensor]:
     """The index tensors of the blocks that the mask was made with."""
-    made = read_handle(handle)[0].made
+    made = made_with(handle)
     if made is None:
         raise InvalidArgumentError(
             "this graph reads the index tensors of a BlockMask that no longer exists: pass the "
@@ -127,9 +162,27 @@ def handle_for_lists(operands: Sequence[Tensor], lists: Sequence[Tensor]) -> Ten
     return make_handle(owner, digest_of(lists))
 
 
+def _with_selections(
+    choice: Choice, mask: Program, call: Call, block_size: Sequence[int]
+) -> Blocks:
+    """Selections for the batch entries that gain by them, and blocks for the others."""
+    detached = Program(mask.text, [table.detach() for table in mask.tables])
+    with unrecorded():
+        ways: list[Any] = selections(choice, detached, call, block_size)
+        if not ways:
+            return _build(mask, call[:4], block_size, padded=False)
+        others = ~torch.stack([members for members, _ in ways]).any(0)
+        if others.any():
+            text = f"({mask.text})&{table_name(len(mask.tables))}[b]"
+            only = Program(text, [*mask.tables, others])
+            ways.append((others, _build(only, call[:4], block_size, padded=False)))
+    return Split(ways) if len(ways) > 1 else ways[0][1]
+
+
 def _fitted(
-    owner: Owner, mask: Program, sizes: Sequence[int], block_size: Sequence[int], on_host: bool
-) -> _core.BlockMask | None:
+    owner: Owner, mask: Program, query: Tensor, key: Tensor, block_size: Sequence[int]
+) -> Blocks | None:
+    sizes, on_host = (*query.shape[:3], key.shape[2]), query.is_cpu
     if not mask.text or 0 in sizes or (on_host and sizes[2] <= _FEW_QUERIES):
         return None
     if any(t.is_cuda for t in mask.tables) and torch.cuda.is_current_stream_capturing():
@@ -137,35 +190,37 @@ def _fitted(
     values = [_bits(table) for table in mask.tables]
     if not _is_worth_keeping(values, sizes):
         return None
-    key, others = _key(mask, sizes, block_size), []
+    choice = choice_in(mask) if on_host else None
+    call = choice and Call._make((*sizes, sizes[1] // max(key.shape[1], 1), query.dtype))
+    wanted, others = _key(mask, sizes, block_size, call), []
     for fit in owner.fits:
-        blocks = fit.blocks
-        same_planes = blocks.batch() in (None, sizes[0]) and blocks.heads() in (None, sizes[1])
-        if fit.key != key or not same_planes:
+        if fit.key != wanted or not _has_planes(fit.blocks, sizes):
             others.append(fit)
         elif all(map(torch.equal, fit.values, values)):
-            return blocks
+            return fit.blocks
     copies = [table.clone() for table in values]
-    blocks = _build(mask, sizes, block_size, padded=False)
-    owner.fits = [Fit(key, copies, blocks), *others[: _MOST_FITS - 1]]
+    if choice and call:
+        blocks = _with_selections(choice, mask, call, block_size)
+    else:
+        blocks = _build(mask, sizes, block_size, padded=False)
+    owner.fits = [Fit(wanted, copies, blocks), *others[: _MOST_FITS - 1]]
     return blocks
 
 
 def blocks_for(
-    operands: Sequence[Tensor], mask: Program, query: Tensor, kv_len: int, block_size: Sequence[int]
-) -> _core.BlockMask | None:
+    operands: Sequence[Tensor], mask: Program, query: Tensor, key: Tensor, block_size: Sequence[int]
+) -> Blocks | None:
     """The blocks whose partial ones `mask` decides, or None if it is to decide every pair."""
     if not operands:
         return None
-    batch, heads, q_len, _ = query.shape
     owner, lists = _split(operands)
     if owner is None:
-        return import_lists(lists, (batch, heads, kv_len, *block_size))
+        return import_lists(lists, (*query.shape[:2], key.shape[2], *block_size))
     if owner.pinned:
         return owner.made
-    return _fitted(owner, mask, (batch, heads, q_len, kv_len), block_size, query.is_cpu)
+    return _fitted(owner, mask, query, key, block_size)
 
 
-def pinned(blocks: _core.BlockMask | None) -> list[Tensor]:
+def pinned(blocks: Blocks | None) -> list[Tensor]:
     """The operands for which `blocks_for` gives `blocks`, whatever has changed."""
     return [] if blocks is None else [make_handle(Owner(blocks, pinned=True))]

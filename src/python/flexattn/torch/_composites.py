@@ -13,7 +13,7 @@ import torch
 from ._derivatives import SHARES, tracked
 from ._dtypes import FLOAT, KINDS
 from ._primitives import as_float, maximum, minimum, same_type, store, true_divide, where
-from ._program import TraceError, unsupported
+from ._program import POSITIONS, TraceError, unsupported
 from ._registry import ELEMENTWISE, Function, elementwise
 from ._values import Scalar
 
@@ -42,7 +42,10 @@ def _rounding(function: Function) -> Function:
 def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Scalar:
     if rounding_mode is None:
         return true_divide(input, other)
-    if rounding_mode == "floor":
+    is_position = type(input) is Scalar and input.text in POSITIONS
+    if rounding_mode == "floor" or (
+        rounding_mode == "trunc" and is_position and type(other) is int and other > 0
+    ):
         return input // other
     if rounding_mode != "trunc":
         raise TraceError(f"rounding_mode must be None, 'floor' or 'trunc', not {rounding_mode!r}")

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import secrets
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from flexattn import _core
+
+from ._selection import Blocks
 
 HOST = torch.device("cpu")
 NO_DIGEST = (0, 0)
@@ -26,15 +28,17 @@ class Fit(NamedTuple):
 
     key: tuple[Any, ...]
     values: list[Tensor]
-    blocks: _core.BlockMask
+    blocks: Blocks
 
 
 class Owner:
     """`made` is what the mask was made with. If it is `pinned`, calls use it whatever the mod says.
+    Until someone asks for it, there may only be the function `make`.
     `fits` serve the other calls, the newest first."""
 
-    def __init__(self, made: _core.BlockMask | None, pinned: bool = False) -> None:
+    def __init__(self, made: Any, pinned: bool = False) -> None:
         self.made = made
+        self.make: Callable[[], _core.BlockMask] | None = None
         self.pinned = pinned
         self.fits: Sequence[Fit] = ()
         self.number = secrets.randbits(63)

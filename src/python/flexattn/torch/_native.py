@@ -16,6 +16,7 @@ from ._blocks import blocks_for, pinned
 from ._lists import one_partial_block
 from ._parsing import explain, parse
 from ._program import Program, check_derivative, table_name
+from ._selection import Blocks, Selection, Split
 
 _SOURCE_NAMES = ("q", "k", "v", "sinks")
 
@@ -24,6 +25,7 @@ class Problem(NamedTuple):
     """One attention call.
 
     `blocks` is empty, and `mask` then decides every pair, or is a mask as `_blocks` describes.
+    With `dropout`, `seed` is an integer of rank 0 on the host.
     """
 
     query: Tensor
@@ -35,11 +37,12 @@ class Problem(NamedTuple):
     block_size: Sequence[int]
     scale: float | None
     sinks: Tensor | None
+    dropout: float = 0.0
+    seed: Any = None
 
 
-def _blocks_of(problem: Problem) -> _core.BlockMask | None:
-    kv_len = problem.key.shape[2]
-    return blocks_for(problem.blocks, problem.mask, problem.query, kv_len, problem.block_size)
+def _blocks_of(problem: Problem) -> Blocks | None:
+    return blocks_for(problem.blocks, problem.mask, problem.query, problem.key, problem.block_size)
 
 
 def with_fixed_blocks(problem: Problem) -> Problem:
@@ -78,11 +81,12 @@ def empty_output(query: Tensor, value: Tensor) -> Tensor:
 
 
 def empty_statistic(query: Tensor) -> Tensor:
-    return query.new_empty(query.shape[:3], dtype=torch.float32)
+    dtype = torch.float64 if query.dtype is torch.float64 else torch.float32
+    return query.new_empty(query.shape[:3], dtype=dtype)
 
 
-def _options_of(problem: Problem) -> dict[str, Any]:
-    query, key, _, score, mask, _, _, scale, sinks = problem
+def _options_of(problem: Problem, blocks: Any) -> dict[str, Any]:
+    query, key, _, score, mask, _, _, scale, sinks, dropout, seed = problem
     device, on_host = query.device, query.is_cpu
     options: dict[str, Any] = {"threads": torch.get_num_threads()}
     if not on_host:
@@ -91,10 +95,14 @@ def _options_of(problem: Problem) -> dict[str, Any]:
         options["scale"] = scale
     if sinks is not None:
         options["sinks"] = sinks
+    if dropout:
+        options["dropout"], options["dropout_seed"] = dropout, seed.item()
     if score.text:
         options["score_mod"] = parse(_core.ScoreMod, score.text, score.tables, device)
+    if type(blocks) is Selection:
+        options["selected"], options["selected_block"] = blocks.entries, blocks.block
+        mask, blocks = mask._replace(text=blocks.rest), None
     mod = parse(_core.MaskMod, mask.text or "True", mask.tables, device)
-    blocks = _blocks_of(problem) if problem.blocks else None
     if blocks is None and mask.tables and not on_host:
         # On a GPU, only a block mask's mod can read tables that lie there.
         blocks = one_partial_block(query.size(2), key.size(2))
@@ -109,7 +117,12 @@ def _options_of(problem: Problem) -> dict[str, Any]:
 def run(problem: Problem, lse: bool, max_scores: bool) -> tuple[Tensor, Any, Any]:
     """The output, and the lse and the largest scores or None."""
     query, key, value, score, mask = problem[:5]
-    options = _options_of(problem)
+    blocks = _blocks_of(problem) if problem.blocks else None
+    if type(blocks) is Split:
+        return blocks.forward(
+            lambda way: run(problem._replace(blocks=pinned(way)), lse, max_scores)
+        )
+    options = _options_of(problem, blocks)
     if lse:
         options["lse"] = empty_statistic(query)
     if max_scores:
@@ -142,7 +155,14 @@ def run_backward(
     """
     query, key, value, score, mask = problem[:5]
     check_derivative(score)
-    options = _options_of(problem) | {"lse": results[1]}
+    if type(blocks := _blocks_of(problem)) is Split:
+        return blocks.backward(
+            lambda way, own: run_backward(
+                problem._replace(blocks=pinned(way)), results, own, wanted
+            ),
+            given,
+        )
+    options = _options_of(problem, blocks) | {"lse": results[1]}
     # A table that cannot change the score, as in `where(False, t[h], score)`, is not among these.
     read = {c.name(): c for c in options["score_mod"].captures()} if score.text else {}
     places: dict[str, Any] = {

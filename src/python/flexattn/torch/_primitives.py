@@ -27,6 +27,7 @@ from ._dtypes import (
     literal,
 )
 from ._program import Trace, TraceError, unsupported
+from ._recording import unrecorded
 from ._registry import Function, elementwise
 from ._values import Scalar, own
 
@@ -267,7 +268,8 @@ def _comparison(symbol: str) -> Function:
     def function(input: Any, other: Any) -> Scalar:
         trace, x, y, dtype = unify(input, other)
         if trace.is_mask and dtype in HALF_DTYPES and type(other) is not Scalar:
-            y = round_to_dtype(constant(trace, other, dtype)).text
+            with unrecorded():
+                y = literal(torch.tensor(float(other)).to(dtype).item())
         return Scalar(trace, trace.emit(f"{{}}{symbol}{{}}", x, y), torch.bool)
 
     return function

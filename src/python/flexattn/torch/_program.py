@@ -30,6 +30,7 @@ class Program(NamedTuple):
 
 
 NO_PROGRAM = Program("", [])
+POSITIONS = ("b", "h", "q", "kv")
 
 
 def table_name(index: int) -> str:

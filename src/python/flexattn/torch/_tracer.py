@@ -13,13 +13,12 @@ from . import _structure as _structure
 from ._builtins import with_traced_builtins
 from ._dtypes import NUMBER_TYPES
 from ._primitives import constant, position
-from ._program import NO_PROGRAM, Program, Trace, TraceError
+from ._program import NO_PROGRAM, POSITIONS, Program, Trace, TraceError
 from ._purity import Watcher, describe
 from ._stand_ins import StandIns
 from ._values import Array, Scalar, add_methods, lift
 
 Mod = Callable[..., Any]
-POSITIONS = ("b", "h", "q", "kv")
 
 add_methods()
 
