@@ -37,6 +37,7 @@ void bind_projection(nb::module_& module);
 void bind_torch_views(nb::module_& module);
 void bind_describer(nb::module_& module);
 void bind_repeats(nb::module_& module);
+void bind_room(nb::module_& module);
 
 // Views an array, and keeps it alive. None is no tensor. `name` is for errors.
 Tensor to_tensor(nb::handle array, std::string_view name);

@@ -158,4 +158,5 @@ NB_MODULE(_core, module) {
   python::bind_torch_views(module);
   python::bind_describer(module);
   python::bind_repeats(module);
+  python::bind_room(module);
 }

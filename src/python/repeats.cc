@@ -20,6 +20,7 @@ struct Call {
   TorchView q;
   TorchView k;
   TorchView v;
+  bool gradients = is_grad_enabled();
   Description key = {};
   std::vector<TorchView> tensors = {};  // Those of `key`.
 
@@ -54,22 +55,20 @@ struct Entry {
   nb::object kept;
 };
 
-bool requires_grad(nb::handle tensor) {
-  static const nb::handle name = interned("requires_grad");
-  return nb::getattr(tensor, name).ptr() == Py_True;
-}
-
 class Repeats {
  public:
   explicit Repeats(Describer& describer) : describer_(describer) {}
 
   // The output, or if the call has statistics the three results, or the key of a call that is not
   // known, or None for one that cannot be.
-  nb::object run(nb::handle q, nb::handle k, nb::handle v, nb::handle settings, bool gradients) {
+  nb::object run(nb::handle q, nb::handle k, nb::handle v, nb::handle settings) {
+    if (operators_are_watched()) {
+      return nb::none();
+    }
     Call call{TorchView(q), TorchView(k), TorchView(v)};
-    if ((gradients && std::ranges::any_of(std::array{q, k, v}, requires_grad)) ||
+    if ((call.gradients && std::ranges::any_of(std::array{q, k, v}, requires_grad)) ||
         !describe(call, settings) ||
-        (gradients && std::ranges::any_of(call.key.tensors, requires_grad))) {
+        (call.gradients && std::ranges::any_of(call.key.tensors, requires_grad))) {
       return nb::none();
     }
     const auto found = entries_.find(call.key.text);
@@ -157,6 +156,9 @@ class Repeats {
          {call.q.sizes()[2], call.q.strides()[0], call.q.strides()[1], call.q.strides()[2]}) {
       call.key.add(word);
     }
+    call.key.add(call.gradients ? 1 : 0);
+    call.key.add(get_default_dtype_());
+    call.key.add(nb::cast<std::int64_t>(get_num_threads_()));
     call.tensors.reserve(call.key.tensors.size());
     for (const nb::object& tensor : call.key.tensors) {
       call.key.add(tensor);
@@ -197,6 +199,8 @@ class Repeats {
   }
 
   Describer& describer_;
+  nb::object get_default_dtype_ = nb::module_::import_("torch").attr("get_default_dtype");
+  nb::object get_num_threads_ = nb::module_::import_("torch").attr("get_num_threads");
   std::unordered_map<std::string, std::shared_ptr<const Entry>> entries_;
 };
 

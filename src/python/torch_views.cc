@@ -1,8 +1,8 @@
 #include "python/torch_views.h"
 
+#include <algorithm>
 #include <array>
 #include <bit>
-#include <cstring>
 
 namespace flexattn::python {
 namespace {
@@ -22,6 +22,11 @@ struct Torch {
   nb::handle tensor;
   nb::handle parameter;
   const Exchange* exchange = nullptr;  // Null if this PyTorch has none.
+  nb::handle is_grad_enabled;
+  nb::handle is_inference_mode_enabled;
+  std::array<nb::handle, 3> is_recording;
+  std::array<nb::handle, 2> is_changing;
+  nb::handle forward_ad;
 };
 
 // Guarded by the GIL, which an import may release: a guarded static could deadlock.
@@ -36,6 +41,16 @@ const Torch& torch() {
           static_cast<const Exchange*>(PyCapsule_GetPointer(table.ptr(), "dlpack_exchange_api"));
       found.exchange = exchange->major == 1 && exchange->view != nullptr ? exchange : nullptr;
     }
+    const auto function = [&](const char* name) {
+      return nb::getattr(module.attr("_C"), name).release();
+    };
+    found.is_grad_enabled = function("is_grad_enabled");
+    found.is_inference_mode_enabled = function("is_inference_mode_enabled");
+    found.is_recording = {function("_len_torch_dispatch_stack"), function("_is_tracing"),
+                          function("_are_functorch_transforms_active")};
+    found.is_changing = {function("_is_torch_function_mode_enabled"),
+                         function("_is_any_autocast_enabled")};
+    found.forward_ad = nb::module_::import_("torch.autograd.forward_ad").release();
     found.parameter = nb::getattr(module.attr("nn"), "Parameter").release();
     found.tensor = tensor.release();
   }
@@ -63,12 +78,19 @@ std::optional<DType> dtype_of(nb::dlpack::dtype type) {
   }
 }
 
-nb::object call_method(nb::handle object, nb::handle name) {
-  nb::object result = nb::steal(PyObject_CallMethodNoArgs(object.ptr(), name.ptr()));
-  if (!result.is_valid()) {
+nb::object checked(PyObject* result) {
+  if (result == nullptr) {
     throw nb::python_error();
   }
-  return result;
+  return nb::steal(result);
+}
+
+nb::object call_method(nb::handle object, nb::handle name) {
+  return checked(PyObject_CallMethodNoArgs(object.ptr(), name.ptr()));
+}
+
+bool says_yes(nb::handle function) {
+  return PyObject_IsTrue(checked(PyObject_CallNoArgs(function.ptr())).ptr()) != 0;
 }
 
 // The tensor itself if it is not plain, so that the general way in can say what is wrong with it.
@@ -77,21 +99,44 @@ nb::object view_or_same(nb::handle tensor) {
   return view.defined() ? nb::cast(view.owning()) : nb::borrow(tensor);
 }
 
-bool have_same_bits(nb::handle first, nb::handle second) {
-  const TorchView x(first);
-  const TorchView y(second);
-  return x.defined() && y.defined() && x.dtype() == y.dtype() && x.sizes() == y.sizes() &&
-         x.strides() == y.strides() &&
-         (x.bytes().empty() ||
-          std::memcmp(x.bytes().data(), y.bytes().data(), x.bytes().size()) == 0);
-}
-
 }  // namespace
 
 nb::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
 
 bool is_plain_tensor(nb::handle object) {
   return object.type().is(torch().tensor) || object.type().is(torch().parameter);
+}
+
+bool requires_grad(nb::handle tensor) {
+  static const nb::handle name = interned("requires_grad");
+  return nb::getattr(tensor, name).ptr() == Py_True;
+}
+
+bool is_grad_enabled() { return says_yes(torch().is_grad_enabled); }
+bool is_inference_mode_enabled() { return says_yes(torch().is_inference_mode_enabled); }
+
+bool operators_are_recorded() {
+  static const nb::handle level = interned("_current_level");
+  return std::ranges::any_of(torch().is_recording, says_yes) ||
+         nb::cast<int>(nb::getattr(torch().forward_ad, level)) >= 0;
+}
+
+bool operators_are_watched() {
+  return operators_are_recorded() || std::ranges::any_of(torch().is_changing, says_yes);
+}
+
+nb::tuple tuple_of(const Dims& dims) {
+  auto tuple = nb::borrow<nb::tuple>(checked(PyTuple_New(dims.size())));
+  for (int dim = 0; dim < dims.size(); ++dim) {
+    PyTuple_SET_ITEM(tuple.ptr(), dim, nb::int_(dims[dim]).release().ptr());
+  }
+  return tuple;
+}
+
+nb::object new_empty(nb::handle tensor, const Dims& sizes) {
+  static const nb::handle name = interned("new_empty");
+  // PyTorch reads separate sizes sooner than a tuple of them.
+  return checked(PyObject_Call(nb::getattr(tensor, name).ptr(), tuple_of(sizes).ptr(), nullptr));
 }
 
 bool TorchView::read(nb::handle tensor) {
@@ -116,13 +161,14 @@ TorchView::TorchView(nb::handle tensor) {
   static const nb::handle storage_offset = interned("storage_offset");
   static const nb::handle nbytes = interned("nbytes");
   static const nb::handle is_neg = interned("is_neg");
-  if (!is_plain_tensor(tensor) || !read(tensor) || data_ == nullptr) {
+  if (!is_plain_tensor(tensor) || !read(tensor) || (data_ == nullptr && !bytes().empty())) {
     return;
   }
   storage_ = call_method(tensor, untyped_storage);
   const std::size_t before =
       nb::cast<std::size_t>(call_method(tensor, storage_offset)) * size_of(dtype_);
-  defined_ = before + bytes().size() <= nb::cast<std::size_t>(call_method(storage_, nbytes)) &&
+  const auto held = nb::cast<std::size_t>(call_method(storage_, nbytes));
+  defined_ = (bytes().empty() || before + bytes().size() <= held) &&
              call_method(tensor, is_neg).ptr() == Py_False;
 }
 
@@ -155,7 +201,6 @@ Tensor TorchView::owning() const {
 
 void bind_torch_views(nb::module_& module) {
   module.def("view_or_same", view_or_same, nb::arg().none());
-  module.def("have_same_bits", have_same_bits);
 }
 
 }  // namespace flexattn::python

@@ -44,6 +44,21 @@ class TorchView {
 // Whether it is a torch.Tensor or Parameter, and of no subclass.
 bool is_plain_tensor(nb::handle object);
 
+bool requires_grad(nb::handle tensor);
+bool is_grad_enabled();
+bool is_inference_mode_enabled();
+
+// Whether a dispatch mode, a tracer or a transform would miss work that is done without PyTorch's
+// operators. Callers ask torch.compiler themselves.
+bool operators_are_recorded();
+// The same, or autocast or a function mode might change it.
+bool operators_are_watched();
+
+// `tensor.new_empty(sizes)`
+nb::object new_empty(nb::handle tensor, const Dims& sizes);
+
+nb::tuple tuple_of(const Dims& dims);
+
 // An interned string that is never freed.
 nb::handle interned(const char* text);
 
