@@ -34,7 +34,7 @@ void bind_cache(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_layer(nb::module_& module);
 void bind_projection(nb::module_& module);
-void bind_torch_views(nb::module_& module);
+void bind_step_attention(nb::module_& module);
 void bind_describer(nb::module_& module);
 void bind_repeats(nb::module_& module);
 void bind_room(nb::module_& module);

@@ -155,7 +155,7 @@ NB_MODULE(_core, module) {
   python::bind_weights(module);
   python::bind_layer(module);
   python::bind_projection(module);
-  python::bind_torch_views(module);
+  python::bind_step_attention(module);
   python::bind_describer(module);
   python::bind_repeats(module);
   python::bind_room(module);

@@ -144,13 +144,11 @@ class Projection {
     for (std::size_t layer = 0; layer < count; ++layer) {
       Dims sizes = view.sizes();
       sizes[sizes.size() - 1] = features_[layer];
-      const TorchView made = TorchView::of_new(tensors.emplace_back(new_empty(x, sizes)));
+      const TorchView made = TorchView::unchecked(tensors.emplace_back(new_empty(x, sizes)));
       require(made.defined() && made.sizes() == sizes, "new_empty gave no plain tensor");
       outputs.push_back(as_rows(made.borrowed()));
     }
-    Execution execution;
-    const nb::dict no_fields;
-    Fields(no_fields).read_threads(execution.threads);
+    const Execution execution = {.threads = torch_threads()};
     {
       const WithoutGil released;
       project(as_rows(view.borrowed()), outputs, activation, execution);

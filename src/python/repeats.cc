@@ -22,15 +22,10 @@ struct Call {
   TorchView v;
   bool gradients = is_grad_enabled();
   Description key = {};
-  std::vector<TorchView> tensors = {};  // Those of `key`.
+  std::vector<TorchView> tensors = {};  // Those of `key`, unchecked.
 
   std::int64_t kv_len() const { return k.sizes()[2]; }
 };
-
-bool have_one_layout(const TorchView& x, const Tensor& y) {
-  return x.bytes().data() == y.data() && x.dtype() == y.dtype() && x.sizes() == y.sizes() &&
-         x.strides() == y.strides();
-}
 
 struct Entry {
   bool serves(const Call& call) const {
@@ -38,14 +33,17 @@ struct Entry {
       const std::span now = call.tensors[pair.first].bytes();
       return std::memcmp(now.data(), pair.second.data(), now.size()) == 0;
     };
+    const auto is_same = [](const TorchView& now, const TorchView& then) {
+      return then.is_still(now);
+    };
     return kv_len.value_or(call.kv_len()) == call.kv_len() &&
-           std::ranges::equal(call.tensors, layouts, have_one_layout) &&
+           std::ranges::equal(call.tensors, layouts, is_same) &&
            std::ranges::all_of(values, is_unchanged);
   }
 
   AttentionOptions options;
   std::optional<std::int64_t> kv_len;  // Unless any will do.
-  std::vector<Tensor> layouts;
+  std::vector<TorchView> layouts;
   // The tensors whose values the options follow from: their numbers, and those values.
   std::vector<std::pair<std::size_t, std::vector<std::byte>>> values;
   // Each makes a result from the query. The last two may be None.
@@ -83,8 +81,8 @@ class Repeats {
     }
   }
 
-  // `fields` are an Entry's. Its `tensors` must all be among those of the settings, and `watched`
-  // among `tensors`. Does nothing unless that is so and the call still has this key.
+  // `fields` are an Entry's, the `tensors` that its options come from, and the `watched` ones of
+  // those. Does nothing unless the settings have all of these, and the call still has this key.
   void remember(const nb::bytes& key, nb::handle q, nb::handle k, nb::handle v, nb::handle settings,
                 const nb::dict& fields) {
     Call call{TorchView(q), TorchView(k), TorchView(v)};
@@ -115,12 +113,14 @@ class Repeats {
         return;
       }
     }
+    for (const nb::object& tensor : call.key.tensors) {
+      if (!entry->layouts.emplace_back(tensor).defined()) {
+        return;
+      }
+    }
     for (const nb::object& tensor : watched) {
       const std::span bytes = call.tensors.at(number_of(tensor)).bytes();
       entry->values.emplace_back(number_of(tensor), std::vector(bytes.begin(), bytes.end()));
-    }
-    for (const TorchView& tensor : call.tensors) {
-      entry->layouts.push_back(tensor.borrowed());
     }
     entry->options = to_attention_options(options);
 
@@ -158,11 +158,11 @@ class Repeats {
     }
     call.key.add(call.gradients ? 1 : 0);
     call.key.add(get_default_dtype_());
-    call.key.add(nb::cast<std::int64_t>(get_num_threads_()));
+    call.key.add(torch_threads());
     call.tensors.reserve(call.key.tensors.size());
     for (const nb::object& tensor : call.key.tensors) {
       call.key.add(tensor);
-      if (const TorchView& view = call.tensors.emplace_back(tensor);
+      if (const TorchView& view = call.tensors.emplace_back(TorchView::unchecked(tensor));
           !view.defined() || view.bytes().empty()) {
         return false;
       }
@@ -176,7 +176,7 @@ class Repeats {
         return nb::none();
       }
       nb::object result = new_result(q);
-      const TorchView made = TorchView::of_new(result);
+      const TorchView made = TorchView::unchecked(result);
       require(made.defined(), "the result is no plain tensor");
       view = made.borrowed();
       return result;
@@ -200,7 +200,6 @@ class Repeats {
 
   Describer& describer_;
   nb::object get_default_dtype_ = nb::module_::import_("torch").attr("get_default_dtype");
-  nb::object get_num_threads_ = nb::module_::import_("torch").attr("get_num_threads");
   std::unordered_map<std::string, std::shared_ptr<const Entry>> entries_;
 };
 

@@ -93,12 +93,6 @@ bool says_yes(nb::handle function) {
   return PyObject_IsTrue(checked(PyObject_CallNoArgs(function.ptr())).ptr()) != 0;
 }
 
-// The tensor itself if it is not plain, so that the general way in can say what is wrong with it.
-nb::object view_or_same(nb::handle tensor) {
-  const TorchView view(tensor);
-  return view.defined() ? nb::cast(view.owning()) : nb::borrow(tensor);
-}
-
 }  // namespace
 
 nb::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
@@ -114,6 +108,13 @@ bool requires_grad(nb::handle tensor) {
 
 bool is_grad_enabled() { return says_yes(torch().is_grad_enabled); }
 bool is_inference_mode_enabled() { return says_yes(torch().is_inference_mode_enabled); }
+
+int torch_threads() {
+  int threads = 0;
+  const nb::dict no_fields;
+  Fields(no_fields).read_threads(threads);
+  return threads;
+}
 
 bool operators_are_recorded() {
   static const nb::handle level = interned("_current_level");
@@ -159,20 +160,27 @@ bool TorchView::read(nb::handle tensor) {
 TorchView::TorchView(nb::handle tensor) {
   static const nb::handle untyped_storage = interned("untyped_storage");
   static const nb::handle storage_offset = interned("storage_offset");
-  static const nb::handle nbytes = interned("nbytes");
   static const nb::handle is_neg = interned("is_neg");
   if (!is_plain_tensor(tensor) || !read(tensor) || (data_ == nullptr && !bytes().empty())) {
     return;
   }
   storage_ = call_method(tensor, untyped_storage);
-  const std::size_t before =
-      nb::cast<std::size_t>(call_method(tensor, storage_offset)) * size_of(dtype_);
-  const auto held = nb::cast<std::size_t>(call_method(storage_, nbytes));
-  defined_ = (bytes().empty() || before + bytes().size() <= held) &&
-             call_method(tensor, is_neg).ptr() == Py_False;
+  const auto offset = nb::cast<std::size_t>(call_method(tensor, storage_offset));
+  storage_bytes_ = bytes().empty() ? 0 : offset * size_of(dtype_) + bytes().size();
+  defined_ = fits_its_storage() && call_method(tensor, is_neg).ptr() == Py_False;
 }
 
-TorchView TorchView::of_new(nb::handle tensor) {
+bool TorchView::fits_its_storage() const {
+  static const nb::handle nbytes = interned("nbytes");
+  return storage_bytes_ <= nb::cast<std::size_t>(call_method(storage_, nbytes));
+}
+
+bool TorchView::is_still(const TorchView& now) const {
+  return data_ == now.data_ && dtype_ == now.dtype_ && sizes_ == now.sizes_ &&
+         strides_ == now.strides_ && fits_its_storage();
+}
+
+TorchView TorchView::unchecked(nb::handle tensor) {
   TorchView view;
   view.defined_ = is_plain_tensor(tensor) && view.read(tensor);
   return view;
@@ -190,17 +198,5 @@ std::span<const std::byte> TorchView::bytes() const {
 }
 
 Tensor TorchView::borrowed() const { return {data_, dtype_, sizes_, {.strides = strides_}}; }
-
-Tensor TorchView::owning() const {
-  const auto release = [](void* held) { Py_XDECREF(static_cast<PyObject*>(held)); };
-  return {data_,
-          dtype_,
-          sizes_,
-          {.strides = strides_, .owner = owner_of(nb::object(storage_).release().ptr(), release)}};
-}
-
-void bind_torch_views(nb::module_& module) {
-  module.def("view_or_same", view_or_same, nb::arg().none());
-}
 
 }  // namespace flexattn::python

@@ -15,8 +15,8 @@ class TorchView {
  public:
   // It is not defined unless `tensor` is such a torch.Tensor or Parameter, and of no subclass.
   explicit TorchView(nb::handle tensor);
-  // The same for a tensor that PyTorch has just made, which needs no checks.
-  static TorchView of_new(nb::handle tensor);
+  // The same without a look at its storage, as for a tensor that PyTorch has just made.
+  static TorchView unchecked(nb::handle tensor);
 
   bool defined() const { return defined_; }
   DType dtype() const { return dtype_; }
@@ -25,17 +25,21 @@ class TorchView {
   // From the first element to the last.
   std::span<const std::byte> bytes() const;
 
+  // Whether `now` is the same view of memory that is still there.
+  bool is_still(const TorchView& now) const;
+
   // It is valid for as long as this is.
   Tensor borrowed() const;
-  Tensor owning() const;
 
  private:
   TorchView() = default;
   bool read(nb::handle tensor);
+  bool fits_its_storage() const;
 
   void* data_ = nullptr;
   Dims sizes_;
   Dims strides_;
+  std::size_t storage_bytes_ = 0;  // That it needs.
   DType dtype_ = DType::f32;
   bool defined_ = false;
   nb::object storage_;  // Another thread may give the tensor other memory.
@@ -47,6 +51,7 @@ bool is_plain_tensor(nb::handle object);
 bool requires_grad(nb::handle tensor);
 bool is_grad_enabled();
 bool is_inference_mode_enabled();
+int torch_threads();
 
 // Whether a dispatch mode, a tracer or a transform would miss work that is done without PyTorch's
 // operators. Callers ask torch.compiler themselves.
