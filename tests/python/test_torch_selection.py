@@ -12,7 +12,7 @@ torch = needs.package("torch")
 from torch_oracle import B, H, attend, check, check_gradients, learning, tensors  # noqa: E402
 
 from flexattn import ModFaultError  # noqa: E402
-from flexattn.torch import _blocks, and_masks, create_block_mask, flex_attention  # noqa: E402
+from flexattn.torch import _attend, _blocks, and_masks, create_block_mask, flex_attention  # noqa: E402
 
 Q, KV, BLOCK, BLOCKS = 70, 250, 16, 16
 POSITIONS = torch.meshgrid(*map(torch.arange, (B, H, Q, KV)), indexing="ij")
@@ -104,6 +104,7 @@ def test_a_natural_mask_is_a_selection(name, ways):
     [
         lambda b, h, q, kv: ~chosen(b, h, q, kv),
         lambda b, h, q, kv: chosen(b, h, q // 32, kv),
+        lambda b, h, q, kv: chosen(b, h, q - q % 32, kv),
         lambda b, h, q, kv: chosen(b, h, 0, kv),
         lambda b, h, q, kv: chosen(b, h, q, kv + 3),
         lambda b, h, q, kv: chosen(b, h, q, kv) | (kv % 7 == 0),
@@ -120,6 +121,17 @@ def test_where_a_selection_would_not_gain_or_be_right(mod, ways):
         visible = chosen(*POSITIONS) & (POSITIONS[2] < 50)
     check(out, q, k, v, visible=visible)
     assert not any(ways)
+
+
+def test_a_mask_of_many_rows_is_judged_by_some_and_searched_in_all(ways):
+    q, k, v = tensors(Q, KV)
+    table = CHOSEN.clone()
+    mod = lambda b, h, q, kv: table[b, h, q, kv // BLOCK]  # noqa: E731
+    mask = mask_of(mod, (8, 64))
+    for count in (5, BLOCKS):
+        table[:, 0, 0, :count] = True
+        check(flex_attention(q, k, v, block_mask=mask), q, k, v, None, mod)
+    assert [bool(selections) for selections in ways] == [True, False]
 
 
 def test_a_read_out_of_range_is_a_fault():
@@ -157,22 +169,22 @@ def test_a_saved_mask(ways):
 def test_an_entrys_bits_do_not_depend_on_its_batch_mates(ways):
     table = torch.stack([top(gates(H, Q, seed=n), n) for n in (2, 15, 11, 2)])
     inputs = learning(*tensors(Q, KV, batch=4))
-    bias = torch.randn(H, requires_grad=True)
+    bias, sinks = learning(*torch.randn(2, H))
     score_mod = lambda s, b, h, q, kv: s * bias[h]  # noqa: E731
 
     def run(part):
         own = table[part]
         mod = lambda b, h, q, kv: own[b, h, q, kv // BLOCK]  # noqa: E731
         mask = create_block_mask(mod, len(own), H, Q, KV, "cpu")
-        results = flex_attention(*(x[part] for x in inputs), score_mod, mask, return_lse=True)
-        return mod, results
+        options = {"score_mod": score_mod, "block_mask": mask, "sinks": sinks, "lse": True}
+        return mod, _attend.attend(*(x[part] for x in inputs), **options)[:2]
 
     mod, together = run(slice(None))
     assert len(ways[0]) == 2
     for b in range(4):
         alone = run(slice(b, b + 1))[1]
         assert all(torch.equal(x[b], y[0]) for x, y in zip(together, alone, strict=True))
-    check_gradients(together, attend(*inputs, score_mod, mod), [*inputs, bias])
+    check_gradients(together, attend(*inputs, score_mod, mod, sinks=sinks), [*inputs, bias, sinks])
 
 
 @pytest.mark.full

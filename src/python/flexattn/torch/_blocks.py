@@ -110,9 +110,11 @@ def new_handle(mask: Program, sizes: Sequence[int], block_size: Sequence[int]) -
         raise InvalidArgumentError(
             f"a block mask cannot have sizes {list(sizes)} and blocks of {list(block_size)}"
         )
+    if any(table.is_meta for table in mask.tables):
+        return make_handle(Owner(None))
     values = [_bits(table) for table in mask.tables]
     is_kept = _is_worth_keeping(values, sizes)
-    if is_kept and sizes[2] > _FEW_QUERIES and choice_in(mask):
+    if is_kept and sizes[2] > _FEW_QUERIES and choice_in(mask, block_size):
         # Calls are unlikely to use these blocks, and finding them may take longer than a call.
         tables = [_distinct(table).clone().expand(table.shape) for table in mask.tables]
         owner = Owner(None)
@@ -190,7 +192,7 @@ def _fitted(
     values = [_bits(table) for table in mask.tables]
     if not _is_worth_keeping(values, sizes):
         return None
-    choice = choice_in(mask) if on_host else None
+    choice = choice_in(mask, block_size) if on_host else None
     call = choice and Call._make((*sizes, sizes[1] // max(key.shape[1], 1), query.dtype))
     wanted, others = _key(mask, sizes, block_size, call), []
     for fit in owner.fits:

@@ -29,6 +29,9 @@ _LEAST_TRIED_BLOCK = 8
 _MOST_TRIED = 1 << 21
 # A query that chooses a greater share of the blocks ends the search.
 _MOST_SHARE = 0.75
+# The gain is estimated from every 16th row of the mask's blocks, or from more if those are few.
+_MOST_STRIDE = 16
+_LEAST_SAMPLED_ROWS = 2
 
 # Beside a pair in a full block: what one costs in a partial block that reads a table, what one
 # costs among regrouped queries, and what reading a key for a single token does.
@@ -130,12 +133,15 @@ def _choice_in(root: Node) -> Choice | None:
     return None
 
 
-def choice_in(mask: Program) -> Choice | None:
-    """What the mask's structure says, whatever its tables hold."""
+def choice_in(mask: Program, block_size: Sequence[int]) -> Choice | None:
+    """The choice in a mask's structure, if it is finer than blocks of `block_size`."""
     if not mask.tables or not all(table.is_cpu for table in mask.tables):
         return None
     root = graph_of(mask)
-    return None if root is None else _choice_in(root)
+    choice = None if root is None else _choice_in(root)
+    if choice is None or choice.block % block_size[1]:
+        return choice
+    return choice if any(x.grain("q") % block_size[0] for x in choice.sources) else None
 
 
 class _Pairs:
@@ -227,31 +233,33 @@ class _Search:
         at = {"b": torch.tensor(b), "h": heads.view(-1, 1, 1), "q": queries.view(1, -1, 1)}
         return _Pairs(self._mask, self._choice.block, at, blocks)
 
-    def _tried(self, b: int, source: Node) -> Tensor:
+    def _tried(self, b: int, queries: Tensor, source: Node) -> Tensor:
         """The blocks of which a source may show something, found by trying each."""
         q_len, grain = self._call.q_len, source.grain("q")
         step = min(grain, q_len) or q_len
         terms = [source, *(x for x in self._choice.others if x.grain("q") % step == 0)]
         blocks = torch.arange(self.blocks).view(1, 1, -1)
         rows = max(_MOST_TRIED * self.sharing // (self._call.heads * self.blocks), 1)
+        firsts, places = (queries // step * step).unique_consecutive(return_inverse=True)
         parts = []
-        for queries in torch.arange(0, q_len, step).split(rows):
-            shown = self._pairs(b, queries, blocks).may_show(terms)
-            shown = shown.expand(*shown.shape[:1] or (1,), len(queries), self.blocks)
+        for some in firsts.split(rows):
+            shown = self._pairs(b, some, blocks).may_show(terms)
+            shown = shown.expand(*shown.shape[:1] or (1,), len(some), self.blocks)
             parts.append(_packed(shown, _MOST_SHARE * self.blocks))
         count = max(part.shape[-1] for part in parts)
         entries = torch.cat([_widened(part, count) for part in parts], 1)
-        return entries if step == 1 else entries[:, torch.arange(q_len) // step]
+        return entries if step == 1 else entries[:, places]
 
-    def entries(self, b: int) -> Tensor | None:
-        """`[heads, q_len, n]`, or None if they are too many, or a read is out of range."""
+    def _entries(self, b: int, queries: Tensor) -> Tensor | None:
+        """`[heads, queries, n]`, or None if they are too many, or a read is out of range."""
         _, sources, others, block = self._choice
-        queries = torch.arange(self._call.q_len)
-        shape = (self._call.heads // self.sharing, self._call.q_len, -1)
+        shape = (self._call.heads // self.sharing, len(queries), -1)
         values = self._pairs(b, queries, torch.tensor(0)).values
         try:
             named = ((x, _entry(x, block)) for x in sources)
-            parts = [values.of(entry) if entry else self._tried(b, x) for x, entry in named]
+            parts = [
+                values.of(entry) if entry else self._tried(b, queries, x) for x, entry in named
+            ]
             found = torch.cat([torch.atleast_3d(part).expand(shape) for part in parts], -1)
             found = found.sort().values if len(parts) > 1 else found
             kept = (found >= 0) & (found < self.blocks)
@@ -261,6 +269,20 @@ class _Search:
             return _packed(kept, _MOST_SHARE * self.blocks, found)
         except (OverflowError, IndexError, NotImplementedError):  # The last for a rare dtype.
             return None
+
+    def gainful_entries(self, b: int, block_size: Sequence[int]) -> Tensor | None:
+        """Those of all queries, if some rows of the mask's blocks would gain by theirs."""
+        call, block = self._call, self._choice.block
+        queries = torch.arange(call.q_len)
+        stride = min(max(call.q_len // block_size[0] // _LEAST_SAMPLED_ROWS, 1), _MOST_STRIDE)
+        sample = self._entries(b, queries[queries // block_size[0] % stride == stride // 2])
+        if sample is None:
+            return None
+        cost = _pair_cost(_rounded(sample.shape[-1]), block, self.sharing, call)
+        pairs = block * int((sample >= 0).sum())
+        if cost * pairs >= _cost_as_mask(sample, block, call, block_size):
+            return None
+        return sample if stride == 1 else self._entries(b, queries)
 
 
 def _rounded(count: int) -> int:
@@ -304,13 +326,8 @@ def selections(
     by_count: dict[int, dict[int, Tensor]] = {}
     planes = call.batch if choice.root.grain("b") else 1
     for b in range(planes):
-        if (entries := search.entries(b)) is not None:
-            count = _rounded(entries.shape[-1])
-            cost = (
-                int((entries >= 0).sum()) * block * _pair_cost(count, block, search.sharing, call)
-            )
-            if cost < _cost_as_mask(entries, block, call, block_size):
-                by_count.setdefault(count, {})[b] = entries
+        if (entries := search.gainful_entries(b, block_size)) is not None:
+            by_count.setdefault(_rounded(entries.shape[-1]), {})[b] = entries
 
     rest = [term for term in choice.root.terms("BitAnd") if not _is_whole(term, block)]
     found = []
