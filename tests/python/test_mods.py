@@ -34,6 +34,10 @@ np.add(q, kv) | np.subtract(2, kv) | np.multiply(s, 2) | np.divide(kv, 2) | np.p
 np.floor_divide(kv, 2) | np.remainder(kv, 4) | np.negative(s) | np.abs(s) | np.square(s)
 np.exp(s / 4) | np.exp2(s / 4) | np.log(kv + 1) | np.log2(kv + 1) | np.sqrt(kv) | np.tanh(s)
 np.sin(kv) | np.cos(kv) | np.floor(kv / 4) | np.ceil(kv / 4) | np.sign(q - kv)
+np.tan(kv / 9) | np.arcsin(kv / 11) | np.arccos(kv / 11) | np.arctan(s) | np.arctan2(q - 4, kv - 5)
+np.sinh(s / 4) | np.cosh(s / 4) | np.arcsinh(s) | np.arccosh(kv + 1) | np.arctanh(kv / 11)
+np.hypot(q, s) | np.log1p(kv) | np.expm1(s / 4) | np.log10(kv + 1) | np.isclose(q * 0.1, kv / 10)
+np.isclose(3, kv, 0.2, atol=1) | sum(divmod(q - kv, 3)) | divmod(7, kv + 1)[1] | np.divmod(kv, 4)[0]
 np.minimum(s, 0.5) | np.maximum(q, kv) | np.clip(s, -1, 0.5) | np.clip(s, a_min=0, a_max=None)
 np.where(q > kv, s, -1) | np.where(kv % 2, s, 1) | np.logical_and(q, kv) | np.logical_or(q, kv)
 np.logical_not(kv) | np.logical_xor(q, kv) | np.bitwise_or(q, kv) | np.invert(q > kv)
@@ -265,7 +269,7 @@ def make_array():
         (lambda b, h, q, kv: math.tanh(q) > 0, "flexattn.tanh"),
         (lambda b, h, q, kv: [1, 2][h] > 0, "Captured"),
         (lambda b, h, q, kv: make_array()[q] > 0, "Captured"),
-        (lambda b, h, q, kv: np.arctan(q) > 0, "numpy.arctan"),
+        (lambda b, h, q, kv: np.cbrt(q) > 0, "numpy.cbrt"),
         (lambda b, h, q, kv: np.cumsum(q) > 0, "numpy.cumsum"),
         (lambda b, h, q, kv: np.add(q, 1, dtype="i1") > 0, "dtype"),
         (lambda b, h, q, kv: q.astype(np.int8) > 0, "i8"),

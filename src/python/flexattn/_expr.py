@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, cast
@@ -130,6 +131,10 @@ def fold(name: str, values: Sequence[Expr]) -> Expr:
     return apply(name, fold(name, values[:half]), fold(name, values[half:])) if half else values[0]
 
 
+def _divmod(x: object, y: object) -> Any:
+    return apply("floor_div", x, y), apply("mod", x, y)
+
+
 _equal, _not_equal = _binary("equal"), _binary("not_equal")
 
 
@@ -161,6 +166,12 @@ class _Operators(Immutable):
 
     def __ne__(self: Any, other: Any) -> Expr:  # type: ignore[override]
         return _not_equal(self, other)
+
+    def __divmod__(self, other: Operand) -> tuple[Expr, Expr]:
+        return _divmod(self, other)
+
+    def __rdivmod__(self, other: Operand) -> tuple[Expr, Expr]:
+        return _divmod(other, self)
 
     def __pos__(self) -> Expr:
         return traced(self)
@@ -409,6 +420,7 @@ _BY_ALIASES: dict[str, Callable[..., Expr]] = {
     "divide true_divide div truediv": _binary("true_div"),
     "floor_divide floordiv": _binary("floor_div"),
     "remainder mod": _binary("mod"),
+    "divmod": _divmod,
     "power pow": _binary("pow"),
     "bitwise_and and": _binary("bit_and"),
     "bitwise_or or": _binary("bit_or"),
@@ -436,6 +448,8 @@ _BY_ALIASES: dict[str, Callable[..., Expr]] = {
     "maximum": maximum,
     "expit": FUNCTIONS["sigmoid"],
     "detach": FUNCTIONS["stop_gradient"],
+    **{f"arc{name}": _unary(f"a{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    "arctan2": _binary("atan2"),
 }
 # In both libraries, `min` and `max` reduce an array.
 FOREIGN = {name: function for name, function in FUNCTIONS.items() if name not in ("min", "max")} | {
@@ -444,14 +458,21 @@ FOREIGN = {name: function for name, function in FUNCTIONS.items() if name not in
 _TORCH_REFLECTED = {"rsub", "rdiv", "rtruediv", "rfloordiv", "rmod", "rpow"}
 
 
+def _optional(function: Callable[..., Any]) -> set[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return {x.name for x in parameters if x.default is not x.empty}
+
+
 def call_foreign(library: str, name: str, args: Sequence[Any], options: dict[str, Any]) -> Expr:
     name = name.strip("_")
     if name in _TORCH_REFLECTED:
         name, args = name[1:], args[::-1]
-    function = FOREIGN.get(name)
+    function = FOREIGN.get(name.removeprefix("special_"))
     if function is None:
         raise ExpressionError(f"a mod cannot use {library}.{name}")
     options = {key.removeprefix("a_"): value for key, value in options.items()}
-    if options and (function is not clamp or options.keys() - {"min", "max"}):
-        raise ExpressionError(f"a mod cannot pass {', '.join(options)} to {library}.{name}")
+    if options.get("inplace") is False:
+        del options["inplace"]
+    if options and (unknown := sorted(options.keys() - _optional(function))):
+        raise ExpressionError(f"a mod cannot pass {', '.join(unknown)} to {library}.{name}")
     return function(*args, **options)
