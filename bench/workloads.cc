@@ -42,6 +42,21 @@ Tables long_documents(std::int64_t length) {
   return document_ids(length, [](std::int32_t i) { return 1000 + random_below(7, i, 49001); });
 }
 
+constexpr const char* kWindowedDocument = "(q >= kv) & (q - kv < 4096) & (doc[q] == doc[kv])";
+
+Tables shuffled_documents(std::int64_t length) {
+  const Tensor sorted = long_documents(length).front().values();
+  const std::span ids(sorted.data_as<const std::int32_t>(), length);
+  std::vector<std::int32_t> order(ids.back() + 1);
+  for (std::int32_t i = 0; i < std::ssize(order); ++i) {
+    order[i] = i;
+    std::swap(order[i], order[random_below(8, i, i + 1)]);
+  }
+  std::vector<std::int32_t> labels(length);
+  std::ranges::transform(ids, labels.begin(), [&](std::int32_t id) { return order[id]; });
+  return {Captured(std::move(labels), "doc")};
+}
+
 Tables alibi_slopes(std::int64_t heads) {
   std::vector<float> slopes(heads);
   for (std::size_t h = 0; h < slopes.size(); ++h) {
@@ -314,8 +329,8 @@ std::vector<Workload> registry() {
             {.width = 4096, .heads = 32, .dim = 128, .cached_keys = 2048}),
 
       block_mask("mask-document", {4096, kDocument, short_documents}),
-      block_mask("mask-million", {1 << 20, "(q >= kv) & (q - kv < 4096) & (doc[q] == doc[kv])",
-                                  long_documents, 1 << 18}),
+      block_mask("mask-million", {1 << 20, kWindowedDocument, long_documents, 1 << 18}),
+      block_mask("mask-shuffled", {1 << 20, kWindowedDocument, shuffled_documents, 1 << 18}),
 
       make_workload<FreezeCase>("freeze", "memory", {},
                                 FreezeProblem{{{2048, 2048},

@@ -81,6 +81,12 @@ struct AttentionOptions {
   Tensor selected = {};
   /// Block i is a request's keys from i * selected_block on.
   std::int64_t selected_block = 1;
+
+  /// The chance that a weight is zeroed after the softmax. The others are divided by the chance of
+  /// being kept, and the lse is as without it. Which they are depends only on the seed and on what
+  /// mods see as b, h, q and kv, so give the backward pass the same seed, and each call a new one.
+  double dropout = 0;
+  std::uint64_t dropout_seed = 0;
 };
 
 /// out = softmax(mask(score_mod(q k^T * scale))) v
@@ -90,9 +96,10 @@ struct AttentionOptions {
 ///   v    [batch or 1, kv_heads, kv_len, v_dim]   any stored dtype
 ///   out  [batch, heads, q_len, v_dim]            q's dtype or f32
 ///
-/// The stored dtypes are f32, bf16, f16, i8, fp8_e4m3, q8_0 and q4_0. Any strides work. Outputs
-/// must not overlap the inputs or each other. On the CPU, a call like one of its thread's last four
-/// is not planned again.
+/// The stored dtypes are f32, bf16, f16, i8, fp8_e4m3, q8_0 and q4_0. On the host q, k and v may
+/// also all be f64, which takes the reference backend, and may have an lse in f64. Any strides
+/// work. Outputs must not overlap the inputs or each other. On the CPU, a call like one of its
+/// thread's last four is not planned again.
 FLEXATTN_API void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
                             const AttentionOptions& options = {});
 
@@ -129,6 +136,7 @@ struct RunOptions {
   Tensor k_scales = {};              ///< They belong to this run's keys, and have no default.
   Tensor v_scales = {};
   Tensor selected = {};  ///< Of the sizes of the plan's, which is the default.
+  std::optional<std::uint64_t> dropout_seed = {};  ///< The default is the plan's.
 };
 
 /// A checked and scheduled attention call, to be run many times: once per layer, say.

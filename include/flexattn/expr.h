@@ -123,6 +123,7 @@ enum class Fn {
   less, less_equal, greater, greater_equal, equal, not_equal, where, dot,
   floor, exp, exp2, log, log2, sqrt, tanh, sigmoid, sin, cos, to_bool, to_int, to_float,
   to_double, stop_gradient, int_pow,
+  tan, asin, acos, atan, sinh, cosh, asinh, acosh, atanh, erf, erfc, log1p, expm1, atan2, hypot,
 };
 // clang-format on
 
@@ -261,6 +262,21 @@ inline Expr tanh(const Expr& x) { return detail::call(detail::Fn::tanh, x); }
 inline Expr sigmoid(const Expr& x) { return detail::call(detail::Fn::sigmoid, x); }
 inline Expr sin(const Expr& x) { return detail::call(detail::Fn::sin, x); }
 inline Expr cos(const Expr& x) { return detail::call(detail::Fn::cos, x); }
+inline Expr tan(const Expr& x) { return detail::call(detail::Fn::tan, x); }
+inline Expr asin(const Expr& x) { return detail::call(detail::Fn::asin, x); }
+inline Expr acos(const Expr& x) { return detail::call(detail::Fn::acos, x); }
+inline Expr atan(const Expr& x) { return detail::call(detail::Fn::atan, x); }
+inline Expr sinh(const Expr& x) { return detail::call(detail::Fn::sinh, x); }
+inline Expr cosh(const Expr& x) { return detail::call(detail::Fn::cosh, x); }
+inline Expr asinh(const Expr& x) { return detail::call(detail::Fn::asinh, x); }
+inline Expr acosh(const Expr& x) { return detail::call(detail::Fn::acosh, x); }
+inline Expr atanh(const Expr& x) { return detail::call(detail::Fn::atanh, x); }
+inline Expr erf(const Expr& x) { return detail::call(detail::Fn::erf, x); }
+inline Expr erfc(const Expr& x) { return detail::call(detail::Fn::erfc, x); }
+inline Expr log1p(const Expr& x) { return detail::call(detail::Fn::log1p, x); }
+inline Expr expm1(const Expr& x) { return detail::call(detail::Fn::expm1, x); }
+inline Expr atan2(const Expr& y, const Expr& x) { return detail::call(detail::Fn::atan2, y, x); }
+inline Expr hypot(const Expr& x, const Expr& y) { return detail::call(detail::Fn::hypot, x, y); }
 
 inline Expr to_bool(const Expr& x) { return detail::call(detail::Fn::to_bool, x); }
 /// Truncates and saturates; NaN gives 0.

@@ -41,6 +41,8 @@ struct LayerGroup {
   std::vector<int> layers = {};  ///< The groups together name each of 0, 1, 2, ... once.
   std::int64_t pages = 0;        ///< Each holds `page_size` tokens of every layer of the group.
   std::optional<std::int64_t> window = {};  ///< The default keeps every token.
+  /// How many of a sequence's first tokens stay, and stay visible, when they leave the window.
+  std::int64_t first_tokens = 0;
 };
 
 /// Set the fields by name: later releases add more.
@@ -97,8 +99,9 @@ class FLEXATTN_API KvCache {
   int layers() const;
   int group_of(int layer) const;
 
-  /// A new, empty sequence.
-  SequenceId add();
+  /// A new, empty sequence, whose first token will be at `position`. Lengths count from 0 all the
+  /// same, so its length is `position`.
+  SequenceId add(std::int64_t position = 0);
   /// A new sequence of the first `length` tokens of `parent`, by default all. It takes no page:
   /// the two share theirs until one writes to a shared page, which is then copied.
   SequenceId fork(SequenceId parent, std::optional<std::int64_t> length = {});
@@ -112,7 +115,8 @@ class FLEXATTN_API KvCache {
   SequenceId restore(std::span<const std::byte> bytes);
 
   /// Keeps the first `length` tokens. This, `fork` and `keep` fail if the token after the last one
-  /// would have a freed page in its window. Length 0 always works.
+  /// would have a freed page in its window. Length 0 always works, and starts again from position
+  /// 0.
   void truncate(SequenceId sequence, std::int64_t length);
   /// Cuts a tree of drafted tokens down to its accepted branch: keeps the first `start` tokens,
   /// then those at start + accepted[i], moved together in every layer. `accepted` ascends. Moving
@@ -120,13 +124,17 @@ class FLEXATTN_API KvCache {
   void keep(SequenceId sequence, std::int64_t start, std::span<const std::int64_t> accepted);
 
   std::int64_t length(SequenceId sequence) const;
-  /// The position of the first token that the group still holds: 0 unless it has a window.
+  /// The position from which the group holds every token: the sequence's first, until a page leaves
+  /// the window.
   std::int64_t first_held(SequenceId sequence, int group) const;
   /// Copies out the tokens from position `begin` on that fill `k` and `v`, as `read_slots` does.
   void read(SequenceId sequence, int layer, std::int64_t begin, const Tensor& k,
             const Tensor& v = {}, const Execution& execution = {}) const;
 
   std::int64_t pages_free(int group) const;
+  /// Gives the memory of the free pages back to the system, until they are used again. It does not
+  /// end the step, and leaves alone a `memory` that the caller gave.
+  void trim();
   /// By how much `reserve(step)` would lower `pages_free`: new pages and copies, less the pages
   /// that leave windows, so it can be negative. The step fits if this is at most `pages_free` in
   /// every group. It changes nothing, but counts in the cache's scratch space, so it is not const.
@@ -144,8 +152,9 @@ class FLEXATTN_API KvCache {
 
   /// A layer's pages: the same views in every step.
   const KeyValues& layer(int layer) const;
-  /// The step's `q_starts`, `kv_lens`, `page_table` and `window`: views that hold until the step
-  /// ends. The table has -1 for freed pages and past a sequence's last one.
+  /// The step's batch, as views that hold until the step ends. A row of the table has the pages
+  /// that its sequence holds, and then -1. `skipped_pages` and `first_positions` are set if any is
+  /// not 0.
   RaggedBatch batch(int group) const;
   /// `[tokens]`, i64: the slots of the step's new tokens. Code that fills `layer` by itself calls
   /// this first: it blanks those slots in the unwritten layers, by which the cache sees the writes.

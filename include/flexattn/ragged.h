@@ -40,7 +40,8 @@ struct RaggedBatch {
   /// Paged keys: `[requests]`, each one's number of keys, those of its new tokens included.
   Tensor kv_lens = {};
   /// Paged keys: `[requests, any]`. Key j is in page page_table[r, j / page_size]. Entries for keys
-  /// past the length, or before every query's window, are never read.
+  /// that no query can see, past the length or outside every window, are never read. A row leaves
+  /// out the pages before that of its first position, and its `skipped_pages`.
   Tensor page_table = {};
 
   /// Hides the keys that lie this many positions or more before the query. It hides no later key:
@@ -57,6 +58,15 @@ struct RaggedBatch {
   /// Reads the leading pages that several requests with few queries have in common once for all of
   /// them. A request's bits then depend on its batch mates.
   bool share_prefixes = false;
+
+  /// How many of each request's first keys the window does not hide. For the CPU.
+  std::int64_t first_tokens = 0;
+  /// Paged keys: `[requests]`, the position of each one's first key. It has no earlier ones, though
+  /// `kv_lens` counts them. The default is 0. For the CPU.
+  Tensor first_positions = {};
+  /// Paged keys: `[requests]`, how many pages each row of the table leaves out, after those that
+  /// hold `first_tokens`. They must lie before the window. The default is 0.
+  Tensor skipped_pages = {};
 };
 
 }  // namespace flexattn

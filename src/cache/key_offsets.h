@@ -64,6 +64,7 @@ class SequenceOffsets {
 struct PageOffsets {
   std::shared_ptr<SequenceOffsets> offsets;
   std::int64_t first_position = 0;
+  std::int64_t start = 0;  // The position of the sequence's first token.
 };
 
 // The offsets of a view of one layer's keys, which may have only some of the heads and channels.
@@ -108,8 +109,9 @@ struct KeySlot {
   std::int64_t head;
 };
 
-// Whether the key at a position may become an origin. Looking at all would slow writes down.
-constexpr bool may_be_origin(std::int64_t position) { return position < 8 || position % 16 == 0; }
+// Whether the key at a place in its sequence may become an origin. Looking at all would slow writes
+// down.
+constexpr bool may_be_origin(std::int64_t place) { return place < 8 || place % 16 == 0; }
 
 // Gives the key's sequence a new offset, if a few channels stand out whichever it has.
 void look_for_offset(const Converters& convert, const Line& key, const KeyOffsets& offsets,

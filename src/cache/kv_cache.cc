@@ -34,9 +34,12 @@ int KvCache::group_of(int layer) const {
   return state().storage.group_of(state().checked_layer(layer));
 }
 
-SequenceId KvCache::add() {
-  return state().change([](State& self) {
-    self.next_vacant();
+SequenceId KvCache::add(std::int64_t position) {
+  return state().change([&](State& self) {
+    require(position >= 0 && position <= cache::kMaxSequenceLength,
+            "a sequence must start at a position from 0 to ", cache::kMaxSequenceLength,
+            ", not at ", position);
+    self.start_at(self.next_vacant(), position);
     return self.occupy();
   });
 }
@@ -101,8 +104,11 @@ void KvCache::keep(SequenceId sequence, std::int64_t start,
       moved.begin += accepted[i] == i ? 1 : 0;
     }
     self.check_prefix(found, moved.end);
+    if (!accepted.empty()) {
+      State::check_started(found, start);
+    }
     for (int g = 0; !moved.empty() && g < self.group_count(); ++g) {
-      self.check_held(found, g, moved.begin);
+      self.check_held(found, g, {moved.begin, found.length()});
     }
     for (int g = 0; g < self.group_count(); ++g) {
       self.check_free(g, self.groups[g].pool.shared_pages(found.chains[g], moved));
@@ -154,7 +160,7 @@ void KvCache::read(SequenceId sequence, int layer, std::int64_t begin, const Ten
     require(begin >= 0 && begin <= found.length() - tokens, "cannot read ", tokens, " tokens from ",
             begin, " on: sequence ", number_of(sequence), " has ", found.length());
     if (tokens > 0) {
-      self.check_held(found, g, begin);
+      self.check_held(found, g, {begin, begin + tokens});
     }
     std::vector<std::int64_t> places(tokens);
     for (std::int64_t i = 0; i < tokens; ++i) {
@@ -166,6 +172,14 @@ void KvCache::read(SequenceId sequence, int layer, std::int64_t begin, const Ten
 
 std::int64_t KvCache::pages_free(int group) const {
   return state().look([&](State& self) { return self.group(group).pool.free_pages(); });
+}
+
+void KvCache::trim() {
+  state().change([](State& self) {
+    for (Group& group : self.groups) {
+      group.pool.trim();
+    }
+  });
 }
 
 std::int64_t KvCache::pages_needed(std::span<const Append> step, int group) {
@@ -185,7 +199,7 @@ void KvCache::reserve(std::span<const Append> step) {
     for (int g = 0; g < self.group_count(); ++g) {
       const Group& group = self.groups[g];
       group.pool.make_room(group.growth);
-      self.ledger->tables[g].make_room(group.growth, group.pool.page_size());
+      self.ledger->tables[g].make_room(group.growth, group.pool);
     }
     if (step.size() > self.reserved.capacity()) {
       self.reserved.reserve(2 * step.size());
@@ -235,6 +249,7 @@ RaggedBatch KvCache::batch(int group) const {
     self.group(group);
     RaggedBatch result = self.ledger->step_tables(group).batch();
     result.window = options().groups[group].window;
+    result.first_tokens = options().groups[group].first_tokens;
     result.page_table = cache::stamped(result.page_table, self.ledger->step_number(group));
     return result;
   });

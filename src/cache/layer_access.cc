@@ -138,7 +138,7 @@ std::uint64_t LayerAccess::step(const RaggedBatch& batch) const {
 }
 
 bool LayerAccess::is_held(std::int64_t request, std::span<const std::int64_t> pages,
-                          std::int64_t keys) const {
+                          Span keys) const {
   if (!ledger_->in_step() ||
       !ledger_->step_tables(ledger_->storage.group_of(layer_)).is_held(request, pages, keys)) {
     return false;

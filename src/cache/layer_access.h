@@ -39,9 +39,9 @@ class LayerAccess {
   // The step that a plan over `batch` is for, checked: that of its stamp or of the pages, or 0.
   std::uint64_t step(const RaggedBatch& batch) const;
 
-  // Whether one sequence of the step holds the first `keys` tokens of `pages`. That of `request` is
+  // Whether one sequence of the step holds `keys`, which count along `pages`. That of `request` is
   // tried first. Throws if the last page lacks the offsets of another.
-  bool is_held(std::int64_t request, std::span<const std::int64_t> pages, std::int64_t keys) const;
+  bool is_held(std::int64_t request, std::span<const std::int64_t> pages, Span keys) const;
 
   // Waits for a write to the layer, and keeps the next one out. Returns whether the step's
   // sequences are known to have no blanks.

@@ -9,6 +9,7 @@ PagePool::PagePool(Storage& storage, int group)
       group_(group),
       page_size_(storage.options().page_size),
       window_(storage.options().groups[group].window),
+      first_tokens_(storage.options().groups[group].first_tokens),
       placement_(storage.placement(group)),
       free_(placement_.zones()),
       free_count_(placement_.pages),
@@ -27,7 +28,32 @@ std::int64_t PagePool::window_start(std::int64_t position) const {
 }
 
 std::int64_t PagePool::slot(const Chain& chain, std::int64_t position) const {
-  return chain.pages[position / page_size_ - chain.first] * page_size_ + position % page_size_;
+  return chain.pages[chain.index_of(position / page_size_)] * page_size_ + position % page_size_;
+}
+
+bool PagePool::can_go_on(const Chain& chain, std::int64_t length) const {
+  const Span gone = freed_tokens(chain);
+  return gone.empty() || length <= std::max(gone.begin, chain.start) ||
+         window_start(length) >= gone.end;
+}
+
+Span PagePool::tokens_at(const Chain& chain, std::int64_t index) const {
+  return Span{0, page_size_}
+      .shifted(chain.number_at(index) * page_size_)
+      .intersect({chain.start, chain.length});
+}
+
+std::int64_t PagePool::pages_for(const Chain& chain, std::int64_t length) const {
+  if (length <= chain.start) {
+    return 0;
+  }
+  const std::int64_t end = ceil_div(length, page_size_);
+  return end - chain.first - (end > chain.freed.begin ? chain.freed.size() : 0);
+}
+
+std::int64_t PagePool::pages_after(const Growth& growth) const {
+  return pages_for(*growth.chain, growth.chain->length + growth.tokens) -
+         std::ssize(expired(*growth.chain));
 }
 
 std::int64_t PagePool::pages_needed(std::span<const Growth> step) {
@@ -39,7 +65,7 @@ std::int64_t PagePool::pages_needed(std::span<const Growth> step) {
   }
   for (const Growth& growth : step) {
     const Chain& chain = *growth.chain;
-    needed += ceil_div(chain.length + growth.tokens, page_size_) - chain.end();
+    needed += pages_for(chain, chain.length + growth.tokens) - std::ssize(chain.pages);
     // A page's last holder writes in place.
     if (!overwritten(growth).empty() &&
         holders_[chain.pages.back()] - leaving_[chain.pages.back()] > 1) {
@@ -59,11 +85,10 @@ std::int64_t PagePool::pages_needed(std::span<const Growth> step) {
 }
 
 void PagePool::make_room(std::span<const Growth> step) const {
-  for (const auto& [chain, tokens] : step) {
-    const auto count = static_cast<std::size_t>(ceil_div(chain->length + tokens, page_size_) -
-                                                chain->first - std::ssize(expired(*chain)));
-    if (count > chain->pages.capacity()) {
-      chain->pages.reserve(2 * count);
+  for (const Growth& growth : step) {
+    const auto count = static_cast<std::size_t>(pages_after(growth));
+    if (count > growth.chain->pages.capacity()) {
+      growth.chain->pages.reserve(2 * count);
     }
   }
 }
@@ -75,8 +100,9 @@ void PagePool::grow(std::span<const Growth> step) {
     for (const std::int32_t page : gone) {
       drop(page);
     }
-    chain->first += std::ssize(gone);
-    chain->pages.erase(chain->pages.begin(), chain->pages.begin() + std::ssize(gone));
+    const auto first = chain->pages.begin() + (gone.data() - chain->pages.data());
+    chain->freed.end += std::ssize(gone);
+    chain->pages.erase(first, first + std::ssize(gone));
   }
   for (const Growth& growth : step) {
     Chain& chain = *growth.chain;
@@ -87,28 +113,52 @@ void PagePool::grow(std::span<const Growth> step) {
 
 void PagePool::lengthen(Chain& chain, std::int64_t length) {
   chain.length = length;
-  while (chain.end() * page_size_ < length) {
+  while (std::ssize(chain.pages) < pages_for(chain, length)) {
     chain.pages.push_back(take(zone_for_next(chain)));
-    claim(chain.pages.back(), {chain.offsets, (chain.end() - 1) * page_size_});
+    claim(chain, std::ssize(chain.pages) - 1);
   }
 }
 
 void PagePool::share(const Chain& chain, std::int64_t length, Chain& copy) {
+  start_at(copy, length > 0 ? chain.start : 0);
   copy.length = length;
-  copy.first = length > 0 ? chain.first : 0;
-  copy.pages.assign(chain.pages.begin(),
-                    chain.pages.begin() + (ceil_div(length, page_size_) - copy.first));
+  copy.pages.assign(chain.pages.begin(), chain.pages.begin() + pages_for(chain, length));
+  if (length > std::max(freed_tokens(chain).begin, chain.start)) {
+    copy.freed = chain.freed;
+  }
   for (const std::int32_t page : copy.pages) {
     ++holders_[page];
   }
 }
 
 void PagePool::truncate(Chain& chain, std::int64_t length) {
-  chain.length = length;
-  chain.first = length > 0 ? chain.first : 0;
-  while (chain.end() > ceil_div(length, page_size_)) {
+  while (std::ssize(chain.pages) > pages_for(chain, length)) {
     drop(chain.pages.back());
     chain.pages.pop_back();
+  }
+  if (length <= std::max(freed_tokens(chain).begin, chain.start)) {
+    chain.freed.end = chain.freed.begin;
+  }
+  chain.length = length;
+  if (length == 0) {
+    start_at(chain, 0);
+  }
+}
+
+void PagePool::start_at(Chain& chain, std::int64_t position) const {
+  chain.start = chain.length = position;
+  chain.first = position / page_size_;
+  const std::int64_t kept =
+      first_tokens_ > 0 ? ceil_div(position + first_tokens_, page_size_) : chain.first;
+  chain.freed = {kept, kept};
+}
+
+void PagePool::trim() {
+  const auto is_free = [](std::int32_t holders) { return holders == 0; };
+  for (auto end = holders_.begin(); end != holders_.end();) {
+    const auto begin = std::find_if(end, holders_.end(), is_free);
+    end = std::find_if_not(begin, holders_.end(), is_free);
+    storage_.give_back(group_, {begin - holders_.begin(), end - holders_.begin()});
   }
 }
 
@@ -124,17 +174,20 @@ void PagePool::unshare(Chain& chain, Span tokens) {
     std::int32_t& page = chain.pages[i];
     if (holders_[page] > 1) {
       const std::int32_t copy = take(placement_.zone_of(page));
-      storage_.copy(group_, page * page_size_, copy * page_size_,
-                    std::min(page_size_, chain.length - (chain.first + i) * page_size_));
+      const Span held = tokens_at(chain, i);
+      storage_.copy(group_, page * page_size_ + held.begin % page_size_,
+                    copy * page_size_ + held.begin % page_size_, held.size());
       drop(page);
       page = copy;
     }
-    claim(page, {chain.offsets, (chain.first + i) * page_size_});
+    claim(chain, i);
   }
 }
 
 std::span<const std::int32_t> PagePool::expired(const Chain& chain) const {
-  return std::span(chain.pages).first(window_start(chain.length) / page_size_ - chain.first);
+  const std::int64_t count = window_start(chain.length) / page_size_ - chain.freed.end;
+  return std::span(chain.pages)
+      .subspan(count > 0 ? chain.freed.begin - chain.first : 0, std::max<std::int64_t>(count, 0));
 }
 
 Span PagePool::overwritten(const Growth& growth) const {
@@ -146,7 +199,8 @@ Span PagePool::pages_with(const Chain& chain, Span tokens) const {
   if (tokens.empty()) {
     return {};
   }
-  return Span{tokens.begin / page_size_, ceil_div(tokens.end, page_size_)}.shifted(-chain.first);
+  return {chain.index_of(tokens.begin / page_size_),
+          chain.index_of((tokens.end - 1) / page_size_) + 1};
 }
 
 int PagePool::emptiest_zone() const {
@@ -170,9 +224,10 @@ std::int32_t PagePool::take(int zone) {
   return page;
 }
 
-void PagePool::claim(std::int32_t page, PageOffsets offsets) {
+void PagePool::claim(const Chain& chain, std::int64_t index) {
   if (storage_.centers_keys()) {
-    storage_.offsets_of(group_, page) = std::move(offsets);
+    storage_.offsets_of(group_, chain.pages[index]) = {
+        chain.offsets, chain.number_at(index) * page_size_, chain.start};
   }
 }
 
@@ -180,7 +235,9 @@ void PagePool::drop(std::int32_t page) {
   if (--holders_[page] == 0) {
     free_[placement_.zone_of(page)].push_back(page);
     ++free_count_;
-    claim(page, {});
+    if (storage_.centers_keys()) {
+      storage_.offsets_of(group_, page) = {};
+    }
   }
 }
 

@@ -1,6 +1,7 @@
 // A sequence as raw bytes. They are, in the machine's byte order:
 //
-//   a header of 64-bit words: see `describe`, and then the length and each group's first token
+//   a header of 64-bit words: see `describe`, and then the length, the first position and
+//     how many pages each group has freed
 //   if the cache centers keys, for each layer and head: a word that counts its offsets, and for
 //     each its origin and its floats
 //   for each layer, page by page, the bytes of its tokens as Storage::for_bytes gives them
@@ -16,7 +17,7 @@ namespace {
 using cache::Chain;
 using cache::Storage;
 
-constexpr std::int64_t kMagic = 0x3151'4553'5846'4C46;  // "FLFXSEQ1"
+constexpr std::int64_t kMagic = 0x3251'4553'5846'4C46;  // "FLFXSEQ2"
 
 // Calls field(name, value) for all that two caches must agree in.
 template <class Field>
@@ -37,6 +38,7 @@ void describe(const Storage& storage, const Field& field) {
   }
   for (const LayerGroup& group : options.groups) {
     field("window", group.window.value_or(0));
+    field("first_tokens", group.first_tokens);
   }
 }
 
@@ -48,8 +50,8 @@ std::int64_t offset_heads(const Storage& storage) {
 template <class Visit>
 void for_pages(const Chain& chain, std::int64_t page_size, const Visit& visit) {
   for (std::int64_t i = 0; i < std::ssize(chain.pages); ++i) {
-    const std::int64_t tokens = std::min(page_size, chain.length - (chain.first + i) * page_size);
-    visit(Span{0, tokens}.shifted(chain.pages[i] * page_size));
+    const Span own = Span{chain.start, chain.length}.shifted(-chain.number_at(i) * page_size);
+    visit(own.intersect({0, page_size}).shifted(chain.pages[i] * page_size));
   }
 }
 
@@ -61,8 +63,9 @@ void spell_out(const Storage& storage, const cache::Sequence& sequence, const Pu
   word(kMagic);
   describe(storage, [&](const char* /*name*/, std::int64_t value) { word(value); });
   word(sequence.length());
+  word(sequence.start());
   for (const Chain& chain : sequence.chains) {
-    word(chain.first * options.page_size);
+    word(chain.freed.size());
   }
   for (std::int64_t head = 0; head < offset_heads(storage); ++head) {
     const cache::SequenceOffsets& offsets = *sequence.chains.front().offsets;
@@ -174,20 +177,24 @@ SequenceId KvCache::restore(std::span<const std::byte> bytes) {
     });
     cache::Sequence& sequence = self.next_vacant();
     const std::int64_t length = reader.count("length", cache::kMaxSequenceLength);
-    std::vector<std::int64_t> firsts;
+    self.start_at(sequence, reader.count("first position", length));
     double tokens = 0;
     for (int g = 0; g < self.group_count(); ++g) {
-      const std::int64_t first = firsts.emplace_back(
-          reader.count("first token", self.groups[g].pool.window_start(length)));
-      require(first % page_size == 0, "the saved sequence is damaged: its first token is ", first);
-      tokens += static_cast<double>((length - first) * std::ssize(options().groups[g].layers));
+      const cache::PagePool& pool = self.groups[g].pool;
+      Chain& chain = sequence.chains[g];
+      const std::int64_t most = pool.window_start(length) / page_size - chain.freed.end;
+      chain.freed.end += reader.count("number of freed pages", std::max<std::int64_t>(most, 0));
+      const Span all{chain.start, length};
+      const std::int64_t held =
+          all.size() - std::max<std::int64_t>(pool.freed_tokens(chain).intersect(all).size(), 0);
+      tokens += static_cast<double>(held * std::ssize(options().groups[g].layers));
     }
     read_offsets(self.storage, reader, length, sequence);
     const double expected = tokens * static_cast<double>(self.storage.slot_bytes());
     require(static_cast<double>(reader.left()) == expected, "the saved sequence has ",
             reader.left(), " bytes of tokens, but its length needs ", expected);
     for (int g = 0; g < self.group_count(); ++g) {
-      const std::int64_t pages = ceil_div(length - firsts[g], page_size);
+      const std::int64_t pages = self.groups[g].pool.pages_for(sequence.chains[g], length);
       self.check_free(g, pages);
       sequence.chains[g].pages.reserve(pages);
     }
@@ -195,10 +202,7 @@ SequenceId KvCache::restore(std::span<const std::byte> bytes) {
     self.end_step();
     self.ledger->note_owners();
     for (int g = 0; g < self.group_count(); ++g) {
-      Chain& chain = sequence.chains[g];
-      chain.length = firsts[g];
-      chain.first = firsts[g] / page_size;
-      self.groups[g].pool.lengthen(chain, length);
+      self.groups[g].pool.lengthen(sequence.chains[g], length);
     }
     const auto read = [&](std::span<std::byte> run) { reader.read(run); };
     for (int layer = 0; layer < layers(); ++layer) {

@@ -195,7 +195,8 @@ void look_for_offsets(const Side& keys, const Tensor& slots) {
     const std::int64_t slot = slot_at(slots, token);
     const std::int64_t page = slot / offsets.page_size;
     const std::int64_t place = slot % offsets.page_size;
-    if (slot >= 0 && may_be_origin(offsets.by_page[page].first_position + place)) {
+    if (slot >= 0 &&
+        may_be_origin(offsets.by_page[page].first_position - offsets.by_page[page].start + place)) {
       for (std::int64_t head = 0; head < dense.size(1); ++head) {
         look_for_offset(convert, dense_row(dense, token, head), offsets, {page, place, head});
       }

@@ -33,6 +33,7 @@ struct Sequence {
       false;  // Since its last step, so that it may have offsets of tokens that are gone.
   std::uint64_t last_named = 0;  // By which call of `gather`.
 
+  std::int64_t start() const { return chains.front().start; }
   std::int64_t length() const { return chains.front().length; }
 };
 
@@ -119,6 +120,13 @@ struct KvCache::State {
     return sequence;
   }
 
+  // For a sequence without pages.
+  void start_at(cache::Sequence& sequence, std::int64_t position) const {
+    for (int g = 0; g < group_count(); ++g) {
+      groups[g].pool.start_at(sequence.chains[g], position);
+    }
+  }
+
   // The offsets of an entry's last sequence stay with the pages that its forks still hold.
   void renew_offsets(cache::Sequence& sequence) const {
     if (!storage.centers_keys()) {
@@ -192,11 +200,24 @@ struct KvCache::State {
     }
   }
 
-  void check_held(const cache::Sequence& sequence, int g, std::int64_t position) const {
-    const std::int64_t first = groups[g].pool.first_held(sequence.chains[g]);
-    require(position >= first, "token ", position, " of sequence ", cache::number_of(sequence.id),
-            " is needed, but those before ", first, " have left the window of group ", g,
-            " and were freed");
+  [[noreturn]] void refuse_freed(const cache::Sequence& sequence, int g,
+                                 std::int64_t position) const {
+    const Span gone = groups[g].pool.freed_tokens(sequence.chains[g]);
+    fail(ErrorCode::invalid_argument, "token ", std::max({position, gone.begin, sequence.start()}),
+         " of sequence ", cache::number_of(sequence.id), " is needed, but those before ", gone.end,
+         " have left the window of group ", g, " and were freed");
+  }
+
+  static void check_started(const cache::Sequence& sequence, std::int64_t position) {
+    require(position >= sequence.start(), "sequence ", cache::number_of(sequence.id),
+            " starts at position ", sequence.start(), ", after ", position);
+  }
+
+  void check_held(const cache::Sequence& sequence, int g, Span tokens) const {
+    check_started(sequence, tokens.begin);
+    if (!groups[g].pool.freed_tokens(sequence.chains[g]).intersect(tokens).empty()) {
+      refuse_freed(sequence, g, tokens.begin);
+    }
   }
 
   // Checks that the sequence could go on after its first `length` tokens.
@@ -205,7 +226,10 @@ struct KvCache::State {
             " tokens of sequence ", cache::number_of(sequence.id), ", which has ",
             sequence.length());
     for (int g = 0; length > 0 && g < group_count(); ++g) {
-      check_held(sequence, g, groups[g].pool.window_start(length));
+      check_started(sequence, length);
+      if (!groups[g].pool.can_go_on(sequence.chains[g], length)) {
+        refuse_freed(sequence, g, groups[g].pool.window_start(length));
+      }
     }
   }
 
@@ -260,17 +284,21 @@ struct KvCache::State {
     for (int layer = 0; layer < storage.layers(); ++layer) {
       const cache::PagePool& pool = groups[storage.group_of(layer)].pool;
       const cache::Chain& chain = sequence.chains[storage.group_of(layer)];
+      const Span gone = pool.freed_tokens(chain);
+      const auto is_gone = [&](std::int64_t position) {
+        return gone.contains({position, position + 1});
+      };
       const auto is_blank = [&](std::int64_t position) {
         const std::int64_t slot = pool.slot(chain, position);
         return storage.first_blank(layer, {slot, slot + 1}).has_value();
       };
       Span& holes = sequence.holes[layer];
-      holes = holes.intersect({pool.first_held(chain), chain.length});
-      while (!holes.empty() && !is_blank(holes.begin)) {
-        ++holes.begin;
+      holes = holes.intersect({chain.start, chain.length});
+      while (!holes.empty() && (is_gone(holes.begin) || !is_blank(holes.begin))) {
+        holes.begin = is_gone(holes.begin) ? gone.end : holes.begin + 1;
       }
-      while (!holes.empty() && !is_blank(holes.end - 1)) {
-        --holes.end;
+      while (!holes.empty() && (is_gone(holes.end - 1) || !is_blank(holes.end - 1))) {
+        holes.end = is_gone(holes.end - 1) ? gone.begin : holes.end - 1;
       }
       sequence.has_holes = sequence.has_holes || !holes.empty();
     }

@@ -30,19 +30,21 @@ std::int64_t first_slot(const SlotRun& run) { return run.slots.begin; }
 
 }  // namespace
 
-void StepTables::make_room(std::span<const Growth> step, std::int64_t page_size) {
+void StepTables::make_room(std::span<const Growth> step, const PagePool& pool) {
   std::int64_t tokens = 0;
   std::int64_t longest = 0;
   for (const Growth& growth : step) {
     tokens += growth.tokens;
-    longest = std::max(longest, growth.chain->length + growth.tokens);
+    longest = std::max(longest, pool.pages_after(growth));
   }
   enlarge(q_starts_, DType::i64, 1, std::ssize(step) + 1);
-  enlarge(kv_lens_, DType::i64, 1, std::ssize(step));
+  for (Tensor* row : {&kv_lens_, &first_positions_, &skipped_pages_}) {
+    enlarge(*row, DType::i64, 1, std::ssize(step));
+  }
   enlarge(slots_, DType::i64, 1, tokens);
-  enlarge(page_table_, DType::i32, std::ssize(step), ceil_div(longest, page_size));
+  enlarge(page_table_, DType::i32, std::ssize(step), longest);
   filled_.resize(page_table_.size(0));
-  const std::size_t most_runs = tokens / page_size + 2 * step.size();
+  const std::size_t most_runs = tokens / pool.page_size() + 2 * step.size();
   if (most_runs > runs_.capacity()) {
     runs_.reserve(2 * most_runs);
   }
@@ -51,6 +53,8 @@ void StepTables::make_room(std::span<const Growth> step, std::int64_t page_size)
 void StepTables::fill(std::span<const Growth> step, const PagePool& pool) {
   auto* q_starts = q_starts_.data_as<std::int64_t>();
   auto* kv_lens = kv_lens_.data_as<std::int64_t>();
+  auto* first_positions = first_positions_.data_as<std::int64_t>();
+  auto* skipped_pages = skipped_pages_.data_as<std::int64_t>();
   auto* slots = slots_.data_as<std::int64_t>();
   auto* row = page_table_.data_as<std::int32_t>();
   runs_.clear();
@@ -71,18 +75,27 @@ void StepTables::fill(std::span<const Growth> step, const PagePool& pool) {
     }
     q_starts[r + 1] = tokens_;
     kv_lens[r] = chain.length;
-    std::fill(row + filled_[r].begin, row + filled_[r].end, -1);
-    std::ranges::copy(chain.pages, row + chain.first);
-    filled_[r] = {chain.first, chain.end()};
-    columns_ = std::max(columns_, chain.end());
+    first_positions[r] = chain.start;
+    skipped_pages[r] = chain.freed.size();
+    std::fill_n(row, filled_[r].count, -1);
+    std::ranges::copy(chain.pages, row);
+    filled_[r] = {std::ssize(chain.pages), pool.tokens_at(chain, 0).begin % page_size_,
+                  (chain.length - 1) % page_size_ + 1};
+    columns_ = std::max(columns_, filled_[r].count);
   }
   std::ranges::sort(runs_, {}, first_slot);
 }
 
 RaggedBatch StepTables::batch() const {
+  const auto unless_zeros = [&](const Tensor& row) {
+    const std::span entries(row.data_as<const std::int64_t>(), requests_);
+    return std::ranges::count(entries, 0) < requests_ ? view_of(row, {requests_}) : Tensor();
+  };
   return {.q_starts = view_of(q_starts_, {requests_ + 1}),
           .kv_lens = view_of(kv_lens_, {requests_}),
-          .page_table = view_of(page_table_, {requests_, columns_}, page_table_.strides())};
+          .page_table = view_of(page_table_, {requests_, columns_}, page_table_.strides()),
+          .first_positions = unless_zeros(first_positions_),
+          .skipped_pages = unless_zeros(skipped_pages_)};
 }
 
 Tensor StepTables::slots() const { return view_of(slots_, {tokens_}); }
@@ -106,7 +119,7 @@ bool StepTables::is_reserved(std::int64_t slot) const {
 }
 
 bool StepTables::is_held(std::int64_t likely, std::span<const std::int64_t> pages,
-                         std::int64_t keys) const {
+                         Span keys) const {
   for (std::int64_t i = 0; i < requests_; ++i) {
     if (holds((likely + i) % requests_, pages, keys)) {
       return true;
@@ -115,22 +128,22 @@ bool StepTables::is_held(std::int64_t likely, std::span<const std::int64_t> page
   return false;
 }
 
-bool StepTables::holds(std::int64_t request, std::span<const std::int64_t> pages,
-                       std::int64_t keys) const {
+bool StepTables::holds(std::int64_t request, std::span<const std::int64_t> pages, Span keys) const {
   const auto* row = page_table_.data_as<const std::int32_t>() + request * page_table_.stride(0);
-  const std::int64_t length = kv_lens_.data_as<const std::int64_t>()[request];
-  const Span held = filled_[request];
+  const Filled& held = filled_[request];
   // Pages in their own order need no search.
-  std::int64_t column = held.begin;
+  std::int64_t column = 0;
   for (const std::int64_t page : pages) {
-    if (column == held.end || row[column] != page) {
-      column = std::find(row + held.begin, row + held.end, page) - row;
+    if (column == held.count || row[column] != page) {
+      column = std::find(row, row + held.count, page) - row;
     }
-    if (column == held.end || column * page_size_ + std::min(keys, page_size_) > length) {
+    const Span own{column == 0 ? held.first_slot : 0,
+                   column == held.count - 1 ? held.last_end : page_size_};
+    if (column == held.count || !own.contains(keys.intersect({0, page_size_}))) {
       return false;
     }
     ++column;
-    keys -= page_size_;
+    keys = keys.shifted(-page_size_);
   }
   return true;
 }

@@ -18,14 +18,11 @@ struct SlotRun {
 };
 
 // What attention and writes need to know of one group's step.
-//
-// The page table has a column for every page of the longest history. It is kept between steps, and
-// only the entries of pages that are held are rewritten, so a windowed request costs its window.
 class StepTables {
  public:
   // Call it before the chains grow. Whether or not it throws, the last step's tables and the views
   // of them stay as they are.
-  void make_room(std::span<const Growth> step, std::int64_t page_size);
+  void make_room(std::span<const Growth> step, const PagePool& pool);
   // Call it after they have grown. It cannot fail.
   void fill(std::span<const Growth> step, const PagePool& pool);
 
@@ -40,19 +37,29 @@ class StepTables {
   void shorten(std::int64_t request, std::int64_t length);
   bool is_reserved(std::int64_t slot) const;
 
-  // Whether one of the requests, of which `likely` is tried first, holds the first `keys` tokens of
-  // `pages`. They may be any of its pages, in any order.
-  bool is_held(std::int64_t likely, std::span<const std::int64_t> pages, std::int64_t keys) const;
+  // Whether one of the requests, of which `likely` is tried first, holds `keys`, which count along
+  // `pages`. Those may be any of its pages, in any order.
+  bool is_held(std::int64_t likely, std::span<const std::int64_t> pages, Span keys) const;
 
  private:
-  bool holds(std::int64_t request, std::span<const std::int64_t> pages, std::int64_t keys) const;
+  // A row of the page table.
+  struct Filled {
+    std::int64_t count = 0;  // Of its entries that are not -1.
+    // The request's own slots begin here in the first of those, and end here in the last.
+    std::int64_t first_slot = 0;
+    std::int64_t last_end = 0;
+  };
 
-  // Each is larger than a step needs. The first three are single rows.
+  bool holds(std::int64_t request, std::span<const std::int64_t> pages, Span keys) const;
+
+  // Each is larger than a step needs. All but the page table are single rows.
   Tensor q_starts_;
   Tensor kv_lens_;
+  Tensor first_positions_;
+  Tensor skipped_pages_;
   Tensor slots_;
   Tensor page_table_;
-  std::vector<Span> filled_;  // For each row of the page table, the entries that are not -1.
+  std::vector<Filled> filled_;
   std::vector<SlotRun> runs_;
 
   std::int64_t page_size_ = 1;

@@ -57,6 +57,8 @@ std::vector<int> check_options(const KvCacheOptions& options) {
     check_size("a group's number of pages", group.pages);
     require(group.window.value_or(1) > 0, "a window must be positive, but one is ",
             group.window.value_or(1));
+    require(group.first_tokens >= 0 && group.first_tokens <= kMaxSize,
+            "first_tokens must be from 0 to ", kMaxSize, ", but is ", group.first_tokens);
     layers += std::ssize(group.layers);
     layer_pages += static_cast<double>(group.layers.size()) * static_cast<double>(group.pages);
   }
@@ -244,6 +246,25 @@ void Storage::place_layers() const {
           const std::span<std::byte> last = memory_of(own.end - 1);
           place_memory({memory_of(own.begin).data(), last.data() + last.size()}, nodes_[part]);
         }
+      }
+    }
+  }
+}
+
+void Storage::give_back(int group, Span pages) const {
+  if (pages.empty() || options_.memory.data() != nullptr) {
+    return;
+  }
+  const Span first = Span{0, options_.page_size}.shifted(pages.begin * options_.page_size);
+  const Span last = first.shifted((pages.size() - 1) * options_.page_size);
+  // If heads come first, each has a stretch of its own.
+  const std::int64_t together = nodes_.spreads() ? 1 : options_.kv_heads;
+  for (const int layer : options_.groups[group].layers) {
+    for (const Tensor* tensor : tensors_of(layers_[layer], options_.latent)) {
+      for (std::int64_t head = 0; tensor != nullptr && head < options_.kv_heads; head += together) {
+        const PagedRows rows(*tensor);
+        const std::span<std::byte> end = rows.of(head + together - 1, last);
+        discard_memory({rows.of(head, first).data(), end.data() + end.size()});
       }
     }
   }

@@ -45,6 +45,9 @@ class Storage {
   // stored. Each run lies within a page, and the two do not overlap.
   void copy(int group, std::int64_t from, std::int64_t to, std::int64_t count);
 
+  // Lets the system take the memory of these pages of a group, if it is the storage's own.
+  void give_back(int group, Span pages) const;
+
   // Calls `visit` with each run of bytes that holds the slots, which lie in one page of the layer.
   void for_bytes(int layer, Span slots,
                  const std::function<void(std::span<std::byte>)>& visit) const;

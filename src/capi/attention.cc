@@ -43,7 +43,7 @@ struct StackVector {
 AttentionOptions to_options(const flexattn_attention_options& given) {
   check_flags(given.given,
               FLEXATTN_GIVEN_SCALE | FLEXATTN_GIVEN_Q_OFFSET | FLEXATTN_GIVEN_KV_OFFSET |
-                  FLEXATTN_GIVEN_HEAD_OFFSET,
+                  FLEXATTN_GIVEN_HEAD_OFFSET | FLEXATTN_GIVEN_DROPOUT_SEED,
               "given");
   require(given.products <= FLEXATTN_PRODUCTS_INT8, "products is ", given.products,
           ", but must be 0, 1 or 2");
@@ -66,7 +66,9 @@ AttentionOptions to_options(const flexattn_attention_options& given) {
           .k_scales = to_tensor(given.k_scales, "k_scales"),
           .v_scales = to_tensor(given.v_scales, "v_scales"),
           .selected = to_tensor(given.selected, "selected"),
-          .selected_block = given.selected_block != 0 ? given.selected_block : 1};
+          .selected_block = given.selected_block != 0 ? given.selected_block : 1,
+          .dropout = given.dropout,
+          .dropout_seed = given.dropout_seed};
 }
 
 const Captured& find_learned(const flexattn_score_mod* mod, std::string_view name) {
@@ -166,7 +168,9 @@ flexattn_status run(const Handle* handle, const flexattn_run_options* options,
   return call(error, [&] {
     const auto& plan = planned(handle);
     const flexattn_run_options given = read_optional(options, "options");
-    check_flags(given.given, FLEXATTN_GIVEN_SCALE | FLEXATTN_GIVEN_STREAM, "given");
+    check_flags(given.given,
+                FLEXATTN_GIVEN_SCALE | FLEXATTN_GIVEN_STREAM | FLEXATTN_GIVEN_DROPOUT_SEED,
+                "given");
     const auto captures = array(given.captures, given.capture_count, "captures");
     StackVector<Binding, 32> bindings(std::min(captures.size(), handle->nameless.size()));
     for (const flexattn_capture& capture : captures) {
@@ -186,7 +190,9 @@ flexattn_status run(const Handle* handle, const flexattn_run_options* options,
                     .stream = unless_zero(given.stream, (given.given & FLEXATTN_GIVEN_STREAM) != 0),
                     .k_scales = to_tensor(given.k_scales, "k_scales"),
                     .v_scales = to_tensor(given.v_scales, "v_scales"),
-                    .selected = to_tensor(given.selected, "selected")});
+                    .selected = to_tensor(given.selected, "selected"),
+                    .dropout_seed = unless_zero(given.dropout_seed,
+                                                (given.given & FLEXATTN_GIVEN_DROPOUT_SEED) != 0)});
   });
 }
 

@@ -24,7 +24,8 @@ KvCacheOptions to_options(const flexattn_cache_options* options) {
     const auto layers = array(group.layers, group.layer_count, "layers");
     result.groups.push_back({.layers = {layers.begin(), layers.end()},
                              .pages = group.pages,
-                             .window = unless_zero(group.window)});
+                             .window = unless_zero(group.window),
+                             .first_tokens = group.first_tokens});
   }
   return result;
 }
@@ -108,8 +109,13 @@ flexattn_status flexattn_cache_group_of(const flexattn_cache* cache, int32_t lay
 
 flexattn_status flexattn_cache_add(flexattn_cache* cache, flexattn_sequence* sequence,
                                    flexattn_error* error) {
+  return flexattn_cache_add_at(cache, 0, sequence, error);
+}
+
+flexattn_status flexattn_cache_add_at(flexattn_cache* cache, int64_t position,
+                                      flexattn_sequence* sequence, flexattn_error* error) {
   return give(sequence, error,
-              [&] { return static_cast<flexattn_sequence>(cache_of(cache).add()); });
+              [&] { return static_cast<flexattn_sequence>(cache_of(cache).add(position)); });
 }
 
 flexattn_status flexattn_cache_fork(flexattn_cache* cache, flexattn_sequence parent, int64_t length,
@@ -183,6 +189,10 @@ flexattn_status flexattn_cache_pages_free(const flexattn_cache* cache, int32_t g
   return give(pages, error, [&] { return cache_of(cache).pages_free(group); });
 }
 
+flexattn_status flexattn_cache_trim(flexattn_cache* cache, flexattn_error* error) {
+  return call(error, [&] { cache_of(cache).trim(); });
+}
+
 flexattn_status flexattn_cache_pages_needed(flexattn_cache* cache, const flexattn_append* step,
                                             int64_t request_count, int32_t group, int64_t* pages,
                                             flexattn_error* error) {
@@ -231,6 +241,9 @@ flexattn_status flexattn_cache_batch(const flexattn_cache* cache, int32_t group,
     result.kv_lens = borrowed(step.kv_lens);
     result.page_table = borrowed(step.page_table);
     result.window = step.window.value_or(0);
+    result.first_tokens = step.first_tokens;
+    result.first_positions = borrowed(step.first_positions);
+    result.skipped_pages = borrowed(step.skipped_pages);
     write(batch, "batch", result);
   });
 }

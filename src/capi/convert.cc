@@ -163,7 +163,10 @@ RaggedBatch to_batch(const flexattn_ragged_batch* batch) {
           .window = unless_zero(given.window),
           .parents = to_tensor(given.parents, "parents"),
           .positions = to_tensor(given.positions, "positions"),
-          .share_prefixes = boolean(given.share_prefixes, "share_prefixes")};
+          .share_prefixes = boolean(given.share_prefixes, "share_prefixes"),
+          .first_tokens = given.first_tokens,
+          .first_positions = to_tensor(given.first_positions, "first_positions"),
+          .skipped_pages = to_tensor(given.skipped_pages, "skipped_pages")};
 }
 
 }  // namespace flexattn::capi

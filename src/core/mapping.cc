@@ -35,4 +35,13 @@ std::shared_ptr<std::byte> map_memory(std::size_t bytes, bool huge, std::string_
   return {start, [size](std::byte* memory) { munmap(memory, size); }};
 }
 
+void discard_memory(std::span<std::byte> memory) {
+  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  const std::size_t before = -reinterpret_cast<std::uintptr_t>(memory.data()) % page;
+  if (memory.size() >= before + page) {
+    // It fails for locked memory, which then stays.
+    madvise(memory.data() + before, (memory.size() - before) / page * page, MADV_DONTNEED);
+  }
+}
+
 }  // namespace flexattn

@@ -135,6 +135,16 @@ const char* declines(const plan::Problem& problem, bool asked) {
   if (has_blocks(problem.k_dtype) || problem.v_dtype != problem.k_dtype) {
     return "its kernels need keys and values of one dtype, which is not q8_0 or q4_0";
   }
+  if (problem.dtype == DType::f64) {
+    return "its kernels do not take f64";
+  }
+  if (problem.dropout > 0) {
+    return "its kernels have no dropout";
+  }
+  if (std::ranges::any_of(problem.requests,
+                          [](const plan::Request& r) { return r.kept.end > 0; })) {
+    return "its kernels do not take first_tokens or first_positions";
+  }
   if (problem.selection.given) {
     return "its kernels do not take selected keys";
   }

@@ -12,11 +12,13 @@ inline RunOptions defaults_of(const AttentionOptions& options) {
           .max_scores = options.max_scores,
           .status = options.status,
           .stream = options.execution.stream,
-          .selected = options.selected};
+          .selected = options.selected,
+          .dropout_seed = options.dropout_seed};
 }
 
 inline RunOptions with_defaults(RunOptions options, const RunOptions& defaults) {
   options.scale = options.scale ? options.scale : defaults.scale;
+  options.dropout_seed = options.dropout_seed ? options.dropout_seed : defaults.dropout_seed;
   options.stream = options.stream ? options.stream : defaults.stream;
   for (Tensor RunOptions::* field : {&RunOptions::sinks, &RunOptions::lse, &RunOptions::max_scores,
                                      &RunOptions::status, &RunOptions::selected}) {

@@ -24,6 +24,12 @@ template <class Compare>
 constexpr Meaning kCompared = {[](Int x, Int y) -> Int { return Compare()(x, y); },
                                [](double x, double y) -> double { return Compare()(x, y); }};
 
+Real one_less_square(Real x) { return (x.number(1) - x) * (x.number(1) + x); }
+Real inverse_root(Real x) { return x.number(1) / x.apply(Op::sqrt); }
+Real slope_of_erf(Real x) {
+  return (x * x).apply(Op::neg).apply(Op::exp) * x.number(2 * std::numbers::inv_sqrtpi);
+}
+
 // clang-format off
 constexpr auto kTable = std::to_array<Operation>({
     // Its operands are rows, which expr/differentiate.cc varies itself.
@@ -252,6 +258,105 @@ constexpr auto kTable = std::to_array<Operation>({
      .shape = Shape::periodic,
      .derivative = [](At at) { return -(at.dx * at.x.apply(Op::sin)); },
      .cuda = {.float32 = "float_cos", .float64 = "double_cos"}},
+
+    {.form = {Op::tan, Fn::tan, "tan", 1, typing::on_floats, {"tan"}},
+     .meaning = {.real = [](double x, double) { return std::tan(x); }},
+     .derivative = [](At at) { return at.dx * (at.x.number(1) + at.result * at.result); },
+     .cuda = {.float32 = "float_tan", .float64 = "double_tan"}},
+
+    {.form = {Op::asin, Fn::asin, "asin", 1, typing::on_floats, {"asin"}},
+     .meaning = {.real = [](double x, double) { return std::asin(x); }},
+     .bounds = {.real = reals::monotonic_within_one},
+     .derivative = [](At at) { return at.dx * inverse_root(one_less_square(at.x)); },
+     .cuda = {.float32 = "float_asin", .float64 = "double_asin"}},
+
+    {.form = {Op::acos, Fn::acos, "acos", 1, typing::on_floats, {"acos"}},
+     .meaning = {.real = [](double x, double) { return std::acos(x); }},
+     .bounds = {.real = reals::monotonic_within_one},
+     .derivative = [](At at) { return -(at.dx * inverse_root(one_less_square(at.x))); },
+     .cuda = {.float32 = "float_acos", .float64 = "double_acos"}},
+
+    {.form = {Op::atan, Fn::atan, "atan", 1, typing::on_floats, {"atan"}},
+     .meaning = {.real = [](double x, double) { return std::atan(x); }},
+     .bounds = {.real = reals::increasing},
+     .shape = Shape::saturating,
+     .derivative = [](At at) { return at.dx * (at.x.number(1) / (at.x.number(1) + at.x * at.x)); },
+     .cuda = {.float32 = "float_atan", .float64 = "double_atan"}},
+
+    {.form = {Op::sinh, Fn::sinh, "sinh", 1, typing::on_floats, {"sinh"}},
+     .meaning = {.real = [](double x, double) { return std::sinh(x); }},
+     .bounds = {.real = reals::increasing},
+     .shape = Shape::exponential,
+     .derivative = [](At at) { return at.dx * at.x.apply(Op::cosh); },
+     .cuda = {.float32 = "float_sinh", .float64 = "double_sinh"}},
+
+    {.form = {Op::cosh, Fn::cosh, "cosh", 1, typing::on_floats, {"cosh"}},
+     .meaning = {.real = [](double x, double) { return std::cosh(x); }},
+     .bounds = {.real = reals::increasing_with_size},
+     .shape = Shape::exponential,
+     .derivative = [](At at) { return at.dx * at.x.apply(Op::sinh); },
+     .cuda = {.float32 = "float_cosh", .float64 = "double_cosh"}},
+
+    {.form = {Op::asinh, Fn::asinh, "asinh", 1, typing::on_floats, {"asinh"}},
+     .meaning = {.real = [](double x, double) { return std::asinh(x); }},
+     .bounds = {.real = reals::increasing},
+     .shape = Shape::logarithmic,
+     .derivative = [](At at) { return at.dx * (at.x.number(1) / at.x.with(Op::hypot, at.x.number(1))); },
+     .cuda = {.float32 = "float_asinh", .float64 = "double_asinh"}},
+
+    {.form = {Op::acosh, Fn::acosh, "acosh", 1, typing::on_floats, {"acosh"}},
+     .meaning = {.real = [](double x, double) { return std::acosh(x); }},
+     .bounds = {.real = reals::increasing_from_one},
+     .derivative = [](At at) { return at.dx * inverse_root(one_less_square(at.x).apply(Op::abs)); },
+     .cuda = {.float32 = "float_acosh", .float64 = "double_acosh"}},
+
+    {.form = {Op::atanh, Fn::atanh, "atanh", 1, typing::on_floats, {"atanh"}},
+     .meaning = {.real = [](double x, double) { return std::atanh(x); }},
+     .bounds = {.real = reals::monotonic_within_one},
+     .derivative = [](At at) { return at.dx * (at.x.number(1) / one_less_square(at.x)); },
+     .cuda = {.float32 = "float_atanh", .float64 = "double_atanh"}},
+
+    {.form = {Op::erf, Fn::erf, "erf", 1, typing::on_floats, {"erf"}},
+     .meaning = {.real = [](double x, double) { return std::erf(x); }},
+     .bounds = {.real = reals::increasing},
+     .shape = Shape::saturating,
+     .derivative = [](At at) { return at.dx * slope_of_erf(at.x); },
+     .cuda = {.float32 = "float_erf", .float64 = "double_erf"}},
+
+    {.form = {Op::erfc, Fn::erfc, "erfc", 1, typing::on_floats, {"erfc"}},
+     .meaning = {.real = [](double x, double) { return std::erfc(x); }},
+     .bounds = {.real = reals::decreasing},
+     .derivative = [](At at) { return -(at.dx * slope_of_erf(at.x)); },
+     .cuda = {.float32 = "float_erfc", .float64 = "double_erfc"}},
+
+    {.form = {Op::log1p, Fn::log1p, "log1p", 1, typing::on_floats, {"log1p"}},
+     .meaning = {.real = [](double x, double) { return std::log1p(x); }},
+     .bounds = {.real = reals::increasing_from_minus_one},
+     .shape = Shape::logarithmic,
+     .derivative = [](At at) { return at.dx * (at.x.number(1) / (at.x.number(1) + at.x)); },
+     .cuda = {.float32 = "float_log1p", .float64 = "double_log1p"}},
+
+    {.form = {Op::expm1, Fn::expm1, "expm1", 1, typing::on_floats, {"expm1"}},
+     .meaning = {.real = [](double x, double) { return std::expm1(x); }},
+     .bounds = {.real = reals::increasing},
+     .shape = Shape::exponential,
+     .derivative = [](At at) { return at.dx * at.x.apply(Op::exp); },
+     .cuda = {.float32 = "float_expm1", .float64 = "double_expm1"}},
+
+    {.form = {Op::atan2, Fn::atan2, "atan2", 2, typing::on_floats, {"atan2"}},
+     .meaning = {.real = [](double x, double y) { return std::atan2(x, y); }},
+     .bounds = {.real = reals::angle},
+     .derivative = [](At at) {
+       const Real radius = at.x.with(Op::hypot, at.y);
+       return at.dx * (at.y / radius / radius).unless_zero(radius) - at.dy * (at.x / radius / radius).unless_zero(radius);
+     },
+     .cuda = {.float32 = "float_atan2", .float64 = "double_atan2"}},
+
+    {.form = {Op::hypot, Fn::hypot, "hypot", 2, typing::on_floats, {"hypot"}},
+     .meaning = {.real = [](double x, double y) { return std::hypot(x, y); }},
+     .bounds = {.real = reals::increasing_with_size},
+     .derivative = [](At at) { return at.dx * (at.x / at.result).unless_zero(at.result) + at.dy * (at.y / at.result).unless_zero(at.result); },
+     .cuda = {.float32 = "float_hypot", .float64 = "double_hypot"}},
 
     {.form = {Op::stop_gradient, Fn::stop_gradient, "stop_gradient", 1, typing::keeping_type, {"stop_gradient"}},
      .meaning = {.real = [](double x, double) { return x; }},

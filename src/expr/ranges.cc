@@ -5,6 +5,7 @@
 #include <cmath>
 #include <optional>
 
+#include "expr/labels.h"
 #include "expr/operations.h"
 #include "expr/ranges_float.h"
 #include "expr/ranges_int.h"
@@ -95,16 +96,35 @@ Range bound_table_row(const Node& node, const Table& table, std::span<const Rang
   return offset;
 }
 
+// A side of an undecided `where`, which its condition may compare, as in where(x < 8, x, ...).
+Interval bound_side(const Node& condition, bool holds, NodeId side, std::span<const Range> ranges) {
+  Interval own = interval_of(ranges[side]);
+  if (condition.op != Op::less && condition.op != Op::less_equal) {
+    return own;
+  }
+  const NodeId lesser = condition.args[holds ? 0 : 1];
+  const NodeId greater = condition.args[holds ? 1 : 0];
+  const int gap = (condition.op == Op::less) == holds ? 1 : 0;
+  if (side == lesser && own.min < ranges[greater].max) {
+    own.max = std::min(own.max, ranges[greater].max - gap);
+  } else if (side == greater && own.max > ranges[lesser].min) {
+    own.min = std::max(own.min, ranges[lesser].min + gap);
+  }
+  return own;
+}
+
 // For an operation on booleans or integers.
-Interval bound_integer(const Node& node, std::span<const Range> ranges) {
+Interval bound_integer(const Graph& graph, const Node& node, std::span<const Range> ranges) {
   Interval x = interval_of(ranges[node.args[0]]);
   Interval y = node.arg_count > 1 ? interval_of(ranges[node.args[1]]) : x;
   if (node.op == Op::cast) {
     return x;
   }
   if (node.op == Op::where) {
-    const Interval z = interval_of(ranges[node.args[2]]);
-    return x.single() ? (x.min != 0 ? y : z) : intervals::hull(y, z);
+    const Node& condition = graph.nodes[node.args[0]];
+    return x.single() ? interval_of(ranges[node.args[x.min != 0 ? 1 : 2]])
+                      : intervals::hull(bound_side(condition, true, node.args[1], ranges),
+                                        bound_side(condition, false, node.args[2], ranges));
   }
   if (node.op == Op::mul && node.args[0] == node.args[1]) {
     x = y = intervals::magnitude(x);
@@ -113,6 +133,24 @@ Interval bound_integer(const Node& node, std::span<const Range> ranges) {
   const auto bound =
       node.type == Type::boolean && bounds.boolean != nullptr ? bounds.boolean : bounds.integer;
   return bound != nullptr ? bound(x, y) : Interval{};
+}
+
+bool compares_labels(const Graph& graph, const Node& node, std::span<const Table> tables) {
+  if (!Labels::may_serve(graph, node)) {
+    return false;
+  }
+  const Table& x = tables[graph.nodes[node.args[0]].table];
+  const Table& y = tables[graph.nodes[node.args[1]].table];
+  return x.labels != nullptr && y.labels != nullptr && x.labelled_with == y.labelled_with;
+}
+
+Range bound_by_labels(const Graph& graph, const Node& node, std::span<const Table> tables,
+                      std::span<const Range> ranges) {
+  const auto labels = [&](int side) {
+    const Node& read = graph.nodes[node.args[side]];
+    return interval_of(bound_read(read, *tables[read.table].labels, 0, ranges));
+  };
+  return range_of(operation(node.op).bounds.integer(labels(0), labels(1)));
 }
 
 // If each operand has one value, computes the node's own. That settles what intervals cannot,
@@ -191,8 +229,11 @@ void bound_nodes(const Graph& graph, std::span<const Table> tables, const Box& b
     } else if (is_floating(operand_type)) {
       range = bound_from_float(node, ranges);
     } else {
-      const Interval interval = bound_integer(node, ranges);
+      const Interval interval = bound_integer(graph, node, ranges);
       range = range_of(interval);
+      if (!interval.single() && compares_labels(graph, node, tables)) {
+        range = bound_by_labels(graph, node, tables, ranges);
+      }
       if (interval.min == intervals::kLeast) {
         pin(graph, id, tables, ranges);
       }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 
 #include "core/scalar.h"
 #include "expr/operations.h"
@@ -66,6 +67,17 @@ Range corners(const Range& x, const Range& y, Function function) {
 }
 
 bool ordered(const Range& x, const Range& y) { return !x.maybe_nan && !y.maybe_nan; }
+
+// For a function that is monotonic from `from` to `to`, and NaN elsewhere.
+Range monotonic(const Node& node, const Range& x, double from, double to) {
+  if (x.high < from || x.low > to) {
+    return kAnyFloat;
+  }
+  const auto function = operation(node.op).meaning.real;
+  const auto [low, high] =
+      std::minmax({function(std::max(x.low, from), 0), function(std::min(x.high, to), 0)});
+  return floats(low, high, x.maybe_nan || x.low < from || x.high > to);
+}
 
 }  // namespace
 
@@ -162,11 +174,32 @@ Range reals::increasing(const Node& node, const Range& x, const Range& /*y*/) {
   return increasing_in_both(node, x, x);
 }
 
-Range reals::increasing_from_zero(const Node& node, const Range& x, const Range& y) {
-  if (x.high < 0) {
-    return kAnyFloat;
-  }
-  return increasing(node, floats(std::max(x.low, 0.0), x.high, x.maybe_nan || x.low < 0), y);
+Range reals::decreasing(const Node& node, const Range& x, const Range& /*y*/) {
+  return monotonic(node, x, -kInfinity, kInfinity);
+}
+
+Range reals::increasing_from_minus_one(const Node& node, const Range& x, const Range& /*y*/) {
+  return monotonic(node, x, -1, kInfinity);
+}
+
+Range reals::increasing_from_zero(const Node& node, const Range& x, const Range& /*y*/) {
+  return monotonic(node, x, 0, kInfinity);
+}
+
+Range reals::increasing_from_one(const Node& node, const Range& x, const Range& /*y*/) {
+  return monotonic(node, x, 1, kInfinity);
+}
+
+Range reals::monotonic_within_one(const Node& node, const Range& x, const Range& /*y*/) {
+  return monotonic(node, x, -1, 1);
+}
+
+Range reals::increasing_with_size(const Node& node, const Range& x, const Range& y) {
+  return increasing_in_both(node, magnitude(node, x, x), magnitude(node, y, y));
+}
+
+Range reals::angle(const Node& /*node*/, const Range& x, const Range& y) {
+  return floats(-std::numbers::pi, std::numbers::pi, !ordered(x, y));
 }
 
 Range reals::increasing_in_both(const Node& node, const Range& x, const Range& y) {

@@ -32,9 +32,10 @@ Bound negated, magnitude, sum, difference, product, quotient, floored_quotient, 
 Bound less, less_equal, equal, not_equal;
 
 // These serve any operation of their kind, by its meaning.
-Bound increasing;
-Bound increasing_from_zero;  // NaN below zero.
-Bound increasing_in_both;
+Bound increasing, decreasing, increasing_in_both, increasing_with_size;
+// NaN elsewhere.
+Bound increasing_from_minus_one, increasing_from_zero, increasing_from_one, monotonic_within_one;
+Bound angle;
 Bound wave;  // Within [-1, 1], with a slope of at most 1.
 
 }  // namespace reals

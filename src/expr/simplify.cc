@@ -151,9 +151,23 @@ Rewrite absorb(const Builder& builder, const Node& node) {
   return {};
 }
 
-// (x + a) + b is x + (a + b), since integers wrap. Composed mods pile up such offsets.
+// Whether one operand is computed from the query alone, and the other from the key.
+bool joins_query_and_key(const Builder& builder, const Node& node) {
+  const Node x = builder.node(node.args[0]);
+  const Node y = builder.node(node.args[1]);
+  constexpr int kBoth = kUsesQ | kUsesKv;
+  return x.arg_count > 0 && y.arg_count > 0 && (node.uses & kBoth) == kBoth &&
+         (x.uses & y.uses & kBoth) == 0 && (x.uses & kBoth) != kBoth && (y.uses & kBoth) != kBoth;
+}
+
+// (x + a) + b is x + (a + b), since integers wrap. Composed mods pile up such offsets. And
+// (f(q) - g(kv)) + b is (f(q) + b) - g(kv), which spares each pair an addition.
 Rewrite merge_offsets(Builder& builder, const Node& node) {
   const Node inner = builder.node(node.args[0]);
+  if (inner.op == Op::sub && joins_query_and_key(builder, inner)) {
+    const NodeId moved = builder.add(node.op, Type::int64, {inner.args[0], node.args[1]});
+    return builder.add(Op::sub, Type::int64, {moved, inner.args[1]});
+  }
   if ((inner.op != Op::add && inner.op != Op::sub) ||
       builder.node(inner.args[1]).op != Op::constant) {
     return {};

@@ -228,10 +228,11 @@ void Snapshot::fill(const Graph& graph, std::optional<double> reads) {
     }
     tables_.push_back(table);
   }
+  labels_.attach(graph, tables_);
 }
 
 std::size_t Snapshot::bytes() const {
-  return sizeof(Snapshot) + tables_.capacity() * sizeof(Table) +
+  return sizeof(Snapshot) + labels_.bytes() + tables_.capacity() * sizeof(Table) +
          entries_.capacity() * sizeof(Entry) + (memory_ != nullptr ? capacity_ : 0) +
          (source_ != nullptr ? source_->bytes() : 0);
 }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "expr/graph.h"
+#include "expr/labels.h"
 #include "expr/table.h"
 #include "expr/table_summary.h"
 
@@ -63,6 +64,7 @@ class Snapshot {
 
   std::vector<Table> tables_;
   std::vector<Entry> entries_;
+  Labels labels_;
   std::shared_ptr<std::byte> memory_;
   std::size_t capacity_ = 0;
   std::shared_ptr<const Snapshot> source_;

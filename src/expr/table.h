@@ -16,6 +16,9 @@ struct Table {
   Dims sizes;
   Dims strides;
   const TableSummary* summary = nullptr;  // Only while the values cannot change.
+  // Likewise: its entries as expr/labels.h numbers them, and which tables share those numbers.
+  const Table* labels = nullptr;
+  int labelled_with = 0;
 
   bool has_elements() const { return std::ranges::find(sizes, 0) == sizes.end(); }
 

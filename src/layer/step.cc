@@ -5,8 +5,8 @@
 #include "cache/slots.h"
 #include "cache/stamp.h"
 #include "core/check.h"
-#include "core/scalar.h"
 #include "layer/checks.h"
+#include "plan/page_table.h"
 
 namespace flexattn {
 namespace layer {
@@ -26,11 +26,6 @@ void for_each_request(const RaggedBatch& batch, const Visit& visit) {
             ", but must count the request's ", tokens.size(), " new tokens");
     visit(request, tokens, keys - tokens.size());
   }
-}
-
-std::int64_t page_at(const Tensor& table, std::int64_t request, std::int64_t index) {
-  return load_int(table.data(), table.dtype(),
-                  request * table.strides()[0] + index * table.strides()[1]);
 }
 
 }  // namespace
@@ -131,12 +126,10 @@ void StepTokens::take_slots(const LayerStep& step) {
               slots[token], ", but the pages have ", pages * page_size, " slots");
     }
   } else {
+    const plan::PageTable table(step.batch, step.batch.q_starts.size(0) - 1, pages, page_size);
     for_each_request(step.batch, [&](std::int64_t request, Span tokens, std::int64_t first_key) {
       for (std::int64_t i = 0; i < tokens.size(); ++i) {
-        const std::int64_t index = (first_key + i) / page_size;
-        const std::int64_t page = page_at(step.batch.page_table, request, index);
-        require(page >= 0 && page < pages, "page_table[", request, ", ", index, "] is ", page,
-                ", but a new token needs a page in [0, ", pages, ")");
+        const std::int64_t page = table.page(request, (first_key + i) / page_size);
         slots_[tokens.begin + i] = page * page_size + (first_key + i) % page_size;
       }
     });

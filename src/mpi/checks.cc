@@ -116,6 +116,8 @@ void check_and_sign(const Call& call, Signature& signature) {
   check_results(call);
   require(!options.kv_rows.defined(), "sharded keys cannot be picked with kv_rows");
   require(!options.selected.defined(), "sharded keys cannot be selected");
+  require(options.dropout == 0, "sharded keys do not go with dropout");
+  require(q.dtype() != DType::f64, "ranks exchange f32, so q cannot be f64");
   require(!options.kv_offset, "the ranges give the keys' positions: leave kv_offset unset");
   require(!options.mask_mod.defined() || !options.block_mask.defined(),
           "give mask_mod or block_mask, not both: combine the mods with & instead");

@@ -150,6 +150,19 @@ Partial attend_to_ranges(const Call& call, const Ranges& keys) {
   return sum.finish(call.options.execution);
 }
 
+// For a batch whose page table has two dimensions.
+std::vector<std::int64_t> skipped_pages_of(const RaggedBatch& batch) {
+  const std::int64_t count = batch.page_table.size(0);
+  if (!batch.skipped_pages.defined()) {
+    return std::vector<std::int64_t>(count);
+  }
+  std::vector<std::int64_t> skipped = integers("skipped_pages", batch.skipped_pages, count);
+  for (const std::int64_t pages : skipped) {
+    require(pages >= 0 && pages <= kMaxPosition, "an entry of skipped_pages is ", pages);
+  }
+  return skipped;
+}
+
 // Checks a ragged call, and returns how many keys each request has on this rank.
 std::vector<std::int64_t> check_ragged(const Call& call, const RaggedBatch& batch,
                                        const std::vector<Ranges>& keys, Signature& signature) {
@@ -157,12 +170,18 @@ std::vector<std::int64_t> check_ragged(const Call& call, const RaggedBatch& batc
   if (batch.parents.defined() || batch.positions.defined()) {
     fail(ErrorCode::unsupported, "parents and positions do not go with sharded keys: use a mod");
   }
+  if (batch.first_tokens != 0 || batch.first_positions.defined()) {
+    fail(ErrorCode::unsupported, "first_tokens and first_positions do not go with sharded keys");
+  }
   // With a window, which pages are read depends on the other ranks, so their numbers are checked
   // when they are used. This plan checks the rest.
   RaggedBatch shapes = batch;
   const Tensor& table = batch.page_table;
   if (batch.window && table.defined() && table.rank() == 2 && is_integer(table.dtype())) {
-    shapes.page_table = Tensor::zeros(DType::i32, {}).expand(table.sizes());
+    const std::vector<std::int64_t> skipped = skipped_pages_of(batch);
+    const std::int64_t most = skipped.empty() ? 0 : std::ranges::max(skipped);
+    shapes.page_table = Tensor::zeros(DType::i32, {}).expand({table.size(0), table.size(1) + most});
+    shapes.skipped_pages = {};
   }
   KeyValues kv = call.kv;
   if (batch.window && kv.k.rank() == 4 && kv.v.rank() == 4 && kv.k.size(0) + kv.v.size(0) == 0) {
@@ -235,6 +254,7 @@ void drop_hidden_pages(std::int64_t page_size, std::vector<Placement>& requests,
   const std::int64_t count = std::ssize(requests);
   const std::int64_t columns = batch.page_table.size(1);
   std::vector<std::int64_t> lengths = integers("kv_lens", batch.kv_lens, count);
+  const std::vector<std::int64_t> skipped = skipped_pages_of(batch);
   const Tensor table = Tensor::zeros(batch.page_table.dtype(), {count, columns});
   for (std::int64_t b = 0; b < count; ++b) {
     Placement& request = requests[b];
@@ -242,7 +262,9 @@ void drop_hidden_pages(std::int64_t page_size, std::vector<Placement>& requests,
         request.queries.begin - std::min(*batch.window, kMaxPosition) + 1;
     const std::int64_t hidden = rows_before(request.keys, first_seen);
     const std::int64_t dropped = hidden == lengths[b] ? hidden : round_down(hidden, page_size);
-    const std::int64_t pages = dropped / page_size;
+    require(dropped / page_size >= skipped[b], "skipped_pages[", b, "] is ", skipped[b],
+            ", but the keys from ", dropped, " on are needed");
+    const std::int64_t pages = std::min(dropped / page_size - skipped[b], columns);
     table.select(0, b)
         .slice(0, 0, columns - pages)
         .copy_from(batch.page_table.select(0, b).slice(0, pages, columns));
@@ -250,6 +272,7 @@ void drop_hidden_pages(std::int64_t page_size, std::vector<Placement>& requests,
     request.keys = ranges_from(request.keys, dropped);
   }
   batch.page_table = table;
+  batch.skipped_pages = {};
   batch.kv_lens = std::move(lengths);
 }
 

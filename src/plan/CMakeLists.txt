@@ -1,2 +1,2 @@
-target_sources(flexattn_objects PRIVATE cached_step.cc checks.cc dense.cc key_split.cc listing.cc merges.cc prefixes.cc problem.cc ragged.cc
+target_sources(flexattn_objects PRIVATE cached_step.cc checks.cc dense.cc key_split.cc listing.cc merges.cc page_table.cc prefixes.cc problem.cc ragged.cc
   backward.cc schedule.cc selected_items.cc selection.cc status.cc turns.cc)

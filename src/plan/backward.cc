@@ -210,12 +210,13 @@ Backward bind_backward(const Problem& problem, const Sizes& sizes, const Backwar
                        .captures = options.captures,
                        .status = options.status,
                        .stream = options.stream,
-                       .selected = options.selected},
+                       .selected = options.selected,
+                       .dropout_seed = options.dropout_seed},
                       views.tables, normalized);
 
   place.check({"gradients.out", gradients.out}, out.dtype(), out.sizes());
   if (gradients.lse.defined()) {
-    place.check({"gradients.lse", gradients.lse}, DType::f32, options.lse.sizes());
+    place.check({"gradients.lse", gradients.lse}, options.lse.dtype(), options.lse.sizes());
   }
   check_input_gradient(problem, place, {"gradients.q", gradients.q}, sizes.q);
   check_input_gradient(problem, place, {"gradients.k", gradients.k}, sizes.k);

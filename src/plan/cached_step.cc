@@ -7,23 +7,19 @@
 namespace flexattn::plan {
 namespace {
 
-Span keys_read(const Request& request) {
-  return request.q_len > 0 ? Span{request.first_key, request.kv_len} : Span{};
-}
-
 // The first request with keys that no one sequence of the step holds.
 std::optional<std::int64_t> find_stranger(const cache::LayerAccess& access,
                                           const Problem& problem) {
   for (std::int64_t b = 0; b < std::ssize(problem.requests); ++b) {
-    const Span keys = keys_read(problem.requests[b]);
-    if (keys.empty()) {
+    const Request& request = problem.requests[b];
+    if (request.q_len == 0 || request.first_key == request.kv_len) {
       continue;
     }
-    const std::int64_t count = keys.end - round_down(keys.begin, problem.page_size);
-    const auto pages =
-        std::span(problem.pages)
-            .subspan(problem.key_place(b, keys.begin).page, ceil_div(count, problem.page_size));
-    if (!access.is_held(b, pages, count)) {
+    const KeyPlace first = problem.key_place(b, request.first_key);
+    const KeyPlace last = problem.key_place(b, request.kv_len - 1);
+    const auto pages = std::span(problem.pages).subspan(first.page, last.page - first.page + 1);
+    if (!access.is_held(
+            b, pages, {first.slot, (last.page - first.page) * problem.page_size + last.slot + 1})) {
       return b;
     }
   }
@@ -32,12 +28,14 @@ std::optional<std::int64_t> find_stranger(const cache::LayerAccess& access,
 
 void check_written(const cache::LayerAccess& access, const Problem& problem) {
   for (std::int64_t b = 0; b < std::ssize(problem.requests); ++b) {
-    for (Span keys = keys_read(problem.requests[b]); !keys.empty();) {
-      const KeyPlace place = problem.key_place(b, keys.begin);
-      const std::int64_t count = std::min(keys.size(), problem.page_size - place.slot);
-      access.check_written(
-          Span{0, count}.shifted(problem.pages[place.page] * problem.page_size + place.slot));
-      keys.begin += count;
+    for (Span keys : problem.requests[b].held_keys()) {
+      while (problem.requests[b].q_len > 0 && !keys.empty()) {
+        const KeyPlace place = problem.key_place(b, keys.begin);
+        const std::int64_t count = std::min(keys.size(), problem.page_size - place.slot);
+        access.check_written(
+            Span{0, count}.shifted(problem.pages[place.page] * problem.page_size + place.slot));
+        keys.begin += count;
+      }
     }
   }
 }

@@ -61,6 +61,7 @@ void bind_values(const Problem& problem, const Place& place, const RunOptions& o
       1 / std::sqrt(static_cast<double>(std::max<std::int64_t>(problem.qk_dim, 1))));
   require(std::abs(arguments.scale) <= std::numeric_limits<float>::max(),
           "the scale must be finite in float32, but is ", arguments.scale);
+  arguments.dropout = {problem.dropout, options.dropout_seed.value_or(0)};
   arguments.sinks = bind_sinks(problem, place, options.sinks);
   check_apart(outputs, {"sinks", options.sinks});
 
@@ -141,22 +142,30 @@ std::int64_t Integers::operator[](std::int64_t index) const {
   return load_int(tensor_.data(), tensor_.dtype(), index * tensor_.strides()[0]);
 }
 
-void set_types(const Tensor& q, const Tensor& k, const Tensor& v, Products products,
+void set_types(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options,
                Problem& problem) {
   for (const Named& stored : {Named{"k", k}, Named{"v", v}}) {
-    require(is_stored_dtype(stored.tensor.dtype()), stored.name, " must be ", kStoredDTypes,
-            ", but is ", stored.tensor.dtype());
+    const DType dtype = stored.tensor.dtype();
+    if (q.dtype() == DType::f64) {
+      require(dtype == DType::f64, stored.name, " must be f64 as q is, but is ", dtype);
+    } else {
+      require(is_stored_dtype(dtype), stored.name, " must be ", kStoredDTypes, ", but is ", dtype);
+    }
     check_device(stored.name, stored.tensor.device(), q.device());
   }
-  flexattn::to_string(products);  // It refuses an unknown number.
+  flexattn::to_string(options.products);  // It refuses an unknown number.
+  require(options.dropout >= 0 && options.dropout <= 1, "dropout must be from 0 to 1, but is ",
+          options.dropout);
   problem.dtype = q.dtype();
   problem.k_dtype = k.dtype();
   problem.v_dtype = v.dtype();
-  problem.products = products;
+  problem.products = options.products;
+  problem.dropout = options.dropout;
 }
 
 void check_heads(const Problem& problem) {
-  require(is_compute_dtype(problem.dtype), "q must be f32, bf16 or f16, but is ", problem.dtype);
+  require(is_compute_dtype(problem.dtype) || problem.dtype == DType::f64,
+          "q must be f32, bf16, f16 or f64, but is ", problem.dtype);
   require(problem.kv_heads > 0 ? problem.heads % problem.kv_heads == 0 : problem.heads == 0,
           "q has ", problem.heads, " heads, which is no multiple of the ", problem.kv_heads,
           " KV heads");
@@ -226,7 +235,8 @@ Arguments bind(const Problem& problem, const Sizes& sizes, const Tensor& q, cons
                                                 {"the workspace", workspace}};
   for (const Named& per_row : std::span(outputs).subspan(1, 2)) {
     if (per_row.tensor.defined()) {
-      place.check(per_row, DType::f32, without_last(sizes.q));
+      const bool doubles = problem.dtype == DType::f64 && per_row.tensor.dtype() == DType::f64;
+      place.check(per_row, doubles ? DType::f64 : DType::f32, without_last(sizes.q));
     }
   }
   check_outputs(outputs, {{"q", q},

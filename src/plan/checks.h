@@ -48,7 +48,7 @@ class Integers {
   const Tensor& tensor_;
 };
 
-void set_types(const Tensor& q, const Tensor& k, const Tensor& v, Products products,
+void set_types(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options,
                Problem& problem);
 
 // Checks that `problem`'s dtype, heads and head sizes make sense together.

@@ -86,7 +86,7 @@ Sizes describe_dense(const Tensor& q, const Tensor& k, const Tensor& v,
   }
 
   problem.clear_ragged();
-  set_types(q, k, v, options.products, problem);
+  set_types(q, k, v, options, problem);
   problem.device = q.device();
   problem.heads = q.size(1);
   problem.kv_heads = k.size(1);

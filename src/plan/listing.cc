@@ -6,10 +6,11 @@ namespace flexattn::plan {
 namespace {
 
 constexpr mask::Run kEverything{0, 1, true};
+constexpr mask::Run kUndecided{0, 1, false};
 
 bool same_positions(const Request& a, const Request& b) {
-  return a.q_len == b.q_len && a.kv_len == b.kv_len && a.q_position == b.q_position && !a.placed &&
-         !b.placed;
+  return a.q_len == b.q_len && a.kv_len == b.kv_len && a.q_position == b.q_position &&
+         a.window_key() == b.window_key() && !a.placed && !b.placed;
 }
 
 }  // namespace
@@ -17,8 +18,8 @@ bool same_positions(const Request& a, const Request& b) {
 double Listing::keys_to_bound(const Problem& problem) {
   double keys = 0;
   for (const Request& request : problem.requests) {
-    keys +=
-        static_cast<double>(ceil_div(request.q_len, kBlock) * (request.kv_len - request.first_key));
+    keys += static_cast<double>(ceil_div(request.q_len, kBlock) *
+                                (request.kv_len - request.window_key()));
   }
   return keys;
 }
@@ -48,7 +49,7 @@ void Listing::build(const Problem& problem) {
 
 void Listing::bound_request(std::int64_t b) {
   const Request& request = problem_->requests[b];
-  const std::int64_t origin = round_down(request.first_key, kBlock);
+  const std::int64_t origin = round_down(request.window_key(), kBlock);
   // The keys of placed tokens are not at their own positions, so each block of them is bounded
   // alone.
   const std::int64_t in_place = request.placed
@@ -85,11 +86,18 @@ void Listing::bound_request(std::int64_t b) {
 
 KeyRuns Listing::runs(std::int64_t b, std::int64_t head, std::int64_t token) const {
   KeyRuns row = mask_runs(b, head, token);
-  if (problem_->window > 0) {
-    row.first_key = problem_->window_begin(problem_->requests[b], token);
-    row.token_end = token + 1;
-    row.skip_to(row.first_key);
-  }
+  row.first_key = problem_->window_begin(problem_->requests[b], token);
+  row.token_end = problem_->window > 0 ? token + 1 : row.token_end;
+  row.skip_to(row.first_key);
+  return row;
+}
+
+KeyRuns Listing::kept_runs(std::int64_t b, std::int64_t head, std::int64_t token) const {
+  KeyRuns row = problem_->blocks() != nullptr
+                    ? mask_runs(b, head, token)
+                    : KeyRuns{.runs = {&kUndecided, 1}, .block = kMaxPosition};
+  row.first_key = problem_->requests[b].kept.begin;
+  row.skip_to(row.first_key);
   return row;
 }
 
@@ -100,14 +108,22 @@ Visits Listing::visits(std::int64_t b, Span heads, Span tokens, Span keys) const
     for (std::int64_t token = tokens.begin; token < tokens.end;) {
       KeyRuns row = runs(b, head, token);
       const std::int64_t end = std::min(row.token_end, tokens.end);
+      const auto add = [&](Span listed) {
+        result.keys = hull(result.keys, listed);
+        result.pairs += static_cast<double>(listed.size() * (end - token) * sharing);
+      };
+      if (const Span kept =
+              problem_->requests[b].kept.intersect({keys.begin, std::min(keys.end, row.first_key)});
+          !kept.empty()) {
+        add(kept);
+      }
       row.skip_to(keys.begin);
       for (const mask::Run& run : row.runs) {
         const Span listed = row.keys(run).intersect(keys);
         if (listed.empty()) {
           break;
         }
-        result.keys = hull(result.keys, listed);
-        result.pairs += static_cast<double>(listed.size() * (end - token) * sharing);
+        add(listed);
       }
       token = end;
     }
@@ -131,7 +147,7 @@ KeyRuns Listing::mask_runs(std::int64_t b, std::int64_t head, std::int64_t token
   const std::int64_t plane = depends_on_head_ ? head * ceil_div(request.q_len, kBlock) : 0;
   return {.runs = rows_.row(first_row_[b] + plane + token / kBlock),
           .block = kBlock,
-          .origin = -round_down(request.first_key, kBlock),
+          .origin = -round_down(request.window_key(), kBlock),
           .token_end = round_down(token, kBlock) + kBlock};
 }
 

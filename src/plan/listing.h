@@ -59,6 +59,10 @@ class Listing {
 
   KeyRuns runs(std::int64_t b, std::int64_t head, std::int64_t token) const;
 
+  // The same for the request's kept keys, which the window does not cut. The runs may pass their
+  // end.
+  KeyRuns kept_runs(std::int64_t b, std::int64_t head, std::int64_t token) const;
+
   Visits visits(std::int64_t b, Span heads, Span tokens, Span keys) const;
 
   // Whether the mask, its runs or its mod, may differ between heads.

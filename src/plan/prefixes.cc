@@ -28,7 +28,7 @@ void find_shared_prefixes(Problem& problem) {
   std::vector<std::int32_t>& order = problem.prefix_members;
   for (std::int32_t b = 0; b < std::ssize(problem.requests); ++b) {
     const Request& request = problem.requests[b];
-    if (request.q_len > 0 && !has_many_queries(request) && request.first_key == 0 &&
+    if (request.q_len > 0 && !has_many_queries(request) && request.window_key() == 0 &&
         request.first_new_key() >= kSplitGrid) {
       order.push_back(b);
     }

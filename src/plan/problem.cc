@@ -33,9 +33,9 @@ Rows Rows::of(const Tensor& tensor, bool packed) {
 
 bool Problem::has_shape_of(const Problem& other) const {
   const auto shape = [](const Problem& p) {
-    return std::tie(p.dtype, p.k_dtype, p.v_dtype, p.products, p.device, p.heads, p.kv_heads,
-                    p.qk_dim, p.v_dim, p.heads_alternate, p.kv_offset, p.head_offset, p.ragged,
-                    p.page_size, p.placement, p.picks_rows, p.window, p.trees, p.requests,
+    return std::tie(p.dtype, p.k_dtype, p.v_dtype, p.products, p.dropout, p.device, p.heads,
+                    p.kv_heads, p.qk_dim, p.v_dim, p.heads_alternate, p.kv_offset, p.head_offset,
+                    p.ragged, p.page_size, p.placement, p.picks_rows, p.window, p.trees, p.requests,
                     p.new_tokens, p.prefixes, p.prefix_members, p.selection);
   };
   return shape(*this) == shape(other);
@@ -77,11 +77,11 @@ Span Problem::key_positions(const Request& request, Span keys) const {
 
 std::int64_t Problem::window_begin(const Request& request, std::int64_t token) const {
   if (window == 0) {
-    return 0;
+    return request.kept.begin;
   }
   const std::int64_t begin = query_position(request, token) - window + 1;
   if (!request.placed || begin <= request.first_new_key()) {
-    return std::max<std::int64_t>(begin, 0);
+    return std::max(begin, request.kept.begin);
   }
   const std::span tokens = std::span(new_tokens).subspan(request.q_begin, request.q_len);
   return request.first_new_key() +
@@ -121,6 +121,9 @@ std::string to_string(const Problem& problem) {
   }
   if (problem.products != Products::exact) {
     text += concat(", ", problem.products, " products");
+  }
+  if (problem.dropout > 0) {
+    text += concat(", dropout of ", problem.dropout);
   }
   if (problem.ragged) {
     text += problem.page_size > 0 ? concat(", pages of ", problem.page_size) : ", packed";

@@ -3,6 +3,7 @@
 // An attention call after its checks, in the one form that planners and backends read.
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -21,6 +22,7 @@
 #include "flexattn/mods.h"
 #include "flexattn/tensor.h"
 #include "mask/block_mask_data.h"
+#include "plan/dropout.h"
 
 namespace flexattn::plan {
 
@@ -55,6 +57,14 @@ struct Request {
   std::int64_t first_key = 0;    // Earlier keys are outside every query's window, and may be gone.
   std::int64_t shared_keys = 0;  // Of its SharedPrefix.
   bool placed = false;           // Its new tokens have positions other than the default.
+  Span kept = {};                // From its first key on, those that the window does not hide.
+  Span gap = {};                 // If not empty, those from there to the window, which may be gone.
+
+  std::int64_t window_key() const { return gap.empty() ? first_key : gap.end; }
+  // All that a query may see.
+  std::array<Span, 2> held_keys() const {
+    return {Span{first_key, std::max(gap.begin, first_key)}, Span{window_key(), kv_len}};
+  }
 
   // The key of its first new token.
   std::int64_t first_new_key() const { return kv_len - q_len; }
@@ -106,6 +116,7 @@ struct Problem {
   DType k_dtype = DType::f32;
   DType v_dtype = DType::f32;
   Products products = Products::exact;
+  double dropout = 0;
   Device device;
   std::int64_t heads = 0;
   std::int64_t kv_heads = 0;
@@ -164,17 +175,30 @@ struct Problem {
   Span query_positions(const Request& request, Span tokens) const;
   // The same for `keys`.
   Span key_positions(const Request& request, Span keys) const;
-  // No key before this is in the query's window.
+  // No key before this is in the query's window, though it may be kept.
   std::int64_t window_begin(const Request& request, std::int64_t token) const;
 
   std::byte* query_row(const Rows& rows, std::int64_t b, std::int64_t head,
                        std::int64_t token) const {
     return rows.row(b, head, requests[b].q_begin + token);
   }
+  // The numbers of the pages that lie wholly among `keys`. Its size is never negative.
+  Span pages_within(Span keys) const {
+    const std::int64_t first = ceil_div(keys.begin, page_size);
+    return {first, std::max(keys.end / page_size, first)};
+  }
   KeyPlace key_place(std::int64_t b, std::int64_t key) const {
-    const std::int64_t begin = requests[b].kv_begin;
-    return page_size > 0 ? KeyPlace{begin + key / page_size, key % page_size}
-                         : KeyPlace{0, begin + key};
+    const Request& request = requests[b];
+    if (page_size == 0) {
+      return {0, request.kv_begin + key};
+    }
+    std::int64_t number = key / page_size;
+    if (key < request.gap.end) [[unlikely]] {
+      // The last kept page stands in for those of the gap.
+      const Span lacking = pages_within(request.gap);
+      number = number < lacking.end ? std::min(number, lacking.begin - 1) + lacking.size() : number;
+    }
+    return {request.kv_begin + number, key % page_size};
   }
   std::byte* key_row(const Rows& rows, std::int64_t b, std::int64_t kv_head, KeyPlace place) const {
     return rows.row(page_size > 0 ? pages[place.page] : b, kv_head, place.slot);
@@ -214,6 +238,7 @@ struct Arguments {
   cache::KeyOffsets k_offsets;
   cache::KeyOffsets v_offsets;
   double scale = 1;
+  Dropout dropout;
   std::span<const expr::Table> score_tables;
 
   // For GPU work.

@@ -4,6 +4,7 @@
 
 #include "core/check.h"
 #include "core/scalar.h"
+#include "plan/page_table.h"
 #include "plan/prefixes.h"
 #include "plan/selection.h"
 
@@ -131,7 +132,19 @@ void set_new_tokens(std::int64_t count, const RaggedBatch& batch, Problem& probl
   }
 }
 
-void set_window(std::int64_t window, Problem& problem) {
+void set_first_positions(const Tensor& given, Problem& problem) {
+  const Integers starts({"first_positions", given}, std::ssize(problem.requests));
+  for (std::int64_t b = 0; b < std::ssize(problem.requests); ++b) {
+    Request& request = problem.requests[b];
+    require(starts[b] >= 0 && starts[b] <= request.first_new_key(), "first_positions[", b, "] is ",
+            starts[b], ", outside [0, ", request.first_new_key(),
+            "], which ends at the request's first query");
+    request.first_key = starts[b];
+    request.kept = {starts[b], starts[b]};
+  }
+}
+
+void set_window(std::int64_t window, std::int64_t first_tokens, Problem& problem) {
   require(window > 0, "the window must hold at least one key, but is ", window);
   problem.window = std::min(window, 4 * kMaxPosition);
   for (Request& request : problem.requests) {
@@ -139,28 +152,29 @@ void set_window(std::int64_t window, Problem& problem) {
     for (std::int64_t token = 0; token < request.q_len; ++token) {
       request.first_key = std::min(request.first_key, problem.window_begin(request, token));
     }
+    if (first_tokens > 0 && request.q_len > 0) {
+      request.kept.end += first_tokens;
+      request.gap =
+          request.kept.end < request.first_key ? Span{request.kept.end, request.first_key} : Span{};
+      request.first_key = request.kept.begin;
+    }
   }
 }
 
-void set_pages(const Tensor& table, std::int64_t page_count, Problem& problem) {
-  check_rank({"page_table", table}, 2, "[requests, pages]");
-  require(table.size(0) == std::ssize(problem.requests), "page_table has sizes ", table.sizes(),
-          ", but there are ", problem.requests.size(), " requests");
-  for (std::int64_t b = 0; b < table.size(0); ++b) {
+void set_pages(const RaggedBatch& batch, std::int64_t page_count, Problem& problem) {
+  const PageTable table(batch, std::ssize(problem.requests), page_count, problem.page_size);
+  for (std::int64_t b = 0; b < std::ssize(problem.requests); ++b) {
     Request& request = problem.requests[b];
-    const Tensor row = table.select(0, b);
-    const Integers entries({"page_table", row}, table.size(1));
     const std::int64_t end = ceil_div(request.kv_len, problem.page_size);
-    require(end <= table.size(1), "kv_lens[", b, "] is ", request.kv_len,
-            ", but page_table has room for ", table.size(1), " pages of ", problem.page_size);
     const std::int64_t begin = request.q_len > 0 ? request.first_key / problem.page_size : end;
-    request.kv_begin = std::ssize(problem.pages) - begin;
-    for (std::int64_t index = begin; index < end; ++index) {
-      const std::int64_t page = entries[index];
-      require(page >= 0 && page < page_count, "page_table[", b, ", ", index, "] is ", page,
-              ", outside [0, ", page_count, ")");
-      problem.pages.push_back(page);
+    const Span lacking = problem.pages_within(request.gap);
+    for (const Span numbers :
+         {Span{begin, lacking.begin}, Span{std::max(begin, lacking.end), end}}) {
+      for (std::int64_t number = numbers.begin; number < numbers.end; ++number) {
+        problem.pages.push_back(table.page(b, number));
+      }
     }
+    request.kv_begin = std::ssize(problem.pages) - end;
   }
 }
 
@@ -181,18 +195,26 @@ Sizes describe_ragged(const Tensor& q, const KeyValues& kv, const RaggedBatch& b
   problem.kv_offset = 0;
   problem.head_offset = options.head_offset.value_or(0);
   set_shape(q, kv, batch.page_table.defined(), problem);
-  set_types(q, kv.k, kv.v, options.products, problem);
+  set_types(q, kv.k, kv.v, options, problem);
   check_heads(problem);
   set_lengths(q, kv, batch, problem);
   describe_selection(q, options, 0, problem);
   if (has_new_tokens) {
     set_new_tokens(q.size(0), batch, problem);
   }
+  require(batch.first_tokens >= 0 && batch.first_tokens <= kMaxLength,
+          "first_tokens must be from 0 to ", kMaxLength, ", but is ", batch.first_tokens);
+  require(
+      problem.page_size > 0 || (!batch.first_positions.defined() && !batch.skipped_pages.defined()),
+      "first_positions and skipped_pages go with a page table");
+  if (batch.first_positions.defined()) {
+    set_first_positions(batch.first_positions, problem);
+  }
   if (batch.window) {
-    set_window(*batch.window, problem);
+    set_window(*batch.window, batch.first_tokens, problem);
   }
   if (problem.page_size > 0) {
-    set_pages(batch.page_table, kv.k.size(0), problem);
+    set_pages(batch, kv.k.size(0), problem);
     if (batch.share_prefixes && !problem.selection.given) {
       find_shared_prefixes(problem);
     }

@@ -179,14 +179,21 @@ void Schedule::add_request(const WorkItem& whole) {
   const KeyReaders readers = readers_of(whole);
   WorkItem part = whole;
   const std::size_t first_item = items_.size();
-  if (KeySplit::may_split(whole.keys.size(), readers)) {
-    const Visits visited = visits(whole);
+  // The keys that are kept before a window go with its first part.
+  const Span gap = problem_->requests[whole.request].gap;
+  const std::int64_t from = whole.walk == Walk::plain && !gap.empty() ? gap.end : whole.keys.begin;
+  part.keys.begin = from;
+  if (KeySplit::may_split(part.keys.size(), readers)) {
+    const Visits visited = visits(part);
     const bool gaps = visited.pairs < kDense * static_cast<double>(visited.keys.size()) *
                                           static_cast<double>(whole.rows());
     const Span listed{round_down(visited.keys.begin, kSplitGrid), visited.keys.end};
     const KeySplit split(listed, readers, gaps);
     for (part.origin = listed.begin; part.origin < listed.end; part.origin = part.keys.end) {
       part.keys = split.part_from(part.origin);
+      if (part.origin == listed.begin && from > whole.keys.begin) {
+        part.origin = part.keys.begin = whole.keys.begin;
+      }
       if (!gaps || visits(part).pairs > 0) {
         add_rows(part);
         ++part.part;

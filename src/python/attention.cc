@@ -22,7 +22,8 @@ Fields& read_common(Fields& fields, Options& options) {
       .read("status", options.status)
       .read("k_scales", options.k_scales)
       .read("v_scales", options.v_scales)
-      .read("selected", options.selected);
+      .read("selected", options.selected)
+      .read("dropout_seed", options.dropout_seed);
 }
 
 // RunOptions, with what its spans point to.
@@ -258,6 +259,7 @@ AttentionOptions to_attention_options(const nb::dict& given) {
       .read("head_offset", options.head_offset)
       .read("kv_lens", options.kv_lens)
       .read("selected_block", options.selected_block)
+      .read("dropout", options.dropout)
       .read("products", options.products)
       .read(options.execution)
       .finish();
@@ -286,6 +288,9 @@ RaggedBatch to_ragged_batch(const nb::dict& fields) {
       .read("parents", batch.parents)
       .read("positions", batch.positions)
       .read("share_prefixes", batch.share_prefixes)
+      .read("first_tokens", batch.first_tokens)
+      .read("first_positions", batch.first_positions)
+      .read("skipped_pages", batch.skipped_pages)
       .finish();
   batch.page_table = restamped(batch.page_table);
   return batch;

@@ -30,6 +30,7 @@ KvCacheOptions to_cache_options(const std::vector<nb::dict>& groups, const nb::d
         .read("layers", group.layers)
         .read("pages", group.pages)
         .read("window", group.window)
+        .read("first_tokens", group.first_tokens)
         .finish();
   }
   Fields(fields)
@@ -77,15 +78,28 @@ nb::dict layer_views(const SharedCache& self, int layer) {
   return views;
 }
 
-nb::tuple step_batch(const SharedCache& self, int group) {
-  RaggedBatch batch = self.read([&](const Cache& held) {
-    const RaggedBatch views = held.cache.batch(group);
-    return RaggedBatch{.q_starts = copy_for_python(views.q_starts),
-                       .kv_lens = copy_for_python(views.kv_lens),
-                       .page_table = copy_for_python(views.page_table),
-                       .window = views.window};
+nb::dict step_batch(const SharedCache& self, int group) {
+  constexpr std::array kTables = {std::pair("q_starts", &RaggedBatch::q_starts),
+                                  std::pair("kv_lens", &RaggedBatch::kv_lens),
+                                  std::pair("page_table", &RaggedBatch::page_table),
+                                  std::pair("first_positions", &RaggedBatch::first_positions),
+                                  std::pair("skipped_pages", &RaggedBatch::skipped_pages)};
+  const RaggedBatch batch = self.read([&](const Cache& held) {
+    RaggedBatch copy = held.cache.batch(group);
+    for (const auto& [name, table] : kTables) {
+      copy.*table = (copy.*table).defined() ? copy_for_python(copy.*table) : Tensor();
+    }
+    return copy;
   });
-  return nb::make_tuple(batch.q_starts, batch.kv_lens, batch.page_table, batch.window);
+  nb::dict fields;
+  for (const auto& [name, table] : kTables) {
+    if ((batch.*table).defined()) {
+      fields[name] = batch.*table;
+    }
+  }
+  fields["window"] = batch.window;
+  fields["first_tokens"] = batch.first_tokens;
+  return fields;
 }
 
 void attend_cached(const SharedCache& self, int layer, nb::handle q, nb::handle out,
@@ -150,6 +164,7 @@ void bind_cache(nb::module_& module) {
       .def("release", locked(&KvCache::release))
       .def("truncate", locked(&KvCache::truncate))
       .def("cancel", locked(&KvCache::cancel))
+      .def("trim", locked(&KvCache::trim))
       .def("length", locked(&KvCache::length))
       .def("first_held", locked(&KvCache::first_held))
       .def("pages_free", locked(&KvCache::pages_free))

@@ -70,7 +70,8 @@ const plan::BackendEntry& backend() {
         if (problem.device.type != DeviceType::cpu) {
           return "the tensors are not on the host";
         }
-        return asked ? nullptr : "it runs only when asked for";
+        return asked || problem.dtype == DType::f64 ? nullptr
+                                                    : "it runs only on f64, or when asked for";
       },
       .make_executor = []() -> std::unique_ptr<plan::Executor> {
         return std::make_unique<Executor>();

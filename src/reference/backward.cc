@@ -121,7 +121,7 @@ class Pass {
         sums.values = MatrixXd::Zero(problem_.v_dim, keys);
       }
       const Head head = load_head(problem_, call_.forward, b, kv_head);
-      const Head operands{signed_or_not(head.keys), signed_or_not(head.values)};
+      const Head operands{head.numbers, signed_or_not(head.keys), signed_or_not(head.values)};
       for (std::int64_t row = 0; row < problem_.group() * request.q_len; ++row) {
         const Query query{b, kv_head * problem_.group() + row / request.q_len, row % request.q_len};
         run_query(query, attend(problem_, call_.forward, head, query), operands, sums);
@@ -151,11 +151,17 @@ class Pass {
       return score == -kInfinity ? 0 : std::exp(score - row.shift) / row.sum;
     };
 
+    const auto d_weight = [&](const Logit& logit) {
+      // A dropped key hides its value, but not what is wrong with the row's own dO.
+      return logit.kept == 0 ? 0 * d_out.sum()
+                             : logit.kept * d_out.dot(head.values.col(logit.column));
+    };
+
     // What every logit's gradient has in common.
     double common = d_lse;
     for (const Logit& logit : row.logits) {
       if (logit.score != -kInfinity) {
-        common += signed_or_not(-weight_of(logit.score) * d_out.dot(head.values.col(logit.column)));
+        common += signed_or_not(-weight_of(logit.score) * d_weight(logit));
       }
     }
     if (row.sink != -kInfinity) {
@@ -178,8 +184,8 @@ class Pass {
       note_score(query, products);
       note_score(query, logit.scaled);
       note_score(query, logit.score);
-      const std::int64_t key = problem_.requests[query.request].first_key + logit.column;
-      double gradient = weight * (d_out.dot(head.values.col(logit.column)) + common);
+      const std::int64_t key = head.numbers[logit.column];
+      double gradient = weight * (d_weight(logit) + common);
       if (problem_.score_graph() != nullptr) {
         evaluate(row.position, logit, products, values);
         add_to_tables(gradient, values);
@@ -190,7 +196,9 @@ class Pass {
         d_q += gradient * head.keys.col(logit.column);
         sums.keys.col(key) += gradient * q;
       }
-      sums.values.col(key) += weight * d_out;
+      if (logit.kept != 0) {
+        sums.values.col(key) += weight * logit.kept * d_out;
+      }
     }
     if (call_.d_q.data != nullptr) {
       store(call_.d_q, own(call_.d_q), d_q);

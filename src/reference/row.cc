@@ -51,7 +51,7 @@ BlockKind block_at(const mask::BlockMaskData* blocks, const expr::Position& posi
 // Whether the batch's window or tree hides the key.
 bool batch_hides(const Problem& problem, Query query, std::int64_t key) {
   const plan::Request& request = problem.requests[query.request];
-  if (problem.window > 0 &&
+  if (problem.window > 0 && key >= request.kept.end &&
       problem.query_position(request, query.token) - problem.key_position(request, key) >=
           problem.window) {
     return true;
@@ -94,9 +94,11 @@ Row find_logits(const Problem& problem, const Arguments& arguments, const Head& 
                           .h = query.head + problem.head_offset,
                           .q = problem.query_position(request, query.token)};
   const std::vector<std::int64_t> selected = selected_blocks(problem, arguments, query);
+  const plan::Dropout& dropout = arguments.dropout;
+  const std::uint64_t query_key = dropout.query_key(position.b, position.h, position.q);
   std::vector<Logit> logits;
   for (std::int64_t column = 0; column < head.keys.cols(); ++column) {
-    const std::int64_t key = request.first_key + column;
+    const std::int64_t key = head.numbers[column];
     if (problem.selection.given &&
         !std::ranges::binary_search(selected, key / problem.selection.block)) {
       continue;
@@ -107,7 +109,8 @@ Row find_logits(const Problem& problem, const Arguments& arguments, const Head& 
     if (block == BlockKind::full ||
         (block == BlockKind::partial && mask_mod(position, 0, {.i = 1}).i != 0)) {
       const double score = q.dot(head.keys.col(column)) * arguments.scale;
-      logits.push_back({column, position.kv, score, score_mod(position, score, {.f = score}).f});
+      logits.push_back({column, position.kv, score, score_mod(position, score, {.f = score}).f,
+                        dropout.keeps(query_key, position.kv) ? dropout.factor : 0});
     }
   }
   return {.position = position,
@@ -132,28 +135,33 @@ Eigen::VectorXd load(const plan::Rows& rows, const std::byte* row, std::int64_t 
 Head load_head(const Problem& problem, const Arguments& arguments, std::int64_t b,
                std::int64_t kv_head) {
   const plan::Request& request = problem.requests[b];
+  std::vector<std::int64_t> numbers;
+  for (const Span keys : request.held_keys()) {
+    for (std::int64_t key = keys.begin; key < keys.end; ++key) {
+      numbers.push_back(key);
+    }
+  }
   const auto load_keys = [&](const plan::Rows& rows, const plan::Rows& scales,
                              const cache::KeyOffsets& offsets, std::int64_t dim) {
     const int count = plan::count_offsets(problem, offsets, b, kv_head);
-    Eigen::MatrixXd matrix(dim, request.kv_len - request.first_key);
-    for (std::int64_t key = request.first_key; key < request.kv_len; ++key) {
+    Eigen::MatrixXd matrix(dim, std::ssize(numbers));
+    for (std::int64_t column = 0; column < matrix.cols(); ++column) {
+      const std::int64_t key = numbers[column];
       const double scale =
           scales.data != nullptr ? load_as<float>(problem.key_row(scales, b, kv_head, key), 0) : 1;
-      matrix.col(key - request.first_key) =
-          scale * load(rows, problem.key_row(rows, b, kv_head, key), dim);
+      matrix.col(column) = scale * load(rows, problem.key_row(rows, b, kv_head, key), dim);
       if (count == 0) {
         continue;
       }
       const plan::KeyPlace place = problem.key_place(b, key);
       const int mark = offsets.marks_of(problem.pages[place.page], kv_head)[place.slot];
       for (std::int64_t d = 0; mark > 0 && mark <= count && d < dim; ++d) {
-        matrix(d, key - request.first_key) +=
-            offsets.offset(plan::last_page(problem, b), kv_head, mark)[d];
+        matrix(d, column) += offsets.offset(plan::last_page(problem, b), kv_head, mark)[d];
       }
     }
     return matrix;
   };
-  return {load_keys(arguments.k, arguments.k_scales, arguments.k_offsets, problem.qk_dim),
+  return {numbers, load_keys(arguments.k, arguments.k_scales, arguments.k_offsets, problem.qk_dim),
           load_keys(arguments.v, arguments.v_scales, arguments.v_offsets, problem.v_dim)};
 }
 
@@ -175,7 +183,9 @@ Row attend(const Problem& problem, const Arguments& arguments, const Head& head,
       // A weight that underflowed would turn an infinite value into NaN.
       const double weight = std::max(std::exp(logit.score - row.shift), 0x1p-800);
       row.sum += weight;
-      row.out += weight * head.values.col(logit.column);
+      if (logit.kept != 0) {
+        row.out += weight * logit.kept * head.values.col(logit.column);
+      }
     }
     row.out /= row.sum;
   }

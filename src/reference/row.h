@@ -15,8 +15,9 @@ namespace flexattn::reference {
 inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 inline constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
-// One KV head of one request, with a column per key from its first_key on.
+// One KV head of one request, with a column for each key that a query may see.
 struct Head {
+  std::vector<std::int64_t> numbers;
   Eigen::MatrixXd keys;
   Eigen::MatrixXd values;
 };
@@ -33,6 +34,7 @@ struct Logit {
   std::int64_t position;  // What mods see as `kv`.
   double scaled;          // q . k * scale
   double score;           // After the score mod.
+  double kept;            // What dropout multiplies its weight by.
 };
 
 struct Row {

@@ -182,15 +182,35 @@ FLEXATTN_DOUBLE(log, log(x))
 FLEXATTN_DOUBLE(log2, log2(x))
 FLEXATTN_DOUBLE(tanh, tanh(x))
 FLEXATTN_DOUBLE(sigmoid, 1 / (1 + exp(-x)))
-FLEXATTN_DOUBLE(sin, sin(x))
-FLEXATTN_DOUBLE(cos, cos(x))
-#undef FLEXATTN_DOUBLE
-__device__ __noinline__ inline double double_pow(double x, double y) { return pow(x, y); }
 
-// The same holds for these, which are good to a few units in the last place.
-__device__ __noinline__ inline float float_sin(float x) { return sinf(x); }
-__device__ __noinline__ inline float float_cos(float x) { return cosf(x); }
-__device__ __noinline__ inline float float_pow(float x, float y) { return powf(x, y); }
+// The same holds for these in float32, which are good to a few units in the last place.
+#define FLEXATTN_UNARY(name)     \
+  FLEXATTN_DOUBLE(name, name(x)) \
+  __device__ __noinline__ inline float float_##name(float x) { return name##f(x); }
+#define FLEXATTN_BINARY(name)                                                                    \
+  __device__ __noinline__ inline double double_##name(double x, double y) { return name(x, y); } \
+  __device__ __noinline__ inline float float_##name(float x, float y) { return name##f(x, y); }
+FLEXATTN_UNARY(sin)
+FLEXATTN_UNARY(cos)
+FLEXATTN_UNARY(tan)
+FLEXATTN_UNARY(asin)
+FLEXATTN_UNARY(acos)
+FLEXATTN_UNARY(atan)
+FLEXATTN_UNARY(sinh)
+FLEXATTN_UNARY(cosh)
+FLEXATTN_UNARY(asinh)
+FLEXATTN_UNARY(acosh)
+FLEXATTN_UNARY(atanh)
+FLEXATTN_UNARY(erf)
+FLEXATTN_UNARY(erfc)
+FLEXATTN_UNARY(log1p)
+FLEXATTN_UNARY(expm1)
+FLEXATTN_BINARY(pow)
+FLEXATTN_BINARY(atan2)
+FLEXATTN_BINARY(hypot)
+#undef FLEXATTN_BINARY
+#undef FLEXATTN_UNARY
+#undef FLEXATTN_DOUBLE
 
 __device__ __forceinline__ float sigmoid(float x) { return fast_div(1, 1 + expf(-x)); }
 

@@ -37,7 +37,7 @@ struct Widened {
   using Stored = T;
   static constexpr int kDepth = 1;
   static constexpr int kWords = 1;
-  static constexpr bool kExpByScaling = false;
+  static constexpr bool kExpByScaling = true;
   static HWY_INLINE Floats load(const T* b, int /*word*/) { return widen(b); }
   static HWY_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
     return add_product(a, b, sum);

@@ -46,7 +46,10 @@ TEST(KvCache, RandomOperationsMatchAPlainCopy) {
     const auto page_size = random.pick<std::int64_t>({1, 2, 3, 4, 8});
     KvCacheOptions options{
         .groups = {{.layers = {2}, .pages = random.between(30, 120) / page_size},
-                   {.layers = {3, 0}, .pages = 64 / page_size, .window = random.between(6, 20)},
+                   {.layers = {3, 0},
+                    .pages = 64 / page_size,
+                    .window = random.between(6, 20),
+                    .first_tokens = seed % 4 * 2},
                    {.layers = {1}, .pages = 56 / page_size, .window = 1 + seed % 7}},
         .kv_heads = 2,
         .qk_dim = 5,

@@ -9,6 +9,7 @@
 #include <set>
 #include <vector>
 
+#include "core/math.h"
 #include "flexattn/attention.h"
 #include "flexattn/error.h"
 #include "flexattn/kv_cache.h"
@@ -42,8 +43,10 @@ class Model {
     const bool crowded = copies_.size() >= 7;
     if (copies_.empty() || (choice == 0 && !crowded)) {
       SequenceId id{};
-      if (attempt({}, [&] { id = cache_.add(); })) {
-        copies_.push_back({id, {}, std::vector<Pages>(options_.groups.size())});
+      const std::int64_t start = random_.one_in(3) ? random_.between(1, 12) : 0;
+      if (attempt({}, [&] { id = cache_.add(start); })) {
+        copies_.push_back({id, std::vector<std::int64_t>(start), std::vector<Pages>(groups()),
+                           start, std::vector<std::int64_t>(groups())});
       }
     } else if (choice < 3) {
       release(random_.between(0, std::ssize(copies_) - 1));
@@ -53,6 +56,8 @@ class Model {
       truncate();
     } else if (choice < 11) {
       keep();
+    } else if (choice < 12) {
+      cache_.trim();
     } else {
       step();
     }
@@ -100,6 +105,8 @@ class Model {
     SequenceId id;
     std::vector<std::int64_t> words;  // Layer l of a token holds row (word + l) of k_ and v_.
     std::vector<Pages> pages;         // By group.
+    std::int64_t start = 0;
+    std::vector<std::int64_t> freed_until;  // By group: the end of the last page that was freed.
   };
   using Copies = std::vector<Copy>;
   using Outcome = std::optional<ErrorCode>;
@@ -117,12 +124,18 @@ class Model {
         position - options_.groups[group].window.value_or(position + 1) + 1, 0);
   }
   std::int64_t first_held(const Copy& copy, int group) const {
-    const Pages& pages = copy.pages[group];
-    return pages.empty() ? std::ssize(copy.words) : pages.begin()->first * options_.page_size;
+    return std::max(copy.start, copy.freed_until[group]);
+  }
+  // The end of the first tokens, or with `whole` of their pages.
+  std::int64_t kept_until(const Copy& copy, int group, bool whole) const {
+    const std::int64_t count = options_.groups[group].first_tokens;
+    return count > 0 && whole ? round_up(copy.start + count, options_.page_size)
+                              : copy.start + count;
   }
   bool can_resume(const Copy& copy, std::int64_t length) const {
     for (int group = 0; length > 0 && group < groups(); ++group) {
-      if (window_start(group, length) < first_held(copy, group)) {
+      if (length < copy.start || (length > kept_until(copy, group, true) &&
+                                  window_start(group, length) < copy.freed_until[group])) {
         return false;
       }
     }
@@ -156,10 +169,13 @@ class Model {
   }
   void cut(Copy& copy, std::int64_t length) const {
     copy.words.resize(length);
-    for (Pages& pages : copy.pages) {
-      std::erase_if(pages,
-                    [&](const auto& page) { return page.first * options_.page_size >= length; });
+    for (int group = 0; group < groups(); ++group) {
+      std::erase_if(copy.pages[group], [&](const auto& page) {
+        return std::max(page.first * options_.page_size, copy.start) >= length;
+      });
+      copy.freed_until[group] *= length > kept_until(copy, group, true) ? 1 : 0;
     }
+    copy.start = length > 0 ? copy.start : 0;
   }
 
   // Whether `call` worked. It must end as expected, unless one of its allocations is made to fail.
@@ -226,6 +242,7 @@ class Model {
         }
       }
     }
+    held = held && (accepted.empty() || start >= old.start);
     const std::int64_t length = start + std::ssize(accepted);
     const Outcome expected = held && can_resume(old, length) ? fits(next) : valid_if(false);
     if (attempt(expected, [&] { cache_.keep(old.id, start, accepted); })) {
@@ -245,7 +262,10 @@ class Model {
       for (int group = 0; group < groups(); ++group) {
         const std::int64_t start = window_start(group, std::ssize(copy.words));
         std::erase_if(copy.pages[group], [&](const auto& page) {
-          return (page.first + 1) * options_.page_size <= start;
+          const std::int64_t end = (page.first + 1) * options_.page_size;
+          const bool leaves = end <= start && end > kept_until(copy, group, true);
+          copy.freed_until[group] = leaves ? end : copy.freed_until[group];
+          return leaves;
         });
       }
       for (std::int64_t i = 0; i < step.back().tokens; ++i) {
@@ -341,7 +361,9 @@ class Model {
     for (std::size_t r = 0; r < step.size(); ++r) {
       const std::span words(copies_[r].words);
       const std::int64_t first = window_start(group, std::ssize(words) - step[r].tokens);
-      plan_sees_written_ &= step[r].tokens == 0 || are_written(words.subspan(first), layer);
+      const auto kept = words.first(std::min(kept_until(copies_[r], group, false), first));
+      plan_sees_written_ &= step[r].tokens == 0 ||
+                            (are_written(words.subspan(first), layer) && are_written(kept, layer));
       tokens += step[r].tokens;
     }
     queries_ = Tensor::zeros(DType::f32, {tokens, options_.kv_heads, options_.qk_dim});
@@ -403,12 +425,18 @@ class Model {
       EXPECT_EQ(batch.q_starts.get({r + 1}) - batch.q_starts.get({r}), step[r].tokens);
       EXPECT_EQ(batch.kv_lens.get({r}), copy.words.size());
       for (std::int64_t column = 0; column < batch.page_table.size(1); ++column) {
-        ASSERT_EQ(batch.page_table.get({r, column}) != -1, copy.pages[group].contains(column));
+        ASSERT_EQ(batch.page_table.get({r, column}) != -1, column < std::ssize(copy.pages[group]));
       }
+      const auto entry = [&](const Tensor& row) {
+        return row.defined() ? static_cast<std::int64_t>(row.get({r})) : 0;
+      };
+      EXPECT_EQ(entry(batch.first_positions), copy.start);
+      const std::int64_t left_out = copy.start / page_size + entry(batch.skipped_pages);
       const std::int64_t first = first_held(copy, group);
       std::vector<std::int64_t> slots;
       for (std::int64_t at = first; at < std::ssize(copy.words); ++at) {
-        const auto page = static_cast<std::int64_t>(batch.page_table.get({r, at / page_size}));
+        const auto page =
+            static_cast<std::int64_t>(batch.page_table.get({r, at / page_size - left_out}));
         slots.push_back(page * page_size + at % page_size);
       }
       const Tensor expected = rows(stored_k_, std::span(copy.words).subspan(first), layer);

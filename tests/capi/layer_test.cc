@@ -55,7 +55,7 @@ TEST(CLayer, LoadsACheckpointAndServesIt) {
   EXPECT_TRUE(same_bits(out, expected));
 
   const std::int32_t first = 0;
-  const flexattn_layer_group group = {sizeof group, &first, 1, 2, info.window};
+  const flexattn_layer_group group = {sizeof group, &first, 1, 2, info.window, 0};
   auto sizes = sized<flexattn_cache_options>();
   sizes.groups = &group;
   sizes.group_count = 1;

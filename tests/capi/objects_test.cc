@@ -117,13 +117,39 @@ TEST(CApi, PackedBatchWithATree) {
   INVALID("batch is NULL", flexattn_attention_ragged, q, &kv, out, nullptr, &options);
 }
 
+TEST(CApi, StreamsFromAnyPosition) {
+  const std::int32_t layer = 0;
+  const flexattn_layer_group group{sizeof group, &layer, 1, 9, 2, 1};
+  auto options = sized<flexattn_cache_options>();
+  options.groups = &group;
+  options.group_count = options.kv_heads = options.qk_dim = options.page_size = 1;
+  Handle<flexattn_cache, flexattn_cache_free> cache;
+  OK(flexattn_cache_create, &options, cache.reset());
+  flexattn_append step{0, 1};
+  OK(flexattn_cache_add_at, cache, 1000, &step.sequence);
+  const Tensor out = Tensor::zeros(DType::f32, {1, 1, 1});
+  for (int token = 0; token < 30; ++token) {
+    const Tensor v = tabulate(DType::f32, {1, 1, 1}, [&](const Dims&) { return token + 3; });
+    auto pages = sized<flexattn_key_values>();
+    auto batch = sized<flexattn_ragged_batch>();
+    OK(flexattn_cache_reserve, cache, &step, 1);
+    OK(flexattn_cache_write, cache, 0, View(v), View(v), nullptr);
+    OK(flexattn_cache_trim, cache);
+    OK(flexattn_cache_layer, cache, 0, &pages);
+    OK(flexattn_cache_batch, cache, 0, &batch);
+    const Tensor q = Tensor::zeros(DType::f32, {1, 1, 1});
+    OK(flexattn_attention_ragged, View(q), &pages, View(out), &batch, nullptr);
+  }
+  EXPECT_TRUE(is_all(out, (3 + 31 + 32) / 3.0, 1e-5));
+}
+
 TEST(CApi, ServesFromACache) {
   const std::int32_t layers[] = {1, 0};
   // The groups of a later release, which lie further apart.
   struct {
     flexattn_layer_group known;
     std::uint64_t later = 0;
-  } groups[] = {{{48, layers, 1, 8, 0}}, {{48, layers + 1, 1, 8, 20}}};
+  } groups[] = {{{56, layers, 1, 8, 0, 0}}, {{56, layers + 1, 1, 8, 20, 0}}};
   auto options = sized<flexattn_cache_options>();
   options.groups = &groups[0].known;
   options.group_count = 2;
@@ -135,7 +161,7 @@ TEST(CApi, ServesFromACache) {
   Handle<flexattn_cache, flexattn_cache_free> cache;
   groups[1].known.struct_size = 40;
   INVALID("groups[1] has struct_size 40", flexattn_cache_create, &options, cache.reset());
-  groups[1].known.struct_size = 48;
+  groups[1].known.struct_size = 56;
   OK(flexattn_cache_create, &options, cache.reset());
   auto info = sized<flexattn_cache_info>();
   OK(flexattn_cache_get_info, cache, &info);

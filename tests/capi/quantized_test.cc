@@ -64,7 +64,7 @@ TEST(CApi, DenseAttentionOverScaledCodes) {
 
 TEST(CApi, SwapsASequenceOfBlocks) {
   const std::int32_t layer = 0;
-  const flexattn_layer_group group{sizeof group, &layer, 1, 2, 0};
+  const flexattn_layer_group group{sizeof group, &layer, 1, 2, 0, 0};
   auto options = sized<flexattn_cache_options>();
   options.groups = &group;
   options.group_count = 1;

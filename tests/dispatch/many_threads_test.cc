@@ -42,6 +42,20 @@ TEST(ManyThreads, RowsAndKeysOfOneRequestAreCut) {
   }
 }
 
+// A zero's sign could otherwise depend on the rows that share a panel.
+TEST(ManyThreads, AZeroStatisticIsPositive) {
+  for (const Target& target : cpu_targets()) {
+    for (const std::int64_t q_len : {1, 70}) {
+      const Outputs got =
+          run(mean_position(DType::f32, {.q_len = q_len, .kv_len = 1}, {.scale = -1}),
+              target.execution);
+      EXPECT_TRUE(same_bits(got.max_scores, Tensor::zeros(DType::f32, got.lse.sizes())))
+          << target.name;
+      EXPECT_TRUE(same_bits(got.lse, Tensor::zeros(DType::f32, got.lse.sizes()))) << target.name;
+    }
+  }
+}
+
 TEST(ManyThreads, BlocksTakeTurnsAtTheirSums) {
   const MaskMod mask = MaskMod::parse("(kv < 9) | (abs(q - kv) < 100 + 90 * h)");
   for (const int broadcast : {0, 1, 2, 3}) {

@@ -44,6 +44,7 @@ struct Sequence : Lengths {
   Ints positions;
   Int donor = 0;  // An earlier sequence, whose first `shared_keys` keys this one has too.
   Int shared_keys = 0;
+  Int start = 0;  // In pages it lacks the keys before this.
 
   Int old_keys() const { return kv_len - q_len; }
 
@@ -127,6 +128,7 @@ struct Batch {
   std::vector<Sequence> sequences;
   AttentionOptions options;  // Without outputs or an execution.
   std::optional<Int> window;
+  Int first_tokens = 0;
   DType out_dtype;
   ScoreSize score_size;
 };
@@ -139,6 +141,7 @@ struct Placement {
   bool share_prefixes = false;
   Layout query_layout = Layout::row_major;  // Of the outputs too.
   DType index_dtype = DType::i32;
+  bool skips_pages = false;
 };
 
 // A batch's arguments, in guarded memory. Every unused slot and its scale hold NaN, and the page
@@ -164,7 +167,8 @@ struct Call {
               .window = batch.window,
               .parents = parents.empty() ? Tensor() : integers(parents, index),
               .positions = positions.empty() ? Tensor() : integers(positions, index),
-              .share_prefixes = placement.share_prefixes};
+              .share_prefixes = placement.share_prefixes,
+              .first_tokens = batch.first_tokens};
     if (placement.page_size == 0) {
       pack(batch, placement);
     } else {
@@ -254,15 +258,24 @@ struct Call {
     std::iota(free.begin(), free.end(), placement.first_page);
     Random random(placement.seed);
     Ints table(lengths.size() * columns, -1);
+    Ints starts;
+    Ints skipped;
     for (Int r = 0; r < std::ssize(lengths); ++r) {
       const Sequence& sequence = batch.sequences[r];
       Int first_needed = batch.window ? sequence.old_keys() : 0;
       for (Int token = 0; batch.window && token < sequence.q_len; ++token) {
         first_needed = std::min(first_needed, sequence.position(token) - *batch.window + 1);
       }
-      for (Int column = std::max<Int>(first_needed, 0) / size; column * size < lengths[r];
-           ++column) {
-        Int& entry = table[r * columns + column];
+      const Int start = starts.emplace_back(sequence.start);
+      const Int kept =
+          batch.first_tokens > 0 ? ceil_div(start + batch.first_tokens, size) : start / size;
+      const Int needed = std::max(std::max(first_needed, start) / size, kept);
+      skipped.push_back(placement.skips_pages ? random.between(0, needed - kept) : 0);
+      for (Int column = start / size; column * size < lengths[r]; ++column) {
+        if (column >= kept && column < needed) {
+          continue;
+        }
+        Int& entry = table[r * columns + column - start / size - (column < kept ? 0 : skipped[r])];
         if ((column + 1) * size <= sequence.shared_keys) {
           entry = table[sequence.donor * columns + column];
         }
@@ -270,13 +283,19 @@ struct Call {
           std::swap(free.back(), free[random.between(0, std::ssize(free) - 1)]);
           entry = free.back();
           free.pop_back();
-          const Int count = std::min(size, lengths[r] - column * size);
+          const Span own = Span{start, lengths[r]}.shifted(-column * size).intersect({0, size});
           const auto slots = [&](const Tensor& pool) {
-            return pool.select(0, entry).transpose(0, 1).slice(0, 0, count);
+            return pool.select(0, entry).transpose(0, 1).slice(0, own.begin, own.end);
           };
-          copy_rows(kv, slots, sequence.stored, rows(column * size, count));
+          copy_rows(kv, slots, sequence.stored, rows(column * size + own.begin, own.size()));
         }
       }
+    }
+    if (std::ranges::any_of(batch.sequences, &Sequence::start)) {
+      ragged.first_positions = integers(starts, placement.index_dtype);
+    }
+    if (placement.skips_pages) {
+      ragged.skipped_pages = integers(skipped, placement.index_dtype);
     }
     ragged.kv_lens = integers(lengths, placement.index_dtype);
     ragged.page_table = integers(table, placement.index_dtype).view({std::ssize(lengths), columns});
@@ -373,8 +392,9 @@ class BatchOracle {
         const Int new_token = key - sequence.old_keys();
         const bool related =
             line.empty() || new_token < 0 || std::ranges::count(line, new_token) > 0;
-        const bool near = !batch.window || queries[token] - keys[key] < *batch.window;
-        pairs.push_back(related && near ? 1 : 0);
+        const bool near = !batch.window || queries[token] - keys[key] < *batch.window ||
+                          key < sequence.start + batch.first_tokens;
+        pairs.push_back(related && near && key >= sequence.start ? 1 : 0);
       }
     }
     const Captured visible(Tensor(std::move(pairs)).view({sequence.q_len, sequence.kv_len}));

@@ -90,4 +90,22 @@ inline Placement random_placement(Random& random) {
           .index_dtype = random.pick({DType::i32, DType::i64})};
 }
 
+// Kept first tokens, late starts and tables that leave pages out, which only the CPU takes.
+inline void add_random_streams(Batch& batch, Placement& placement, std::uint64_t seed) {
+  Random random(seed + 23);
+  if (cpu_targets().size() < targets().size() || random.one_in(2)) {
+    return;
+  }
+  batch.window = batch.window.value_or(random.pick({3, 40, 200, 1 << 20}));
+  batch.first_tokens = random.pick({0, 1, 4, 20, 140});
+  if (placement.page_size == 0 || std::ranges::any_of(batch.sequences, &Sequence::shared_keys)) {
+    return;
+  }
+  placement.skips_pages = random.one_in(2);
+  batch.window = random.one_in(5) ? std::nullopt : batch.window;
+  for (Sequence& sequence : batch.sequences) {
+    sequence.start = random.one_in(2) ? random.between(0, sequence.old_keys()) : 0;
+  }
+}
+
 }  // namespace flexattn::test

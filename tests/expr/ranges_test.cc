@@ -165,7 +165,8 @@ TEST(Ranges, HoldEveryFloatOperationAtItsEdges) {
       "t");
   std::vector<std::string> texts = test::float_calls("t[q]", "t[kv]");
   texts.insert(texts.end(), {"t[q] * t[q]", "1 / (t[q] * t[kv])", "int(t[q])", "float32(t[q])",
-                             "where(t[q] < t[kv], t[q], t[kv])"});
+                             "where(t[q] < t[kv], t[q], t[kv])", "asin(t[q])", "acos(t[q])",
+                             "atanh(t[q])", "acosh(t[q])"});
   expect_sound_on_pairs(table, texts);
   expect_sound_on_pairs(doubles, texts);
 }

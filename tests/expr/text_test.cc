@@ -111,7 +111,7 @@ TEST(Parse, ErrorsGiveTheColumnAndTheCause) {
       {"q >= kv)", 8, "found ')'"},
       {"q = kv", 3, "'=='"},
       {"q >= k", 6, "available: b, h, q, kv, and the tables 'gain', 'm', 't'"},
-      {"erf(q) > 0", 1, "unknown function 'erf'; available: clamp, where"},
+      {"zeta(q) > 0", 1, "unknown function 'zeta'; available: clamp, where"},
       {"score > 0", 1, "a mask mod cannot use score"},
       {"q - kv", 1, "must give a boolean, not an integer"},
       {"q >= kv && b", 9, "use 'and'"},
@@ -264,7 +264,7 @@ TEST(Print, RandomModsRoundTrip) {
 TEST(RandomMods, CoverEveryOperationAndStayTame) {
   RandomMods mods(3);
   std::array<bool, static_cast<int>(Op::cast) + 1> seen = {};
-  for (int i = 0; i < 300; ++i) {
+  for (int i = 0; i < 1200; ++i) {
     for (const expr::Graph& graph : {graph_of(mods.mask()), graph_of(mods.score())}) {
       for (const expr::Node& node : graph.nodes) {
         seen[static_cast<int>(node.op)] = true;

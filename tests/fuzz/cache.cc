@@ -14,8 +14,12 @@ void make_cache(Session& s) {
   for (flexattn_layer_group& group : groups) {
     std::vector<std::int32_t> layers(s.between(1, 2));
     std::ranges::generate(layers, [&] { return s.int32(next_layer++); });
-    group = {0, s.array(layers), s.length_of(layers.size()), s.number(s.pick({24, 9, 2})),
-             s.number(s.pick({0, 0, 1, 6}))};
+    group = {0,
+             s.array(layers),
+             s.length_of(layers.size()),
+             s.number(s.pick({24, 9, 2})),
+             s.number(s.pick({0, 0, 1, 6})),
+             s.number(s.pick({0, 0, 3}))};
   }
   flexattn_cache_options options{};
   options.groups = s.tagged_array(groups);

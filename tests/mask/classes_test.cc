@@ -12,6 +12,7 @@
 #include "mask/brute_force.h"
 #include "mask/classify.h"
 #include "mask/scanner.h"
+#include "mask/verdict.h"
 #include "support/allocations.h"
 #include "support/errors.h"
 #include "support/guarded.h"
@@ -137,6 +138,37 @@ TEST(Classes, AreExactWhereRangeAnalysisDecidesLittle) {
         "sin(q / 3) * cos(kv / 5) < 0.9999", "(q == 77) & (kv * kv % 1009 == 4 * b)",
         "(kv < base[b]) | (q < base[b]) | tree[b, q - base[b], kv - base[b]]"}) {
     EXPECT_TRUE(expect_exact(MaskMod::parse(text, captures), {2, 2, 170, 160}, random));
+  }
+}
+
+TEST(Classes, OfLabelsInAnyOrderAreFoundByRangeAnalysis) {
+  constexpr std::int64_t kLength = 1024;
+  const auto labels = [](std::int64_t first, const char* name) {
+    std::vector<std::int64_t> values;
+    for (std::int64_t b = 0; b < 2; ++b) {
+      for (std::int64_t at = first; at < kLength; ++at) {
+        values.push_back((at / 20 * (17 + 6 * b) + b) % 53 << 40);
+      }
+    }
+    return Captured(Tensor(std::move(values)).view({2, kLength - first}), name);
+  };
+  for (const auto& [text, first] :
+       {std::pair("doc[b, q] == doc[b, kv]", 0), std::pair("~(late[b, q] != doc[b, kv])", 300)}) {
+    const MaskMod mod = MaskMod::parse(text, {labels(0, "doc"), labels(300, "late")});
+    const expr::Graph& graph = *detail::Access::graph(mod);
+    expr::Snapshot snapshot;
+    snapshot.take(graph);
+    std::vector<expr::Range> ranges(graph.nodes.size());
+    for (std::int64_t b = 0; b < 2; ++b) {
+      for (std::int64_t q = 0; q + first + 64 <= kLength; q += 64) {
+        for (std::int64_t kv = 0; kv < kLength; kv += 64) {
+          const bool meet = (q + first) / 20 <= (kv + 63) / 20 && kv / 20 <= (q + first + 63) / 20;
+          const expr::Box box{{b, b + 1}, {0, 1}, {q, q + 64}, {kv, kv + 64}};
+          ASSERT_EQ(mask::judge(graph, snapshot.tables(), box, ranges).may_show, meet)
+              << text << " at " << q << ", " << kv;
+        }
+      }
+    }
   }
 }
 

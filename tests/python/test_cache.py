@@ -15,6 +15,20 @@ def expected(mask_mod):
     return attend(*dense, mask_mod=mask_mod)[0][0].swapaxes(0, 1)
 
 
+def test_a_window_keeps_the_first_tokens_of_a_sequence_that_starts_late():
+    cache = fa.KvCache([fa.LayerGroup([0], 4, window=3, first_tokens=2)], dtype="f32", **SIZES)
+    sequence = cache.add(1001)
+    wanted = expected(lambda b, h, q, kv: (q >= kv) & ((q - kv < 3) | (kv < 2)))
+    for token in range(14):
+        new = slice(token, token + 1)
+        cache.reserve({sequence: 1})
+        cache.write(0, K[new], V[new])
+        cache.trim()
+        assert_close(fa.ragged_attention(Q[new], cache.layer(0), cache.batch()), wanted[new])
+    assert cache.length(sequence) == 1015
+    assert cache.batch().page_table.shape == (1, 2)
+
+
 @pytest.mark.parametrize(
     "dtype, tolerance", [(np.float32, 2e-5), (None, 2e-2), ("i8", 5e-2), ("fp8_e4m3", 0.2)]
 )

@@ -146,7 +146,7 @@ inline void c_attention(Trial& trial) {
 
 inline void c_serving(Trial& trial) {
   const std::int32_t layer = 0;
-  const flexattn_layer_group group{sizeof(group), &layer, 1, 8, 0};
+  const flexattn_layer_group group{sizeof(group), &layer, 1, 8, 0, 0};
   auto shape = sized<flexattn_cache_options>();
   shape.groups = &group;
   shape.group_count = shape.kv_heads = 1;

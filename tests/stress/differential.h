@@ -221,7 +221,12 @@ class RandomCall {
     return draws;
   }
 
-  void add_selection(Problem& problem, const char* kind) {
+  void add_selection_and_dropout(Problem& problem, const char* kind) {
+    Random random(seed_ + 5);
+    const bool drops = random.one_in(4);
+    tally_.add_each("dropout", {{kind, drops}});
+    problem.options.dropout = drops ? random.pick({0.1, 0.5}) : 0;
+    problem.options.dropout_seed = random.next();
     if (selects(kind)) {
       add_random_selection(
           problem.options, problem.q.sizes(), problem.k.size(1),
@@ -295,7 +300,7 @@ class RandomCall {
       }
     }
     add_huge_rows(options, problem.score_size, false);
-    add_selection(problem, "dense");
+    add_selection_and_dropout(problem, "dense");
     note_request(shape.heads / shape.kv_heads, {shape.q_len, shape.kv_len});
     note_call(problem.q, problem.k, problem.v, options);
     return on_targets(
@@ -307,9 +312,10 @@ class RandomCall {
   }
 
   testing::AssertionResult check_ragged() {
-    const Batch batch = random_batch();
+    Batch batch = random_batch();
     Placement placement = random_placement(random_);
     placement.share_prefixes = batch.sequences.back().shared_keys > 0 && !random_.one_in(4);
+    add_random_streams(batch, placement, seed_);
     const Call call(batch, placement);
     for (const Sequence& sequence : batch.sequences) {
       note_request(batch.model.heads / batch.model.kv_heads, sequence);
@@ -321,6 +327,9 @@ class RandomCall {
     tally_.add_each("ragged options", {{"window", batch.window.has_value()},
                                        {"tree", call.ragged.parents.defined()},
                                        {"positions", call.ragged.positions.defined()},
+                                       {"first tokens", batch.window && batch.first_tokens > 0},
+                                       {"first positions", call.ragged.first_positions.defined()},
+                                       {"skipped pages", placement.skips_pages},
                                        {"latent", batch.model.latent}});
     // Codes of i8 are all finite, so there the scales are spoilt.
     const bool scales =
@@ -344,7 +353,7 @@ class RandomCall {
   testing::AssertionResult check_gradients(const Shape& shape) {
     Problem problem = random_problem(seed_, shape, random_);
     add_huge_rows(problem.options, problem.score_size, true);
-    add_selection(problem, "gradients");
+    add_selection_and_dropout(problem, "gradients");
     note_call(problem.q, problem.k, problem.v, problem.options);
     const Loss loss(problem, random_.one_in(2));
     const GradientOracle oracle(problem, loss);

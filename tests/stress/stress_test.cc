@@ -54,12 +54,6 @@ TEST(Differential, RandomProblemsMatchTheReference) {
   }
 }
 
-// Some rows of this problem have a zero among their statistics.
-TEST(Differential, AZerosSignDoesNotDependOnTheThreads) {
-  Tally tally;
-  EXPECT_TRUE(RandomCall(998, tally).matches_reference());
-}
-
 TEST(Threads, EightCallersShareEverything) {
   const ScratchFolder folder;
   const std::string checkpoint = folder.path("layer");

@@ -102,7 +102,8 @@ GradientOracle::GradientOracle(const Problem& problem, const Loss& loss) : loss_
                            {.scale = wide.options.scale,
                             .sinks = wide.options.sinks,
                             .lse = unread.lse,
-                            .selected = wide.options.selected}},
+                            .selected = wide.options.selected,
+                            .dropout_seed = wide.options.dropout_seed}},
                           {arena, checked}, [](Device device) { return device; });
   reference::run_backward(checked, call, {});
   expected_ = take_gradients(gradients);

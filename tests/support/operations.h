@@ -20,6 +20,15 @@ inline std::string text_of(const expr::Form& form, const std::string& x, const s
                          : concat("((", x, ") ", syntax.symbol, " (", y, "))");
 }
 
+// Brings an operand from (0, 8) to where the operation is not NaN.
+inline std::string into_domain(expr::Op op, const std::string& x) {
+  using enum expr::Op;
+  if (op == asin || op == acos || op == atanh || op == tan) {
+    return concat("(", x, ") / 8");
+  }
+  return op == acosh ? concat("(", x, ") + 1") : x;
+}
+
 // Every operation that has a meaning of this kind, on these operands.
 template <class Function>
 std::vector<std::string> calls_of(Function expr::Meaning::* kind, const std::string& x,
@@ -27,7 +36,7 @@ std::vector<std::string> calls_of(Function expr::Meaning::* kind, const std::str
   std::vector<std::string> texts;
   for (const expr::Operation& row : expr::kOperations) {
     if (row.meaning.*kind != nullptr) {
-      texts.push_back(text_of(row.form, x, y));
+      texts.push_back(text_of(row.form, into_domain(row.form.op, x), y));
     }
   }
   return texts;

@@ -287,6 +287,11 @@ class RandomMods {
       return dot(row, read(Holds::floats, depth - 1, size)) / static_cast<double>(size);
     }
     const Expr x = bias(depth - 1);
+    if (kind == 6 && one_in(2)) {
+      return pick({tan(x / 2), asin(x / 3), acos(x / 3) - 1, atan(x), sinh(x / 2), cosh(x / 2),
+                   asinh(x), acosh(x + 4) - 1, atanh(x / 3), erf(x), erfc(x), log1p(x / 3),
+                   expm1(x / 2), atan2(x, x + 3), hypot(x / 2, 1)});
+    }
     if (kind <= 6) {
       return pick({-x, abs(x), tanh(x), sigmoid(x), sin(3 * x), cos(3 * x), exp(x - 2), exp2(x - 1),
                    log(x + 3), log2(x + 3) - 1, sqrt(x + 3) - 1, pow(x + 3, 0.4), floor(x * 2) / 2,

@@ -14,7 +14,8 @@ enum {
   FLEXATTN_GIVEN_Q_OFFSET = 2,
   FLEXATTN_GIVEN_KV_OFFSET = 4,
   FLEXATTN_GIVEN_HEAD_OFFSET = 8,
-  FLEXATTN_GIVEN_STREAM = 16
+  FLEXATTN_GIVEN_STREAM = 16,
+  FLEXATTN_GIVEN_DROPOUT_SEED = 32
 };
 
 enum { FLEXATTN_PRODUCTS_EXACT = 0, FLEXATTN_PRODUCTS_BF16 = 1, FLEXATTN_PRODUCTS_INT8 = 2 };
@@ -41,6 +42,8 @@ typedef struct flexattn_attention_options {
   flexattn_tensor v_scales;
   flexattn_tensor selected;  ///< The blocks of keys that each query sees.
   int64_t selected_block;    ///< Their size. The default is 1.
+  double dropout;            ///< The chance that a weight is zeroed.
+  uint64_t dropout_seed;
 } flexattn_attention_options;
 
 /// One layer's keys and values, paged or packed.
@@ -62,6 +65,9 @@ typedef struct flexattn_ragged_batch {
   flexattn_tensor positions;
   int64_t window;           ///< By default there is none.
   uint64_t share_prefixes;  ///< 0 or 1.
+  int64_t first_tokens;     ///< How many of a request's first keys the window does not hide.
+  flexattn_tensor first_positions;
+  flexattn_tensor skipped_pages;
 } flexattn_ragged_batch;
 
 /// The tensors are `[batch, heads, length, dim]`.
@@ -125,6 +131,7 @@ typedef struct flexattn_run_options {
   flexattn_tensor k_scales;  ///< These two belong to the run's keys, and have no default.
   flexattn_tensor v_scales;
   flexattn_tensor selected;
+  uint64_t dropout_seed;
 } flexattn_run_options;
 
 typedef struct flexattn_plan_info {

@@ -29,7 +29,8 @@ typedef struct flexattn_layer_group {
   const int32_t* layers;
   int64_t layer_count;
   int64_t pages;
-  int64_t window;  ///< The default keeps every token.
+  int64_t window;        ///< The default keeps every token.
+  int64_t first_tokens;  ///< How many of a sequence's first tokens outlast the window.
 } flexattn_layer_group;
 
 typedef struct flexattn_cache_options {
@@ -81,6 +82,10 @@ FLEXATTN_API flexattn_status flexattn_cache_group_of(const flexattn_cache* cache
 
 FLEXATTN_API flexattn_status flexattn_cache_add(flexattn_cache* cache, flexattn_sequence* sequence,
                                                 flexattn_error* error);
+/// The same for a sequence whose first token will be at `position`, which is then its length.
+FLEXATTN_API flexattn_status flexattn_cache_add_at(flexattn_cache* cache, int64_t position,
+                                                   flexattn_sequence* sequence,
+                                                   flexattn_error* error);
 /// A new sequence of the first `length` tokens of `parent`, or of all of them if it is -1.
 FLEXATTN_API flexattn_status flexattn_cache_fork(flexattn_cache* cache, flexattn_sequence parent,
                                                  int64_t length, flexattn_sequence* sequence,
@@ -121,6 +126,8 @@ FLEXATTN_API flexattn_status flexattn_cache_read(const flexattn_cache* cache,
 
 FLEXATTN_API flexattn_status flexattn_cache_pages_free(const flexattn_cache* cache, int32_t group,
                                                        int64_t* pages, flexattn_error* error);
+/// Gives the memory of the free pages back to the system.
+FLEXATTN_API flexattn_status flexattn_cache_trim(flexattn_cache* cache, flexattn_error* error);
 FLEXATTN_API flexattn_status flexattn_cache_pages_needed(flexattn_cache* cache,
                                                          const flexattn_append* step,
                                                          int64_t request_count, int32_t group,

@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <atomic>
 
-#include "core/check.h"
 #include "core/fork.h"
 #include "core/isa.h"
 #include "core/threads.h"
 #include "cpu/attention/backward.h"
+#include "cpu/attention/explain.h"
 #include "cpu/attention/kernels.h"
 #include "cpu/attention/observer.h"
 #include "cpu/attention/selected_walk.h"
@@ -87,9 +87,12 @@ class Executor final : public plan::Executor {
                           ? Decoders()
                           : Decoders(operands_, items.front().rows_at_once());
 
-    const bool consecutive = std::ranges::any_of(problem.requests, plan::has_many_queries);
-    mask_mod_.compile(problem.mask_graph(), consecutive, mod_loops(operands_.isa));
-    score_mod_.compile(problem.score_graph(), consecutive, mod_loops(operands_.isa));
+    const bool consecutive = std::ranges::any_of(items, [&](const plan::WorkItem& item) {
+      return !schedule_.decodes(item) && has_consecutive_panels(problem, item);
+    });
+    const bool few = !std::ranges::all_of(problem.requests, plan::has_many_queries);
+    mask_mod_.compile(problem.mask_graph(), consecutive, few, mod_loops(operands_.isa));
+    score_mod_.compile(problem.score_graph(), consecutive, few, mod_loops(operands_.isa));
     box_ = plan::box_of(problem);
     negligible_.build(problem);
 
@@ -186,28 +189,9 @@ class Executor final : public plan::Executor {
   }
 
   std::string explain() const override {
-    std::string text =
-        concat("kernels: ", operands_.isa, ", ", score_product_->depth == 2 ? "bf16" : "f32",
-               " products, tiles of ", score_product_->panel_rows, " queries x ", kTileKeys,
-               " keys\n", explain_engines(), explain_int8(), explain_selection(),
-               "gemm: ", prepared_ != nullptr ? prepared_->describe() : "builtin", "\n");
-    if (mask_mod_.graph() != nullptr) {
-      text +=
-          concat("mask mod: ", mask_mod_.element_steps(), " loops per pair in partial blocks\n");
-    }
-    if (score_mod_.graph() != nullptr) {
-      text +=
-          concat("score mod: ", score_mod_.element_steps(), " loops per pair",
-                 negligible_.any() ? ", and tiles that it makes negligible are skipped\n" : "\n");
-    }
-    const auto decoded = std::ranges::count_if(
-        schedule_.items(), [&](const plan::WorkItem& item) { return schedule_.decodes(item); });
-    return concat(text, "schedule: ", schedule_.items().size(), " items (", decoded,
-                  " on the decode kernel), ", schedule_.trees().merges().size(),
-                  " merges of split keys, ", threads_, " threads",
-                  problem_->placement.nodes.spreads()
-                      ? concat(" on ", problem_->placement.nodes.size(), " NUMA nodes\n")
-                      : "\n");
+    return cpu::explain({*problem_, operands_, schedule_, score_product_, value_product_,
+                         byte_products_, byte_choice_, prepared_.get(), mask_mod_, score_mod_,
+                         negligible_.any(), threads_});
   }
 
  private:
@@ -254,73 +238,6 @@ class Executor final : public plan::Executor {
     };
     return std::min(
         {most(widest.keys->traits), most(widest.values->traits), score_product_->panel_rows});
-  }
-
-  bool multiplies_bytes(const plan::WorkItem& item) const {
-    return !schedule_.decodes(item) && byte_choice_.of(item) != nullptr;
-  }
-
-  std::string explain_int8() const {
-    if (!operands_.may_use_bytes) {
-      return "";
-    }
-    const auto count = std::ranges::count_if(
-        schedule_.items(), [&](const plan::WorkItem& item) { return multiplies_bytes(item); });
-    if (count > 0) {
-      return concat("int8 products: in ", count, " items, on the tiles that no mask cuts\n");
-    }
-    return concat("int8 products: not used, as the usual products are as fast ",
-                  byte_products_.kernels == nullptr
-                      ? "for this CPU, GEMM provider and head size\n"
-                      : "for so few queries, or so few tiles that no mask cuts\n");
-  }
-
-  std::string explain_selection() const {
-    const auto count = [&](plan::Walk walk) {
-      return std::ranges::count(schedule_.items(), walk, &plan::WorkItem::walk);
-    };
-    return problem_->selection.given
-               ? concat("selection: ", count(plan::Walk::by_token), " items by token, ",
-                        count(plan::Walk::by_block), " by block, ", count(plan::Walk::plain),
-                        " as a mask\n")
-               : "";
-  }
-
-  // A line for each engine: its jobs in this plan, or why it has none.
-  std::string explain_engines() const {
-    std::string text;
-    for (const Engine* engine : engines(operands_.isa)) {
-      std::string jobs;
-      const auto note = [&](const char* job, const auto& does) {
-        const bool any = std::ranges::any_of(schedule_.items(), does);
-        jobs += any ? concat(jobs.empty() ? "" : ", ", job) : "";
-      };
-      const auto prefills = [&](const Engine* chosen) {
-        return [&, chosen](const plan::WorkItem& item) {
-          return !schedule_.decodes(item) && chosen == engine;
-        };
-      };
-      const auto decodes = [&](auto job) {
-        return [&, job](const plan::WorkItem& item) {
-          return schedule_.decodes(item) &&
-                 choose(job, operands_, item.rows_at_once()).engine == engine;
-        };
-      };
-      note("prefill scores", prefills(score_product_.engine));
-      note("prefill values", prefills(value_product_.engine));
-      note("prefill on whole tiles", [&](const plan::WorkItem& item) {
-        return byte_products_.engine == engine && multiplies_bytes(item);
-      });
-      note("decode scores", decodes(&Engine::key_decoder));
-      note("decode values", decodes(&Engine::value_decoder));
-      const char* reason = reason_to_decline(*engine, operands_);
-      text += concat("engine ", engine->name, ": ",
-                     reason != nullptr ? concat("declined, as ", reason)
-                     : jobs.empty()    ? "not needed"
-                                       : jobs,
-                     "\n");
-    }
-    return text;
   }
 
   SharedScratch shared_scratch(Arena& arena) const {
@@ -402,7 +319,10 @@ const plan::BackendEntry& backend() {
       .backend = Backend::cpu,
       .info = [] { return BackendInfo{Backend::cpu, true, std::string(to_string(best_isa({})))}; },
       .declines = [](const Problem& problem, bool /*asked*/) -> const char* {
-        return problem.device.type == DeviceType::cpu ? nullptr : "the tensors are not on the host";
+        if (problem.device.type != DeviceType::cpu) {
+          return "the tensors are not on the host";
+        }
+        return problem.dtype == DType::f64 ? "its kernels do not take f64" : nullptr;
       },
       .make_executor = []() -> std::unique_ptr<plan::Executor> {
         return std::make_unique<Executor>();

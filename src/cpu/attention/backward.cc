@@ -78,8 +78,8 @@ class Executor final : public plan::BackwardExecutor {
     Operands operands = operands_of(problem, execution);
     isa_ = operands.isa;
     const ModLoops& loops = mod_loops(isa_);
-    mask_mod_.compile(problem.mask_graph(), true, loops);
-    score_mod_.compile(problem.score_graph(), true, loops);
+    mask_mod_.compile(problem.mask_graph(), true, false, loops);
+    score_mod_.compile(problem.score_graph(), true, false, loops);
     derivative_.reset();
     if (problem.score_graph() != nullptr) {
       derivative_.emplace(derivative, goal.learned, loops);
@@ -108,9 +108,9 @@ class Executor final : public plan::BackwardExecutor {
     shared.selected.read(call.forward.selected, pool_, team_);
     shared.negligible.start(listing_, call.forward, isa_);
     RowSoftmaxes softmaxes(problem, call.forward, shared.measured);
-    BackwardContext context{problem,        call,          listing_,  variant.schedule,
-                            *variant.loops, variant.sizes, softmaxes, shared.negligible,
-                            shared.selected};
+    BackwardContext context{
+        problem,       call,      listing_,          variant.schedule, *variant.loops,
+        variant.sizes, softmaxes, shared.negligible, shared.selected,  dropout_loops(isa_)};
     const std::optional<ModBackward> mod_backward = bind_mods(shared, variant, context);
     context.mod_backward = mod_backward ? &*mod_backward : nullptr;
     context.observer = RunObserver::current();

@@ -289,7 +289,17 @@ void BackwardWorker::subtract_pivots(const PanelWork& work, float* scores) const
   }
 }
 
-// P = exp(mod(Q K^T) - lse), and dS = P * (dO V^T - delta), taken back through the mod.
+void BackwardWorker::drop(const PanelWork& work, std::int64_t first_key, float* tile) const {
+  if (call_.forward.dropout.defined()) {
+    for (const Span keys : work.mask.segments()) {
+      context_.dropout.scale(problem_, call_.forward.dropout,
+                             mod_tile(work, keys, first_key, tile));
+    }
+  }
+}
+
+// P = exp(mod(Q K^T) - lse), and dS = P * (dO V^T - delta), taken back through the mod. Dropout
+// applies to dO V^T, and to the P that dV takes.
 void BackwardWorker::run_panel(std::int64_t index, std::int64_t first_key, float* weights,
                                float* gradients, Notes& notes) {
   const PanelWork& work = scratch_.panels[index];
@@ -302,8 +312,10 @@ void BackwardWorker::run_panel(std::int64_t index, std::int64_t first_key, float
   loops_.multiply_keys(mask, rows, scratch_.values,
                        scratch_.d_outs.panels + index * scratch_.d_outs.words, problem_.v_dim,
                        gradients);
+  drop(work, first_key, gradients);
   loops_.weigh(mask, rows, {work.lse.data(), work.delta.data(), context_.softmaxes.scale()},
                weights, gradients);
+  drop(work, first_key, weights);
   if (context_.mod_backward != nullptr && scratch_.mod_backward) {
     for (const Span keys : mask.segments()) {
       context_.mod_backward->apply(mod_tile(work, keys, first_key, scratch_.spare_tile),

@@ -8,6 +8,7 @@
 #include "cpu/attention/add_order.h"
 #include "cpu/attention/backward_schedule.h"
 #include "cpu/attention/backward_scratch.h"
+#include "cpu/attention/dropout.h"
 #include "cpu/attention/negligible.h"
 #include "cpu/attention/observer.h"
 #include "cpu/attention/row_softmaxes.h"
@@ -29,6 +30,7 @@ struct BackwardContext {
   RowSoftmaxes& softmaxes;
   const Negligible& negligible;
   const SelectedBlocks& selected;
+  const DropoutLoops& dropout;
   BoundMod mask_mod = {};
   BoundMod score_mod = {};
   const ModBackward* mod_backward = nullptr;  // Null if it would do nothing.
@@ -81,6 +83,7 @@ class BackwardWorker {
                  Notes& notes);
   ModTile mod_tile(const PanelWork& work, Span keys, std::int64_t first_key, float* scores) const;
   void compute_scores(std::int64_t index, std::int64_t first_key, float* scores);
+  void drop(const PanelWork& work, std::int64_t first_key, float* tile) const;
   void subtract_pivots(const PanelWork& work, float* scores) const;
   void add_spoilt_d_outs(const PanelWork& work, const float* weights, Matrix sums) const;
   void write_keys(const plan::Rows& rows, Matrix sums, std::int64_t keys, std::int64_t dim,

@@ -14,7 +14,7 @@ Operands operands_of(const plan::Problem& problem, const Execution& execution) {
           .qk_dim = problem.qk_dim,
           .v_dim = problem.v_dim,
           .may_round = problem.products != Products::exact,
-          .may_use_bytes = problem.products == Products::int8};
+          .may_use_bytes = problem.products == Products::int8 && problem.dropout == 0};
 }
 
 Decoders::Decoders(const Operands& operands, std::int64_t panel_rows)

@@ -10,6 +10,7 @@
 #include <span>
 
 #include "cpu/attention/byte_choice.h"
+#include "cpu/attention/dropout.h"
 #include "cpu/attention/negligible.h"
 #include "cpu/attention/selected_blocks.h"
 #include "cpu/engines/prefill_products.h"
@@ -78,7 +79,12 @@ struct Context {
     if (operands.precision() != DType::bf16) {
       return Exponential::fine;
     }
-    return wants_lse() ? Exponential::both : Exponential::coarse;
+    return wants_lse() && !arguments.dropout.defined() ? Exponential::both : Exponential::coarse;
+  }
+
+  // Dropout takes the sums, as the engine's would lack the dropped weights.
+  void sum_and_drop(const ModTile& tile, const Weighing& weighing) const {
+    dropout_loops(operands.isa).sum_and_hide(problem, arguments.dropout, tile, weighing);
   }
 
   // The score mod, or the plain scale. `visible` is as in BoundMod.

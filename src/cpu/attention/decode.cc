@@ -281,15 +281,26 @@ class Decoder {
       }
     }
     stream(index).read_scales(Side::values, tile_.first, mask.hull(), located_);
+    std::array<float, kMostPanelRows> sums;
+    std::array<float, kMostPanelRows> fine_sums;
+    std::array<float, kMostPanelRows> unused;
+    Weighing weighing{state.shift.data(), context_.softmax_scale, context_.exponential(),
+                      sums.data(), fine_sums.data()};
+    if (context_.arguments.dropout.defined()) {
+      const Span keys{round_down(mask.hull().begin, kLanes), mask.hull().end};
+      sums.fill(0);
+      context_.sum_and_drop({state.panel,
+                             keys.shifted(tile_.first),
+                             {scores(index) + keys.begin, kScorePitch, 1},
+                             true},
+                            weighing);
+      fine_sums = sums;
+      weighing.sums = weighing.fine_sums = unused.data();
+    }
     if (copies_values()) {
       copy_values(index);
     }
-    std::array<float, kMostPanelRows> sums;
-    std::array<float, kMostPanelRows> fine_sums;
-    values_.weigh(part_of(index, whole, nullptr),
-                  {state.shift.data(), context_.softmax_scale, context_.exponential(), sums.data(),
-                   fine_sums.data()},
-                  values_.unit);
+    values_.weigh(part_of(index, whole, nullptr), weighing, values_.unit);
     for (int row = 0; row < rows_; ++row) {
       state.sum[row] += sums[row];
     }

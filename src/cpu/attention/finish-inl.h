@@ -66,7 +66,7 @@ inline float write_statistics(const Context& context, const Query& query, const 
     *reinterpret_cast<float*>(row(arguments.max_scores)) =
         std::isnan(state.sum) ? kNan : state.largest * context.softmax_scale + 0.0F;
   }
-  return factor;
+  return factor * static_cast<float>(arguments.dropout.factor);
 }
 
 template <class T>
@@ -99,7 +99,9 @@ inline void write_outputs(const Context& context, const PanelState& state, int f
   const int count = std::min(state.panel.rows - first, kLanes);
   const bool statistics = has_statistics(context.arguments);
   float factors[kLanes];
-  store(hn::Div(splat(1), load(&state.sum[first])), factors);
+  // As write_statistics rounds it.
+  const Floats kept = splat(static_cast<float>(context.arguments.dropout.factor));
+  store(hn::Mul(hn::Div(splat(1), load(&state.sum[first])), kept), factors);
   std::byte* starts[kLanes] = {};
   for (int i = 0; i < count; ++i) {
     const Query& query = state.panel.queries[first + i];

@@ -32,6 +32,9 @@ void KeyStream::queue_rows(Side side, Span keys, std::int64_t heads, FetchQueue&
   const std::int64_t bytes = close ? (heads - 1) * rows.head_step + own : 0;
   for (Stretch stretch = first_stretch(keys); stretch.count > 0; advance(stretch, keys)) {
     const std::byte* first = row(rows, stretch);
+    if (rows.dim_stride > 1 && rows.token_step == bytes_of(rows.dtype, 1) && heads == 1) {
+      queue_columns(side, first, stretch.count, queue);
+    }
     const std::int64_t together = rows.token_step == bytes || bytes == 0 ? stretch.count : 1;
     for (std::int64_t i = 0; i < stretch.count; i += together) {
       queue.add(first + i * rows.token_step, together * bytes);
@@ -39,6 +42,15 @@ void KeyStream::queue_rows(Side side, Span keys, std::int64_t heads, FetchQueue&
     if (side == Side::keys) {
       fetch_scales(stretch, heads);
     }
+  }
+}
+
+void KeyStream::queue_columns(Side side, const std::byte* first, std::int64_t keys,
+                              FetchQueue& queue) const {
+  const plan::Rows& rows = stored_rows(side);
+  const std::int64_t step = bytes_of(rows.dtype, rows.dim_stride);
+  for (std::int64_t d = 0; d < row_size(side); ++d) {
+    queue.add(first + d * step, keys * rows.token_step);
   }
 }
 

@@ -29,7 +29,7 @@ class KeyStream {
   [[gnu::always_inline]] void locate(Side side, std::int64_t first, Span keys,
                                      TileRows& rows) const {
     const plan::Rows& stored = stored_rows(side);
-    rows.size = side == Side::keys ? context_.problem.qk_dim : context_.problem.v_dim;
+    rows.size = row_size(side);
     rows.stride = stored.dim_stride;
     rows.dtype = stored.dtype;
     fill(first, keys, rows.starts.data(),
@@ -103,7 +103,7 @@ class KeyStream {
   }
 
   void advance(Stretch& stretch, Span keys) const {
-    if (map_.defined()) {
+    if (map_.defined() || stretch.key < request().gap.end) {
       stretch = first_stretch({stretch.key + stretch.count, keys.end});
       return;
     }
@@ -150,6 +150,12 @@ class KeyStream {
     return side == Side::keys ? context_.arguments.k : context_.arguments.v;
   }
 
+  std::int64_t row_size(Side side) const {
+    return side == Side::keys ? context_.problem.qk_dim : context_.problem.v_dim;
+  }
+
+  // For keys that are stored `[dim, len]`.
+  void queue_columns(Side side, const std::byte* first, std::int64_t keys, FetchQueue& queue) const;
   // What is worth fetching of a row.
   std::int64_t row_bytes(Side side) const;
   void fetch_scales(const Stretch& stretch, std::int64_t heads) const;

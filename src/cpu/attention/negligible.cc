@@ -78,7 +78,9 @@ void NegligiblePlan::build(const plan::Problem& problem) {
   ends_.push_back(0);
   for (const plan::Request& request : problem.requests) {
     const bool worth = plan::has_many_queries(request) && request.kv_len >= kLeastKeys;
-    ends_.push_back(ends_.back() + (worth ? ceil_div(request.kv_len, kTileKeys) : 0));
+    const std::int64_t tiles =
+        ceil_div(request.kv_len, kTileKeys) - request.window_key() / kTileKeys;
+    ends_.push_back(ends_.back() + (worth ? tiles : 0));
   }
   Arena arena;
   const Scratch counted(arena, problem);
@@ -281,7 +283,7 @@ class Negligible::Search {
     float* own = &notes[kv_head_ * shared_.plan_.tiles() + shared_.plan_.tiles_of(b_).begin];
     float most = 0;
     for (std::int64_t key = keys.begin; key < keys.end; key += kTileKeys) {
-      most = std::max(most, noted(own[key / kTileKeys],
+      most = std::max(most, noted(own[key / kTileKeys - request_.window_key() / kTileKeys],
                                   [&] { return measure(keys.intersect({key, key + kTileKeys})); }));
     }
     return most;

@@ -87,14 +87,8 @@ class PanelStep {
     return false;
   }
 
-  HWY_INLINE void show_scores(const ValueFilter* filter) const {
-    for (const Span keys : filter != nullptr ? part_.segments : std::span<const Span>()) {
-      filter->note_scores(panel_, keys, scratch_.scores, scratch_.panel_rows, 1);
-    }
-  }
-
   // Scores become weights, and what was summed so far learns by how much it must shrink.
-  HWY_NOINLINE void weigh() {
+  HWY_NOINLINE void weigh(const ValueFilter* filter) {
     float* shifts = &state_.shift[first_];
     for (int lane = 0; lane < panel_.rows; lane += kLanes) {
       const Floats before = load(shifts + lane);
@@ -107,8 +101,20 @@ class PanelStep {
     }
     HWY_ALIGN float sums[kMostPanelRows];
     HWY_ALIGN float fine_sums[kMostPanelRows];
-    kernels_.weigh(part_,
-                   {shifts, context_.softmax_scale, context_.exponential(), sums, fine_sums});
+    HWY_ALIGN float unused[kMostPanelRows];
+    Weighing weighing{shifts, context_.softmax_scale, context_.exponential(), sums, fine_sums};
+    if (context_.arguments.dropout.defined()) {
+      std::ranges::fill(sums, 0);
+      for (const Span keys : part_.segments) {
+        context_.sum_and_drop(mod_tile(keys), weighing);
+      }
+      std::ranges::copy(sums, fine_sums);
+      weighing.sums = weighing.fine_sums = unused;
+    }
+    for (const Span keys : filter != nullptr ? part_.segments : std::span<const Span>()) {
+      filter->note_scores(panel_, keys, scratch_.scores, scratch_.panel_rows, 1);
+    }
+    kernels_.weigh(part_, weighing);
     for (int lane = 0; lane < panel_.rows; lane += kLanes) {
       float* sum = &state_.sum[first_ + lane];
       if (scratch_.lost_offset != 0) {

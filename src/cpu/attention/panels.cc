@@ -62,6 +62,57 @@ void start_panel(const Context& context, const Panel& panel, const PanelState& o
   }
 }
 
+// How each stretch of an item's rows is cut into panels. A single vector has too few sums for the
+// micro-kernel, so a last one takes `movable` rows of its neighbour's.
+class PanelCuts {
+ public:
+  PanelCuts(std::int64_t rows, std::int64_t panel_rows, std::int64_t movable)
+      : rows_(rows),
+        panel_rows_(panel_rows),
+        count_(ceil_div(rows, panel_rows)),
+        borrowed_(panel_rows > 2 * movable && rows - (count_ - 1) * panel_rows <= movable ? movable
+                                                                                          : 0) {}
+
+  std::int64_t count() const { return count_; }  // In one stretch.
+  Span rows_of(std::int64_t panel) const {
+    return Span{edge(panel % count_), edge(panel % count_ + 1)}.shifted(panel / count_ * rows_);
+  }
+
+ private:
+  std::int64_t edge(std::int64_t panel) const {
+    const bool last = panel > 0 && panel == count_ - 1;
+    return std::min(panel * panel_rows_ - (last ? borrowed_ : 0), rows_);
+  }
+
+  std::int64_t rows_;
+  std::int64_t panel_rows_;
+  std::int64_t count_;
+  std::int64_t borrowed_;
+};
+
+bool may_drop_keys(const Context& context, const plan::WorkItem& item, const Scratch& scratch) {
+  for (std::int64_t head = item.heads.begin; head < item.heads.end && item.members.empty();
+       ++head) {
+    if (context.negligible.is_possible(item.request, head, scratch.mods)) {
+      return true;
+    }
+  }
+  return false;
+}
+
+// Takes each panel's negligible keys from it. Returns whether there were any.
+bool drop_keys(const Context& context, std::span<PanelState> panels, const Scratch& scratch) {
+  bool any = false;
+  for (PanelState& state : panels) {
+    const Query& first = *state.panel.queries;
+    const DroppedKeys keys = context.negligible.find(first.request, first.head, first.token,
+                                                     scratch.panel_rows, scratch.mods);
+    state.visibility.drop(keys);
+    any = any || !keys.empty();
+  }
+  return any;
+}
+
 void queue_query_rows(const plan::Problem& problem, const plan::WorkItem& item,
                       const plan::Rows& rows, std::int64_t dim, FetchQueue& queue) {
   if (rows.dim_stride != 1 || !item.members.empty() || !item.slice.empty() ||
@@ -129,53 +180,41 @@ std::int64_t count_panels(const plan::Problem& problem, const plan::WorkItem& it
   return item.rows_at_once() / rows * ceil_div(rows, panel_rows);
 }
 
+bool has_consecutive_panels(const plan::Problem& problem, const plan::WorkItem& item) {
+  const bool one_head =
+      problem.group() == 1 && item.walk == plan::Walk::plain && item.members.empty();
+  return (one_head || plan::has_long_panels(problem, item)) &&
+         !problem.requests[item.request].placed;
+}
+
 std::span<PanelState> start_panels(const Context& context, const plan::WorkItem& item,
                                    const Scratch& scratch) {
   const plan::Problem& problem = context.problem;
-  const std::int64_t panel_rows = scratch.panel_rows;
   list_queries(problem, item, scratch.queries);
-  const plan::Request& request = problem.requests[item.request];
-  const bool consecutive = plan::has_long_panels(problem, item) && !request.placed;
-  const std::int64_t rows = stretch(problem, item);
-  const std::int64_t per_stretch = ceil_div(rows, panel_rows);
-  const std::span panels(scratch.panels, count_panels(problem, item, panel_rows));
-  bool drops = false;
-  for (std::int64_t head = item.heads.begin; head < item.heads.end && item.members.empty();
-       ++head) {
-    drops = drops || context.negligible.is_possible(item.request, head, scratch.mods);
-  }
-  // A single vector has too few sums for the micro-kernel, so a last one takes its neighbour's.
-  const bool borrows = !drops && panel_rows > 2 * scratch.movable_rows &&
-                       rows - (per_stretch - 1) * panel_rows <= scratch.movable_rows;
-  const auto edge = [&](std::int64_t panel) {
-    const bool last = panel > 0 && panel == per_stretch - 1;
-    return std::min(panel * panel_rows - (last && borrows ? scratch.movable_rows : 0), rows);
-  };
+  const std::span panels(scratch.panels, count_panels(problem, item, scratch.panel_rows));
+  const bool drops = may_drop_keys(context, item, scratch);
+  const PanelCuts cuts(stretch(problem, item), scratch.panel_rows,
+                       drops ? 0 : scratch.movable_rows);
   const bool selects = problem.selection.given && item.walk == plan::Walk::plain;
-  bool dropped = false;
+  const bool alone = drops || (selects && problem.selection.heads == problem.heads);
   for (std::int64_t index = 0; index < std::ssize(panels); ++index) {
     PanelState& state = panels[index];
-    const Span own{edge(index % per_stretch), edge(index % per_stretch + 1)};
-    const Panel panel{scratch.queries + index / per_stretch * rows + own.begin,
-                      static_cast<int>(own.size()), consecutive, context.selected.map_of(item)};
-    const bool alone = drops || (selects && problem.selection.heads == problem.heads);
-    start_panel(context, panel, alone ? state : panels[index % per_stretch], panel_rows, state);
+    const Span own = cuts.rows_of(index);
+    const Panel panel{scratch.queries + own.begin, static_cast<int>(own.size()),
+                      has_consecutive_panels(problem, item), context.selected.map_of(item)};
+    start_panel(context, panel, alone ? state : panels[index % cuts.count()], scratch.panel_rows,
+                state);
     if (selects && state.mask_owner == &state) {
       state.visibility.select(context.selected);
-    }
-    if (const Query& first = *panel.queries; drops) {
-      const DroppedKeys keys =
-          context.negligible.find(item.request, first.head, first.token, panel_rows, scratch.mods);
-      state.visibility.drop(keys);
-      dropped = dropped || !keys.empty();
     }
     state.queries = scratch.packed_queries + index * scratch.query_words;
     state.byte_queries = scratch.byte_queries + index * scratch.byte_query_words;
     state.weighted = scratch.weighted + index * scratch.weighted_words;
   }
-  const bool can_share = drops && !dropped && !context.listing.depends_on_head();
-  for (std::int64_t index = 0; can_share && index < std::ssize(panels); ++index) {
-    panels[index].mask_owner = &panels[index % per_stretch];
+  if (drops && !drop_keys(context, panels, scratch) && !context.listing.depends_on_head()) {
+    for (std::int64_t index = 0; index < std::ssize(panels); ++index) {
+      panels[index].mask_owner = &panels[index % cuts.count()];
+    }
   }
   return panels;
 }

@@ -98,6 +98,8 @@ struct Scratch : TileBuffers {
 // of several heads share panels.
 std::int64_t count_panels(const plan::Problem& problem, const plan::WorkItem& item,
                           std::int64_t panel_rows);
+// Whether those of start_panels are Panel::consecutive.
+bool has_consecutive_panels(const plan::Problem& problem, const plan::WorkItem& item);
 std::span<PanelState> start_panels(const Context& context, const plan::WorkItem& item,
                                    const Scratch& scratch);
 

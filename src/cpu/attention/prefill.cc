@@ -98,8 +98,7 @@ class Prefill {
       PanelStep step(context_, scratch_, staged_, tile.first, ahead, state, rows, keys, usual_,
                      state.queries);
       step.compute_scores(offsets_);
-      step.show_scores(filter_);
-      step.weigh();
+      step.weigh(filter_);
       step.add_values();
     });
   }
@@ -114,8 +113,7 @@ class Prefill {
       state.largest = largest;
       return false;
     }
-    step.show_scores(filter_);
-    step.weigh();
+    step.weigh(filter_);
     step.add_values();
     return true;
   }

@@ -32,13 +32,35 @@ void find_segments(std::int64_t keys, std::uint64_t all, TileMask& mask) {
   }
 }
 
+// Sets the bits `rows` of the listed ones among `keys`, from the first word on. Returns which words
+// are partial, or an empty span that `hull` passes over.
+Span mark_runs(const plan::KeyRuns& listed, std::uint64_t rows, Span keys, bool has_mod,
+               std::uint64_t* full, std::uint64_t* partial) {
+  Span undecided{kTileKeys, 0};
+  for (const mask::Run& run : listed.runs) {
+    const Span part = listed.keys(run).intersect(keys).shifted(-keys.begin);
+    if (part.empty()) {
+      break;
+    }
+    const bool is_full = run.full || !has_mod;
+    std::uint64_t* words = is_full ? full : partial;
+    for (std::int64_t key = part.begin; key < part.end; ++key) {
+      words[key] |= rows;
+    }
+    undecided = is_full ? undecided : hull(undecided, part);
+  }
+  return undecided;
+}
+
 }  // namespace
 
 void PanelVisibility::start(const plan::Problem& problem, const plan::Listing& listing,
                             const Panel& panel) {
   const plan::Request& request = problem.requests[panel.queries[0].request];
   problem_ = &problem;
+  listing_ = &listing;
   panel_ = panel;
+  kept_ = request.kept;
   ruled_from_ = first_ruled_key(problem, request);
   std::construct_at(&dropped_);  // In the workspace, where no constructor has run.
   selected_block_ = 0;
@@ -120,7 +142,7 @@ std::int64_t PanelVisibility::seek(std::int64_t key) {
 }
 
 std::int64_t PanelVisibility::seek_listed(std::int64_t key) {
-  std::int64_t first = kMaxPosition;
+  std::int64_t first = key < kept_.end && !kept_.empty() ? kept_.begin : kMaxPosition;
   for (Group& group : groups()) {
     plan::KeyRuns& listed = group.listed;
     listed.skip_to(key);
@@ -137,8 +159,9 @@ void PanelVisibility::hide_new_tokens(Span keys, std::uint64_t* full,
   const plan::NewToken* tokens =
       &problem.new_tokens[problem.requests[panel_.queries[0].request].q_begin];
   const auto sees = [&](const plan::NewToken& seen, std::int32_t order, std::int64_t position) {
+    const bool kept = ruled_from_ + (&seen - tokens) < kept_.end;
     return (!problem.trees || (order >= seen.order && order - seen.order < seen.subtree)) &&
-           (problem.window == 0 || position - seen.position < problem.window);
+           (problem.window == 0 || kept || position - seen.position < problem.window);
   };
   const std::span queries(panel_.queries, panel_.rows);
   const auto order_of = [&](const Query& query) { return tokens[query.token].order; };
@@ -169,25 +192,32 @@ bool PanelVisibility::sees_all(Span keys, const BoundMod& mod) {
          });
 }
 
-// Sets the bits of the request's `keys`, from the first word on. Returns which words are partial.
+Span PanelVisibility::mark_kept(Span keys, const BoundMod& mod, std::uint64_t* full,
+                                std::uint64_t* partial) const {
+  Span undecided{kTileKeys, 0};
+  keys.end = std::min(keys.end, kept_.end);
+  // Only a block mask lists them row by row.
+  const bool apart = problem_->blocks() != nullptr;
+  for (int row = 0; row < (apart ? panel_.rows : 1); ++row) {
+    const Query& query = panel_.queries[row];
+    plan::KeyRuns listed = listing_->kept_runs(query.request, query.head, query.token);
+    listed.skip_to(keys.begin);
+    undecided =
+        hull(undecided, mark_runs(listed, apart ? std::uint64_t{1} << row : all_rows(panel_), keys,
+                                  mod.defined(), full, partial));
+  }
+  return undecided;
+}
+
+// As mark_runs, for all that the panel sees of the request's `keys`.
 Span PanelVisibility::mark_listed(Span keys, const BoundMod& mod, std::uint64_t* full,
                                   std::uint64_t* partial) {
-  Span undecided{kTileKeys, 0};
+  Span undecided =
+      kept_.intersect(keys).empty() ? Span{kTileKeys, 0} : mark_kept(keys, mod, full, partial);
   for (Group& group : groups()) {
     group.listed.skip_to(keys.begin);
-    for (const mask::Run& run : group.listed.runs) {
-      const Span part = group.listed.keys(run).intersect(keys).shifted(-keys.begin);
-      if (part.empty()) {
-        break;
-      }
-      const bool is_full = run.full || !mod.defined();
-      std::uint64_t* words = is_full ? full : partial;
-      const std::uint64_t rows = group.rows;
-      for (std::int64_t key = part.begin; key < part.end; ++key) {
-        words[key] |= rows;
-      }
-      undecided = is_full ? undecided : hull(undecided, part);
-    }
+    undecided =
+        hull(undecided, mark_runs(group.listed, group.rows, keys, mod.defined(), full, partial));
   }
   if (keys.end > ruled_from_) {
     hide_new_tokens(keys, full, partial);

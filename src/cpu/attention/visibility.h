@@ -82,12 +82,15 @@ class PanelVisibility {
   using Bits = std::array<std::uint64_t, kTileKeys>;
   bool sees_all(Span keys, const BoundMod& mod);
   Span mark_listed(Span keys, const BoundMod& mod, std::uint64_t* full, std::uint64_t* partial);
+  Span mark_kept(Span keys, const BoundMod& mod, std::uint64_t* full, std::uint64_t* partial) const;
   void hide_new_tokens(Span keys, std::uint64_t* full, std::uint64_t* partial) const;
   std::int64_t seek_selected(std::int64_t key);
   void hide_unselected(Span keys, Bits& full, Bits& partial) const;
 
   const plan::Problem* problem_;
+  const plan::Listing* listing_;
   Panel panel_;
+  Span kept_;
   std::int64_t ruled_from_;
   std::optional<DroppedKeys> dropped_;
   std::int64_t selected_block_;  // 0 unless `select` was called.

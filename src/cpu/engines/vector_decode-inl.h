@@ -58,8 +58,17 @@ class BlockRows {
   HWY_NOINLINE const std::byte* const* stage(const RowsOf<T> rows) {
     auto* to = reinterpret_cast<Operand*>(part_.room);
     const std::int64_t pitch = round_up(rows.size, std::max(kChunk, kRowGrain));
-    for (std::int64_t index = 0; index < rows.count; ++index, to += pitch) {
-      stage_row(rows[index], to);
+    for (std::int64_t index = 0, done = 0; index < rows.count; ++index, to += pitch) {
+      if constexpr (std::is_same_v<T, Operand>) {
+        using Bits = hwy::UnsignedFromSize<sizeof(T)>;
+        if (rows.stride != 1 && index % kLanes == 0 && index + kLanes <= rows.count &&
+            stage_columns(rows.part({index, index + kLanes}), reinterpret_cast<Bits*>(to), pitch)) {
+          done = index + kLanes;
+        }
+      }
+      if (index >= done) {
+        stage_row(rows[index], to);
+      }
       staged_[index] = reinterpret_cast<const std::byte*>(to);
     }
     std::fill_n(&staged_[rows.count], TileRows::kPadding, staged_[rows.count - 1]);

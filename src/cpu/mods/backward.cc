@@ -102,7 +102,8 @@ CompiledBackward::Programs CompiledBackward::compile(expr::NodeId root,
   reads_scores_ = reads_scores_ || programs.reads_score;
   for (const bool consecutive : {false, true}) {
     ModProgram& program = programs.layouts[consecutive];
-    program.compile(graph_, tables, root, consecutive, loops);
+    program.compile(graph_, tables, root, consecutive ? Layout::consecutive : Layout::scattered,
+                    loops);
     program_bytes_ = std::max(program_bytes_, program.scratch_bytes());
   }
   return programs;

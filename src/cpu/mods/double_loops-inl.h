@@ -45,8 +45,8 @@ HWY_INLINE void store_doubles(Doubles values, T* to) {
   }
 }
 
-// Applies the stateless `Function` to kInputs operands. All but the first are float64.
-template <class Out, class First, int kInputs, class Function>
+// Applies the stateless `Function` to kInputs operands. All but the first are of type Rest.
+template <class Out, class First, int kInputs, class Function, class Rest = double>
 void double_elementwise(const LoopArgs& args) {
   const int lanes = (args.lanes + kLanes - 1) / kLanes * kLanes;
   const int rows = args.rows;
@@ -56,7 +56,7 @@ void double_elementwise(const LoopArgs& args) {
     for (int lane = 0; lane < lanes; lane += kDoubleLanes) {
       Doubles x[kInputs];
       unroll<kInputs>([&](auto i) FLEXATTN_INLINE {
-        using In = std::conditional_t<decltype(i)::value == 0, First, double>;
+        using In = std::conditional_t<decltype(i)::value == 0, First, Rest>;
         x[i] = load_doubles(&in[i].template at<In>(row, lane), in[i].lane_step == 0);
       });
       store_doubles(Function()(x), &out.at<Out>(row, 0) + lane);
@@ -123,6 +123,47 @@ HWY_INLINE Doubles double_pow(Doubles x, Doubles y) {
   return as_exponential(expr::Op::pow, has_logarithm(x), hn::Mul(y, log), x, y);
 }
 
+// The quotient makes up for what 1 + x loses.
+HWY_INLINE Doubles double_log1p(Doubles x) {
+  const Doubles one = splat_double(1);
+  const Doubles sum = hn::Add(x, one);
+  const Doubles log = hn::Log(kF64, hn::IfThenElse(has_logarithm(sum), sum, one));
+  const Doubles near =
+      hn::IfThenElse(hn::Eq(sum, one), x, hn::Mul(log, hn::Div(x, hn::Sub(sum, one))));
+  return patch_doubles(expr::Op::log1p, has_logarithm(sum), near, x, x);
+}
+
+// Exactly Python's. The floor of the rounded quotient is at most one too large, and a fused
+// multiply-add rounds the true remainder.
+template <expr::Op kOp>
+HWY_INLINE Doubles double_division(Doubles x, Doubles y) {
+  const Doubles zero = hn::Zero(kF64);
+  const Doubles ratio = hn::Div(x, y);
+  Doubles whole = hn::Floor(ratio);
+  const Doubles rest = hn::Xor(hn::NegMulAdd(whole, y, x), hn::And(y, hn::SignBit(kF64)));
+  whole = hn::IfThenElse(hn::Lt(rest, zero), hn::Sub(whole, splat_double(1)), whole);
+  const auto ordinary = hn::And(hn::Lt(hn::Abs(ratio), splat_double(0x1p48)), hn::IsFinite(y));
+  return patch_doubles(kOp, ordinary,
+                       kOp == expr::Op::mod ? hn::CopySign(hn::NegMulAdd(whole, y, x), y) : whole,
+                       x, y);
+}
+
+// For `//` or `%`.
+template <class T>
+Loop division_loop([[maybe_unused]] expr::Op op) {
+#if HWY_NATIVE_FMA
+  const auto quotient = [](const Doubles* x) FLEXATTN_INLINE {
+    return double_division<expr::Op::floor_div>(x[0], x[1]);
+  };
+  const auto remainder = [](const Doubles* x)
+                             FLEXATTN_INLINE { return double_division<expr::Op::mod>(x[0], x[1]); };
+  return op == expr::Op::mod ? &double_elementwise<T, T, 2, decltype(remainder), T>
+                             : &double_elementwise<T, T, 2, decltype(quotient), T>;
+#else
+  return nullptr;
+#endif
+}
+
 HWY_INLINE Doubles double_sigmoid(Doubles x) {
   const Doubles one = splat_double(1);
   return hn::Div(one, hn::Add(one, double_exp(expr::Op::exp, hn::Neg(x), 1)));
@@ -133,30 +174,84 @@ HWY_INLINE Doubles double_tanh(Doubles x) {
   return hn::IfThenElse(ordinary, hn::Tanh(kF64, hn::IfThenElseZero(ordinary, x)), x);
 }
 
-// The same ranges as for float32.
+// With fused multiply-adds, whole turns come off exactly enough for a timestamp's difference.
 template <expr::Op kOp>
 HWY_INLINE Doubles double_wave(Doubles x) {
-  const auto ordinary = hn::Lt(hn::Abs(x), splat_double(HWY_NATIVE_FMA != 0 ? 39000 : 100));
-  const Doubles safe = hn::IfThenElseZero(ordinary, x);
+  constexpr double kTurn = 2 * std::numbers::pi;
+  constexpr double kRestOfTurn = 2.4492935982947064e-16;
+  const auto ordinary = hn::Lt(hn::Abs(x), splat_double(HWY_NATIVE_FMA != 0 ? 0x1p48 : 100));
+  Doubles safe = hn::IfThenElseZero(ordinary, x);
+  if constexpr (HWY_NATIVE_FMA != 0) {
+    const Doubles turns = hn::Round(hn::Mul(safe, splat_double(1 / kTurn)));
+    safe = hn::NegMulAdd(turns, splat_double(kRestOfTurn),
+                         hn::NegMulAdd(turns, splat_double(kTurn), safe));
+  }
   return patch_doubles(kOp, ordinary,
                        kOp == expr::Op::sin ? hn::Sin(kF64, safe) : hn::Cos(kF64, safe), x, x);
 }
 
-// `near` is `op` of x within 2^-40. Where that could round to either of two float32 values, the
-// operation's own meaning decides.
-HWY_INLINE Doubles safe_to_round(expr::Op op, Doubles near, Doubles x) {
+// Highway's `function`, which is within 4 ulp for magnitudes below `limit`.
+template <class Function>
+HWY_INLINE Doubles up_to(double limit, expr::Op op, Doubles x, const Function& function) {
+  const auto ordinary = hn::Lt(hn::Abs(x), splat_double(limit));
+  return patch_doubles(op, ordinary, function(hn::IfThenElseZero(ordinary, x)), x, x);
+}
+#define FLEXATTN_WITHIN(limit, op, Name) \
+  up_to(limit, expr::Op::op, x[0],       \
+        [](Doubles safe) FLEXATTN_INLINE { return hn::Name(kF64, safe); })
+
+HWY_INLINE Doubles double_cosh(Doubles x) {
+  const auto ordinary = has_exponential(x);
+  const Doubles half = hn::Mul(hn::Exp(kF64, hn::IfThenElseZero(ordinary, x)), splat_double(0.5));
+  return patch_doubles(expr::Op::cosh, ordinary, hn::Add(half, hn::Div(splat_double(0.25), half)),
+                       x, x);
+}
+
+// Whether neither squares nor a quotient of such values leave float64's range.
+HWY_INLINE auto are_modest(Doubles x, Doubles y) {
+  const auto is_modest = [](Doubles size) FLEXATTN_INLINE {
+    return hn::And(hn::Lt(size, splat_double(1e100)),
+                   hn::Or(hn::Gt(size, splat_double(1e-100)), hn::Eq(size, hn::Zero(kF64))));
+  };
+  return hn::And(is_modest(hn::Abs(x)), is_modest(hn::Abs(y)));
+}
+
+HWY_INLINE Doubles double_hypot(Doubles x, Doubles y) {
+  return patch_doubles(expr::Op::hypot, are_modest(x, y), hn::Sqrt(hn::MulAdd(x, x, hn::Mul(y, y))),
+                       x, y);
+}
+
+HWY_INLINE Doubles double_atan2(Doubles y, Doubles x) {
+  const hn::ScalableTag<std::int64_t> longs;
+  const auto ordinary = are_modest(x, y);
+  const Doubles ratio = hn::Div(hn::Abs(y), hn::Max(hn::Abs(x), splat_double(1e-200)));
+  const Doubles angle = hn::Atan(kF64, hn::IfThenElseZero(ordinary, ratio));
+  const auto behind = hn::RebindMask(kF64, hn::Lt(hn::BitCast(longs, x), hn::Zero(longs)));
+  const Doubles turned =
+      hn::IfThenElse(behind, hn::Sub(splat_double(std::numbers::pi), angle), angle);
+  return patch_doubles(expr::Op::atan2, ordinary, hn::CopySign(turned, y), y, x);
+}
+
+// `near` is `op` of x and y within 2^-40. Where that could round to either of two float32 values,
+// the operation's own meaning decides.
+HWY_INLINE Doubles safe_to_round(expr::Op op, Doubles near, Doubles x, Doubles y) {
   const auto rounded = [&](double factor) FLEXATTN_INLINE {
     const hn::Rebind<float, hn::ScalableTag<double>> floats;
     return hn::PromoteTo(kF64, hn::DemoteTo(floats, hn::Mul(near, splat_double(factor))));
   };
-  return patch_doubles(op, hn::Eq(rounded(1 - 0x1p-38), rounded(1 + 0x1p-38)), near, x, x);
+  return patch_doubles(op, hn::Eq(rounded(1 - 0x1p-38), rounded(1 + 0x1p-38)), near, x, y);
+}
+
+HWY_INLINE Doubles safe_to_round(expr::Op op, Doubles near, Doubles x) {
+  return safe_to_round(op, near, x, x);
 }
 
 // A loop whose result is `expression` of the vectors x[0], x[1], ...
-#define FLEXATTN_LOOP(Out, First, inputs, expression)                                  \
-  [] {                                                                                 \
-    const auto function = [](const Doubles* x) FLEXATTN_INLINE { return expression; }; \
-    return &double_elementwise<Out, First, inputs, decltype(function)>;                \
+#define FLEXATTN_LOOP(Out, First, inputs, expression)                                            \
+  [] {                                                                                           \
+    const auto function = [](const Doubles* x) FLEXATTN_INLINE { return expression; };           \
+    return &double_elementwise<Out, First, inputs, decltype(function),                           \
+                               std::conditional_t<std::is_same_v<First, float>, float, double>>; \
   }()
 
 inline Loop double_loop(expr::Op op) {
@@ -178,16 +273,26 @@ inline Loop double_loop(expr::Op op) {
     case equal: return FLEXATTN_LOOP(Int, double, 2, truth(hn::Eq(x[0], x[1])));
     case not_equal: return FLEXATTN_LOOP(Int, double, 2, truth(hn::Not(hn::Eq(x[0], x[1]))));
     case where: return FLEXATTN_LOOP(double, Int, 3, hn::IfThenElse(hn::Lt(x[0], hn::Zero(kF64)), x[1], x[2]));
+    case floor_div: case mod: return division_loop<double>(op);
     case floor: return FLEXATTN_LOOP(double, double, 1, hn::Floor(x[0]));
     case exp: return FLEXATTN_LOOP(double, double, 1, double_exp(expr::Op::exp, x[0], 1));
     case exp2: return FLEXATTN_LOOP(double, double, 1, double_exp(expr::Op::exp2, x[0], std::numbers::ln2));
     case log: return FLEXATTN_LOOP(double, double, 1, double_log(expr::Op::log, x[0], 1));
     case log2: return FLEXATTN_LOOP(double, double, 1, double_log(expr::Op::log2, x[0], std::numbers::log2e));
+    case log1p: return FLEXATTN_LOOP(double, double, 1, double_log1p(x[0]));
     case sqrt: return FLEXATTN_LOOP(double, double, 1, hn::Sqrt(x[0]));
     case tanh: return FLEXATTN_LOOP(double, double, 1, double_tanh(x[0]));
     case sigmoid: return FLEXATTN_LOOP(double, double, 1, double_sigmoid(x[0]));
     case sin: return FLEXATTN_LOOP(double, double, 1, double_wave<expr::Op::sin>(x[0]));
     case cos: return FLEXATTN_LOOP(double, double, 1, double_wave<expr::Op::cos>(x[0]));
+    case asin: return FLEXATTN_LOOP(double, double, 1, FLEXATTN_WITHIN(1, asin, Asin));
+    case atan: return FLEXATTN_LOOP(double, double, 1, FLEXATTN_WITHIN(1e300, atan, Atan));
+    case sinh: return FLEXATTN_LOOP(double, double, 1, FLEXATTN_WITHIN(700, sinh, Sinh));
+    case cosh: return FLEXATTN_LOOP(double, double, 1, double_cosh(x[0]));
+    case asinh: return FLEXATTN_LOOP(double, double, 1, FLEXATTN_WITHIN(1e100, asinh, Asinh));
+    case expm1: return FLEXATTN_LOOP(double, double, 1, FLEXATTN_WITHIN(700, expm1, Expm1));
+    case atan2: return FLEXATTN_LOOP(double, double, 2, double_atan2(x[0], x[1]));
+    case hypot: return FLEXATTN_LOOP(double, double, 2, double_hypot(x[0], x[1]));
     case stop_gradient: return FLEXATTN_LOOP(double, double, 1, x[0]);
     default: return nullptr;
       // clang-format on
@@ -204,6 +309,10 @@ inline Loop exact_loop([[maybe_unused]] expr::Op op) {
     case Op::log: return FLEXATTN_LOOP(float, float, 1, safe_to_round(Op::log, double_log(Op::log, x[0], 1), x[0]));
     case Op::log2: return FLEXATTN_LOOP(float, float, 1, safe_to_round(Op::log2, double_log(Op::log2, x[0], std::numbers::log2e), x[0]));
     case Op::sigmoid: return FLEXATTN_LOOP(float, float, 1, safe_to_round(Op::sigmoid, double_sigmoid(x[0]), x[0]));
+    case Op::log1p: return FLEXATTN_LOOP(float, float, 1, safe_to_round(Op::log1p, double_log1p(x[0]), x[0]));
+    case Op::tanh: return FLEXATTN_LOOP(float, float, 1, safe_to_round(Op::tanh, double_tanh(x[0]), x[0]));
+    case Op::atan2: return FLEXATTN_LOOP(float, float, 2, safe_to_round(Op::atan2, double_atan2(x[0], x[1]), x[0], x[1]));
+    case Op::hypot: return FLEXATTN_LOOP(float, float, 2, safe_to_round(Op::hypot, double_hypot(x[0], x[1]), x[0], x[1]));
     default: break;
       // clang-format on
   }
@@ -229,6 +338,61 @@ inline Loop double_cast_loop(expr::Type from, expr::Type to) {
 inline Loop narrowing_loop() { return FLEXATTN_LOOP(float, double, 1, within_float32(x[0])); }
 
 #undef FLEXATTN_LOOP
+#undef FLEXATTN_WITHIN
+
+template <class T>
+void settle_lanes(expr::Op op, const Leeway& leeway, const LoopArgs& args) {
+  const hn::ScalableTag<T> tag;
+  constexpr int kCount = hn::MaxLanes(tag);
+  const auto all = [&](double value)
+                       FLEXATTN_INLINE { return hn::Set(tag, static_cast<T>(value)); };
+  const auto factor = all(leeway.factor);
+  const auto offset = all(leeway.offset);
+  const auto relative = all(leeway.relative);
+  const auto absolute = all(leeway.absolute);
+  const Strided x = args.in[0];
+  const Strided y = args.in[expr::operation(op).form.arity - 1];
+  for (int row = 0; row < args.rows; ++row) {
+    T* const out = &args.out.at<T>(row, 0);
+    for (int first = 0; first < args.lanes; first += kCount) {
+      const auto near = hn::LoadU(tag, out + first);
+      const auto used = hn::MulAdd(near, factor, offset);
+      const auto distance = hn::Abs(leeway.only_sign ? used : hn::Sub(used, hn::Round(used)));
+      const auto doubtful =
+          hn::Not(hn::Gt(distance, hn::MulAdd(hn::Abs(near), relative, absolute)));
+      std::uint8_t bytes[8] = {};
+      hn::StoreMaskBits(tag, doubtful, bytes);
+      for (auto left = load_as<std::uint32_t>(bytes, 0); left != 0; left &= left - 1) {
+        if (const int lane = first + std::countr_zero(left); lane < args.lanes) {
+          out[lane] = static_cast<T>(
+              expr::operation(op).meaning.real(x.at<T>(row, lane), y.at<T>(row, lane)));
+        }
+      }
+    }
+  }
+}
+
+inline void settle(expr::Op op, expr::Type type, const Leeway& leeway, const LoopArgs& args) {
+  (type == expr::Type::float64 ? settle_lanes<double> : settle_lanes<float>)(op, leeway, args);
+}
+
+inline void to_longs(expr::Type from, const LoopArgs& args) {
+  const hn::ScalableTag<std::int64_t> longs;
+  const Strided in = args.in[0];
+  for (int row = 0; row < args.rows; ++row) {
+    for (int lane = 0; lane < args.lanes; lane += kDoubleLanes) {
+      const Doubles x = from == expr::Type::float64
+                            ? load_doubles(&in.at<double>(row, lane), in.lane_step == 0)
+                            : load_doubles(&in.at<float>(row, lane), in.lane_step == 0);
+      const auto within = hn::Lt(hn::Abs(x), splat_double(0x1p63));
+      const auto limit = hn::Xor(hn::BroadcastSignBit(hn::BitCast(longs, x)),
+                                 hn::Set(longs, std::numeric_limits<std::int64_t>::max()));
+      hn::StoreU(hn::IfThenElse(hn::RebindMask(longs, hn::Or(within, hn::IsNaN(x))),
+                                hn::ConvertTo(longs, hn::IfThenElseZero(within, x)), limit),
+                 longs, &args.out.at<std::int64_t>(row, 0) + lane);
+    }
+  }
+}
 
 }  // namespace flexattn::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

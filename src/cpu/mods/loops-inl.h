@@ -10,7 +10,7 @@
 #include "cpu/engines/tiles.h"
 #include "cpu/mods/double_loops-inl.h"
 #include "cpu/mods/loops.h"
-#include "templates/simd/math-inl.h"
+#include "templates/simd/special-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {
@@ -52,7 +52,7 @@ HWY_INLINE void reinterpret(Floats bits, Floats& as) { as = bits; }
 HWY_INLINE void reinterpret(Floats bits, Ints& as) { as = as_ints(bits); }
 
 // Applies the stateless `Function` to kInputs vectors of type V.
-template <class V, int kInputs, class Function>
+template <class V, int kInputs, class Function, bool kUnrolled = true>
 void elementwise(const LoopArgs& args) {
   for_each_line<kInputs>(args, [](Stream out, Stream(&in)[kInputs], int count) FLEXATTN_INLINE {
     const auto take = [&](auto together) FLEXATTN_INLINE {
@@ -66,7 +66,7 @@ void elementwise(const LoopArgs& args) {
         });
       }
     };
-    if constexpr (HWY_TARGET != HWY_EMU128) {
+    if constexpr (kUnrolled && HWY_TARGET != HWY_EMU128) {
       take(std::integral_constant<int, 4>());
     }
     take(std::integral_constant<int, 1>());
@@ -111,6 +111,13 @@ HWY_INLINE auto is_shift_count(Ints x) { return hn::Lt(wrapping(x), hn::Set(kU32
     return &elementwise<V, inputs, decltype(function)>;                          \
   }()
 
+// The same for a long function, whose loop gains nothing from unrolling.
+#define FLEXATTN_CALL(inputs, expression)                                             \
+  [] {                                                                                \
+    const auto function = [](const Floats* x) FLEXATTN_INLINE { return expression; }; \
+    return &elementwise<Floats, inputs, decltype(function), false>;                   \
+  }()
+
 inline Loop float_loop(expr::Op op) {
   using enum expr::Op;
   namespace math = HWY_NAMESPACE;
@@ -124,11 +131,12 @@ inline Loop float_loop(expr::Op op) {
     case div: return FLEXATTN_LOOP(Floats, 2, hn::Div(x[0], x[1]));
     case min: return FLEXATTN_LOOP(Floats, 2, keep_nan(hn::Min(x[0], x[1]), x[0], x[1]));
     case max: return FLEXATTN_LOOP(Floats, 2, keep_nan(hn::Max(x[0], x[1]), x[0], x[1]));
-    case pow: return FLEXATTN_LOOP(Floats, 2, math::pow(x[0], x[1]));
+    case pow: return FLEXATTN_CALL(2, math::pow(x[0], x[1]));
     case less: return FLEXATTN_LOOP(Floats, 2, as_boolean(hn::Lt(x[0], x[1])));
     case less_equal: return FLEXATTN_LOOP(Floats, 2, as_boolean(hn::Le(x[0], x[1])));
     case equal: return FLEXATTN_LOOP(Floats, 2, as_boolean(hn::Eq(x[0], x[1])));
     case not_equal: return FLEXATTN_LOOP(Floats, 2, as_boolean(hn::Not(hn::Eq(x[0], x[1]))));
+    case floor_div: case mod: return division_loop<float>(op);
     case floor: return FLEXATTN_LOOP(Floats, 1, hn::Floor(x[0]));
     case exp: return FLEXATTN_LOOP(Floats, 1, math::exp(x[0]));
     case exp2: return FLEXATTN_LOOP(Floats, 1, math::exp2(x[0]));
@@ -139,6 +147,21 @@ inline Loop float_loop(expr::Op op) {
     case sigmoid: return FLEXATTN_LOOP(Floats, 1, math::sigmoid(x[0]));
     case sin: return FLEXATTN_LOOP(Floats, 1, sine_or_cosine<true>(x[0]));
     case cos: return FLEXATTN_LOOP(Floats, 1, sine_or_cosine<false>(x[0]));
+    case tan: return FLEXATTN_CALL(1, math::tan(x[0]));
+    case asin: return FLEXATTN_CALL(1, math::asin(x[0]));
+    case acos: return FLEXATTN_CALL(1, math::acos(x[0]));
+    case atan: return FLEXATTN_CALL(1, math::atan(x[0]));
+    case sinh: return FLEXATTN_CALL(1, math::sinh(x[0]));
+    case cosh: return FLEXATTN_CALL(1, math::cosh(x[0]));
+    case asinh: return FLEXATTN_CALL(1, math::asinh(x[0]));
+    case acosh: return FLEXATTN_CALL(1, math::acosh(x[0]));
+    case atanh: return FLEXATTN_CALL(1, math::atanh(x[0]));
+    case erf: return FLEXATTN_CALL(1, math::erf(x[0]));
+    case erfc: return FLEXATTN_CALL(1, math::erfc(x[0]));
+    case log1p: return FLEXATTN_CALL(1, math::log1p(x[0]));
+    case expm1: return FLEXATTN_CALL(1, math::expm1(x[0]));
+    case atan2: return FLEXATTN_CALL(2, math::atan2(x[0], x[1]));
+    case hypot: return FLEXATTN_CALL(2, math::hypot(x[0], x[1]));
     case stop_gradient: return FLEXATTN_LOOP(Floats, 1, x[0]);
     case cast: return FLEXATTN_LOOP(Floats, 1, hn::ConvertTo(kI32, hn::IfThenZeroElse(hn::IsNaN(x[0]), x[0])));
     default: return nullptr;
@@ -203,6 +226,7 @@ inline Loop fused_loop(Fused kind) {
   }
 }
 
+#undef FLEXATTN_CALL
 #undef FLEXATTN_LOOP
 
 // A word for each row, from the masks that test(vectors) gives for kInputs operands.

@@ -13,9 +13,9 @@
 #include "cpu/mods/table_loops-inl.h"
 
 namespace flexattn::cpu::HWY_NAMESPACE {
-constexpr ModLoops kModLoops{find_loop,  exact_loop,      fused_loop, run_on_longs,
-                             read_table, transpose_table, dot_tables, dot_doubles,
-                             to_bits,    compare_to_bits};
+constexpr ModLoops kModLoops{find_loop,  exact_loop,   fused_loop, settle,
+                             to_longs,   run_on_longs, read_table, transpose_table,
+                             dot_tables, dot_doubles,  to_bits,    compare_to_bits};
 }  // namespace flexattn::cpu::HWY_NAMESPACE
 
 #if HWY_ONCE

@@ -51,9 +51,22 @@ enum class Fused : std::uint8_t {
 struct TableDims {
   const void* data = nullptr;
   DType dtype = DType::f32;
+  std::int32_t dense = 0;  // At least so many elements from `data` on are all the table's.
   int count = 0;
   std::array<std::int32_t, kMaxRank> sizes{};
   std::array<std::int32_t, kMaxRank> strides{};
+  std::array<bool, kMaxRank> wide{};  // Whether the index takes 64 bits.
+};
+
+// An exact function's value x may be approximate if all that becomes of it is the floor of
+// `x * factor + offset`, or its sign, and that is further from changing than
+// `|x| * relative + absolute`.
+struct Leeway {
+  double factor = 1;
+  double offset = 0;
+  double relative = 0;  // 0 if there is none.
+  double absolute = 0;
+  bool only_sign = false;
 };
 
 // An operation on integers, some of which take 64 bits.
@@ -72,6 +85,10 @@ struct ModLoops {
   // The same for an exact float32 node whose operation backends otherwise approximate.
   Loop (*exact)(expr::Op op);
   Loop (*fused)(Fused kind);
+  // After `find`'s loop: puts the exact value in the lanes that have no leeway.
+  void (*settle)(expr::Op op, expr::Type type, const Leeway& leeway, const LoopArgs& args);
+  // Casts floats of that type to integers of 64 bits.
+  void (*to_longs)(expr::Type from, const LoopArgs& args);
   // False, with nothing done, if the operation has only a scalar form.
   bool (*on_longs)(const LongStep& step, const LoopArgs& args);
   // out = table[in...], in 64 bits if the table's dtype is given as float64.

@@ -5,6 +5,8 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <string>
+#include <string_view>
 
 #include "core/memory.h"
 #include "cpu/mods/program.h"
@@ -15,20 +17,31 @@ namespace flexattn::cpu {
 // It depends on the graph alone, never on the tables' values.
 class CompiledMod {
  public:
-  // `graph` may be null. `consecutive` says whether any panel will be. Reuses its memory.
-  void compile(const expr::Graph* graph, bool consecutive, const ModLoops& loops);
+  // `graph` may be null. Beside the scattered layout, it serves those that are set. Reuses its
+  // memory.
+  void compile(const expr::Graph* graph, bool consecutive, bool few, const ModLoops& loops);
 
   const expr::Graph* graph() const { return graph_; }
-  const ModProgram& value(const Panel& panel) const { return values_[panel.consecutive]; }
-  const ModProgram& fault(const Panel& panel) const { return faults_[panel.consecutive]; }
+  const ModProgram& value(Layout layout) const { return values_[index_of(layout)]; }
+  const ModProgram& fault(Layout layout) const { return faults_[index_of(layout)]; }
   std::int64_t scratch_bytes() const;
+
   // How many loops run for each query-key pair, in the panels that most rows are in.
   std::int64_t element_steps() const;
+  // A line for each of those that has no vector form, for positions in `box`.
+  std::string explain_slow_steps(std::string_view name, const expr::Box& box) const;
 
  private:
+  // A layout without programs of its own has the scattered ones.
+  std::size_t index_of(Layout layout) const {
+    const auto index = static_cast<std::size_t>(layout);
+    return values_[index].steps().empty() ? 0 : index;
+  }
+  const ModProgram& usual_program() const;
+
   const expr::Graph* graph_ = nullptr;
-  std::array<ModProgram, 2> values_;
-  std::array<ModProgram, 2> faults_;
+  std::array<ModProgram, 3> values_;
+  std::array<ModProgram, 3> faults_;
   std::vector<expr::Table> tables_;
 };
 
@@ -60,6 +73,7 @@ class BoundMod {
   Strided as_bias(const ModTile& tile, std::byte* scratch) const;
 
  private:
+  Layout layout_of(const Panel& panel) const;
   void check_faults(const ModTile& tile, const std::uint64_t* used, std::byte* scratch) const;
 
   const CompiledMod* compiled_ = nullptr;

@@ -32,18 +32,19 @@ Step constant_step(NodeId id, Type type, expr::Value value) {
 }  // namespace
 
 void ModProgram::compile(const expr::Graph& graph, std::span<const expr::Table> tables, NodeId root,
-                         bool consecutive, const ModLoops& loops) {
+                         Layout layout, const ModLoops& loops) {
   graph_ = &graph;
   loops_ = &loops;
+  layout_ = layout;
   clear();
   info_.assign(graph.nodes.size(), {});
-  if (consecutive) {
+  if (layout != Layout::scattered) {
     find_shifts(tables);
   }
-  find_phases(consecutive);
+  find_phases(layout);
   mark_needed(root);
   for (NodeId id = 0; id <= root; ++id) {
-    for (const bool diagonal : {false, true}) {
+    for (const bool diagonal : {true, false}) {
       if (info_[id].needed[diagonal]) {
         emit(id, diagonal ? Phase::diagonal : info_[id].phase);
         info_[id].step[diagonal] = static_cast<std::int32_t>(steps_.size()) - 1;
@@ -135,7 +136,9 @@ void ModProgram::find_shifts(std::span<const expr::Table> tables) {
   }
 }
 
-void ModProgram::find_phases(bool consecutive) {
+void ModProgram::find_phases(Layout layout) {
+  constexpr int kDearCost = 6;
+  const bool consecutive = layout == Layout::consecutive;
   const int per_query = consecutive ? expr::kUsesQ : expr::kUsesQ | expr::kUsesH | expr::kUsesB;
   for (std::size_t id = 0; id < info_.size(); ++id) {
     const Node& node = graph_->nodes[id];
@@ -145,7 +148,15 @@ void ModProgram::find_phases(bool consecutive) {
     if ((node.uses & expr::kUsesScore) != 0) {
       info.phase = Phase::element;
     } else if (query && key) {
-      info.phase = info.shifts_evenly && info.shift == 0 ? Phase::diagonal : Phase::element;
+      const bool diagonal = info.shifts_evenly && info.shift == 0;
+      info.phase = diagonal && consecutive ? Phase::diagonal : Phase::element;
+      info.cost =
+          !expr::is_operation(node.op) || expr::operation(node.op).approximated() ? kDearCost : 1;
+      for (const NodeId operand : node.operands()) {
+        info.cost = std::min(info.cost + info_[operand].cost, kDearCost);
+      }
+      info.spreads = diagonal && layout == Layout::few && info.cost == kDearCost &&
+                     (node.uses & (expr::kUsesB | expr::kUsesH)) == 0 && node.type != Type::row;
     } else if (query || key) {
       info.phase = query ? Phase::query : Phase::key;
     }
@@ -165,10 +176,15 @@ void ModProgram::mark_needed(NodeId root) {
       if (!info_[id].needed[diagonal]) {
         continue;
       }
+      if (!diagonal && info_[id].spreads) {
+        info_[id].needed[1] = true;
+        continue;
+      }
       for (const NodeId operand : graph_->nodes[id].operands()) {
         const Phase phase = diagonal ? Phase::diagonal : info_[id].phase;
         info_[operand].needed[along_diagonal(operand, phase)] = true;
         ++info_[operand].users;
+        info_[operand].user = id;
       }
     }
   }
@@ -185,6 +201,14 @@ void ModProgram::emit(NodeId id, Phase phase) {
     add(constant_step(id, node.type, node.constant));
     return;
   }
+  if (phase == Phase::element && info_[id].spreads) {
+    add({.kind = Step::Kind::spread,
+         .phase = phase,
+         .inputs = 1,
+         .node = id,
+         .in = {info_[id].step[1]}});
+    return;
+  }
   Step step{.phase = phase, .inputs = node.arg_count, .node = id};
   if (node.op == Op::score) {
     step.kind = Step::Kind::fused;
@@ -196,21 +220,80 @@ void ModProgram::emit(NodeId id, Phase phase) {
     for (int i = 0; i < node.arg_count; ++i) {
       step.in[i] = info_[node.args[i]].step[along_diagonal(node.args[i], phase)];
     }
-    const Type from = graph_->nodes[node.args[0]].type;
-    if (from == Type::float64 && node.type == Type::float32 && !node.exact) {
-      step.loop = loops_->fused(Fused::narrow);
-    } else if (expr::is_operation(node.op) &&
-               !(node.exact && expr::operation(node.op).approximated())) {
-      step.loop = loops_->find(node.op, from, node.type);
-    } else if (expr::is_operation(node.op) && node.type == Type::float32) {
-      step.loop = loops_->exact(node.op);
-    }
+    choose_loop(step);
     if (node.type == Type::float32 && !node.exact) {
       simplify_division(step);
       fuse(step);
     }
   }
   add(step);
+}
+
+void ModProgram::choose_loop(Step& step) const {
+  const Node& node = graph_->nodes[step.node];
+  const Type from = graph_->nodes[node.args[0]].type;
+  if (from == Type::float64 && node.type == Type::float32 && !node.exact) {
+    step.loop = loops_->fused(Fused::narrow);
+    return;
+  }
+  if (!expr::is_operation(node.op)) {
+    return;
+  }
+  step.loop = loops_->find(node.op, from, node.type);
+  if (node.exact && expr::operation(node.op).approximated()) {
+    step.leeway = step.loop != nullptr ? leeway_of(step.node) : Leeway();
+    if (step.leeway.relative == 0) {
+      step.loop = node.type == Type::float32 ? loops_->exact(node.op) : nullptr;
+    }
+  }
+}
+
+// Follows an exact function's value through arithmetic with constants, and then through choices,
+// to the one step that uses it.
+Leeway ModProgram::leeway_of(NodeId id) const {
+  const Node& function = graph_->nodes[id];
+  // Several times the error of the loops, and of the roundings that follow.
+  const double error = function.type == Type::float32 ? 0x1p-17 : 0x1p-36;
+  constexpr int kMostSteps = 8;
+  const auto is_modest = [](double x) { return std::abs(x) >= 0x1p-24 && std::abs(x) <= 0x1p24; };
+  Leeway leeway;
+  double added = expr::operation(function.op).shape == expr::Shape::periodic ? 1 : 0x1p-60;
+  bool chose = false;
+  for (int steps = 0; steps < kMostSteps && info_[id].users == 1 && function.op != Op::tan;
+       ++steps) {
+    const Node& user = graph_->nodes[info_[id].user];
+    const bool first = user.args[0] == id;
+    const Node& other = graph_->nodes[user.args[first ? user.arg_count - 1 : 0]];
+    const double by = other.constant.f;
+    const bool plain = !chose && other.op == Op::constant && (is_modest(by) || by == 0);
+    leeway.only_sign = plain && is_comparison(user.op);
+    if (plain && (user.op == Op::add || user.op == Op::sub || leeway.only_sign)) {
+      const double sign = user.op == Op::sub && !first ? -1 : 1;
+      leeway.factor *= sign;
+      leeway.offset = sign * (leeway.offset + (user.op == Op::add ? by : -by));
+      added += std::abs(by);
+    } else if (plain && (user.op == Op::mul || (user.op == Op::div && first))) {
+      const double factor = user.op == Op::mul ? by : 1 / by;
+      leeway.factor *= factor;
+      leeway.offset *= factor;
+      added *= std::abs(factor);
+    } else if (user.op == Op::min || user.op == Op::max || user.op == Op::abs ||
+               user.op == Op::neg || user.op == Op::where) {
+      chose = true;
+    } else if (user.op != Op::floor && user.type != Type::int64) {
+      break;
+    }
+    if (!is_modest(leeway.factor)) {
+      break;
+    }
+    if (leeway.only_sign || user.op == Op::floor || user.type == Type::int64) {
+      leeway.relative = error * std::abs(leeway.factor);
+      leeway.absolute = error * added;
+      return leeway;
+    }
+    id = info_[id].user;
+  }
+  return {};
 }
 
 // Dividing by a constant becomes multiplying, which is several times as fast.

@@ -23,10 +23,20 @@ enum class Phase : std::uint8_t {
 };
 inline constexpr int kPhases = 5;
 
+// Where the queries of a tile lie.
+enum class Layout : std::uint8_t {
+  scattered,
+  consecutive,  // In one batch entry and one head, counting up.
+  // In one request of few queries. Dear functions of `q - kv` are computed along the diagonal of
+  // all of those, and then spread over the pairs.
+  few,
+};
+
 struct Step {
   enum class Kind : std::uint8_t {
     node,      // The graph's operation, on `in`.
     fused,     // `loop` alone says what it does.
+    spread,    // For each pair, the value that `in` has along the diagonal.
     constant,  // `narrow` and `wide` hold it.
     scale,
     raw_score,  // The tile itself: q.k before the scale.
@@ -45,6 +55,7 @@ struct Step {
   std::int32_t offset = 0;                  // Of its values in the scratch memory, in bytes.
   std::int32_t narrow = 0;
   std::int64_t wide = 0;
+  Leeway leeway = {};  // If it has any, `loop` only approximates an exact node.
 };
 
 inline bool is_logic(expr::Op op) {
@@ -62,10 +73,9 @@ inline constexpr int kChunkValues = 2048;
 
 class ModProgram {
  public:
-  // The steps that compute `root`. With `consecutive`, tiles have one batch entry, one head and
-  // queries that count up. Reuses its memory.
+  // The steps that compute `root`. Reuses its memory.
   void compile(const expr::Graph& graph, std::span<const expr::Table> tables, expr::NodeId root,
-               bool consecutive, const ModLoops& loops);
+               Layout layout, const ModLoops& loops);
   void clear() {
     steps_.clear();
     scratch_bytes_ = 0;
@@ -75,6 +85,7 @@ class ModProgram {
   // Operands come before their users, and the last step is the result.
   std::span<const Step> steps() const { return steps_; }
   std::int64_t scratch_bytes() const { return scratch_bytes_; }
+  Layout layout() const { return layout_; }
   // Whether all that it does for each pair is to scale the score, and add a value of the query or
   // of `q - kv`.
   bool adds_bias() const { return adds_bias_; }
@@ -85,17 +96,22 @@ class ModProgram {
     // By how much it grows when q and kv both grow by one, if that is a constant.
     bool shifts_evenly = false;
     std::uint64_t shift = 0;
+    int cost = 0;  // Of computing it for each pair, in simple loops.
+    bool spreads = false;
     int users = 0;
+    expr::NodeId user = 0;  // One of them.
     // Whether it is needed, and its step: in its own phase, and along the diagonal.
     std::array<bool, 2> needed{};
     std::array<std::int32_t, 2> step{};
   };
 
   void find_shifts(std::span<const expr::Table> tables);
-  void find_phases(bool consecutive);
+  void find_phases(Layout layout);
   void mark_needed(expr::NodeId root);
   bool along_diagonal(expr::NodeId operand, Phase user) const;
   void emit(expr::NodeId id, Phase phase);
+  void choose_loop(Step& step) const;
+  Leeway leeway_of(expr::NodeId id) const;
   void simplify_division(Step& step);
   void fuse(Step& step);
   std::int32_t add(const Step& step);
@@ -106,6 +122,7 @@ class ModProgram {
 
   const expr::Graph* graph_ = nullptr;
   const ModLoops* loops_ = nullptr;
+  Layout layout_ = Layout::scattered;
   std::vector<Step> steps_;
   std::int64_t scratch_bytes_ = 0;
   bool adds_bias_ = false;

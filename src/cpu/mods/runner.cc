@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <functional>
 
 #include "expr/operations.h"
@@ -21,6 +22,12 @@ void fill_steps(T* to, Span lanes, std::int64_t first, int by) {
   }
 }
 
+Span diagonal_positions(Layout layout, const plan::Problem& problem, const Panel& panel) {
+  const plan::Request& request = problem.requests[panel.queries[0].request];
+  return layout == Layout::few ? Span{0, request.q_len}.shifted(request.q_position)
+                               : Span{0, panel.rows}.shifted(panel.queries[0].position);
+}
+
 }  // namespace
 
 ModRunner::ModRunner(const ModProgram& program, const ModInputs& inputs, const ModTile& tile,
@@ -30,6 +37,7 @@ ModRunner::ModRunner(const ModProgram& program, const ModInputs& inputs, const M
       tile_(tile),
       scratch_(scratch),
       keys_(static_cast<int>(tile.keys.size())),
+      positions_(diagonal_positions(program.layout(), *inputs.problem, tile.panel)),
       lane_phase_(tile.keys_are_lanes ? Phase::key : Phase::query),
       row_phase_(tile.keys_are_lanes ? Phase::query : Phase::key),
       rows_(tile.keys_are_lanes ? tile.panel.rows : keys_),
@@ -117,8 +125,8 @@ IntegerTile ModRunner::to_integers(std::int64_t* room) {
 }
 
 int ModRunner::lanes_in(Phase phase) const {
-  const std::array<int, kPhases> lanes = {1, tile_.panel.rows, keys_, tile_.panel.rows + keys_ - 1,
-                                          lanes_};
+  const std::array<int, kPhases> lanes = {1, tile_.panel.rows, keys_,
+                                          static_cast<int>(positions_.size()) + keys_ - 1, lanes_};
   return lanes[static_cast<int>(phase)];
 }
 
@@ -167,12 +175,17 @@ void ModRunner::locate(const Step& step, Phase user, Strided& values) const {
 }
 
 void ModRunner::run(const Step& step, LoopArgs& args) {
-  if (step.kind != Step::Kind::node && step.kind != Step::Kind::fused) {
+  if (step.kind > Step::Kind::spread) {
     return;
   }
   args.rows = step.phase == Phase::element ? static_cast<int>(chunk_.size()) : 1;
   args.lanes = lanes_in(step.phase);
   locate(step, step.phase, args.out);
+  if (step.kind == Step::Kind::spread) {
+    is_wide(step) || is_double(step) ? spread<std::int64_t>(step, args)
+                                     : spread<std::int32_t>(step, args);
+    return;
+  }
   bool narrow = !is_wide(step);
   for (int i = 0; i < step.inputs; ++i) {
     locate(steps_[step.in[i]], step.phase, args.in[i]);
@@ -251,6 +264,11 @@ void ModRunner::run_on_lanes(const Step& step, const LoopArgs& args, bool narrow
   const expr::Node& node = inputs_.graph->nodes[step.node];
   if (narrow && step.loop != nullptr) {
     step.loop(args);
+    if (step.leeway.relative != 0) {
+      inputs_.loops->settle(node.op, node.type, step.leeway, args);
+    }
+  } else if (node.op == Op::row) {
+    find_rows(step, args);
   } else if (node.op == Op::b || node.op == Op::h || node.op == Op::q || node.op == Op::kv) {
     fill_leaf(step, args);
   } else if (node.op == Op::read) {
@@ -265,8 +283,13 @@ void ModRunner::run_on_lanes(const Step& step, const LoopArgs& args, bool narrow
 bool ModRunner::run_on_longs(const Step& step, const LoopArgs& args) const {
   const expr::Graph& graph = *inputs_.graph;
   const expr::Node& node = graph.nodes[step.node];
-  if (step.phase == Phase::uniform || !expr::is_operation(node.op) ||
-      graph.nodes[node.args[node.arg_count - 1]].type != Type::int64) {
+  const Type from = graph.nodes[node.args[node.arg_count - 1]].type;
+  if (step.phase != Phase::uniform && node.op == Op::cast && expr::is_floating(from) &&
+      is_wide(step)) {
+    inputs_.loops->to_longs(from, args);
+    return true;
+  }
+  if (step.phase == Phase::uniform || from != Type::int64) {
     return false;
   }
   LongStep longs{node.op, node.type, step.inputs, {}, is_wide(step)};
@@ -274,6 +297,41 @@ bool ModRunner::run_on_longs(const Step& step, const LoopArgs& args) const {
     longs.wide[i] = is_wide(steps_[step.in[i]]);
   }
   return inputs_.loops->on_longs(longs, args);
+}
+
+template <class T>
+void ModRunner::spread(const Step& step, const LoopArgs& args) const {
+  // The diagonal starts at the first query and the last key.
+  const T* const diagonal = reinterpret_cast<const T*>(scratch_ + steps_[step.in[0]].offset);
+  const Query* const queries = tile_.panel.queries;
+  const auto at = [&](std::int64_t query, std::int64_t key) {
+    return diagonal + (queries[query].position - positions_.begin + keys_ - 1 - key);
+  };
+  if (tile_.keys_are_lanes) {
+    for (int row = 0; row < args.rows; ++row) {
+      const T* const last = at(chunk_.begin + row, keys_ - 1);
+      std::reverse_copy(last, last + keys_, &args.out.at<T>(row, 0));
+    }
+    return;
+  }
+  for (int first = 0, end = 0; first < args.lanes; first = end) {
+    while (++end < args.lanes && queries[end].position == queries[end - 1].position + 1) {
+    }
+    const T* const from = at(first, chunk_.begin);
+    for (int row = 0; row < args.rows; ++row) {
+      T* const to = &args.out.at<T>(row, first);
+      // Pieces of a fixed size need no call. The last may repeat part of the one before.
+      constexpr int kPiece = 4;
+      const int count = end - first;
+      for (int i = 0; i < count && count < kPiece; ++i) {
+        to[i] = from[i - row];
+      }
+      for (int i = 0; i < count && count >= kPiece; i += kPiece) {
+        const int start = std::min(i, count - kPiece);
+        std::memcpy(to + start, from + start - row, kPiece * sizeof(T));
+      }
+    }
+  }
 }
 
 // The diagonal is walked along the tile's edges, so that every position is one of the tile's: up
@@ -299,7 +357,7 @@ void ModRunner::fill_leaf(const Step& step, const LoopArgs& args) const {
     }
   };
   const Query* queries = tile_.panel.queries;
-  const std::int64_t first_q = queries[0].position;
+  const std::int64_t first_q = positions_.begin;
   const plan::Problem& problem = *inputs_.problem;
   const plan::Request& request = problem.requests[queries[0].request];
   const std::int64_t first_kv = tile_.keys.begin + problem.kv_offset;

@@ -87,10 +87,13 @@ class ModRunner {
   void run_on_bits(const Step& step, const LoopArgs& args, bool narrow) const;
   bool stays_in_bits(const Step& step) const;
   void copy_bits(const Step& step, std::uint64_t* bits) const;
+  template <class T>
+  void spread(const Step& step, const LoopArgs& args) const;
   void fill_leaf(const Step& step, const LoopArgs& args) const;
   bool run_on_longs(const Step& step, const LoopArgs& args) const;
   bool read_table(const Step& step, LoopArgs args) const;
   bool read_transposed(const Step& step, const LoopArgs& args) const;
+  void find_rows(const Step& step, const LoopArgs& args) const;
   bool dot_as_gemm(const Step& step, const LoopArgs& args) const;
   void run_scalar(const Step& step, const LoopArgs& args) const;
 
@@ -99,6 +102,7 @@ class ModRunner {
   const ModTile& tile_;
   std::byte* scratch_;
   int keys_;
+  Span positions_;    // Of the queries along the diagonal.
   Phase lane_phase_;  // Of the values that vary along the lanes alone.
   Phase row_phase_;
   int rows_;

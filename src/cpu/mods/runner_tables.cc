@@ -1,4 +1,5 @@
-// The steps of a ModRunner that read tables in vector loops. Each returns false if it cannot.
+// The steps of a ModRunner that read tables in vector loops. Those that may fail return false if
+// they do.
 
 #include <algorithm>
 #include <array>
@@ -50,14 +51,19 @@ bool ModRunner::read_table(const Step& step, LoopArgs args) const {
       continue;
     }
     reach += table.sizes[dim] * std::max<std::int64_t>(std::abs(table.strides[dim]), 1);
-    if (values.wide || reach > std::numeric_limits<std::int32_t>::max() / 2) {
+    if (reach > std::numeric_limits<std::int32_t>::max() / 2) {
       return false;
     }
     args.in[dims.count] = values.values;
+    dims.wide[dims.count] = values.wide;
     dims.sizes[dims.count] = static_cast<std::int32_t>(table.sizes[dim]);
     dims.strides[dims.count++] = static_cast<std::int32_t>(table.strides[dim]);
   }
   dims.data = element_at(table, base);
+  dims.dense = 1;
+  for (int dim = dims.count - 1; dim >= 0 && dims.strides[dim] == dims.dense; --dim) {
+    dims.dense *= dims.sizes[dim];
+  }
   inputs_.loops->read(args, dims);
   return true;
 }
@@ -109,6 +115,26 @@ bool ModRunner::read_transposed(const Step& step, const LoopArgs& args) const {
   return true;
 }
 
+// A row's value is its offset in the table.
+void ModRunner::find_rows(const Step& step, const LoopArgs& args) const {
+  const expr::Table& table = inputs_.tables[inputs_.graph->nodes[step.node].table];
+  for (int row = 0; row < args.rows; ++row) {
+    std::int64_t* offsets = &args.out.at<std::int64_t>(row, 0);
+    std::fill_n(offsets, args.lanes, 0);
+    for (int dim = 0; dim < step.inputs && table.has_elements(); ++dim) {
+      const Strided& index = args.in[dim];
+      const bool wide = is_wide(steps_[step.in[dim]]);
+      const std::int64_t size = table.sizes[dim];
+      const std::int64_t stride = table.strides[dim];
+      for (int lane = 0; lane < args.lanes; ++lane) {
+        offsets[lane] += stride * expr::clamp_index(wide ? index.at<std::int64_t>(row, lane)
+                                                         : index.at<std::int32_t>(row, lane),
+                                                    size);
+      }
+    }
+  }
+}
+
 bool ModRunner::dot_as_gemm(const Step& step, const LoopArgs& args) const {
   if (step.phase != Phase::element) {
     return false;
@@ -125,11 +151,13 @@ bool ModRunner::dot_as_gemm(const Step& step, const LoopArgs& args) const {
       return false;
     }
     const int last = table.sizes.size() - 1;
-    const Operand offsets = operand(row, Phase::element);
+    const auto* offsets =
+        static_cast<const std::int64_t*>(operand(row, Phase::element).values.data);
+    const auto bytes = static_cast<std::int64_t>(size_of(table.dtype));
     sides[per_lane] = {starts[i].data(), per_lane ? args.lanes : args.rows, table.sizes[last],
                        table.strides[last], table.dtype};
     for (int j = 0; j < sides[per_lane].count; ++j) {
-      starts[i][j] = element_at(table, (per_lane ? offsets.get(0, j) : offsets.get(j, 0)).i);
+      starts[i][j] = static_cast<const std::byte*>(table.data) + offsets[j] * bytes;
     }
   }
   (in_doubles ? inputs_.loops->double_dot : inputs_.loops->dot)(sides[0], sides[1], args.out);

@@ -47,11 +47,37 @@ HWY_INLINE Floats read_lanes(const TableDims& table, Ints offsets) {
   if (hn::AllTrue(kI32, hn::Eq(steps, hn::Neg(hn::Iota(kI32, 0))))) {
     return hn::Reverse(kF32, widen(data + first - (kLanes - 1)));
   }
+#if HWY_TARGET == HWY_AVX3
+  // So are those that lie near each other, with a permutation.
+  if (table.dense >= 2 * kLanes) {
+    const std::int32_t start = std::clamp(first - kLanes, 0, table.dense - 2 * kLanes);
+    const Ints within = hn::Sub(offsets, splat_int(start));
+    if (hn::AllTrue(kU32, hn::Lt(hn::BitCast(kU32, within), hn::Set(kU32, 2 * kLanes)))) {
+      return Floats{_mm512_permutex2var_ps(widen(data + start).raw, within.raw,
+                                           widen(data + start + kLanes).raw)};
+    }
+  }
+#endif
   if constexpr (std::is_same_v<T, float>) {
     return hn::GatherIndex(kF32, data, offsets);
   } else {
     return read_each_lane(table, offsets);
   }
+}
+
+// Any index that this changes is out of range.
+HWY_INLINE Ints saturated(const std::int64_t* indices, int lane_step) {
+  const auto narrowed = [](std::int64_t index) FLEXATTN_INLINE {
+    return static_cast<std::int32_t>(std::clamp<std::int64_t>(index, -(1 << 30), 1 << 30));
+  };
+  if (lane_step == 0) {
+    return splat_int(narrowed(*indices));
+  }
+  std::int32_t words[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    words[lane] = narrowed(indices[lane]);
+  }
+  return hn::LoadU(kI32, words);
 }
 
 // Calls visit(row, lane, offsets) for each vector of the result.
@@ -63,7 +89,10 @@ HWY_INLINE void visit_offsets(const LoopArgs& args, const TableDims& table, cons
       for (int dim = 0; dim < table.count; ++dim) {
         const Strided& in = args.in[dim];
         const std::int32_t* from = &in.at<std::int32_t>(row, lane);
-        const Ints index = in.lane_step == 0 ? splat_int(*from) : hn::LoadU(kI32, from);
+        const Ints index = table.wide[dim]
+                               ? saturated(&in.at<std::int64_t>(row, lane), in.lane_step)
+                           : in.lane_step == 0 ? splat_int(*from)
+                                               : hn::LoadU(kI32, from);
         offsets = hn::Add(
             offsets, hn::Mul(clamp_index(index, table.sizes[dim]), splat_int(table.strides[dim])));
       }
@@ -164,24 +193,34 @@ inline void dot_tables(const RowList& per_row, const RowList& per_lane, Strided 
 }
 
 inline void dot_doubles(const RowList& per_row, const RowList& per_lane, Strided out) {
-  const std::int64_t lanes = round_up(per_lane.count, kLanes);
+  const std::int64_t lanes = round_up(per_lane.count, kDoubleLanes);
   // Zeros stand for the elements past the end, and change no sum.
   constexpr int kDepth = 8;
   double columns[kDepth][std::max<int>(kTileKeys, kMostPanelRows)] = {};
-  const auto element = [](const RowList& rows, int row, std::int64_t i) FLEXATTN_INLINE {
-    return i < rows.size ? load_double(rows.starts[row], rows.dtype, i * rows.stride) : 0;
+  const auto read = [](const RowList& rows, int row, std::int64_t first,
+                       double(&to)[kDepth]) FLEXATTN_INLINE {
+    if (rows.dtype == DType::f32 && rows.stride == 1 && first + kDepth <= rows.size) {
+      const float* from = reinterpret_cast<const float*>(rows.starts[row]) + first;
+      unroll<kDepth / kDoubleLanes>([&](auto i) FLEXATTN_INLINE {
+        store_doubles(load_doubles(from + i * kDoubleLanes, false), to + i * kDoubleLanes);
+      });
+      return;
+    }
+    for (std::int64_t i = 0; i < kDepth; ++i) {
+      to[i] = first + i < rows.size
+                  ? load_double(rows.starts[row], rows.dtype, (first + i) * rows.stride)
+                  : 0;
+    }
   };
   for (std::int64_t first = 0; first < per_lane.size; first += kDepth) {
     for (int lane = 0; lane < per_lane.count; ++lane) {
-      for (int i = 0; i < kDepth; ++i) {
-        columns[i][lane] = element(per_lane, lane, first + i);
-      }
+      double y[kDepth];
+      read(per_lane, lane, first, y);
+      unroll<kDepth>([&](auto i) FLEXATTN_INLINE { columns[i][lane] = y[i]; });
     }
     for (int row = 0; row < per_row.count; ++row) {
       double x[kDepth];
-      for (int i = 0; i < kDepth; ++i) {
-        x[i] = element(per_row, row, first + i);
-      }
+      read(per_row, row, first, x);
       for (int lane = 0; lane < lanes; lane += kDoubleLanes) {
         double* const to = &out.at<double>(row, lane);
         Doubles sum = first == 0 ? hn::Zero(kF64) : hn::LoadU(kF64, to);

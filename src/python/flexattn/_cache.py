@@ -84,6 +84,8 @@ class LayerGroup:
     layers: Sequence[int]
     pages: int
     window: int | None = None
+    first_tokens: int = 0
+    """How many of a sequence's first tokens stay, and stay visible, when they leave the window."""
 
 
 def _cache_fields(groups: Sequence[LayerGroup], given: Any) -> tuple[list[Any], dict[str, Any]]:
@@ -136,9 +138,10 @@ class KvCache:
     def group_of(self, layer: int) -> int:
         return self._handle.group_of(layer)
 
-    def add(self) -> int:
-        """A new, empty sequence. No number is given out twice."""
-        return self._handle.add()
+    def add(self, position: int = 0) -> int:
+        """A new, empty sequence, whose first token will be at `position`. That is then its length.
+        No number is given out twice."""
+        return self._handle.add(position)
 
     def fork(self, parent: int, length: int | None = None) -> int:
         """A new sequence of the first `length` tokens of `parent`, which shares its pages."""
@@ -169,7 +172,7 @@ class KvCache:
         return self._handle.length(sequence)
 
     def first_held(self, sequence: int, group: int = 0) -> int:
-        """The position of the first token that the group still holds: 0 unless it has a window."""
+        """The position from which the group holds every token."""
         return self._handle.first_held(sequence, group)
 
     def read(self, sequence: int, layer: int) -> tuple[NumpyArray, NumpyArray]:
@@ -179,6 +182,10 @@ class KvCache:
 
     def pages_free(self, group: int = 0) -> int:
         return self._handle.pages_free(group)
+
+    def trim(self) -> None:
+        """Gives the memory of the free pages back to the system."""
+        self._handle.trim()
 
     def pages_needed(self, step: Step, group: int = 0) -> int:
         """By how much `reserve(step)` would lower `pages_free`. It can be negative."""
@@ -235,9 +242,11 @@ class KvCache:
 
     def batch(self, group: int = 0) -> RaggedBatch:
         """A copy of the step's lengths and page table, for a Plan."""
-        *tables, window = self._handle.batch(group)
-        q_starts, kv_lens, page_table = (Tensor(table).numpy() for table in tables)
-        return RaggedBatch(q_starts, kv_lens=kv_lens, page_table=page_table, window=window)
+        fields = self._handle.batch(group)
+        for name, value in fields.items():
+            if isinstance(value, _core.Tensor):
+                fields[name] = Tensor(value).numpy()
+        return RaggedBatch(**fields)
 
     def slots(self, group: int = 0) -> NumpyArray:
         """The slots of the step's new tokens. Code that fills `layer` itself calls this first."""

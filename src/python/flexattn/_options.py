@@ -48,11 +48,14 @@ class RunOptions(TypedDict, total=False):
     sinks: ArrayLike | None
     """`[heads]`: one more logit per query head, whose value is zero."""
     lse: Array | None
-    """Output, f32, the result's shape without the last: the log of each softmax denominator."""
+    """Output, the result's shape without the last: the log of each softmax denominator. It is f32,
+    or with f64 inputs may be f64."""
     max_scores: Array | None
     """Output, like lse: each row's largest visible score, after the score mod."""
     status: Array | None
     """Output, one i32 on the GPU, for Plan.check_status. Without it a later call raises faults."""
+    dropout_seed: int | None
+    """From 0 to 2^64 - 1. With the positions, it decides which weights `dropout` drops."""
     k_scales: Array | None
     """For dense i8 or fp8 keys: f32, with k's shape without the last. Each run gives its own."""
     v_scales: Array | None
@@ -76,6 +79,8 @@ class AttentionOptions(Execution, RunOptions, total=False):
     """`[batch]`, integers on the host: how many keys each batch entry has."""
     selected_block: int | None
     """How many keys each block of `selected` has. The default is 1."""
+    dropout: float | None
+    """The probability that a weight is dropped. The others are divided by 1 - dropout."""
     products: Literal["exact", "bf16", "int8"] | None
     """What operands may be rounded to, where that is faster. "int8" allows bf16 too."""
 
@@ -118,6 +123,13 @@ class RaggedBatch:
     """`[tokens]`: what mods and the window see for each new token."""
     share_prefixes: bool = False
     """Reads pages that requests have in common once. Bits then depend on batch mates."""
+    first_tokens: int = 0
+    """How many of each request's first keys the window does not hide."""
+    first_positions: ArrayLike | None = None
+    """Paged keys: `[requests]`, the position of each one's first key, with whose page its row of
+    the table starts."""
+    skipped_pages: ArrayLike | None = None
+    """Paged keys: `[requests]`, how many pages each row leaves out after `first_tokens`."""
 
 
 def guards_of(fields: dict[str, Any]) -> list[Guard]:
