@@ -1,7 +1,7 @@
 """What flexattn.torch adds to the C++ time of a call, on the first call and on later ones.
 
 The C++ time is that of the extension's entry point, given finished mods and tensor views. Exits
-with 1 if a first call adds 5 ms to the second, or a later call 100 microseconds to the C++ time.
+with 1 if a first call adds 5 ms to the second, or a later call 5 microseconds to the C++ time.
 """
 
 import statistics
@@ -81,7 +81,8 @@ def measure(score_mod: Any, mask_mod: Any, dim: int) -> tuple[float, float, floa
         flex_attention(q, k, k, score_mod, mask)
 
     first = seconds(whole) - seconds(whole)
-    with mock.patch.object(_core, "attention") as spy:
+    # Under a mode, a call takes the long way, which shows what it gives the extension.
+    with mock.patch.object(_core, "attention") as spy, torch.device("cpu"):
         whole()
     *tensors, options = spy.call_args.args
     views = [_core.Tensor(tensor) for tensor in tensors]
@@ -99,8 +100,8 @@ def main() -> int:
     missed = False
     for index, (name, (score_mod, mask_mod)) in enumerate(CASES.items()):
         first, native, whole = measure(score_mod, mask_mod, 32 + 8 * index)
-        print(f"| {name} | {first * 1e3:.2f} | {native * 1e6:.0f} | {(whole - native) * 1e6:.0f} |")
-        missed |= first >= 5e-3 or whole - native >= 100e-6
+        print(f"| {name} | {first * 1e3:.2f} | {native * 1e6:.0f} | {(whole - native) * 1e6:.1f} |")
+        missed |= first >= 5e-3 or whole - native > 5e-6
     return int(missed)
 
 

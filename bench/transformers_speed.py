@@ -1,103 +1,125 @@
-"""Times a whole language model's prefill and decode in transformers, with flexattn and with SDPA.
+"""Times whole models in transformers: with SDPA, with flexattn, frozen too, and compiled.
 
 Usage: PYTHONPATH=build/python .venv-test/bin/python bench/transformers_speed.py [--help]
+
+"compiled" is SDPA under torch.compile with freezing and max-autotune, which takes minutes to start.
+In bfloat16, exits with 1 if flexattn or the frozen model misses its target against SDPA.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import statistics
+import sys
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 
-import flexattn.transformers  # noqa: F401
+import flexattn.torch
+import flexattn.transformers
 
-IMPLEMENTATIONS = ("sdpa", "flexattn")
-WARM_UP_STEPS = 2
-
-
-def timed(model: Any, name: str, ids: torch.Tensor, cache: Any) -> tuple[float, torch.Tensor]:
-    """The seconds that one forward pass takes, and the last token's logits."""
-    model.set_attn_implementation(name)
-    start = time.perf_counter()
-    logits = model(ids, cache=cache, use_cache=True, logits_to_keep=1).logits
-    return time.perf_counter() - start, logits
+ENCODER, DECODER = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+WAYS = ("sdpa", "flexattn", "frozen", "compiled")
+LEAST_SPEEDUPS = {"flexattn": 0.98, "frozen": 1.25}
+LEAST_FROZEN_MEAN = 1.7
+# A short workload is repeated for so many seconds, and its median is one round's time.
+ROUND_SECONDS = 0.2
 
 
-def prefill(model: Any, ids: torch.Tensor, rounds: int) -> Any:
-    """Reports the speeds, and returns the last cache. An empty dynamic cache is SDPA's best case:
-    it needs no mask."""
-    times: dict[str, list[float]] = {name: [] for name in IMPLEMENTATIONS}
-    logits = {}
-    for name in IMPLEMENTATIONS * rounds:
-        cache = transformers.DynamicCache(config=model.config)
-        seconds, logits[name] = timed(model, name, ids, cache)
-        times[name].append(seconds)
-    for name in IMPLEMENTATIONS:
-        print(f"prefill  {name:9} {ids.numel() / statistics.median(times[name]):8.1f} tokens/s")
-    print(f"largest difference of logits: {(logits['sdpa'] - logits['flexattn']).abs().max():.1e}")
-    return cache
+class Workload(NamedTuple):
+    model: str
+    batch: int
+    tokens: int
+    new_tokens: int = 0
 
 
-def filled(cache: Any, source: Any, tokens: int) -> Any:
-    """Gives `cache` that many tokens, by repeating those of `source` if it has fewer."""
-    for number, layer in enumerate(source.layers):
-        index = torch.arange(tokens) % layer.keys.shape[2]
-        cache.update(layer.keys[:, :, index], layer.values[:, :, index], number)
-    return cache
+WORKLOADS = {
+    "minilm-1x12": Workload(ENCODER, 1, 12),
+    "minilm-8x256": Workload(ENCODER, 8, 256),
+    "smollm-12+24": Workload(DECODER, 1, 12, 24),
+    "smollm-2048": Workload(DECODER, 1, 2048),
+    "smollm-2048+64": Workload(DECODER, 1, 2048, 64),
+}
 
 
-def main() -> None:
+@functools.cache
+def load(name: str, way: str, dtype: str) -> Any:
+    kind: Any = transformers.AutoModel if name == ENCODER else transformers.AutoModelForCausalLM
+    attention = "flexattn" if way in ("flexattn", "frozen") else "sdpa"
+    model = kind.from_pretrained(name, dtype=dtype, attn_implementation=attention)
+    if way == "frozen":
+        flexattn.torch.freeze(model)
+    elif way == "compiled":
+        options: dict[str, Any] = {"freezing": True, "max_autotune": True}
+        # A decoder's lengths change in every step.
+        model.forward = torch.compile(model.forward, dynamic=name == DECODER, options=options)
+    return model
+
+
+def runner(workload: Workload, model: Any) -> Callable[[], object]:
+    generator = torch.Generator().manual_seed(0)
+    shape = (workload.batch, workload.tokens)
+    ids = torch.randint(1000, 30000, shape, generator=generator)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    if workload.model == ENCODER:
+        return lambda: model(**inputs)
+    count = max(workload.new_tokens, 1)  # A prefill ends with the first new token.
+    return lambda: model.generate(
+        **inputs, min_new_tokens=count, max_new_tokens=count, do_sample=False
+    )
+
+
+def one_round(run: Callable[[], object]) -> float:
+    times: list[float] = []
+    while sum(times) < ROUND_SECONDS:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def measure(workload: Workload, ways: list[str], dtype: str, rounds: int) -> dict[str, float]:
+    """The median seconds of each way. They take turns, so a change in the machine hits all."""
+    models = {way: load(workload.model, way, dtype) for way in ways}
+    for model in models.values():
+        runner(workload._replace(new_tokens=min(workload.new_tokens, 3)), model)()
+    runs = {way: runner(workload, model) for way, model in models.items()}
+    times = [{way: one_round(run) for way, run in runs.items()} for _ in range(rounds)]
+    return {way: statistics.median(each[way] for each in times) for way in ways}
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, default=4096, help="the prompt's length")
-    parser.add_argument("--steps", type=int, default=12, help="decode steps for each set-up")
-    parser.add_argument("--rounds", type=int, default=1, help="prefills for each implementation")
-    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
-    parser.add_argument("--decode-only", action="store_true", help="repeat a short prompt's keys")
+    parser.add_argument("--dtype", default="bfloat16", choices=["float32", "bfloat16", "float16"])
+    parser.add_argument("--ways", nargs="+", default=WAYS[1:3], choices=WAYS[1:])
+    parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    if min(options.tokens, options.steps, options.rounds) < 1:
-        parser.error("--tokens, --steps and --rounds must be at least 1")
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
 
     torch.set_grad_enabled(False)
-    torch.manual_seed(0)
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        options.model, dtype=options.dtype
-    )
-    config = model.config
-    ids = torch.randint(config.vocab_size, (1, options.tokens))
-    print(f"{options.model}, {options.dtype}, {options.tokens} tokens, ", end="")
-    print(f"{torch.get_num_threads()} threads")
+    speedups: dict[str, list[float]] = {way: [] for way in options.ways}
+    print(f"{options.dtype}, {torch.get_num_threads()} threads: SDPA's time, and speedups over it")
+    print(f"{'':15} {'sdpa, ms':>9}", *(f"{way:>9}" for way in speedups))
+    for name in options.workloads:
+        seconds = measure(WORKLOADS[name], ["sdpa", *speedups], options.dtype, options.rounds)
+        for way, ratios in speedups.items():
+            ratios.append(seconds["sdpa"] / seconds[way])
+        latest = (f"{ratios[-1]:9.2f}" for ratios in speedups.values())
+        print(f"{name:15} {seconds['sdpa'] * 1e3:9.1f}", *latest, flush=True)
+    means = {way: statistics.geometric_mean(ratios) for way, ratios in speedups.items()}
+    print(f"{'geometric mean':25}", *(f"{mean:9.2f}" for mean in means.values()))
 
-    for name in IMPLEMENTATIONS:
-        prompt = transformers.DynamicCache(config=config)
-        timed(model, name, ids[:, :64], prompt)
-    if not options.decode_only:
-        prompt = prefill(model, ids, options.rounds)
-
-    needed = options.tokens + WARM_UP_STEPS + options.steps
-    for label, room in (("dynamic", None), ("static, full", needed), ("static, half", 2 * needed)):
-        caches = {
-            name: filled(
-                transformers.DynamicCache(config=config)
-                if room is None
-                else transformers.StaticCache(config=config, max_cache_len=room),
-                prompt,
-                options.tokens,
-            )
-            for name in IMPLEMENTATIONS
-        }
-        # The implementations take turns, so that a change in the machine's speed hits both.
-        steps: dict[str, list[float]] = {name: [] for name in IMPLEMENTATIONS}
-        for name in IMPLEMENTATIONS * (WARM_UP_STEPS + options.steps):
-            steps[name].append(timed(model, name, ids[:, -1:], caches[name])[0])
-        for name, times in steps.items():
-            speed = 1 / statistics.median(times[WARM_UP_STEPS:])
-            print(f"decode   {name:9} {speed:8.1f} tokens/s  {label}")
+    missed = any(min(ratios) < LEAST_SPEEDUPS.get(way, 0) for way, ratios in speedups.items())
+    if len(options.workloads) == len(WORKLOADS):
+        missed |= means.get("frozen", LEAST_FROZEN_MEAN) < LEAST_FROZEN_MEAN
+    return int(missed and options.dtype == "bfloat16")
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

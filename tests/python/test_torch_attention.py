@@ -342,8 +342,8 @@ def test_sdpa_causal_forms():
 
 def test_sdpa_refusals():
     q, k, v = tensors()
-    with pytest.raises(NotImplementedError, match="dropout"):
-        sdpa(q, k, v, dropout_p=0.1)
+    with pytest.raises(ValueError, match="dropout must be a probability"):
+        sdpa(q, k, v, dropout_p=1.1)
     with pytest.raises(RuntimeError, match=r"\[45, 69\] does not broadcast"):
         sdpa(q, k, v, torch.ones(Q, KV - 1))
     with pytest.raises(RuntimeError, match="boolean or a float"):

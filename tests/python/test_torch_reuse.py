@@ -1,7 +1,9 @@
 """What flexattn.torch reuses between calls, and that no change hides behind it."""
 
+import collections
 import dataclasses
 import types
+import weakref
 from typing import NamedTuple
 from unittest import mock
 
@@ -13,7 +15,7 @@ torch = needs.package("torch")
 from torch_oracle import KV, H, check, tensors  # noqa: E402
 
 import flexattn.torch as ours  # noqa: E402
-from flexattn.torch import _tracer, flex_attention  # noqa: E402
+from flexattn.torch import _flex, _tracer, flex_attention  # noqa: E402
 
 
 def runs_of(mod):
@@ -103,7 +105,7 @@ def test_an_attribute_is_told_from_a_method_of_its_name():
 
 
 def test_a_mod_that_runs_an_objects_code_runs_each_time():
-    state = [1.0]
+    state = collections.UserList([1.0])
 
     class Lively:
         plain = 2.0
@@ -146,6 +148,91 @@ def test_a_mod_that_runs_an_objects_code_runs_each_time():
     ]
     for state[0] in (1.0, 3.0):
         assert [runs_of(mod) for mod in mods] == [1] * len(mods)
+
+
+def test_containers_properties_and_modules_run_once_and_see_every_change():
+    class Settings:
+        gain = property(lambda self: gains["outer"] * gains.get("inner")[0])
+
+    def mod(s, b, h, q, kv):
+        return s * settings.gain + buckets(kv // 9)[h]
+
+    settings, gains = Settings(), {"outer": 1.0, "inner": [2.0]}
+    buckets = torch.nn.Embedding(KV, H).requires_grad_(False)
+    for change in (
+        lambda: None,
+        lambda: gains.update(outer=0.5),
+        lambda: gains["inner"].insert(0, 3),
+        lambda: setattr(buckets.weight, "data", torch.randn(KV, H)),
+    ):
+        change()
+        assert runs_of(mod) == 0
+    buckets.register_forward_hook(lambda _, __, out: out * 2)
+    assert runs_of(mod) == 1
+
+
+def test_a_mod_that_writes_to_a_list_runs_each_time():
+    def mod(s, b, h, q, kv):
+        seen[0] = True
+        return s
+
+    for _ in range(3):
+        seen = [False]
+        flex_attention(*tensors(), mod)
+        assert seen[0]
+
+
+@pytest.mark.parametrize("q_len", [3, 40])
+def test_a_repeated_call_is_recalled_and_sees_every_change(q_len):
+    state = types.SimpleNamespace(slopes=torch.rand(H), ids=torch.arange(KV) // 16, cap=2.0)
+    state.inputs, state.scale, state.aux = tensors(q_len), None, ours.AuxRequest()
+
+    def mask_mod(b, h, q, kv):
+        return state.ids[q] == state.ids[kv]
+
+    def score_mod(s, b, h, q, kv):
+        return state.cap * (s / state.cap).tanh() + state.slopes[h] * (kv % 3)
+
+    mask = ours.create_block_mask(mask_mod, None, None, q_len, KV, "cpu", 16)
+    for change in (
+        lambda: None,
+        lambda: state.slopes.numpy().fill(0.3),
+        lambda: state.ids.numpy().fill(0),
+        lambda: setattr(state.ids, "data", torch.arange(KV) % 2),
+        lambda: setattr(state, "cap", 0.5),
+        lambda: setattr(state, "scale", 1.0),
+        lambda: setattr(state, "inputs", tensors(q_len, dtype=torch.bfloat16)),
+        lambda: setattr(state, "aux", ours.AuxRequest(lse=True, max_scores=True)),
+        lambda: setattr(mask, "mask_mod", lambda b, h, q, kv: kv < 20),
+        lambda: mask.kv_indices,
+    ):
+        change()
+        options = {"scale": state.scale, "return_aux": state.aux}
+        with mock.patch.object(_flex, "attend", wraps=_flex.attend) as spy:
+            results = [flex_attention(*state.inputs, score_mod, mask, **options) for _ in range(3)]
+        assert spy.call_count < 3
+        check(results[0][0], *state.inputs, score_mod, mask.mask_mod, scale=state.scale)
+        torch.testing.assert_close(results[2], results[0], rtol=0, atol=0)
+    mask.kv_num_blocks.zero_(), mask.full_kv_num_blocks.zero_()
+    assert not flex_attention(*state.inputs, score_mod, mask, **options)[0].any()
+
+
+def test_a_recalled_call_is_still_checked_and_keeps_no_table():
+    (q, k, v), table = tensors(), torch.zeros(KV)
+    storage = weakref.ref(table.untyped_storage())
+    for _ in range(3):
+        ours.scaled_dot_product_attention(q, k, v, table)
+    assert ours.scaled_dot_product_attention(q, k, v, table.requires_grad_()).requires_grad
+    table.requires_grad_(False)
+    with pytest.raises(RuntimeError, match="does not broadcast"):
+        ours.scaled_dot_product_attention(q, k[:, :, 1:], v[:, :, 1:], table)
+    with torch.autocast("cpu"):
+        assert ours.scaled_dot_product_attention(q, k, v, table).dtype is torch.bfloat16
+    k.untyped_storage().resize_(64)
+    with pytest.raises(ValueError, match="freed or shrunk"):
+        ours.scaled_dot_product_attention(q, k, v, table)
+    del table
+    assert storage() is None
 
 
 def test_pytorchs_private_helpers_can_be_imported():

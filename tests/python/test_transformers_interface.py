@@ -164,8 +164,7 @@ def test_autocast(attend):
 @pytest.mark.parametrize(
     ("mask", "options", "message"),
     [
-        (None, {"dropout": 0.1}, "dropout, but it is 0.1"),
-        (None, {"output_attentions": True}, "output_attentions"),
+        (None, {"dropout": -0.1}, "probability, but is -0.1"),
         (None, {"indices": torch.zeros(1)}, "`indices`"),
         (None, {"head_mask": torch.zeros(1)}, "`head_mask`"),
         (None, {"cu_seq_lens_q": torch.tensor([0, 5])}, "not tensors"),
@@ -254,3 +253,20 @@ def test_another_version_is_refused_before_anything_is_changed(version, monkeypa
         importlib.import_module("flexattn.transformers")
     assert vars(manager) == before
     assert "transformers>=5.24,<5.28" in (ROOT / "pyproject.toml").read_text()
+
+
+@pytest.mark.parametrize("kind", ["none", "function", "tensor", "blocks"])
+def test_dropout_with_each_kind_of_mask(attend, kind):
+    visible = ROWS + 4 >= COLUMNS if kind != "none" else torch.tensor(True)
+    mask = {
+        "function": make_mask(2, 5, 9, 4),
+        "tensor": visible,
+        "blocks": create_block_mask(lambda b, h, q, kv: q + 4 >= kv, None, None, 5, 9, "cpu"),
+    }.get(kind)
+    identity = torch.eye(9).expand(2, 2, 9, 9)
+    torch.manual_seed(0)
+    kept = attend(None, v=identity, dropout=0.5) != 0
+    assert 0.4 < kept.float().mean() < 0.6
+    torch.manual_seed(0)
+    actual = attend(mask, v=identity, dropout=0.5)
+    torch.testing.assert_close(actual, reference(visible, v=identity) * kept * 2)

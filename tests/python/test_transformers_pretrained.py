@@ -98,3 +98,38 @@ def test_the_sparse_example_with_every_block_is_full_attention(monkeypatch, caps
         runpy.run_path(str(root / "examples/sparse_attention.py"), run_name="__main__")
     full, *sparse = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
     assert sparse == pytest.approx([full, full], abs=0.02)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("head", "name"),
+    [
+        ("MaskedLM", "google-bert/bert-base-uncased"),
+        ("CausalLM", "openai-community/gpt2"),
+        ("Seq2SeqLM", "google-t5/t5-small"),
+    ],
+)
+def test_fine_tuning_with_the_stock_dropout(head, name):
+    """The masks differ from SDPA's, so the losses agree only roughly."""
+    model, folder = load(getattr(transformers, f"AutoModelFor{head}"), name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
+    labels = batch.input_ids.roll(1, 1).masked_fill(batch.attention_mask == 0, -100)
+    losses = {}
+    for name in ("flexattn", "sdpa"):
+        torch.manual_seed(0)
+        learner = type(model).from_pretrained(folder, dtype=torch.float32, attn_implementation=name)
+        optimizer = torch.optim.AdamW(
+            learner.parameters(), 3e-4 if "Seq" in head else 5e-5, fused=True
+        )
+        for _ in range(8):
+            learner.train()(**batch, labels=labels).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        with torch.no_grad():
+            losses[name] = learner.eval()(**batch, labels=labels).loss.item()
+    with torch.no_grad():
+        first = model(**batch, labels=labels).loss.item()
+    print(first, losses)
+    assert first - losses["flexattn"] > 0.8 * (first - losses["sdpa"]) > 0.2 * first

@@ -1,6 +1,7 @@
 """Tiny random models against their own eager attention, with every kind of cache."""
 
 import functools
+import warnings
 
 import needs
 import pytest
@@ -304,3 +305,22 @@ def test_learned_queries_serve_several_windows():
     model = transformers.Blip2QFormerModel(config).eval()
     queries, windows = torch.randn(1, 3, 32), torch.randn(3, 15, 32)
     assert_same(model, lambda: model(queries, encoder_hidden_states=windows)[0])
+
+
+def test_attention_weights_are_missing_as_with_sdpa():
+    model = tiny("llama")
+    model.set_attn_implementation("sdpa")
+    expected = model(IDS, output_attentions=True).attentions
+    model.set_attn_implementation("flexattn")
+    with pytest.warns(UserWarning, match="never forms the attention weights"):
+        assert model(IDS, output_attentions=True).attentions == expected
+
+
+def test_a_model_that_never_calls_flexattn_says_so():
+    make, config = transformers.AutoModel.from_config, transformers.MPNetConfig(**SIZES)
+    with pytest.warns(UserWarning, match="mpnet models .* will never call flexattn"):
+        make(config, attn_implementation="flexattn")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        make(config, attn_implementation="eager")
+        make(transformers.BertConfig(**SIZES), attn_implementation="flexattn")

@@ -52,6 +52,13 @@ if TYPE_CHECKING:
 _OUTPUTS = ("lse", "max_scores", "status", "workspace")
 
 
+def dtype_of_sums(q: Any) -> Literal["f32", "f64"]:
+    """That of a call's lse, and of the gradients of its sinks and tables."""
+    dtype: Any = getattr(q, "dtype", None)
+    is_wide = dtype == "f64" if type(dtype) is str else getattr(dtype, "itemsize", 0) == 8
+    return "f64" if is_wide else "f32"
+
+
 def compute(
     model: Any,
     shape: Callable[[], tuple[int, ...]],
@@ -72,7 +79,7 @@ def compute(
     if given is not None or not options.keys().isdisjoint(_OUTPUTS):
         written = (given, *map(options.get, _OUTPUTS), *written)
     if return_lse and given_lse is None:
-        options["lse"] = empty_like(model, shape()[:-1], "f32")
+        options["lse"] = empty_like(model, shape()[:-1], dtype_of_sums(model))
     if sources := recorded(lambda: call(out), written, (*guards_of(options), *held)):
         lse = options.get("lse") if given_lse is None else None
         refuse_backward((out if given is None else None, lse), sources)
@@ -109,7 +116,7 @@ def attention(
 ) -> Any:
     """softmax(mask(score_mod(q k^T * scale))) v
 
-        q    [batch, heads, q_len, qk_dim]           f32, bf16 or f16
+        q    [batch, heads, q_len, qk_dim]           f32, bf16 or f16; or all three f64
         k    [batch or 1, kv_heads, kv_len, qk_dim]  any stored dtype; kv_heads divides heads
         v    [batch or 1, kv_heads, kv_len, v_dim]   any stored dtype
         out  [batch, heads, q_len, v_dim]            q's dtype or f32
@@ -117,7 +124,8 @@ def attention(
     The result is `out`, or a new array of q's kind and of `out_dtype`. The other keywords are
     those of AttentionOptions: score_mod, mask_mod, block_mask, scale, sinks, lse, max_scores,
     q_offset, q_offsets, kv_offset, head_offset, kv_lens, k_scales, v_scales, selected,
-    selected_block, products, status, threads, backend, max_isa, gemm, cuda_kernel and stream.
+    selected_block, dropout, dropout_seed, products, status, threads, backend, max_isa, gemm,
+    cuda_kernel and stream.
     `attention_backward` gives the gradients; PyTorch's `backward()` raises if it reaches the
     result.
     """
@@ -256,9 +264,10 @@ class Plan:
     ) -> Any:
         """`run(q, k, v)`, or `run(q, kv)` for a ragged plan.
 
-        scale, sinks, lse, max_scores, status and stream default to the plan's. `captures` gives
-        the score mod's arrays other values of the same dtype and shape for this run: by name, or
-        as (Captured, values) pairs. `workspace` is a contiguous array of `workspace_bytes`.
+        scale, sinks, lse, max_scores, dropout_seed, status and stream default to the plan's.
+        `captures` gives the score mod's arrays other values of the same dtype and shape for this
+        run: by name, or as (Captured, values) pairs. `workspace` is a contiguous array of
+        `workspace_bytes`.
         """
         fields = fields_of(options, q)
         held: list[Guard] = []

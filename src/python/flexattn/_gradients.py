@@ -17,6 +17,7 @@ from flexattn._arrays import (
     returned_like,
     shape_of,
 )
+from flexattn._attention import dtype_of_sums
 from flexattn._autograd import recorded
 from flexattn._errors import InvalidArgumentError, UnsupportedError
 from flexattn._memory import is_torch
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
         lse: Array | None
         scale: float | None
         sinks: ArrayLike | None
+        dropout_seed: int | None
         stream: int | None
         workspace: Array | None
         grad_lse: Array | None
@@ -103,7 +105,7 @@ class _TableGradients:
         _check_names("captures", wanted, self._arrays)
 
         def new(array: Any, name: str) -> Any:
-            return empty_like(model, shape_of(array, name), "f32")
+            return empty_like(model, shape_of(array, name), dtype_of_sums(model))
 
         self.results = {
             name: new(tables.get(name, self._arrays[name]), name) if given is None else given
@@ -161,8 +163,9 @@ def _differentiate(
     given = _by_name(list(inputs) if wrt is None else wrt)
     _check_names("wrt", given, inputs)
     tables = _TableGradients(options.get("score_mod"), given_tables, model)
+    dtypes = {"sinks": dtype_of_sums(model)}
     places = {
-        name: empty_like(model, shape_of(inputs[name], name), "f32" if name == "sinks" else dtype)
+        name: empty_like(model, shape_of(inputs[name], name), dtypes.get(name, dtype))
         if array is None
         else array
         for name, array in given.items()
@@ -194,10 +197,10 @@ def attention_backward(
     It takes the arrays and keywords of an earlier `attention` call, with the `out` and the `lse`
     that it gave. The other keywords are:
 
-        grad_lse    the loss's gradient by the lse, as f32, if it depends on the lse
+        grad_lse    the loss's gradient by the lse, in its dtype, if it depends on the lse
         wrt         which of "q", "k", "v" and "sinks" to compute; by default all that there are
         captures    the names of the score mod's float arrays whose gradients to compute
-        grad_dtype  that of the gradients of q, k and v: q's, or f32. The others are f32
+        grad_dtype  that of the gradients of q, k and v: q's, or f32. The others have the lse's
 
     If `wrt` or `captures` is a dictionary, its arrays are overwritten and returned.
     """

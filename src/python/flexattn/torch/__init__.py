@@ -24,6 +24,7 @@ from torch.nn.attention.flex_attention import _score_mod_signature as _score_mod
 
 from ._block_mask import BlockMask, create_block_mask
 from ._flex import flex_attention
+from ._freeze import freeze
 from ._program import TraceError
 from ._sdpa import scaled_dot_product_attention
 
@@ -37,6 +38,7 @@ __all__ = [
     "create_block_mask",
     "create_mask",
     "flex_attention",
+    "freeze",
     "noop_mask",
     "or_masks",
     "scaled_dot_product_attention",

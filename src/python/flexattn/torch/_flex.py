@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest
 
 from ._attend import attend, autocast
-from ._block_mask import TorchBlockMask
+from ._block_mask import TorchBlockMask, operands_of
+from ._repeats import recall, remember
+from ._strides import like_flex_attention
 from ._tracer import Mod
 
 # PyTorch's mask for "no mask" has one block of this size, and fits tensors of any length.
@@ -22,7 +24,10 @@ def _check_tensors(
     query: Tensor, key: Tensor, value: Tensor, block_mask: TorchBlockMask | None, enable_gqa: bool
 ) -> None:
     if query.is_nested or key.is_nested or value.is_nested:
-        raise NotImplementedError("flex_attention does not take nested tensors")
+        raise NotImplementedError(
+            "flex_attention takes no nested tensors, nor does PyTorch's: use "
+            "scaled_dot_product_attention, or a document mask"
+        )
     q, k, v = query.shape, key.shape, value.shape
     if len(q) != 4 or len(k) != 4 or len(v) != 4:
         raise NotImplementedError(f"query, key and value must be 4D, but are {q}, {k} and {v}")
@@ -67,6 +72,7 @@ def flex_attention(
     kernel_options: Mapping[str, Any] | None = None,
     *,
     return_aux: AuxRequest | None = None,
+    dropout_p: float = 0,  # Dynamo would make a symbol of a float.
 ) -> Any:
     """softmax(mask(score_mod(query key^T * scale))) value, fused and without compiling anything.
 
@@ -75,8 +81,22 @@ def flex_attention(
         value   [batch or 1, kv_heads, kv_len, v_dim]
 
     The result is the output, or with `return_lse` (output, lse), or with `return_aux`
-    (output, AuxOutput). `kernel_options` are hints, which never change a result.
+    (output, AuxOutput). `kernel_options` are hints, which never change a result. `dropout_p`,
+    which PyTorch's function lacks, is the probability that an attention weight is dropped.
     """
+    mask: Any = block_mask
+    if mask is not None and isinstance(mask, TorchBlockMask):
+        mask = mask.mask_mod, mask.seq_lengths, mask.BLOCK_SIZE, operands_of(mask)
+    wanted = None if return_aux is None else (return_aux.lse, return_aux.max_scores)
+    settings = (score_mod, mask, scale, enable_gqa, return_lse, wanted, kernel_options, dropout_p)
+    found = recall(query, key, value, settings)
+    if type(found) is Tensor and wanted is None:
+        return found
+    if found is not None and type(found) is not bytes:
+        out, lse, max_scores = found if type(found) is tuple else (found, None, None)
+        return (out, lse) if wanted is None else (out, AuxOutput(lse, max_scores))
+
+    inputs = query, key, value
     _check_tensors(query, key, value, block_mask, enable_gqa)
     if return_lse and return_aux is not None:
         raise ValueError("give return_lse or return_aux, not both")
@@ -92,16 +112,20 @@ def flex_attention(
         query, key, value = (t.to(torch.float32 if mixed else dtype) for t in (query, key, value))
     want_lse = return_lse if return_aux is None else return_aux.lse
     want_max = return_aux is not None and return_aux.max_scores
-    out, lse, max_scores = attend(
+    out, lse, max_scores, problem = attend(
         query,
         key,
         value,
         score_mod=score_mod,
         block_mask=block_mask,
         scale=scale,
+        dropout=dropout_p,
         lse=want_lse,
         max_scores=want_max,
     )
+    out = like_flex_attention(out, query)
+    if found is not None:
+        remember(found, inputs, settings, problem, (out, lse, max_scores))
     if query.dtype is not dtype:
         out = out.to(dtype)
     if return_aux is not None:

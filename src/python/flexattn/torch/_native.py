@@ -41,13 +41,13 @@ class Problem(NamedTuple):
     seed: Any = None
 
 
-def _blocks_of(problem: Problem) -> Blocks | None:
+def blocks_of(problem: Problem) -> Blocks | None:
     return blocks_for(problem.blocks, problem.mask, problem.query, problem.key, problem.block_size)
 
 
 def with_fixed_blocks(problem: Problem) -> Problem:
     """The same problem, which later edits of its block lists do not reach."""
-    return problem._replace(blocks=pinned(_blocks_of(problem)))
+    return problem._replace(blocks=pinned(blocks_of(problem)))
 
 
 @functools.cache
@@ -85,7 +85,7 @@ def empty_statistic(query: Tensor) -> Tensor:
     return query.new_empty(query.shape[:3], dtype=dtype)
 
 
-def _options_of(problem: Problem, blocks: Any) -> dict[str, Any]:
+def options_of(problem: Problem, blocks: Any) -> dict[str, Any]:
     query, key, _, score, mask, _, _, scale, sinks, dropout, seed = problem
     device, on_host = query.device, query.is_cpu
     options: dict[str, Any] = {"threads": torch.get_num_threads()}
@@ -117,12 +117,12 @@ def _options_of(problem: Problem, blocks: Any) -> dict[str, Any]:
 def run(problem: Problem, lse: bool, max_scores: bool) -> tuple[Tensor, Any, Any]:
     """The output, and the lse and the largest scores or None."""
     query, key, value, score, mask = problem[:5]
-    blocks = _blocks_of(problem) if problem.blocks else None
+    blocks = blocks_of(problem) if problem.blocks else None
     if type(blocks) is Split:
         return blocks.forward(
             lambda way: run(problem._replace(blocks=pinned(way)), lse, max_scores)
         )
-    options = _options_of(problem, blocks)
+    options = options_of(problem, blocks)
     if lse:
         options["lse"] = empty_statistic(query)
     if max_scores:
@@ -155,14 +155,14 @@ def run_backward(
     """
     query, key, value, score, mask = problem[:5]
     check_derivative(score)
-    if type(blocks := _blocks_of(problem)) is Split:
+    if type(blocks := blocks_of(problem)) is Split:
         return blocks.backward(
             lambda way, own: run_backward(
                 problem._replace(blocks=pinned(way)), results, own, wanted
             ),
             given,
         )
-    options = _options_of(problem, blocks) | {"lse": results[1]}
+    options = options_of(problem, blocks) | {"lse": results[1]}
     # A table that cannot change the score, as in `where(False, t[h], score)`, is not among these.
     read = {c.name(): c for c in options["score_mod"].captures()} if score.text else {}
     places: dict[str, Any] = {

@@ -1,25 +1,26 @@
 """Recognises mods whose trace follows from a short description, so that they need not run again.
 
-Such a mod reaches only numbers, tuples, tensors and functions like itself, directly or as stored
-attributes of objects. It calls only operations that are known to be pure, and computes nothing from
-real tensors alone. Any doubt means no.
+Such a mod reaches only numbers, tensors, plain containers and functions like itself, directly or
+through the attributes and properties of objects, or by calling an object. It calls only operations
+that are known to be pure, and computes nothing from real tensors alone. Any doubt means no.
+
+This reads a function's code, once. The extension's Describer follows it to its values in each call.
 """
 
 from __future__ import annotations
 
-import builtins
 import collections
 import dis
 import functools
 import itertools
 import math
+from collections.abc import Callable, Collection
 from types import (
     BuiltinFunctionType,
     CodeType,
     FunctionType,
     MemberDescriptorType,
     MethodType,
-    ModuleType,
     SimpleNamespace,
 )
 from typing import Any, NamedTuple
@@ -28,30 +29,42 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from flexattn import _core
+
 from ._dtypes import KINDS, PLAIN_TENSORS
+from ._modules import runs_only_forward
 from ._registry import ELEMENTWISE, STRUCTURAL
 from ._values import Traced
 
-_CONSTANTS = frozenset((int, bool, str, type(None), torch.dtype, torch.device))
 # What is described as a whole, and not by the attributes that are read.
-_WHOLE = _CONSTANTS.union(PLAIN_TENSORS, (float, tuple, torch.Size))
+_WHOLE = (int, bool, float, str, type(None), tuple, list, dict, *PLAIN_TENSORS)
+_TORCH_VALUES = (torch.dtype, torch.device, torch.Size)
 _PLAIN_LOOKUPS = tuple(kind.__getattribute__ for kind in (object, tuple, SimpleNamespace))
 _TUPLE_FIELD = type(vars(collections.namedtuple("Row", "field"))["field"])
-_PLAIN_DESCRIPTORS = frozenset((FunctionType, staticmethod, MemberDescriptorType, _TUPLE_FIELD))
+_PLAIN_DESCRIPTORS = (FunctionType, staticmethod, MemberDescriptorType, _TUPLE_FIELD)
 _VARIABLE_OPCODES = frozenset((*dis.haslocal, *dis.hasfree))
 _MODULES = (torch, math, torch.nn.functional)
-_BUILTINS = (abs, all, any, bool, enumerate, float, int, len, max, min, range, sum, tuple, zip)
+_ARITHMETIC = (abs, bool, divmod, float, int, max, min, sum)
+_BUILTINS = (*_ARITHMETIC, all, any, enumerate, len, range, tuple, zip)
 _LAYOUT = frozenset(("shape", "dtype", "device", "ndim", "dim", "size", "numel"))
 # A getter arrives as __get__, and the code's attributes have been checked by their names.
 _HARMLESS = _LAYOUT | {"__get__", "__len__", "promote_types", "is_floating_point"}
-_MAX_LENGTH = 512  # Of a description. It also ends the walk through a function that calls itself.
+# The special members that no mod's use of an object reaches, but for calling it.
+_INERT = frozenset(
+    f"__{name}__"
+    for name in (
+        *("annotations", "call", "constants", "dict", "doc", "firstlineno", "init", "module"),
+        *("setstate", "slots", "static_attributes", "weakref"),
+    )
+)
 
 
 @functools.cache
 def _pure_names() -> frozenset[str]:
     dtypes = (str(dtype).removeprefix("torch.") for dtype in KINDS)
     numbers = (name for name in dir(math) if not name.startswith("_"))
-    return _LAYOUT.union(ELEMENTWISE, STRUCTURAL, dtypes, numbers, ("nn", "functional"))
+    others = ("nn", "functional", "get", "items", "keys", "values")
+    return _LAYOUT.union(ELEMENTWISE, STRUCTURAL, dtypes, numbers, others)
 
 
 class _Uses:
@@ -67,15 +80,6 @@ class _Uses:
 
 # By a global's name, or a cell's number, or None for a method's `self`.
 _Roots = dict[str | int | None, _Uses]
-
-
-class _Code(NamedTuple):
-    code: CodeType  # Held, so that its id stays its own.
-    number: int
-    roots: _Roots | None  # None if the code may be impure.
-
-
-_CODES: dict[tuple[int, bool], _Code] = {}
 _NUMBERS = itertools.count()
 
 
@@ -112,138 +116,76 @@ def _scan(code: CodeType, outer: dict[str, int | None], roots: _Roots) -> bool:
     )
 
 
-def _code_of(code: CodeType, is_method: bool) -> _Code:
+def _as_tuples(uses: dict[Any, _Uses]) -> tuple[Any, ...]:
+    return tuple((key, (_as_tuples(x.attributes), x.bare, x.pure)) for key, x in uses.items())
+
+
+def _read_code(code: CodeType, is_method: bool) -> tuple[int, tuple[Any, ...]] | None:
+    """A number for the code, and its roots. None if it may be impure."""
     outer: dict[str, int | None] = {name: cell for cell, name in enumerate(code.co_freevars)}
     if is_method and code.co_argcount:
         outer[code.co_varnames[0]] = None
     roots: _Roots = {}
     pure = (code.co_argcount or not is_method) and _scan(code, outer, roots)
-    if len(_CODES) >= 4096:
-        _CODES.clear()
-    known = _CODES[id(code), is_method] = _Code(code, next(_NUMBERS), roots if pure else None)
-    return known
+    return (next(_NUMBERS), _as_tuples(roots)) if pure else None
 
 
-def _stored(owner: Any, name: str) -> Any:
-    """An attribute that can be read without running the user's code. Else raises LookupError."""
-    kind: Any = type(owner)
-    if kind is ModuleType:
-        return vars(owner)[name]
-    if kind.__getattribute__ not in _PLAIN_LOOKUPS:
-        raise LookupError(name)
-    for base in kind.__mro__:
-        if name in (members := base.__dict__):
-            member = type(members[name])
-            if member not in _PLAIN_DESCRIPTORS and hasattr(member, "__get__"):
-                raise LookupError(name)
-            return kind.__getattribute__(owner, name)
-    if name in (state := owner.__dict__):
-        return state[name]
-    if kind.__getattr__ is not torch.nn.Module.__getattr__:
-        raise LookupError(name)
-    return kind.__getattr__(owner, name)
+def _method_of_call(value: Any) -> MethodType | None:
+    """What runs when an object is called, if that is a function of its class."""
+    name = "__call__"
+    if type(value).__call__ is torch.nn.Module.__call__:
+        if not runs_only_forward(value):
+            return None
+        name = "forward"
+    member = next((vars(base)[name] for base in type(value).__mro__ if name in vars(base)), None)
+    return MethodType(member, value) if type(member) is FunctionType else None
 
 
-def _follow(value: Any, uses: _Uses, description: list[Any], parts: list[Any]) -> None:
-    """Adds the value to `parts`, or if it is an object, those of its attributes that are read."""
-    kind = type(value)
-    if not uses.attributes or kind in _WHOLE or (kind is ModuleType and value in _MODULES):
-        if not uses.pure:
-            raise LookupError
-        description.append(None)
-        parts.append(value)
-        return
-    if uses.bare:
-        raise LookupError
-    description.append(object)
-    for name, inner in uses.attributes.items():
-        _follow(_stored(value, name), inner, description, parts)
-
-
-def _parts_of(function: Any, owner: Any, description: list[Any]) -> list[Any] | None:
-    """All that the function can reach from outside. `owner` is a method's `self`, or None."""
-    if type(function) is not FunctionType or _hides_a_name(function):
+def _method_of_any_use(value: Any) -> MethodType | None:
+    """The same, if pure code can do nothing with the object but call it."""
+    if (method := _method_of_call(value)) is None:
         return None
-    code, is_method = function.__code__, owner is not None
-    known = _CODES.get((id(code), is_method)) or _code_of(code, is_method)
-    if known.roots is None:
+    bases = (base for base in type(value).__mro__ if base not in (object, torch.nn.Module))
+    own: list[Any] = list(map(vars, bases))
+    if any(name[:2] == "__" and name not in _INERT for members in own for name in members):
         return None
-    description += (FunctionType, known.number)
-    parts: list[Any] = [function.__defaults__, None]
-    if keywords := function.__kwdefaults__:
-        parts[1] = tuple(keywords.items())
-    scope, cells = function.__globals__, function.__closure__ or ()
-    try:
-        for root, uses in known.roots.items():
-            if isinstance(root, str):
-                value = scope[root] if root in scope else vars(builtins)[root]
-            else:
-                value = owner if root is None else cells[root].cell_contents
-            _follow(value, uses, description, parts)
-    except (LookupError, AttributeError, ValueError):  # Also a name that has no value yet.
+    state = getattr(value, "__dict__", {})
+    own += state, *(state.get(name, ()) for name in ("_parameters", "_buffers", "_modules"))
+    return method if all(map(_pure_names().isdisjoint, own)) else None
+
+
+class _Rules(NamedTuple):
+    """What the Describer goes by. `constants` are described by their identity."""
+
+    pure_names: frozenset[str]
+    constants: Collection[object]
+    scan: Callable[..., Any] = _read_code
+    method_of_call: Callable[..., Any] = _method_of_any_use
+    module_getattr: object = torch.nn.Module.__getattr__
+    modules: Collection[object] = _MODULES
+    whole_types: Collection[type] = (*_WHOLE, *_TORCH_VALUES)
+    plain_lookups: Collection[object] = _PLAIN_LOOKUPS
+    plain_descriptors: Collection[type] = _PLAIN_DESCRIPTORS
+
+
+@functools.cache
+def describer() -> _core.Describer:
+    constants: list[object] = [*_MODULES, *_BUILTINS]
+    for name, value in (*vars(torch).items(), *vars(math).items()):
+        if type(value) is torch.dtype or (
+            type(value) is BuiltinFunctionType and name in _pure_names()
+        ):
+            constants.append(value)
+    return _core.Describer(_Rules(_pure_names(), constants))
+
+
+def describe(mod: Any) -> tuple[tuple[Any, ...], list[Tensor]] | None:
+    """All that the mod can reach but its tensors' values, and those tensors. None unless that is a
+    whole description of what it does."""
+    found = describer().describe(mod if type(mod) is FunctionType else _method_of_call(mod) or mod)
+    if found is None or any(tensor.is_nested for tensor in found[1]):
         return None
-    return parts
-
-
-def _hides_a_name(value: Any) -> bool:
-    """Whether an attribute of the value's own could pass for a pure operation."""
-    return not _pure_names().isdisjoint(value.__dict__)
-
-
-def _as_method(mod: Any) -> Any:
-    """What runs when an object with a `__call__` is called. Any other mod, as it is."""
-    for base in type(mod).__mro__:
-        if (call := base.__dict__.get("__call__")) is not None:
-            return MethodType(call, mod) if type(call) is FunctionType else mod
-    return mod
-
-
-def _is_pure_library(value: Any) -> bool:
-    kind = type(value)
-    if kind is ModuleType:
-        return value in _MODULES
-    if kind is BuiltinFunctionType and value.__module__ in ("torch", "math"):
-        return value.__name__ in _pure_names()
-    return kind in (BuiltinFunctionType, type) and value in _BUILTINS
-
-
-def describe(root: Any, description: list[Any], inputs: list[Tensor]) -> bool:
-    """Appends all that `root` can reach but its tensors' values, and collects those tensors.
-
-    Returns whether that is a whole description of what it does.
-    """
-    pending: list[Any] = [root if type(root) is FunctionType else _as_method(root)]
-    for value in pending:
-        kind = type(value)
-        parts: Any = ()
-        if kind in _CONSTANTS:
-            description += (kind, value)
-        elif kind is float:
-            description += (kind, value.hex())  # Unlike ==, this tells the zeros apart.
-        elif kind is FunctionType:
-            parts = _parts_of(value, None, description)
-        elif kind is MethodType:
-            parts = _parts_of(value.__func__, value.__self__, description)
-        elif kind in PLAIN_TENSORS and not _hides_a_name(value) and not value.is_nested:
-            slot = 0
-            while slot < len(inputs) and inputs[slot] is not value:
-                slot += 1
-            inputs[slot : slot + 1] = (value,)
-            description += (Tensor, slot, value.shape, value.dtype, value.device)
-        elif kind is tuple or kind is torch.Size:
-            description += (kind, len(value))
-            parts = value
-        elif kind is functools.partial and not value.__dict__:
-            description += (kind, tuple(value.keywords))
-            parts = (value.func, value.args, *value.keywords.values())
-        elif _is_pure_library(value):
-            description += (kind, value)
-        else:
-            return False
-        if parts is None or len(pending) + len(parts) > _MAX_LENGTH:
-            return False
-        pending += parts
-    return True
+    return (found[0], *((t.shape, t.dtype, t.device) for t in found[1])), found[1]
 
 
 class Watcher(TorchFunctionMode):

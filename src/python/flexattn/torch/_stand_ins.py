@@ -16,11 +16,15 @@ from torch._C._dynamo import eval_frame
 from torch.overrides import TorchFunctionMode
 
 from ._constructors import CONSTRUCTORS
+from ._contractions import CONTRACTIONS
+from ._decompositions import decomposition
 from ._dtypes import HALF_DTYPES, KINDS, kind_of
-from ._program import Trace, unsupported
+from ._program import Trace, TraceError, unsupported
 from ._recording import unrecorded
 from ._registry import ELEMENTWISE, custom_op_body, has_backward, name_of
-from ._values import Traced, call
+from ._steps import Entry
+from ._tables import Tables, may_be_view
+from ._values import Traced, call, checked
 
 # A stand-in is one of these as `vmap` would pass it. Such a tensor has no storage, so code that
 # gets round the mode, as TorchScript does, fails instead of computing with a wrong value.
@@ -29,8 +33,17 @@ with unrecorded():
 
 _VIEWS = {"getitem", "select", "unbind", "squeeze", "unsqueeze", "detach", "data", "alias"}
 _VIEWS |= {"view", "reshape", "expand", "view_as", "reshape_as", "expand_as"}
-_SUMS = {"sum", "prod", "mean", "norm", "dot", "vdot", "inner", "matmul"}
+_VIEWS |= {"flatten", "broadcast_to", "narrow", "split", "chunk"}
+_VIEWS |= {"permute", "transpose", "swapaxes", "swapdims", "t", "T", "mT"}
+_SUMS = {"sum", "prod", "mean", "norm", "vecdot", "outer", *CONTRACTIONS}
 _OWN_METHODS = frozenset(vars(Traced))
+
+
+def is_stand_in(tensor: Tensor) -> bool:
+    """A tensor that torch.vmap has made is none."""
+    return _functorch.is_batchedtensor(tensor) and any(
+        _functorch.get_unwrapped(tensor) is base for base in _BASES.values()
+    )
 
 
 def _changed_by(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -51,6 +64,7 @@ class StandIns(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
+        self.tables = Tables()
         # By a stand-in's id: itself, which keeps the id its own, and its value.
         self._values: dict[int, tuple[Tensor, Traced]] = {}
         # By a traced value's id: all that share its memory in PyTorch, and whether it is outdated.
@@ -62,8 +76,8 @@ class StandIns(TorchFunctionMode):
 
     def wrap(self, value: Any, operands: Sequence[Tensor] = ()) -> Any:
         """`value` with stand-ins for its traced values. Those of `operands` are used again."""
-        if type(value) is tuple:
-            return tuple(map(self.wrap, value))
+        if isinstance(value, tuple) and type(value) is not torch.Size:
+            return type(value)([*map(self.wrap, value)])
         if not isinstance(value, Traced):
             return value
         for tensor in operands:
@@ -103,8 +117,8 @@ class StandIns(TorchFunctionMode):
         return value
 
     def _check_real(self, tensor: Tensor) -> None:
-        if _functorch.is_batchedtensor(tensor):
-            raise unsupported("a traced value kept from another call, or a tensor of torch.vmap,")
+        if is_stand_in(tensor):
+            raise unsupported("a traced value kept from another call")
         if self._lost and _shares_memory(tensor, self._lost):
             raise unsupported("using a real tensor after a traced value has changed it in place")
 
@@ -127,15 +141,18 @@ class StandIns(TorchFunctionMode):
         trace = self._values[id(stand_ins[0])][1].trace
         if trace.in_function():
             _note_inputs(trace, [*real, *(self._values[id(t)][1] for t in stand_ins)])
-        if "::" in name:
+        if "::" in name and (body := custom_op_body(name, trace.device)):
             if has_backward(name) and trace.differentiable and torch.is_grad_enabled():
                 trace.note_own_backward()
             with self:
-                return custom_op_body(name, trace.device)(*args, **kwargs)
+                return body(*args, **kwargs)
 
-        name, result = _apply(func, name, values, named)
-        if trace.is_mask and _needs_rounding(name, result):
-            call("round_to_dtype_", (result,), {})
+        entry = Entry(name, func, values, named, target is not None, torch.is_grad_enabled())
+        if (result := self.tables.in_advance(trace, entry)) is None:
+            if body := decomposition(name, values):
+                with self:
+                    return checked(name, body, *args, **kwargs)
+            name, result = self._traced(trace, entry)
         self._read += real
         if isinstance(target, Tensor):
             self._lost.append(target)
@@ -147,9 +164,24 @@ class StandIns(TorchFunctionMode):
         wrapped = self.wrap(result, stand_ins)
         return iter(wrapped) if func is Tensor.__iter__ else wrapped
 
+    def _traced(self, trace: Trace, entry: Entry) -> tuple[str, Any]:
+        """As `_apply`, but what cannot be traced is left to PyTorch, if it can be."""
+        try:
+            operands = self.tables.operands_for(entry)
+            name, result = _apply(entry.func, entry.name, operands, entry.kwargs)
+        except TraceError as refusal:
+            result = self.tables.instead(trace, entry, refusal)
+            if entry.args and isinstance(entry.args[0], Traced) and may_be_view(entry.name):
+                self._note_views(entry.args[0], result)
+            return entry.name, result
+        self.tables.note(entry, name, result)
+        if trace.is_mask and _needs_rounding(name, result):
+            call("round_to_dtype_", (result,), {})
+        return name, result
+
     def _note_views(self, source: Traced, result: Any) -> None:
         group = self._aliases.setdefault(id(source), [id(source)])
-        for view in result if type(result) is tuple else (result,):
+        for view in result if isinstance(result, tuple) else (result,):
             group.append(id(view))
             self._aliases[id(view)] = group
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _composites as _composites  # Importing these registers their operations.
-from . import _structure as _structure
+from . import _activations as _activations  # Importing these registers their operations.
+from . import _shapes as _shapes
 from ._builtins import with_traced_builtins
 from ._dtypes import NUMBER_TYPES
 from ._primitives import constant, position
@@ -23,17 +23,13 @@ Mod = Callable[..., Any]
 add_methods()
 
 
-def arguments(
-    mode: StandIns,
-    device: torch.device,
-    with_score: bool,
-    learns: bool,
-    names: tuple[str, ...] = POSITIONS,
-) -> Any:
+def arguments(mode: StandIns, trace: Trace, names: tuple[str, ...] = POSITIONS) -> Any:
     """What a mod is called with, on a new trace."""
-    trace = Trace(device, with_score, learns)
     values = tuple(position(trace, name) for name in names)
-    return mode.wrap((Scalar(trace, "score", torch.float32), *values) if with_score else values)
+    if not trace.is_mask:
+        values = (Scalar(trace, "score", torch.float32), *values)
+    mode.tables.add_leaves(values)
+    return mode.wrap(values)
 
 
 def finish(mode: StandIns, argument: Tensor, result: Any, with_score: bool) -> Program:
@@ -51,28 +47,32 @@ def finish(mode: StandIns, argument: Tensor, result: Any, with_score: bool) -> P
     return trace.program(value.text)
 
 
-def _run_once(
-    mod: Mod, device: torch.device, with_score: bool, learns: bool, names: tuple[str, ...]
-) -> Program:
+def _run_once(mod: Mod, trace: Trace, names: tuple[str, ...]) -> Program:
     with StandIns() as mode:
-        values = arguments(mode, device, with_score, learns, names)
+        values = arguments(mode, trace, names)
         result = mod(*values)
-    return finish(mode, values[0], result, with_score)
+    return finish(mode, values[0], result, not trace.is_mask)
 
 
-def _run(
-    mod: Mod, device: torch.device, with_score: bool, learns: bool, names: tuple[str, ...]
-) -> Program:
+def _run(mod: Mod, names: tuple[str, ...], *setting: Any) -> Program:
+    """`setting` is what a Trace takes."""
     try:
-        return _run_once(mod, device, with_score, learns, names)
+        return _run_once(mod, Trace(*setting), names)
     except TraceError:
         pass  # A real fault comes again below.
-    return _run_once(with_traced_builtins(mod, {}), device, with_score, learns, names)
+    except TypeError as error:
+        if "divmod()" not in str(error):
+            raise
+    return _run_once(with_traced_builtins(mod, {}), Trace(*setting), names)
 
 
 # By a mod's description: its text and which inputs its tables are, or None if it must run again.
 _KNOWN: dict[tuple[Any, ...], tuple[str, list[int]] | None] = {}
 _CAPACITY = 1024
+
+
+class KnownProgram(Program):
+    """That of a mod which was recognised, and not run."""
 
 
 def trace_mod(
@@ -81,33 +81,30 @@ def trace_mod(
     with_score: bool,
     learns: bool = False,
     names: tuple[str, ...] = POSITIONS,
+    sizes: Sequence[int] | None = None,
 ) -> Program:
     """Runs the mod, unless it is sure to record what it did before. The text calls the mod's
-    positions by `names`."""
+    positions by `names`. With their `sizes`, parts of the mod can become tables."""
     if mod is None:
         return NO_PROGRAM
-    description: list[Any] = [
-        device,
-        with_score,
-        names,
-        torch.is_grad_enabled(),
-        torch.get_default_dtype(),
-    ]
-    inputs: list[Tensor] = []
-    if not describe(mod, description, inputs):
-        return _run(mod, device, with_score, learns, names)
-    key = tuple(description)
+    if (described := describe(mod)) is None:
+        return _run(mod, names, device, with_score, learns, sizes)
+    description, inputs = described
+    modes = torch.is_grad_enabled(), torch.get_default_dtype()
+    key = (device, with_score, names, *modes, *description)
     known = _KNOWN.get(key, ())
     if known is None:
-        return _run(mod, device, with_score, learns, names)
+        return _run(mod, names, device, with_score, learns, sizes)
     if known:
-        return Program(known[0], [inputs[slot] for slot in known[1]])
+        return KnownProgram(known[0], [inputs[slot] for slot in known[1]])
 
     with Watcher() as watcher:
-        program = _run(mod, device, with_score, learns, names)
+        program = _run(mod, names, device, with_score, learns, sizes)
     slots = {id(tensor): slot for slot, tensor in enumerate(inputs)}
     used = [slots.get(id(table), -1) for table in program.tables]
     if len(_KNOWN) >= _CAPACITY:
         _KNOWN.clear()
-    _KNOWN[key] = None if watcher.computed or -1 in used else (program.text, used)
+    after = describe(mod)  # The mod may have written to a list.
+    is_pure = not watcher.computed and after is not None and after[0] == description
+    _KNOWN[key] = None if not is_pure or -1 in used else (program.text, used)
     return program

@@ -7,7 +7,7 @@ from . import _version  # noqa: F401
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from . import _paged
+from . import _paged, _unused
 from ._attention import attention_forward
 from ._mask import make_mask
 
@@ -18,3 +18,4 @@ for _name in _paged.NAMES:
     # Without this, transformers makes no mask at all for an implementation.
     AttentionMaskInterface.register(_name, make_mask)
 _paged.install()
+_unused.install()

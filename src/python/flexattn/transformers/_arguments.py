@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import warnings
 from typing import Any
 
 import torch
@@ -33,20 +34,17 @@ def _meaningful(kind: type) -> tuple[str, ...]:
     return _UNSUPPORTED + _named_by_eager(kind)
 
 
-def check(module: torch.nn.Module, dropout: float | None, rest: dict[str, Any]) -> None:
+def check(module: torch.nn.Module, rest: dict[str, Any]) -> None:
     """`rest` has the keywords that `attention_forward` does not name."""
-    if dropout:
-        raise UnsupportedError(
-            f"flexattn has no attention dropout, but it is {dropout}: call model.eval(), or set "
-            "the attention dropout in the model's config to 0"
+    if rest.pop("output_attentions", False) and not torch.compiler.is_compiling():
+        warnings.warn(
+            "flexattn never forms the attention weights, so like 'sdpa' it returns none for "
+            "output_attentions=True: use attn_implementation='eager' to get them",
+            stacklevel=1,
         )
-    if rest.get("output_attentions"):
-        raise UnsupportedError(
-            "flexattn never forms the attention weights: for output_attentions=True, use "
-            "attn_implementation='eager'"
-        )
-    for name in _meaningful(type(module)):
-        if name in rest and rest[name] is not None and rest[name] is not False:
+    meaningful = _meaningful(type(module))
+    for name, value in rest.items():
+        if name in meaningful and value is not None and value is not False:
             raise UnsupportedError(
                 f"{type(module).__name__} passes `{name}` to attention, which flexattn does not "
                 "implement: use attn_implementation='eager'"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -12,17 +13,31 @@ from flexattn.torch._attend import attend, autocast, fixed_scale
 from flexattn.torch._block_mask import TorchBlockMask
 from flexattn.torch._program import NO_PROGRAM, Program, table_name
 
-from . import _arguments, _packing, _paged, _selection
-from ._call import Call, Plans, band, fit, read, run_operator
+from . import _arguments, _cache, _packing, _paged, _selection
+from ._call import Call, Step, band, fit, read, run_operator
 from ._mask import FunctionMask, GraphMask, program_of, values_of
 
 
+def _shift(call: Call, causal: bool) -> int:
+    """The first query's position among the keys, in a call without a mask. As with SDPA, several
+    causal queries start at the first key, and a single one is the last."""
+    q_len = call.query.shape[2]
+    return 0 if causal and q_len > 1 else call.key.shape[2] - q_len
+
+
+@functools.lru_cache(maxsize=8)
+def _step_without_mask(causal: bool, window: int | None, shift: int) -> Step:
+    return Step(None, mask_mod=band("q", causal, window) or None, q_offset=shift)
+
+
+def _step_of(call: Call, mask: Any, causal: bool, window: int | None) -> Step | None:
+    if mask is None:
+        return _step_without_mask(causal, window, _shift(call, causal) if causal or window else 0)
+    return mask.step if type(mask) is FunctionMask and mask.dense is None else None
+
+
 def _without_mask(call: Call, causal: bool, window: int | None) -> Tensor:
-    q_len, kv_len = call.query.shape[2], call.key.shape[2]
-    # As with SDPA, several causal queries start at the first key, and a single one is the last.
-    shift = 0 if causal and q_len > 1 else kv_len - q_len
-    if call.is_plain():
-        return Plans(mask_mod=band("q", causal, window) or None, q_offset=shift).run(call)
+    q_len, shift = call.query.shape[2], _shift(call, causal)
     if window is None:
         return run_operator(call, Program(band("q", causal and q_len > 1, None), []))
     offset = torch.full((), shift, device=call.query.device)
@@ -45,8 +60,16 @@ def _with_block_mask(call: Call, mask: TorchBlockMask) -> Tensor:
             score = score + bias[b, h, q, 0 if bias.shape[3] == 1 else kv]
         return score
 
-    tensors = (call.query, call.key, call.value)
-    out = attend(*tensors, score_mod=score_mod, block_mask=mask, scale=call.scale, sinks=call.sinks)
+    out = attend(
+        call.query,
+        call.key,
+        call.value,
+        score_mod=score_mod,
+        block_mask=mask,
+        scale=call.scale,
+        sinks=call.sinks,
+        dropout=call.dropout,
+    )
     return out[0].transpose(1, 2).contiguous()
 
 
@@ -63,8 +86,6 @@ def _with_mask(call: Call, mask: Any, starts: Any) -> Tensor:
         batch, _, q_len, _ = call.query.shape
         if mask.dense is not None or mask.shape != (batch, 1, q_len, call.key.shape[2]):
             return _with_mask(call, values_of(mask), starts)
-        if starts is None and call.is_plain() and mask.plans is not None:
-            return mask.plans.run(call)
         program = program_of(mask)
         if not torch.compiler.is_compiling() and (used := mask.used_keys) < mask.shape[3]:
             call = call._replace(key=call.key[:, :, :used], value=call.value[:, :, :used])
@@ -117,11 +138,12 @@ def attention_forward(
     self-attention of a language model. `indices` names each query's keys, or -1, and takes the
     place of `is_causal` and `sliding_window`.
     """
-    _arguments.check(module, dropout, rest)
+    _arguments.check(module, rest)
+    _cache.note_attention()
     query, key, value = autocast(query, key, value)
     if query.shape[0] == 1 and key.shape[0] != 1:  # Learned queries, which SDPA would broadcast.
         query = query.expand(key.shape[0], -1, -1, -1)
-    call = Call(query, key, value, fixed_scale(scaling), softcap or None, s_aux, ())
+    call = Call(query, key, value, fixed_scale(scaling), softcap or None, s_aux, (), dropout)
     if position_bias is not None:
         call = call._replace(biases=(fit(position_bias, call),))
     causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
@@ -149,6 +171,10 @@ def attention_forward(
             if layer.slots is not None:
                 raise _paged.changed_midway(layer)
 
+    if starts is None and not (dropout or call.biases or torch.compiler.is_compiling()):
+        step = _step_of(call, attention_mask, causal, sliding_window)
+        if step is not None and (out := step.run(call)) is not None:
+            return out, None
     if attention_mask is not None:
         return _with_mask(call, attention_mask, starts), None
     if starts is None:

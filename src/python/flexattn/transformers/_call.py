@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from flexattn import _core, masks
 from flexattn._attention import Plan
 from flexattn._errors import InvalidArgumentError
-from flexattn._options import KeyValues
+from flexattn._options import KeyValues, RaggedBatch, fields_of
 from flexattn.torch import _ops
+from flexattn.torch._attend import dropout_of
 from flexattn.torch._dtypes import PLAIN_TENSORS
 from flexattn.torch._native import Problem
 from flexattn.torch._program import NO_PROGRAM, Program, table_name
@@ -29,10 +32,11 @@ class Call(NamedTuple):
     softcap: float | None
     sinks: Tensor | None
     biases: tuple[Tensor, ...]
+    dropout: float | None
 
     def is_plain(self) -> bool:
         """Whether a plan can run it, unseen by PyTorch."""
-        if torch.compiler.is_compiling() or self.biases or not self.query.is_cpu:
+        if torch.compiler.is_compiling() or self.biases or self.dropout or not self.query.is_cpu:
             return False
         gradients = torch.is_grad_enabled()
         for tensor in (self.query, self.key, self.value, self.sinks):
@@ -91,7 +95,8 @@ def score_program(call: Call) -> Program:
 def run_operator(call: Call, mask: Program) -> Tensor:
     """Serves any call: with gradients, under torch.compile, or on a GPU."""
     tensors = (call.query, call.key, call.value)
-    problem = Problem(*tensors, score_program(call), mask, [], (1, 1), call.scale, call.sinks)
+    rest: Any = (call.scale, call.sinks, *dropout_of(call.dropout, call.query))
+    problem = Problem(*tensors, score_program(call), mask, [], (1, 1), *rest)
     if torch.compiler.is_compiling():
         out = _ops.through_operator(problem, False)[0]
     else:
@@ -99,38 +104,41 @@ def run_operator(call: Call, mask: Program) -> Tensor:
     return out.transpose(1, 2).contiguous()
 
 
-class Plans:
-    """The plans of one step's mask or batch: one for all the layers that are alike.
+class Step:
+    """Runs the plain calls of the layers that share a mask, on one plan for those that are alike.
 
-    `batch` is a RaggedBatch or None, and `options` are a Plan's keywords.
+    `sizes` are the batch and the two lengths of that mask, or None if it fits any.
     """
 
-    def __init__(self, batch: Any = None, **options: Any) -> None:
+    def __init__(self, sizes: Sequence[int] | None, **options: Any) -> None:
+        self._sizes, self._options = sizes, options
+        self._by_softcap: dict[float | None, _core.StepAttention] = {}
+
+    def run(self, call: Call) -> Any:
+        """The output, `[batch, length, heads, dim]`, or None if the call is not plain after all."""
+        query, key, value, scale, softcap, sinks, _, _ = call
+        native = self._by_softcap.get(softcap)
+        if native is None:
+            options = {"score_mod": score_program(call).text or None, **self._options}
+            native = _core.StepAttention(fields_of(options, None), self._sizes)
+            self._by_softcap[softcap] = native
+        return native.run(query, key, value, scale, sinks)
+
+
+class RaggedStep:
+    """The same for a step of continuous batching, which is causal."""
+
+    def __init__(self, batch: RaggedBatch) -> None:
         self._batch = batch
-        self._options = options
         self._plans: dict[tuple[Any, ...], Plan] = {}
 
-    def _plan(self, call: Call, query: Tensor, key: Any, value: Any) -> Plan:
-        threads = torch.get_num_threads()
+    def run(self, call: Call, keys: KeyValues) -> Tensor:
+        query, threads = call.query[0].transpose(0, 1), torch.get_num_threads()
         kind = (query.shape, call.key.shape, call.value.shape, query.dtype, call.softcap, threads)
         plan = self._plans.get(kind)
         if plan is None:
-            score_mod = score_program(call).text or None
-            plan = Plan(query, key, value, score_mod=score_mod, threads=threads, **self._options)
-            self._plans[kind] = plan
-        return plan
-
-    def run(self, call: Call, keys: KeyValues | None = None) -> Tensor:
-        """The output of a plain call, `[batch, length, heads, dim]`. A ragged one reads `keys`."""
-        query = call.query
-        batch, heads, length, _ = query.shape
-        out = query.new_empty((batch, length, heads, call.value.shape[3]))
-        if keys is None:
-            plan = self._plan(call, query, call.key, call.value)
-            view = out.transpose(1, 2)
-            plan.run(query, call.key, call.value, out=view, scale=call.scale, sinks=call.sinks)
-        else:
-            query = query[0].transpose(0, 1)
-            plan = self._plan(call, query, keys, self._batch)
-            plan.run(query, keys, out=out[0], scale=call.scale, sinks=call.sinks)
+            mods: Any = {"score_mod": score_program(call).text or None, "mask_mod": masks.causal()}
+            plan = self._plans[kind] = Plan(query, keys, self._batch, threads=threads, **mods)
+        out = query.new_empty((1, *query.shape[:2], call.value.shape[3]))
+        plan.run(query, keys, out=out[0], scale=call.scale, sinks=call.sinks)
         return out

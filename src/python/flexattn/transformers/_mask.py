@@ -19,7 +19,7 @@ from flexattn.torch import create_block_mask
 from flexattn.torch._program import Program, table_name
 from flexattn.torch._tracer import Mod, trace_mod
 
-from ._call import Plans, both
+from ._call import Step, both
 
 _NO_VALUES = (
     "this model computes with its attention mask, which it cannot do under torch.compile with "
@@ -68,7 +68,7 @@ class FunctionMask(Tensor):
     table_names: tuple[str, ...]
     # No query sees a key from this one on.
     used_keys: int
-    plans: Plans | None = None
+    step: Step | None = None
     make_values: Callable[[], Tensor] | None = None
     dense: Tensor | None = None
 
@@ -226,7 +226,8 @@ def make_mask(
     mask = FunctionMask.of(Program(text, [*program.tables, *offsets]), shape, dtype)
     mask.used_keys = used
     if device.type == "cpu":
-        mask.plans = Plans(
+        mask.step = Step(
+            (batch_size, q_length, kv_length),
             mask_mod=_mod(_placed(program.text), program.tables),
             q_offset=q_offset,
             kv_offset=kv_offset,

@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 from transformers.generation import continuous_batching
 
-from flexattn import masks
 from flexattn._errors import UnsupportedError
 from flexattn._options import KeyValues, RaggedBatch
 
-from ._call import Call, Plans
+from ._call import Call, RaggedStep
 
 NAMES = ("flexattn", "paged|flexattn")
 # The keywords under which the cache's `update` hands attention a Layer, and the layer's window.
@@ -36,7 +35,7 @@ class Group:
         # A model may transform what the cache returns, and then needs all of it. A layer gets an
         # entry here once it has been seen to pass that straight on to attention.
         self.direct: dict[int, KeyValues] = {}
-        self._plans: dict[bool, Plans] = {}
+        self._plans: dict[bool, RaggedStep] = {}
 
     def allow_direct(self, layer: int) -> None:
         if layer in self.pages and layer not in self.direct:
@@ -54,13 +53,13 @@ class Group:
     def start_step(self) -> None:
         self._plans.clear()
 
-    def plans(self, q_starts: Tensor, kv_starts: Tensor, slots: Any = None) -> Plans:
+    def plans(self, q_starts: Tensor, kv_starts: Tensor, slots: Any = None) -> RaggedStep:
         """For packed keys, or with `slots`, which are the read and write indices, for pages."""
         paged = slots is not None
         if paged not in self._plans:
             keys = self._page_table(kv_starts, *slots) if paged else {"kv_starts": kv_starts}
             batch = RaggedBatch(q_starts, window=self.window, **keys)
-            self._plans[paged] = Plans(batch, mask_mod=masks.causal())
+            self._plans[paged] = RaggedStep(batch)
         return self._plans[paged]
 
     def _page_table(self, kv_starts: Tensor, reads: Tensor, writes: Tensor) -> dict[str, Any]:
