@@ -16,7 +16,7 @@ from flexattn.torch import TraceError, flex_attention  # noqa: E402
 
 # Every kink and tie of the operations below is among these.
 POINTS = [0.0, -0.0, 1e-6, 0.125, 0.24, -0.26, 0.5, -0.5, 0.875, 1.0, -1.0, 1.5, 2.0, -2.0, 2.5]
-POINTS += [-3.5, 6.0, -19.0, 21.0]
+POINTS += [-3.5, 3.0, -3.0, 6.0, -19.0, 21.0]
 OTHERS = [0.0, 0.5, -2.0, 1.0]
 
 
@@ -51,8 +51,10 @@ def check(function, arity=1, *, theirs=None, attention=flex_attention):
 
 
 UNARY = """abs neg sign square reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan
-sinh cosh tanh atanh sigmoid logit floor ceil trunc round frac relu nan_to_num clone""".split()  # noqa: SIM905
-ACTIVATIONS = """relu6 leaky_relu elu silu mish softplus softsign logsigmoid hardtanh""".split()  # noqa: SIM905
+sinh cosh tanh atanh sigmoid logit floor ceil trunc round frac relu nan_to_num clone asin acos atan
+asinh acosh erf erfc sinc""".split()  # noqa: SIM905
+ACTIVATIONS = """relu6 leaky_relu elu silu mish softplus softsign logsigmoid hardtanh gelu selu celu
+hardsigmoid hardswish hardshrink softshrink tanhshrink""".split()  # noqa: SIM905
 
 
 @pytest.mark.parametrize("name", UNARY + ACTIVATIONS)
@@ -69,7 +71,7 @@ def test_unary(name):
         lambda x: x.clone().mul_(3).relu_(),
         lambda x: torch.logit(x, eps=0.125),
         lambda x: functional.gelu(x, approximate="tanh"),
-        lambda x: functional.softplus(x, 2, 5),
+        lambda x: functional.softplus(x, 2, 5) + functional.threshold(x, 0.5, 3),
         lambda x: x.round(decimals=1) * x,
         lambda x: x**0 + x**1 + x**3 + 2**x,
         lambda x: x.abs() ** 1.5,
@@ -91,13 +93,14 @@ def test_composites(function):
     [
         *(operator.mul, operator.truediv, operator.mod, operator.pow, torch.fmod, torch.copysign),
         *(torch.minimum, torch.max, torch.fmin, torch.fmax, torch.logaddexp, torch.float_power),
-        *(torch.clamp_min, torch.clamp_max, torch.clamp),
+        *(torch.clamp_min, torch.clamp_max, torch.clamp, torch.hypot, torch.xlogy),
+        lambda x, y: torch.atan2(x - 0.5, y),
         lambda x, y: x.clamp(max=y),
         lambda x, y: x.clamp(y, y + 1),
         lambda x, y: x.div(y, rounding_mode="trunc") + x.div(y, rounding_mode="floor") * y,
         lambda x, y: torch.where(x > y, x * y, y),
         lambda x, y: x.lerp(y, y).addcdiv(x, y),
-        lambda x, y: torch.stack([x, y]).norm(),
+        lambda x, y: torch.stack([x, y]).norm() + torch.stack([x, y]).norm(0.5),
         lambda x, y: torch.stack([x, y, -x]).norm(math.inf) + torch.stack([x, y]).norm(1),
         lambda x, y: torch.stack([x, y]).prod() + torch.stack([x, y]).mean(),
     ],

@@ -12,7 +12,7 @@ torch = needs.package("torch")
 import numpy as np  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
-from flexattn import ModFaultError  # noqa: E402
+from flexattn import ModFaultError, attention  # noqa: E402
 from flexattn.torch import AuxRequest, TraceError, create_block_mask, flex_attention  # noqa: E402
 
 FINITE = [-0.0, 0.0, 1e-20, -1e-6, 0.01, 0.24, -0.26, 0.49999997, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5]
@@ -61,7 +61,7 @@ def check(function, x, y=None, from_score=False):
 
 UNARY = """abs neg sign signbit square reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p
 cosh tanh sigmoid floor ceil trunc round relu isnan isinf isfinite isneginf isposinf logical_not
-sinh atanh""".split()  # noqa: SIM905
+sinh atanh asin acos atan asinh acosh erf erfc arctan deg2rad""".split()  # noqa: SIM905
 
 
 @pytest.mark.parametrize("name", UNARY)
@@ -78,6 +78,11 @@ def test_unary(name):
         *(functional.softplus, functional.silu, functional.elu, functional.leaky_relu),
         *(functional.logsigmoid, functional.hardtanh, functional.relu6, functional.softsign),
         *(functional.mish, functional.tanh, torch.nn.ReLU(), torch.nn.Softplus(2, 5)),
+        *(functional.gelu, functional.selu, functional.hardswish, functional.hardsigmoid),
+        *(torch.nn.CELU(2), torch.nn.Hardshrink(), torch.nn.Softshrink(1), torch.special.ndtr),
+        *(torch.nn.Threshold(0.5, 3), torch.nn.RReLU().eval(), torch.nn.ELU(0.5)),
+        lambda x: functional.tanhshrink(x + 2),
+        lambda x: torch.sinc(x / 61),
         lambda x: functional.gelu(x.clamp(min=-3), approximate="tanh"),
         lambda x: torch.logit(x + 0.1, eps=0.125),
         lambda x: x.round(decimals=1) + x.round(decimals=-1),
@@ -91,6 +96,21 @@ def test_unary(name):
 )
 def test_functions_of_a_float(function):
     check(function, torch.tensor(FINITE[:-1]))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(functional.gelu, torch.nn.GELU("tanh"), functional.relu, functional.silu, torch.erf),
+        *(torch.nn.Softplus(2, 5), torch.nn.ELU(0.5), functional.leaky_relu, torch.special.erfc),
+        lambda x: torch.rsqrt(x * x + 1),
+    ],
+)
+def test_activations_in_the_plain_package(function):
+    x, one = torch.tensor(FINITE[:-1]), torch.ones(1, 1, 1, 1)
+    mod = lambda s, b, h, q, kv: function(s)  # noqa: E731
+    lse = attention(x.view(1, 1, -1, 1), one, one, score_mod=mod, return_lse=True)[1]
+    torch.testing.assert_close(lse.flatten(), function(x.double()).float())
 
 
 BINARY = [
@@ -127,7 +147,11 @@ def test_booleans(function):
 
 def test_special_pairs():
     check(torch.logaddexp, FLOATS, torch.tensor([-math.inf, 3.0, math.inf]))
-    check(torch.fmax, FLOATS, FLOATS)
+    for function in (torch.fmax, torch.atan2, torch.hypot, torch.xlogy, torch.isclose):
+        check(function, FLOATS, FLOATS)
+    check(torch.arctan2, INTEGERS, INTEGERS)
+    check(lambda x, y: x.isclose(y, 0.3, 0.1, equal_nan=True), FLOATS, FLOATS)
+    check(lambda x, y: torch.isclose(x, y, rtol=0.2, atol=1), INTEGERS, INTEGERS)
     check(torch.pow, INTEGERS.short(), torch.arange(6).short())
     for dtype in (torch.int8, torch.int32, torch.int64):
         check(operator.lshift, INTEGERS.to(dtype), torch.tensor([0, 3, 7], dtype=dtype))
@@ -179,6 +203,8 @@ def test_builtins_and_constructors_that_pytorchs_compiler_accepts():
         return clipped(s) + 10 * torch.as_tensor(pair.sum(), dtype=s.dtype)
 
     assert largest_scores(mod, 1, torch.tensor([-5.0, 0.5, 9.0])).tolist() == [[69, 100.5, 132]]
+    divided = lambda s, b, h, q, kv: sum(divmod(q - 9, 4)) + divmod(7, q + 1)[1] * divmod(7, 2)[0]  # noqa: E731
+    assert largest_scores(divided, 1, torch.zeros(3)).tolist() == [[0, 1, 2]]
     check(lambda x: torch.take(INTEGERS.view(2, 7), x), torch.arange(14))
 
 
@@ -196,9 +222,9 @@ def lost_update(s, b, h, q, kv):
         (lambda s, b, h, q, kv: s + q.item(), r"item\(\)"),
         (lambda s, b, h, q, kv: math.exp(s), "Python float"),
         (lambda s, b, h, q, kv: s + [1, 2][h], "Python int"),
-        (lambda s, b, h, q, kv: torch.erf(s), "'erf'"),
+        (lambda s, b, h, q, kv: torch.erfinv(s), "'erfinv'"),
         (lambda s, b, h, q, kv: s.lgamma(), "'lgamma'"),
-        (lambda s, b, h, q, kv: functional.gelu(s), "gelu"),
+        (lambda s, b, h, q, kv: functional.gelu(s, approximate="fast"), "gelu"),
         (lambda s, b, h, q, kv: s + torch.rand_like(s), "'rand_like'"),
         (lambda s, b, h, q, kv: FLOATS[:q].sum(), "slice"),
         (lambda s, b, h, q, kv: FLOATS[s], "index of dtype torch.float32"),

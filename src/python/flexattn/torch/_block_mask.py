@@ -297,10 +297,12 @@ def create_block_mask(
 
         mask._handle = new_handle(mask_mod, sizes, mask.BLOCK_SIZE, device)
     elif is_recorded():
-        mask._handle = _ops.new_handle(trace_mod(mask_mod, device, False), sizes, block_size)
+        program = trace_mod(mask_mod, device, False, sizes=sizes)
+        mask._handle = _ops.new_handle(program, sizes, block_size)
     else:
         sizes = (int(sizes[0]), int(sizes[1]), int(Q_LEN), int(KV_LEN))
-        mask._handle = _blocks.new_handle(trace_mod(mask_mod, device, False), sizes, block_size)
+        program = trace_mod(mask_mod, device, False, sizes=sizes)
+        mask._handle = _blocks.new_handle(program, sizes, block_size)
     mask._grid, mask._device = _ops.grid_of(sizes, block_size), device
 
     if not separate_full_blocks:

@@ -1,4 +1,4 @@
-"""Traces Python's `min` and `max`, which offer a tensor no hook, but work under PyTorch's compiler.
+"""Traces Python's `min`, `max` and `divmod`, which offer a tensor no hook.
 
 It takes a copy of the mod, which is too slow for every mod, so it is a second attempt.
 """
@@ -36,14 +36,19 @@ def _extremum(
     return function
 
 
+def _divmod(x: Any, y: Any) -> Any:
+    return (x // y, x % y) if isinstance(x, Tensor) or isinstance(y, Tensor) else divmod(x, y)
+
+
 _BUILTINS = {
+    "divmod": _divmod,
     "min": _extremum(min, torch.minimum, "max"),
     "max": _extremum(max, torch.maximum, "min"),
 }
 
 
 def with_traced_builtins(value: Any, copies: dict[int, Any]) -> Any:
-    """A copy of a function, and of those that it names, in which `min` and `max` are traced."""
+    """A copy of a function, and of those that it names, in which those are traced."""
     if type(value) is tuple:
         return tuple(with_traced_builtins(item, copies) for item in value)
     if type(value) is MethodType:

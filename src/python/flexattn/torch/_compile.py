@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from . import _ops, _tracer
 from ._native import Problem
-from ._program import NO_PROGRAM, Program
+from ._program import NO_PROGRAM, Program, Trace
 from ._stand_ins import StandIns
 from ._tracer import Mod
 
@@ -56,9 +56,9 @@ def _running(subgraph: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @torch.compiler.allow_in_graph
-def _arguments(device: torch.device, with_score: bool, learns: bool) -> tuple[Any, ...]:
+def _arguments(device: torch.device, with_score: bool, learns: bool, sizes: Any) -> tuple[Any, ...]:
     if mode := _RUNNING.get():
-        return _tracer.arguments(mode, device, with_score, learns)
+        return _tracer.arguments(mode, Trace(device, with_score, learns, sizes))
     positions = tuple(torch.zeros((), dtype=torch.int64, device=device) for _ in range(4))
     if not with_score:
         return positions
@@ -92,11 +92,13 @@ def _call_mod(mod: Mod, arguments: Sequence[Any]) -> Any:
         return mod(*arguments)
 
 
-def _apply(mod: Mod | None, device: torch.device, with_score: bool, learns: bool = False) -> Any:
+def _apply(
+    mod: Mod | None, device: torch.device, sizes: Any, with_score: bool, learns: bool = False
+) -> Any:
     """One of the mod's arguments, which knows the trace, and its result."""
     if mod is None:
         return None, None
-    arguments = _arguments(device, with_score, learns)
+    arguments = _arguments(device, with_score, learns, sizes)
     # Dynamo counts entering a mode as a side effect, which a subgraph may not otherwise have.
     result = _disable_side_effect_safety_checks_for_current_subtracer(_call_mod, mod, arguments)
     return arguments[-1], result
@@ -138,8 +140,9 @@ def attend(
     learns = query.requires_grad or key.requires_grad or torch.compiler.is_exporting()
 
     def subgraph(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-        score = _apply(score_mod, query.device, True, learns)
-        mask = _apply(mask_mod, query.device, False)
+        sizes = (*query.shape[:3], key.shape[2])
+        score = _apply(score_mod, query.device, sizes, True, learns)
+        mask = _apply(mask_mod, query.device, sizes, False)
         return _attend(query, key, value, score, mask, rest, wanted)
 
     return dynamo_bypassing_wrapper(_running, subgraph, query, key, value)
@@ -154,6 +157,6 @@ def new_handle(
     mask_mod: Mod, sizes: Sequence[int], block_size: Sequence[int], device: torch.device
 ) -> Tensor:
     def subgraph() -> tuple[Tensor]:
-        return _new_handle(_apply(mask_mod, device, False), sizes, block_size)
+        return _new_handle(_apply(mask_mod, device, sizes, False), sizes, block_size)
 
     return dynamo_bypassing_wrapper(_running, subgraph)[0]

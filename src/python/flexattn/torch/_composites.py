@@ -13,7 +13,7 @@ import torch
 from ._derivatives import SHARES, tracked
 from ._dtypes import FLOAT, KINDS
 from ._primitives import as_float, maximum, minimum, same_type, store, true_divide, where
-from ._program import POSITIONS, TraceError, unsupported
+from ._program import POSITIONS, TraceError
 from ._registry import ELEMENTWISE, Function, elementwise
 from ._values import Scalar
 
@@ -28,6 +28,12 @@ def _truth(x: Any) -> Any:
 
 def _double(x: Any) -> Any:
     return store(x, torch.float64) if type(x) is Scalar else x
+
+
+def add_one_liners(functions: dict[str, Function]) -> None:
+    """Each key has the names of one operation."""
+    for names, function in functions.items():
+        ELEMENTWISE.update(dict.fromkeys(names.split(), function))
 
 
 def _of_float(function: Function) -> Function:
@@ -72,7 +78,7 @@ def _choose(choose: Function, x: Any, y: Any, share: float) -> Scalar:
     return where(x == y, x if share else y, choose(x, y))
 
 
-def _bounded(x: Scalar, low: Any, high: Any, share: float) -> Scalar:
+def bounded(x: Scalar, low: Any, high: Any, share: float) -> Scalar:
     raised = x if low is None else _choose(maximum, x, low, share)
     return raised if high is None else _choose(minimum, raised, high, share)
 
@@ -85,7 +91,7 @@ def _share(name: str, *others: Any) -> float:
 def clamp(input: Scalar, min: Any = None, max: Any = None) -> Scalar:
     if min is None and max is None:
         raise TraceError("'clamp' needs min or max")
-    return _bounded(input, min, max, _share("clamp", min, max))
+    return bounded(input, min, max, _share("clamp", min, max))
 
 
 @elementwise("round", "special_round")
@@ -121,65 +127,43 @@ def copysign(input: Any, other: Any) -> Scalar:
     return where(signbit(y), -abs(x), abs(x))
 
 
-@elementwise("log1p", "special_log1p")
-@_of_float
-def log1p(x: Scalar) -> Scalar:
-    # Near 0, forming 1 + x would lose x's low bits. There, use the series of 2 atanh(x / (2 + x)).
-    s = x / (2 + x)
-    square = s * s
-    last = 19 if x.dtype is torch.float64 else 7
-    series: Any = 2 / last
-    for power in range(last - 2, 0, -2):
-        series = 2 / power + square * series
-    return where(abs(x) < 0.25, s * series, (1 + x).log())
-
-
-@elementwise("expm1", "special_expm1")
-@_of_float
-def expm1(x: Scalar) -> Scalar:
-    half = (x * 0.5).tanh()
-    return where(abs(x) < 0.5, 2 * half / (1 - half), x.exp() - 1)
-
-
-def _half_exp(x: Scalar) -> Scalar:
-    """exp(|x|) / 2, which overflows no sooner than it must."""
-    root = (abs(x) * 0.5).exp()
-    return root * 0.5 * root
-
-
-@elementwise("cosh")
-@_of_float
-def cosh(x: Scalar) -> Scalar:
-    half = _half_exp(x)
-    return half + 0.25 / half
-
-
 @elementwise("logaddexp")
 def logaddexp(input: Any, other: Any) -> Scalar:
     x, y = map(as_float, same_type(input, other))
     # Equal infinities have no difference.
-    return maximum(x, y) + log1p(where(x == y, 0.0, -abs(x - y)).exp())
+    return maximum(x, y) + where(x == y, 0.0, -abs(x - y)).exp().log1p()
 
 
-@elementwise("softplus")
+@elementwise("isclose")
+def isclose(
+    input: Any, other: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
+) -> Scalar:
+    x, y = same_type(input, other)
+    error = abs(as_float(x) - as_float(y))
+    close = (x == y) | (error.isfinite() & (error <= abs(as_float(y) * rtol) + atol))
+    return close | (x.isnan() & y.isnan()) if equal_nan else close
+
+
+@elementwise("sinc", "special_sinc")
 @_of_float
-def softplus(x: Scalar, beta: Any = 1.0, threshold: Any = 20.0) -> Scalar:
-    scaled = x * beta
-    return where(scaled > threshold, x, log1p(scaled.exp()) / beta)
+def sinc(x: Scalar) -> Scalar:
+    # Near 0 the quotient's derivative is a small difference of large terms.
+    angle = x * math.pi
+    series = 1 - angle * angle * (1 / 6 - angle * angle / 120)
+    is_small = abs(angle) < (0.01 if x.dtype is torch.float64 else 0.2)
+    return where(is_small, series, angle.sin() / angle)
 
 
-@elementwise("gelu")
-@_of_float
-def gelu(x: Scalar, approximate: str = "none") -> Scalar:
-    if approximate != "tanh":
-        raise unsupported("'gelu' without approximate='tanh'")
-    return x * (math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)).sigmoid()
+@elementwise("xlogy", "special_xlogy")
+def xlogy(input: Any, other: Any) -> Scalar:
+    x, y = map(as_float, same_type(input, other))
+    return where((x == 0) & ((y <= 0) | (y == math.inf)), 0.0, x * y.log())
 
 
 @elementwise("logit", "special_logit")
 @_of_float
 def logit(x: Scalar, eps: Any = None) -> Scalar:
-    x = x if eps is None else _bounded(x, eps, 1 - eps, 1)
+    x = x if eps is None else bounded(x, eps, 1 - eps, 1)
     return (x / (1 - x)).log()
 
 
@@ -216,15 +200,12 @@ _ONE_LINERS: dict[str, Function] = {
     "rsqrt": lambda input: 1 / input.sqrt(),
     "float_power": lambda input, exponent: _double(input) ** _double(exponent),
     "log10": lambda input: input.log2() * math.log10(2),
-    "tan": lambda input: input.sin() / input.cos(),
-    "sinh": lambda input: input.tanh() * cosh(input),
-    "atanh arctanh": lambda input: (log1p(input) - log1p(-as_float(input))) * 0.5,
     "special_expit": lambda input: input.sigmoid(),
     "ceil": _rounding(lambda x: -(-x).floor()),
     "trunc fix": _rounding(lambda x: where(x < 0, x.ceil(), x.floor())),
     "frac": lambda input: input - input.trunc(),
-    "clamp_min": lambda input, min: _bounded(input, min, None, _share("clamp_min", min)),
-    "clamp_max": lambda input, max: _bounded(input, None, max, _share("clamp_max", max)),
+    "clamp_min": lambda input, min: bounded(input, min, None, _share("clamp_min", min)),
+    "clamp_max": lambda input, max: bounded(input, None, max, _share("clamp_max", max)),
     "fmin": _ignoring_nan("fmin", minimum),
     "fmax": _ignoring_nan("fmax", maximum),
     "logical_not": lambda input: ~_truth(input),
@@ -240,17 +221,7 @@ _ONE_LINERS: dict[str, Function] = {
     "lerp": lambda input, end, weight: input + weight * (end - input),
     "addcmul": lambda input, tensor1, tensor2, *, value=1: input + value * tensor1 * tensor2,
     "addcdiv": lambda input, tensor1, tensor2, *, value=1: input + value * tensor1 / tensor2,
-    "relu": lambda input: _bounded(input, 0, None, 0),
-    "relu6": lambda input: _bounded(input, 0, 6, 0),
-    "hardtanh": lambda input, min_val=-1.0, max_val=1.0: _bounded(input, min_val, max_val, 0),
-    "leaky_relu": lambda input, negative_slope=0.01: where(
-        input > 0, input, input * negative_slope
-    ),
-    "elu": lambda input, alpha=1.0: where(input > 0, input, alpha * expm1(input)),
-    "silu": lambda input: input * input.sigmoid(),
-    "mish": lambda input: input * softplus(input).tanh(),
-    "softsign": lambda input: input / (abs(input) + 1),
-    "log_sigmoid": lambda input: minimum(input, 0.0) - log1p((-abs(input)).exp()),
+    "deg2rad": lambda input: input * (math.pi / 180),
+    "rad2deg": lambda input: input * (180 / math.pi),
 }
-for _names, _function in _ONE_LINERS.items():
-    ELEMENTWISE.update(dict.fromkeys(_names.split(), _function))
+add_one_liners(_ONE_LINERS)

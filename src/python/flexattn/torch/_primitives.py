@@ -283,6 +283,14 @@ def _float_function(name: str) -> Function:
     return function
 
 
+def _float_pair(name: str) -> Function:
+    def function(input: Any, other: Any) -> Scalar:
+        x, y = map(as_float, same_type(input, other))
+        return Scalar(x.trace, x.trace.emit(name + "({},{})", x.text, y.text), x.dtype)
+
+    return function
+
+
 elementwise("floor_divide")(_binary("{}//{}", max, INTEGER, FLOAT))
 elementwise("remainder")(_binary("{}%{}", operator.itemgetter(1), INTEGER, FLOAT))
 elementwise("bitwise_and")(_binary("{}&{}", _twice, BOOLEAN, INTEGER))
@@ -297,8 +305,13 @@ elementwise("gt", "greater")(_comparison(">"))
 elementwise("ge", "greater_equal")(_comparison(">="))
 elementwise("eq")(_comparison("=="))
 elementwise("ne", "not_equal")(_comparison("!="))
-for _name in ("exp", "exp2", "log", "log2", "sqrt", "tanh", "sigmoid", "sin", "cos"):
+for _name in ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "sigmoid", "erf", "erfc"):
     elementwise(_name, f"special_{_name}")(_float_function(_name))
+for _name in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
+    elementwise(_name)(_float_function(_name))
+    elementwise(f"a{_name}", f"arc{_name}")(_float_function(f"a{_name}"))
+elementwise("atan2", "arctan2")(_float_pair("atan2"))
+elementwise("hypot")(_float_pair("hypot"))
 
 
 @elementwise("neg", "negative")

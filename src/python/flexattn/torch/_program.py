@@ -6,6 +6,7 @@ compiled graphs.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -60,10 +61,14 @@ class Trace:
     """The record of one run of a mod. It is `differentiable` if a backward pass may follow.
 
     The score `learns` if it requires a gradient. A value is known by its text, a name or a literal.
+    `sizes` are the bounds of the four positions, if those are known.
     """
 
-    def __init__(self, device: torch.device, with_score: bool, learns: bool) -> None:
+    def __init__(
+        self, device: torch.device, with_score: bool, learns: bool, sizes: Sequence[int] | None
+    ) -> None:
         self.device = device
+        self.sizes = sizes
         self.is_mask = not with_score
         self.differentiable = with_score and torch.is_grad_enabled()
         self.lines: list[str] = []

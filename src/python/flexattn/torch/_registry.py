@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._program import unsupported
-
 Function = Callable[..., Any]
 
 # By PyTorch's name. ELEMENTWISE functions take Scalars and Python numbers; STRUCTURAL ones take
@@ -63,11 +61,11 @@ def name_of(func: Any) -> str:
     return _TENSOR_OPERATORS.get(name, name)
 
 
-def custom_op_body(name: str, device: torch.device) -> Function:
+def custom_op_body(name: str, device: torch.device) -> Function | None:
     """The Python function behind a `torch.library.custom_op`, which is traced like any other."""
     definition = torch._library.custom_ops.OPDEFS.get(name)
     if definition is None:
-        raise unsupported(f"the operator '{name}'")
+        return None
     return definition._backend_fns.get(device.type, definition._init_fn)
 
 

@@ -21,17 +21,17 @@ from ._dtypes import FLOAT, KINDS
 from ._primitives import cast, constant, maximum, minimum, store, where
 from ._program import Trace, TraceError, unsupported
 from ._registry import STRUCTURAL, Function, structural
-from ._values import Array, Scalar, Traced, broadcast, index_text, lift, trace_of, view
+from ._values import Array, Scalar, Traced, broadcast, index_text, lift, remembered, trace_of, view
 
 MAX_UNROLLED = 1024
 
 
-def _lifted(*values: Any) -> list[Any]:
+def lifted(*values: Any) -> list[Any]:
     trace = trace_of(values)
     return [lift(trace, value) for value in values]
 
 
-def _tensor(trace: Trace, shape: Sequence[int], dtype: torch.dtype, at: Function) -> Any:
+def tensor_of(trace: Trace, shape: Sequence[int], dtype: torch.dtype, at: Function) -> Any:
     return Array(trace, shape, dtype, at) if shape else at(())
 
 
@@ -114,20 +114,20 @@ def _index_lazily(source: Any, items: list[Any]) -> Any:
             elif type(i := next(given)) is int:
                 inner.append(step[i])
             else:
-                inner.append(_position(step, i))
+                inner.append(position_in(step, i))
         return source.at(inner)
 
-    return _tensor(source.trace, shape, source.dtype, at)
+    return tensor_of(source.trace, shape, source.dtype, at)
 
 
-def _position(steps: range, index: Scalar) -> Any:
+def position_in(steps: range, index: Scalar) -> Any:
     """`steps[index]`. Reading a table counts from the end and checks the range, as it should."""
     return torch.arange(steps.start, steps.stop, steps.step, device=index.device)[index]
 
 
 @structural("stack")
 def stack(tensors: Sequence[Any], dim: int = 0) -> Array:
-    parts = [part.copy() for part in _lifted(*tensors)]
+    parts = [part.copy() for part in lifted(*tensors)]
     shape = list(parts[0].shape)
     if any(list(part.shape) != shape for part in parts):
         raise TraceError(f"'stack' takes tensors of one shape, not {parts}")
@@ -138,7 +138,7 @@ def stack(tensors: Sequence[Any], dim: int = 0) -> Array:
         which, rest = index[dim], [*index[:dim], *index[dim + 1 :]]
         if type(which) is int:
             return store(parts[which].at(rest), dtype)
-        which = _position(range(len(parts)), which)
+        which = position_in(range(len(parts)), which)
         result = store(parts[0].at(rest), dtype)
         for i, part in enumerate(parts[1:], 1):
             result = where(which == i, part.at(rest), result)
@@ -181,7 +181,9 @@ def take(input: Any, index: Any) -> Any:
 
 @structural("index_select")
 def index_select(input: Any, dim: int, index: Any) -> Any:
-    return unsqueeze(select(input, dim, reshape(index, ())), dim % input.ndim)
+    if index.numel() != 1:
+        raise unsupported(f"'index_select' with {index.numel()} indices")
+    return unsqueeze(select(input, dim, index.reshape(())), dim % input.ndim)
 
 
 @structural("gather")
@@ -203,14 +205,6 @@ def squeeze(input: Any, dim: int | None = None) -> Any:
     return getitem(input, tuple(index))
 
 
-@structural("view", "reshape", "expand")
-def reshape(input: Any, *shape: Any) -> Any:
-    sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
-    if input.numel() != 1 or any(size not in (1, -1) for size in sizes):
-        raise unsupported(f"'view', 'reshape' or 'expand' of {input!r} as {sizes}")
-    return getitem(squeeze(input), (None,) * len(sizes))
-
-
 def _fold(name: str, combine: Function, empty: Any, x: Any, dim: Any, keepdim: bool) -> Any:
     x = x.copy()
     given = [dim] if isinstance(dim, int) else dim or range(x.ndim)
@@ -221,6 +215,7 @@ def _fold(name: str, combine: Function, empty: Any, x: Any, dim: Any, keepdim: b
         raise unsupported(f"'{name}' over {count} elements (the limit is {MAX_UNROLLED})")
     kept = [d for d in range(x.ndim) if keepdim or d not in dims]
 
+    @remembered
     def at(index: Sequence[Any]) -> Scalar:
         values = []
         for inner in itertools.product(*ranges):
@@ -236,7 +231,7 @@ def _fold(name: str, combine: Function, empty: Any, x: Any, dim: Any, keepdim: b
         result = values[0].copy()
         return shared_evenly(result, operands) if combine in (minimum, maximum) else result
 
-    return _tensor(x.trace, [1 if d in dims else x.shape[d] for d in kept], x.dtype, at)
+    return tensor_of(x.trace, [1 if d in dims else x.shape[d] for d in kept], x.dtype, at)
 
 
 def _stored(x: Any, dtype: torch.dtype) -> Any:
@@ -282,36 +277,38 @@ def _dot_of_rows(product: Any) -> Scalar | None:
     return Scalar(trace, trace.emit(f"dot({texts[0]},{texts[1]})", *names), product.dtype)
 
 
-@structural("dot", "vdot", "inner", "matmul", "linalg_vecdot")
-def dot(input: Any, other: Any) -> Scalar:
-    x, y = _lifted(input, other)
-    if x.ndim != 1 or x.shape != y.shape:
-        raise unsupported(f"a 'dot' or 'matmul' of shapes {list(x.shape)} and {list(y.shape)}")
-    product = x * y
-    return store(total(product), product.dtype)
-
-
 @structural("mean")
 def mean(input: Any, dim: Any = None, keepdim: bool = False) -> Any:
     summed = total(input, dim, keepdim)
     return summed / (input.numel() // summed.numel())
 
 
-@structural("norm", "linalg_norm", "linalg_vector_norm")
+@structural("norm", "linalg_vector_norm")
 def norm(input: Any, p: Any = None, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
     order = options.pop("ord", p)
-    if order not in (None, "fro", 1, 2, math.inf) or any(options.values()) or input.ndim > 1:
-        raise unsupported(f"a 'norm' of order {order!r} of {input!r}")
+    order = 2 if order in (None, "fro") else order
+    if isinstance(order, str) or order <= 0 or any(options.values()):
+        raise unsupported(f"a 'norm' of order {order!r} or with a dtype")
     if order == math.inf:
         return abs(input).amax(dim, keepdim)
     if order == 1:
         return total(abs(input), dim, keepdim)
-    return broadcast(_length, ((input**2).sum(dim, keepdim),), {})
+    powers = input**2 if order == 2 else broadcast(_power, (abs(input), order), {})
+    return broadcast(_power, (total(powers, dim, keepdim), 1 / order), {})
 
 
-def _length(squares: Scalar) -> Scalar:
-    """Unlike a square root, a norm has the derivative 0 at 0."""
-    return where(squares == 0, 0.0, squares.sqrt()) if tracked(squares) else squares.sqrt()
+def _power(x: Scalar, exponent: float) -> Scalar:
+    """Unlike a root, a norm has the derivative 0 at 0."""
+    result = x.sqrt() if exponent == 0.5 else x**exponent
+    return where(x == 0, 0.0, result) if tracked(x) else result
+
+
+@structural("linalg_norm")
+def linalg_norm(input: Any, ord: Any = None, dim: Any = None, *args: Any, **options: Any) -> Any:
+    rank = input.ndim if dim is None else len(dim) if isinstance(dim, Sequence) else 1
+    if rank > 1 and ord not in (None, "fro"):
+        raise unsupported(f"a matrix 'norm' of order {ord!r}")
+    return norm(input, ord, dim, *args, **options)
 
 
 def _extremum(name: str, choose: Function) -> None:
@@ -330,7 +327,7 @@ _extremum("max", maximum)
 
 def _against_each(compare: Function, values: Any, candidates: Any) -> Any:
     """Compares each value with each candidate, along a new last dimension."""
-    values, candidates = _lifted(values, candidates)
+    values, candidates = lifted(values, candidates)
     if isinstance(candidates, Traced) and candidates.ndim > 1:
         raise unsupported(f"a search in a tensor of rank {candidates.ndim}")
     return compare(values[..., None] if isinstance(values, Traced) else values, candidates)
@@ -394,7 +391,6 @@ for _name, _dtype in {
 
 structural("cpu", "cuda", "contiguous", "alias")(lambda input, *_, **__: input)
 structural("clone")(lambda input, **_: input.copy())
-structural("view_as", "reshape_as", "expand_as")(lambda input, other: reshape(input, other.shape))
 
 
 @structural("new_full")
@@ -408,7 +404,7 @@ def new_full(like: Any, size: Sequence[int], fill_value: Any, dtype: Any = None,
         value = constant(trace, value, dtype)
     else:
         value = cast(constant(trace, value), dtype)
-    return _tensor(trace, size, dtype, lambda _: value.copy())
+    return tensor_of(trace, size, dtype, lambda _: value.copy())
 
 
 def _filled(name: str, number: int) -> None:

@@ -119,7 +119,7 @@ class Traced:
                 return found
         name = name_of(func)
         if not kwargs and name in ELEMENTWISE and _SIMPLE.issuperset(map(type, args)):
-            return _checked(name, ELEMENTWISE[name], *args)
+            return checked(name, ELEMENTWISE[name], *args)
         return call(name, args, kwargs or {})
 
     if TYPE_CHECKING:  # See `add_methods`.
@@ -258,6 +258,19 @@ class Array(Traced):
 def _without_grad(at: Callable[[Sequence[Any]], Scalar]) -> Callable[[Sequence[Any]], Scalar]:
     """An array's elements are computed later, when gradients may be enabled again."""
     return torch.no_grad()(lambda index: at(index).copy())
+
+
+def remembered(at: Callable[[Sequence[Any]], Scalar]) -> Callable[[Sequence[Any]], Scalar]:
+    """Records each element once, however many sums use it."""
+    known: dict[tuple[Any, ...], Scalar] = {}
+
+    def once(index: Sequence[Any]) -> Scalar:
+        key = (torch.is_grad_enabled(), *(i if type(i) is int else i.text for i in index))
+        if key not in known:
+            known[key] = at(index)
+        return known[key].copy()
+
+    return once
 
 
 _GETITEM = Tensor.__getitem__
@@ -403,11 +416,12 @@ def broadcast(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -
     held = [hold(value) for value in args]
     named = {key: hold(value) for key, value in kwargs.items()}
 
+    @remembered
     def at(index: Sequence[Any]) -> Scalar:
         pick = functools.partial(element, index=index)
         return function(*map(pick, held), **{key: pick(value) for key, value in named.items()})
 
-    shape = _common_shape([array.shape for array in arrays])
+    shape = common_shape([array.shape for array in arrays])
     result = Array(trace, shape, at([0] * len(shape)).dtype, at)
     if function is ELEMENTWISE["mul"] and not trace.is_paused():
         result.factors = held
@@ -422,7 +436,7 @@ def element(value: Any, index: Sequence[Any]) -> Any:
     return value.at([0 if n == 1 else i for i, n in zip(own_index, value.shape, strict=True)])
 
 
-def _common_shape(shapes: list[Sequence[int]]) -> list[int]:
+def common_shape(shapes: list[Sequence[int]]) -> list[int]:
     common = [1] * max(map(len, shapes))
     for shape in shapes:
         for dim, size in enumerate(shape, len(common) - len(shape)):
@@ -470,15 +484,15 @@ def call(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             raise unsupported(f"the argument 'out' of '{name}'")
         name += "_" if kwargs.pop("inplace", False) else ""
     if name in STRUCTURAL:
-        return _checked(name, STRUCTURAL[name], *args, **kwargs)
+        return checked(name, STRUCTURAL[name], *args, **kwargs)
     if name in ELEMENTWISE:
-        return _checked(name, broadcast, ELEMENTWISE[name], args, kwargs)
+        return checked(name, broadcast, ELEMENTWISE[name], args, kwargs)
     if name.endswith("_") and name[:-1] in ELEMENTWISE:
-        return _checked(name, _in_place, name[:-1], args, kwargs)
+        return checked(name, _in_place, name[:-1], args, kwargs)
     raise unsupported(f"the operation '{name}'")
 
 
-def _checked(name: str, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+def checked(name: str, function: Function, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return function(*args, **kwargs)
     except TypeError as error:

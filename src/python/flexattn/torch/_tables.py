@@ -1,0 +1,196 @@
+"""Leaves a part of a mod to PyTorch, which computes it for all positions. The kernel reads a table.
+
+The part may depend on `b` and `h`, and on one of `q`, `kv` and `q - kv`, so that its table grows
+with the lengths and not with their product.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._contractions import CONTRACTIONS
+from ._decompositions import decomposition
+from ._primitives import position
+from ._program import POSITIONS, Trace, TraceError
+from ._recording import is_recorded
+from ._steps import Entry, Replay, Replayed, Step, mapped, step_of
+from ._values import Array, Scalar, Traced, view
+
+_DISTANCE = "q - kv"
+# With fewer elements, a row's products take less time unrolled.
+_LEAST_ROW = 8
+
+
+def _axes_of(step: Step) -> list[str]:
+    """The dimensions of the step's table."""
+    if "score" in step.leaves:
+        raise TraceError("it depends on the score")
+    axes = [name for name in POSITIONS if name in step.leaves] or ["h"]
+    if axes[-2:] != ["q", "kv"]:
+        return axes
+    if step.slope != 0:
+        raise TraceError("it depends on both q and kv, and not just on q - kv")
+    return [*axes[:-2], _DISTANCE]
+
+
+def _range(axis: str, sizes: Mapping[str, int], device: torch.device) -> Tensor:
+    if axis != _DISTANCE:
+        return torch.arange(sizes[axis], device=device)
+    # Negative distances lie at the end, where a negative index finds them.
+    count = sizes["q"] + sizes["kv"] - 1
+    places = torch.arange(count, device=device)
+    return places.where(places < sizes["q"], places - count)
+
+
+def _at(axis: str, positions: Mapping[str, Any]) -> Any:
+    return positions["q"] - positions["kv"] if axis == _DISTANCE else positions[axis]
+
+
+def _computed(step: Step, axes: Sequence[str], sizes: Sequence[int], device: Any) -> Replayed:
+    """The step's results and soundness, each with `axes` before its own dimensions."""
+    lengths = {name: torch.sym_max(size, 1) for name, size in zip(POSITIONS, sizes, strict=True)}
+
+    def one(*indices: Tensor) -> tuple[Any, ...]:
+        positions = dict(zip(axes, indices, strict=True))
+        if (distance := positions.pop(_DISTANCE, None)) is not None:
+            positions |= {"q": distance.clamp(min=0), "kv": (-distance).clamp(min=0)}
+        value, is_sound = Replay(positions, lengths).run(step)
+        return (value,) if is_sound is None else (value, is_sound)
+
+    function = one
+    for axis in reversed(axes):
+        function = torch.vmap(function, tuple(0 if other == axis else None for other in axes))
+    try:
+        value, *flags = function(*(_range(axis, lengths, device) for axis in axes))
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        raise TraceError(f"PyTorch cannot compute it for all positions: {error}") from error
+    if not flags or (flags[0].is_cpu and not is_recorded() and flags[0].all()):
+        return Replayed(value, None)
+    return Replayed(value, flags[0])
+
+
+def _read(table: Replayed, axes: Sequence[str], positions: Mapping[str, Tensor]) -> Replayed:
+    indices = [_at(axis, positions) for axis in axes]
+    return Replayed(*(x if x is None else torch.ops.aten.index(x, indices) for x in table))
+
+
+def _read_position(name: str, positions: Mapping[str, Tensor]) -> Replayed:
+    return Replayed(positions[name], None)
+
+
+def may_be_view(name: str) -> bool:
+    """Whether PyTorch's operation may give a view of its first operand."""
+    schemas = torch._C._jit_get_schemas_for_operator(name if "::" in name else f"aten::{name}")
+    aliases = (result.alias_info for schema in schemas for result in schema.returns)
+    return name.startswith("atleast_") or any(x is not None and not x.is_write for x in aliases)
+
+
+class Tables:
+    """Makes the tables of the mods that run under one mode.
+
+    The mode notes each operation. Few mods need a table, so nothing reads the notes till then.
+    """
+
+    def __init__(self) -> None:
+        self._log: list[tuple[Entry, str, Any]] = []
+        self._is_used = False
+        self._leaves: list[tuple[Scalar, str]] = []
+        self._numbers = itertools.count()
+        # By a traced value's id: itself, which keeps the id its own, and how it got its value.
+        self._steps: dict[int, tuple[Traced, Step]] = {}
+
+    def add_leaves(self, leaves: Sequence[Scalar]) -> None:
+        self._leaves += ((leaf, leaf.text) for leaf in leaves)
+
+    def note(self, entry: Entry, name: str, result: Any) -> None:
+        """`name` is that of the attribute, if the call reads one."""
+        if isinstance(result[0] if type(result) is tuple and result else result, Traced):
+            self._log.append((entry, name, result))
+
+    def _step(self, value: Traced) -> Step:
+        return self._steps[id(value)][1]
+
+    def _read_log(self) -> None:
+        for leaf, name in self._leaves:
+            slope = {"q": 1, "kv": 1, "score": None}.get(name, 0)
+            step = Step(next(self._numbers), frozenset((name,)), slope, slope == 1)
+            step.read = functools.partial(_read_position, name)
+            self._steps[id(leaf)] = leaf, step
+        for entry, name, results in self._log:
+            is_one = isinstance(results, Traced)
+            named = entry._replace(name=name)
+            for item, result in enumerate((results,) if is_one else results):
+                step = step_of(named, result.dtype, next(self._numbers), self._step)
+                step.item = None if is_one else item
+                self._steps[id(result)] = result, step
+        self._leaves.clear()
+        self._log.clear()
+
+    def _of_call(self, trace: Trace, entry: Entry) -> Any:
+        self._read_log()
+        return self._tabled(trace, step_of(entry, None, next(self._numbers), self._step))
+
+    def in_advance(self, trace: Trace, entry: Entry) -> Any:
+        """The result of a call that would be long to unroll, or None if it can be no table."""
+        is_long = entry.name in CONTRACTIONS and any(getattr(x, "ndim", 0) > 1 for x in entry.args)
+        if (is_long or decomposition(entry.name, entry.args)) and not entry.is_in_place:
+            with contextlib.suppress(TraceError):
+                return self._of_call(trace, entry)
+        return None
+
+    def instead(self, trace: Trace, entry: Entry, refusal: TraceError) -> Any:
+        """The result of a call that cannot be traced."""
+        name = entry.name
+        if entry.is_in_place or name.startswith("__") or name in ("item", "tolist", "numpy"):
+            raise refusal
+        try:
+            return self._of_call(trace, entry)
+        except TraceError as reason:
+            raise TraceError(f"{refusal}. Nor can it be a table: {reason}") from reason.__cause__
+
+    def operands_for(self, entry: Entry) -> Sequence[Any]:
+        """The arguments of a call. In a mod that has tables, a product takes its rows as tables."""
+        if not self._is_used or entry.name not in CONTRACTIONS:
+            return entry.args
+        self._read_log()
+
+        def row(value: Array) -> Any:
+            if value.origin is None and value.numel() >= _LEAST_ROW:
+                with contextlib.suppress(TraceError):
+                    return self._tabled(value.trace, self._step(value))
+            return value
+
+        return mapped(entry.args, Array, row)
+
+    def _tabled(self, trace: Trace, step: Step) -> Any:
+        if trace.sizes is None:
+            raise TraceError("the range of its positions is not known")
+        axes = _axes_of(step)
+        results, is_sound = _computed(step, axes, trace.sizes, trace.device)
+        self._is_used = True
+        positions = {name: position(trace, name) for name in POSITIONS}
+        indices = [_at(axis, positions).text for axis in axes]
+        if is_sound is not None:
+            # Where the part read out of range, so does the kernel.
+            count = is_sound.shape[0]
+            first = torch.arange(count, device=trace.device).view(-1, *[1] * (len(axes) - 1))
+            indices[0] = view(trace, first.where(is_sound, count), tuple(indices)).text
+
+        def traced(table: Tensor) -> Traced:
+            value = view(trace, table, (*indices, *[None] * (table.dim() - len(axes))))
+            read = functools.partial(_read, Replayed(table, is_sound), axes)
+            leaves = step.leaves or frozenset(axes)
+            slope = 0 if step.slope == 0 else None
+            self._steps[id(value)] = value, Step(next(self._numbers), leaves, slope, read=read)
+            return value
+
+        if isinstance(results, Tensor):
+            return traced(results)
+        return (tuple if type(results) is list else type(results))([*map(traced, results)])
