@@ -1,6 +1,7 @@
 // The products of a frozen PyTorch model: one input, and the results of one or more linear layers.
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 
 #include "core/math.h"
@@ -27,7 +28,8 @@ Tensor as_rows(const Tensor& tensor) {
 struct Waiting {
   bool is_for(std::uint64_t product, const TorchView& x) const {
     return product == number && x.dtype() == dtype && x.sizes() == sizes &&
-           inference == is_inference_mode_enabled() && std::ranges::equal(x.bytes(), input);
+           inference == is_inference_mode_enabled() &&
+           (input.empty() || std::memcmp(x.bytes().data(), input.data(), input.size()) == 0);
   }
 
   std::uint64_t number = 0;

@@ -235,6 +235,15 @@ def test_a_recalled_call_is_still_checked_and_keeps_no_table():
     assert storage() is None
 
 
+def test_a_recalled_call_keeps_no_tensor_that_its_mod_only_measures():
+    inputs, held = tensors(), [torch.zeros(7)]
+    storage = weakref.ref(held[0].untyped_storage())
+    for _ in range(3):
+        flex_attention(*inputs, lambda s, b, h, q, kv: s / held[0].shape[0])
+    held.clear()
+    assert storage() is None
+
+
 def test_pytorchs_private_helpers_can_be_imported():
     from flexattn.torch import _create_empty_block_mask, _ModificationType, _vmap_for_bhqkv
 

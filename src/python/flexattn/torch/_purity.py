@@ -149,8 +149,9 @@ def _method_of_any_use(value: Any) -> MethodType | None:
     own: list[Any] = list(map(vars, bases))
     if any(name[:2] == "__" and name not in _INERT for members in own for name in members):
         return None
-    state = getattr(value, "__dict__", {})
-    own += state, *(state.get(name, ()) for name in ("_parameters", "_buffers", "_modules"))
+    own.append(getattr(value, "__dict__", {}))
+    if isinstance(value, torch.nn.Module):
+        own += value._parameters, value._buffers, value._modules
     return method if all(map(_pure_names().isdisjoint, own)) else None
 
 

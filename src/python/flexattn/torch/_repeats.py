@@ -64,14 +64,14 @@ def remember(
         return
     tensors = [*problem.score.tables, *problem.mask.tables, *problem.blocks]
     makers = zip(("new_out", "new_lse", "new_max_scores"), results, strict=False)
-    forget = _REPEATS.forget
+    forget, (_, reached) = _REPEATS.forget, describer().describe(settings) or (None, [])
     fields = {
         "options": _native.options_of(problem, blocks),
         "tensors": tensors,
         "watched": watched,
         "kv_len": inputs[1].shape[2] if tensors else None,
-        # The options hold the tensors' memory, which is to be freed with them.
-        "kept": [weakref.ref(tensor, lambda _: forget(ticket)) for tensor in tensors],
+        # The entry holds the tensors' memory, which is to be freed with them.
+        "kept": [weakref.ref(tensor, lambda _: forget(ticket)) for tensor in reached],
         **{name: _maker(result, inputs[0]) for name, result in makers if result is not None},
     }
     _REPEATS.remember(ticket, inputs[0], inputs[1], inputs[2], settings, fields)

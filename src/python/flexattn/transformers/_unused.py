@@ -29,7 +29,8 @@ def _looks_attention_up(function: FunctionType) -> bool:
 def _may_call_us(kind: type) -> bool:
     """Whether a method of the class, or a function that one names, asks for the implementation."""
     own = (base for base in kind.__mro__ if base not in PreTrainedModel.__mro__)
-    methods = [inspect.unwrap(x) for base in own for x in vars(base).values() if callable(x)]
+    members = (x for base in own for x in vars(base).values())
+    methods = [inspect.unwrap(x) for x in members if isinstance(x, FunctionType | staticmethod)]
     methods = [method for method in methods if isinstance(method, FunctionType)]
     named = [
         method.__globals__.get(name) for method in methods for name in method.__code__.co_names
