@@ -204,6 +204,8 @@ def test_the_original_values_can_be_saved():
     assert torch.equal(copy.deepcopy(model).to("cpu")(X.bfloat16()), model(X.bfloat16()))
     with pytest.raises(fa.UnsupportedError, match="cannot be pickled"):
         pickle.dumps(model)
+    with pytest.raises(fa.UnsupportedError, match="cannot be exported"):
+        torch.export.export(model, (X.bfloat16(),))
 
 
 @pytest.mark.parametrize("options", [{"dtype": torch.int8}, {"sparsity": 50}])

@@ -117,9 +117,9 @@ def test_fine_tuning_with_the_stock_dropout(head, name):
     batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
     labels = batch.input_ids.roll(1, 1).masked_fill(batch.attention_mask == 0, -100)
     losses = {}
-    for name in ("flexattn", "sdpa"):
+    for way in ("flexattn", "sdpa"):
         torch.manual_seed(0)
-        learner = type(model).from_pretrained(folder, dtype=torch.float32, attn_implementation=name)
+        learner = type(model).from_pretrained(folder, dtype=torch.float32, attn_implementation=way)
         optimizer = torch.optim.AdamW(
             learner.parameters(), 3e-4 if "Seq" in head else 5e-5, fused=True
         )
@@ -128,8 +128,7 @@ def test_fine_tuning_with_the_stock_dropout(head, name):
             optimizer.step()
             optimizer.zero_grad()
         with torch.no_grad():
-            losses[name] = learner.eval()(**batch, labels=labels).loss.item()
+            losses[way] = learner.eval()(**batch, labels=labels).loss.item()
     with torch.no_grad():
         first = model(**batch, labels=labels).loss.item()
-    print(first, losses)
     assert first - losses["flexattn"] > 0.8 * (first - losses["sdpa"]) > 0.2 * first

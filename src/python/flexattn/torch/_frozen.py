@@ -116,6 +116,8 @@ class FrozenLayer(_Swapped):
     def checked_part(self) -> Part:
         part, parameters = self._flexattn_part, self._parameters
         if parameters.get("weight") is not part.weight or parameters.get("bias") is not part.bias:
+            if torch.compiler.is_exporting():
+                raise UnsupportedError("a frozen model cannot be exported: export it unfrozen")
             refuse_change("running with another weight or bias")
         if torch.is_grad_enabled() and (
             self.training
