@@ -249,3 +249,38 @@ def through_a_view(s, b, h, q, kv):
 def test_what_is_still_refused_is_named(mod, message):
     with pytest.raises(TraceError, match=message):
         flex_attention(*tensors(Q, KV), mod)
+
+
+@pytest.mark.parametrize(
+    "bias",
+    [
+        lambda x, y, q, kv: (y @ x[q])[kv],
+        lambda x, y, q, kv: (x[kv] @ y.T)[q],
+        lambda x, y, q, kv: torch.einsum("d,nd->n", x[q], y)[q - kv],
+    ],
+)
+def test_a_product_with_a_row_for_each_key_makes_no_table(bias):
+    n = 4096
+    x, y = torch.randn(2, n, 4, generator=torch.Generator().manual_seed(0))
+    data = x.view(1, 1, n, 4)
+    diagonal = create_block_mask(lambda b, h, q, kv: q == kv, 1, 1, n, n, "cpu")
+    with torch.profiler.profile(profile_memory=True) as profile:
+        _, lse = flex_attention(
+            data, data, data, lambda s, b, h, q, kv: bias(x, y, q, kv), diagonal, return_lse=True
+        )
+    assert max(event.cpu_memory_usage for event in profile.events()) < n * n
+    wanted = torch.stack([bias(x, y, i, i) for i in range(50)])
+    torch.testing.assert_close(lse[0, 0, :50], wanted)
+
+
+def test_a_sum_over_such_a_row_has_its_table():
+    n = 2100
+    x, w, y = torch.ones(n, 2), torch.ones(2, n), torch.ones(n).expand(n, n)
+    data = x.view(1, 1, n, 2)
+    diagonal = create_block_mask(lambda b, h, q, kv: q == kv, 1, 1, n, n, "cpu")
+
+    def mod(s, b, h, q, kv):
+        return ((x[q] @ w) * y[kv]).sum()
+
+    _, lse = flex_attention(data, data, data, mod, diagonal, return_lse=True)
+    torch.testing.assert_close(lse, torch.full_like(lse, 2 * n))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,11 +22,14 @@ from ._primitives import position
 from ._program import POSITIONS, Trace, TraceError
 from ._recording import is_recorded
 from ._steps import Entry, Replay, Replayed, Step, mapped, step_of
+from ._structure import MAX_UNROLLED
 from ._values import Array, Scalar, Traced, view
 
 _DISTANCE = "q - kv"
 # With fewer elements, a row's products take less time unrolled.
 _LEAST_ROW = 8
+# A table of so many elements is small enough, however long its rows are.
+_MOST_UNCHECKED = 1 << 22
 
 
 def _axes_of(step: Step) -> list[str]:
@@ -74,6 +78,28 @@ def _computed(step: Step, axes: Sequence[str], sizes: Sequence[int], device: Any
     if not flags or (flags[0].is_cpu and not is_recorded() and flags[0].all()):
         return Replayed(value, None)
     return Replayed(value, flags[0])
+
+
+def _is_quadratic(trace: Trace, step: Step, operands: Sequence[Any]) -> bool:
+    """Whether a product's table is large, with rows as long as a sequence, as that of
+    `(keys @ x[q])[kv]` is."""
+    if trace.sizes is None or any(type(size) is not int for size in trace.sizes):
+        return False
+    sizes = dict(zip(POSITIONS, trace.sizes, strict=True))
+    sizes[_DISTANCE] = sizes["q"] + sizes["kv"]
+    axes = _axes_of(step)
+    rows = math.prod(sizes[axis] for axis in axes)
+    least = max(sizes["kv" if "q" in axes else "q"], _MOST_UNCHECKED // max(rows, 1))
+    if not any(type(n) is int and n >= least for x in operands for n in getattr(x, "shape", ())):
+        return False
+    return bool(_computed(step, axes, (1, 1, 1, 1), trace.device).value.numel() >= least)
+
+
+def _joins_long_rows(entry: Entry) -> bool:
+    """Whether it is a product whose sum can only be a `dot`."""
+    return entry.name == "mul" and all(
+        type(x) is Array and x.numel() > MAX_UNROLLED for x in entry.args
+    )
 
 
 def _read(table: Replayed, axes: Sequence[str], positions: Mapping[str, Tensor]) -> Replayed:
@@ -133,16 +159,19 @@ class Tables:
         self._leaves.clear()
         self._log.clear()
 
-    def _of_call(self, trace: Trace, entry: Entry) -> Any:
+    def _step_of_call(self, entry: Entry) -> Step:
         self._read_log()
-        return self._tabled(trace, step_of(entry, None, next(self._numbers), self._step))
+        return step_of(entry, None, next(self._numbers), self._step)
 
     def in_advance(self, trace: Trace, entry: Entry) -> Any:
         """The result of a call that would be long to unroll, or None if it can be no table."""
         is_long = entry.name in CONTRACTIONS and any(getattr(x, "ndim", 0) > 1 for x in entry.args)
         if (is_long or decomposition(entry.name, entry.args)) and not entry.is_in_place:
             with contextlib.suppress(TraceError):
-                return self._of_call(trace, entry)
+                step = self._step_of_call(entry)
+                if not is_long or not _is_quadratic(trace, step, entry.args):
+                    return self._tabled(trace, step)
+                self._is_used = True  # So that a sum over the whole row gets its table after all.
         return None
 
     def instead(self, trace: Trace, entry: Entry, refusal: TraceError) -> Any:
@@ -151,13 +180,13 @@ class Tables:
         if entry.is_in_place or name.startswith("__") or name in ("item", "tolist", "numpy"):
             raise refusal
         try:
-            return self._of_call(trace, entry)
+            return self._tabled(trace, self._step_of_call(entry))
         except TraceError as reason:
             raise TraceError(f"{refusal}. Nor can it be a table: {reason}") from reason.__cause__
 
     def operands_for(self, entry: Entry) -> Sequence[Any]:
         """The arguments of a call. In a mod that has tables, a product takes its rows as tables."""
-        if not self._is_used or entry.name not in CONTRACTIONS:
+        if not self._is_used or not (entry.name in CONTRACTIONS or _joins_long_rows(entry)):
             return entry.args
         self._read_log()
 
