@@ -1,4 +1,4 @@
-"""The entry point that vLLM calls in each of its processes. See docs/vllm.md.
+"""The entry point that vLLM calls in each of its processes. See docs/servers.md.
 
 It lies outside the package so that nothing is imported while the switch is off. And vLLM would only
 log an error in importing it, whereas one from `register` stops the server.

@@ -145,7 +145,8 @@ NB_MODULE(_core, module) {
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(python::translate);
   module.attr("__version__") = FLEXATTN_VERSION;
-  module.def("system_info", python::describe_system);
+  module.def("system_info", python::describe_system,
+             "The version, and this machine's instruction sets, threads, NUMA nodes and backends.");
   module.def("stop_releasing", python::stop_releasing);
   module.def("before_fork", python::before_fork).def("after_fork", python::after_fork);
   python::bind_tensors(module);

@@ -2,6 +2,13 @@
 
 `flexattn.torch` stands in for torch.nn.attention.flex_attention, and `flexattn.transformers`
 registers an attention implementation. Neither is imported until it is asked for.
+
+Type annotations use these names:
+
+- `ArrayLike` is an Array, or a list of lengths or indices.
+- `DTypeLike` is a `DTypeName` such as "bf16", or a dtype of NumPy, ml_dtypes or PyTorch.
+- `MaskModLike` and `ScoreModLike` are a mod, its text, or a function.
+- `Operand` is a traced value, a number, or an array of rank 0.
 """
 
 import atexit as _atexit

@@ -16,7 +16,16 @@ from flexattn._memory import check_memory, is_torch, view_of
 
 
 class Array(Protocol):
-    """An array that DLPack can export."""
+    """An array that DLPack can export.
+
+    NumPy arrays may have any strides, but only the machine's byte order, and take bf16 and fp8 from
+    ml_dtypes. A PyTorch tensor needs memory of its own, which a DTensor lacks. For another
+    library's arrays on a GPU, pass `out` unless it has an `empty_like` that takes a `shape`.
+
+    A mod, plan, cache or store keeps the arrays that it views alive. If a PyTorch tensor gets other
+    memory, as from `resize_` or `Module.to`, the next call with that mod or plan raises an
+    InvalidArgumentError: make it again.
+    """
 
     @property
     def shape(self) -> Any: ...
@@ -225,6 +234,9 @@ class Tensor:
     It holds bf16 and fp8 without the help of PyTorch or ml_dtypes, and the block types q8_0 and
     q4_0. With one of those as `dtype`, `array` is their bytes, as uint8. Other libraries see such a
     Tensor as those bytes again.
+
+    A read-only one raises a BufferError instead of going to PyTorch, or through DLPack before
+    version 1.
     """
 
     __slots__ = ("_handle",)
@@ -246,18 +258,22 @@ class Tensor:
 
     @staticmethod
     def empty(shape: Sequence[int], dtype: DTypeLike) -> Tensor:
+        """A new row-major tensor on the host, whose elements are not set."""
         return Tensor(_core.Tensor.empty(dtype_name(dtype), shape))
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Its sizes. Those of q8_0 and q4_0 count values, not bytes."""
         return self._handle.layout()[1]
 
     @property
     def dtype(self) -> DTypeName:
+        """The library's name of its element type."""
         return _NAMES[self._handle.dtype()]
 
     @property
     def device(self) -> str:
+        """Where its memory lies."""
         kind, index = self._handle.device()
         return "cpu" if kind == _HOST else f"cuda:{index}"
 

@@ -345,10 +345,12 @@ class Plan:
 
     @property
     def backend(self) -> Backend:
+        """The name of the backend that took the call."""
         return cast(Backend, self._handle.backend())
 
     @property
     def workspace_bytes(self) -> int:
+        """The scratch memory that a run needs."""
         return self._handle.workspace_bytes()
 
     def explain(self) -> str:

@@ -112,10 +112,12 @@ class BlockMask(Immutable):
 
     @property
     def q_len(self) -> int:
+        """It covers the queries from 0 up to this."""
         return self._handle.q_len()
 
     @property
     def kv_len(self) -> int:
+        """It covers the keys from 0 up to this."""
         return self._handle.kv_len()
 
     @property
@@ -130,6 +132,7 @@ class BlockMask(Immutable):
 
     @property
     def mask_mod(self) -> MaskMod:
+        """The mod that decides the partial blocks."""
         return MaskMod(self._handle.mask_mod())
 
     @property
@@ -138,6 +141,7 @@ class BlockMask(Immutable):
         return self._handle.bytes()
 
     def block(self, b: int, h: int, q_block: int, kv_block: int) -> BlockKind:
+        """Whether one block is empty, partial or full."""
         return _KINDS[self._handle.block(b, h, q_block, kv_block)]
 
     def sparsity(self) -> float:

@@ -82,8 +82,11 @@ class LayerGroup:
     """Layers that share a window, and so one pool of pages and one page table."""
 
     layers: Sequence[int]
+    """The groups together name each of 0, 1, 2, ... once."""
     pages: int
+    """Each holds `page_size` tokens of every layer of the group."""
     window: int | None = None
+    """The default keeps every token."""
     first_tokens: int = 0
     """How many of a sequence's first tokens stay, and stay visible, when they leave the window."""
 
@@ -129,13 +132,16 @@ class KvCache:
 
     @staticmethod
     def bytes_needed(groups: Sequence[LayerGroup], **options: Unpack[CacheOptions]) -> int:
+        """The size that `memory` must have, for a cache of these arguments."""
         return _core.KvCache.bytes_needed(*_cache_fields(groups, options))
 
     @property
     def layers(self) -> int:
+        """How many layers it has."""
         return self._handle.layers()
 
     def group_of(self, layer: int) -> int:
+        """The index of the layer's group."""
         return self._handle.group_of(layer)
 
     def add(self, position: int = 0) -> int:
@@ -148,6 +154,7 @@ class KvCache:
         return self._handle.fork(parent, length)
 
     def release(self, sequence: int) -> None:
+        """Ends a sequence, and frees the pages that no fork shares."""
         self._handle.release(sequence)
 
     def save(self, sequence: int) -> NumpyArray:
@@ -169,6 +176,7 @@ class KvCache:
         self._handle.keep(sequence, start, list(accepted))
 
     def length(self, sequence: int) -> int:
+        """The position of its next token. The current step's tokens count."""
         return self._handle.length(sequence)
 
     def first_held(self, sequence: int, group: int = 0) -> int:
@@ -181,6 +189,7 @@ class KvCache:
         return Tensor(k).numpy(), Tensor(v).numpy()
 
     def pages_free(self, group: int = 0) -> int:
+        """How many of the group's pages no sequence holds."""
         return self._handle.pages_free(group)
 
     def trim(self) -> None:

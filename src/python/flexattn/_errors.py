@@ -7,7 +7,12 @@ from typing import ClassVar
 
 
 class ErrorCode(enum.IntEnum):
-    """The kind of a failure. The numbers are those of the C and C++ interfaces."""
+    """The kind of a failure. The numbers are those of the C and C++ interfaces.
+
+    Each has an exception of the like name: `INVALID_ARGUMENT`, `MOD_FAULT`, `OUT_OF_MEMORY`,
+    `UNSUPPORTED` and `CACHE_FULL`. `BAD_EXPRESSION` is an ExpressionError, `LIMIT_EXCEEDED` a
+    LimitError, `BAD_FILE` a FileError, and `DEVICE_FAILURE` a DeviceError.
+    """
 
     INVALID_ARGUMENT = 1
     BAD_EXPRESSION = 2
@@ -24,6 +29,7 @@ class Error(Exception):
     """The base of the library's exceptions. The library stays usable after any of them."""
 
     code: ClassVar[ErrorCode]
+    """The kind of failure."""
 
 
 class InvalidArgumentError(Error, ValueError):

@@ -77,6 +77,7 @@ def _function(name: str, arity: int) -> Callable[..., Expr]:
         return apply(name, *operands)
 
     record.__name__ = record.__qualname__ = name
+    record.__doc__ = f"`{name}` of traced values, as in a mod's text."
     return record
 
 
@@ -118,6 +119,7 @@ def _reflected(operation: Any) -> Callable[[Operand, Operand], Expr]:
 
 
 def _dot(x: Operand, y: Operand) -> Expr:
+    """The dot product of two rows of arrays, as in `dot(a[h, q], c[kv])`."""
     if isinstance(x, _Slice) and isinstance(y, _Slice):
         length = x._table.shape[-1]
         if (x._table.is_formula or y._table.is_formula) and length == y._table.shape[-1]:
@@ -226,7 +228,18 @@ class _Operators(Immutable):
 
 class Expr(_Operators):
     """A traced value. Mixed operands are promoted as in NumPy, where `b`, `h`, `q` and `kv` would
-    be int64, and `score` float32."""
+    be int64, and `score` float32.
+
+    It takes Python's operators, `abs`, `astype`, and the package's functions of mods or NumPy's and
+    PyTorch's of the same names. It also takes their `clip`, `ceil`, `sign`, `square`, `log10`,
+    `rsqrt`, `isclose`, `divmod`, `relu`, `leaky_relu`, `elu`, `gelu`, `silu` and `softplus`.
+
+    Unlike in NumPy, arrays of 16-bit and 8-bit floats are read as float32. A sum or difference of
+    int32 values is exact where NumPy's would overflow, unless a product, a cast or a large constant
+    went into it, as in a hash. What involves no array has Python's meaning: `2 ** -(h + 1)` is a
+    float, and `(q > 1) + (kv > 1)` is an integer. A mod that would mean something else if `kv` were
+    a PyTorch tensor is refused.
+    """
 
     __slots__ = ("_handle", "_kind")
     _handle: _core.Expr
@@ -239,6 +252,7 @@ class Expr(_Operators):
 
     @property
     def type(self) -> ExprType:
+        """The library's name of its values' type."""
         return cast(ExprType, TYPES[self._handle.type()])
 
     def astype(self, dtype: object) -> Expr:
@@ -314,6 +328,7 @@ class Captured(_Operators, Table):
 
     __slots__ = ("_handle", "_kind", "ndim")
     ndim: int
+    """How many indices a read takes."""
 
     def __new__(cls, values: Any, name: str = "") -> Captured:
         # Its elements are traced already, and a table of them would hide where they come from.
@@ -337,14 +352,17 @@ class Captured(_Operators, Table):
 
     @property
     def name(self) -> str:
+        """What text, errors and a plan's run call it."""
         return self._handle.name()
 
     @property
     def values(self) -> Tensor:
+        """The array that it views."""
         return Tensor(self._handle.values())
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The array's shape."""
         return self.values.shape
 
     def read(self, indices: Sequence[Operand]) -> Expr:
@@ -406,6 +424,12 @@ minimum, maximum = _binary("min"), _binary("max")
 dot = _dot
 to_bool, to_int = _unary("to_bool"), _unary("to_int")
 to_float, to_double = _unary("to_float"), _unary("to_double")
+minimum.__doc__ = "The lesser of two values, or NaN if either is."
+maximum.__doc__ = "The greater of two values, or NaN if either is."
+to_bool.__doc__ = "Whether the value is not zero."
+to_int.__doc__ = "Truncates and saturates to int64. NaN gives 0."
+to_float.__doc__ = "Rounds to float32."
+to_double.__doc__ = "Converts to float64."
 
 # The named functions of the library's table of operations, each of which the package exports.
 FUNCTIONS: dict[str, Callable[..., Expr]] = {

@@ -57,9 +57,13 @@ class Gradients(Generic[ArrayT]):
     `captures` holds those of the score mod's arrays, by name."""
 
     q: ArrayT | None = None
+    """Of the queries."""
     k: ArrayT | None = None
+    """Of the keys."""
     v: ArrayT | None = None
+    """Of the values."""
     sinks: ArrayT | None = None
+    """Of the sinks."""
     captures: dict[str, ArrayT] = field(default_factory=dict)
 
 
@@ -286,7 +290,9 @@ class BackwardPlan:
 
     @property
     def workspace_bytes(self) -> int:
+        """The scratch memory that a run needs on the CPU."""
         return self._handle.workspace_bytes()
 
     def explain(self) -> str:
+        """The problem, and how it will run."""
         return self._handle.explain()

@@ -45,13 +45,18 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RmsNorm:
+    """The settings of `rms_norm`."""
+
     eps: float = 1e-6
+    """Added to the mean square."""
     one_plus_weight: bool = False
     """Multiplies by 1 + weight, as Gemma does."""
 
 
 @dataclass(frozen=True, eq=False)
 class Rotary:
+    """A rotary position embedding."""
+
     frequencies: ArrayLike
     """`[n]`: radians per position. The elements of a head after the first 2n do not change."""
     layout: Literal["half_split", "interleaved"] = "half_split"
@@ -118,16 +123,25 @@ class LayerConfig:
     """What a model's configuration says of a layer. Give a decoder's layer a causal mask."""
 
     heads: int
+    """Query heads."""
     qk_dim: int
+    """The size of a head of queries or keys."""
     kv_heads: int | None = None
+    """The default is `heads`."""
     v_dim: int | None = None
+    """The default is `qk_dim`."""
     norm: RmsNorm = RmsNorm()
     """For those of Q, K and V that have a norm weight."""
     rotary: Rotary | None = None
+    """It comes after the norm."""
     score_mod: ScoreModLike | None = None
+    """A function is traced once."""
     mask_mod: MaskModLike | None = None
+    """Without a mask, a token also sees later ones."""
     block_mask: BlockMask | None = None
+    """In place of `mask_mod`."""
     scale: float | None = None
+    """The default is 1 / sqrt(qk_dim)."""
     shares_kv: bool = False
     """The layer projects Q alone, and attends to pages that another wrote in the same step."""
 
@@ -439,4 +453,5 @@ class LayerPlan:
         )
 
     def explain(self) -> str:
+        """Plan.explain for its attention."""
         return self._handle.explain()

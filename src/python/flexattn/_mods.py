@@ -130,6 +130,15 @@ class MaskMod(Immutable):
     `source` is a function of `(b, h, q, kv)`, which is called once with traced values; an
     expression of `leaves()`; or text such as "(q >= kv) & (doc[q] == doc[kv])", which finds its
     arrays in `tables`. Masks combine with `&`, `|` and `~`.
+
+    A function finds NumPy arrays in its closure, globals, defaults, `functools.partial`, other
+    functions, attributes, and lists and dictionaries of up to 256 items. Indexing, reshaping, the
+    functions of Expr, and sums or extremes of up to 256 elements become part of the mod. Any other
+    result, such as `np.cumsum(gain)`, is computed again before each call. A run cannot then rebind
+    that array, and only a PyTorch tensor has a gradient through such a step. A value that Python
+    itself needs, as in `if gain[0] > 0`, is an ExpressionError.
+
+    `copy.deepcopy` shares a mod, so the copy reads the original's arrays.
     """
 
     __slots__ = ("_handle",)

@@ -34,8 +34,11 @@ class Execution(TypedDict, total=False):
     backend: Backend | None
     """The default is the fast one of the arrays' device. "reference" is float64, and slow."""
     max_isa: Isa | None
+    """Caps the CPU's instruction set."""
     gemm: GemmProvider | None
+    """Whose code multiplies matrices on the CPU."""
     cuda_kernel: Literal["automatic", "portable", "hopper"] | None
+    """Which kernel runs on a GPU."""
     stream: int | None
     """A cudaStream_t. The default is PyTorch's current stream for its tensors, else stream 0."""
 
@@ -65,16 +68,32 @@ class RunOptions(TypedDict, total=False):
 
 
 class AttentionOptions(Execution, RunOptions, total=False):
+    """The keywords of `attention`. None is the same as leaving one out.
+
+    Beside those below, it has the keywords of Execution: `threads`, `backend`, `max_isa`, `gemm`,
+    `cuda_kernel` and `stream`.
+
+    It also has those that each run of a Plan may give anew. `scale` defaults to 1 / sqrt(head
+    size), and `sinks` is one more logit for each head. `lse` and `max_scores` are f32 arrays to
+    fill, of the result's shape without the last size. `k_scales` and `v_scales` go with i8 or fp8
+    keys and values. `selected` names each query's blocks of keys, `dropout_seed` decides what
+    `dropout` drops, and `status` is one i32 on the GPU that takes a mod's fault.
+    """
+
     score_mod: ScoreModLike | None
+    """A function, text or a ScoreMod."""
     mask_mod: MaskModLike | None
     """Give a mask mod or a block mask, not both."""
     block_mask: BlockMask | None
+    """It saves analysing a mask mod in each call."""
     q_offset: int | None
     """What mods see as the first query's position."""
     q_offsets: ArrayLike | None
     """`[batch]`, integers on the host, added to q_offset."""
     kv_offset: int | None
+    """What mods see as the first key's position."""
     head_offset: int | None
+    """What mods see as the first query head."""
     kv_lens: ArrayLike | None
     """`[batch]`, integers on the host: how many keys each batch entry has."""
     selected_block: int | None
@@ -97,9 +116,13 @@ class KeyValues:
     """
 
     k: Array
+    """The keys."""
     v: Array | None = None
+    """The values."""
     k_scales: Array | None = None
+    """A row's values are its stored ones times its scale."""
     v_scales: Array | None = None
+    """Likewise."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,6 +32,7 @@ class RawTensor:
     dtype: str
     """As the file spells it, such as "F4"."""
     shape: tuple[int, ...]
+    """As the file's header has it."""
     data: Tensor
     """Its bytes, as u8."""
 
@@ -46,6 +47,7 @@ class SafetensorsFile(Mapping[str, Tensor]):
 
     @property
     def metadata(self) -> dict[str, str]:
+        """The strings that the header holds beside the tensors."""
         return self._handle.metadata()
 
     def __getitem__(self, name: str) -> Tensor:

@@ -79,18 +79,22 @@ class FrozenWeight(Immutable):
 
     @property
     def dtype(self) -> DTypeName:
+        """How it is stored."""
         return dtype_name(self._handle.dtype())
 
     @property
     def provider(self) -> GemmProvider:
+        """Whose code multiplies by it."""
         return cast(GemmProvider, self._handle.provider())
 
     @property
     def isa(self) -> Isa:
+        """The instruction set of that code."""
         return cast(Isa, self._handle.isa())
 
     @property
     def nbytes(self) -> int:
+        """The memory that it holds."""
         return self._handle.bytes()
 
     def sparsity(self) -> float:
@@ -156,6 +160,7 @@ class FreezeRequest:
     """A weight to freeze."""
 
     name: str
+    """The entry that the weight will be."""
     parts: Sequence[str] = ()
     """Tensors to stack into one new weight called `name`. The default is the entry `name`."""
     scales: str = ""
@@ -174,9 +179,13 @@ class FreezeReport:
     """What freezing did. It prints as a table."""
 
     entries: list[FreezeEntry]
+    """For each original: its name, outcome, the reason for that, and its bytes."""
     freed_bytes: int
+    """Of the originals that the store let go of. An array that Python still holds stays valid."""
     kept_bytes: int
+    """Of the originals that were kept."""
     packed_bytes: int
+    """Of the new weights."""
     _text: str = field(repr=False)
 
     def __str__(self) -> str:

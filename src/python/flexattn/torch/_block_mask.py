@@ -60,7 +60,7 @@ def _list_property(group: str, position: int) -> Any:
         else:
             self._q = lists
 
-    return property(get, put)
+    return property(get, put, doc="As in PyTorch. It is made when it is first read.")
 
 
 class BlockMask(TorchBlockMask):
@@ -140,6 +140,7 @@ class BlockMask(TorchBlockMask):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The batch, the heads, and the two lengths."""
         grid = self._grid if self._kv is None else self._kv[1].shape
         return (*grid[:-2], *self.seq_lengths)
 
