@@ -4,6 +4,8 @@
 #include <array>
 #include <bit>
 
+#include "core/user_pool.h"
+
 namespace flexattn::python {
 namespace {
 
@@ -22,6 +24,7 @@ struct Torch {
   nb::handle tensor;
   nb::handle parameter;
   const Exchange* exchange = nullptr;  // Null if this PyTorch has none.
+  nb::handle get_num_threads;
   nb::handle is_grad_enabled;
   nb::handle is_inference_mode_enabled;
   std::array<nb::handle, 3> is_recording;
@@ -44,6 +47,7 @@ const Torch& torch() {
     const auto function = [&](const char* name) {
       return nb::getattr(module.attr("_C"), name).release();
     };
+    found.get_num_threads = function("get_num_threads");
     found.is_grad_enabled = function("is_grad_enabled");
     found.is_inference_mode_enabled = function("is_inference_mode_enabled");
     found.is_recording = {function("_len_torch_dispatch_stack"), function("_is_tracing"),
@@ -110,10 +114,8 @@ bool is_grad_enabled() { return says_yes(torch().is_grad_enabled); }
 bool is_inference_mode_enabled() { return says_yes(torch().is_inference_mode_enabled); }
 
 int torch_threads() {
-  int threads = 0;
-  const nb::dict no_fields;
-  Fields(no_fields).read_threads(threads);
-  return threads;
+  return std::min(nb::cast<int>(checked(PyObject_CallNoArgs(torch().get_num_threads.ptr()))),
+                  kMaxThreads);
 }
 
 bool operators_are_recorded() {

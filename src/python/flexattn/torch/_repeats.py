@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from flexattn import _core
 
@@ -32,7 +32,7 @@ _run = _REPEATS.run
 def recall(query: Any, key: Any, value: Any, settings: tuple[Any, ...]) -> Any:
     """The output, or with statistics the results of `attend`. For a call that is not known it is
     bytes, to be given to `remember`, or None if it cannot be remembered."""
-    return None if is_compiling() else _run(query, key, value, settings)
+    return None if is_dynamo_compiling() else _run(query, key, value, settings)
 
 
 def _maker(result: Tensor, query: Tensor) -> Any:
