@@ -25,6 +25,8 @@ set(FLEXATTN_SKIP_DEAR_CHECKS -fno-sanitize-address-use-after-scope
 if(FLEXATTN_SANITIZE STREQUAL "QUICK")
   add_compile_options(${FLEXATTN_SKIP_DEAR_CHECKS})
   set(FLEXATTN_SKIP_DEAR_CHECKS "")
+  # Optimising checked code takes three times as long as compiling it, which only inner loops repay.
+  set(FLEXATTN_UNOPTIMISED "/src/(cache|capi|cuda|dispatch|io|layer|plan|weights)/|/src/cpu/attention/(backend|backward|explain)\\.cc")
   # The macro tells the tests that ASan still owns malloc.
   set(FLEXATTN_JUDGE_OPTIONS -fno-sanitize=all -g0 -D__SANITIZE_ADDRESS__)
   # Every fifth case of the long loops.

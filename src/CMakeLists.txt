@@ -12,6 +12,8 @@ target_compile_options(flexattn_objects PRIVATE -fno-strict-aliasing)
 # Adds sources that Highway compiles for each target.
 function(flexattn_add_vector_sources)
   target_sources(flexattn_objects PRIVATE ${ARGN})
+  list(TRANSFORM ARGN PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/ OUTPUT_VARIABLE paths)
+  set_property(TARGET flexattn_objects APPEND PROPERTY VECTOR_SOURCES ${paths})
   # GCC warns of its own intrinsics, and a precompiled header forgets the pragma that stops that.
   set_property(SOURCE ${ARGN} TARGET_DIRECTORY flexattn_objects PROPERTY COMPILE_OPTIONS
     -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>
@@ -25,6 +27,14 @@ endfunction()
 foreach(folder core io expr mask cache plan cpu cuda reference dispatch weights layer capi)
   add_subdirectory(${folder})
 endforeach()
+
+if(FLEXATTN_UNOPTIMISED)
+  get_target_property(cold flexattn_objects SOURCES)
+  get_target_property(kernels flexattn_objects VECTOR_SOURCES)
+  list(FILTER cold INCLUDE REGEX "${FLEXATTN_UNOPTIMISED}")
+  list(REMOVE_ITEM cold ${kernels})
+  set_property(SOURCE ${cold} APPEND PROPERTY COMPILE_OPTIONS -O0)
+endif()
 
 # What users link: shared or static, as BUILD_SHARED_LIBS says. It links what its objects do. An
 # installed archive's dependencies are listed in cmake/flexattn-config.cmake.in and pkg_config.cmake.

@@ -22,6 +22,7 @@ run dispatch/gradients_test "${1:-$small_gradient_tests:Gradients.OfCapturedTabl
 run weights/linear_test "${1:-*}"
 run layer/layer_test "${1:-*}"
 run core/core_test "${1:-Convert.*}"
+run cpu/cpu_test "${1:-ModLoops.*}"
 
 # A core with the dot product, and one with bf16 as well.
 for pair in cortex-a76,neon_dot max,neon_bf16; do

@@ -2,6 +2,7 @@
 # Usage: bochs.sh FOLDER PROGRAM [ARGUMENT...]
 # Runs a Linux program on Bochs's Cannon Lake, which has AVX-512, by booting Debian's kernel with the
 # program in its initramfs. FLEXATTN_* variables reach it. Its output and status become ours.
+# Bochs 2.7 rounds a tie away from zero when it converts to f16, so a test of f16 bits can fail.
 
 # shellcheck source=tests/emulated/common.sh
 source "$(dirname "$0")/common.sh"

@@ -9,8 +9,8 @@ root=$(cd "$here/../.." && pwd)
 # The tests that are quick enough on an emulator.
 export small_tests='Dispatch.*:Accuracy.TileEdges:Accuracy.SmallProblemsWithMods'
 small_tests+=':Mods.EveryFloatOperation:Mods.IntegersFollowPythonIn64Bits'
-small_tests+=':Ragged.IgnoresUnusedSlotsAndFreedPages'
-export small_gradient_tests='Gradients.TileEdges*:Gradients.KnownValues:Gradients.EmptyRows*'
+small_tests+=':Ragged.IgnoresUnusedSlotsAndFreedPages:DearMods.KeysAndValues*'
+export small_gradient_tests='Gradients.TileEdges*:Gradients.KnownValues:Gradients.EmptyRows*:Dropout.Matches*'
 
 # need GROUP: installs that group of packages as `make test` does.
 need() { bash "$root/third_party/install_packages.sh" build test "$1"; }

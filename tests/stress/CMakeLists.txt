@@ -1,4 +1,4 @@
-# CTest runs the quick form of each check, and docs/testing.md has the make targets of the full ones.
+# CTest runs the quick form of each check, and docs/developing.md has the targets of the full ones.
 flexattn_add_test(stress stress_test.cc)
 target_link_libraries(stress_test PRIVATE flexattn_test_support)
 flexattn_add_test(allocation allocation_test.cc)

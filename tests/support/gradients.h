@@ -31,7 +31,7 @@ NamedGradients take_gradients(const Gradients& gradients);
 NamedGradients differentiate(const Problem& problem, const Loss& loss, const Execution& execution);
 
 // The reference's gradients, with the error that the library promises to stay within:
-// c * (u + 2^-24 * S) * M, as docs/gradients.md defines it.
+// c * (u + 2^-24 * S) * M, as docs/accuracy.md defines it.
 class GradientOracle {
  public:
   GradientOracle(const Problem& problem, const Loss& loss);
