@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.22)
 set(parent_version "${CMAKE_PROJECT_VERSION}")
-project(flexattn VERSION 0.1.0 LANGUAGES CXX
+project(flexattn VERSION 0.2.0 LANGUAGES CXX
   DESCRIPTION "FlexAttention for CPU servers: programmable, fused, block-sparse attention")
 
 # CMake gives a parent that has no version ours, and the parent's packages would then carry it.

@@ -1,4 +1,4 @@
-# A front door to CMake that also installs what is missing. See docs/building.md.
+# A front door to CMake that also installs what is missing. See docs/installing.md.
 
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 CMAKE_FLAGS ?=
@@ -19,7 +19,7 @@ CTEST = OMP_WAIT_POLICY=passive ctest --output-on-failure --no-tests=error --par
 all:
 	@$(PACKAGES) build
 	@$(CONFIGURE) -B build -DFLEXATTN_BUILD_TOOL=ON -DFLEXATTN_BUILD_PYTHON=OFF
-	cmake --build build --parallel $(JOBS) --target flexattn_tool
+	cmake --build build --parallel $(JOBS) --target flexattn flexattn_tool
 
 bench: all
 	build/flexattn bench
@@ -81,6 +81,26 @@ check-vllm: vllm
 	$(VLLM_PYTHON) -m pytest --quiet --capture=no tests/hosts/check_vllm.py
 	$(VLLM_PYTHON) -m pytest --quiet tests/hosts/check_vllm_models.py
 
+python-package: python-env
+	@$(PACKAGES) build test
+	@$(PYTHON_ENV) torch
+	@$(CONFIGURE_PYTHON) -B build
+	cmake --build build --parallel $(JOBS) --target flexattn_python flexattn_tool
+
+WITH_PACKAGE = PYTHONPATH=$(CURDIR)/build/python .venv-test/bin/python
+
+# The reference of the C++, C and Python interfaces. It fails on an undocumented public name.
+.PHONY: python-package docs results
+docs: python-package
+	@$(PACKAGES) docs
+	@.venv-test/bin/python -m pip install --quiet --disable-pip-version-check -r apidoc/requirements.txt
+	$(WITH_PACKAGE) apidoc/build.py build/docs
+
+# Measures this machine, and remakes the manual's tables and chart.
+results: python-package
+	PYTHON=$(CURDIR)/.venv-test/bin/python $(WITH_PACKAGE) bench/record.py '$(MACHINE)'
+	$(WITH_PACKAGE) bench/tables.py
+
 python-env:
 	@$(PYTHON_ENV) base
 
@@ -114,7 +134,7 @@ test-gpu:
 	bash tests/cuda/run_gpu.sh $(ARGS) build
 
 # What is too slow for every change.
-check-full: test lint
+check-full: test lint docs
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) cmake --build build --target check_subproject
 	@$(CONFIGURE_TESTS) -B build-sanitize-all -DFLEXATTN_SANITIZE=ON
 	cmake --build build-sanitize-all --parallel $(JOBS)
@@ -139,7 +159,7 @@ check-mpi-network:
 	cmake --build build --parallel $(JOBS) --target mpi_test lost_rank mpi_network
 	python3 bench/network/run.py build/tests/mpi
 
-# The long forms of tests/stress. See docs/testing.md.
+# The long forms of tests/stress. See docs/developing.md.
 SEED ?= 0
 PROBLEMS ?= 100000
 SOAK_SECONDS ?= 600

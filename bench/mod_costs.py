@@ -9,6 +9,7 @@ dearest of those in which `explain()` names a slow step, and of the others.
 from __future__ import annotations
 
 import argparse
+import json
 import random
 import statistics
 import time
@@ -106,22 +107,29 @@ class Call:
             runs += 1
         return elapsed / runs
 
-    def over(self, plain: Call) -> float:
-        return statistics.median(self.seconds() / plain.seconds() for _ in range(ROUNDS))
+    def over(self, plain: Call) -> list[float]:
+        return [self.seconds() / plain.seconds() for _ in range(ROUNDS)]
 
 
-def print_table(words: list[str]) -> None:
+def measure(words: list[str]) -> dict[str, dict[str, list[float]]]:
+    """For each row and shape, the ratio of each round."""
     rows: dict[str, dict[str, Any]] = {
         name: {"score_mod": fa.ScoreMod(text, TABLES)} for name, text in SCORE_MODS.items()
     }
     rows |= {name: {"mask_mod": fa.MaskMod(text, TABLES)} for name, text in MASK_MODS.items()}
     rows |= {name: {"transposed": which} for name, which in TRANSPOSED.items()}
     plain = {shape: Call(shape) for shape in SHAPES}
+    return {
+        name: {shape: Call(shape, **given).over(plain[shape]) for shape in SHAPES}
+        for name, given in rows.items()
+        if not words or any(word in name for word in words)
+    }
+
+
+def print_table(rows: dict[str, dict[str, list[float]]]) -> None:
     print(f"{'':26}" + "".join(f"{shape:>9}" for shape in SHAPES))
-    for name, given in rows.items():
-        if not words or any(word in name for word in words):
-            costs = (Call(shape, **given).over(plain[shape]) for shape in SHAPES)
-            print(f"{name:26}" + "".join(f"{cost:9.1f}" for cost in costs))
+    for name, costs in rows.items():
+        print(f"{name:26}" + "".join(f"{statistics.median(cost):9.1f}" for cost in costs.values()))
 
 
 def print_dearest(count: int) -> None:
@@ -131,7 +139,7 @@ def print_dearest(count: int) -> None:
         text = random_mod(draw)
         call = Call("chunk", score_mod=fa.ScoreMod(text, TABLES))
         slow = [line for line in call.plan.explain().splitlines() if line.startswith("slow")]
-        found.append((call.over(plain), text, slow))
+        found.append((statistics.median(call.over(plain)), text, slow))
     found.sort(reverse=True)
     for named in (True, False):
         for cost, text, slow in [each for each in found if bool(each[2]) == named][:6]:
@@ -143,12 +151,15 @@ def print_dearest(count: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--random", type=int, metavar="COUNT")
+    parser.add_argument("--json", action="store_true", help="print every round's ratio")
     parser.add_argument("words", nargs="*")
     arguments = parser.parse_args()
     if arguments.random:
         print_dearest(arguments.random)
+    elif arguments.json:
+        print(json.dumps(measure(arguments.words)))
     else:
-        print_table(arguments.words)
+        print_table(measure(arguments.words))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import json
 import statistics
 import time
 from collections.abc import Callable
@@ -55,6 +56,7 @@ def main() -> None:
     for name, default in {"heads": 8, "length": 4096, "dim": 64, "runs": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--backward", action="store_true", help="time both passes")
+    parser.add_argument("--json", action="store_true", help="print every run's ratio")
     options = parser.parse_args()
 
     make = functools.partial(torch.randn, requires_grad=options.backward)
@@ -64,6 +66,9 @@ def main() -> None:
         dense = seconds(lambda b, h, q, kv: q >= kv, inputs)
         for name, mod in masks(options.heads, options.length).items():
             ratios.setdefault(name, []).append(seconds(mod, inputs) / dense)
+    if options.json:
+        print(json.dumps(ratios))
+        return
     print("| Mask | Time over dense causal |\n|---|---:|")
     for name, found in ratios.items():
         print(f"| {name} | {statistics.median(found):.2f} |")

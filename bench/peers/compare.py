@@ -1,4 +1,11 @@
-"""Times flexattn beside its peers, on the same inputs and threads. run.sh starts this."""
+"""Times flexattn beside its peers, on the same inputs and threads. run.sh starts this.
+
+Each peer runs in every set-up that it has, in a process of its own, and its fastest right one
+counts. A set-up is a dtype, a layout of grouped heads, and a way to express the mods. Compiling,
+converting inputs and building masks are not timed. All but oneDNN and Eigen are called from Python.
+vLLM and OpenVINO read flexattn's shuffled pages, and the others get contiguous keys. Eigen, ggml
+and vLLM are compiled for this very CPU.
+"""
 
 import argparse
 import json

@@ -1,12 +1,10 @@
-"""The results as Markdown tables and an SVG chart.
+"""The results of one run as Markdown tables and an SVG chart."""
 
-`python bench/peers/report.py docs/peers.json` writes both beside that file, and times nothing.
-"""
-
-import argparse
 from pathlib import Path
 from statistics import geometric_mean
 
+import chart
+from chart import figure
 from results import OWN_DTYPE_PEERS, PEERS, Results, Row, Timing
 
 OTHERS = [peer for peer in PEERS if peer != "flexattn"]
@@ -14,21 +12,6 @@ ATTENTION_PEERS = [peer for peer in PEERS if peer != "eigen"]
 LINEAR_PEERS = ["flexattn", "sdpa", "onednn", "openvino", "ggml", "eigen"]
 # Rounding the weights and the output to bf16 stays below this.
 NOTABLE_ERROR = 4e-3
-CHART_LIMIT = 10  # Larger ratios are drawn here, to leave room for the close ones.
-STYLES = {
-    "flex": ("#0072b2", "o"),
-    "sdpa": ("#e69f00", "s"),
-    "onednn": ("#009e73", "D"),
-    "vllm": ("#d55e00", "v"),
-    "openvino": ("#7b3294", "P"),
-    "onnxruntime": ("#56b4e9", "X"),
-    "ggml": ("#555555", "*"),
-    "eigen": ("#cc79a7", "^"),
-}
-
-
-def _figure(value: float) -> str:
-    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
 
 
 def _mark(timing: Timing) -> str:
@@ -42,12 +25,12 @@ def _inexact(timing: Timing) -> bool:
 def _milliseconds(timing: Timing | None) -> str:
     if timing is None or timing.seconds is None:
         return "-"
-    return _mark(timing) + _figure(timing.seconds * 1e3) + ("†" if _inexact(timing) else "")
+    return _mark(timing) + figure(timing.seconds * 1e3) + ("†" if _inexact(timing) else "")
 
 
 def _ratio(row: Row, timing: Timing | None) -> str:
     ratio = row.ratio(timing)
-    return _mark(timing) + _figure(ratio) if timing and ratio else "-"
+    return _mark(timing) + figure(ratio) if timing and ratio else "-"
 
 
 def _fastest(row: Row) -> tuple[str, Timing] | None:
@@ -61,7 +44,7 @@ def _mean(rows: list[Row], dtype: str | None) -> str:
         return "-"
     bound = "> " if any(timing.stopped for _, timing in timed) else ""
     count = "" if len(timed) == len(rows) else f" (over {len(timed)})"
-    return f"{bound}{_figure(geometric_mean(ratio for ratio, _ in timed))}{count}"
+    return f"{bound}{figure(geometric_mean(ratio for ratio, _ in timed))}{count}"
 
 
 def _gaps(results: Results) -> list[str]:
@@ -200,54 +183,11 @@ def markdown(results: Results) -> str:
     return "\n".join(lines) + "\n"
 
 
-def tick_label(ratio: float) -> str:
-    return f"{ratio:g}x+" if ratio == CHART_LIMIT else f"{ratio:g}x"
-
-
-def save_chart(results: Results, path: Path) -> None:
-    """A dot for each peer's fastest set-up in any dtype."""
-    # The tables need no package.
-    import matplotlib as mpl
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
-
-    figure = Figure(figsize=(9, 2.0 + 0.28 * len(results.rows)), layout="constrained")
-    axes = figure.subplots()
-    axes.axvline(1, color="black", linewidth=1.5, label="flexattn")
-    for peer in OTHERS:
-        ratios = [row.ratio(row.best(peer)) for row in results.rows.values()]
-        points = [(min(ratio, CHART_LIMIT), y) for y, ratio in enumerate(ratios) if ratio]
-        if points:
-            color, marker = STYLES[peer]
-            xs, ys = zip(*points, strict=True)
-            axes.scatter(xs, ys, color=color, marker=marker, label=PEERS[peer], zorder=3)
-    axes.set_xscale("log")
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
-    axes.xaxis.set_minor_locator(NullLocator())
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: tick_label(x)))
-    axes.set_yticks(range(len(results.rows)), list(results.rows))
-    axes.set_ylim(len(results.rows) - 0.5, -0.5)
-    fastest = [(row, _fastest(row)) for row in results.rows.values()]
-    labels = [f"{pair[0]} {_ratio(row, pair[1])}x" if pair else "" for row, pair in fastest]
-    right = axes.secondary_yaxis("right")
-    right.set_yticks(range(len(labels)), labels)
-    right.set_ylabel("Fastest peer")
-    axes.set_xlabel("Time relative to flexattn, in each peer's fastest set-up and dtype")
-    axes.set_title(f"{results.machine['CPU']}, {results.machine['threads']} threads")
-    axes.grid(color="0.9")
-    figure.legend(loc="outside lower center", ncols=5, frameon=False)
-    # The same results give the same file.
-    with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "flexattn"}):
-        figure.savefig(path, metadata={"Date": None})
-
-
 def write_beside(json_path: Path, results: Results) -> None:
+    seconds = {
+        name: {PEERS[peer]: t.seconds for peer in PEERS if (t := row.best(peer)) and t.seconds}
+        for name, row in results.rows.items()
+    }
+    machine = f"{results.machine['CPU']}, {results.machine['threads']} threads"
     json_path.with_suffix(".md").write_text(markdown(results))
-    save_chart(results, json_path.with_suffix(".svg"))
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("json", type=Path, help="what compare.py wrote")
-    source = parser.parse_args().json
-    write_beside(source, Results.load(source))
+    json_path.with_suffix(".svg").write_text(chart.svg(machine, seconds))

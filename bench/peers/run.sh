@@ -17,10 +17,10 @@ work=$(realpath -m "$build/peers")
 
 say() { echo "peers: $*" >&2; }
 
-if [[ ! -f $build/CMakeCache.txt ]]; then
-  cmake -S "$root" -B "$build" >&2
+if [[ ! -x $build/flexattn ]]; then
+  say "there is no $build/flexattn: run make first"
+  exit 1
 fi
-cmake --build "$build" --target flexattn_tool --parallel "$(nproc)" >&2
 mkdir -p "$work"
 
 if [[ -z ${PYTHON:-} ]]; then

@@ -54,35 +54,6 @@ struct Served {
   fa::SequenceId id;
 };
 
-void mods() {
-  const std::vector<int> doc_ids = {0, 0, 1, 1};
-  const std::vector<float> slope_values = {0.5F};
-#include "blocks/mods_1.cpp"
-  const fa::Tensor x = zeros({1, 1, 4, 8}), out = zeros(x.sizes());
-  for (const fa::MaskMod& mask : {packed, parsed, ready_made}) {
-    fa::attention(x, x, counting(x.sizes(), 2), out, {.score_mod = alibi, .mask_mod = mask});
-    expect(out.get({0, 0, 3, 0}), 2 + 1 / (1 + std::exp(-0.5)));
-  }
-}
-
-void block_masks() {
-  const int n = 4;
-  const std::vector<int> doc_ids = {0, 0, 1, 1};
-  const fa::Tensor q = zeros({1, 1, n, 8}), k = zeros(q.sizes()), v = counting(q.sizes(), 2);
-  const fa::Tensor out = zeros(q.sizes());
-#include "blocks/block-masks_1.cpp"
-  expect(out.get({0, 0, 3, 0}), 2.5);
-}
-
-void ragged_batch() {
-  const Served served(5, 1);
-  const fa::Tensor q = zeros({5, 2, 8}), out = zeros(q.sizes());
-  const fa::KeyValues& key_values = served.cache.layer(0);
-  const fa::RaggedBatch batch = served.cache.batch(0);
-#include "blocks/serving_1.cpp"
-  expect(out.get({3, 1, 0}), 1.5);
-}
-
 void packed_keys() {
   const fa::Tensor q = zeros({5, 1, 8}), k = zeros(q.sizes()), v = counting(q.sizes());
   const fa::Tensor out = zeros(q.sizes());
@@ -101,19 +72,10 @@ void own_pages() {
   expect(v_pages.get({1, 0, 2, 0}) * v_scales.get({1, 0, 2}), 2);
 }
 
-void cache_step() {
-  const fa::Tensor q = zeros({301, 8, 128}), k = zeros(q.sizes()), v = counting(q.sizes());
-  const fa::Tensor out = zeros(q.sizes());
-  const fa::AttentionOptions options{.mask_mod = fa::masks::causal()};
-#include "blocks/serving_4.cpp"
-  expect(out.get({100, 0, 0}), 50);
-  expect(out.get({300, 0, 0}), 300);
-}
-
 void tree() {
   auto [cache, id] = Served(3, 1);
   const int group = 0;
-#include "blocks/serving_5.cpp"
+#include "blocks/serving_4.cpp"
   expect(static_cast<double>(cache.length(id)), 6);
 }
 
@@ -121,22 +83,8 @@ void merging() {
   const fa::Tensor near_out = zeros({4, 1, 8}), far_out = counting({4, 1, 8});
   const fa::Tensor near_lse = zeros({4, 1}), far_lse = zeros({4, 1});
   const fa::Tensor sinks = zeros({1}), out = zeros({4, 1, 8});
-#include "blocks/serving_6.cpp"
+#include "blocks/serving_5.cpp"
   expect(out.get({3, 0, 0}), 1);
-}
-
-void plans() {
-  const auto [cache, id] = Served(3, 1);
-  const int group = 0;
-  const std::vector<int> layers = {0, 1};
-  const std::vector<fa::Tensor> sinks = {zeros({2}), zeros({2})};
-  const fa::Tensor q = zeros({3, 2, 8}), out = zeros(q.sizes());
-  const fa::AttentionOptions options;
-  fa::Plan plan;
-  std::vector<std::byte> workspace(
-      fa::Plan(q, cache.layer(0), cache.batch(group)).workspace_bytes());
-#include "blocks/serving_7.cpp"
-  expect(out.get({0, 0, 0}), 0.75);
 }
 
 void pruning() {
@@ -145,29 +93,43 @@ void pruning() {
   expect(frozen.sparsity(), 75);
 }
 
-void loading_a_checkpoint() {
-  const std::string folder = "checkpoint";
-  std::filesystem::create_directory(folder);
-  std::ofstream(folder + "/config.json") << R"({"model_type": "mistral", "hidden_size": 16,
-      "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2})";
-  std::map<std::string, fa::Tensor> tensors;
-  for (const std::string name : {"q", "k", "v", "o"}) {
-    tensors["model.layers.0.self_attn." + name + "_proj.weight"] = counting({16, 16});
-  }
-  fa::save_safetensors(folder + "/model.safetensors", tensors);
-#include "blocks/layer_2.cpp"
-  expect(static_cast<double>(cache.options().groups[0].window.value_or(0)), 4096);
+void freezing_a_model() {
+  const fa::Tensor weight = counting({16, 16});
+  fa::save_safetensors("model.safetensors", {{"q", weight}, {"k", weight}, {"head", weight}});
+#include "blocks/frozen-weights_3.cpp"
+  expect(qk.unpack().get({31, 0}), 15);
+  expect(static_cast<double>(report.freed_bytes), 3 * 16 * 16 * 4);
 }
 
-void loading_a_layer() {
-  const fa::Tensor weight = counting({16, 16});
-  fa::save_safetensors("model.safetensors", {{"model.layers.5.self_attn.q_proj.weight", weight},
-                                             {"model.layers.5.self_attn.k_proj.weight", weight},
-                                             {"model.layers.5.self_attn.v_proj.weight", weight},
-                                             {"model.layers.5.self_attn.o_proj.weight", weight}});
-  const fa::LayerConfig config{.heads = 2, .qk_dim = 8};
-#include "blocks/layer_3.cpp"
-  expect(layer.weights().qkv.unpack().get({47, 0}), 15);
+// A layer of width 16 whose output is 1, whatever its input is.
+std::string checkpoint() {
+  const std::string folder = "checkpoint", prefix = "model.layers.0.self_attn.";
+  std::filesystem::create_directory(folder);
+  std::ofstream(folder + "/config.json") << R"({"model_type": "llama", "hidden_size": 16,
+      "num_hidden_layers": 1, "num_attention_heads": 2, "attention_bias": true})";
+  std::map<std::string, fa::Tensor> tensors;
+  for (const std::string name : {"q", "k", "v", "o"}) {
+    tensors[prefix + name + "_proj.weight"] = zeros({16, 16});
+    tensors[prefix + name + "_proj.bias"] = std::vector<float>(16, name == "o" ? 1 : 0);
+  }
+  fa::save_safetensors(folder + "/model.safetensors", tensors);
+  return folder;
+}
+
+void loading_a_checkpoint() {
+  const std::string folder = checkpoint();
+  const fa::Tensor x = counting({3, 16}), out = zeros(x.sizes());
+#include "blocks/frozen-weights_4.cpp"
+  expect(out.get({2, 0}), 3);
+}
+
+void planning_layers() {
+  const std::vector<fa::AttentionLayer> layers(2, fa::AttentionLayer::load(checkpoint(), 0));
+  fa::KvCache cache({.groups = {{.layers = {0, 1}, .pages = 1}}, .kv_heads = 2, .qk_dim = 8});
+  const std::vector<fa::Append> step = {{cache.add(), 3}};
+  const fa::Tensor x = counting({3, 16});
+#include "blocks/frozen-weights_5.cpp"
+  expect(x.get({2, 0}), 4);
 }
 
 // These two need a GPU and the CUDA runtime, so they are only compiled.
@@ -190,8 +152,8 @@ void loading_a_layer() {
 // NOLINTEND(bugprone-suspicious-include)
 
 int main() try {
-  for (const auto run : {mods, block_masks, ragged_batch, packed_keys, own_pages, cache_step, tree,
-                         merging, plans, pruning, loading_a_checkpoint, loading_a_layer}) {
+  for (const auto run : {packed_keys, own_pages, tree, merging, pruning, freezing_a_model,
+                         loading_a_checkpoint, planning_layers}) {
     run();
   }
 } catch (const std::exception& error) {

@@ -13,6 +13,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RELEASED = ROOT / "tests/released/manual"
 FOLDERS = (
     ".ci",
+    "apidoc",
     "bench",
     "cmake",
     "examples",

@@ -1,6 +1,8 @@
 """Every block of the manual has a test, and what the manual names exists."""
 
 import re
+import subprocess
+from pathlib import Path
 
 import manual
 import pytest
@@ -44,8 +46,8 @@ def test_the_python_page_runs_in_order(tmp_path, monkeypatch):
     for program in manual.programs_of("docs/python.md"):
         names = {"__name__": "__main__"}
         exec(program, names)
-    drawing = str(names["mask"]).replace(" \n", "\n")
-    assert drawing in (ROOT / "docs/python.md").read_text("utf-8")
+    assert names["rounded"].shape == names["gentler"].shape == names["q"].shape
+    assert names["projected"].shape == (101, 512)
 
 
 def test_the_sparse_page_selects_what_its_mask_shows():
@@ -53,6 +55,20 @@ def test_the_sparse_page_selects_what_its_mask_shows():
     names = {}
     exec(program, names)
     assert abs(names["out"] - names["same"]).max() < 1e-5
+
+
+def test_the_errors_of_storage_are_those_that_the_example_prints():
+    program = manual.BUILD / "tests/docs/example_quantization_error"
+    if not program.is_file():
+        pytest.skip("the examples are not built")
+    output = subprocess.check_output([program], text=True)
+    printed = [line.split()[-2:] for line in output.splitlines()]
+    table = manual.prose(ROOT / "docs/accuracy.md").split("| Storage |")[1].split("\n\n")[0]
+    rows = [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]
+    assert [row[0] for row in rows] == list(dict(printed))
+    for name, *shown in rows:
+        errors = [float(error) for dtype, error in printed if dtype == name]
+        assert list(map(float, shown)) == pytest.approx(errors, rel=0.1), name
 
 
 @each_page
@@ -74,7 +90,7 @@ def test_the_readme_lists_each_page():
 @each_page
 def test_the_files_and_variables_that_it_names_exist(page):
     text = page.read_text("utf-8")
-    paths = {*manual.sources(), *(path.rpartition("/")[0] for path in manual.sources())}
+    paths = {str(each) for path in map(Path, manual.sources()) for each in (path, *path.parents)}
     # A path may leave out src/. What starts with flexattn/ may be in an installation.
     tops = {*manual.FOLDERS, *(folder.name for folder in (ROOT / "src").iterdir())}
     for path, top in re.findall(r"(?<=[` ])(([\w.]+)/[\w/.-]*\w)(?=[` \n])", text):

@@ -31,13 +31,10 @@ OTHER_PROGRAMS = {
     ".",
     "c++",
     "cc",
-    "cd",
-    "command",
-    "cpack",
     "export",
     "pip",
     "pkg-config",
-    "pytest",
+    "prefix/quickstart",
     "vllm",
 }
 
@@ -53,16 +50,24 @@ def run(command, cwd, **variables):
 
 @pytest.fixture
 def checkout(tmp_path):
-    """A folder with the tool, the examples, and the files that the manual supposes."""
+    """A folder with the tool and the examples."""
     if not (BUILD / "flexattn").is_file():
         pytest.skip("the tool is not built")
     (tmp_path / "build").symlink_to(BUILD)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
+    return tmp_path
+
+
+def supply_inputs(block, folder):
+    """The released manual read files that nothing made. Today's makes all of its own, one of them
+    from a model, which only test_scripts_on_a_real_model downloads."""
+    names = ["layer"] if "save_layer.py save layer.safetensors" in block.code else []
+    if block.page.parent == manual.RELEASED:
+        names = ["in", "layer", "documents"]
     q, k, v = np.random.default_rng(0).standard_normal((3, 2, 100, 16), np.float32)
     tables = {"doc": np.arange(4096) // 64, "slopes": np.float32([0.5, 0.25])}
-    for name in ("in", "layer", "documents"):
-        fa.save_safetensors(tmp_path / f"{name}.safetensors", {"q": q, "k": k, "v": v, **tables})
-    return tmp_path
+    for name in names:
+        fa.save_safetensors(folder / f"{name}.safetensors", {"q": q, "k": k, "v": v, **tables})
 
 
 def commands(script):
@@ -116,7 +121,7 @@ def with_value(words, flag, value):
 def run_tool(words, folder, slow):
     """A benchmark runs once, and on the CPU alone. Unless `slow`, a custom problem is made small,
     and a set of workloads is only listed."""
-    if words[1:2] == ["bench"] and "--list" not in words and "--help" not in words:
+    if words[1:2] == ["bench"] and not {"--list", "--help", "--export"} & {*words}:
         chosen = json.loads(run([*words, "--list", "--json"], folder))
         if "cuda" in words or (len(chosen) > 1 and not slow):
             return
@@ -152,8 +157,16 @@ def check(words, folder, slow=False):
 @pytest.mark.parametrize("block", SCRIPTS, ids=str)
 def test_scripts(block, checkout):
     run(["bash", "-n", "-c", block.code], checkout)
+    supply_inputs(block, checkout)
     for words in commands(block.code):
         check(words, checkout)
+
+
+def test_the_readme_links_its_program(checkout):
+    (block,) = [block for block in SCRIPTS if "prefix/quickstart" in block.code]
+    script = block.code.removeprefix("make\n")  # `make test` has done that.
+    output = run(["bash", "-e", "-c", script], checkout, LD_LIBRARY_PATH="prefix/lib")
+    assert output.endswith("62% skipped, out = 0.38\n")
 
 
 @pytest.mark.parametrize("block", SESSIONS, ids=str)
@@ -175,6 +188,7 @@ def test_commands_within_the_text(page, checkout):
 @pytest.mark.full
 @pytest.mark.parametrize("block", [b for b in SCRIPTS if "flexattn bench" in b.code], ids=str)
 def test_whole_benchmarks(block, checkout):
+    supply_inputs(block, checkout)
     for words in commands(block.code):
         check(words, checkout, slow=True)
 
@@ -183,7 +197,5 @@ def test_whole_benchmarks(block, checkout):
 @pytest.mark.parametrize("block", [b for b in SCRIPTS if "save_layer.py" in b.code], ids=str)
 def test_scripts_on_a_real_model(block, checkout):
     needs.model("HuggingFaceTB/SmolLM2-135M-Instruct")
-    # `make test` has done the installing and building.
-    script = re.sub(r"^(python3 -m venv|pip|cmake) .*\n", "", block.code, flags=re.M)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    run(["bash", "-e", "-c", script], checkout, PATH=path)
+    run(["bash", "-e", "-c", block.code], checkout, PATH=path)

@@ -12,14 +12,14 @@ BACKENDS = {"cpu", "cuda", "reference"}
 
 
 def test_a_folder_includes_only_from_those_above_it_in_the_manual():
-    table = manual.prose(ROOT / "docs/architecture.md").split("## Folders")[1].split("\n## ")[0]
+    table = manual.prose(ROOT / "docs/developing.md").split("## Folders")[1].split("\n## ")[0]
     rows = [re.findall(r"`(.*?)`", cell) for cell in re.findall(r"^\| (`.*?) \|", table, re.M)]
     folders = [(folder, place, row[0]) for place, row in enumerate(rows) for folder in row]
 
     def row_of(path):
         """The place and first folder of the row that names the nearest folder above `path`."""
         above = [entry for entry in folders if path.startswith(entry[0] + "/")]
-        assert above, f"docs/architecture.md does not list the folder of {path}"
+        assert above, f"docs/developing.md does not list the folder of {path}"
         return max(above)[1:]
 
     files, seen = manual.sources(), 0

@@ -3,7 +3,8 @@
 `flexattn.torch` stands in for torch.nn.attention.flex_attention, and `flexattn.transformers`
 registers an attention implementation. Neither is imported until it is asked for.
 
-Type annotations use these names:
+`system_info` gives the version, and this machine's instruction sets, threads, NUMA nodes and
+backends. Type annotations use these names:
 
 - `ArrayLike` is an Array, or a list of lengths or indices.
 - `DTypeLike` is a `DTypeName` such as "bf16", or a dtype of NumPy, ml_dtypes or PyTorch.

@@ -1,0 +1,110 @@
+"""Measures this machine, and stores the raw results in a folder of bench/results.
+
+`make results MACHINE='Ice Lake'` builds what this needs, runs it, and then runs tables.py. Every
+figure is measured five times. Naming steps, such as `workloads-3`, runs those alone.
+"""
+
+import argparse
+import functools
+import json
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from tables import CHART, RESULTS, ROOT, RUNS, WORKLOADS
+
+BUILD = Path(os.environ.get("BUILD", ROOT / "build"))
+SETUPS = BUILD / "peers/setups"
+SIMULATED = ["decode-one", "decode-one-qwen", "chunk-64", "mixed", "bert", "llama"]
+
+
+def output_of(*command: object) -> str:
+    return subprocess.check_output([str(word) for word in command], text=True)
+
+
+def store(path: Path, value: object) -> None:
+    """Each workload, or other entry, takes one line."""
+    if isinstance(value, dict):
+        entries, ends = [json.dumps({key: each})[1:-1] for key, each in value.items()], "{}"
+    else:
+        assert isinstance(value, list)
+        entries, ends = [json.dumps(each) for each in value], "[]"
+    path.write_text(f"{ends[0]}\n" + ",\n".join(entries) + f"\n{ends[1]}\n")
+
+
+def machine(name: str) -> dict[str, str]:
+    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
+    return {
+        "name": name,
+        "cpu": model[1] if model else platform.machine(),
+        "version": output_of(BUILD / "flexattn", "--version").split()[-1],
+        "commit": output_of("git", "-C", ROOT, "rev-parse", "--short", "HEAD").strip(),
+    }
+
+
+def bench(*arguments: object) -> object:
+    return json.loads(output_of(BUILD / "flexattn", "bench", "--json", *arguments))
+
+
+def script(name: str, *arguments: object) -> object:
+    return json.loads(output_of(sys.executable, ROOT / "bench" / name, "--json", *arguments))
+
+
+def run_peers(output: Path, *arguments: object) -> None:
+    output_of(ROOT / "bench/peers/run.sh", "--output", output, *arguments)
+
+
+def choose_setups(workload: str) -> None:
+    """Times every set-up of every peer briefly, so that the runs need only the fastest."""
+    run_peers(SETUPS, workload, "--update", "--seconds", 0.05)
+
+
+def peers() -> object:
+    output = SETUPS.with_name("run")
+    shutil.copy(SETUPS.with_suffix(".json"), output.with_suffix(".json"))
+    run_peers(output, *CHART, "--winners", "--within", 1000, "--seconds", 0.2)
+    return json.loads(output.with_suffix(".json").read_text())
+
+
+def steps(name: str) -> dict[str, Callable[[], object]]:
+    """What a step returns, if anything, is stored under its name."""
+    found: dict[str, Callable[[], object]] = {"machine": lambda: machine(name)}
+    found |= {f"setups-{each}": functools.partial(choose_setups, each) for each in CHART}
+    for run in range(1, RUNS + 1):
+        found[f"workloads-{run}"] = lambda: bench(*WORKLOADS, "--seconds", 0.3)
+        found[f"peers-{run}"] = peers
+        found[f"simulated-{run}"] = lambda: bench(*SIMULATED, "--simulate", 64, "--seconds", 0)
+    # These scripts repeat their measurements themselves.
+    found["mods"] = lambda: script("mod_costs.py")
+    found["selections"] = lambda: script("natural_masks.py", "--runs", RUNS)
+    found["selections-backward"] = lambda: script("natural_masks.py", "--runs", RUNS, "--backward")
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("machine", help="what the tables call it, such as 'Ice Lake'")
+    parser.add_argument("steps", nargs="*", help="by default, all")
+    options = parser.parse_args()
+    known = steps(options.machine)
+    slug = "-".join(re.findall("[a-z0-9]+", options.machine.lower()))
+    if not slug:
+        parser.error("name the machine, as in: make results MACHINE='Ice Lake'")
+    if unknown := [step for step in options.steps if step not in known]:
+        parser.error(f"no step is named {unknown[0]!r}; choose from {', '.join(known)}")
+    if not options.steps:
+        SETUPS.with_suffix(".json").unlink(missing_ok=True)
+    (RESULTS / slug).mkdir(parents=True, exist_ok=True)
+    for step in options.steps or known:
+        print(f"record: {step}", file=sys.stderr, flush=True)
+        if (result := known[step]()) is not None:
+            store(RESULTS / slug / f"{step}.json", result)
+
+
+if __name__ == "__main__":
+    main()
