@@ -47,6 +47,7 @@ target_compile_options(flexattn_options INTERFACE $<$<CXX_COMPILER_ID:Clang>:-U_
 target_include_directories(flexattn_options INTERFACE
   ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR})
 
+include(cmake/joined.cmake)
 include(cmake/precompiled.cmake)
 include(cmake/sanitizers.cmake)
 

@@ -1,8 +1,9 @@
 # What `flexattn bench` runs. Programs that link it also link flexattn_objects.
-add_library(flexattn_bench STATIC
-  attention_case.cc backward_case.cc ceiling.cc ceiling_loops.cc freeze_case.cc gpu_case.cc inputs.cc
-  layer_case.cc linear_case.cc makespan.cc mask_case.cc measure.cc neighbours.cc paged_case.cc
-  report.cc scaling.cc selection.cc simulate.cc visible.cc workloads.cc)
+add_library(flexattn_bench STATIC ceiling_loops.cc gpu_case.cc)
+flexattn_add_joined_sources(flexattn_bench
+  attention_case.cc backward_case.cc ceiling.cc freeze_case.cc inputs.cc layer_case.cc
+  linear_case.cc makespan.cc mask_case.cc measure.cc neighbours.cc paged_case.cc report.cc
+  scaling.cc selection.cc simulate.cc visible.cc workloads.cc)
 target_link_libraries(flexattn_bench
   PUBLIC flexattn_options
   PRIVATE hwy::hwy nlohmann_json::nlohmann_json)

@@ -15,7 +15,7 @@ namespace flexattn::bench {
 namespace {
 
 constexpr DType kType = DType::bf16;
-constexpr std::int64_t kPageSize = 32;
+constexpr std::int64_t kLayerPageSize = 32;
 constexpr double kRotaryBase = 10000;
 
 // Unit normal times 1 / sqrt(columns), so that the projections are unit normal as attention's
@@ -72,7 +72,7 @@ Fields LayerCase::description() const {
           {"dim", problem_.dim},
           {"cached_keys", problem_.cached_keys},
           {"dtype", std::string(to_string(kType))},
-          {"page_size", kPageSize},
+          {"page_size", kLayerPageSize},
           {"mask", "q >= kv"},
           {"mask_block", problem_.mask_block},
           {"rotary_base", kRotaryBase}};
@@ -104,10 +104,13 @@ void LayerCase::set_up(std::int64_t copies) {
                              .output = FrozenWeight::freeze(output_, {.execution = execution_})});
   }
 
-  LayerGroup group{.layers = std::vector<int>(copies), .pages = ceil_div(keys, kPageSize)};
+  LayerGroup group{.layers = std::vector<int>(copies), .pages = ceil_div(keys, kLayerPageSize)};
   std::iota(group.layers.begin(), group.layers.end(), 0);
-  cache_.emplace(KvCacheOptions{
-      .groups = {group}, .kv_heads = heads, .qk_dim = dim, .dtype = kType, .page_size = kPageSize});
+  cache_.emplace(KvCacheOptions{.groups = {group},
+                                .kv_heads = heads,
+                                .qk_dim = dim,
+                                .dtype = kType,
+                                .page_size = kLayerPageSize});
   Append append{cache_->add(), cached_keys};
   cache_->reserve({&append, 1});
   k_ = normal(kType, {cached_keys, heads, dim}, 3);

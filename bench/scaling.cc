@@ -12,7 +12,7 @@ namespace flexattn::bench {
 namespace {
 
 constexpr int kFewestRounds = 5;
-constexpr double kTurnSeconds = 0.02;
+constexpr double kCountSeconds = 0.02;
 
 // Some of the default threads. A case keeps its Execution, so this is how their number changes.
 class SomeThreads final : public ThreadPool {
@@ -65,7 +65,7 @@ Scaling measure_scaling(const Workload& workload, const MeasureOptions& options)
       pool.used = counts[index];
       std::vector<double> turn;
       for (const Stopwatch watch;
-           turn.empty() || watch.seconds() < std::min(kTurnSeconds, options.seconds);) {
+           turn.empty() || watch.seconds() < std::min(kCountSeconds, options.seconds);) {
         turn.push_back(seconds_of([&] { subject->run(runs++ % copies); }));
       }
       calls[index].insert(calls[index].end(), turn.begin(), turn.end());

@@ -1,6 +1,7 @@
 #pragma once
 
-// The values that a mod's lambda computes with. Operations on them record an expression.
+/// @file
+/// The values that a mod's lambda computes with. Operations on them record an expression.
 
 #include <array>
 #include <concepts>
@@ -30,15 +31,31 @@ inline constexpr bool kNever = false;
 
 /// Mixed operands are promoted from boolean to int64 to float32 to float64.
 enum class ExprType {
-  boolean,
-  int64,
-  float32,
-  row,  ///< The last dimension of a captured tensor, which only `dot` takes.
-  float64,
+  boolean,  ///< What a comparison gives, and a mask mod must.
+  int64,    ///< Positions, and the elements of integer tables.
+  float32,  ///< The score, and the elements of narrower float tables.
+  row,      ///< The last dimension of a captured tensor, which only `dot` takes.
+  float64,  ///< The elements of f64 tables.
 };
 
 /// A traced value. Immutable and cheap to copy. Operations throw Error(bad_expression) if types do
 /// not fit, and Error(limit_exceeded) for a chain of more than 1024 of them.
+///
+/// The width of a float follows from what it is made of:
+///
+/// - From a float64 table, or from an integer table as in `ids[q] / 60`, it is float64.
+/// - From the score or a narrower table, and neither of those, it is float32.
+/// - From positions and literals alone, it is as wide as the floats that it meets, and otherwise
+///   float32. With a literal past 2^20 it is float64, rounded if it meets a float32.
+///
+/// Float64 costs time only where it can matter. `score + slopes[h] * (kv - q)` rounds a float64
+/// slope and does the rest in float32, whereas a difference, a comparison or an index stays in
+/// float64. A finite bias that is too large for float32 becomes the largest float32.
+///
+/// A float that does not depend on the score, and feeds a comparison, `floor`, `floor_div`, `%` or
+/// a cast to integer, is rounded after each operation and never approximated. Every backend
+/// therefore hides the same keys and reads the same entries. The exception is a function such as
+/// `log` in float64, whose last bit may differ on a GPU.
 class FLEXATTN_API Expr {
  public:
   /// No value yet: using it is an error.
@@ -57,8 +74,10 @@ class FLEXATTN_API Expr {
     }
   }
 
+  /// The type that its operands give it.
   ExprType type() const;
 
+  /// Does not compile: use `where`.
   template <class T = void>
   explicit operator bool() const {
     static_assert(detail::kNever<T>,
@@ -75,6 +94,7 @@ class FLEXATTN_API Expr {
 };
 
 /// An Expr that the compiler knows to be an integer: b, h, q, kv, and integer arithmetic on them.
+/// Declare a variable as Expr if it will later hold a float or a boolean.
 class FLEXATTN_API IntExpr : public Expr {
  public:
   IntExpr() = default;
@@ -93,7 +113,9 @@ class FLEXATTN_API Captured {
   /// `name` is what text calls it. It also appears in printed mods and in errors.
   explicit Captured(Tensor values, std::string name = {});
 
+  /// The view that it was made with.
   const Tensor& values() const;
+  /// Empty if it was given none.
   const std::string& name() const { return name_; }
 
   /// The element at one integer index per dimension; a negative index counts from the end.
@@ -102,8 +124,10 @@ class FLEXATTN_API Captured {
   Expr operator()(const Index&... indices) const {
     return read(std::array<Expr, sizeof...(Index)>{Expr(indices)...});
   }
+  /// The same as a call, for a number of indices that is known only at run time.
   Expr read(std::span<const Expr> indices) const;
 
+  /// Whether one is a copy of the other.
   bool operator==(const Captured& other) const { return state_ == other.state_; }
 
  private:
@@ -152,7 +176,10 @@ using Result = std::conditional_t<(Integer<T> && ...), IntExpr, Expr>;
     return __VA_ARGS__(detail::call(detail::Fn::fn, x, y)); \
   }
 
-/// Integers are 64-bit and wrap. `floor_div` and `%` round down, as in Python.
+///@{
+/// Integers are 64-bit and wrap. `floor_div` and `%` round down, as in Python. `min` and `max` give
+/// NaN if either operand is NaN. The product, `min` and `max` of two booleans are booleans, and
+/// their sum is an integer.
 FLEXATTN_BINARY(operator+, add, detail::Result<X, Y>)
 FLEXATTN_BINARY(operator-, sub, detail::Result<X, Y>)
 FLEXATTN_BINARY(operator*, mul, detail::Result<X, Y>)
@@ -160,22 +187,32 @@ FLEXATTN_BINARY(operator%, mod, detail::Result<X, Y>)
 FLEXATTN_BINARY(floor_div, floor_div, detail::Result<X, Y>)
 FLEXATTN_BINARY(min, min, detail::Result<X, Y>)
 FLEXATTN_BINARY(max, max, detail::Result<X, Y>)
+///@}
 
-/// Bitwise on integers; `&`, `|` and `^` are also logical on booleans.
+///@{
+/// Bitwise on integers; `&`, `|` and `^` are also logical on booleans. A shift count outside 0 to
+/// 63 shifts every bit out, which leaves 0, or -1 for `>>` on a negative.
 FLEXATTN_BINARY(operator&, bit_and, detail::Result<X, Y>)
 FLEXATTN_BINARY(operator|, bit_or, detail::Result<X, Y>)
 FLEXATTN_BINARY(operator^, bit_xor, detail::Result<X, Y>)
 FLEXATTN_BINARY(operator<<, shift_left, detail::Result<X, Y>)
 FLEXATTN_BINARY(operator>>, shift_right, detail::Result<X, Y>)
+///@}
 
+///@{
+/// Logic on booleans. A fault in one operand is harmless if the other decides the result.
 FLEXATTN_BINARY(operator&&, logical_and, Expr)
 FLEXATTN_BINARY(operator||, logical_or, Expr)
+///@}
+///@{
+/// A comparison, which gives a traced boolean.
 FLEXATTN_BINARY(operator<, less, Expr)
 FLEXATTN_BINARY(operator<=, less_equal, Expr)
 FLEXATTN_BINARY(operator>, greater, Expr)
 FLEXATTN_BINARY(operator>=, greater_equal, Expr)
 FLEXATTN_BINARY(operator==, equal, Expr)
 FLEXATTN_BINARY(operator!=, not_equal, Expr)
+///@}
 
 #undef FLEXATTN_BINARY
 
@@ -195,6 +232,8 @@ Expr operator/(const X& x, const Y& y) {
     return x = X(x op y);                        \
   }
 
+///@{
+/// Makes the variable stand for the operation's result. Its copies stay as they are.
 FLEXATTN_ASSIGNMENT(operator+=, +)
 FLEXATTN_ASSIGNMENT(operator-=, -)
 FLEXATTN_ASSIGNMENT(operator*=, *)
@@ -205,6 +244,7 @@ FLEXATTN_ASSIGNMENT(operator|=, |)
 FLEXATTN_ASSIGNMENT(operator^=, ^)
 FLEXATTN_ASSIGNMENT(operator<<=, <<)
 FLEXATTN_ASSIGNMENT(operator>>=, >>)
+///@}
 
 #undef FLEXATTN_ASSIGNMENT
 
@@ -216,14 +256,17 @@ template <detail::Traced X>
 X operator-(const X& x) {
   return X(detail::call(detail::Fn::neg, x));
 }
+/// Flips an integer's bits, or negates a boolean.
 template <detail::Traced X>
 X operator~(const X& x) {
   return X(detail::call(detail::Fn::bit_not, x));
 }
+/// Negates a boolean.
 template <detail::Traced X>
 Expr operator!(const X& x) {
   return detail::call(detail::Fn::logical_not, x);
 }
+/// The magnitude, of the same type.
 template <detail::Traced X>
 X abs(const X& x) {
   return X(detail::call(detail::Fn::abs, x));
@@ -251,15 +294,19 @@ inline Expr pow(const Expr& x, const Expr& y) { return detail::call(detail::Fn::
 /// Of two captured rows of one length, as a float: `dot(q_extra(b, h, q), k_extra(b, kv))`.
 inline Expr dot(const Expr& x, const Expr& y) { return detail::call(detail::Fn::dot, x, y); }
 
-/// A float stays a float.
+/// Rounds down. A float stays a float.
 inline Expr floor(const Expr& x) { return detail::call(detail::Fn::floor, x); }
+/// 1 / (1 + exp(-x))
+inline Expr sigmoid(const Expr& x) { return detail::call(detail::Fn::sigmoid, x); }
+
+///@{
+/// The function of this name in the C library. It gives a float, whatever its operands are.
 inline Expr exp(const Expr& x) { return detail::call(detail::Fn::exp, x); }
 inline Expr exp2(const Expr& x) { return detail::call(detail::Fn::exp2, x); }
 inline Expr log(const Expr& x) { return detail::call(detail::Fn::log, x); }
 inline Expr log2(const Expr& x) { return detail::call(detail::Fn::log2, x); }
 inline Expr sqrt(const Expr& x) { return detail::call(detail::Fn::sqrt, x); }
 inline Expr tanh(const Expr& x) { return detail::call(detail::Fn::tanh, x); }
-inline Expr sigmoid(const Expr& x) { return detail::call(detail::Fn::sigmoid, x); }
 inline Expr sin(const Expr& x) { return detail::call(detail::Fn::sin, x); }
 inline Expr cos(const Expr& x) { return detail::call(detail::Fn::cos, x); }
 inline Expr tan(const Expr& x) { return detail::call(detail::Fn::tan, x); }
@@ -277,11 +324,15 @@ inline Expr log1p(const Expr& x) { return detail::call(detail::Fn::log1p, x); }
 inline Expr expm1(const Expr& x) { return detail::call(detail::Fn::expm1, x); }
 inline Expr atan2(const Expr& y, const Expr& x) { return detail::call(detail::Fn::atan2, y, x); }
 inline Expr hypot(const Expr& x, const Expr& y) { return detail::call(detail::Fn::hypot, x, y); }
+///@}
 
+/// Whether `x` is not zero.
 inline Expr to_bool(const Expr& x) { return detail::call(detail::Fn::to_bool, x); }
 /// Truncates and saturates; NaN gives 0.
 inline IntExpr to_int(const Expr& x) { return IntExpr(detail::call(detail::Fn::to_int, x)); }
+/// Rounds to float32.
 inline Expr to_float(const Expr& x) { return detail::call(detail::Fn::to_float, x); }
+/// Converts to float64.
 inline Expr to_double(const Expr& x) { return detail::call(detail::Fn::to_double, x); }
 
 /// The value of `x`, through which no gradient flows.

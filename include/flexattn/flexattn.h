@@ -1,6 +1,7 @@
 #pragma once
 
-// The whole C++ API.
+/// @namespace flexattn
+/// The whole C++ API, which flexattn/flexattn.h declares. Start at attention().
 
 #include "flexattn/additive_mask.h"
 #include "flexattn/attention.h"

@@ -1,8 +1,5 @@
 #pragma once
 
-// Ready-made mask mods. They combine with `&`, `|` and `~`. A mod keeps its own copy of a
-// std::vector, and views a Tensor or a std::span. A batch or head dimension of size 1 broadcasts.
-
 #include <cstdint>
 #include <utility>
 #include <vector>
@@ -11,6 +8,8 @@
 #include "flexattn/mods.h"
 #include "flexattn/tensor.h"
 
+/// Ready-made mask mods. They combine with `&`, `|` and `~`. A mod keeps its own copy of a
+/// std::vector, and views a Tensor or a std::span. A batch or head dimension of size 1 broadcasts.
 namespace flexattn::masks {
 
 /// kv <= q
@@ -52,10 +51,10 @@ MaskMod padding(std::vector<T> lengths) {
 
 /// An image whose pixels are the tokens, row by row, and the patch that each of them sees.
 struct Neighborhood {
-  std::int64_t height = 0;
-  std::int64_t width = 0;
-  std::int64_t kernel_height = 0;
-  std::int64_t kernel_width = 0;
+  std::int64_t height = 0;         ///< The image's rows.
+  std::int64_t width = 0;          ///< The pixels in a row.
+  std::int64_t kernel_height = 0;  ///< The patch's rows.
+  std::int64_t kernel_width = 0;   ///< The patch's columns.
 };
 
 /// The patch centred on the query, moved inwards at the borders so that it keeps its size, as in

@@ -10,14 +10,14 @@ namespace flexattn {
 
 /// The result of attention over some of the keys, computed without sinks. Both are f32.
 ///
-///   dense    out [batch, heads, q_len, dim]   lse [batch, heads, q_len]
-///   ragged   out [tokens, heads, dim]         lse [tokens, heads]
+///     dense    out [batch, heads, q_len, dim]   lse [batch, heads, q_len]
+///     ragged   out [tokens, heads, dim]         lse [tokens, heads]
 struct AttentionState {
-  Tensor out = {};
-  Tensor lse = {};
+  Tensor out = {};  ///< The part's output.
+  Tensor lse = {};  ///< Its lse, by which the part is weighed.
 };
 
-/// Set the fields by name: later releases add more.
+/// The options of `merge_states`. Set the fields by name: later releases add more.
 struct MergeOptions {
   /// `[heads]`, floats: one more logit per query head, whose value is zero.
   Tensor sinks = {};

@@ -50,11 +50,29 @@ class FLEXATTN_API MaskMod {
 
   /// From a Python expression such as "(q >= kv) & (doc[q] == doc[kv])". Tables are found among
   /// `captures` by name. An error is one line, and gives the column.
+  ///
+  /// Beside the operations of Expr, text may use:
+  ///
+  /// - `q_idx`, `kv_idx`, `True`, `False`, `inf`, `nan` and `float('-inf')`.
+  /// - `a < b < c`, `a if c else b`, `t[i][j]`, `minimum`, `maximum`, `clamp(x, min=0)`, and
+  ///   `int_pow`, which always gives an integer.
+  /// - A prefix `torch.` or `math.`, and functions as methods: `(q - kv).abs().float()`. That
+  ///   method rounds to float32, whereas `float(x)` is `x * 1.0`.
+  /// - Names for shared parts: `(d := q - kv, (d >= 0) & (d < 512))[-1]`.
+  /// - Comments, continued lines, and a leading byte order mark.
+  ///
+  /// Operations on literals alone work in float64, as in Python. An integer literal past 64 bits
+  /// wraps in sums, products and bit operations, is refused in `//`, `%` and an index, and is a
+  /// float elsewhere.
+  ///
+  /// Three likely mistakes are refused: a comparison beside `&` without parentheses, `and` or `or`
+  /// on numbers, and a bare name such as `b` that is also a capture's.
   static MaskMod parse(std::string_view text, const std::vector<Captured>& captures = {});
 
   /// This mask at other positions, for use inside another mod.
   Expr operator()(const Expr& b, const Expr& h, const Expr& q, const Expr& kv) const;
 
+  /// False for the default, which shows every key.
   bool defined() const { return graph_ != nullptr; }
   /// The captures that it reads, under the distinct names that `to_string` gives them.
   std::vector<Captured> captures() const;
@@ -87,6 +105,7 @@ class FLEXATTN_API ScoreMod {
   Expr operator()(const Expr& score, const Expr& b, const Expr& h, const Expr& q,
                   const Expr& kv) const;
 
+  /// False for the default, which leaves scores as they are.
   bool defined() const { return graph_ != nullptr; }
   /// The captures that it reads, under the distinct names that `to_string` gives them.
   std::vector<Captured> captures() const;

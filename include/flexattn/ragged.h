@@ -1,6 +1,7 @@
 #pragma once
 
-// What a call on a ragged batch takes. The call itself is in attention.h.
+/// @file
+/// What a call on a ragged batch takes. The call itself is in attention.h.
 
 #include <cstdint>
 #include <optional>
@@ -11,19 +12,21 @@ namespace flexattn {
 
 /// One layer's keys and values for a ragged batch: views, with any strides.
 ///
-///   paged    k [pages, kv_heads, page_size, qk_dim]   v [pages, kv_heads, page_size, v_dim]
-///   packed   k [keys, kv_heads, qk_dim]               v [keys, kv_heads, v_dim]
+///     paged    k [pages, kv_heads, page_size, qk_dim]   v [pages, kv_heads, page_size, v_dim]
+///     packed   k [keys, kv_heads, qk_dim]               v [keys, kv_heads, v_dim]
 ///
 /// Token-major pages are the same after `transpose(1, 2)`. For latent attention, `v` is a slice of
 /// `k`'s last dimension. Each is f32, bf16, f16, i8, fp8_e4m3, q8_0 or q4_0, whatever the other
 /// and the queries are.
 struct KeyValues {
-  Tensor k = {};
-  Tensor v = {};
-  /// With i8 and fp8_e4m3 only: f32, with k's sizes but the last. A row's values are its stored
-  /// ones times its scale.
+  Tensor k = {};  ///< The keys.
+  Tensor v = {};  ///< The values.
+  ///@{
+  /// With i8 and fp8_e4m3 only: f32, with the sizes of `k` or `v` but the last. A row's values are
+  /// its stored ones times its scale. For latent attention, both are the same tensor.
   Tensor k_scales = {};
   Tensor v_scales = {};
+  ///@}
 };
 
 /// Which queries and keys belong to each request. Every tensor holds integers on the host.
@@ -57,6 +60,8 @@ struct RaggedBatch {
 
   /// Reads the leading pages that several requests with few queries have in common once for all of
   /// them. A request's bits then depend on its batch mates.
+  /// Prefixes count in multiples of 128 keys, and of nested ones one level is shared, by up to 1024
+  /// query rows of a KV head at a time.
   bool share_prefixes = false;
 
   /// How many of each request's first keys the window does not hide. For the CPU.

@@ -18,17 +18,18 @@ namespace flexattn {
 /// The longest header that is read or written, as in the safetensors package.
 inline constexpr std::int64_t kMaxSafetensorsHeaderBytes = 100'000'000;
 
+/// The strings that a file's header holds beside its tensors.
 using SafetensorsMetadata = std::map<std::string, std::string, std::less<>>;
 
 /// What a file's header says of one tensor.
 struct StoredTensor {
-  std::string name = {};
-  std::optional<DType> dtype = {};  ///< Unset if the library has no such type.
-  std::string stored_dtype = {};    ///< As the file spells it: "BF16", "F8_E5M2".
-  std::vector<std::int64_t> sizes = {};
-  std::int64_t offset = 0;  ///< Of the first byte, from the start of its file.
-  std::int64_t bytes = 0;
-  int file = 0;  ///< Its place in SafetensorsFile::files().
+  std::string name = {};                 ///< Its key in the header.
+  std::optional<DType> dtype = {};       ///< Unset if the library has no such type.
+  std::string stored_dtype = {};         ///< As the file spells it: "BF16", "F8_E5M2".
+  std::vector<std::int64_t> sizes = {};  ///< Of any rank.
+  std::int64_t offset = 0;               ///< Of the first byte, from the start of its file.
+  std::int64_t bytes = 0;                ///< The length of its data.
+  int file = 0;                          ///< Its place in SafetensorsFile::files().
 };
 
 /// A safetensors file, or all the shards of a checkpoint, open for reading. Only the headers are
@@ -37,6 +38,8 @@ class FLEXATTN_API SafetensorsFile {
  public:
   /// `path` is a file, an index such as model.safetensors.index.json, or a folder with either.
   /// Reads the headers, and checks that their tensors cover the rest of each file exactly.
+  /// Each is a regular file, not a pipe. An index's shards lie within its folder, and may be
+  /// symbolic links. A name that appears twice is an error.
   static SafetensorsFile open(const std::string& path);
 
   /// The file or the index.
@@ -71,6 +74,8 @@ class FLEXATTN_API SafetensorsFile {
 /// The file takes its place only when it is whole, so a failure or a signal leaves `path` as it
 /// was. A symbolic link is followed, and an existing file keeps its permissions. A device or a
 /// pipe, which cannot be replaced, is written directly.
+/// A read-only file is refused. On a file system without unnamed files, such as NFS, the file has a
+/// temporary name until it is whole, which a signal can leave behind.
 FLEXATTN_API void save_safetensors(const std::string& path,
                                    const std::map<std::string, Tensor>& tensors,
                                    const SafetensorsMetadata& metadata = {});

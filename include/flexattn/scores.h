@@ -1,9 +1,5 @@
 #pragma once
 
-// Ready-made score mods. Tables hold floats and are read at call time; pass a Captured to rebind
-// one per run. A mod keeps its own copy of a std::vector, and views a Tensor or a std::span. A
-// batch or head dimension of size 1 broadcasts.
-
 #include <cstdint>
 #include <optional>
 #include <utility>
@@ -14,6 +10,9 @@
 #include "flexattn/mods.h"
 #include "flexattn/tensor.h"
 
+/// Ready-made score mods. Tables hold floats and are read at call time; pass a Captured to rebind
+/// one per run. A mod keeps its own copy of a std::vector, and views a Tensor or a std::span. A
+/// batch or head dimension of size 1 broadcasts.
 namespace flexattn::scores {
 
 using flexattn::compose;

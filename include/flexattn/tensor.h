@@ -15,6 +15,7 @@
 
 namespace flexattn {
 
+/// The most dimensions that a Tensor has.
 inline constexpr int kMaxRank = 8;
 
 /// Up to kMaxRank sizes, strides or indices. It never allocates.
@@ -25,6 +26,8 @@ class FLEXATTN_API Dims {
   Dims(std::initializer_list<std::int64_t> values) : Dims(std::span(values)) {}
   Dims(const std::vector<std::int64_t>& values) : Dims(std::span(values)) {}
 
+  ///@{
+  /// As in std::vector.
   int size() const { return size_; }
   bool empty() const { return size_ == 0; }
   std::int64_t operator[](int i) const { return values_[i]; }
@@ -34,6 +37,7 @@ class FLEXATTN_API Dims {
   void push_back(std::int64_t value);
 
   bool operator==(const Dims&) const = default;
+  ///@}
 
  private:
   std::array<std::int64_t, kMaxRank> values_{};
@@ -43,20 +47,27 @@ class FLEXATTN_API Dims {
 /// For example "[2, 8, 100, 64]".
 FLEXATTN_API std::string to_string(const Dims& dims);
 
-enum class DeviceType { cpu, cuda };
+/// The kinds of memory that a Tensor can view.
+enum class DeviceType {
+  cpu,   ///< The host's.
+  cuda,  ///< An NVIDIA GPU's.
+};
 
+/// Where a tensor's memory lies.
 struct Device {
-  DeviceType type = DeviceType::cpu;
-  int index = -1;  ///< Which GPU. -1 is the current one.
+  DeviceType type = DeviceType::cpu;  ///< On the host or on a GPU.
+  int index = -1;                     ///< Which GPU. -1 is the current one.
 
+  /// Whether the type and the index agree.
   bool operator==(const Device&) const = default;
 };
 
 FLEXATTN_API std::string to_string(Device device);
 
+/// What a Tensor needs to know beside its pointer, dtype and sizes. Set the fields by name.
 struct ViewOptions {
-  Dims strides = {};  ///< In elements, of any sign. Empty means row-major.
-  Device device = {};
+  Dims strides = {};                       ///< In elements, of any sign. Empty means row-major.
+  Device device = {};                      ///< The default is the host.
   std::shared_ptr<const void> owner = {};  ///< Kept alive by every copy of the view.
 };
 
@@ -95,25 +106,38 @@ class FLEXATTN_API Tensor {
     *this = Tensor(owner->data(), {std::ssize(*owner)}, {.owner = owner});
   }
 
-  /// New row-major host tensors, aligned to 64 bytes, that own their memory.
+  /// A new row-major host tensor, aligned to 64 bytes, that owns its memory.
   static Tensor empty(DType dtype, const Dims& sizes);
+  /// The same, filled with zeros.
   static Tensor zeros(DType dtype, const Dims& sizes);
 
+  /// False for the default, which is no tensor.
   bool defined() const { return defined_; }
+  /// The type of its elements.
   DType dtype() const { return dtype_; }
+  /// Where its memory lies.
   Device device() const { return device_; }
+  /// The number of dimensions.
   int rank() const { return sizes_.size(); }
+  ///@{
+  /// The sizes and strides, in elements: all of them, or those of one dimension.
   const Dims& sizes() const { return sizes_; }
   const Dims& strides() const { return strides_; }
   std::int64_t size(int dim) const { return sizes_[wrap_dim(dim)]; }
   std::int64_t stride(int dim) const { return strides_[wrap_dim(dim)]; }
+  ///@}
+  /// The product of the sizes.
   std::int64_t numel() const;
+  /// Whether the elements lie in row-major order, with no gaps.
   bool is_contiguous() const;
+  /// False for a view of const memory.
   bool writable() const { return writable_; }
+  /// What keeps the memory alive. It is null if the memory is borrowed.
   const std::shared_ptr<const void>& owner() const { return owner_; }
 
+  /// The address of the element whose indices are all 0.
   const void* data() const { return data_; }
-  /// Throws if the view is not writable.
+  /// The same for writing. It throws if the view is not writable.
   void* mutable_data() const;
 
   /// The first element. `T` must match the dtype, and be const unless the view is writable.
@@ -122,10 +146,13 @@ class FLEXATTN_API Tensor {
     return static_cast<T*>(checked_data(dtype_of<T>(), !std::is_const_v<T>));
   }
 
-  /// Views of the same memory.
+  /// A view of every `step`th index in [begin, end) of one dimension.
   Tensor slice(int dim, std::int64_t begin, std::int64_t end, std::int64_t step = 1) const;
+  /// A view of one index of a dimension, without that dimension.
   Tensor select(int dim, std::int64_t index) const;
+  /// A view in which two dimensions have changed places.
   Tensor transpose(int dim0, int dim1) const;
+  /// A view with a new dimension of size 1.
   Tensor unsqueeze(int dim) const;
   /// Repeats dimensions of size 1, and adds leading ones.
   Tensor expand(const Dims& sizes) const;
@@ -139,9 +166,11 @@ class FLEXATTN_API Tensor {
   /// Overwrites this view with `source`, which has the same sizes, converting as `to` does.
   void copy_from(const Tensor& source) const;
 
+  ///@{
   /// One element of a host tensor, bounds-checked. Meant for set-up and checks, not for loops.
   double get(const Dims& index) const;
   void set(const Dims& index, double value) const;
+  ///@}
 
  private:
   int wrap_dim(int dim) const;

@@ -1,2 +1,3 @@
-target_sources(flexattn_objects PRIVATE
-  kv_cache.cc layer_access.cc ledger.cc pages.cc key_offsets.cc saving.cc slots.cc step.cc storage.cc)
+flexattn_add_joined_sources(flexattn_objects
+  key_offsets.cc kv_cache.cc layer_access.cc ledger.cc pages.cc saving.cc slots.cc step.cc
+  storage.cc)

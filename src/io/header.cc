@@ -15,8 +15,6 @@
 namespace flexattn::io {
 namespace {
 
-using Json = nlohmann::json;
-
 constexpr const char* kMetadataKey = "__metadata__";
 
 struct Spelling {
@@ -56,7 +54,7 @@ std::int64_t bytes_needed(DType dtype, const std::vector<std::int64_t>& sizes) {
 
 // Reads the header event by event. A parsed tree would have dropped duplicate keys, and would be
 // built in full before a fault at its start was seen. Offsets are left relative to the data.
-class HeaderReader final : public nlohmann::json_sax<Json> {
+class HeaderReader final : public nlohmann::json_sax<nlohmann::json> {
  public:
   HeaderReader(Header& header, const std::string& path) : header_(header), path_(path) {}
 
@@ -115,10 +113,10 @@ class HeaderReader final : public nlohmann::json_sax<Json> {
   bool number_float(double /*value*/, const std::string& /*text*/) override {
     return other_value();
   }
-  bool binary(Json::binary_t& /*value*/) override { return other_value(); }
+  bool binary(nlohmann::json::binary_t& /*value*/) override { return other_value(); }
 
   bool parse_error(std::size_t position, const std::string& /*token*/,
-                   const Json::exception& /*error*/) override {
+                   const nlohmann::json::exception& /*error*/) override {
     fail_file(path_, "the header is not valid JSON, at its byte ", position);
   }
 
@@ -243,8 +241,8 @@ void check_coverage(std::vector<StoredTensor>& tensors, std::int64_t data_bytes,
 
 std::string json_string(std::string_view text) {
   try {
-    return Json(text).dump();
-  } catch (const Json::type_error& error) {
+    return nlohmann::json(text).dump();
+  } catch (const nlohmann::json::type_error& error) {
     fail(ErrorCode::invalid_argument, "tensor names and metadata must be UTF-8: ", error.what());
   }
 }
@@ -263,7 +261,7 @@ Header parse_header(std::string_view json, std::int64_t file_bytes, const std::s
   }
   Header header;
   HeaderReader reader(header, path);
-  Json::sax_parse(json, &reader);
+  nlohmann::json::sax_parse(json, &reader);
 
   const std::int64_t data_start = kLengthBytes + std::ssize(json);
   check_coverage(header.tensors, file_bytes - data_start, path);

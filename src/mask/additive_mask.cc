@@ -14,19 +14,12 @@
 #include "mask/grid.h"
 
 namespace flexattn {
-namespace {
-
-using detail::Access;
-using mask::kAdditiveKeyBlock;
-using mask::kAdditiveQueryBlock;
-
-// Fewer values than this do not repay another thread.
-constexpr std::int64_t kValuesPerThread = 1 << 17;
+namespace mask {
 
 // What one `read` found. Options share it, so it changes only once they are gone.
 struct Reading {
-  std::shared_ptr<mask::RunRows> rows = std::make_shared<mask::RunRows>();
-  mask::BlockMaskData blocks;
+  std::shared_ptr<RunRows> rows = std::make_shared<RunRows>();
+  BlockMaskData blocks;
   std::vector<std::int64_t> lengths;
   bool adds = false;
 
@@ -34,6 +27,18 @@ struct Reading {
     return adds == other.adds && lengths == other.lengths && *rows == *other.rows;
   }
 };
+
+}  // namespace mask
+
+namespace {
+
+using detail::Access;
+using mask::kAdditiveKeyBlock;
+using mask::kAdditiveQueryBlock;
+using mask::Reading;
+
+// Fewer values than this do not repay another thread.
+constexpr std::int64_t kValuesPerThread = 1 << 17;
 
 bool is_free(const std::shared_ptr<Reading>& reading) {
   // A BlockMask that was made from its blocks holds the rows alone.

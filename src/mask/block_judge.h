@@ -20,6 +20,11 @@ struct Blocks {
 };
 
 // Says what a mask's mod does in a rectangle of blocks. Each thread needs its own.
+//
+// Building has three stages, and most masks need only the first two. Range analysis bounds the mod
+// over a box, and boxes that it cannot decide are halved. In each undecided block the corners are
+// evaluated: one visible and one hidden make it partial. What remains is halved further, and then
+// scanned until both kinds of pair are found.
 class BlockJudge {
  public:
   explicit BlockJudge(const BlockMaskData& mask);

@@ -1,5 +1,7 @@
 # A library of its own, so that flexattn itself never depends on MPI.
-add_library(flexattn_mpi channel.cc checks.cc decode.cc group.cc masks.cc partial.cc prefill.cc)
+add_library(flexattn_mpi group.cc)
+flexattn_add_joined_sources(flexattn_mpi
+  channel.cc checks.cc decode.cc masks.cc partial.cc prefill.cc)
 add_library(flexattn::mpi ALIAS flexattn_mpi)
 target_link_libraries(flexattn_mpi
   PUBLIC flexattn MPI::MPI_CXX

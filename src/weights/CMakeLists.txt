@@ -1,4 +1,4 @@
 flexattn_add_vector_sources(epilogue.cc)
-target_sources(flexattn_objects PRIVATE
-  builtin.cc checks.cc linear.cc onednn.cc pages.cc product.cc prune.cc source.cc strips.cc
-  constants.cc freeze_store.cc sharing.cc)
+flexattn_add_joined_sources(flexattn_objects
+  builtin.cc checks.cc constants.cc freeze_store.cc linear.cc onednn.cc pages.cc product.cc prune.cc
+  sharing.cc source.cc strips.cc)

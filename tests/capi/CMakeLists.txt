@@ -1,4 +1,6 @@
-flexattn_add_test(capi attention_test.cc layer_test.cc objects_test.cc quantized_test.cc)
+flexattn_add_test(capi)
+flexattn_add_joined_sources(capi_test
+  attention_test.cc layer_test.cc objects_test.cc quantized_test.cc)
 target_link_libraries(capi_test PRIVATE flexattn_failing_new)
 
 # The example compiles the header as strict C99. A struct with padding would have bytes that are

@@ -1,4 +1,5 @@
-flexattn_add_test(core
+flexattn_add_test(core)
+flexattn_add_joined_sources(core_test
   convert_test.cc crew_test.cc fork_test.cc scalar_test.cc tensor_test.cc threads_test.cc)
 target_link_libraries(core_test PRIVATE OpenMP::OpenMP_CXX)
 

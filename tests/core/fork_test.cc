@@ -51,15 +51,15 @@ TEST_F(Fork, ParentChildAndGrandchildAllHaveSeveralThreads) {
 TEST_F(Fork, AChildFindsAnotherThreadsLocksFree) {
   SharedMutex written;
   SharedMutex read;
-  std::latch held(1);
+  std::latch locked(1);
   std::latch forked(1);
   const std::jthread holder([&] {
     const std::scoped_lock writing(written);
     const std::shared_lock reading(read);
-    held.count_down();
+    locked.count_down();
     forked.wait();
   });
-  held.wait();
+  locked.wait();
   EXPECT_TRUE(holds_in_child([&] {
     const std::scoped_lock first(written);
     const std::scoped_lock second(read);

@@ -1,5 +1,7 @@
-flexattn_add_test(expr ready_made_test.cc text_test.cc trace_test.cc)
-target_sources(expr_test PRIVATE operations_test.cc ranges_test.cc small_stack_test.cc widths_test.cc)
+flexattn_add_test(expr widths_test.cc)
+flexattn_add_joined_sources(expr_test
+  operations_test.cc ranges_test.cc ready_made_test.cc small_stack_test.cc text_test.cc
+  trace_test.cc)
 target_link_libraries(expr_test PRIVATE flexattn_test_support)
 
 # Passes if the compiler refuses `file` with `advice`. Built as it is, the file must compile.

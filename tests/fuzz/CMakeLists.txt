@@ -1,15 +1,13 @@
 # The same targets run under libFuzzer (run.sh), and briefly under a plain driver in every build.
-set(sources target.cc parser.cc safetensors.cc
-  capi.cc caller.cc caller_tensors.cc attention.cc cache.cc masks.cc weights.cc)
 if(FLEXATTN_SANITIZE STREQUAL "FUZZ")
   set(program fuzzer)
-  add_executable(fuzzer libfuzzer.cc ${sources})
+  add_executable(fuzzer libfuzzer.cc parser.cc safetensors.cc)
   target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
   # Only the library's coverage guides the search.
   target_compile_options(fuzzer PRIVATE -O1 -fno-sanitize=all)
 else()
   set(program fuzz_test)
-  add_executable(fuzz_test seeded.cc ${sources})
+  add_executable(fuzz_test seeded.cc parser.cc safetensors.cc)
   target_compile_options(fuzz_test PRIVATE -O0 ${FLEXATTN_JUDGE_OPTIONS})
   add_dependencies(sanitize_tests fuzz_test)
   foreach(run IN ITEMS "parser;2000" "safetensors;2000" "capi;3000")
@@ -22,6 +20,8 @@ else()
     set_tests_properties(fuzz_safetensors PROPERTIES ENVIRONMENT TMPDIR=/dev/shm)
   endif()
 endif()
+flexattn_add_joined_sources(${program}
+  attention.cc cache.cc caller.cc caller_tensors.cc capi.cc masks.cc target.cc weights.cc)
 target_link_libraries(${program} PRIVATE flexattn_objects)
 target_include_directories(${program} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 # For caller.cc's cap on allocations.

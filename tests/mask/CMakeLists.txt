@@ -1,2 +1,3 @@
-flexattn_add_test(mask block_mask_test.cc classes_test.cc)
+flexattn_add_test(mask)
+flexattn_add_joined_sources(mask_test block_mask_test.cc classes_test.cc)
 target_link_libraries(mask_test PRIVATE flexattn_test_support)

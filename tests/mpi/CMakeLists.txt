@@ -15,7 +15,8 @@ set(environment OMP_NUM_THREADS=1
   ASAN_OPTIONS=detect_leaks=0)
 set(launch ${CMAKE_COMMAND} -E env ${environment} ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG})
 
-add_executable(mpi_test errors_test.cc mpi_test.cc traffic.cc)
+add_executable(mpi_test traffic.cc)
+flexattn_add_joined_sources(mpi_test errors_test.cc mpi_test.cc)
 target_link_libraries(mpi_test PRIVATE flexattn_objects flexattn::mpi flexattn_failing_new)
 target_compile_options(mpi_test PRIVATE -O0 ${FLEXATTN_JUDGE_OPTIONS})
 foreach(ranks 2 3 4)

@@ -1,6 +1,7 @@
 # The harness of the attention tests. Programs that link it get the library from flexattn_add_test.
-add_library(flexattn_test_support STATIC allocations.cc guarded.cc oracle.cc problem.cc
-  extremes.cc gradients.cc random_problem.cc)
+add_library(flexattn_test_support STATIC allocations.cc)
+flexattn_add_joined_sources(flexattn_test_support
+  extremes.cc gradients.cc guarded.cc oracle.cc problem.cc random_problem.cc)
 target_link_libraries(flexattn_test_support PUBLIC flexattn_options GTest::gtest)
 target_include_directories(flexattn_test_support PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 flexattn_test_code(flexattn_test_support)

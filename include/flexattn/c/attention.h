@@ -1,6 +1,7 @@
 #pragma once
 
-// Part of flexattn/c_api.h: attention, its gradients, plans and merging.
+/// @file
+/// Part of flexattn/c_api.h: attention, its gradients, plans and merging.
 
 #include "flexattn/c/masks.h"
 
@@ -10,19 +11,21 @@ extern "C" {
 
 /// For the field `given`: each bit says that a zero in its option is meant, and is no default.
 enum {
-  FLEXATTN_GIVEN_SCALE = 1,
-  FLEXATTN_GIVEN_Q_OFFSET = 2,
-  FLEXATTN_GIVEN_KV_OFFSET = 4,
-  FLEXATTN_GIVEN_HEAD_OFFSET = 8,
-  FLEXATTN_GIVEN_STREAM = 16,
-  FLEXATTN_GIVEN_DROPOUT_SEED = 32
+  FLEXATTN_GIVEN_SCALE = 1,         ///< For `scale`.
+  FLEXATTN_GIVEN_Q_OFFSET = 2,      ///< For `q_offset`. It lets a call use a larger block mask.
+  FLEXATTN_GIVEN_KV_OFFSET = 4,     ///< For `kv_offset`.
+  FLEXATTN_GIVEN_HEAD_OFFSET = 8,   ///< For `head_offset`.
+  FLEXATTN_GIVEN_STREAM = 16,       ///< For a run's `stream`.
+  FLEXATTN_GIVEN_DROPOUT_SEED = 32  ///< For a run's `dropout_seed`.
 };
 
+/// How exact the matrix products must be, as in flexattn::Products.
 enum { FLEXATTN_PRODUCTS_EXACT = 0, FLEXATTN_PRODUCTS_BF16 = 1, FLEXATTN_PRODUCTS_INT8 = 2 };
 
+/// The options of a call, as in flexattn::AttentionOptions.
 typedef struct flexattn_attention_options {
   uint64_t struct_size;
-  uint64_t given;
+  uint64_t given;  ///< Bits such as FLEXATTN_GIVEN_SCALE.
   const flexattn_score_mod* score_mod;
   const flexattn_mask_mod* mask_mod;  ///< Give this or `block_mask`, not both.
   const flexattn_block_mask* block_mask;
@@ -46,7 +49,7 @@ typedef struct flexattn_attention_options {
   uint64_t dropout_seed;
 } flexattn_attention_options;
 
-/// One layer's keys and values, paged or packed.
+/// One layer's keys and values, paged or packed, as in flexattn::KeyValues.
 typedef struct flexattn_key_values {
   uint64_t struct_size;
   flexattn_tensor k;
@@ -55,6 +58,7 @@ typedef struct flexattn_key_values {
   flexattn_tensor v_scales;
 } flexattn_key_values;
 
+/// Which queries and keys belong to each request, as in flexattn::RaggedBatch.
 typedef struct flexattn_ragged_batch {
   uint64_t struct_size;
   flexattn_tensor q_starts;
@@ -96,32 +100,35 @@ typedef struct flexattn_gradients {
   flexattn_tensor sinks;  ///< Output, as f32, bf16, f16 or f64.
   /// Outputs, like `sinks`, for the score mod's float tables of these names.
   const flexattn_capture* captures;
-  int64_t capture_count;
+  int64_t capture_count;  ///< The length of `captures`.
 } flexattn_gradients;
 
-/// Each takes the arguments of an earlier attention call, and reads the `out` and `options->lse`
-/// that it wrote. A ragged batch's keys and values must be packed, and of q's dtype.
+/// Takes the arguments of an earlier attention call, and reads the `out` and `options->lse` that it
+/// wrote. Naming a table that the score mod does not read is an error.
 FLEXATTN_API flexattn_status flexattn_attention_backward(
     const flexattn_tensor* q, const flexattn_tensor* k, const flexattn_tensor* v,
     const flexattn_tensor* out, const flexattn_gradients* gradients,
     const flexattn_attention_options* options, flexattn_error* error);
+/// The same for a ragged batch, whose keys and values must be packed, and of q's dtype.
 FLEXATTN_API flexattn_status flexattn_attention_backward_ragged(
     const flexattn_tensor* q, const flexattn_key_values* kv, const flexattn_tensor* out,
     const flexattn_ragged_batch* batch, const flexattn_gradients* gradients,
     const flexattn_attention_options* options, flexattn_error* error);
 
+/// A checked and scheduled call: a flexattn::Plan. The `sinks`, `lse`, `max_scores` and `status`
+/// that it was prepared with must stay valid while runs use them as defaults.
 typedef struct flexattn_plan flexattn_plan;
 
-/// The default of each field is the plan's.
+/// What may differ between the runs of a plan, as in flexattn::RunOptions.
 typedef struct flexattn_run_options {
   uint64_t struct_size;
-  uint64_t given;
+  uint64_t given;  ///< Bits such as FLEXATTN_GIVEN_SCALE.
   /// With at least the plan's `workspace_bytes`, and up to 32 captures, a run allocates nothing.
   void* workspace;
-  uint64_t workspace_bytes;
+  uint64_t workspace_bytes;  ///< The size of `workspace`.
   /// Other values for the score mod's tables of these names.
   const flexattn_capture* captures;
-  int64_t capture_count;
+  int64_t capture_count;  ///< The length of `captures`.
   double scale;
   void* stream;
   flexattn_tensor sinks;
@@ -134,43 +141,49 @@ typedef struct flexattn_run_options {
   uint64_t dropout_seed;
 } flexattn_run_options;
 
+/// What a prepared plan needs, and where it runs.
 typedef struct flexattn_plan_info {
   uint64_t struct_size;
-  uint64_t workspace_bytes;
-  uint64_t backend;
+  uint64_t workspace_bytes;  ///< The least size of a run's workspace.
+  uint64_t backend;          ///< FLEXATTN_BACKEND_CPU, for example.
 } flexattn_plan_info;
 
 /// An empty plan.
 FLEXATTN_API flexattn_status flexattn_plan_create(flexattn_plan** plan, flexattn_error* error);
-/// Each plans a call, in the memory of the one before. If it fails, the plan is empty.
+/// Plans a call, in the memory of the one before. If it fails, the plan is empty.
 FLEXATTN_API flexattn_status flexattn_plan_prepare(flexattn_plan* plan, const flexattn_tensor* q,
                                                    const flexattn_tensor* k,
                                                    const flexattn_tensor* v,
                                                    const flexattn_attention_options* options,
                                                    flexattn_error* error);
+/// The same for a ragged batch.
 FLEXATTN_API flexattn_status flexattn_plan_prepare_ragged(flexattn_plan* plan,
                                                           const flexattn_tensor* q,
                                                           const flexattn_key_values* kv,
                                                           const flexattn_ragged_batch* batch,
                                                           const flexattn_attention_options* options,
                                                           flexattn_error* error);
-/// Many threads may run one plan at once.
+/// Runs a plan of flexattn_plan_prepare. Many threads may run one plan at once.
 FLEXATTN_API flexattn_status flexattn_plan_run(const flexattn_plan* plan, const flexattn_tensor* q,
                                                const flexattn_tensor* k, const flexattn_tensor* v,
                                                const flexattn_tensor* out,
                                                const flexattn_run_options* options,
                                                flexattn_error* error);
+/// Runs a plan of flexattn_plan_prepare_ragged.
 FLEXATTN_API flexattn_status flexattn_plan_run_ragged(
     const flexattn_plan* plan, const flexattn_tensor* q, const flexattn_key_values* kv,
     const flexattn_tensor* out, const flexattn_run_options* options, flexattn_error* error);
 /// Fails with the FLEXATTN_MOD_FAULT that a value read from `status` stands for, unless it is 0.
 FLEXATTN_API flexattn_status flexattn_plan_check_status(const flexattn_plan* plan, int32_t value,
                                                         flexattn_error* error);
+/// Describes a prepared plan.
 FLEXATTN_API flexattn_status flexattn_plan_get_info(const flexattn_plan* plan,
                                                     flexattn_plan_info* info,
                                                     flexattn_error* error);
+/// Says which backend, kernels and schedule the plan uses, and why.
 FLEXATTN_API flexattn_status flexattn_plan_explain(const flexattn_plan* plan, char** text,
                                                    flexattn_error* error);
+/// Frees the plan.
 FLEXATTN_API void flexattn_plan_free(flexattn_plan* plan);
 
 /// The same for flexattn_attention_backward. Of the `gradients` that it is prepared with it keeps
@@ -178,35 +191,43 @@ FLEXATTN_API void flexattn_plan_free(flexattn_plan* plan);
 /// With a workspace, a run that names no tables' gradients allocates nothing.
 typedef struct flexattn_backward_plan flexattn_backward_plan;
 
+/// An empty plan.
 FLEXATTN_API flexattn_status flexattn_backward_plan_create(flexattn_backward_plan** plan,
                                                            flexattn_error* error);
+/// Plans a call of flexattn_attention_backward. If it fails, the plan is empty.
 FLEXATTN_API flexattn_status flexattn_backward_plan_prepare(
     flexattn_backward_plan* plan, const flexattn_tensor* q, const flexattn_tensor* k,
     const flexattn_tensor* v, const flexattn_gradients* gradients,
     const flexattn_attention_options* options, flexattn_error* error);
+/// The same for a ragged batch.
 FLEXATTN_API flexattn_status flexattn_backward_plan_prepare_ragged(
     flexattn_backward_plan* plan, const flexattn_tensor* q, const flexattn_key_values* kv,
     const flexattn_ragged_batch* batch, const flexattn_gradients* gradients,
     const flexattn_attention_options* options, flexattn_error* error);
+/// Runs a dense plan. `options` are those of the forward run, whose `lse` it reads.
 FLEXATTN_API flexattn_status flexattn_backward_plan_run(
     const flexattn_backward_plan* plan, const flexattn_tensor* q, const flexattn_tensor* k,
     const flexattn_tensor* v, const flexattn_tensor* out, const flexattn_gradients* gradients,
     const flexattn_run_options* options, flexattn_error* error);
+/// Runs a ragged plan.
 FLEXATTN_API flexattn_status flexattn_backward_plan_run_ragged(
     const flexattn_backward_plan* plan, const flexattn_tensor* q, const flexattn_key_values* kv,
     const flexattn_tensor* out, const flexattn_gradients* gradients,
     const flexattn_run_options* options, flexattn_error* error);
+/// Describes a prepared plan.
 FLEXATTN_API flexattn_status flexattn_backward_plan_get_info(const flexattn_backward_plan* plan,
                                                              flexattn_plan_info* info,
                                                              flexattn_error* error);
+/// Frees the plan.
 FLEXATTN_API void flexattn_backward_plan_free(flexattn_backward_plan* plan);
 
-/// Attention over some of the keys, in f32.
+/// Attention over some of the keys, in f32, as in flexattn::AttentionState.
 typedef struct flexattn_attention_state {
   flexattn_tensor out;
   flexattn_tensor lse;
 } flexattn_attention_state;
 
+/// The options of a merge, as in flexattn::MergeOptions.
 typedef struct flexattn_merge_options {
   uint64_t struct_size;
   const flexattn_execution* execution;
@@ -214,7 +235,7 @@ typedef struct flexattn_merge_options {
   flexattn_tensor lse;  ///< Output.
 } flexattn_merge_options;
 
-/// With up to 16 parts it allocates nothing.
+/// Combines attention over disjoint sets of keys. With up to 16 parts it allocates nothing.
 FLEXATTN_API flexattn_status flexattn_merge_states(const flexattn_attention_state* parts,
                                                    int64_t part_count, const flexattn_tensor* out,
                                                    const flexattn_merge_options* options,

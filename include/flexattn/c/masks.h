@@ -1,6 +1,7 @@
 #pragma once
 
-// Part of flexattn/c_api.h: mods and block masks.
+/// @file
+/// Part of flexattn/c_api.h: mods and block masks.
 
 #include "flexattn/c/core.h"
 
@@ -10,13 +11,15 @@ extern "C" {
 
 // ---- Mods
 
+/// Says whether a query sees a key: a flexattn::MaskMod, which is immutable.
 typedef struct flexattn_mask_mod flexattn_mask_mod;
+/// Changes a score before the softmax: a flexattn::ScoreMod, which is immutable.
 typedef struct flexattn_score_mod flexattn_score_mod;
 
 /// A table, and what a mod's text calls it.
 typedef struct flexattn_capture {
-  const char* name;
-  flexattn_tensor values;
+  const char* name;        ///< Its name in the text.
+  flexattn_tensor values;  ///< Of any rank and strides.
 } flexattn_capture;
 
 /// From a Python expression such as "(q >= kv) & (doc[q] == doc[kv])". It views the tables.
@@ -24,8 +27,10 @@ FLEXATTN_API flexattn_status flexattn_mask_mod_parse(const char* text,
                                                      const flexattn_capture* captures,
                                                      int64_t capture_count, flexattn_mask_mod** mod,
                                                      flexattn_error* error);
+/// Text that parses to the same mod.
 FLEXATTN_API flexattn_status flexattn_mask_mod_print(const flexattn_mask_mod* mod, char** text,
                                                      flexattn_error* error);
+/// Frees the handle.
 FLEXATTN_API void flexattn_mask_mod_free(flexattn_mask_mod* mod);
 
 /// From a Python expression such as "50 * tanh(score / 50)". It views the tables.
@@ -34,14 +39,18 @@ FLEXATTN_API flexattn_status flexattn_score_mod_parse(const char* text,
                                                       int64_t capture_count,
                                                       flexattn_score_mod** mod,
                                                       flexattn_error* error);
+/// Text that parses to the same mod.
 FLEXATTN_API flexattn_status flexattn_score_mod_print(const flexattn_score_mod* mod, char** text,
                                                       flexattn_error* error);
+/// Frees the handle.
 FLEXATTN_API void flexattn_score_mod_free(flexattn_score_mod* mod);
 
 // ---- Block masks
 
+/// Which blocks are empty, partial or full: a flexattn::BlockMask, which is immutable.
 typedef struct flexattn_block_mask flexattn_block_mask;
 
+/// The positions that a mask covers, and its blocks, as in flexattn::BlockMaskOptions.
 typedef struct flexattn_block_mask_options {
   uint64_t struct_size;
   int64_t batch;  ///< By default one mask serves every batch entry.
@@ -53,7 +62,7 @@ typedef struct flexattn_block_mask_options {
   const flexattn_execution* execution;
 } flexattn_block_mask_options;
 
-/// PyTorch's eight index tensors.
+/// PyTorch's eight index tensors, as in flexattn::BlockIndices.
 typedef struct flexattn_block_indices {
   flexattn_tensor kv_num_blocks;
   flexattn_tensor kv_indices;
@@ -65,10 +74,11 @@ typedef struct flexattn_block_indices {
   flexattn_tensor full_q_indices;
 } flexattn_block_indices;
 
+/// What the functions of flexattn::BlockMask with these names return.
 typedef struct flexattn_block_mask_info {
   uint64_t struct_size;
   int64_t batch;  ///< 0 if the mask serves any number.
-  int64_t heads;
+  int64_t heads;  ///< Likewise.
   int64_t q_len;
   int64_t kv_len;
   int64_t q_block;
@@ -79,8 +89,10 @@ typedef struct flexattn_block_mask_info {
   uint64_t bytes;
 } flexattn_block_mask_info;
 
+/// The kinds of block, as in flexattn::BlockKind.
 enum { FLEXATTN_BLOCK_EMPTY = 0, FLEXATTN_BLOCK_PARTIAL = 1, FLEXATTN_BLOCK_FULL = 2 };
 
+/// Classifies each block, and copies the mod's tables.
 FLEXATTN_API flexattn_status flexattn_block_mask_create(const flexattn_mask_mod* mod,
                                                         const flexattn_block_mask_options* options,
                                                         flexattn_block_mask** mask,
@@ -110,6 +122,7 @@ FLEXATTN_API flexattn_status flexattn_block_mask_with_live_mod(const flexattn_bl
                                                                const flexattn_mask_mod* mod,
                                                                flexattn_block_mask** result,
                                                                flexattn_error* error);
+/// Describes the mask.
 FLEXATTN_API flexattn_status flexattn_block_mask_get_info(const flexattn_block_mask* mask,
                                                           flexattn_block_mask_info* info,
                                                           flexattn_error* error);
@@ -117,6 +130,7 @@ FLEXATTN_API flexattn_status flexattn_block_mask_get_info(const flexattn_block_m
 FLEXATTN_API flexattn_status flexattn_block_mask_block(const flexattn_block_mask* mask, int64_t b,
                                                        int64_t h, int64_t q_block, int64_t kv_block,
                                                        uint32_t* kind, flexattn_error* error);
+/// Frees the handle.
 FLEXATTN_API void flexattn_block_mask_free(flexattn_block_mask* mask);
 
 #ifdef __cplusplus
