@@ -13,7 +13,7 @@
 #include "core/memory.h"
 #include "core/threads.h"
 #include "cpu/engines/onednn_matmul.h"
-#include "weights/pages.h"
+#include "weights/allocation.h"
 
 namespace flexattn::weights {
 namespace {
@@ -68,7 +68,7 @@ class OnednnWeight final : public Packed {
                 source.isa()}),
         scales_(source.scales().begin(), source.scales().end()) {
     cut();
-    data_ = allocate_pages(packed_bytes());
+    data_ = allocate_packed(packed_bytes());
     cpu::onednn::check_room_to_run(source.threads());
     parallel_for(source.pool(), source.threads(), padded_depth_ > 0 ? panels() : 0,
                  [&](std::int64_t panel, int /*worker*/) { pack(source, panel); });

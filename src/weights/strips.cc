@@ -7,7 +7,7 @@
 #include "core/memory.h"
 #include "core/scalar.h"
 #include "core/threads.h"
-#include "weights/pages.h"
+#include "weights/allocation.h"
 
 namespace flexattn::weights {
 namespace {
@@ -52,7 +52,7 @@ Strips::Strips(const Source& source)
          groups_.back().offset + kGroupStrips * round_up(depth, kQuad) * row_bytes()});
   }
   columns_.shrink_to_fit();
-  memory_ = allocate_pages(groups_.back().offset + kLookAheadBytes);
+  memory_ = allocate_packed(groups_.back().offset + kLookAheadBytes);
   spread_over_nodes();
   parallel_for(source.pool(), source.threads(), node_ends(),
                [&](std::int64_t group, int) { pack(source, group); });

@@ -32,11 +32,6 @@ def needs_torch() -> ModuleType:
 
 
 @pytest.fixture(scope="session")
-def needs_transformers(needs_torch: ModuleType) -> ModuleType:
-    return needs.package("transformers")
-
-
-@pytest.fixture(scope="session")
 def needs_model() -> Callable[[str], str]:
     """`needs_model("openai-community/gpt2")` is a folder for `from_pretrained`."""
     return needs.model

@@ -1,4 +1,4 @@
-#include "weights/pages.h"
+#include "weights/allocation.h"
 
 #include <cstring>
 
@@ -7,7 +7,7 @@
 
 namespace flexattn::weights {
 
-std::shared_ptr<std::byte> allocate_pages(std::size_t bytes) {
+std::shared_ptr<std::byte> allocate_packed(std::size_t bytes) {
   // Below this, rounding up to a page would waste too much, and mappings are limited in number.
   constexpr std::size_t kLeastMapped = std::size_t{128} << 10;
   constexpr std::size_t kLeastForHugePages = std::size_t{2} << 20;
