@@ -24,14 +24,10 @@ endif()
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/flexattn)
 set(generated ${PROJECT_BINARY_DIR}/package)
-if(PROJECT_VERSION_MAJOR EQUAL 0)
-  set(compatibility SameMinorVersion)
-else()
-  set(compatibility SameMajorVersion)
-endif()
 configure_file(cmake/flexattn-config.cmake.in ${generated}/flexattn-config.cmake @ONLY)
+# A minor release changes the soname, but compiles the programs of the ones before it.
 write_basic_package_version_file(${generated}/flexattn-config-version.cmake
-  COMPATIBILITY ${compatibility})
+  COMPATIBILITY SameMajorVersion)
 install(EXPORT flexattn NAMESPACE flexattn:: FILE flexattn-targets.cmake
   DESTINATION ${package_folder})
 if(FLEXATTN_WITH_MPI)

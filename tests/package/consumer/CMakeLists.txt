@@ -19,6 +19,7 @@ if(METHOD STREQUAL find_package)
   if(flexattn_FOUND)
     message(FATAL_ERROR "The package claims to be version 99")
   endif()
+  find_package(flexattn 0.1 REQUIRED)  # As the first release's manual has it.
   find_package(flexattn $ENV{VERSION} REQUIRED CONFIG)
   include($ENV{BUILD}/tests/docs/blocks/installing_1.cmake)
 elseif(METHOD STREQUAL add_subdirectory)
