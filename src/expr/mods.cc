@@ -6,6 +6,7 @@
 #include "expr/parse.h"
 #include "expr/print.h"
 #include "expr/term.h"
+#include "expr/widen.h"
 
 namespace flexattn {
 namespace {
@@ -68,7 +69,7 @@ void MaskMod::compile(const Expr& result) {
 }
 
 void ScoreMod::compile(const Expr& result) {
-  guarded([&] { graph_ = std::make_shared<const Graph>(expr::compile(to_float(result))); });
+  guarded([&] { graph_ = expr::with_source(expr::compile(to_float(result)), result); });
 }
 
 MaskMod MaskMod::parse(std::string_view text, const std::vector<Captured>& captures) {
@@ -91,7 +92,13 @@ Expr MaskMod::operator()(const Expr& b, const Expr& h, const Expr& q, const Expr
 
 Expr ScoreMod::operator()(const Expr& score, const Expr& b, const Expr& h, const Expr& q,
                           const Expr& kv) const {
-  return defined() ? call_graph(*graph_, to_float(score), b, h, q, kv) : to_float(score);
+  if (!defined()) {
+    return to_float(score);
+  }
+  const Expr result = call_graph(*graph_, to_float(score), b, h, q, kv);
+  return guarded([&] {
+    return expr::with_float64_form(result, expr::widened(*this, {to_double(score), b, h, q, kv}));
+  });
 }
 
 std::vector<Captured> MaskMod::captures() const { return named_captures(graph_.get()); }

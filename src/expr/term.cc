@@ -169,6 +169,12 @@ Expr with_fixed_width(const Expr& value) {
   return detail::Tracer::wrap(std::move(term));
 }
 
+Expr with_float64_form(const Expr& value, const Expr& form) {
+  Term term = term_of(value);
+  term.for_float64 = form;
+  return detail::Tracer::wrap(std::move(term));
+}
+
 Expr make_term(Op op, Type type, std::span<const Expr> args, std::optional<Captured> table) {
   int depth = 0;
   std::vector<Value> constants;

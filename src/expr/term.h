@@ -24,6 +24,8 @@ struct Term {
   Value constant = {};
   std::optional<Captured> table = {};
   std::vector<Expr> args = {};
+  // What stands in place of a score mod's result if the inputs are float64. See expr/widen.h.
+  std::optional<Expr> for_float64 = {};
 
   // The rest is for the typing rules.
 
@@ -54,6 +56,9 @@ bool is_oversize(const Expr& value);
 Expr make_widthless(const Expr& narrow, const Expr& wide, bool large);
 // A float32 that stays one.
 Expr with_fixed_width(const Expr& value);
+
+// `value`, with that `Term::for_float64`.
+Expr with_float64_form(const Expr& value, const Expr& form);
 
 // Takes operands that have the types which `op` needs. Operations on constants are folded.
 Expr make_term(Op op, Type type, std::span<const Expr> args,

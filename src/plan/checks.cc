@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "core/scalar.h"
+#include "expr/widen.h"
 #include "plan/listing.h"
 #include "plan/selection.h"
 
@@ -179,7 +180,7 @@ void set_mods(const ScoreMod& score_mod, const MaskMod& mask_mod, const BlockMas
               bool exact, Problem& problem) {
   require(!mask_mod.defined() || !block_mask.defined(),
           "give mask_mod or block_mask, not both: combine the mods with & instead");
-  problem.score_mod = score_mod;
+  problem.score_mod = problem.dtype == DType::f64 ? expr::widened(score_mod) : score_mod;
   problem.block_mask = block_mask;
   problem.mask_mod = block_mask.defined() ? problem.blocks()->mod : mask_mod;
   if (block_mask.defined()) {

@@ -7,6 +7,7 @@
 
 #include "core/access.h"
 #include "expr/term.h"
+#include "expr/widen.h"
 
 namespace flexattn::python {
 namespace {
@@ -78,12 +79,14 @@ Mod mod_of(const Expr& result) {
   Fingerprint print;
   const bool small = print.add(expr::term_of(result)) >= 0;
   if (const auto found = entries.find(print.words); small && found != entries.end()) {
-    auto graph = std::make_shared<expr::Graph>(found->second.graph);
+    expr::Graph graph = found->second.graph;
     for (const std::size_t read : found->second.reads) {
-      graph->captures.push_back(print.reads[read]);
+      graph.captures.push_back(print.reads[read]);
     }
     Mod mod;
-    detail::Access::graph(mod) = std::move(graph);
+    detail::Access::graph(mod) = std::is_same_v<Mod, ScoreMod>
+                                     ? expr::with_source(std::move(graph), result)
+                                     : std::make_shared<const expr::Graph>(std::move(graph));
     return mod;
   }
 

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <numeric>
 
 #include "support/errors.h"
@@ -48,6 +49,34 @@ TEST(Float64, KeepsEveryBitAndHasGradientsThatMatchDifferences) {
     }
   }
   EXPECT_EQ(make_plan(problem, {}).backend(), Backend::reference);
+}
+
+TEST(Float64, AScoreModKeepsEveryBitOfItsConstants) {
+  double third = 0.3;
+  const Captured gain(Tensor(&third, {1}), "gain");
+  const ScoreMod shifted = [](auto score, auto, auto, auto q, auto kv) {
+    return score + 0.1 * (kv - q + 3);
+  };
+  using Expected = double (*)(double);
+  const std::vector<std::pair<ScoreMod, Expected>> mods = {
+      {ScoreMod::parse("score * 0.7"), [](double s) { return s * 0.7; }},
+      {ScoreMod::parse("score * 1.0000000001 * 1e60"),
+       [](double s) { return s * 1.0000000001e60; }},
+      {ScoreMod::parse("score * (gain[h] * 0.1)", {gain}), [](double s) { return s * 0.03; }},
+      {ScoreMod::parse("gain[h] / 7", {gain}), [](double) { return 0.3 / 7; }},
+      {ScoreMod::parse("where(score < 0.6000000001, 0.1, 0.2)"), [](double) { return 0.1; }},
+      {scores::softcap(0.7), [](double s) { return 0.7 * std::tanh(s / 0.7); }},
+      {compose(compose(shifted, scores::softcap(0.7)), shifted),
+       [](double s) { return 0.7 * std::tanh((s + 0.3) / 0.7) + 0.3; }}};
+  double score = 0.6;
+  double one = 1;
+  const Tensor q(&score, {1, 1, 1, 1});
+  const Tensor k(&one, {1, 1, 1, 1});
+  const Tensor lse = Tensor::empty(DType::f64, {1, 1, 1});
+  for (const auto& [mod, expected] : mods) {
+    attention(q, k, k, Tensor::empty(DType::f64, q.sizes()), {.score_mod = mod, .lse = lse});
+    EXPECT_NEAR(*lse.data_as<double>() / expected(score), 1, 1e-15) << to_string(mod);
+  }
 }
 
 TEST(Float64, GoesWithNoOtherDTypeOrBackend) {

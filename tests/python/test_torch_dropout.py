@@ -97,7 +97,7 @@ def test_gradcheck():
 
     def flex(q, k, v, bias):
         def score_mod(s, b, h, q, kv):
-            return 0.75 * (s / 0.75).tanh() + bias[q, kv].to(s.dtype)
+            return 0.7 * (s / 0.7).tanh() + bias[q, kv].to(s.dtype)
 
         out, aux = flex_attention(q, k, v, score_mod, enable_gqa=True, return_aux=AuxRequest(True))
         assert aux.lse.dtype is torch.float64
