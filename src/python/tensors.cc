@@ -10,24 +10,10 @@
 #include "expr/graph.h"
 #include "mask/block_mask_data.h"
 #include "python/bindings.h"
+#include "python/dlpack_types.h"
 
 namespace flexattn::python {
 namespace {
-
-using Code = nb::dlpack::dtype_code;
-
-constexpr nb::dlpack::dtype dlpack_type(Code code, std::uint8_t bits) {
-  return {static_cast<std::uint8_t>(code), bits, 1};
-}
-
-// By DType, up to the block types, which DLPack lacks.
-constexpr std::array kTypes = {
-    dlpack_type(Code::Float, 32),       dlpack_type(Code::Bfloat, 16), dlpack_type(Code::Float, 16),
-    dlpack_type(Code::Float, 64),       dlpack_type(Code::Bool, 8),    dlpack_type(Code::Int, 8),
-    dlpack_type(Code::Int, 16),         dlpack_type(Code::Int, 32),    dlpack_type(Code::Int, 64),
-    dlpack_type(Code::UInt, 8),         dlpack_type(Code::UInt, 16),   dlpack_type(Code::UInt, 32),
-    dlpack_type(Code::Float8_E4M3FN, 8)};
-static_assert(kTypes.size() == static_cast<std::size_t>(DType::q8_0));
 
 // What DLPack's two kinds of capsule point to. nanobind's own import would hide whether the memory
 // is read-only, and copy the sizes.
@@ -65,10 +51,10 @@ Device device_of(nb::dlpack::device device) {
 }
 
 DType dtype_of(nb::dlpack::dtype type) {
-  const auto* found = std::ranges::find(kTypes, type);
-  require(found != kTypes.end(), "the library has no dtype of ", type.bits,
+  const std::optional<DType> found = find_dtype(type);
+  require(found.has_value(), "the library has no dtype of ", type.bits,
           " bits with DLPack's type code ", type.code);
-  return static_cast<DType>(found - kTypes.begin());
+  return *found;
 }
 
 // Takes the capsule's tensor over.
@@ -143,7 +129,7 @@ nb::object exporter(const Tensor& tensor, nb::handle owner) {
   const auto [type, index] = dlpack_device(tensor);
   return nb::cast(nb::ndarray<nb::array_api, ReadOnly...>(
       const_cast<void*>(tensor.data()), sizes.size(), sizes.data(), owner, tensor.strides().begin(),
-      kTypes[static_cast<std::size_t>(tensor.dtype())], type, index));
+      kDlpackTypes[static_cast<std::size_t>(tensor.dtype())], type, index));
 }
 
 nb::tuple to_tuple(const Dims& dims) {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 
 #include "core/user_pool.h"
+#include "python/dlpack_types.h"
 
 namespace flexattn::python {
 namespace {
@@ -59,27 +59,6 @@ const Torch& torch() {
     found.tensor = tensor.release();
   }
   return found;
-}
-
-// The types that attention's operands and its mods' tables usually have.
-std::optional<DType> dtype_of(nb::dlpack::dtype type) {
-  using Code = nb::dlpack::dtype_code;
-  if (type.bits < 8 || type.bits > 64) {
-    return {};
-  }
-  switch (static_cast<Code>(type.code)) {
-    case Code::Float:
-      return type.bits == 16 ? DType::f16 : type.bits == 32 ? DType::f32 : DType::f64;
-    case Code::Bfloat:
-      return DType::bf16;
-    case Code::Bool:
-      return DType::boolean;
-    case Code::Int:
-      return std::array{DType::i8, DType::i16, DType::i32,
-                        DType::i64}[std::countr_zero(type.bits / 8U)];
-    default:
-      return {};
-  }
 }
 
 nb::object checked(PyObject* result) {
@@ -148,7 +127,7 @@ bool TorchView::read(nb::handle tensor) {
     PyErr_Clear();
     return false;
   }
-  const std::optional<DType> dtype = dtype_of(source.dtype);
+  const std::optional<DType> dtype = find_dtype(source.dtype);
   if (source.device.device_type != nb::device::cpu::value || !dtype || source.ndim > kMaxRank) {
     return false;
   }

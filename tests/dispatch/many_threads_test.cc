@@ -5,24 +5,15 @@
 #include "support/gradients.h"
 #include "support/oracle.h"
 #include "support/pools.h"
+#include "support/same_bits.h"
 
 namespace flexattn::test {
 namespace {
 
-// One thread, then many in turn, then many at once.
-template <class Run>
-void expect_same_bits_on_many_threads(const Run& run, const auto& oracle) {
-  for (Target target : cpu_targets()) {
+void expect_same_bits_on_many_threads(const auto& work, const auto& oracle) {
+  for (const Target& target : cpu_targets()) {
     SCOPED_TRACE(target.name);
-    target.execution.threads = 1;
-    const auto alone = run(target.execution);
-    EXPECT_TRUE(oracle.accepts(alone));
-    target.execution.threads = 7;
-    EXPECT_TRUE(same_bits(run(target.execution), alone));
-    SerialPool pool(64);
-    target.execution.threads = 0;
-    target.execution.pool = &pool;
-    EXPECT_TRUE(same_bits(run(target.execution), alone));
+    expect_right_on_one_thread_and_on(64, work, oracle, target.execution, 7);
   }
 }
 
@@ -36,8 +27,7 @@ TEST(ManyThreads, RowsAndKeysOfOneRequestAreCut) {
                              .sinks = random_tensor(DType::f32, {shape.heads}, 1),
                              .q_offset = shape.kv_len - shape.q_len});
       SCOPED_TRACE(problem.describe());
-      expect_same_bits_on_many_threads(
-          [&](const Execution& execution) { return run(problem, execution); }, Oracle(problem));
+      expect_same_bits_on_many_threads(problem, Oracle(problem));
     }
   }
 }
