@@ -1,6 +1,7 @@
 """The dynamic cache appends in place for a flexattn model, and is otherwise what it was."""
 
 import copy
+import importlib
 
 import needs
 import pytest
@@ -89,3 +90,17 @@ def test_generate_copies_only_for_other_implementations(name):
     model.register_forward_hook(lambda _, __, out: keys.append(next(iter(out[-1]))[0]))
     model.generate(torch.ones(1, 3).long(), min_new_tokens=6, max_new_tokens=6)
     assert len({key.data_ptr() for key in keys}) == (2 if name == "flexattn" else 6)
+
+
+def test_transformers_can_still_export_a_cache():
+    executorch = importlib.import_module("transformers.integrations.executorch")
+    executorch.register_dynamic_cache_export_support()
+    kinds = ["full_attention", "sliding_attention"]
+    config = transformers.Qwen3Config(
+        num_hidden_layers=2, layer_types=kinds, use_sliding_window=True, sliding_window=9
+    )
+    cache, new = transformers.DynamicCache(config=config), tokens(3)
+    for layer in range(2):
+        cache.update(*new, layer)
+    leaves = torch.utils._pytree.tree_leaves(cache)
+    torch.testing.assert_close(leaves, [new[0], new[0], new[1], new[1]], rtol=0, atol=0)
