@@ -76,6 +76,38 @@ def test_rebound_numbers(counter):
         check(compiled(q, k, v, mod), q, k, v, expected)
 
 
+def test_a_method_is_a_mask_mod(counter):
+    class Window:
+        def mask(self, b, h, q, kv):
+            return (q - kv).abs() < 9
+
+    def run(q, k, v):
+        mask = create_block_mask(Window().mask, None, None, Q, KV, "cpu")
+        return flex_attention(q, k, v, block_mask=mask)
+
+    q, k, v = tensors()
+    for way in (run, torch.compile(run, backend=counter, fullgraph=True)):
+        check(way(q, k, v), q, k, v, None, Window().mask)
+
+
+def test_divmod(counter):
+    def mod(s, b, h, q, kv):
+        (row, column), (other_row, other_column) = divmod(q, 7), divmod(kv - 9, 7)
+        return s - (row - other_row).abs() / 4 + divmod(5, column + other_column + 1)[1]
+
+    def expected(s, b, h, q, kv):
+        return s - (q // 7 - (kv - 9) // 7).abs() / 4 + 5 % (q % 7 + (kv - 9) % 7 + 1)
+
+    @torch.compile(backend=counter, fullgraph=True, dynamic=True)
+    def run(q, k, v):
+        return flex_attention(q, k, v, mod), divmod(q.shape[2], 7), divmod(-7.5, 2)
+
+    q, k, v = tensors()
+    out, *numbers = run(q, k, v)
+    check(out, q, k, v, expected)
+    assert numbers == [divmod(Q, 7), divmod(-7.5, 2)]
+
+
 def test_dynamic_shapes(counter):
     def mods(q, k, bias):
         shift = k.shape[2] - q.shape[2]

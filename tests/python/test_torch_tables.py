@@ -2,6 +2,8 @@
 
 import copy
 import functools
+from types import SimpleNamespace
+from unittest import mock
 
 import needs
 import pytest
@@ -13,7 +15,15 @@ from torch.nn import functional  # noqa: E402
 from torch_oracle import B, H, assert_near, attend, causal, check, learning, tensors  # noqa: E402
 
 from flexattn import ModFaultError  # noqa: E402
-from flexattn.torch import TraceError, create_block_mask, flex_attention  # noqa: E402
+from flexattn.torch import (  # noqa: E402
+    BlockMask,
+    TraceError,
+    _blocks,
+    _pairs,
+    create_block_mask,
+    flex_attention,
+    freeze,
+)
 from flexattn.torch._tracer import trace_mod  # noqa: E402
 
 Q, KV, D = 19, 23, 12
@@ -37,13 +47,17 @@ class Parts(nn.Module):
             self.wide = nn.Sequential(nn.Linear(1, 2000), nn.Tanh(), nn.Linear(2000, H))
             self.project, self.both = nn.Linear(D, D), nn.Bilinear(D, D, H)
             self.words = nn.Embedding(5, D)
+            self.two = nn.Sequential(
+                nn.Linear(1, 32), nn.GELU(), nn.Linear(32, 48), nn.Tanh(), nn.Linear(48, H)
+            )
+            self.own = nn.Parameter(torch.randn(H, 32, 32) / 6)
         self.eval()
 
 
-def fire(m, s, b, h, q, kv):
+def fire(m, s, b, h, q, kv, mlp="small"):
     distance, extent = (q - kv).abs().to(s.dtype), q.clamp(min=4).to(s.dtype)
     position = torch.log1p(m.c * distance) / torch.log1p(m.c * extent)
-    return s + m.small(position.unsqueeze(-1))[h]
+    return s + getattr(m, mlp)(position.unsqueeze(-1))[h]
 
 
 def shapes(m, s, b, h, q, kv):
@@ -123,15 +137,22 @@ MODS = {
         True,
     ),
     "in place": (in_place, True),
+    "deep fire": (functools.partial(fire, mlp="two"), True),
+    "an mlp for each head": (
+        lambda m, s, b, h, q, kv: (
+            s * (m.own[h] @ m.two[0](m.pairs[q, kv, b][None]).sin()).tanh().mean()
+        ),
+        True,
+    ),
 }
 
 
-def check_mod(mod, attention=flex_attention, q_len=Q):
-    """The results and all gradients, against PyTorch in float64."""
+def check_mod(mod, attention=flex_attention, q_len=Q, mask=None, safe=None):
+    """The results and all gradients, against PyTorch in float64, which runs any `safe` mod."""
     parts, inputs = Parts(), learning(*tensors(q_len, KV))
     wide = copy.deepcopy(parts).double()
-    found = attention(*inputs, functools.partial(mod, parts), return_lse=True)
-    expected = attend(*inputs, functools.partial(mod, wide))[:2]
+    found = attention(*inputs, functools.partial(mod, parts), mask, return_lse=True)
+    expected = attend(*inputs, functools.partial(safe or mod, wide), mask and mask.mask_mod)[:2]
     gradients = []
     for results, module in ((found, parts), (expected, wide)):
         loss = sum((x * torch.linspace(-1, 1, x.numel()).view(x.shape)).sum() for x in results)
@@ -165,12 +186,105 @@ def test_a_product_of_two_tables_rows_is_one_dot(name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["fire", "cosine", "mlp of the distance", "several results"])
+@pytest.mark.parametrize(
+    "name", ["fire", "deep fire", "cosine", "mlp of the distance", "several results"]
+)
 def test_compiled(name):
     torch._dynamo.reset()
     compiled = torch.compile(flex_attention, backend="aot_eager", fullgraph=True)
     for q_len in (Q, Q - 2, Q - 5):
         check_mod(MODS[name][0], compiled, q_len)
+
+
+def band(b, h, q, kv):
+    return (q > kv - 1) & (q - kv < 3 + b + h)
+
+
+@pytest.mark.parametrize("kind", ["none", "mod", "lists"])
+def test_a_table_of_pairs_is_made_in_parts(kind, monkeypatch):
+    monkeypatch.setattr(_pairs, "_PART_ELEMENTS", 48 * KV * 7)
+    monkeypatch.setattr(_blocks, "_KEY_BLOCK", 2)
+    mask = None if kind == "none" else create_block_mask(band, B, H, Q, KV, "cpu", 4)
+    if kind == "lists":
+        lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+        mask = BlockMask.from_kv_blocks(*lists, 4, band, (Q, KV))
+    with mock.patch.object(_pairs, "tabulate", wraps=_pairs.tabulate) as spy:
+        check_mod(MODS["deep fire"][0], mask=mask)
+    grids = [call.args[2] for call in spy.call_args_list]
+    assert max(len(grid["q"]) for grid in grids) <= 8
+    assert mask is None or max(len(grid["kv"]) for grid in grids) <= 16
+
+
+def test_a_read_out_of_range_in_a_table_of_pairs():
+    parts, (q, k, v) = Parts(), tensors(Q, KV)
+
+    def mod(s, b, h, q, kv, period=KV):
+        return s + parts.two(parts.x[0, 0, kv % period, q % D][None])[h]
+
+    out = flex_attention(q, k, v, mod, create_block_mask(causal, 1, 1, Q, KV, "cpu"))
+    check(out, q, k, v, functools.partial(mod, period=Q), causal)
+    with pytest.raises(ModFaultError):
+        flex_attention(q, k, v, mod)
+
+
+# Where `distance` is negative, each has a value or a derivative that is not finite.
+UNDEFINED = {
+    "value": lambda m, s, b, h, distance: m.wide((distance + 1).log()[None])[h],
+    "derivative": lambda m, s, b, h, distance: (m.c * (distance + 1).relu()).sqrt().add(1).lgamma(),
+    "head": lambda m, s, b, h, distance: (m.w[h, b].exp() * (distance + 1)).log().median(),
+    "chain": lambda m, s, b, h, distance: m.wide((m.c * distance + 1).log().cumsum(0)[None])[h],
+}
+
+
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", [*UNDEFINED, "pairs"])
+def test_a_masked_position_adds_nothing_to_a_tables_gradient(name, is_compiled):
+    def mod(m, s, b, h, q, kv, least=-KV):
+        distance = (q - kv).clamp(min=least).to(s.dtype)
+        if name == "pairs":
+            return s + m.two(((m.c * distance + 1).log() / (q + 1))[None])[h]
+        return s + UNDEFINED[name](m, s, b, h, distance)
+
+    torch._dynamo.reset()
+    attention = torch.compile(flex_attention, backend="aot_eager", fullgraph=True)
+    mask = create_block_mask(band, B, H, Q, KV, "cpu")
+    safe = functools.partial(mod, least=0)
+    check_mod(mod, attention if is_compiled else flex_attention, mask=mask, safe=safe)
+
+
+@pytest.mark.parametrize("name", ["mlp of the distance", "deep fire"])
+def test_a_tables_gradient_under_transforms(name):
+    parts, (q, k, v) = Parts(), tensors(Q, KV)
+
+    def total(attention, gain):
+        mod = functools.partial(
+            MODS[name][0],
+            SimpleNamespace(c=gain, two=parts.two, wide=lambda x: parts.wide(x * gain)),
+        )
+        return attention(q, k, v, mod).square().mean()
+
+    gains = torch.tensor([0.3, 0.6])
+    found = torch.vmap(torch.func.grad(functools.partial(total, flex_attention)))(gains)
+    gain = gains[1].clone().requires_grad_()
+    (batched,) = torch.autograd.grad(
+        total(flex_attention, gain), gain, gains, is_grads_batched=True
+    )
+    parts.double()
+    wide = gain.double()
+    (expected,) = torch.autograd.grad(total(lambda *given: attend(*given)[0], wide), wide)
+    torch.testing.assert_close(found[1].double(), expected, rtol=1e-3, atol=0)
+    torch.testing.assert_close(batched.double(), expected * gains.double(), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", ["fire", "deep fire", "projections", "mlp of the distance"])
+def test_a_mod_may_call_frozen_layers(name, is_compiled):
+    torch._dynamo.reset()
+    attention = torch.compile(flex_attention, backend="aot_eager", fullgraph=True)
+    (q, k, v), mod = tensors(Q, KV), MODS[name][0]
+    frozen = functools.partial(mod, freeze(Parts()))
+    out = (attention if is_compiled else flex_attention)(q, k, v, frozen)
+    check(out, q, k, v, functools.partial(mod, Parts().double()))
 
 
 def test_a_table_follows_values_and_sizes():

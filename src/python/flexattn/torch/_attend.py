@@ -10,7 +10,7 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 
 from flexattn._errors import InvalidArgumentError, UnsupportedError
 
-from . import _ops
+from . import _ops, _pairs
 from . import _transforms as _transforms  # Importing it registers its rules.
 from ._block_mask import TorchBlockMask, check_planes, operands_of
 from ._native import Problem
@@ -109,6 +109,7 @@ def attend(
         problem = Problem(query, key, value, score, mask, *rest)
         for mod, program in ((score_mod, score), (mask_mod, mask)):
             is_repeatable &= mod is None or type(program) is KnownProgram
-        return *_ops.run(problem, lse, max_scores), problem if is_repeatable else None
+        results = _pairs.in_parts(lambda part: _ops.run(part, lse, max_scores), problem)
+        return results[0], results[1], results[2], problem if is_repeatable else None
     finally:
         set_eval_frame(compiler)

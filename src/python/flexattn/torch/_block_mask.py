@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 import torch
@@ -261,6 +262,13 @@ def check_planes(mask: TorchBlockMask, query: Tensor) -> None:
             )
 
 
+def _is_mask_mod(mod: Mod) -> bool:
+    # PyTorch counts a method's `self` among its arguments.
+    if type(mod) is MethodType and mod.__code__.co_argcount - len(mod.__defaults__ or ()) == 5:
+        return True
+    return torch_flex._get_mod_type(mod) == torch_flex._ModificationType.MASK_MOD
+
+
 def create_block_mask(
     mask_mod: Mod,
     B: int | None,
@@ -280,7 +288,7 @@ def create_block_mask(
     values that it reads have changed. With `separate_full_blocks` false, full blocks are listed as
     partial. The last two arguments serve PyTorch's own backward.
     """
-    if torch_flex._get_mod_type(mask_mod) != torch_flex._ModificationType.MASK_MOD:
+    if not _is_mask_mod(mask_mod):
         raise AssertionError(f"create_block_mask takes a mask mod, not the score mod {mask_mod}")
     if not isinstance(dq_kv_order, bool):
         raise ValueError(f"dq_kv_order must be a bool, not {dq_kv_order!r}")

@@ -29,7 +29,7 @@ from ._handles import HOST, NO_DIGEST, Fit, Owner, make_handle, read_handle
 from ._lists import digest_of, import_lists, lists_of, round_up
 from ._parsing import explain, parse
 from ._program import Program, table_name
-from ._recording import unrecorded
+from ._recording import is_recorded, unrecorded
 from ._selection import Blocks, Call, Choice, Split, choice_in, selections
 
 # With so few queries, the CPU bounds a bare mod sooner than it could compare the mod's tables.
@@ -39,6 +39,7 @@ _BYTES_PER_PAIR = 8
 _MOST_FITS = 4
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LONG_TABLE = 1024
+_KEY_BLOCK = 128
 
 
 def _distinct(table: Tensor) -> Tensor:
@@ -154,6 +155,35 @@ def _split(operands: Sequence[Tensor]) -> tuple[Owner | None, Sequence[Tensor]]:
         return None, operands
     (owner, digest), lists = read_handle(operands[0]), operands[1:]
     return None if lists and digest != digest_of(lists) else owner, lists
+
+
+def fixed_lists(operands: Sequence[Tensor]) -> Sequence[Tensor] | None:
+    """The lists of a mask that does not follow its mod, or None if only a graph's run can tell."""
+    if len(operands) == 1:
+        return ()
+    if len(operands) % 2 and is_recorded():
+        return None
+    owner, lists = _split(operands)
+    return lists if owner is None else ()
+
+
+def visible_keys(
+    lists: Sequence[Tensor], mask: Program, sizes: Sequence[int], block_size: Sequence[int]
+) -> tuple[int, int]:
+    """A range outside which the lists, or without any the mod, show no key."""
+    if 0 in sizes or not (lists or mask.text):
+        return 0, sizes[3]
+    if not lists:
+        block_size = sizes[2], _KEY_BLOCK
+        lists = lists_of(_build(mask, sizes, block_size, padded=False), HOST)
+    listed = [
+        columns[torch.arange(columns.shape[-1], device=columns.device) < counts[..., None]]
+        for counts, columns in zip(lists[::2], lists[1::2], strict=True)
+    ]
+    if not len(columns := torch.cat(listed)):
+        return 0, 0
+    end = min((int(columns.max()) + 1) * block_size[1], sizes[3])
+    return max(min(int(columns.min()) * block_size[1], end - 1), 0), end
 
 
 def handle_for_lists(operands: Sequence[Tensor], lists: Sequence[Tensor]) -> Tensor:

@@ -8,6 +8,7 @@ Program, and all that reaches the compiled code is one operator.
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import operator
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_s
 from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 from torch.overrides import TorchFunctionMode
 
-from . import _ops, _tracer
+from . import _ops, _pairs, _tracer
 from ._native import Problem
 from ._program import NO_PROGRAM, Program, Trace
 from ._stand_ins import StandIns
@@ -27,6 +28,22 @@ from ._tracer import Mod
 
 # The mode of the subgraph that is running, or None while Dynamo records it.
 _RUNNING = contextvars.ContextVar[StandIns | None]("flexattn_running_subgraph", default=None)
+
+
+def _divmod(x: Any, y: Any, /) -> Any:
+    """Python's, but tensors have one too. Dynamo offers no way to say so for a mod alone."""
+    if isinstance(x, Tensor | int | float) and isinstance(y, Tensor | int | float):
+        return x // y, x % y
+    result = x.__divmod__(y) if hasattr(x, "__divmod__") else NotImplemented
+    if result is NotImplemented and hasattr(y, "__rdivmod__"):
+        result = y.__rdivmod__(x)
+    if result is NotImplemented:
+        raise TypeError("unsupported operand types for divmod()")
+    return result
+
+
+with contextlib.suppress(ValueError):  # Somebody else has.
+    torch.compiler.substitute_in_graph(divmod, can_constant_fold_through=True)(_divmod)
 
 
 def _replace_data_reads(subgraph: Any) -> None:
@@ -81,6 +98,8 @@ def _is_position(item: Any) -> bool:
 
 
 class _IndexByTensors(TorchFunctionMode):
+    runs_a_mod = True
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__getitem__ or func is operator.getitem:
             return _index(*args)
@@ -121,7 +140,8 @@ def _attend(
         programs = Program("", tables), NO_PROGRAM
     else:
         programs = _program(score[0], score[1], True), _program(mask[0], mask[1], False)
-    return tuple(_ops.through_operator(Problem(query, key, value, *programs, *rest), *wanted))
+    problem = Problem(query, key, value, *programs, *rest)
+    return tuple(_pairs.in_parts(lambda part: _ops.through_operator(part, *wanted), problem))
 
 
 def attend(

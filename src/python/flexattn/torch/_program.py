@@ -6,8 +6,9 @@ compiled graphs.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,10 @@ from flexattn._errors import ExpressionError, UnsupportedError
 
 class TraceError(ExpressionError, RuntimeError):
     """A mod does something that cannot become part of a kernel."""
+
+
+class TooLong(Exception):
+    """A trace has reached its `limit`."""
 
 
 def unsupported(what: str) -> TraceError:
@@ -37,6 +42,30 @@ POSITIONS = ("b", "h", "q", "kv")
 def table_name(index: int) -> str:
     return f"t{index}"
 
+
+class PairTable(NamedTuple):
+    """`tables[slot]` is to hold a `_steps.Step` of both `q` and `kv`. Computing one element of that
+    takes `width` elements at a time."""
+
+    slot: int
+    step: Any
+    width: int
+
+
+class PairProgram(Program):
+    """Its text indexes the `pairs` by `pair_query` and PAIR_KEY, which `_pairs` fills in."""
+
+    pairs: Sequence[PairTable]
+
+
+PAIR_KEY = "<column>"
+
+
+def pair_query(slot: int) -> str:
+    return f"<row {slot}>"
+
+
+_VALUE_NAME = re.compile(r"\bv\d+\b")
 
 # Names that a program's text binds if its derivative is not the mod's, and why.
 _NO_DERIVATIVE = {
@@ -79,11 +108,15 @@ class Trace:
         self.magnitudes: dict[str, int] = {}
         # The symbolic sizes and floats, which promote as Python's numbers, and their exact values.
         self.numbers: dict[str, str] = {}
+        self.pairs: list[PairTable] = []
+        self.limit = -1  # Of the lines, or none.
         self.has_own_backward = False
         self._had_forward_derivatives = torch._C._is_fwd_grad_enabled()
 
     def emit(self, pattern: str, *operands: str) -> str:
         """Records one operation, and returns the name of its result."""
+        if len(self.lines) == self.limit:
+            raise TooLong
         name = f"v{len(self.lines)}"
         self.lines.append(f"{name}:={pattern.format(*operands)}")
         carriers = self.carriers
@@ -132,5 +165,20 @@ class Trace:
     def program(self, result: str) -> Program:
         if result == "score" and not self.has_own_backward:
             return NO_PROGRAM
-        text = f"({','.join(self.lines)},{result})[-1]" if self.lines else result
-        return Program(text, self.tables)
+        lines = self._lines_for(result) if self.pairs else self.lines
+        text = f"({','.join(lines)},{result})[-1]" if lines else result
+        if not self.pairs:
+            return Program(text, self.tables)
+        slots = {table.slot for table in self.pairs}
+        tables = [x.detach() if slot in slots else x for slot, x in enumerate(self.tables)]
+        program = PairProgram(text, tables)
+        program.pairs = [table for table in self.pairs if pair_query(table.slot) in text]
+        return program
+
+    def _lines_for(self, result: str) -> list[str]:
+        needed, lines = {result, "own_backward"}, []
+        for line in reversed(self.lines):
+            if line.partition(":=")[0] in needed:
+                needed.update(_VALUE_NAME.findall(line))
+                lines.append(line)
+        return lines[::-1]

@@ -19,7 +19,7 @@ from ._constructors import CONSTRUCTORS
 from ._contractions import CONTRACTIONS
 from ._decompositions import decomposition
 from ._dtypes import HALF_DTYPES, KINDS, kind_of
-from ._program import Trace, TraceError, unsupported
+from ._program import TooLong, Trace, TraceError, unsupported
 from ._recording import unrecorded
 from ._registry import ELEMENTWISE, custom_op_body, has_backward, name_of
 from ._steps import Entry
@@ -36,6 +36,8 @@ _VIEWS |= {"view", "reshape", "expand", "view_as", "reshape_as", "expand_as"}
 _VIEWS |= {"flatten", "broadcast_to", "narrow", "split", "chunk"}
 _VIEWS |= {"permute", "transpose", "swapaxes", "swapdims", "t", "T", "mT"}
 _SUMS = {"sum", "prod", "mean", "norm", "vecdot", "outer", *CONTRACTIONS}
+# Past so many operations of the library, one of PyTorch's may be faster as a table of pairs.
+_LONG_OPERATION = 512
 _OWN_METHODS = frozenset(vars(Traced))
 
 
@@ -164,11 +166,19 @@ class StandIns(TorchFunctionMode):
         wrapped = self.wrap(result, stand_ins)
         return iter(wrapped) if func is Tensor.__iter__ else wrapped
 
-    def _traced(self, trace: Trace, entry: Entry) -> tuple[str, Any]:
+    def _traced(self, trace: Trace, entry: Entry, may_stop: bool = True) -> tuple[str, Any]:
         """As `_apply`, but what cannot be traced is left to PyTorch, if it can be."""
+        if may_stop and not (trace.is_mask or entry.is_in_place or trace.sizes is None):
+            trace.limit = len(trace.lines) + _LONG_OPERATION
         try:
-            operands = self.tables.operands_for(entry)
-            name, result = _apply(entry.func, entry.name, operands, entry.kwargs)
+            try:
+                operands = self.tables.operands_for(entry)
+                name, result = _apply(entry.func, entry.name, operands, entry.kwargs)
+            finally:
+                trace.limit = -1
+        except TooLong:
+            result = self.tables.of_pairs(trace, entry)
+            return self._traced(trace, entry, False) if result is None else (entry.name, result)
         except TraceError as refusal:
             result = self.tables.instead(trace, entry, refusal)
             if entry.args and isinstance(entry.args[0], Traced) and may_be_view(entry.name):

@@ -48,8 +48,9 @@ class Step:
     entry: Entry | None = None
     operands: Sequence[Step] = ()
     item: int | None = None  # Its place among the entry's results, if those are several.
-    # Without an entry: its value and soundness, given the positions.
-    read: Callable[[Mapping[str, Tensor]], Replayed] | None = None
+    # Without an entry: its value and soundness, given the positions and the `tables`.
+    read: Callable[..., Replayed] | None = None
+    tables: tuple[Tensor | None, ...] = ()
 
 
 class Replayed(NamedTuple):
@@ -108,6 +109,25 @@ def _slope(name: str, entry: Entry, dtype: torch.dtype) -> int | None:
     return slope
 
 
+def ancestry(last: Step) -> list[Step]:
+    """The steps that it needs, and itself, in order."""
+    needed, pending = {last}, [last]
+    while pending:
+        new = set(pending.pop().operands) - needed
+        needed |= new
+        pending += new
+    return sorted(needed, key=lambda step: step.number)
+
+
+def real_tensors(last: Step) -> list[Tensor]:
+    """Those that a replay of the step reads, each once."""
+    found: dict[int, Tensor] = {}
+    for step in ancestry(last):
+        arguments = (step.entry.args, step.entry.kwargs) if step.entry else step.tables
+        mapped(arguments, Tensor, lambda tensor: found.setdefault(id(tensor), tensor))
+    return list(found.values())
+
+
 def _all_of(flags: Sequence[Tensor | None]) -> Tensor | None:
     given = [flag for flag in flags if flag is not None]
     return torch.stack(given).all(0) if given else None
@@ -117,28 +137,36 @@ class Replay:
     """Runs steps at some positions, which are tensors of rank 0 under `torch.vmap`.
 
     Reads are clamped, since one out of range is harmless unless the kernel uses its value.
+    `swapped` has, by their ids, what to read in place of some real tensors.
     """
 
-    def __init__(self, positions: Mapping[str, Tensor], sizes: Mapping[str, int]) -> None:
-        self._positions, self._sizes = positions, sizes
+    def __init__(
+        self,
+        positions: Mapping[str, Tensor],
+        sizes: Mapping[str, int],
+        swapped: Mapping[int, Tensor],
+    ) -> None:
+        self._positions, self._sizes, self._swapped = positions, sizes, swapped
         self._known: dict[Step, Replayed] = {}
         self._checks: list[Tensor] = []
 
     def run(self, last: Step) -> Replayed:
-        needed, pending = {last}, [last]
-        while pending:
-            new = set(pending.pop().operands) - needed
-            needed |= new
-            pending += new
-        for step in sorted(needed, key=lambda step: step.number):
-            self._known[step] = step.read(self._positions) if step.read else self._called(step)
+        for step in ancestry(last):
+            if step.read is None:
+                self._known[step] = self._called(step)
+            else:
+                self._known[step] = step.read(self._positions, *self._with_swaps(step.tables))
         return self._known[last]
+
+    def _with_swaps(self, arguments: Any) -> Any:
+        return mapped(arguments, Tensor, lambda tensor: self._swapped.get(id(tensor), tensor))
 
     def _called(self, step: Step) -> Replayed:
         entry = step.entry
         assert entry is not None
         self._checks = []
-        args, kwargs = mapped((entry.args, entry.kwargs), Step, lambda x: self._known[x].value)
+        arguments = self._with_swaps((entry.args, entry.kwargs))
+        args, kwargs = mapped(arguments, Step, lambda x: self._known[x].value)
         if entry.name == "getitem":
             value = self._indexed(*args)
         elif entry.name == "select" and not kwargs:

@@ -1,7 +1,8 @@
 """Leaves a part of a mod to PyTorch, which computes it for all positions. The kernel reads a table.
 
 The part may depend on `b` and `h`, and on one of `q`, `kv` and `q - kv`, so that its table grows
-with the lengths and not with their product.
+with the lengths and not with their product. A long matrix product may also depend on both `q` and
+`kv`: `_pairs` makes its table a few rows at a time.
 """
 
 from __future__ import annotations
@@ -19,13 +20,12 @@ from torch import Tensor
 from ._contractions import CONTRACTIONS
 from ._decompositions import decomposition
 from ._primitives import position
-from ._program import POSITIONS, Trace, TraceError
-from ._recording import is_recorded
-from ._steps import Entry, Replay, Replayed, Step, mapped, step_of
+from ._program import PAIR_KEY, POSITIONS, PairTable, Trace, TraceError, pair_query
+from ._steps import Entry, Replayed, Step, ancestry, mapped, real_tensors, step_of
 from ._structure import MAX_UNROLLED
-from ._values import Array, Scalar, Traced, view
+from ._tabulate import DISTANCE, tabulate
+from ._values import Array, Scalar, Traced, index_text, view
 
-_DISTANCE = "q - kv"
 # With fewer elements, a row's products take less time unrolled.
 _LEAST_ROW = 8
 # A table of so many elements is small enough, however long its rows are.
@@ -41,11 +41,11 @@ def _axes_of(step: Step) -> list[str]:
         return axes
     if step.slope != 0:
         raise TraceError("it depends on both q and kv, and not just on q - kv")
-    return [*axes[:-2], _DISTANCE]
+    return [*axes[:-2], DISTANCE]
 
 
 def _range(axis: str, sizes: Mapping[str, int], device: torch.device) -> Tensor:
-    if axis != _DISTANCE:
+    if axis != DISTANCE:
         return torch.arange(sizes[axis], device=device)
     # Negative distances lie at the end, where a negative index finds them.
     count = sizes["q"] + sizes["kv"] - 1
@@ -54,30 +54,13 @@ def _range(axis: str, sizes: Mapping[str, int], device: torch.device) -> Tensor:
 
 
 def _at(axis: str, positions: Mapping[str, Any]) -> Any:
-    return positions["q"] - positions["kv"] if axis == _DISTANCE else positions[axis]
+    return positions["q"] - positions["kv"] if axis == DISTANCE else positions[axis]
 
 
 def _computed(step: Step, axes: Sequence[str], sizes: Sequence[int], device: Any) -> Replayed:
     """The step's results and soundness, each with `axes` before its own dimensions."""
     lengths = {name: torch.sym_max(size, 1) for name, size in zip(POSITIONS, sizes, strict=True)}
-
-    def one(*indices: Tensor) -> tuple[Any, ...]:
-        positions = dict(zip(axes, indices, strict=True))
-        if (distance := positions.pop(_DISTANCE, None)) is not None:
-            positions |= {"q": distance.clamp(min=0), "kv": (-distance).clamp(min=0)}
-        value, is_sound = Replay(positions, lengths).run(step)
-        return (value,) if is_sound is None else (value, is_sound)
-
-    function = one
-    for axis in reversed(axes):
-        function = torch.vmap(function, tuple(0 if other == axis else None for other in axes))
-    try:
-        value, *flags = function(*(_range(axis, lengths, device) for axis in axes))
-    except (RuntimeError, TypeError, ValueError, IndexError) as error:
-        raise TraceError(f"PyTorch cannot compute it for all positions: {error}") from error
-    if not flags or (flags[0].is_cpu and not is_recorded() and flags[0].all()):
-        return Replayed(value, None)
-    return Replayed(value, flags[0])
+    return tabulate(step, sizes, {axis: _range(axis, lengths, device) for axis in axes})
 
 
 def _is_quadratic(trace: Trace, step: Step, operands: Sequence[Any]) -> bool:
@@ -86,13 +69,24 @@ def _is_quadratic(trace: Trace, step: Step, operands: Sequence[Any]) -> bool:
     if trace.sizes is None or any(type(size) is not int for size in trace.sizes):
         return False
     sizes = dict(zip(POSITIONS, trace.sizes, strict=True))
-    sizes[_DISTANCE] = sizes["q"] + sizes["kv"]
+    sizes[DISTANCE] = sizes["q"] + sizes["kv"]
     axes = _axes_of(step)
     rows = math.prod(sizes[axis] for axis in axes)
     least = max(sizes["kv" if "q" in axes else "q"], _MOST_UNCHECKED // max(rows, 1))
     if not any(type(n) is int and n >= least for x in operands for n in getattr(x, "shape", ())):
         return False
     return bool(_computed(step, axes, (1, 1, 1, 1), trace.device).value.numel() >= least)
+
+
+def _widest_matrix(step: Step) -> int:
+    """The longest side of the real matrices that a step has been multiplied by, or 0."""
+    matrices: list[Tensor] = []
+    for product in ancestry(step):
+        if product.entry is not None and product.entry.name in CONTRACTIONS:
+            mapped((product.entry.args, product.entry.kwargs), Tensor, matrices.append)
+            for operand in product.operands:
+                matrices += real_tensors(operand) if operand.leaves <= {"b", "h"} else ()
+    return max((int(max(x.shape[-2:])) for x in matrices if x.dim() > 1), default=0)
 
 
 def _joins_long_rows(entry: Entry) -> bool:
@@ -102,7 +96,7 @@ def _joins_long_rows(entry: Entry) -> bool:
     )
 
 
-def _read(table: Replayed, axes: Sequence[str], positions: Mapping[str, Tensor]) -> Replayed:
+def _read(axes: Sequence[str], positions: Mapping[str, Tensor], *table: Any) -> Replayed:
     indices = [_at(axis, positions) for axis in axes]
     return Replayed(*(x if x is None else torch.ops.aten.index(x, indices) for x in table))
 
@@ -184,6 +178,36 @@ class Tables:
         except TraceError as reason:
             raise TraceError(f"{refusal}. Nor can it be a table: {reason}") from reason.__cause__
 
+    def of_pairs(self, trace: Trace, entry: Entry) -> Any:
+        """The result of a call that has turned out to be long, or None if it is to be unrolled."""
+        step = self._step_of_call(entry)
+        axes = [name for name in POSITIONS if name in step.leaves]
+        if (
+            "score" in step.leaves
+            or axes[-2:] != ["q", "kv"]
+            or not (width := _widest_matrix(step))
+        ):
+            return None
+        try:
+            sample = _computed(step, axes, (1, 1, 1, 1), trace.device).value
+        except TraceError:
+            return None
+        if not isinstance(sample, Tensor) or sample.numel() > MAX_UNROLLED:
+            return None
+        # It stands for the table, whose own dimensions come first, until that is made.
+        shape, slot = sample.shape[len(axes) :], len(trace.tables)
+        sample = sample.view((*shape, *[1] * len(axes)))
+        trace.capture(sample)
+        trace.pairs.append(PairTable(slot, step, max(width, sample.numel())))
+        place = (*axes[:-2], pair_query(slot), PAIR_KEY)
+
+        def at(index: Sequence[Any]) -> Any:
+            return view(trace, sample, (*(index_text(trace, i) for i in index), *place))
+
+        value = Array(trace, shape, sample.dtype, at) if shape else at(())
+        self._steps[id(value)] = value, step
+        return value
+
     def operands_for(self, entry: Entry) -> Sequence[Any]:
         """The arguments of a call. In a mod that has tables, a product takes its rows as tables."""
         if not self._is_used or not (entry.name in CONTRACTIONS or _joins_long_rows(entry)):
@@ -214,10 +238,11 @@ class Tables:
 
         def traced(table: Tensor) -> Traced:
             value = view(trace, table, (*indices, *[None] * (table.dim() - len(axes))))
-            read = functools.partial(_read, Replayed(table, is_sound), axes)
+            read = functools.partial(_read, axes)
             leaves = step.leaves or frozenset(axes)
             slope = 0 if step.slope == 0 else None
-            self._steps[id(value)] = value, Step(next(self._numbers), leaves, slope, read=read)
+            made = Step(next(self._numbers), leaves, slope, read=read, tables=(table, is_sound))
+            self._steps[id(value)] = value, made
             return value
 
         if isinstance(results, Tensor):
