@@ -38,6 +38,7 @@ void bind_step_attention(nb::module_& module);
 void bind_describer(nb::module_& module);
 void bind_repeats(nb::module_& module);
 void bind_room(nb::module_& module);
+void bind_digest(nb::module_& module);
 
 // Views an array, and keeps it alive. None is no tensor. `name` is for errors.
 Tensor to_tensor(nb::handle array, std::string_view name);

@@ -160,4 +160,5 @@ NB_MODULE(_core, module) {
   python::bind_describer(module);
   python::bind_repeats(module);
   python::bind_room(module);
+  python::bind_digest(module);
 }

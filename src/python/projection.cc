@@ -19,6 +19,18 @@ constexpr std::int64_t kLeastPartRows = 256;
 // Fewer are not worth waking another thread.
 constexpr std::int64_t kItemSums = std::int64_t{1} << 14;
 
+using Guards = std::vector<std::vector<nb::list>>;
+
+void check_guards(std::span<const std::vector<nb::list>> layers) {
+  for (const std::vector<nb::list>& guards : layers) {
+    for (const nb::list& guard : guards) {
+      if (!guard.empty()) {
+        guard.attr("check")();
+      }
+    }
+  }
+}
+
 Tensor as_rows(const Tensor& tensor) {
   return tensor.view({tensor.numel() / tensor.size(-1), tensor.size(-1)});
 }
@@ -50,14 +62,14 @@ Waiting& waiting() {
 // `features` of them.
 class Projection {
  public:
-  // `sources` are pairs of a weak reference to a tensor, and the version that it must keep.
+  // Each layer has `guards`, lists whose `check` method is due before a call unless they are empty.
   Projection(std::vector<FrozenWeight> weights, std::vector<std::int64_t> features, nb::handle bias,
-             std::string_view dtype, std::vector<std::pair<nb::object, std::int64_t>> sources)
+             std::string_view dtype, Guards guards)
       : weights_(std::move(weights)),
         features_(std::move(features)),
         width_(std::reduce(features_.begin(), features_.end())),
         dtype_(parse_enum<DType>(dtype, "dtype")),
-        sources_(std::move(sources)) {
+        guards_(std::move(guards)) {
     static std::uint64_t count = 0;
     number_ = ++count;
     std::int64_t width = 0;
@@ -66,6 +78,7 @@ class Projection {
     }
     require(width == width_ && !features_.empty() && std::ranges::min(features_) > 0,
             "the layers do not share the weights' ", width, " features");
+    require(guards_.size() == features_.size(), "each layer needs its guards");
     if (!bias.is_none()) {
       bias_ = to_tensor(bias, "bias").to(DType::f32);
     }
@@ -98,20 +111,10 @@ class Projection {
            x.borrowed().is_contiguous();
   }
 
-  void check_sources() const {
-    static const nb::handle name = interned("_version");
-    for (const auto& [reference, version] : sources_) {
-      const nb::object source = reference();
-      require(source.is_none() || nb::cast<std::int64_t>(nb::getattr(source, name)) == version,
-              "a weight or bias has been changed since a frozen layer was made from it: load the "
-              "model again, change it, and then freeze it");
-    }
-  }
-
   nb::object result_of(nb::handle x, const TorchView& view, std::size_t layer,
                        std::string_view activation) const {
-    check_sources();
     require(layer < features_.size(), "the product has no layer ", layer);
+    check_guards(activation.empty() ? std::span(guards_).subspan(layer, 1) : guards_);
     if (!activation.empty()) {
       require(features_.size() <= 2 && features_.front() == features_.back(),
               "a gate needs two layers of one size");
@@ -216,7 +219,7 @@ class Projection {
   std::vector<std::int64_t> features_;
   std::int64_t width_;
   DType dtype_;
-  std::vector<std::pair<nb::object, std::int64_t>> sources_;
+  Guards guards_;
   Tensor bias_;
   std::uint64_t number_ = 0;
 };
@@ -226,7 +229,7 @@ class Projection {
 void bind_projection(nb::module_& module) {
   nb::class_<Projection>(module, "Projection")
       .def(nb::init<std::vector<FrozenWeight>, std::vector<std::int64_t>, nb::handle,
-                    std::string_view, std::vector<std::pair<nb::object, std::int64_t>>>(),
+                    std::string_view, Guards>(),
            nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("run", &Projection::run)
       .def("run_if_plain", &Projection::run_if_plain, nb::arg().none(), nb::arg(), nb::arg());

@@ -235,7 +235,6 @@ CHANGES = {
     "a bias": lambda m: m.v.bias.data.add_(1),
     "a new bias": lambda m: m.k.register_parameter("bias", nn.Parameter(torch.ones(8))),
     "the tied embedding": lambda m: m.embedding.weight.data.mul_(2),
-    "the state": lambda m: m.state_dict()["embedding.weight"].mul_(2),
     "loading": lambda m: m.load_state_dict(Block().state_dict()),
     "converting": lambda m: m.down.half(),
     "a functional call": lambda m: torch.func.functional_call(m, {"q.weight": torch.eye(24)}, X),
@@ -251,13 +250,53 @@ def test_a_change_is_an_error(change):
         CHANGES[change](model), model(X)
 
 
-def test_an_original_that_is_held_elsewhere_is_watched():
+WRITES = {
+    "in place": lambda t: t.mul_(2),
+    "data": lambda t: t.data.view(-1)[-1].add_(1),
+    "numpy": lambda t: t.numpy().sort(0),
+}
+
+
+@pytest.mark.parametrize("name", ["embedding.weight", "k.weight", "v.bias", "mlp.up.weight"])
+@pytest.mark.parametrize("way", ["older", "older state", "state"])
+def test_a_write_from_outside_is_an_error(name, way):
+    for write in WRITES.values():
+        model = Block()
+        held = model.get_parameter(name) if way == "older" else model.state_dict()[name]
+        expected = freeze(model)(X)
+        held = model.state_dict()[name] if way == "state" else held
+        assert torch.equal(model(X), expected)
+        write(held)
+        del held
+        for x in (X, X.clone().requires_grad_()):
+            with pytest.raises(fa.InvalidArgumentError, match="has been changed"):
+                model(x)
+
+
+def test_new_data_for_an_older_parameter_is_an_error():
     layer = nn.Linear(24, 4)
     held = layer.weight
     freeze(layer)(X)
-    held.mul_(2)
+    held.data = held + 1
     with pytest.raises(fa.InvalidArgumentError, match="has been changed"):
         layer(X)
+
+
+def test_what_is_held_outside_is_read_until_it_is_dropped():
+    first, second = torch.randn(2, 400, 400)
+    model = nn.Sequential(nn.Linear(400, 400), nn.Linear(400, 400))
+    model[0].weight, model[1].weight, x = nn.Parameter(first), nn.Parameter(second), first[0] + 1
+    storage = weakref.ref(first.untyped_storage())
+    del first, second
+    expected = freeze(model)(x)
+    assert storage() is None
+    state = model.state_dict()
+    with pytest.warns(UserWarning, match="slower while its weights are held"):
+        assert torch.equal(model(x), expected)
+    storage = weakref.ref(state["1.weight"].untyped_storage())
+    del state
+    assert torch.equal(model(x), expected)
+    assert storage() is None
 
 
 def test_autocast_derivatives_and_transforms():

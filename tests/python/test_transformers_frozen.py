@@ -7,22 +7,11 @@ import sys
 
 import needs
 import pytest
+from tiny_models import BASE_SIZES, torch, transformers
 
-torch = needs.package("torch")
-transformers = needs.package("transformers")
-needs.package("flexattn.transformers")
+from flexattn.torch import freeze
 
-from flexattn.torch import freeze  # noqa: E402
-
-SIZES = {
-    "vocab_size": 97,
-    "hidden_size": 32,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 4,
-    "pad_token_id": 0,
-    "bos_token_id": None,
-    "eos_token_id": None,
-}
+SIZES = {**BASE_SIZES, "num_hidden_layers": 1}
 WIDE = {"intermediate_size": 40, "initializer_range": 0.2}
 GROUPED = {**WIDE, "num_key_value_heads": 2, "head_dim": 8}
 EXPERTS = {**GROUPED, "num_local_experts": 2, "num_experts_per_tok": 2}
@@ -101,6 +90,7 @@ def test_generate_and_save_pretrained(kind, tmp_path):
     expected = model.generate(IDS, max_new_tokens=4)
     assert torch.equal(freeze(model).generate(IDS, max_new_tokens=4), expected)
     model.save_pretrained(tmp_path)
+    assert torch.equal(model.generate(IDS, max_new_tokens=4), expected)
     loaded = type(model).from_pretrained(tmp_path)
     torch.testing.assert_close(loaded.state_dict(), state, rtol=0, atol=0)
 

@@ -5,25 +5,17 @@ import warnings
 
 import needs
 import pytest
+from tiny_models import BASE_SIZES, torch, transformers
 
-torch = needs.package("torch")
-transformers = needs.package("transformers")
-needs.package("flexattn.transformers")
-
-from flexattn.transformers import _mask, _paged, _selection  # noqa: E402
+from flexattn.transformers import _mask, _paged, _selection
 
 SIZES = {
-    "vocab_size": 97,
-    "hidden_size": 32,
+    **BASE_SIZES,
     "intermediate_size": 32,
     "num_hidden_layers": 2,
-    "num_attention_heads": 4,
     "num_key_value_heads": 2,
     # Large weights make attention sharp, so that a wrong mask shows.
     "initializer_range": 0.3,
-    "pad_token_id": 0,
-    "bos_token_id": None,
-    "eos_token_id": None,
 }
 HYBRID = {
     "head_dim": 16,

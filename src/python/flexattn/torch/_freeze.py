@@ -7,7 +7,7 @@ import ctypes
 import fnmatch
 import mmap
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ from ._frozen import (
     fused_class,
     is_transposed,
 )
+from ._guards import Guard, Outside, span_of
 from ._modules import has_hooks
 from ._products import Product
 from ._read_only import Packing, ReadOnly
@@ -151,33 +152,53 @@ def _sharers(model: nn.Module) -> dict[_Slot, list[_Slot]]:
     for slot, tensor in sorted(_slots(model).items(), key=lambda item: item[1].data_ptr()):
         if tensor.data_ptr() >= end:
             cluster = []
-        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-        end = max(end, tensor.data_ptr() + (last + 1) * tensor.itemsize)
+        end = max(end, tensor.data_ptr() + span_of(tensor))
         cluster.append(slot)
         found[slot] = cluster
     return found
 
 
-def _protect(slots: Sequence[_Slot]) -> None:
-    """Makes these tensors read-only. Those that are one tensor stay so."""
-    wrappers: dict[Tensor, ReadOnly] = {}
+def _make_private(slots: Sequence[_Slot], guard: Guard) -> list[Outside]:
+    """Replaces these tensors by read-only copies. Those that are one view become one tensor."""
+    copies: dict[tuple[Any, ...], ReadOnly] = {}
+    originals = []
     for module, name in slots:
         tensor = getattr(module, name)
-        if not isinstance(tensor, ReadOnly):
-            if tensor not in wrappers:
-                # An inference tensor has no version, which would show a change through state_dict.
-                inner = tensor.clone() if tensor.is_inference() else tensor
-                wrappers[tensor] = ReadOnly.of(inner.detach())
-            _read_only.install(module, name, wrappers[tensor])
+        view = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+        if view not in copies:
+            copies[view] = ReadOnly.of(tensor.detach().clone())
+            copies[view].guard = guard
+            originals.append(Outside(tensor))
+            _page_out(tensor)
+        _read_only.install(module, name, copies[view])
+    return originals
+
+
+def _protect(slots: Sequence[_Slot]) -> None:
+    """For tensors that overlap, and stay in the model. Nothing can write to them afterwards."""
+    if slots and not isinstance(getattr(*slots[0]), ReadOnly):
+        guard = Guard()
+        for original in _make_private(slots, guard):
+            guard.watch(original)
 
 
 def _page_out(weight: Tensor) -> None:
     """A checkpoint's file stays mapped, and its pages resident, for as long as any tensor of it
     lives. This is only advice, which changes no value."""
-    if weight.is_contiguous() and not weight.untyped_storage().resizable():
+    if (
+        weight.nbytes >= mmap.PAGESIZE
+        and weight.is_contiguous()
+        and not weight.untyped_storage().resizable()
+    ):
         start = weight.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
         length = weight.data_ptr() + weight.nbytes - start
         _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_PAGEOUT)
+
+
+def _trim(freed_bytes: int) -> None:
+    """glibc would keep the originals' memory, and packed weights do not use it."""
+    if freed_bytes >= _LEAST_TRIMMED and hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc_trim(0)
 
 
 class _Freezer:
@@ -203,34 +224,42 @@ class _Freezer:
     def run(self, group: _Group) -> None:
         layers, size = group.layers, self.growth(group)[1]
         features = [len(_matrix(layer)) for layer in layers]
+        for layer in layers:
+            _protect(self._sharers.get((layer, "bias"), ()))
+            if len(sharers := self._sharers[layer, "weight"]) > 1:
+                _protect(sharers)
+                _trim(size)
         # A stack is packed while all of its originals exist.
         if size > self._largest or (self._sparsity and any(n % _BLOCK for n in features[:-1])):
             weights = [self._pack([layer]) for layer in layers]
         else:
             weights = [self._pack(layers)]
-        for layer in layers:
-            if len(self._sharers[layer, "weight"]) == 1:
-                _page_out(layer.weight)
+        freed = {x: Outside(x.weight) for x in layers if not isinstance(x.weight, ReadOnly)}
+        for layer in freed:
+            _page_out(layer.weight)
         self._install(group, weights, features)
-        # glibc would keep the originals' memory, and packed weights do not use it.
-        if size >= _LEAST_TRIMMED and hasattr(_LIBC, "malloc_trim"):
-            _LIBC.malloc_trim(0)
+        while freed:
+            layer = next(iter(freed))
+            layer.weight.guard.watch(freed.pop(layer))
+        _trim(size)
 
     def _install(self, group: _Group, weights: list[FrozenWeight], features: list[int]) -> None:
-        layers = group.layers
-        for layer in layers:
-            _protect(self._sharers.get((layer, "bias"), ()))
-            if len(sharers := self._sharers[layer, "weight"]) > 1:
-                _protect(sharers)
-        bias = None
+        layers, bias = group.layers, None
         if any(layer.bias is not None for layer in layers):
             biases = [
                 torch.zeros(count, device="cpu") if layer.bias is None else _values(layer.bias)
                 for layer, count in zip(layers, features, strict=True)
             ]
             bias = torch.cat(biases)
-        sources = [_values(t) for x in layers for t in (x.weight, x.bias) if t is not None]
-        product = Product(weights, features, bias, sources)
+        guards = [
+            [
+                t.guard if isinstance(t, ReadOnly) else Guard()
+                for t in (x.weight, x.bias)
+                if t is not None
+            ]
+            for x in layers
+        ]
+        product = Product(weights, features, bias, layers[0].weight.dtype, guards)
         self.packed_bytes += sum(weight.nbytes for weight in weights)
         for index, layer in enumerate(layers):
             old, in_features = layer.weight, _matrix(layer).shape[1]
@@ -239,7 +268,7 @@ class _Freezer:
                 exact = not self._sparsity and self._dtype in (None, "f32", dtype_name(old.dtype))
                 packing = Packing(index, is_transposed(layer), exact)
                 new = ReadOnly.of(product.handle, packing, (old.shape, old.dtype))
-                new.product = product
+                new.product, new.guard = product, guards[index][0]
                 _read_only.install(layer, "weight", new)
             part = Part(product, index, layer.weight, layer.bias, old.dtype, in_features)
             layer._flexattn_part, layer.__class__ = part, frozen_class(layer.__class__)
@@ -299,6 +328,10 @@ def freeze(
         groups = _groups(model, (layer for layer, reason in reasons.items() if reason is None))
         for group in sorted(groups, key=freezer.growth):
             freezer.run(group)
+        # Originals that were views of one storage have held it for each other.
+        for layer in freezer.entries:
+            for guard in cast(FrozenLayer, layer).guards():
+                guard.settle()
     entries = [
         freezer.entries.get(layer) or FreezeEntry(name, "skipped", str(reasons[layer]), 0)
         for name, layer in model.named_modules()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn import functional
+from torch.overrides import _get_current_function_mode_stack
 
 from flexattn._errors import UnsupportedError
 
@@ -19,9 +20,11 @@ from . import _products
 from ._attend import autocast
 from ._dtypes import PLAIN_TENSORS
 from ._forwards import FUSED_METHOD, Fusion
+from ._guards import Guard
 from ._modules import runs_only_forward
 from ._read_only import refuse_change
 from ._recording import is_recorded
+from ._stand_ins import is_stand_in
 
 # The extension's names for them.
 _ACTIVATIONS: dict[Any, str] = {
@@ -69,6 +72,13 @@ class Part(NamedTuple):
     in_features: int
 
 
+def _may_be_traced(x: Tensor) -> bool:
+    """Whether a mod calls the layer, and has to see its weight."""
+    if torch.compiler.is_dynamo_compiling():
+        return any(hasattr(mode, "runs_a_mod") for mode in _get_current_function_mode_stack())
+    return is_stand_in(x)
+
+
 def _multiply(part: Part, x: Any, activation: str) -> Any:
     """None if PyTorch is to do it: for a derivative or a transform, or to refuse the input."""
     product, layer = part.product, part.layer
@@ -78,6 +88,8 @@ def _multiply(part: Part, x: Any, activation: str) -> Any:
     if not isinstance(x, Tensor) or (x.requires_grad and torch.is_grad_enabled()):
         return None
     if not is_compiling and (type(x) not in PLAIN_TENSORS or is_recorded()):
+        return None
+    if _may_be_traced(x):
         return None
     if x.is_nested or not x.is_cpu or x.layout is not torch.strided:
         return None
@@ -113,6 +125,9 @@ class FrozenLayer(_Swapped):
 
     _flexattn_part: Part
 
+    def guards(self) -> Sequence[Guard]:
+        return self._flexattn_part.product.guards[self._flexattn_part.layer]
+
     def checked_part(self) -> Part:
         part, parameters = self._flexattn_part, self._parameters
         if parameters.get("weight") is not part.weight or parameters.get("bias") is not part.bias:
@@ -132,7 +147,12 @@ class FrozenLayer(_Swapped):
 
     def forward(self, input: Tensor) -> Any:
         out = _multiply(self.checked_part(), input, "")
-        return super().forward(input) if out is None else out
+        if out is not None:
+            return out
+        if not torch.compiler.is_compiling():
+            for guard in self.guards():
+                guard.settle()
+        return super().forward(input)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("weight", "bias") and value is not getattr(self._flexattn_part, name):

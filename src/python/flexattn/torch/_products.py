@@ -16,6 +16,7 @@ from flexattn._arrays import Immutable, dtype_name
 from flexattn._errors import InvalidArgumentError
 from flexattn._weights import FrozenWeight, handle_of_weight
 
+from ._guards import Guard
 from ._handles import HOST
 from ._ops import define
 
@@ -25,8 +26,8 @@ _PRODUCTS: weakref.WeakValueDictionary[int, Product] = weakref.WeakValueDictiona
 class Product(Immutable):
     """`weights` hold the layers' output features in turn, of which each has its `features`.
 
-    `native` multiplies by them, and `handle` stands for all this in a graph. `sources` are the
-    tensors that it was made from, which must not change for as long as they exist.
+    `native` multiplies by them, and `handle` stands for all this in a graph. Each layer has the
+    `guards` of its parameters.
     """
 
     def __init__(
@@ -34,13 +35,12 @@ class Product(Immutable):
         weights: Sequence[FrozenWeight],
         features: Sequence[int],
         bias: Tensor | None,
-        sources: Sequence[Tensor],
+        dtype: torch.dtype,
+        guards: Sequence[Sequence[Guard]],
     ) -> None:
-        self.weights, self.features = weights, features
+        self.weights, self.features, self.guards = weights, features, guards
         handles = [handle_of_weight(weight, "weight") for weight in weights]
-        versions = [(weakref.ref(t), t._version) for t in sources if not t.is_inference()]
-        dtype = dtype_name(sources[0].dtype)
-        self.native = _core.Projection(handles, features, bias, dtype, versions)
+        self.native = _core.Projection(handles, features, bias, dtype_name(dtype), guards)
         number = secrets.randbits(63)
         self.handle = torch.tensor(number, device=HOST)
         _PRODUCTS[number] = self
@@ -52,6 +52,8 @@ class Product(Immutable):
 
     def unpack(self, layer: int) -> Tensor:
         """A layer's weight in f32, `[out_features, in_features]`."""
+        for guard in self.guards[layer]:
+            guard.settle()
         if len(self.weights) > 1:
             return torch.from_numpy(self.weights[layer].unpack())
         ends = [0, *itertools.accumulate(self.features)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -11,6 +12,8 @@ from torch.utils import _pytree
 from flexattn._errors import UnsupportedError
 
 from . import _products
+from ._guards import Guard, Outside
+from ._recording import unrecorded
 
 
 def refuse_change(what: str) -> NoReturn:
@@ -42,6 +45,8 @@ class ReadOnly(Tensor):
     packing: Packing | None
     # It keeps the handle's product alive. The compiler's copies have none.
     product: _products.Product | None = None
+    guard: Guard
+    lent: weakref.ref[Tensor] | None = None  # Its latest copy.
 
     @staticmethod
     def of(inner: Tensor, packing: Packing | None = None, like: Any = None) -> ReadOnly:
@@ -51,13 +56,24 @@ class ReadOnly(Tensor):
         tensor = Tensor._make_wrapper_subclass(
             ReadOnly, shape, dtype=dtype, device=inner.device, **layout
         )
-        tensor.inner, tensor.packing = inner, packing
+        tensor.inner, tensor.packing, tensor.guard = inner, packing, Guard()
         return tensor
 
     def readable(self) -> Tensor:
         if self.packing is None:
             return self.inner
         return _products.unpack(self.inner, *self.packing[:2], self.shape, self.dtype)
+
+    def lend(self, state: dict[str, Any]) -> Tensor:
+        """An ordinary copy for a state_dict, in which tied tensors stay one."""
+        copy = self.lent and self.lent()
+        if copy is None or not any(copy is tensor for tensor in state.values()):
+            self.guard.settle()
+            with unrecorded():
+                copy = self.inner.clone() if self.packing is None else self.readable()
+            self.guard.watch(Outside(copy))
+            self.lent = weakref.ref(copy)
+        return copy
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         return ["inner"], (self.packing and tuple(self.packing), self.dtype)
@@ -116,13 +132,14 @@ class ReadOnly(Tensor):
 def _give_the_values(module: torch.nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
     for name, own in (*module._parameters.items(), *module._buffers.items()):
         tensor = state.get(prefix + name)
-        if isinstance(tensor, ReadOnly) and tensor is not own:  # With keep_vars it is its own.
-            if tensor.packing is not None and not tensor.packing.exact:
+        # With keep_vars it is its own.
+        if isinstance(own, ReadOnly) and isinstance(tensor, ReadOnly) and tensor is not own:
+            if own.packing is not None and not own.packing.exact:
                 raise UnsupportedError(
                     f"{prefix}{name} was rounded or pruned when it was frozen, and its original "
                     "values are gone: save the model before it is frozen"
                 )
-            state[prefix + name] = tensor.readable().detach()
+            state[prefix + name] = own.lend(state)
 
 
 def install(module: torch.nn.Module, name: str, tensor: ReadOnly) -> None:
