@@ -34,6 +34,12 @@ class Tile {
     return buffers_.emplace_back(Tensor::zeros(DType::f32, {floats})).data_as<float>();
   }
 
+  PanelPart whole_panel(const StagedTile& staged, const ScoreProduct& product,
+                        const float* packed) {
+    const auto vectors = static_cast<int>(product.panel_rows / product.vector_rows);
+    return {staged, ahead, mask.segments(), vectors, packed, staged.scores, room()};
+  }
+
   // The prefetcher has nothing to fetch.
   std::unique_ptr<FetchQueue> queue = std::make_unique<FetchQueue>();
   Prefetcher ahead{*queue, 1};
@@ -94,12 +100,7 @@ void time_prefill(benchmark::State& state, const Engine& engine, const Operands&
   scores.pack_queries(tile.queries().list({0, scores.panel_rows}), queries);
   scores.stage(staged);
   values.stage(staged);
-  const PanelPart part{staged,
-                       tile.ahead,
-                       tile.mask.segments(),
-                       static_cast<int>(scores.panel_rows / scores.vector_rows),
-                       queries,
-                       tile.room()};
+  const PanelPart part = tile.whole_panel(staged, scores, queries);
   const auto multiply = [&] {
     if (scores.start != nullptr) {
       scores.start(part);
@@ -128,12 +129,7 @@ void time_bytes(benchmark::State& state, const Engine& engine, const Operands& o
   float* queries = tile.room();
   bytes.pack_queries(tile.queries().list({0, usual.panel_rows}), staged, queries);
   bytes.stage(staged);
-  const PanelPart part{staged,
-                       tile.ahead,
-                       tile.mask.segments(),
-                       static_cast<int>(usual.panel_rows / usual.vector_rows),
-                       queries,
-                       tile.room()};
+  const PanelPart part = tile.whole_panel(staged, usual, queries);
   const std::vector<float> ones(kMostPanelRows, 1);
   const Weighing weighing{ones.data(), 0.01F, Exponential::coarse, tile.room(), tile.room()};
   time_product(state, 2 * usual.panel_rows, [&] {

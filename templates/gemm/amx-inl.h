@@ -21,7 +21,7 @@ namespace flexattn::cpu::HWY_NAMESPACE {
 #if FLEXATTN_HAS_NATIVE_BF16
 
 struct AmxPairs : NativePairs {
-  static constexpr bool kExpByScaling = true;
+  static constexpr ExpForm kExpForm = ExpForm::by_scaling;
 
   // Converting takes these cores twice as long. A tie rounds up, and a NaN may be lost, but the sum
   // of the weights keeps it.
@@ -43,6 +43,12 @@ struct AmxOperand {
   std::int64_t pitch;   // From row to row of a tile.
   std::int64_t second;  // From the first tile to the second.
   std::int64_t step;    // From one step along k to the next.
+};
+
+// A product calls a pause with the steps of single tiles that it has just started. Vector work that
+// is done there runs beside them.
+struct NoPause {
+  void operator()(std::int64_t /*steps*/) const {}
 };
 
 // kRows x kColumns tiles of sums, which are in the first four registers, so only one exists at a
@@ -68,8 +74,9 @@ struct AmxSums {
 
   // Registers are not renamed, so each load comes just before its first use. Operands that come
   // from L2 load faster with kPassing, which tells L1 not to keep them.
-  template <bool kPassing = false>
-  static HWY_INLINE void multiply(AmxOperand a, AmxOperand b, std::int64_t steps) {
+  template <bool kPassing = false, class Pause = NoPause>
+  static HWY_INLINE void multiply(AmxOperand a, AmxOperand b, std::int64_t steps,
+                                  const Pause& pause = {}) {
     for (; steps > 0; --steps, a.data += a.step, b.data += b.step) {
       unroll<kRows>([&](auto row) FLEXATTN_INLINE {
         load_tile<kFirstA + row, kPassing>(a.data + row * a.second, a.pitch);
@@ -80,6 +87,7 @@ struct AmxSums {
           multiply_tiles<2 * row + column, kFirstA + row, kFirstB + column>();
         });
       });
+      pause(kTiles);
     }
   }
 

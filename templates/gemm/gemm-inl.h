@@ -14,6 +14,7 @@
 #define FLEXATTN_GEMM_INL_H
 #endif
 
+#include "templates/simd/exponential.h"
 #include "templates/simd/native_bf16-inl.h"
 #include "templates/simd/vectors-inl.h"
 
@@ -37,7 +38,7 @@ struct Widened {
   using Stored = T;
   static constexpr int kDepth = 1;
   static constexpr int kWords = 1;
-  static constexpr bool kExpByScaling = true;
+  static constexpr ExpForm kExpForm = ExpForm::by_scaling;
   static HWY_INLINE Floats load(const T* b, int /*word*/) { return widen(b); }
   static HWY_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
     return add_product(a, b, sum);
@@ -51,7 +52,7 @@ struct NativePairs {
   using Stored = Bf16Pair;
   static constexpr int kDepth = 2;
   static constexpr int kWords = 1;
-  static constexpr bool kExpByScaling = false;
+  static constexpr ExpForm kExpForm = ExpForm::by_scaling_to_subnormals;
   static HWY_INLINE Floats load(const Bf16Pair* b, int /*word*/) {
     return hn::LoadU(kF32, reinterpret_cast<const float*>(b));
   }

@@ -122,8 +122,8 @@ class ScaledExp {
   }
 
 #if HWY_TARGET == HWY_AVX3
-  // The coarse form in two operations fewer, of which Intel's cores run two in a cycle.
-  template <int kCount>
+  // The coarse form in fewer operations. Without kFlushes, results may be subnormal.
+  template <bool kFlushes, int kCount>
   HWY_INLINE void apply_by_scaling(Floats (&x)[kCount]) const {
     constexpr int kAboveFloor = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
     Floats fractions[kCount];
@@ -134,7 +134,8 @@ class ScaledExp {
     });
     horner<1>(kExp2CoarseUp, fractions, powers);
     unroll<kCount>([&](auto i) FLEXATTN_INLINE {
-      const __mmask16 normal = _mm512_cmp_ps_mask(x[i].raw, splat(-125).raw, _CMP_NLT_UQ);
+      const __mmask16 normal =
+          kFlushes ? _mm512_cmp_ps_mask(x[i].raw, splat(-125).raw, _CMP_NLT_UQ) : 0xFFFF;
       x[i] = Floats{_mm512_maskz_scalef_ps(normal, powers[i].raw, x[i].raw)};
     });
   }

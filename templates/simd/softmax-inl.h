@@ -116,13 +116,13 @@ struct Weigher {
   HWY_INLINE Weigher(Floats largest, float scale)
       : shift(hn::IfThenZeroElse(hn::Eq(largest, splat(-kInfinity)), largest)), exp(scale) {}
 
-  template <Exponential kExp, bool kByScaling = false, int kCount>
+  template <Exponential kExp, ExpForm kForm = ExpForm::by_shifting, int kCount>
   HWY_INLINE void weigh(Floats (&scores)[kCount], Floats* fine_sum = nullptr) const {
     constexpr bool kCoarse = kExp != Exponential::fine;
     constexpr bool kAlsoFine = kExp == Exponential::both;
     unroll<kCount>([&](auto i) FLEXATTN_INLINE { scores[i] = hn::Sub(scores[i], shift); });
 #if HWY_TARGET == HWY_AVX3
-    if constexpr (kCoarse && kByScaling) {
+    if constexpr (kCoarse && kForm != ExpForm::by_shifting) {
       if constexpr (kAlsoFine) {
         Floats fine[kCount];
         unroll<kCount>([&](auto i) FLEXATTN_INLINE { fine[i] = scores[i]; });
@@ -131,7 +131,7 @@ struct Weigher {
                                FLEXATTN_INLINE { fine[0] = hn::Add(fine[0], fine[i + 1]); });
         *fine_sum = hn::Add(*fine_sum, fine[0]);
       }
-      return exp.apply_by_scaling(scores);
+      return exp.apply_by_scaling < kForm == ExpForm::by_scaling > (scores);
     }
 #endif
     exp.apply<kCoarse, kAlsoFine>(scores, fine_sum);
@@ -171,13 +171,13 @@ HWY_INLINE Floats weigh_column(float* scores, Span keys, const float* scales, We
   for (; left >= kTogether; left -= kTogether, row += kTogether * kPitch) {
     Floats some[kTogether];
     unroll<kTogether>([&](auto i) FLEXATTN_INLINE { some[i] = load(row + i * kPitch); });
-    weigher.weigh<kExp, F::kExpByScaling>(some, fine_sum);
+    weigher.weigh<kExp, F::kExpForm>(some, fine_sum);
     unroll<kTogether / 2>(
         [&](auto i) FLEXATTN_INLINE { put(row + i * 2 * kPitch, some[2 * i], some[2 * i + 1]); });
   }
   for (; left > 0; left -= 2, row += 2 * kPitch) {
     Floats two[] = {load(row), left > 1 ? load(row + kPitch) : splat(-kInfinity)};
-    weigher.weigh<kExp, F::kExpByScaling>(two, fine_sum);
+    weigher.weigh<kExp, F::kExpForm>(two, fine_sum);
     put(row, two[0], two[1]);
   }
   return sum;

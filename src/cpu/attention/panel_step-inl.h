@@ -34,11 +34,16 @@ class PanelStep {
               mask_.segments_within(reach, room_),
               static_cast<int>(ceil_div(rows.size(), kLanes)),
               queries + first_,
+              scratch.scores + first_,
               state.weighted + first_} {}
+
+  PanelStep(const PanelStep&) = delete;
+  PanelStep& operator=(const PanelStep&) = delete;
 
   // K Q^T, the mods, and the running maximum. Keys whose scores are final as they leave the
   // micro-kernel raise the maximum there.
-  HWY_NOINLINE void compute_scores(const ItemOffsets& offsets) {
+  HWY_NOINLINE void compute_scores(const ItemOffsets& offsets, SideJob* beside = nullptr) {
+    part_.side_job = beside;
     if (kernels_.start != nullptr) {
       kernels_.start(part_);
     }
@@ -59,8 +64,7 @@ class PanelStep {
       finish(changed, nullptr);
       finish({changed.end, keys.end}, &state_.largest[first_]);
       if (offsets.in_keys()) {
-        offsets.add_to_rows(state_, first_, panel_.rows, keys, scratch_.scores,
-                            scratch_.panel_rows);
+        offsets.add_to_rows(state_, first_, panel_.rows, keys, part_.scores, scratch_.panel_rows);
       }
       if (rewrites) {
         rewrite_scores(keys);
@@ -77,7 +81,7 @@ class PanelStep {
       auto found = hn::FirstN(kF32, 0);
       for (std::int64_t key = keys.begin; key < keys.end; ++key) {
         found =
-            hn::Or(found, hn::Eq(load(scratch_.scores + key * scratch_.panel_rows + lane), hidden));
+            hn::Or(found, hn::Eq(load(part_.scores + key * scratch_.panel_rows + lane), hidden));
       }
       if (!hn::AllFalse(kF32,
                         hn::And(found, hn::FirstN(kF32, std::min(panel_.rows - lane, kLanes))))) {
@@ -88,7 +92,13 @@ class PanelStep {
   }
 
   // Scores become weights, and what was summed so far learns by how much it must shrink.
-  HWY_NOINLINE void weigh(const ValueFilter* filter) {
+  HWY_INLINE void weigh(const ValueFilter* filter) {
+    start_weighing(filter);
+    finish_weighing();
+  }
+
+  // The same in two parts, between which a half of a panel may hand out its side_job().
+  HWY_NOINLINE void start_weighing(const ValueFilter* filter) {
     float* shifts = &state_.shift[first_];
     for (int lane = 0; lane < panel_.rows; lane += kLanes) {
       const Floats before = load(shifts + lane);
@@ -99,41 +109,56 @@ class PanelStep {
             rescale_ + lane);
       store(shift, shifts + lane);
     }
-    HWY_ALIGN float sums[kMostPanelRows];
-    HWY_ALIGN float fine_sums[kMostPanelRows];
-    HWY_ALIGN float unused[kMostPanelRows];
-    Weighing weighing{shifts, context_.softmax_scale, context_.exponential(), sums, fine_sums};
+    weighing_ = {shifts, context_.softmax_scale, context_.exponential(), sums_, fine_sums_};
     if (context_.arguments.dropout.defined()) {
-      std::ranges::fill(sums, 0);
+      std::ranges::fill(sums_, 0);
       for (const Span keys : part_.segments) {
-        context_.sum_and_drop(mod_tile(keys), weighing);
+        context_.sum_and_drop(mod_tile(keys), weighing_);
       }
-      std::ranges::copy(sums, fine_sums);
-      weighing.sums = weighing.fine_sums = unused;
+      std::ranges::copy(sums_, fine_sums_);
+      weighing_.sums = weighing_.fine_sums = unused_;
     }
     for (const Span keys : filter != nullptr ? part_.segments : std::span<const Span>()) {
-      filter->note_scores(panel_, keys, scratch_.scores, scratch_.panel_rows, 1);
-    }
-    kernels_.weigh(part_, weighing);
-    for (int lane = 0; lane < panel_.rows; lane += kLanes) {
-      float* sum = &state_.sum[first_ + lane];
-      if (scratch_.lost_offset != 0) {
-        accumulate(load(sums + lane), load(rescale_ + lane), sum, &state_.sum_lost[first_ + lane]);
-      } else {
-        accumulate(load(sums + lane), load(rescale_ + lane), sum);
-      }
-    }
-    if (context_.wants_lse()) {
-      state_.add_to_lse({first_, first_ + panel_.rows}, fine_sums, context_.softmax_scale);
+      filter->note_scores(panel_, keys, part_.scores, scratch_.panel_rows, 1);
     }
   }
 
-  HWY_INLINE void add_values() const { kernels_.add(part_, rescale_, scratch_.lost_offset); }
+  HWY_INLINE SideJob side_job() const {
+    std::fill_n(weighing_.sums, kHalfPanel, 0);
+    const Span keys = part_.segments.front();
+    return {part_.scores,
+            {keys.begin, round_down(keys.end, 2)},
+            weighing_.shifts,
+            weighing_.scale,
+            weighing_.sums};
+  }
+
+  // The keys before `done` were weighed as a side job.
+  HWY_NOINLINE void finish_weighing(std::int64_t done = 0) {
+    weighing_.done = done;
+    kernels_.weigh(part_, weighing_);
+    for (int lane = 0; lane < panel_.rows; lane += kLanes) {
+      float* sum = &state_.sum[first_ + lane];
+      if (scratch_.lost_offset != 0) {
+        accumulate(load(sums_ + lane), load(rescale_ + lane), sum, &state_.sum_lost[first_ + lane]);
+      } else {
+        accumulate(load(sums_ + lane), load(rescale_ + lane), sum);
+      }
+    }
+    if (context_.wants_lse()) {
+      state_.add_to_lse({first_, first_ + panel_.rows}, fine_sums_, context_.softmax_scale);
+    }
+  }
+
+  HWY_INLINE void add_values(SideJob* beside = nullptr) {
+    part_.side_job = beside;
+    kernels_.add(part_, rescale_, scratch_.lost_offset);
+  }
 
  private:
   ModTile mod_tile(Span keys) const {
     const auto pitch = static_cast<std::int32_t>(scratch_.panel_rows);
-    return {panel_, keys.shifted(first_key_), {scratch_.scores + keys.begin * pitch, pitch, 1}};
+    return {panel_, keys.shifted(first_key_), {part_.scores + keys.begin * pitch, pitch, 1}};
   }
 
   // The keys of which the mask hides some pairs, or that the micro-kernel overruns.
@@ -160,7 +185,7 @@ class PanelStep {
     const std::int64_t pitch = scratch_.panel_rows;
     const Span hiding = mask_.hiding.intersect(keys);
     for (int lane = 0; lane < panel_.rows && !keys.empty(); lane += kLanes) {
-      float* column = scratch_.scores + lane;
+      float* column = part_.scores + lane;
       float* largest = &state_.largest[first_ + lane];
       Floats most = load(largest);
       if (!hiding.empty()) {
@@ -181,8 +206,12 @@ class PanelStep {
   const int first_;
   const Panel panel_;  // The rows of this step.
   TileMask::SegmentList room_;
-  const PanelPart part_;
+  PanelPart part_;
+  Weighing weighing_;
   HWY_ALIGN float rescale_[kMostPanelRows];
+  HWY_ALIGN float sums_[kMostPanelRows];
+  HWY_ALIGN float fine_sums_[kMostPanelRows];
+  HWY_ALIGN float unused_[kMostPanelRows];
 };
 
 }  // namespace flexattn::cpu::HWY_NAMESPACE

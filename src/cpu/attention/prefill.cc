@@ -91,16 +91,49 @@ class Prefill {
     }
   }
 
+  // Where a mask's edge crosses a wide panel, its halves skip more keys than the whole.
   HWY_INLINE void step_as_usual(PanelState& state, const KeyTile& tile, Prefetcher& ahead) {
-    for_parts(state, [&](Span rows, Span keys) FLEXATTN_INLINE {
-      pack_queries(state);
-      stage_as_usual();
-      PanelStep step(context_, scratch_, staged_, tile.first, ahead, state, rows, keys, usual_,
-                     state.queries);
-      step.compute_scores(offsets_);
-      step.weigh(filter_);
-      step.add_values();
-    });
+    const TileMask& mask = state.mask_owner->mask;
+    if (mask.empty()) {
+      return;
+    }
+    pack_queries(state);
+    stage_as_usual();
+    const auto step_of = [&](Span rows, Span keys) FLEXATTN_INLINE {
+      return PanelStep(context_, scratch_, staged_, tile.first, ahead, state, rows, keys, usual_,
+                       state.queries);
+    };
+    const Span rows[] = {{0, kHalfPanel}, {kHalfPanel, state.panel.rows}};
+    const std::array keys = mask.hides() ? mask.halves : std::array{mask.hull(), mask.hull()};
+    const bool wide = rows[1].size() > kLanes && context_.score_product.cuts_panels;
+    if (wide && overlaps_ && !keys[0].empty() && !keys[1].empty()) {
+      return overlap(step_of(rows[0], keys[0]), step_of(rows[1], keys[1]));
+    }
+    const bool apart =
+        wide && keys[0].size() + keys[1].size() + kLeastSkipped <= 2 * mask.hull().size();
+    for (int half = 0; half < (apart ? 2 : 1); ++half) {
+      if (!apart || !keys[half].empty()) {
+        PanelStep step =
+            apart ? step_of(rows[half], keys[half]) : step_of({0, state.panel.rows}, mask.hull());
+        step.compute_scores(offsets_);
+        step.weigh(filter_);
+        step.add_values();
+      }
+    }
+  }
+
+  // Each half of a panel is weighed during a product of the other.
+  HWY_INLINE void overlap(PanelStep first, PanelStep second) const {
+    first.compute_scores(offsets_);
+    first.start_weighing(filter_);
+    SideJob job = first.side_job();
+    second.compute_scores(offsets_, &job);
+    first.finish_weighing(job.keys.begin);
+    second.start_weighing(filter_);
+    job = second.side_job();
+    first.add_values(&job);
+    second.finish_weighing(job.keys.begin);
+    second.add_values();
   }
 
   // False, with nothing done, if the score mod hides a key, which must not shape the others' codes.
@@ -180,24 +213,6 @@ class Prefill {
     return {queue_, vectors * ceil_div(problem.qk_dim + problem.v_dim, depth)};
   }
 
-  // Where a mask's edge crosses a wide panel, its halves skip more keys than the whole.
-  template <class Body>
-  HWY_INLINE void for_parts(const PanelState& state, const Body& body) const {
-    const TileMask& mask = state.mask_owner->mask;
-    if (mask.empty()) {
-      return;
-    }
-    const Span rows{0, state.panel.rows};
-    const bool apart =
-        rows.end > kHalfPanel + kLanes && mask.hides() && context_.score_product.cuts_panels &&
-        mask.halves[0].size() + mask.halves[1].size() + kLeastSkipped <= 2 * mask.hull().size();
-    for (int half = 0; half < (apart ? 2 : 1); ++half) {
-      if (const Span keys = apart ? mask.halves[half] : mask.hull(); !keys.empty()) {
-        body(apart ? rows.intersect(Span{0, kHalfPanel}.shifted(half * kHalfPanel)) : rows, keys);
-      }
-    }
-  }
-
   // A value that is not finite spoils its column in all the rows of a product, which takes a panel
   // or half of one. So one row of each half tells.
   bool has_finite_sums() const {
@@ -252,6 +267,11 @@ class Prefill {
   StagedTile staged_;
   const StepKernels usual_;
   const ByteProducts* const bytes_;
+  // A score mod costs more on two halves than the overlap gains.
+  const bool overlaps_ = context_.value_product.takes_side_jobs && !context_.rewrites_scores &&
+                         context_.operands.keys == DType::bf16 &&
+                         context_.operands.values == DType::bf16 &&
+                         context_.exponential() == Exponential::coarse;
   bool has_usual_ = false;  // Whether the tile is staged for the usual products,
   bool has_bytes_ = false;  // and for those on bytes.
   FetchQueue& queue_ = *std::construct_at(scratch_.fetch_queue, false);

@@ -20,10 +20,20 @@ namespace {
 using Pack = Packers<NativePairs>;
 constexpr std::int64_t kPitch = kQueryLanes<AmxPairs>;
 
-// A step of tiles stands for this many multiply-adds of vectors.
-auto pause(const PanelPart& part) {
-  return [&ahead = part.ahead](std::int64_t steps)
-             FLEXATTN_INLINE { ahead.step<CacheLevel::l2>(steps * 256); };
+// Calls `body` with the pause for a product of the part. A step of one tile stands for 256
+// multiply-adds of vectors, and lasts about as long as the weighing of a pair of keys.
+template <class Body>
+HWY_INLINE void with_pause(const PanelPart& part, const Body& body) {
+  with_side_job<AmxPairs>(part, [&]<class Side>(Side& side) FLEXATTN_INLINE {
+    body([&](std::int64_t steps) FLEXATTN_INLINE {
+      part.ahead.step<CacheLevel::l2>(steps * 256);
+      if constexpr (!std::is_same_v<Side, NoSideJob>) {
+        for (; steps > 0 && side.has_work(); --steps) {
+          side.weigh_pair([]() FLEXATTN_INLINE {});
+        }
+      }
+    });
+  });
 }
 
 // The tiles sum a whole row at once, so a block's scale cannot wait for its sums. Its values are
@@ -69,9 +79,11 @@ void stage_panel_keys(StagedTile& tile) {
 void multiply_panel_keys(const PanelPart& part) {
   const StagedTile& tile = part.tile;
   const auto* room = reinterpret_cast<const float*>(tile.room);
-  amx_multiply_keys(tile.keys, has_blocks(tile.operands.keys) ? room : nullptr, tile.key_pitch,
-                    part.hull(), part.queries, part.vectors * kLanes, tile.operands.qk_dim,
-                    tile.scores, kPitch, pause(part));
+  with_pause(part, [&](const auto& pause) FLEXATTN_INLINE {
+    amx_multiply_keys(tile.keys, has_blocks(tile.operands.keys) ? room : nullptr, tile.key_pitch,
+                      part.hull(), part.queries, part.vectors * kLanes, tile.operands.qk_dim,
+                      part.scores, kPitch, pause);
+  });
 }
 
 void finish_panel_scores(const PanelPart& part, Span keys, const Epilogue& epilogue) {
@@ -95,7 +107,7 @@ void add_panel_values(const PanelPart& part, const float* rescales, std::int64_t
   const std::int64_t v_dim = tile.operands.v_dim;
   for (int lane = 0; lane < part.vectors * kLanes; lane += kLanes) {
     clear_other_pairs(amx_window(part.hull()), TileMask::pairs_of(part.segments),
-                      tile.scores + lane, 2 * kPitch);
+                      part.scores + lane, 2 * kPitch);
     const Floats rescale = load(rescales + lane);
     const bool shrinks = !hn::AllTrue(kF32, hn::Eq(rescale, splat(1)));
     for (std::int64_t d = 0; shrinks && d < v_dim; ++d) {
@@ -103,8 +115,10 @@ void add_panel_values(const PanelPart& part, const float* rescales, std::int64_t
       store(hn::Mul(load(total), rescale), total);
     }
   }
-  amx_add_values(tile.values, tile.strip_step, part.hull(), tile.scores, 2 * kPitch,
-                 part.vectors * kLanes, v_dim, part.totals, kPitch, pause(part));
+  with_pause(part, [&](const auto& pause) FLEXATTN_INLINE {
+    amx_add_values(tile.values, tile.strip_step, part.hull(), part.scores, 2 * kPitch,
+                   part.vectors * kLanes, v_dim, part.totals, kPitch, pause);
+  });
 }
 
 const ScoreProduct* score_product(const Operands& /*operands*/) {
@@ -125,6 +139,7 @@ const ValueProduct* value_product(const Operands& /*operands*/) {
   static constexpr ValueProduct kProduct{.panel_rows = kPitch,
                                          .depth = 2,
                                          .shift_slack = 3,
+                                         .takes_side_jobs = true,
                                          .registers = &kAmxRegisters,
                                          .stage = stage_values,
                                          .weigh = weigh_panel<AmxPairs>,

@@ -36,11 +36,6 @@ HWY_INLINE void turn_strips(float* strips, std::int64_t strip_step, std::int64_t
   }
 }
 
-// The products call a pause with the steps that their tiles have just taken.
-struct NoPause {
-  void operator()(std::int64_t /*steps*/) const {}
-};
-
 // scores[key][lane] = (keys + rest) * queries, over `dim` values. `rest` may be null.
 template <class Pause>
 HWY_INLINE void amx_multiply_keys(const float* keys, const float* rest, std::int64_t key_pitch,
@@ -53,13 +48,12 @@ HWY_INLINE void amx_multiply_keys(const float* keys, const float* rest, std::int
                  sums.clear();
                  const auto add = [&](const float* rows) FLEXATTN_INLINE {
                    sums.multiply({rows + key * key_pitch, key_pitch, kAmxRows * key_pitch, kLanes},
-                                 {queries + lane, pitch, kLanes, kAmxRows * pitch}, steps);
+                                 {queries + lane, pitch, kLanes, kAmxRows * pitch}, steps, pause);
                  };
                  if (rest != nullptr) {
                    add(rest);
                  }
                  add(keys);
-                 pause(sums.kTiles * steps);
                  sums.store(scores + key * pitch + lane, pitch);
                });
 }
@@ -78,8 +72,7 @@ HWY_INLINE void amx_add_values(const float* strips, std::int64_t strip_step, Spa
     sums.load(totals + d * pitch + lane, pitch);
     sums.multiply(
         {strips + d / kStripWords * strip_step, kStripWords, strip_step, kAmxRows * kStripWords},
-        {pairs + lane, pair_pitch, kLanes, kAmxRows * pair_pitch}, steps);
-    pause(sums.kTiles * steps);
+        {pairs + lane, pair_pitch, kLanes, kAmxRows * pair_pitch}, steps, pause);
     sums.store(totals + d * pitch + lane, pitch);
   });
 }

@@ -122,7 +122,7 @@ void multiply_quad_keys(const PanelPart& part, Span keys, const Epilogue& epilog
   for (std::int64_t key = keys.begin; key < keys.end; key += kQuadRows) {
     for (int lane = 0; lane < part.vectors * kLanes; lane += kQuadRows) {
       part.ahead.step(ceil_div(tile.operands.qk_dim, kQuadDepth) * kTurnsPerStep);
-      float* scores = tile.scores + key * kPitch + lane;
+      float* scores = part.scores + key * kPitch + lane;
       Sums<kQuadRows, 2> rows;
       rows.clear();
       multiply_group<kScaled>(tile.keys + key * tile.key_pitch, part.queries + 2 * lane, steps,
@@ -172,7 +172,7 @@ HWY_INLINE void weigh_quads(const PanelPart& part, const Weighing& weighing) {
   sums.clear();
   for (const Span keys : part.segments) {
     for (std::int64_t key = keys.begin; key < keys.end; key += kQuadDepth) {
-      float* rows = part.tile.scores + key * kPitch;
+      float* rows = part.scores + key * kPitch;
       Floats weights[kVectors][kQuadDepth];
       unroll<kVectors>([&](auto v) FLEXATTN_INLINE {
         unroll<kQuadDepth>([&](auto i) FLEXATTN_INLINE {
@@ -220,7 +220,7 @@ void add_quad_values(const PanelPart& part, const float* rescales, std::int64_t 
         const std::int64_t steps = ceil_div(keys.size(), kQuadDepth);
         part.ahead.step(steps * kTurnsPerStep);
         sums.multiply(columns_at(tile, d) + first * kQuadStepWords, kQuadStepWords,
-                      tile.scores + first * kWeightStep + 2 * lane, kWeightStep, steps);
+                      part.scores + first * kWeightStep + 2 * lane, kWeightStep, steps);
       }
       Sums<kQuadRows, 2> rows;
       sums.to_rows(rows);

@@ -14,11 +14,6 @@ HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {
 namespace {
 
-// For weigh_column: weights stay floats until their largest is known.
-struct FloatWeights : F32 {
-  static constexpr bool kExpByScaling = true;
-};
-
 // For panels of kPanel vectors, as the engine that takes the other tiles has them.
 template <int kPanel>
 struct ByteKernels {
@@ -60,7 +55,7 @@ struct ByteKernels {
     const ByteRoom room(part.tile);
     const std::int64_t quads = in_vectors(part.tile.operands.qk_dim) / 4;
     const ByteQueries queries(part.queries, 4 * quads, kPitch);
-    float* scores = part.tile.scores + keys.begin * kPitch;
+    float* scores = part.scores + keys.begin * kPitch;
     for (std::int64_t key = keys.begin; key < keys.end; key += kRows, scores += kRows * kPitch) {
       const std::int64_t lane = key & (kLanes - 1);
       Sums<kRows, kVectors> sums;
@@ -103,9 +98,10 @@ struct ByteKernels {
     const Span keys = part.hull();
     for (int lane = 0; lane < part.vectors * kLanes; lane += kLanes) {
       const Weigher weigher(load(weighing.shifts + lane), weighing.scale);
-      float* column = part.tile.scores + lane;
-      // Beside the scores' own error, the lse has no use for a finer exponential.
-      const Floats sum = weigh_column<FloatWeights, kPitch, Exponential::coarse, true>(
+      float* column = part.scores + lane;
+      // They stay floats until their largest is known. Beside the scores' own error, the lse has
+      // no use for a finer exponential.
+      const Floats sum = weigh_column<F32, kPitch, Exponential::coarse, true>(
           column, keys, room.value_scales, weigher, hn::Zero(kF32), nullptr);
       store(sum, weighing.sums + lane);
       store(sum, weighing.fine_sums + lane);

@@ -78,7 +78,7 @@ void OnednnTiles::take_keys(const StagedTile& tile) const {
 void OnednnTiles::multiply_keys(const PanelPart& part) const {
   const Buffers own = buffers(part.tile);
   const Span window = window_of(part);
-  float* scores = part.tile.scores + window.begin * panel_rows_;
+  float* scores = part.scores + window.begin * panel_rows_;
   for (std::int64_t at = 0; at < key_words_; at += chain_words_) {
     const std::int64_t words = std::min(chain_words_, key_words_ - at);
     (words == chain_words_ ? products(window).chain : products(window).last_chain)
@@ -101,7 +101,7 @@ const float* OnednnTiles::multiply_values(const PanelPart& part) const {
   };
 
   // A pair of weights lies in the row of its even key, so pairs move up to close the gaps.
-  float* weights = part.tile.scores + window.begin * panel_rows_;
+  float* weights = part.scores + window.begin * panel_rows_;
   std::int64_t done = 0;
   for (const Span keys : part.segments) {
     const Span held = words_of(keys);

@@ -62,12 +62,12 @@ HWY_NOINLINE void weigh_columns(const PanelPart& part, const Weighing& weighing)
   with_exponential(weighing.kind, [&](auto kind) FLEXATTN_INLINE {
     for (int lane = 0; lane < part.vectors * kLanes; lane += kLanes) {
       const Weigher weigher(load(weighing.shifts + lane), weighing.scale);
-      Floats sum = hn::Zero(kF32);
-      Floats fine_sum = sum;
-      for (const Span keys : part.segments) {
-        sum = weigh_column<F, kQueryLanes<F>, kind, kScaled>(part.tile.scores + lane, keys,
-                                                             part.tile.value_rows.scales.data(),
-                                                             weigher, sum, &fine_sum);
+      Floats fine_sum = hn::Zero(kF32);
+      Floats sum = weighing.done > 0 ? load(weighing.sums + lane) : fine_sum;
+      for (const Span segment : part.segments) {
+        const Span keys = segment.intersect({weighing.done, kTileKeys});
+        sum = weigh_column<F, kQueryLanes<F>, kind, kScaled>(
+            part.scores + lane, keys, part.tile.value_rows.scales.data(), weigher, sum, &fine_sum);
       }
       store(sum, weighing.sums + lane);
       store(kind == Exponential::both ? fine_sum : sum, weighing.fine_sums + lane);
@@ -82,6 +82,68 @@ void weigh_panel(const PanelPart& part, const Weighing& weighing) {
   } else {
     weigh_columns<F, false>(part, weighing);
   }
+}
+
+// A SideJob in registers, for as long as this lives. It leaves the bits that weigh_panel would.
+template <Format F>
+class SideWeigher {
+ public:
+  static constexpr int kVectors = kHalfPanel / kLanes;
+
+  HWY_INLINE explicit SideWeigher(SideJob& job)
+      : job_(job),
+        row_(job.scores + job.keys.begin * kPitch),
+        end_(job.scores + job.keys.end * kPitch),
+        weighers_{{load(job.shifts), job.scale}, {load(job.shifts + kLanes), job.scale}},
+        sums_{load(job.sums), load(job.sums + kLanes)} {}
+
+  SideWeigher(const SideWeigher&) = delete;
+  SideWeigher& operator=(const SideWeigher&) = delete;
+
+  HWY_INLINE ~SideWeigher() {
+    job_.keys.begin = (row_ - job_.scores) / kPitch;
+    unroll<kVectors>([&](auto v) FLEXATTN_INLINE { store(sums_[v], job_.sums + v * kLanes); });
+  }
+
+  HWY_INLINE bool has_work() const { return row_ < end_; }
+
+  // Weighs the next pair of keys, and calls `between` after each vector of queries.
+  template <class Between>
+  HWY_INLINE void weigh_pair(const Between& between) {
+    unroll<kVectors>([&](auto v) FLEXATTN_INLINE {
+      float* row = row_ + v * kLanes;
+      Floats two[] = {load(row), load(row + kPitch)};
+      weighers_[v].template weigh<Exponential::coarse, F::kExpForm>(two);
+      sums_[v] = hn::Add(sums_[v], hn::Add(two[0], two[1]));
+      store(F::pack_weights(two[0], two[1]), row);
+      between();
+    });
+    row_ += 2 * kPitch;
+  }
+
+ private:
+  static constexpr std::int64_t kPitch = kQueryLanes<F>;
+
+  SideJob& job_;
+  float* row_;
+  const float* end_;
+  const Weigher weighers_[kVectors];
+  Floats sums_[kVectors];
+};
+
+struct NoSideJob {};
+
+// Calls `body` with the part's SideWeigher, or with NoSideJob.
+template <Format F, int kVectors = kHalfPanel / kLanes, class Body>
+HWY_INLINE void with_side_job(const PanelPart& part, const Body& body) {
+  if constexpr (F::kDepth == 2 && kVectors * kLanes == kHalfPanel) {
+    if (part.side_job != nullptr && !part.side_job->keys.empty()) {
+      SideWeigher<F> side(*part.side_job);
+      return body(side);
+    }
+  }
+  NoSideJob none;
+  body(none);
 }
 
 // A format of pairs rounds to bf16 first, which leaves half as many words to turn.

@@ -54,14 +54,26 @@ struct StagedTile : TileBuffers {
   TileRows value_rows;
 };
 
+// The coarse weighing of one half of a panel, which a product of the other half does between its
+// multiplications, on units that those leave idle. The pointers are as in PanelPart and Weighing.
+struct SideJob {
+  float* scores;
+  Span keys;  // Whole pairs that are still to be weighed. A product takes the first ones.
+  const float* shifts;
+  float scale;
+  float* sums;
+};
+
 // A panel, or half of one, against a staged tile.
 struct PanelPart {
   const StagedTile& tile;
   Prefetcher& ahead;  // A turn is the multiply-add of two vectors.
   std::span<const Span> segments;
   int vectors;
-  const float* queries;  // As `totals`, from the part's first lane on.
+  const float* queries;  // As the next two, from the part's first lane on.
+  float* scores;
   float* totals;
+  SideJob* side_job = nullptr;  // Only for half a panel. A product may leave any of it undone.
 
   Span hull() const { return {segments.front().begin, segments.back().end}; }
 };
@@ -80,7 +92,8 @@ struct Weighing {
   float scale;
   Exponential kind;
   float* sums;
-  float* fine_sums;  // The same, unless the kind is `both`.
+  float* fine_sums;       // The same, unless the kind is `both`.
+  std::int64_t done = 0;  // A SideJob has weighed the keys before this one, and left their `sums`.
 };
 
 struct OutputRows {
@@ -118,6 +131,7 @@ struct ValueProduct {
   int depth;
   // How far scaled scores may rise before the softmax's shift moves, if rescaling is dear.
   float shift_slack = 0;
+  bool takes_side_jobs = false;  // Whether it and its engine's score product do, on bf16 rows.
   const Registers* registers = nullptr;
 
   void (*stage)(StagedTile& tile);

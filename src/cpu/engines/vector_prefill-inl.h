@@ -25,12 +25,18 @@ class PacedKernel {
       : ahead_(ahead),
         pace_(round_up(ahead.turns_in_burst() / (kRows * kVectors) + 1, kLeastPace)) {}
 
-  template <class A>
+  template <class A, class Side = NoSideJob>
   HWY_INLINE void multiply(Sums<kRows, kVectors>& sums, A a, LaneOperand<typename F::Stored> b,
-                           std::int64_t steps) const {
+                           std::int64_t steps, Side&& side = {}) const {
     for (; steps > 0; steps -= pace_) {
-      ahead_.template step<kLevel>(std::min(steps, pace_) * kRows * kVectors);
-      multiply_on<F>(sums, a, b, std::min(steps, pace_));
+      std::int64_t left = std::min(steps, pace_);
+      ahead_.template step<kLevel>(left * kRows * kVectors);
+      if constexpr (!std::is_same_v<std::remove_cvref_t<Side>, NoSideJob>) {
+        for (; left >= kWoven * kVectors && side.has_work(); left -= kWoven * kVectors) {
+          side.weigh_pair([&]() FLEXATTN_INLINE { multiply_on<F>(sums, a, b, kWoven); });
+        }
+      }
+      multiply_on<F>(sums, a, b, left);
     }
   }
 
@@ -44,6 +50,9 @@ class PacedKernel {
 
  private:
   static constexpr std::int64_t kLeastPace = 16;
+  // The steps after each two vectors of a side job. A core does not look far enough ahead to
+  // overlap larger pieces.
+  static constexpr std::int64_t kWoven = 4;
   // A fetch into L1 is faster on AMD's cores. On Intel's, which widen, it holds up the loads.
   static constexpr CacheLevel kLevel = F::kDepth == 2 ? CacheLevel::l1 : CacheLevel::l2;
 
@@ -85,19 +94,21 @@ HWY_NOINLINE void multiply_chain(const PanelPart& part, Span keys, Span steps,
   const std::byte* const* rows = &part.tile.key_rows.starts[keys.begin];
   const auto* queries =
       reinterpret_cast<const typename F::Stored*>(part.queries) + steps.begin * kPitch;
-  float* scores = part.tile.scores + keys.begin * kPitch;
-  for (std::int64_t key = 0; key < keys.size(); key += kRows, scores += kRows * kPitch) {
-    Sums<kRows, kVectors> sums;
-    sums.clear();
-    kernel.multiply(sums, ListedOperand<kRows>(rows + key, steps.begin), {queries, kPitch},
-                    steps.size());
-    if (F::kDepth == 1 && steps.begin > 0) {
-      sums.each([&](int row, int v, Floats& sum) FLEXATTN_INLINE {
-        sum = hn::Add(sum, load(scores + row * kPitch + v * kLanes));
-      });
+  float* scores = part.scores + keys.begin * kPitch;
+  with_side_job<F, kVectors>(part, [&](auto& side) FLEXATTN_INLINE {
+    for (std::int64_t key = 0; key < keys.size(); key += kRows, scores += kRows * kPitch) {
+      Sums<kRows, kVectors> sums;
+      sums.clear();
+      kernel.multiply(sums, ListedOperand<kRows>(rows + key, steps.begin), {queries, kPitch},
+                      steps.size(), side);
+      if (F::kDepth == 1 && steps.begin > 0) {
+        sums.each([&](int row, int v, Floats& sum) FLEXATTN_INLINE {
+          sum = hn::Add(sum, load(scores + row * kPitch + v * kLanes));
+        });
+      }
+      store_scores<kPitch>(sums, epilogue, key, scores);
     }
-    store_scores<kPitch>(sums, epilogue, key, scores);
-  }
+  });
 }
 
 // K Q^T for quantized keys, whose scales apply to the sums.
@@ -111,7 +122,7 @@ HWY_NOINLINE void multiply_codes(const PanelPart& part, Span keys, const Epilogu
   const std::byte* const* rows = &part.tile.key_rows.starts[keys.begin];
   const auto* queries = reinterpret_cast<const typename F::Stored*>(part.queries);
   const float* scales = reinterpret_cast<const float*>(part.tile.room) + keys.begin * count;
-  float* scores = part.tile.scores + keys.begin * kPitch;
+  float* scores = part.scores + keys.begin * kPitch;
   for (std::int64_t key = 0; key < keys.size(); key += kRows, scores += kRows * kPitch) {
     ListedOperand<kRows> a(rows + key, 0);
     LaneOperand<typename F::Stored> b{queries, kPitch};
@@ -173,7 +184,7 @@ void revisit_scores(const PanelPart& part, Span keys, const Epilogue& given) {
     unroll<vectors>([&](auto v) FLEXATTN_INLINE {
       most[v] = epilogue.largest != nullptr ? load(epilogue.largest + v * kLanes) : splat(0);
     });
-    float* scores = part.tile.scores + keys.begin * kPitch;
+    float* scores = part.scores + keys.begin * kPitch;
     for (std::int64_t key = 0; key < keys.size(); ++key, scores += kPitch) {
       unroll<vectors>([&](auto v) FLEXATTN_INLINE {
         Floats score = load(scores + v * kLanes);
@@ -209,32 +220,34 @@ HWY_NOINLINE void multiply_values(const PanelPart& part, const float* rescales,
   const std::int64_t v_dim = part.tile.operands.v_dim;
   const std::int64_t strip_step = part.tile.strip_step;
   const std::span<const Span> segments = part.segments;
-  const auto* weights = reinterpret_cast<const typename F::Stored*>(part.tile.scores);
+  const auto* weights = reinterpret_cast<const typename F::Stored*>(part.scores);
   const float* values = part.tile.values;
   float* totals = part.totals;
-  for (std::int64_t d = 0; d < v_dim; d += kRows, totals += kRows * kPitch) {
-    const float* strip = values + d / kStripWords * strip_step + d % kStripWords;
-    Sums<kRows, kVectors> sums;
-    sums.clear();
-    for (std::size_t left = segments.size(); left > 0; --left) {
-      const Span keys = segments[left - 1];
-      const std::int64_t last = (keys.end - 1) / F::kDepth;
-      kernel.multiply(sums, BroadcastOperand{strip + last * kStripWords, 1, -kStripWords},
-                      {weights + last * F::kDepth * kPitch, -F::kDepth * kPitch},
-                      ceil_div(keys.size(), F::kDepth));
-    }
-    unroll<kVectors>([&](auto v) FLEXATTN_INLINE {
-      const Floats rescale = load(rescales + v * kLanes);
-      unroll<kRows>([&](auto row) FLEXATTN_INLINE {
-        float* total = totals + row * kPitch + v * kLanes;
-        if constexpr (kCompensated) {
-          accumulate(sums.at[row][v], rescale, total, total + lost_offset);
-        } else {
-          accumulate(sums.at[row][v], rescale, total);
-        }
+  with_side_job<F, kVectors>(part, [&](auto& side) FLEXATTN_INLINE {
+    for (std::int64_t d = 0; d < v_dim; d += kRows, totals += kRows * kPitch) {
+      const float* strip = values + d / kStripWords * strip_step + d % kStripWords;
+      Sums<kRows, kVectors> sums;
+      sums.clear();
+      for (std::size_t left = segments.size(); left > 0; --left) {
+        const Span keys = segments[left - 1];
+        const std::int64_t last = (keys.end - 1) / F::kDepth;
+        kernel.multiply(sums, BroadcastOperand{strip + last * kStripWords, 1, -kStripWords},
+                        {weights + last * F::kDepth * kPitch, -F::kDepth * kPitch},
+                        ceil_div(keys.size(), F::kDepth), side);
+      }
+      unroll<kVectors>([&](auto v) FLEXATTN_INLINE {
+        const Floats rescale = load(rescales + v * kLanes);
+        unroll<kRows>([&](auto row) FLEXATTN_INLINE {
+          float* total = totals + row * kPitch + v * kLanes;
+          if constexpr (kCompensated) {
+            accumulate(sums.at[row][v], rescale, total, total + lost_offset);
+          } else {
+            accumulate(sums.at[row][v], rescale, total);
+          }
+        });
       });
-    });
-  }
+    }
+  });
 }
 
 // Only f32 needs compensated sums.
@@ -271,6 +284,7 @@ inline constexpr ScoreProduct kVectorScores{.panel_rows = kQueryLanes<F>,
 template <Format F>
 inline constexpr ValueProduct kVectorValues{.panel_rows = kQueryLanes<F>,
                                             .depth = F::kDepth,
+                                            .takes_side_jobs = F::kDepth == 2,
                                             .stage = Packers<F>::stage_values,
                                             .weigh = Packers<F>::weigh,
                                             .add = add_values<F>,
