@@ -64,6 +64,8 @@ if [[ -n ${PEER_PACKAGES:-} ]]; then
   export PYTHONPATH=$PEER_PACKAGES${PYTHONPATH:+:$PYTHONPATH}
 fi
 export ORT_DISABLE_TELEMETRY=1
+# flexattn's large tensors lie in huge pages, so the peers' do too.
+export GLIBC_TUNABLES=glibc.malloc.hugetlb=1
 
 with_onednn=ON
 without=()

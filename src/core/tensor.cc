@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "core/copy.h"
+#include "core/mapping.h"
 #include "core/memory.h"
 #include "core/overlap.h"
 #include "core/scalar.h"
@@ -130,7 +131,10 @@ Tensor::Tensor(const void* data, DType dtype, const Dims& sizes, ViewOptions opt
 
 Tensor Tensor::empty(DType dtype, const Dims& sizes) {
   const Dims strides = row_major_strides(sizes);
-  const auto memory = allocate(bytes_of(dtype, product(sizes)));
+  // From this size on, malloc maps fresh memory too. Kernels stream huge pages faster.
+  constexpr std::int64_t kLeastMapped = std::int64_t{32} << 20;
+  const std::int64_t bytes = bytes_of(dtype, product(sizes));
+  const auto memory = bytes < kLeastMapped ? allocate(bytes) : map_memory(bytes, true, "a tensor");
   return {memory.get(), dtype, sizes, {.strides = strides, .owner = memory}};
 }
 
