@@ -92,7 +92,7 @@ Sizes describe_dense(const Tensor& q, const Tensor& k, const Tensor& v,
   problem.kv_heads = k.size(1);
   problem.qk_dim = q.size(3);
   problem.v_dim = v.size(3);
-  problem.heads_alternate = k.size(1) > 1 && Rows::of(k, false).heads_alternate();
+  problem.heads_adjoin = k.size(1) > 1 && Rows::of(k, false).heads_alternate();
   problem.kv_offset = options.kv_offset.value_or(0);
   problem.head_offset = options.head_offset.value_or(0);
   check_heads(problem);

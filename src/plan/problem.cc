@@ -34,7 +34,7 @@ Rows Rows::of(const Tensor& tensor, bool packed) {
 bool Problem::has_shape_of(const Problem& other) const {
   const auto shape = [](const Problem& p) {
     return std::tie(p.dtype, p.k_dtype, p.v_dtype, p.products, p.dropout, p.device, p.heads,
-                    p.kv_heads, p.qk_dim, p.v_dim, p.heads_alternate, p.kv_offset, p.head_offset,
+                    p.kv_heads, p.qk_dim, p.v_dim, p.heads_adjoin, p.kv_offset, p.head_offset,
                     p.ragged, p.page_size, p.placement, p.picks_rows, p.window, p.trees, p.requests,
                     p.new_tokens, p.prefixes, p.prefix_members, p.selection);
   };

@@ -122,9 +122,9 @@ struct Problem {
   std::int64_t kv_heads = 0;
   std::int64_t qk_dim = 0;
   std::int64_t v_dim = 0;
-  // Whether the planned keys lie token by token, with all of a token's heads together. It sets the
-  // order of the work, and changes no result.
-  bool heads_alternate = false;
+  // Whether the planned keys have all the heads of a token, or of a small page, together. It sets
+  // the order of the work, and changes no result.
+  bool heads_adjoin = false;
   std::vector<Request> requests;
   std::int64_t kv_offset = 0;
   std::int64_t head_offset = 0;

@@ -11,6 +11,14 @@
 namespace flexattn::plan {
 namespace {
 
+// Whether a page holds one head's rows after another's, too few of them to stream from memory.
+bool has_small_pages(const Tensor& k) {
+  constexpr std::int64_t kFewestTokens = 8;
+  constexpr std::int64_t kMostTokens = 64;
+  return k.size(2) >= kFewestTokens && k.size(2) <= kMostTokens &&
+         k.stride(1) == k.size(2) * k.stride(2);
+}
+
 void set_shape(const Tensor& q, const KeyValues& kv, bool paged, Problem& problem) {
   const Tensor& k = kv.k;
   const Tensor& v = kv.v;
@@ -28,7 +36,8 @@ void set_shape(const Tensor& q, const KeyValues& kv, bool paged, Problem& proble
   agree(!paged || k.size(2) > 0, "a page must hold at least one token");
 
   problem.ragged = true;
-  problem.heads_alternate = k.size(1) > 1 && Rows::of(k, !paged).heads_alternate();
+  problem.heads_adjoin =
+      k.size(1) > 1 && (Rows::of(k, !paged).heads_alternate() || (paged && has_small_pages(k)));
   problem.device = q.device();
   problem.heads = q.size(1);
   problem.kv_heads = k.size(1);

@@ -60,7 +60,7 @@ void Schedule::build(const Problem& problem, const Listing& listing, const Tilin
     node_ends_.push_back(turns());
   }
   for (std::int64_t index = 0; index < turns() && !trees_.merges().empty(); ++index) {
-    trees_.place_parts(turn(index), !problem.heads_alternate);  // Joined items write together.
+    trees_.place_parts(turn(index), !problem.heads_adjoin);  // Joined items write together.
   }
 }
 
@@ -385,7 +385,7 @@ void Schedule::repeat_for_kv_heads() {
   for (std::span<const WorkItem> rest = spare_; !rest.empty();) {
     const auto ties_end = std::ranges::find_if(rest, [&](const WorkItem& item) {
       return item.cost != rest.front().cost || item.request != rest.front().request ||
-             (problem_->heads_alternate && item.part != rest.front().part);
+             (problem_->heads_adjoin && item.part != rest.front().part);
     });
     for (std::int32_t copy = 0; copy < copies_; ++copy) {
       for (const WorkItem& tie : std::span(rest.begin(), ties_end)) {
@@ -402,7 +402,7 @@ void Schedule::repeat_for_kv_heads() {
 void Schedule::sort() {
   ranks_.clear();
   for (const WorkItem& item : items_) {
-    ranks_.push_back({-item.cost, item.request << 32 | (problem_->heads_alternate ? item.part : 0),
+    ranks_.push_back({-item.cost, item.request << 32 | (problem_->heads_adjoin ? item.part : 0),
                       item.heads.begin << 32 | item.tokens.begin, std::ssize(ranks_)});
   }
   if (std::ranges::is_sorted(ranks_)) {

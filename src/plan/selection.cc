@@ -41,7 +41,7 @@ void describe_selection(const Tensor& q, const AttentionOptions& options, std::i
                        .count = selected.size(-1),
                        .block = options.selected_block,
                        .keys = keys};
-  problem.heads_alternate = false;  // Each head reads keys of its own.
+  problem.heads_adjoin = false;  // Each head reads keys of its own.
   bind_selection(problem, q.sizes(), selected);
 }
 

@@ -23,7 +23,7 @@ constexpr double kJoinedImbalance = 1.15;  // Running their heads apart would co
 }  // namespace
 
 bool Schedule::is_joinable(const WorkItem& item) const {
-  return problem_->heads_alternate && decodes(item) && item.heads.size() == problem_->group() &&
+  return problem_->heads_adjoin && decodes(item) && item.heads.size() == problem_->group() &&
          item.members.empty();
 }
 
@@ -72,7 +72,7 @@ void Schedule::group_turns(Span own) {
   for (const WorkItem& item : items().subspan(own.begin, own.size())) {
     left += item.cost;
   }
-  const std::int64_t staying = problem_->heads_alternate ? count_staying_joined(left) : 0;
+  const std::int64_t staying = problem_->heads_adjoin ? count_staying_joined(left) : 0;
   const bool merges_share_out = trees_.merges().size() % tiling_.threads == 0;
   const double short_turn =
       (merges_share_out ? kEvenTurnShare : kShortTurnShare) * cost_ / tiling_.threads;

@@ -111,7 +111,7 @@ class Executor final : public plan::Executor {
       sizes_.panels = std::max(sizes_.panels, count_panels(problem, item, sizes_.panel_rows));
       make_room_to_walk(problem, item, sizes_);
     }
-    if (problem.heads_alternate) {
+    if (problem.heads_adjoin) {
       sizes_.joined_items = std::min(problem.kv_heads, plan::kMostJoinedItems);
       sizes_.joined_rows = std::min(sizes_.joined_items * sizes_.rows, plan::kMostJoinedRows);
     }

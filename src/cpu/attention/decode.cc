@@ -48,7 +48,7 @@ class Decoder {
         restores_values_(ItemOffsets(context, items_.front()).in_values()),
         decoders_(choose_decoders()),
         v_size_(round_up(context.problem.v_dim, 2 * kLanes)) {
-    if (context.arguments.k_scales.data != nullptr || context.arguments.v_scales.data != nullptr) {
+    if (has_scales_) {
       located_.scales.fill(0);  // Whole vectors of them are read.
     }
   }
@@ -75,6 +75,8 @@ class Decoder {
       tile_ = *tile;
       if (panels_.size() == 1) {
         attend_alone(next);
+      } else if (by_pages_) {
+        attend_by_pages(next);
       } else {
         attend_joined(next);
       }
@@ -90,6 +92,13 @@ class Decoder {
   }
 
  private:
+  // Some rows of one panel's head.
+  struct Place {
+    Side side;
+    Span keys;
+    std::size_t index;
+  };
+
   Decoders choose_decoders() const {
     if (rows_ == context_.usual_decoders.rows && !restores_values_) {
       return context_.usual_decoders;
@@ -128,8 +137,7 @@ class Decoder {
   void attend_alone(Items next) {
     ahead_.turn();
     stream(0).queue_next(tile_, next, queue_);
-    const std::int64_t weighing = rows_ * (1 + ceil_div(tile_.seen.size(), kWeighed * kLanes));
-    fetch_queue(turns(Side::keys, tile_.seen) + turns(Side::values, tile_.seen) + weighing +
+    fetch_queue(turns(Side::keys, tile_.seen) + turns(Side::values, tile_.seen) + weighing_turns() +
                 kSpareTurns);
     ahead_.turn();
     multiply(Side::keys, 0, tile_.seen);
@@ -141,6 +149,50 @@ class Decoder {
   void fetch_queue(std::int64_t turns) {
     ahead_.finish();
     ahead_ = Prefetcher(queue_, turns);
+  }
+
+  std::int64_t weighing_turns() const {
+    return rows_ * (row_turns_ + ceil_div(tile_.seen.size(), kWeighed * kLanes));
+  }
+
+  // In a page, each head's rows follow those of the last, so taking the heads in turn makes each of
+  // the tile's pages one long stream. Memory idles between the kernels, so what was worked out for
+  // one head is only moved for the next.
+  void attend_by_pages(Items next) {
+    for (const Side side : {Side::keys, Side::values}) {
+      const bool is_k = side == Side::keys;
+      const std::int64_t each = turns(side, tile_.seen) + (is_k ? 3 : 2 + weighing_turns());
+      for (std::size_t index = 0; index < panels_.size(); ++index) {
+        ahead_.finish();
+        if (index + 1 < panels_.size() && walk_first_ == tile_.first) {
+          queue_.move(stream(0).head_step(side));
+        } else {
+          queue_head_after(side, index, next);
+        }
+        ahead_ = Prefetcher(walk_, each);
+        ahead_.turn();
+        if (!is_k) {
+          weigh(index);
+        }
+        multiply(side, index, tile_.seen);
+      }
+    }
+  }
+
+  HWY_NOINLINE void queue_head_after(Side side, std::size_t index, Items next) {
+    const Span keys = tile_.seen.shifted(tile_.first);
+    walk_first_ = tile_.first;
+    if (index + 1 < panels_.size()) {
+      stream(index + 1).queue_rows(side, keys, 1, queue_);
+    } else if (side == Side::keys) {
+      stream(0).queue_rows(Side::values, keys, 1, queue_);
+    } else if (!tile_.next.empty()) {
+      stream(0).queue_rows(Side::keys, tile_.next, 1, queue_);
+      walk_first_ += round_down(tile_.next.begin - tile_.first, kTileKeys);
+    } else if (!next.empty()) {
+      KeyStream(context_, next.front()).queue_first(Side::keys, {0, kTileKeys}, 1, queue_);
+    }
+    walk_ = queue_.take();
   }
 
   // Narrow rows go in longer blocks, or the work between the blocks would show.
@@ -217,15 +269,33 @@ class Decoder {
     }
     const bool is_k = side == Side::keys;
     if (is_k || !copies_values()) {
-      stream(index).locate(side, tile_.first, part, located_);
+      locate(side, index, part);
     }
     ahead_.turn();
     if (is_k) {
-      stream(index).read_scales(side, tile_.first, part, located_);
+      read_scales(side, index, part);
       ahead_.turn();
       keys_.multiply(part_of(index, part, scratch_.keys), state.queries, state.units.data());
     } else {
       values_.add(part_of(index, part, scratch_.values), state.weighted);
+    }
+  }
+
+  HWY_INLINE void locate(Side side, std::size_t index, Span part) {
+    const Place last = std::exchange(located_place_, {side, part.shifted(tile_.first), index});
+    if (last.side != side || last.keys != located_place_.keys || last.index + 1 != index) {
+      return stream(index).locate(side, tile_.first, part, located_);
+    }
+    const std::int64_t step = stream(0).head_step(side);
+    for (std::int64_t key = part.begin; key < part.end + TileRows::kPadding; ++key) {
+      located_.starts[key] += step;
+    }
+  }
+
+  HWY_INLINE void read_scales(Side side, std::size_t index, Span part) {
+    if (has_scales_) {
+      stream(index).read_scales(side, tile_.first, part, located_,
+                                by_pages_ && index + 1 < panels_.size());
     }
   }
 
@@ -267,7 +337,9 @@ class Decoder {
     constexpr int kStride = kWeighed * kLanes;
     const Span whole{round_down(mask.hull().begin, kStride), round_up(mask.hull().end, kStride)};
     for (int row = 0; row < rows_; ++row) {
-      ahead_.turn();
+      for (int turn = 0; turn < row_turns_; ++turn) {
+        ahead_.turn();
+      }
       float* line = scores(index) + row * kScorePitch;
       std::int64_t done = whole.begin;
       for (const Span keys : mask.segments()) {
@@ -280,7 +352,7 @@ class Decoder {
         raise_shift(state, row, max_of_lanes(largest));
       }
     }
-    stream(index).read_scales(Side::values, tile_.first, mask.hull(), located_);
+    read_scales(Side::values, index, mask.hull());
     std::array<float, kMostPanelRows> sums;
     std::array<float, kMostPanelRows> fine_sums;
     std::array<float, kMostPanelRows> unused;
@@ -382,11 +454,18 @@ class Decoder {
   const KeyDecoder& keys_ = *decoders_.keys;
   const ValueDecoder& values_ = *decoders_.values;
   const std::int64_t v_size_;
+  const bool has_scales_ =
+      context_.arguments.k_scales.data != nullptr || context_.arguments.v_scales.data != nullptr;
+  const bool by_pages_ = panels_.size() > 1 && !context_.arguments.k.heads_alternate();
+  const int row_turns_ = by_pages_ ? 3 : 1;  // The prefetcher's, for finding a row's maximum.
   const std::int64_t joined_keys_ = panels_.size() > 1 ? count_joined_keys() : 0;
   KeyTile tile_;
   FetchQueue& queue_ = *std::construct_at(scratch_.fetch_queue, prefers_unbroken_streams());
   Prefetcher ahead_{queue_, 1};
+  FetchQueue::Walk walk_{};       // By pages: the rows of one head that are being fetched,
+  std::int64_t walk_first_ = -1;  // and where their tile starts.
   TileRows located_;
+  Place located_place_{};
 };
 
 bool decode(const Context& context, const Task& task, const Scratch& scratch) {

@@ -70,10 +70,8 @@ std::int64_t KeyStream::row_bytes(Side side) const {
 void KeyStream::fetch_scales(const Stretch& stretch, std::int64_t heads) const {
   for (const plan::Rows* scales : {&context_.arguments.k_scales, &context_.arguments.v_scales}) {
     for (std::int64_t head = 0; scales->data != nullptr && head < heads; ++head) {
-      const std::byte* first = row(*scales, stretch) + head * scales->head_step;
-      for (std::int64_t i = 0; i < stretch.count; i += kCacheLine / sizeof(float)) {
-        prefetch(first + i * scales->token_step);
-      }
+      fetch_scales(row(*scales, stretch) + head * scales->head_step, scales->token_step,
+                   stretch.count);
     }
   }
 }

@@ -38,15 +38,19 @@ class KeyStream {
          });
   }
 
-  // The same for their scales, if they have any.
-  [[gnu::always_inline]] void read_scales(Side side, std::int64_t first, Span keys,
-                                          TileRows& rows) const {
+  // The same for their scales, if they have any. It may also fetch those of the next head.
+  [[gnu::always_inline]] void read_scales(Side side, std::int64_t first, Span keys, TileRows& rows,
+                                          bool fetches = false) const {
     const plan::Rows& scales =
         side == Side::keys ? context_.arguments.k_scales : context_.arguments.v_scales;
     if (scales.data != nullptr) {
       fill(first, keys, rows.scales.data(),
            [&](const Stretch& stretch, float* to) __attribute__((always_inline)) {
-             copy_scales(row(scales, stretch), scales.token_step, stretch.count, to);
+             const std::byte* own = row(scales, stretch);
+             copy_scales(own, scales.token_step, stretch.count, to);
+             if (fetches) {
+               fetch_scales(own + scales.head_step, scales.token_step, stretch.count);
+             }
            });
     }
   }
@@ -71,6 +75,8 @@ class KeyStream {
   void queue_first(Side side, Span keys, std::int64_t heads, FetchQueue& queue) const {
     queue_rows(side, keys.shifted(keys_.begin).intersect(keys_), heads, queue);
   }
+
+  std::int64_t head_step(Side side) const { return stored_rows(side).head_step; }
 
  private:
   // Keys whose rows are evenly spaced: those of a page, consecutive picked rows, or all of them.
@@ -132,6 +138,13 @@ class KeyStream {
     }
     for (; i < count; ++i) {
       to[i] = load_as<float>(first + i * step, 0);
+    }
+  }
+
+  [[gnu::always_inline]] static void fetch_scales(const std::byte* first, std::int64_t step,
+                                                  std::int64_t count) {
+    for (std::int64_t i = 0; i < count; i += kCacheLine / sizeof(float)) {
+      prefetch(first + i * step);
     }
   }
 

@@ -55,6 +55,15 @@ class FetchQueue {
   // call.
   Walk take();
 
+  // Moves the runs of the last walk by `bytes`.
+  void move(std::int64_t bytes) {
+    for (Run* run = runs_.data(); run->bytes > 0; ++run) {
+      for (std::uintptr_t& end : run->ends) {
+        end += bytes;
+      }
+    }
+  }
+
  private:
   struct Stretch {
     std::uintptr_t begin;
@@ -75,8 +84,8 @@ class Prefetcher {
   static constexpr std::int64_t kTurnBytes = FetchQueue::kStreams * kCacheLine;
 
   // Spreads the queue over `turns` turns.
-  Prefetcher(FetchQueue& queue, std::int64_t turns) {
-    const FetchQueue::Walk walk = queue.take();
+  Prefetcher(FetchQueue& queue, std::int64_t turns) : Prefetcher(queue.take(), turns) {}
+  Prefetcher(const FetchQueue::Walk& walk, std::int64_t turns) {
     next_ = walk.runs;
     rate_ = ceil_div(walk.stream_bytes << kFractionBits, std::max<std::int64_t>(turns, 1));
     stride_ = std::min<std::int64_t>(ceil_div(rate_, 1 << kFractionBits), walk.stride);
