@@ -14,8 +14,8 @@ namespace {
 constexpr std::int64_t kLine = kCacheLine;
 
 // How often the walk passes each line of `memory`.
-std::map<std::int64_t, int> walked_lines(FetchQueue& queue, std::span<const std::byte> memory) {
-  const FetchQueue::Walk walk = queue.take();
+std::map<std::int64_t, int> walked_lines(const FetchQueue::Walk& walk,
+                                         std::span<const std::byte> memory) {
   const auto base = reinterpret_cast<std::uintptr_t>(memory.data());
   std::map<std::int64_t, int> lines;
   std::int64_t bytes = 0;
@@ -48,8 +48,19 @@ TEST(FetchQueue, WalksEachLineOnce) {
         expected[at / kLine] = 1;
       }
     }
-    EXPECT_EQ(walked_lines(queue, {memory.get(), kBytes}), expected) << "seed " << seed;
+    EXPECT_EQ(walked_lines(queue.take(), {memory.get(), kBytes}), expected) << "seed " << seed;
   }
+}
+
+TEST(FetchQueue, MovesItsLastWalk) {
+  const std::shared_ptr<std::byte> memory = allocate(32 * kLine);
+  FetchQueue queue;
+  queue.add(memory.get(), kLine);
+  queue.add(memory.get() + 10 * kLine, 3 * kLine);
+  const FetchQueue::Walk walk = queue.take();
+  queue.move(5 * kLine);
+  const std::map<std::int64_t, int> expected = {{5, 1}, {15, 1}, {16, 1}, {17, 1}};
+  EXPECT_EQ(walked_lines(walk, {memory.get(), 32 * kLine}), expected);
 }
 
 TEST(FetchQueue, KeepsOnlyTwoEqualStretchesWhole) {
@@ -67,7 +78,7 @@ TEST(FetchQueue, KeepsOnlyTwoEqualStretchesWhole) {
       expected[line] = expected[kApart + line] = 1;
     }
     add({lines, lines});
-    EXPECT_EQ(walked_lines(queue, {memory.get(), 3 * kApart * kLine}), expected) << lines;
+    EXPECT_EQ(walked_lines(queue.take(), {memory.get(), 3 * kApart * kLine}), expected) << lines;
   }
   const auto stride_of = [&](std::initializer_list<std::int64_t> lengths) {
     add(lengths);
@@ -87,7 +98,7 @@ TEST(FetchQueue, DropsWhatDoesNotFit) {
   for (std::int64_t at = 0; at < kBytes; at += 2 * kLine) {
     queue.add(memory.get() + at, kLine);
   }
-  EXPECT_EQ(walked_lines(queue, {memory.get(), kBytes}).size(), FetchQueue::kCapacity);
+  EXPECT_EQ(walked_lines(queue.take(), {memory.get(), kBytes}).size(), FetchQueue::kCapacity);
 }
 
 }  // namespace

@@ -257,6 +257,21 @@ TEST(Accuracy, TheLseOfNarrowInputsIsAsExactAsFloat32) {
   }
 }
 
+// Halves of a panel with equal and unequal keys, gaps and odd ends, beside products of any length.
+TEST(Accuracy, WeighingOverlapsTheProducts) {
+  std::int64_t round = 0;
+  for (const char* mask :
+       {"kv >= 0", "q + 70 >= kv", "abs(q - kv) < 21", "kv // 24 % 2 == q // 32 % 2"}) {
+    for (const std::int64_t dim : {2, 18, 64, 136}) {
+      ++round;
+      const Shape shape = {1, 1, 1, 49 + round * 5, 120 + round * 9, dim, 140 - dim};
+      Problem problem(DType::bf16, shape, {.mask_mod = MaskMod::parse(mask)}, round);
+      problem.v.set({0, 0, 40, 1}, round % 3 == 0 ? kNan : 1);
+      EXPECT_TRUE(matches_reference(problem));
+    }
+  }
+}
+
 // Two channels of each key are near 400, and their products with a query nearly cancel.
 TEST(Accuracy, ProductsThatCancel) {
   for (const DType dtype : kDTypes) {

@@ -85,6 +85,18 @@ TEST(Ragged, TakesEveryNumberOfNewTokens) {
       Batch({.heads = 3, .kv_heads = 1, .qk_dim = 8}, lengths, {.mask_mod = masks::causal()})));
 }
 
+// Heads are decoded in turn. Here they see the same keys, or each its own, with tiles left out.
+TEST(Ragged, DecodesTheHeadsOfSmallPages) {
+  Int round = 0;
+  for (const DType storage : {DType::bf16, DType::i8}) {
+    for (const char* mask : {"q >= kv", "(kv < 3) | (q - kv < 150)", "(kv // 90 + h) % 3 == 0"}) {
+      const Batch batch({.storage = storage, .heads = 10, .kv_heads = 5}, {{1, 700}, {2, 129}},
+                        {.mask_mod = MaskMod::parse(mask)});
+      EXPECT_TRUE(matches_reference(batch, {.page_size = std::array{8, 24, 64, 32}[round++ % 4]}));
+    }
+  }
+}
+
 TEST(Ragged, TakesEmptyAndPackedBatches) {
   const AttentionOptions causal{.mask_mod = masks::causal()};
   for (const Int page_size : {0, 16}) {

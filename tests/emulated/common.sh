@@ -9,6 +9,7 @@ root=$(cd "$here/../.." && pwd)
 # The tests that are quick enough on an emulator.
 export small_tests='Dispatch.*:Accuracy.TileEdges:Accuracy.SmallProblemsWithMods'
 small_tests+=':Mods.EveryFloatOperation:Mods.IntegersFollowPythonIn64Bits'
+small_tests+=':Accuracy.WeighingOverlaps*:Ragged.DecodesTheHeads*'
 small_tests+=':Ragged.IgnoresUnusedSlotsAndFreedPages:DearMods.KeysAndValues*'
 export small_gradient_tests='Gradients.TileEdges*:Gradients.KnownValues:Gradients.EmptyRows*:Dropout.Matches*'
 

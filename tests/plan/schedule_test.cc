@@ -109,6 +109,23 @@ TEST(Schedule, JoinsTheHeadsOfKeysThatAlternate) {
   EXPECT_EQ(joined(17, true), 1);
 }
 
+TEST(Schedule, JoinsTheHeadsOfSmallPages) {
+  Tiling tiling = kAvx2;
+  tiling.decode_rows = 16;
+  const auto joined = [&](const Tensor& pages) {
+    const RaggedBatch batch{.q_starts = std::vector{0, 1},
+                            .kv_lens = std::vector{20},
+                            .page_table = Tensor(std::vector{0}).view({1, 1})};
+    Planned planned;
+    describe_ragged(shaped({1, 6, 8}), {pages, pages}, batch, {}, planned.problem);
+    const Schedule& schedule = planned.build(1, tiling);
+    return std::ssize(schedule.first_joined(schedule.items()));
+  };
+  EXPECT_EQ(joined(Tensor::zeros(DType::bf16, {2, 3, 32, 8})), 3);
+  EXPECT_EQ(joined(Tensor::zeros(DType::bf16, {2, 3, 128, 8})), 1);
+  EXPECT_EQ(joined(Tensor::zeros(DType::bf16, {3, 2, 32, 8}).transpose(0, 1)), 1);
+}
+
 TEST(Schedule, AWindowedRequestCostsItsWindow) {
   const std::int64_t history = 1 << 20;
   const KeyValues pages{shaped({1, 1, 32, 8}), shaped({1, 1, 32, 8})};

@@ -178,7 +178,17 @@ AssertionResult Oracle::accepts(const Outputs& outputs) const {
 AssertionResult Oracle::accepts_every_target(const Problem& problem) const {
   std::string failures;
   for (const Target& target : targets()) {
-    if (const AssertionResult result = accepts(run(problem, target.execution)); !result) {
+    const Outputs got = run(problem, target.execution);
+    AssertionResult result = accepts(got);
+    // Without an lse, the CPU weighs bf16 by other loops.
+    if (result && problem.q.dtype() == DType::bf16 && target.execution.backend == Backend::cpu) {
+      const Tensor out = Outputs(problem).out;
+      AttentionOptions options = problem.options;
+      options.execution = target.execution;
+      attention(problem.q, problem.k, problem.v, out, options);
+      result = same_bits(take_output(out), got.out) << " without an lse";
+    }
+    if (!result) {
       failures += concat("\non ", target.name, ", ", result.message());
     }
   }
