@@ -136,11 +136,17 @@ test-gpu:
 # What is too slow for every change.
 check-full: test lint docs
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) cmake --build build --target check_subproject
+	PYTHONPATH=$$PWD/build/python .venv-test/bin/python -m pytest -m full
+	export CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS); tests/emulated/aarch64.sh && tests/emulated/avx512.sh
+
+# Every C++ test, with all the checks of ASan and UBSan.
+.PHONY: check-sanitize
+check-full: check-sanitize
+check-sanitize:
+	@$(PACKAGES) build test
 	@$(CONFIGURE_TESTS) -B build-sanitize-all -DFLEXATTN_SANITIZE=ON
 	cmake --build build-sanitize-all --parallel $(JOBS)
 	$(CTEST) --test-dir build-sanitize-all
-	PYTHONPATH=$$PWD/build/python .venv-test/bin/python -m pytest -m full
-	export CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS); tests/emulated/aarch64.sh && tests/emulated/avx512.sh
 
 .PHONY: check-mpi
 check-full: check-mpi

@@ -1,7 +1,8 @@
 include(GoogleTest)
 
-# The tests that `make sanitize` builds and runs. `make check-full` runs them all that way.
-set(sanitized_tests core io expr mask cache dispatch gradients linear constants layer capi)
+# The tests that `make sanitize` builds and runs. `make check-sanitize` runs them all that way.
+# The fuzz targets and the attention suites take the code of the others through the sanitizers too.
+set(sanitized_tests io mask cache dispatch gradients linear capi)
 add_custom_target(sanitize_tests)
 
 # flexattn_test_code(TARGET [REUSE_FROM OTHER]) sets the flags that must agree wherever the tests'
