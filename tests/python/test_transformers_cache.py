@@ -15,6 +15,11 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer  # 
 from flexattn.transformers import _cache  # noqa: E402
 
 
+@pytest.fixture(autouse=True)
+def small_caches_append_too(monkeypatch):
+    monkeypatch.setattr(_cache, "_LEAST_APPENDED_TO", 0)
+
+
 def tokens(count, batch=2, dtype=torch.float32):
     return [torch.randn(batch, count, 3, dim).transpose(1, 2).to(dtype) for dim in (4, 6)]
 
@@ -69,6 +74,15 @@ def test_whatever_else_is_done_to_a_layer(change):
     twins = [copy.copy(layer) for layer in pair]
     results = [earlier, *(update(each, tokens(2)) for each in (pair, pair, twins))]
     torch.testing.assert_close(*zip(*results, strict=True), rtol=0, atol=0)
+
+
+@torch.no_grad()
+def test_a_small_cache_is_copied_until_it_has_grown(monkeypatch):
+    monkeypatch.undo()
+    pair = layers()
+    keys = [update(pair, tokens(count))[0][0] for count in (1, 1, 1000, 1, 1)]
+    assert [key.is_contiguous() for key in keys] == [True, True, True, False, False]
+    assert keys[3].data_ptr() == keys[4].data_ptr()
 
 
 def test_gradients_pass_and_other_sizes_are_refused():

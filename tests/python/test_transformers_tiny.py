@@ -7,7 +7,7 @@ import needs
 import pytest
 from tiny_models import BASE_SIZES, torch, transformers
 
-from flexattn.transformers import _mask, _paged, _selection
+from flexattn.transformers import _cache, _mask, _paged, _selection
 
 SIZES = {
     **BASE_SIZES,
@@ -88,6 +88,11 @@ def new_cache(model, static):
     if static:
         return transformers.StaticCache(config=model.config, max_cache_len=150)
     return transformers.DynamicCache(config=model.config)
+
+
+@pytest.fixture(autouse=True)
+def small_caches_append_too(monkeypatch):
+    monkeypatch.setattr(_cache, "_LEAST_APPENDED_TO", 0)
 
 
 @pytest.fixture

@@ -22,6 +22,8 @@ from flexattn.torch._recording import is_recorded
 # A copy leaves room for this share of its tokens, and for at least so many.
 _GROWTH = 0.25
 _LEAST_ROOM = 64
+# torch.cat copies fewer bytes sooner than an append is checked.
+_LEAST_APPENDED_TO = 1 << 16
 
 
 def _with_room(old: Tensor, new: Tensor) -> Tensor:
@@ -97,7 +99,9 @@ class InPlaceLayer(DynamicLayer, metaclass=_EqualToItsBase):
             return False
         if not self.serves_flexattn:
             _LATEST.layer = weakref.ref(self)
-        return self.serves_flexattn and self.is_initialized
+            return False
+        keys = self.keys
+        return self.is_initialized and bool(keys.numel() * keys.itemsize >= _LEAST_APPENDED_TO)
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not self._appends():
