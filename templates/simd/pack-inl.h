@@ -130,13 +130,15 @@ HWY_NOINLINE void pack_rows(RowsOf<T> rows, float* to, std::int64_t pitch) {
 inline constexpr int kStripWords = 16;
 
 // A broadcast operand that sums over the rows, cut into strips of columns:
-// to[column / 16 * strip_step + row / kDepth * 16 + column % 16]. An odd last row is paired with 0.
-// Pairs are written for whole pairs of strips.
+// to[column / 16 * strip_step + row / kDepth * row_step + column % 16]. An odd last row is paired
+// with 0. Pairs are written for whole pairs of strips.
 template <int kDepth, class T>
-HWY_NOINLINE void pack_strips(RowsOf<T> rows, float* to, std::int64_t strip_step) {
+  requires(!Blocked<T>)
+HWY_NOINLINE void pack_strips(RowsOf<T> rows, float* to, std::int64_t strip_step,
+                              std::int64_t row_step = kStripWords) {
   constexpr int kWidth = kDepth * kStripWords;
   const std::int64_t whole = rows.in_place(kWidth);
-  for (std::int64_t index = 0; index < rows.count; index += kDepth, to += kStripWords) {
+  for (std::int64_t index = 0; index < rows.count; index += kDepth, to += row_step) {
     const bool odd = index + kDepth > rows.count;
     const Row<const T> first = rows[index];
     const Row<const T> second = odd ? Row<const T>{first.data, 0, 0} : rows[index + kDepth - 1];

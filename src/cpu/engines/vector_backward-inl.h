@@ -47,21 +47,22 @@ void pack_summed_rows(const RowList& rows, Matrix to) {
     pack_keys<1>(rows, to);
   } else {
     // The strips of two rows, side by side, are one row of pairs.
-    for (int row = 0; row < rows.count; row += 2) {
-      RowList two = rows;
-      two.starts += row;
-      two.count = std::min<std::int64_t>(rows.count - row, 2);
-      pack_summed_keys<2>(two, 0, 0, {to.data + row / 2 * to.pitch, kStripWords});
-    }
+    with_rows(rows, [&](auto list)
+                        FLEXATTN_INLINE { pack_strips<2>(list, to.data, kStripWords, to.pitch); });
   }
 }
 
 inline void dot_rows(const RowList& a, const RowList& b, float* out) {
   with_rows(a, [&](auto left) FLEXATTN_INLINE {
     const decltype(left) right{b};
+    const std::int64_t whole = std::min(a.in_place(kLanes), b.in_place(kLanes));
     for (int row = 0; row < a.count; ++row) {
       Floats sum = hn::Zero(kF32);
-      for (std::int64_t at = 0; at < a.size; at += kLanes) {
+      std::int64_t at = 0;
+      for (; at < whole; at += kLanes) {
+        sum = hn::MulAdd(widen(left[row].data + at), widen(right[row].data + at), sum);
+      }
+      for (; at < a.size; at += kLanes) {
         sum = hn::MulAdd(left[row].floats(at), right[row].floats(at), sum);
       }
       out[row] = hn::GetLane(hn::SumOfLanes(kF32, sum));
@@ -168,7 +169,7 @@ inline void sum_weights(const TileMask& mask, int queries, float scale, float* s
 }
 
 // One column of vectors, four keys at a time.
-template <bool kHides>
+template <bool kCoarse, bool kHides>
 HWY_INLINE void weigh_lanes(const TileMask& mask, Span keys, int lane, const PanelSoftmax& softmax,
                             float* scores, float* gradients) {
   const Floats scale = splat(softmax.scale);
@@ -185,7 +186,7 @@ HWY_INLINE void weigh_lanes(const TileMask& mask, Span keys, int lane, const Pan
         weights[i] = where_visible(mask.visible[key + i], lane, weights[i]);
       }
     });
-    ScaledExp(1).apply<false>(weights);
+    ScaledExp(1).apply<kCoarse>(weights);
     unroll<4>([&](auto i) FLEXATTN_INLINE {
       float* gradient = gradients + at + i * kPanelLanes;
       store(weights[i], scores + at + i * kPanelLanes);
@@ -196,14 +197,16 @@ HWY_INLINE void weigh_lanes(const TileMask& mask, Span keys, int lane, const Pan
   }
 }
 
-inline void weigh(const TileMask& mask, int queries, const PanelSoftmax& softmax, float* scores,
-                  float* gradients) {
+// The coarse exponential will do for weights that become bf16.
+template <bool kCoarse>
+void weigh(const TileMask& mask, int queries, const PanelSoftmax& softmax, float* scores,
+           float* gradients) {
   for (const Span keys : mask.segments()) {
     for (int lane = 0; lane < queries; lane += kLanes) {
       if (mask.hides()) {
-        weigh_lanes<true>(mask, keys, lane, softmax, scores, gradients);
+        weigh_lanes<kCoarse, true>(mask, keys, lane, softmax, scores, gradients);
       } else {
-        weigh_lanes<false>(mask, keys, lane, softmax, scores, gradients);
+        weigh_lanes<kCoarse, false>(mask, keys, lane, softmax, scores, gradients);
       }
     }
   }
@@ -286,12 +289,24 @@ inline void unpack_queries(const float* sums, std::int64_t dim, Matrix to) {
   unpack_transposed(sums, kPanelLanes, dim, to.data, to.pitch);
 }
 
-inline void write_row(const float* sums, float scale, std::int64_t dim, DType dtype,
-                      std::int64_t stride, std::byte* to) {
+template <int kDepth>
+void write_row(const float* sums, float scale, std::int64_t dim, DType dtype, std::int64_t stride,
+               std::byte* to) {
   with_element(dtype, [&]<class T>(T*) FLEXATTN_INLINE {
     const Row<T> row{reinterpret_cast<T*>(to), stride, dim};
-    for (std::int64_t at = 0; at < dim; at += kLanes) {
-      row.write(at, hn::Mul(load(sums + at), splat(scale)));
+    const auto scaled = [&](std::int64_t at)
+                            FLEXATTN_INLINE { return hn::Mul(load(sums + at), splat(scale)); };
+    std::int64_t at = 0;
+#if FLEXATTN_HAS_NATIVE_BF16
+    if constexpr (kDepth == 2 && std::is_same_v<T, BFloat16>) {
+      for (; stride == 1 && at + kRowPadding <= dim; at += kRowPadding) {
+        store(concat_as_bf16(scaled(at), scaled(at + kLanes)),
+              reinterpret_cast<float*>(row.data + at));
+      }
+    }
+#endif
+    for (; at < dim; at += kLanes) {
+      row.write(at, scaled(at));
     }
   });
 }
@@ -334,14 +349,14 @@ constexpr BackwardLoops loops_of(decltype(BackwardLoops::make_pairs) pair) {
           dot_rows,
           all_finite,
           multiply_keys<F>,
-          weigh,
+          weigh < F::kDepth == 2 >,
           sum_weights,
           pair,
           add_to_queries<F>,
           add_to_keys<F>,
           add_rows,
           unpack_queries,
-          write_row};
+          write_row<F::kDepth>};
 }
 
 }  // namespace backward
