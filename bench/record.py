@@ -1,16 +1,15 @@
 """Measures this machine, and stores the raw results in a folder of bench/results.
 
-`make results MACHINE='Ice Lake'` builds what this needs, runs it, and then runs tables.py. Every
-figure is measured five times. Naming steps, such as `workloads-3`, runs those alone.
+`make results MACHINE='Zen 5'` builds what this needs, runs it, and then runs tables.py. The
+survey of all peers runs once, and every other figure is measured five times. Naming steps, such as
+`workloads-3`, runs those alone.
 """
 
 import argparse
-import functools
 import json
 import os
 import platform
 import re
-import shutil
 import subprocess
 import sys
 from collections.abc import Callable
@@ -19,7 +18,7 @@ from pathlib import Path
 from tables import CHART, RESULTS, ROOT, RUNS, WORKLOADS
 
 BUILD = Path(os.environ.get("BUILD", ROOT / "build"))
-SETUPS = BUILD / "peers/setups"
+PEERS = BUILD / "peers/run"
 SIMULATED = ["decode-one", "decode-one-qwen", "chunk-64", "mixed", "bert", "llama"]
 
 
@@ -55,29 +54,28 @@ def script(name: str, *arguments: object) -> object:
     return json.loads(output_of(sys.executable, ROOT / "bench" / name, "--json", *arguments))
 
 
-def run_peers(output: Path, *arguments: object) -> None:
-    output_of(ROOT / "bench/peers/run.sh", "--output", output, *arguments)
+def run_peers(*arguments: object) -> object:
+    output_of(ROOT / "bench/peers/run.sh", "--output", PEERS, "--seconds", 0.2, *arguments)
+    return json.loads(PEERS.with_suffix(".json").read_text())
 
 
-def choose_setups(workload: str) -> None:
-    """Times every set-up of every peer briefly, so that the runs need only the fastest."""
-    run_peers(SETUPS, workload, "--update", "--seconds", 0.05)
+def time_winners(survey: Path) -> object:
+    """Times the chart's workloads again, in the set-ups that the survey found fastest."""
+    found = json.loads(survey.read_text())
+    found["rows"] = {name: found["rows"][name] for name in CHART}
+    PEERS.with_suffix(".json").write_text(json.dumps(found))
+    return run_peers(*CHART, "--winners", "--within", 1000)
 
 
-def peers() -> object:
-    output = SETUPS.with_name("run")
-    shutil.copy(SETUPS.with_suffix(".json"), output.with_suffix(".json"))
-    run_peers(output, *CHART, "--winners", "--within", 1000, "--seconds", 0.2)
-    return json.loads(output.with_suffix(".json").read_text())
-
-
-def steps(name: str) -> dict[str, Callable[[], object]]:
-    """What a step returns, if anything, is stored under its name."""
-    found: dict[str, Callable[[], object]] = {"machine": lambda: machine(name)}
-    found |= {f"setups-{each}": functools.partial(choose_setups, each) for each in CHART}
+def steps(name: str, folder: Path) -> dict[str, Callable[[], object]]:
+    """What a step returns is stored under its name."""
+    found: dict[str, Callable[[], object]] = {
+        "machine": lambda: machine(name),
+        "survey": lambda: run_peers("--limit", 8),
+    }
     for run in range(1, RUNS + 1):
-        found[f"workloads-{run}"] = lambda: bench(*WORKLOADS, "--seconds", 0.3)
-        found[f"peers-{run}"] = peers
+        found[f"workloads-{run}"] = lambda: bench(*WORKLOADS, "--seconds", 0.4)
+        found[f"peers-{run}"] = lambda: time_winners(folder / "survey.json")
         found[f"simulated-{run}"] = lambda: bench(*SIMULATED, "--simulate", 64, "--seconds", 0)
     # These scripts repeat their measurements themselves.
     found["mods"] = lambda: script("mod_costs.py")
@@ -88,22 +86,19 @@ def steps(name: str) -> dict[str, Callable[[], object]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("machine", help="what the tables call it, such as 'Ice Lake'")
+    parser.add_argument("machine", help="what the tables call it, such as 'Zen 5'")
     parser.add_argument("steps", nargs="*", help="by default, all")
     options = parser.parse_args()
-    known = steps(options.machine)
     slug = "-".join(re.findall("[a-z0-9]+", options.machine.lower()))
     if not slug:
-        parser.error("name the machine, as in: make results MACHINE='Ice Lake'")
+        parser.error("name the machine, as in: make results MACHINE='Zen 5'")
+    known = steps(options.machine, RESULTS / slug)
     if unknown := [step for step in options.steps if step not in known]:
         parser.error(f"no step is named {unknown[0]!r}; choose from {', '.join(known)}")
-    if not options.steps:
-        SETUPS.with_suffix(".json").unlink(missing_ok=True)
     (RESULTS / slug).mkdir(parents=True, exist_ok=True)
     for step in options.steps or known:
         print(f"record: {step}", file=sys.stderr, flush=True)
-        if (result := known[step]()) is not None:
-            store(RESULTS / slug / f"{step}.json", result)
+        store(RESULTS / slug / f"{step}.json", known[step]())
 
 
 if __name__ == "__main__":

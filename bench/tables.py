@@ -22,8 +22,9 @@ from results import PEERS, Results
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "bench/results"
 PAGES = ("README.md", "docs/performance.md")
-HEADLINE = "ice-lake"
+HEADLINE = "zen-5"
 RUNS = 5
+CLOSEST = 6
 
 CHART = {
     "llama": "A causal prompt, Llama's shape",
@@ -49,6 +50,7 @@ TABLES = {
         "chunk-bf16": "512 new tokens in a cache of 4,096",
         "chunk-q4_0": "The same, stored as q4_0",
         "llama-backward": "The backward pass of `llama`",
+        "bert-backward": "The backward pass of `bert`",
     },
     "decode": {
         "decode-mha-paged": "One request, 32 KV heads, 8,192 keys",
@@ -190,6 +192,19 @@ def peer_table(machine: Machine) -> str:
     return table([f"{machine.name}: ms", *timed], rows) + f"The versions are {versions}.\n\n"
 
 
+def survey_table(machine: Machine) -> str:
+    """The workloads on which the best peer comes closest."""
+    leads = []
+    for name, row in Results.load(machine.folder / "survey.json").rows.items():
+        others = (peer for peer in row.timings if peer != "flexattn")
+        if ratios := [(ratio, peer) for peer in others if (ratio := row.ratio(row.best(peer)))]:
+            leads.append((*min(ratios), name))
+    leads.sort()
+    rows = ([f"`{name}`", PEERS[peer], f"{ratio:.2f}"] for ratio, peer, name in leads[:CLOSEST])
+    middle = f"The median of all {len(leads)} is {median(lead[0] for lead in leads):.1f}.\n\n"
+    return table([machine.name, "Fastest peer", "Its time over flexattn's"], rows, 2) + middle
+
+
 def mod_table(machines: list[Machine]) -> str:
     def cells(machine: Machine, mod: str) -> Cells:
         costs = machine.read("mods")[mod]
@@ -243,6 +258,7 @@ def outputs(results: Path = RESULTS) -> dict[Path, str]:
     parts = {
         "machines": machine_table(machines),
         "peers": "".join(map(peer_table, machines)),
+        "survey": "".join(map(survey_table, machines)),
         "mods": mod_table(machines),
         "selections": selection_table(machines),
         "simulated": simulated_table(machines),
