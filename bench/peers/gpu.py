@@ -3,7 +3,7 @@
 All run in one process and take turns. Each call starts with a cold L2 cache and is timed by CUDA
 events, with the host running ahead, so the medians hold GPU time alone. Block masks and plans are
 made apart. Every result is checked against float64: on sampled rows or, with --backward,
-on all the gradients of one KV head.
+on all the gradients of one KV head. Decode also runs from 8-bit caches, which the peers lack.
 """
 
 import argparse
@@ -38,6 +38,8 @@ ROUNDS, CALLS_PER_ROUND = 5, 10
 FLUSH_BYTES = 256 << 20
 # The GPU spins this long before a round, while the host queues it.
 HEAD_START_CYCLES = 10_000_000
+# The dtypes of quantized caches, and their largest codes.
+CACHES = {"i8": (torch.int8, 127), "fp8": (torch.float8_e4m3fn, 448)}
 
 # It gives the output, or the gradients of Q, K and V.
 Call = Callable[[], Any]
@@ -170,6 +172,23 @@ class Problem:
         return lambda out: float((out[b, h, q].double() - expected).norm() / expected.norm())
 
 
+class QuantizedProblem(Problem):
+    """Its keys and values have a scale for each row. Its inputs are what they stand for."""
+
+    def __init__(self, workload: Workload, dtype: torch.dtype, largest: int) -> None:
+        super().__init__(workload)
+        scales = [tensor.abs().amax(-1).float() / largest for tensor in self.inputs[1:]]
+        codes = []
+        for index, scale in enumerate(scales, 1):
+            scaled = self.inputs[index] / scale[..., None]
+            codes.append((scaled if dtype.is_floating_point else scaled.round()).to(dtype))
+            self.inputs[index] = codes[-1].float() * scale[..., None]
+        self.stored = [self.inputs[0], *codes, *scales]
+
+    def ours(self, library: Library, kernel: str) -> Call:
+        return Plan(library, self.stored, kernel, self.mods(library))
+
+
 class BackwardProblem(Problem):
     error_limit = GRADIENT_ERROR_LIMIT
 
@@ -267,6 +286,12 @@ def measure(name: str, library: Library | None, options: argparse.Namespace) -> 
         calls["flexattn"] = ours_call = problem.ours(library, options.kernel)
         if isinstance(ours_call, Plan):
             result["plan"] = ours_call.explain()
+    checkers = {}
+    if library and workload.q_len == 1 and not options.backward:
+        for cache, form in CACHES.items():
+            quantized = QuantizedProblem(workload, *form)
+            calls[f"flexattn {cache}"] = quantized.ours(library, options.kernel)
+            checkers[f"flexattn {cache}"] = quantized.checker()
     if "flex" in options.peers:
         for setup, kernel_options in flex_setups(workload, options).items():
             peers[f"flex {setup}"] = problem.flex(kernel_options)
@@ -282,7 +307,7 @@ def measure(name: str, library: Library | None, options: argparse.Namespace) -> 
 
     result["ms"] = median_times(calls)
     error_of = problem.checker()
-    result["errors"] = {who: error_of(call()) for who, call in calls.items()}
+    result["errors"] = {who: checkers.get(who, error_of)(call()) for who, call in calls.items()}
     right = {
         who: ms for who, ms in result["ms"].items() if result["errors"][who] <= PEER_ERROR_LIMIT
     }
@@ -292,7 +317,11 @@ def measure(name: str, library: Library | None, options: argparse.Namespace) -> 
     result["flex_ms"], result["cudnn_ms"] = right.get(result["flex_setup"]), right.get("cudnn")
     result["flexattn_ms"] = ours = result["ms"].get("flexattn")
     result["speedup"] = result["flex_ms"] / ours if ours and result["flex_ms"] else None
-    result["correct"] = result["errors"].get("flexattn", 0) <= problem.error_limit
+    result["correct"] = all(
+        error <= problem.error_limit
+        for who, error in result["errors"].items()
+        if who.startswith("flexattn")
+    )
     return result
 
 
@@ -357,6 +386,13 @@ def main() -> int:
         mean, least = report["geometric_mean"], min(speedups)
         print(f"\nSpeed over Flex: geometric mean {mean:.2f} of {len(speedups)}, least {least:.2f}")
     for result in results:
+        for cache in CACHES:
+            if ms := result["ms"].get(who := f"flexattn {cache}"):
+                gain, error = result["flexattn_ms"] / ms, result["errors"][who]
+                print(
+                    f"{result['name']} from {cache}: {ms:.3f} ms, {gain:.2f} times as fast as "
+                    f"from bf16, error {error:.1e}"
+                )
         for peer, reason in result["failures"].items():
             print(f"{result['name']}: {peer} did not run: {reason}", file=sys.stderr)
     return 0 if all(result["correct"] for result in results) else 1

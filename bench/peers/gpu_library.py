@@ -7,7 +7,15 @@ from typing import Any
 
 import torch
 
-DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.int32: 8}
+DTYPES = {
+    torch.float32: 1,
+    torch.bfloat16: 2,
+    torch.float16: 3,
+    torch.int8: 6,
+    torch.int32: 8,
+    torch.float8_e4m3fn: 13,
+}
+SCALES = ("k_scales", "v_scales")
 KERNELS = {"automatic": 0, "portable": 1, "hopper": 2}
 STRIDED = 1
 
@@ -55,6 +63,8 @@ _attention_options = _options(
     scale=c_double,
     **dict.fromkeys(["q_offset", "kv_offset", "head_offset"], c_int64),
     **dict.fromkeys(["sinks", "lse", "max_scores", "q_offsets", "kv_lens", "status"], _Tensor),
+    products=c_uint64,
+    **dict.fromkeys(SCALES, _Tensor),
 )
 _run_options = _options(
     given=c_uint64,
@@ -64,7 +74,7 @@ _run_options = _options(
     capture_count=c_int64,
     scale=c_double,
     stream=c_void_p,
-    **dict.fromkeys(["sinks", "lse", "max_scores", "status"], _Tensor),
+    **dict.fromkeys(["sinks", "lse", "max_scores", "status", *SCALES], _Tensor),
 )
 _gradients = _options(
     **dict.fromkeys(["out", "lse", "q", "k", "v", "sinks"], _Tensor),
@@ -114,7 +124,10 @@ class Library:
 
 
 class Plan:
-    """A planned call with its workspace. It runs on the default stream."""
+    """A planned call with its workspace. It runs on the default stream.
+
+    The inputs are q, k and v, and then the scales of a quantized k and v.
+    """
 
     def __init__(
         self,
@@ -126,16 +139,17 @@ class Plan:
         self._library = library
         self._out = torch.full_like(inputs[0], torch.nan)
         self._inputs = inputs
-        self._views = [byref(_view(tensor)) for tensor in (*inputs, self._out)]
+        self._views = [byref(_view(tensor)) for tensor in (*inputs[:3], self._out)]
+        scales = dict(zip(SCALES, map(_view, inputs[3:]), strict=False))
         execution = _execution(cuda_kernel=KERNELS[kernel])
-        options = _attention_options(execution=ctypes.addressof(execution), **mods)
+        options = _attention_options(execution=ctypes.addressof(execution), **mods, **scales)
         self._plan = library.make("plan_create")
         library.call("plan_prepare", self._plan, *self._views[:3], byref(options))
         info = _plan_info()
         library.call("plan_get_info", self._plan, byref(info))
         self._workspace = self._out.new_empty(info.workspace_bytes, dtype=torch.uint8)
         self._options = _run_options(
-            workspace=self._workspace.data_ptr(), workspace_bytes=info.workspace_bytes
+            workspace=self._workspace.data_ptr(), workspace_bytes=info.workspace_bytes, **scales
         )
 
     def __call__(self) -> torch.Tensor:

@@ -6,7 +6,8 @@ endif()
 set(runtime_sources backend.cc codegen.cc compiler.cc device.cc disk_cache.cc driver.cc mod.cc
   mod_fields.cc nvrtc_library.cc precision.cc staging.cc)
 set(kernel_sources executor.cc kernels.cc resident.cc resident_problem.cc tensor_maps.cc
-  work_lists.cc backward.cc backward_kernels.cc key_lists.cc late_faults.cc)
+  work_lists.cc backward.cc backward_kernels.cc key_lists.cc late_faults.cc launches.cc
+  whole_works.cc)
 
 # The kernels' sources become strings in the library, for NVRTC.
 file(GLOB templates CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/templates/cuda/*.cuh)

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "cuda/backward_kernels.h"
-#include "cuda/driver.h"
+#include "cuda/launches.h"
 #include "cuda/mod_fields.h"
 #include "cuda/resident_problem.h"
 #include "cuda/tensor_maps.h"
@@ -24,8 +24,8 @@ class Pass {
         gpu_(properties(problem.device.index)),
         shape_(choose_backward(problem, call.forward.out.dtype, call.derivative, gpu_, wanted)),
         table_offsets_(gradient_offsets(call.derivative)) {
-    resident_.prepare(problem, backward_tiling(gpu_.l2_bytes),
-                      problem.score_graph() != nullptr ? &call.derivative : nullptr);
+    resident_.prepare(problem, problem.score_graph() != nullptr ? &call.derivative : nullptr);
+    resident_.list(problem, backward_tiling(gpu_.l2_bytes));
     resident_.load(
         backward_source(problem, shape_, call.derivative, gpu_.capability, resident_.mods()));
     for (const bool shared : {false, true}) {
@@ -86,11 +86,13 @@ class Pass {
   CUstream stream() const { return stream_of(call_.forward.stream); }
 
   void start(std::size_t kernel, Grid grid, void** parameters) const {
-    if (grid.works > 0 && grid.pieces > 0) {
-      FLEXATTN_CUDA(cuLaunchKernel, resident_.function(kernel), grid.works, grid.pieces, 1,
-                    kernel::kBackwardThreads, 1, 1, grid.shared_bytes, stream(), parameters,
-                    nullptr);
-    }
+    Launches(stream(), false)
+        .add(resident_.function(kernel),
+             {.x = grid.works,
+              .y = grid.pieces,
+              .threads = kernel::kBackwardThreads,
+              .shared_bytes = grid.shared_bytes},
+             parameters);
   }
 
   void describe_launch() {

@@ -20,7 +20,7 @@ namespace flexattn::cuda {
   X(cuMemsetD8Async) X(cuMemsetD32Async) \
   X(cuModuleLoadData) X(cuModuleUnload) X(cuModuleGetFunction) \
   X(cuFuncSetAttribute) X(cuFuncGetAttribute) X(cuOccupancyMaxActiveBlocksPerMultiprocessor) \
-  X(cuLaunchKernel) X(cuLaunchKernelEx) X(cuTensorMapEncodeTiled) \
+  X(cuLaunchKernelEx) X(cuTensorMapEncodeTiled) \
   X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize) X(cuStreamWaitEvent) \
   X(cuStreamIsCapturing) X(cuStreamBeginCapture) X(cuStreamEndCapture) \
   X(cuThreadExchangeStreamCaptureMode) X(cuEventCreate) X(cuEventRecord) \

@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <numbers>
+#include <optional>
 
 #include "core/check.h"
-#include "cuda/driver.h"
 #include "cuda/kernels.h"
+#include "cuda/launches.h"
 #include "cuda/resident_problem.h"
 #include "cuda/tensor_maps.h"
 
@@ -19,77 +20,91 @@ constexpr double kLeastLateScale = 0x1p-64;
 constexpr double kMostLateScale = 0x1p64;
 constexpr std::int64_t kMostGridRows = 65535;
 
-class Executor final : public plan::Executor {
+// The requests that one kernel takes.
+class Portion {
  public:
-  void prepare(const plan::Problem& problem, const Execution& execution) override {
-    problem_ = &problem;
+  Portion(const plan::Problem& problem, const KernelShape& shape, Takes takes)
+      : problem_(problem), shape_(shape), mapper_(problem, shape) {
     const DeviceProperties& gpu = properties(problem.device.index);
-    shape_ = choose_kernel(problem, gpu, execution.cuda_kernel);
-    resident_.prepare(
-        problem, {shape_.rows(), shape_.keys, shape_.v_width, gpu.multiprocessors, gpu.l2_bytes});
-    const std::int64_t works = resident_.lists()->counts.works;
-    grid_ = hopper() ? std::min<std::int64_t>(works, gpu.multiprocessors) : works;
-    mapper_ = TensorMapper(problem, shape_);
-    if (works > 0) {
-      resident_.load(kernel_source(problem, shape_, gpu.capability, resident_.mods()));
-      attend_ = resident_.function(kAttendKernel);
-      merge_ = resident_.function(kMergeKernel);
+    resident_.prepare(problem);
+    int resident_blocks = 1;
+    if (shape.decodes()) {
+      load(gpu);
+      FLEXATTN_CUDA(cuOccupancyMaxActiveBlocksPerMultiprocessor, &resident_blocks, attend_,
+                    shape.threads(), shape.shared_bytes());
+    }
+    resident_.list(problem, {.rows = shape.rows(),
+                             .keys = shape.keys,
+                             .columns = shape.v_width,
+                             .multiprocessors = gpu.multiprocessors,
+                             .cache_bytes = gpu.l2_bytes,
+                             .takes = takes,
+                             .resident_blocks = std::max(resident_blocks, 1)});
+    grid_ = hopper() ? std::min<std::int64_t>(counts().works, gpu.multiprocessors) : counts().works;
+    if (!shape.decodes() && !empty()) {
+      load(gpu);
       mark_ = resident_.function(kMarkKernel);
     }
   }
 
   // The counter, the marked tiles and their faults, the totals of the partial results, and their
   // rows.
-  std::size_t workspace_bytes() const override {
+  std::size_t workspace_bytes() const {
     return partial_rows_offset() +
-           resident_.lists()->counts.partial_slots * resident_.fixed().partial_step * sizeof(float);
+           counts().partial_slots * resident_.fixed().partial_step * sizeof(float);
   }
 
-  void run(const plan::Arguments& arguments, std::byte* workspace) const override {
-    const WorkCounts& counts = resident_.lists()->counts;
-    if (counts.works == 0) {
-      return;
-    }
-    auto [launch, score_mod, mask_mod] = resident_.bind(arguments);
+  bool empty() const { return counts().works == 0; }
+  Parameters bind(const plan::Arguments& arguments) const { return resident_.bind(arguments); }
+
+  void run(Parameters& bound, const plan::Arguments& arguments, std::byte* workspace) const {
+    kernel::Launch& launch = bound.launch;
     complete(launch, arguments, workspace);
     kernel::TensorMaps maps = hopper() ? mapper_.maps(launch) : kernel::TensorMaps{};
-    std::array<void*, 4> parameters = {&launch, score_mod.data(), mask_mod.data(), &maps};
-    CUstream stream = stream_of(arguments.stream);
-    if (counts.marks > 0) {
-      FLEXATTN_CUDA(cuLaunchKernel, mark_, counts.marks, 1, 1, band_threads(), 1, 1, 0, stream,
-                    parameters.data(), nullptr);
-    } else {
-      clear_word(launch.counter, stream);
+    std::array<void*, 4> parameters = {&launch, bound.score_mod.data(), bound.mask_mod.data(),
+                                       &maps};
+    if (counts().marks == 0) {
+      clear_word(launch.counter, arguments.stream);
     }
-    FLEXATTN_CUDA(cuLaunchKernel, attend_, grid_, 1, 1, shape_.threads(), 1, 1,
-                  shape_.shared_bytes(), stream, parameters.data(), nullptr);
-    if (counts.split_requests > 0) {
-      FLEXATTN_CUDA(cuLaunchKernel, merge_, counts.split_requests,
-                    std::min(counts.most_split_rows, kMostGridRows), 1, kernel::kMergeThreads, 1, 1,
-                    0, stream, parameters.data(), nullptr);
-    }
+    Launches launches(arguments.stream, shape_.overlaps);
+    launches.add(mark_, {.x = counts().marks, .threads = band_threads()}, parameters.data());
+    launches.add(attend_,
+                 {.x = grid_, .threads = shape_.threads(), .shared_bytes = shape_.shared_bytes()},
+                 parameters.data());
+    launches.add(merge_,
+                 {.x = counts().split_requests,
+                  .y = std::min(counts().most_split_rows, kMostGridRows),
+                  .threads = kernel::kMergeThreads},
+                 parameters.data());
   }
 
-  std::string explain() const override {
-    const WorkCounts& counts = resident_.lists()->counts;
+  std::string explain() const {
     const char* products = hopper()                       ? "wgmma"
                            : shape_.element == DType::f32 ? "float32 multiply-adds"
                                                           : "mma.sync";
-    return concat("kernels: ", shape_.kernel, " on ", properties(problem_->device.index).name,
+    return concat("kernels: ", shape_.name(), " on ", properties(problem_.device.index).name,
                   ", since ", shape_.reason, "; ", products, ", tiles of ", shape_.rows(), " x ",
-                  shape_.keys, "\nschedule: ", counts.works, " items on ", grid_, " blocks, ",
-                  counts.tiles, " tiles (", counts.checked_tiles, " masked, by ", counts.marks,
-                  " reused bitmaps), ", counts.split_requests, " requests with split keys\n");
+                  shape_.keys, "\nschedule: ", counts().works, " items on ", grid_, " blocks, ",
+                  counts().tiles, " tiles (", counts().checked_tiles, " masked, by ",
+                  counts().marks, " reused bitmaps), ", counts().split_requests,
+                  " requests with split keys\n");
   }
 
  private:
+  void load(const DeviceProperties& gpu) {
+    resident_.load(kernel_source(problem_, shape_, gpu.capability, resident_.mods()));
+    attend_ = resident_.function(kAttendKernel);
+    merge_ = resident_.function(kMergeKernel);
+  }
+
+  const WorkCounts& counts() const { return resident_.lists()->counts; }
   bool hopper() const { return shape_.kernel == CudaKernel::hopper; }
-  bool counts_works() const { return resident_.lists()->counts.works > grid_; }
+  bool counts_works() const { return counts().works > grid_; }
 
   int band_threads() const { return 2 * shape_.rows(); }
 
   std::size_t marked_offset() const { return counts_works() ? kDeviceAlignment : 0; }
-  std::size_t marked_threads() const { return resident_.lists()->counts.marks * band_threads(); }
+  std::size_t marked_threads() const { return counts().marks * band_threads(); }
   std::size_t faults_offset() const {
     return marked_offset() + marked_threads() * sizeof(kernel::PairBits);
   }
@@ -97,7 +112,7 @@ class Executor final : public plan::Executor {
     return faults_offset() + (resident_.mask_may_fault() ? marked_threads() : 0);
   }
   std::size_t partial_rows_offset() const {
-    return totals_offset() + resident_.lists()->counts.partial_slots * sizeof(kernel::Totals);
+    return totals_offset() + counts().partial_slots * sizeof(kernel::Totals);
   }
 
   // Adds what only the forward kernels read.
@@ -111,21 +126,72 @@ class Executor final : public plan::Executor {
     launch.marked_faults = reinterpret_cast<unsigned char*>(workspace + faults_offset());
     launch.partial_totals = reinterpret_cast<kernel::Totals*>(workspace + totals_offset());
     launch.partial_rows = reinterpret_cast<float*>(workspace + partial_rows_offset());
-    launch.scales_first = problem_->score_graph() != nullptr || arguments.scale < kLeastLateScale ||
+    launch.scales_first = problem_.score_graph() != nullptr || arguments.scale < kLeastLateScale ||
                           arguments.scale > kMostLateScale;
     const double unit = launch.scales_first ? 1 : arguments.scale;
     launch.unit = static_cast<float>(unit);
     launch.log2_unit = static_cast<float>(unit * std::numbers::log2e);
   }
 
-  const plan::Problem* problem_ = nullptr;
+  const plan::Problem& problem_;
   KernelShape shape_;
+  TensorMapper mapper_;
   ResidentProblem resident_;
   std::int64_t grid_ = 0;
-  TensorMapper mapper_;
   CUfunction attend_ = nullptr;
   CUfunction merge_ = nullptr;
   CUfunction mark_ = nullptr;
+};
+
+// Which kernel a request gets depends on it alone, and so do its bits.
+class Executor final : public plan::Executor {
+ public:
+  void prepare(const plan::Problem& problem, const Execution& execution) override {
+    const DeviceProperties& gpu = properties(problem.device.index);
+    const KernelShape general = choose_kernel(problem, gpu, execution.cuda_kernel);
+    const std::optional<KernelShape> decode = choose_decode(problem, gpu);
+    const auto any = [&](Takes takes) {
+      return std::ranges::any_of(problem.requests, [&](const plan::Request& request) {
+        return is_taken(takes, problem, request);
+      });
+    };
+    general_.reset();
+    decode_.reset();
+    if (decode && any(Takes::few_rows)) {
+      decode_.emplace(problem, *decode, Takes::few_rows);
+    }
+    if (!decode_ || any(Takes::many_rows)) {
+      general_.emplace(problem, general, decode_ ? Takes::many_rows : Takes::all);
+    }
+  }
+
+  // They use it one after the other.
+  std::size_t workspace_bytes() const override {
+    return std::max(general_ ? general_->workspace_bytes() : 0,
+                    decode_ ? decode_->workspace_bytes() : 0);
+  }
+
+  // Binding can fail, so both come before either writes.
+  void run(const plan::Arguments& arguments, std::byte* workspace) const override {
+    const Portion& first = general_ ? *general_ : *decode_;
+    if (first.empty()) {
+      return;
+    }
+    Parameters bound = first.bind(arguments);
+    if (general_ && decode_) {
+      Parameters second = decode_->bind(arguments);
+      decode_->run(second, arguments, workspace);
+    }
+    first.run(bound, arguments, workspace);
+  }
+
+  std::string explain() const override {
+    return (general_ ? general_->explain() : "") + (decode_ ? decode_->explain() : "");
+  }
+
+ private:
+  std::optional<Portion> general_;
+  std::optional<Portion> decode_;
 };
 
 }  // namespace

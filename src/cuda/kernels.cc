@@ -1,7 +1,7 @@
 #include "cuda/kernels.h"
 
 #include <algorithm>
-#include <optional>
+#include <bit>
 
 #include "core/check.h"
 #include "expr/operations.h"
@@ -15,6 +15,11 @@ constexpr int kHopper = 90;
 // Beside the tiles: the keys' scales, and Hopper's items and barriers.
 constexpr int kPortableOverhead = 256;
 constexpr int kHopperOverhead = 3072;
+// The most shared memory with which a multiprocessor has room for three blocks.
+constexpr int kMostBytesOfThree = 75 << 10;
+// A warp of the decode kernel has a tile of about so many values on its way for K, and one for V.
+constexpr int kDecodeTileValues = 4096;
+constexpr int kWidestDecode = 256;
 // A mod with more instructions for each pair is not unrolled over a tile, which bounds the time to
 // compile it.
 constexpr int kMostUnrolledInstructions = 56;
@@ -81,11 +86,20 @@ std::optional<KernelShape> hopper_shape(const plan::Problem& problem, int shared
         .query_stages = choice.query_stages};
     // A thread holds half of v_width sums, and three quarters of `keys` scores and weights.
     const bool fits_registers = shape.v_width / 2 + shape.keys * 3 / 4 <= 176;
-    if (fits_registers && shape.shared_bytes() <= shared_bytes) {
+    // The producer waits for quantized keys itself, so it cannot run ahead.
+    const bool useful = shape.stages == 2 || size_of(problem.k_dtype) > 1;
+    if (fits_registers && useful && shape.shared_bytes() <= shared_bytes) {
       return shape;
     }
   }
   return std::nullopt;
+}
+
+int stored_tile_bytes(const KernelShape& shape, int width) {
+  const std::int64_t keys = shape.keys;
+  return static_cast<int>(
+      keys * round_up(std::int64_t{width} * shape.stored_bytes, kernel::kPanelBytes) +
+      round_up(keys * std::int64_t{sizeof(float)}, kernel::kPanelBytes));
 }
 
 const char* type_name(DType dtype) {
@@ -134,7 +148,11 @@ bool is_small(const expr::Graph* graph) {
 
 }  // namespace
 
-int KernelShape::rows() const { return slabs * kernel::kSlabRows; }
+std::string KernelShape::name() const { return decodes() ? "decode" : concat(kernel); }
+
+int KernelShape::rows() const {
+  return decodes() ? kernel::kDecodeRows : slabs * kernel::kSlabRows;
+}
 
 int KernelShape::threads() const { return 128 * (slabs + (kernel == CudaKernel::hopper ? 1 : 0)); }
 
@@ -144,6 +162,16 @@ int KernelShape::row_bytes(int width) const {
 }
 
 int KernelShape::shared_bytes() const {
+  if (decodes()) {
+    // Each of four warps has its tiles, and at times half of its results in the place of V's. The
+    // block has the queries, and the sums of the parts so far.
+    constexpr int kTotals = sizeof(kernel::Totals);
+    const int sums = v_width * int{sizeof(float)};
+    const int results = rows() / 2 * (sums + 8 * int{sizeof(float)} + kTotals);
+    return 4 * (stored_tile_bytes(*this, qk_width) +
+                std::max(stored_tile_bytes(*this, v_width), results)) +
+           rows() * (row_bytes(qk_width) + sums + kTotals);
+  }
   return query_stages * rows() * row_bytes(qk_width) +
          stages * keys * (row_bytes(qk_width) + row_bytes(v_width)) +
          (kernel == CudaKernel::hopper ? kHopperOverhead : kPortableOverhead);
@@ -179,6 +207,25 @@ KernelShape choose_kernel(const plan::Problem& problem, const DeviceProperties& 
   return *shape;
 }
 
+std::optional<KernelShape> choose_decode(const plan::Problem& problem,
+                                         const DeviceProperties& gpu) {
+  if (element_of(problem) == DType::f32 ||
+      std::max(problem.qk_dim, problem.v_dim) > kWidestDecode) {
+    return std::nullopt;
+  }
+  KernelShape shape{.reason = "a KV head has few rows",
+                    .element = problem.dtype,
+                    .qk_width = width_for(problem.qk_dim, kWidestDecode, 32),
+                    .v_width = width_for(problem.v_dim, kWidestDecode, 32),
+                    .stored_bytes = static_cast<int>(size_of(problem.k_dtype)),
+                    .overlaps = gpu.capability == kHopper};
+  const unsigned widest = std::max(shape.qk_width, shape.v_width);
+  // 32 quantized keys of the widest heads take no more room than 16 others.
+  shape.keys = static_cast<int>(std::clamp(std::bit_floor(kDecodeTileValues / widest),
+                                           shape.stored_bytes == 1 ? 32U : 16U, 64U));
+  return shape;
+}
+
 std::string kernel_prelude(const plan::Problem& problem, const KernelShape& shape,
                            const ModsSource& mods) {
   std::string text = concat(mods.text, "\n#include \"elements.cuh\"\n#define FLEXATTN_OPERANDS \"",
@@ -203,6 +250,7 @@ std::string kernel_prelude(const plan::Problem& problem, const KernelShape& shap
   number("kStages", shape.stages);
   number("kQueryStages", shape.query_stages);
   number("kSharedBytes", shape.shared_bytes());
+  flag("kOverlaps", shape.overlaps);
   flag("kPieces", problem.qk_dim > shape.qk_width);
   flag("kPaged", problem.page_size > 0);
   flag("kNewTokens", !problem.new_tokens.empty());
@@ -212,17 +260,22 @@ std::string kernel_prelude(const plan::Problem& problem, const KernelShape& shap
                          problem.blocks() != nullptr || problem.window > 0 || problem.trees);
   flag("kScoreFaults", mods.score_faults);
   flag("kMaskFaults", mods.mask_faults);
-  number("kResidentBlocks", shape.element != DType::f32 && shape.v_width <= 128 ? 3 : 2);
+  const bool lean = shape.element != DType::f32 && shape.v_width <= 128;
+  number("kResidentBlocks", lean && shape.shared_bytes() <= kMostBytesOfThree ? 3 : 2);
   number("kProducerRegisters", producer_registers(problem, shape));
   return text + "};\n}\n";
 }
 
 Source kernel_source(const plan::Problem& problem, const KernelShape& shape, int capability,
                      const ModsSource& mods) {
-  return {
-      .text = concat(kernel_prelude(problem, shape, mods), "#include \"", shape.kernel, ".cuh\"\n"),
+  Source source = {
+      .text = concat(kernel_prelude(problem, shape, mods), "#include \"", shape.name(), ".cuh\"\n"),
       .architecture = shape.architecture(capability),
-      .kernels = {"attend", "merge_parts", "mark_tiles"}};
+      .kernels = {"attend", "merge_parts"}};
+  if (!shape.decodes()) {
+    source.kernels.emplace_back("mark_tiles");
+  }
+  return source;
 }
 
 }  // namespace flexattn::cuda

@@ -2,6 +2,7 @@
 
 // Which kernel takes a problem, in what shape, and its source. It needs no GPU.
 
+#include <optional>
 #include <string>
 
 #include "cuda/compiler.h"
@@ -22,7 +23,11 @@ struct KernelShape {
   int v_width = 0;                           // Wider values are cut among blocks of threads.
   int stages = 1;                            // Tiles of K, and of V, in shared memory.
   int query_stages = 1;
+  int stored_bytes = 0;  // Of an element of K in the decode kernel, which keeps it as it is stored.
+  bool overlaps = false;  // As in Launches.
 
+  bool decodes() const { return stored_bytes > 0; }
+  std::string name() const;  // That of its file, too.
   int rows() const;
   int threads() const;
   int row_bytes(int width) const;  // In shared memory.
@@ -35,10 +40,14 @@ struct KernelShape {
 KernelShape choose_kernel(const plan::Problem& problem, const DeviceProperties& gpu,
                           CudaKernel wanted);
 
+// For the requests that have few rows, whichever kernel is wanted for the others. There is none for
+// float32 or very wide heads.
+std::optional<KernelShape> choose_decode(const plan::Problem& problem, const DeviceProperties& gpu);
+
 // Indices into the source's kernels.
 inline constexpr std::size_t kAttendKernel = 0;
 inline constexpr std::size_t kMergeKernel = 1;
-inline constexpr std::size_t kMarkKernel = 2;
+inline constexpr std::size_t kMarkKernel = 2;  // The decode kernel has none.
 
 // The text of both mods' structs, and whether the kernels must look for the faults of each.
 struct ModsSource {

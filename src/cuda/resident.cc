@@ -95,8 +95,8 @@ std::shared_ptr<const ResidentLists> upload_lists(const plan::Problem& problem,
 // All that the lists depend on, but for a bare mask mod.
 Packer describe(const plan::Problem& p, const Tiling& tiling, const ResidentBlocks* blocks) {
   Packer key;
-  key.add_numbers(
-      {context_key(p.device.index), tiling.rows, tiling.keys, tiling.columns, tiling.forward});
+  key.add_numbers({context_key(p.device.index), tiling.rows, tiling.keys, tiling.columns,
+                   tiling.forward, static_cast<int>(tiling.takes), tiling.resident_blocks});
   key.add_numbers({p.heads, p.kv_heads, p.qk_dim, p.v_dim, static_cast<int>(p.k_dtype), p.kv_offset,
                    p.head_offset, p.window, p.trees, blocks != nullptr ? blocks->serial : 0,
                    p.mask_graph() != nullptr, mask_uses(p), std::ssize(p.requests),

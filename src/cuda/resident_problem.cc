@@ -28,13 +28,13 @@ kernel::Launch problem_launch(const plan::Problem& problem, const ResidentLists&
   launch.partial_step = static_cast<int>(round_up(problem.v_dim, 8));
   launch.page_size = saturate(problem.page_size);
   launch.trees = problem.trees;
+  launch.whole = lists.counts.whole;
   return launch;
 }
 
 }  // namespace
 
-void ResidentProblem::prepare(const plan::Problem& problem, const Tiling& tiling,
-                              const expr::Derivative* derivative) {
+void ResidentProblem::prepare(const plan::Problem& problem, const expr::Derivative* derivative) {
   device_ = problem.device.index;
   score_mod_.prepare(problem, ModKind::score, derivative);
   mask_mod_.prepare(problem, ModKind::mask);
@@ -42,6 +42,9 @@ void ResidentProblem::prepare(const plan::Problem& problem, const Tiling& tiling
   if (score_mod_.may_fault() || mask_mod_.may_fault()) {
     late_faults_.emplace(problem);
   }
+}
+
+void ResidentProblem::list(const plan::Problem& problem, const Tiling& tiling) {
   blocks_ = resident_blocks(problem);
   lists_ = resident_lists(problem, tiling, blocks_.get());
   fixed_ = problem_launch(problem, *lists_, blocks_.get());

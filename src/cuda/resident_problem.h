@@ -23,8 +23,9 @@ struct Parameters {
 class ResidentProblem {
  public:
   // `problem` is on a GPU, and stays in place. `derivative` is that of the score mod, or null.
-  void prepare(const plan::Problem& problem, const Tiling& tiling,
-               const expr::Derivative* derivative = nullptr);
+  void prepare(const plan::Problem& problem, const expr::Derivative* derivative = nullptr);
+  // After that, and before lists(), fixed() and bind().
+  void list(const plan::Problem& problem, const Tiling& tiling);
 
   const std::shared_ptr<const ResidentLists>& lists() const { return lists_; }
   // What is the same in every run.

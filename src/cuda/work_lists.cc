@@ -4,6 +4,7 @@
 #include <limits>
 #include <span>
 
+#include "cuda/whole_works.h"
 #include "plan/checks.h"
 #include "plan/listing.h"
 #include "plan/work.h"
@@ -20,6 +21,10 @@ constexpr std::int64_t kAmplePart = 1024;
 constexpr std::int64_t kWantedParts = 8;
 constexpr std::int64_t kPartKeysPerRow = 8;
 constexpr std::int64_t kMostPartialRows = 8192;
+
+// The decode kernel has no epochs, so none of its four warps may have more than an epoch's keys of
+// a part.
+constexpr std::int64_t kMostDecodeKeys = std::int64_t{kernel::kMostParts} * 4 * kernel::kEpochKeys;
 
 // The keys of the works that run together should take at most this share of the L2 cache.
 constexpr std::int64_t kCacheShare = 3;
@@ -173,7 +178,8 @@ class Lister {
   void choose_band_tokens() {
     std::int64_t bands = 0;
     for (const plan::Request& request : problem_.requests) {
-      bands += ceil_div(request.q_len, tiling_.rows);
+      bands +=
+          is_taken(tiling_.takes, problem_, request) ? ceil_div(request.q_len, tiling_.rows) : 0;
     }
     plan::check_limit("the number of tiles of queries", bands, kMostEntries);
     const std::int64_t works = bands * problem_.heads * column_works();
@@ -194,7 +200,7 @@ class Lister {
 
   Layout lay_out(std::int64_t b) {
     const plan::Request& request = problem_.requests[b];
-    if (request.q_len == 0 || problem_.heads == 0) {
+    if (!is_taken(tiling_.takes, problem_, request)) {
       return {};
     }
     // With few queries, the heads that read one KV head share bands.
@@ -431,6 +437,15 @@ void add_marks(const Tiling& tiling, WorkLists& lists) {
 
 }  // namespace
 
+bool is_taken(Takes takes, const plan::Problem& problem, const plan::Request& request) {
+  if (request.q_len == 0 || problem.heads == 0) {
+    return false;
+  }
+  const bool few =
+      request.q_len * problem.group() <= kernel::kDecodeRows && request.kv_len <= kMostDecodeKeys;
+  return takes == Takes::all || few == (takes == Takes::few_rows);
+}
+
 int mask_uses(const plan::Problem& problem) {
   const expr::Graph* graph = problem.mask_graph();
   return graph != nullptr ? graph->uses() : 0;
@@ -438,7 +453,9 @@ int mask_uses(const plan::Problem& problem) {
 
 WorkLists list_work(const plan::Problem& problem, const Tiling& tiling) {
   WorkLists lists = Lister(problem, tiling).list();
-  if (tiling.forward) {
+  if (tiling.takes == Takes::few_rows) {
+    join_parts(tiling, lists);
+  } else if (tiling.forward) {
     add_marks(tiling, lists);
   }
   return lists;

@@ -21,6 +21,11 @@ constexpr int saturate(std::int64_t value) {
   return narrow(std::min<std::int64_t>(value, std::numeric_limits<int>::max()));
 }
 
+// Which requests a list has. Those with few rows for each KV head fit a band of the decode kernel.
+enum class Takes : std::uint8_t { all, few_rows, many_rows };
+
+bool is_taken(Takes takes, const plan::Problem& problem, const plan::Request& request);
+
 struct Tiling {
   std::int64_t rows = 0;     // The most in a band.
   std::int64_t keys = 0;     // In a tile.
@@ -29,6 +34,8 @@ struct Tiling {
   std::int64_t cache_bytes = 0;
   // Only the forward kernels fold few queries' heads into bands, split keys, and read Marks.
   bool forward = true;
+  Takes takes = Takes::all;
+  std::int64_t resident_blocks = 1;  // On each multiprocessor.
 };
 
 struct WorkCounts {
@@ -39,6 +46,7 @@ struct WorkCounts {
   std::int64_t tiles = 0;  // Over all works.
   std::int64_t checked_tiles = 0;
   std::int64_t marks = 0;
+  bool whole = false;  // As in kernel::Launch.
 };
 
 // Every row is in one band for each part of its request's keys. Where the parts begin depends on

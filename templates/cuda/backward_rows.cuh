@@ -4,7 +4,7 @@
 // of the sinks and the tables.
 
 #include "backward_launch.cuh"
-#include "item.cuh"
+#include "row_stores.cuh"
 
 namespace flexattn::cuda::kernel {
 
@@ -23,19 +23,6 @@ __forceinline__ T sum_over_lanes(T x) {
     x += __shfl_xor_sync(kAllLanes, x, distance);
   }
   return x;
-}
-
-template <class T>
-__forceinline__ void store_float(char* to, Format format, T value) {
-  if (format == Format::f64) {
-    *reinterpret_cast<double*>(to) = value;
-  } else if (format == Format::f32) {
-    *reinterpret_cast<float*>(to) = static_cast<float>(value);
-  } else {
-    const float x = static_cast<float>(value);
-    *reinterpret_cast<unsigned short*>(to) =
-        static_cast<unsigned short>(format == Format::f16 ? pack<F16>(x, 0) : pack<Bf16>(x, 0));
-  }
 }
 
 // A lane's share of d_out . out, in a row that a quad takes.

@@ -7,14 +7,12 @@
 // the softmax while they run. The steps of successive items follow each other without a gap. The
 // consumers take turns on the tensor cores, so that one's softmax hides behind another's products.
 
-#include "epilogue.cuh"
 #include "hopper_producer.cuh"
+#include "marks.cuh"
+#include "merge.cuh"
 
 namespace flexattn::cuda::kernel {
 
-inline constexpr int kFirstTurnBarrier = 3;
-// The swizzle repeats every 1024 bytes of the address.
-inline constexpr int kTileAlignment = 1024;
 static_assert(sizeof(Shared) <= Config::kSharedBytes);
 
 __forceinline__ void start_scores(const char* queries, const char* keys, Scores& scores) {
@@ -114,7 +112,11 @@ class Consumer {
         }
         archived = !first;
       }
-      stop = stop && !shared_.goes_on();
+      if (stop && shared_.goes_on()) {
+        stop = false;
+        shared_.query_queue.await(count_);
+        shared_.query_queue.release(count_);
+      }
     }
   }
 
@@ -229,27 +231,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     shared.query_queue.init();
     shared.key_queue.init();
     shared.value_queue.init();
+    shared.stop.init(kThreads);
     fence_async();
   }
   if (threadIdx.x < kItemSlots) {
     shared.items[threadIdx.x].spoiled = 0;
   }
   __syncthreads();
-  const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / 32), 0);
-  // With one consumer there are registers enough for all.
-  constexpr int kRegisters = 65536 / kThreads / 8 * 8 * (1 + kConsumers);
-  constexpr int kConsumerRegisters = (kRegisters - Config::kProducerRegisters) / kConsumers;
-  if (warp < 4) {
-    if constexpr (kConsumers > 1) {
-      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(Config::kProducerRegisters));
-    }
-    Producer(launch, maps, shared).run();
-  } else {
-    if constexpr (kConsumers > 1) {
-      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(kConsumerRegisters));
-    }
-    Consumer({launch, score_mod, mask_mod}, shared, warp - 4).run();
-  }
+  take_roles<Config::kProducerRegisters>(
+      [&] { Producer(launch, maps, shared).run(); },
+      [&](int warp) { Consumer({launch, score_mod, mask_mod}, shared, warp).run(); });
 }
 
 }  // namespace flexattn::cuda::kernel

@@ -17,6 +17,13 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(address()) : "memory");
   }
 
+  __forceinline__ void arrive(int times) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;"
+                 :
+                 : "r"(address()), "r"(times)
+                 : "memory");
+  }
+
   __forceinline__ void expect_bytes(int bytes) {
     asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;"
                  :
@@ -24,9 +31,12 @@ class Barrier {
                  : "memory");
   }
 
-  // Holds the phase open until this thread's cp.async copies have landed.
-  __forceinline__ void expect_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" : : "r"(address()) : "memory");
+  // Arrives once this thread's cp.async copies have landed.
+  __forceinline__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
+                 :
+                 : "r"(address())
+                 : "memory");
   }
 
   // Until the phase of this parity has ended. A new barrier has just ended an odd one.
@@ -49,24 +59,6 @@ class Barrier {
 // Orders ordinary accesses to shared memory with those of TMA and wgmma.
 __forceinline__ void fence_async() {
   asm volatile("fence.proxy.async.shared::cta;" : : : "memory");
-}
-
-__forceinline__ void sync_named(int name, int threads) {
-  asm volatile("bar.sync %0, %1;" : : "r"(name), "r"(threads) : "memory");
-}
-__forceinline__ void arrive_named(int name, int threads) {
-  asm volatile("bar.arrive %0, %1;" : : "r"(name), "r"(threads) : "memory");
-}
-// As sync_named. Returns whether any of the threads gave true.
-__forceinline__ bool any_named(int name, int threads, bool value) {
-  int any;
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %3, 0;\n"
-      "bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p; }"
-      : "=r"(any)
-      : "r"(name), "r"(threads), "r"(value ? 1 : 0)
-      : "memory");
-  return __any_sync(kAllLanes, any != 0);  // Now the compiler knows that the lanes agree.
 }
 
 struct BoxOrigin {

@@ -9,16 +9,12 @@
 // An item that must be done again (see non_finite.cuh) rejoins the stream when its slot comes
 // round, or else after the last Work.
 
-#include "hopper_ops.cuh"
+#include "hopper_queue.cuh"
 #include "non_finite.cuh"
 
 namespace flexattn::cuda::kernel {
 
-inline constexpr int kGroupThreads = 128;
-inline constexpr int kConsumers = Config::kSlabs;
-inline constexpr int kThreads = (1 + kConsumers) * kGroupThreads;
-inline constexpr int kProducerBarrier = 1;
-inline constexpr int kStopBarrier = 2;
+inline constexpr int kProducerBarrier = kFirstGroupBarrier;
 
 // More bits of a step's `checks`.
 inline constexpr int kFirst = 32;    // Of its item.
@@ -27,30 +23,6 @@ inline constexpr int kStop = 128;    // No tile: there are no more items for now
 inline constexpr int kStaged = 256;  // Threads, not TMA, wrote Q, K or the last step's V.
 inline constexpr int kFresh = 512;   // The sums start anew: it is kFirst, or begins an epoch.
 inline constexpr int kNonFinite = 1024;  // Some of the tile's values are left out.
-inline constexpr int kTileChecks = ~(kMarkStep - kFirst);
-
-// Buffers that the producer fills and the consumers drain in turn. Uses count from 0.
-template <int kStages>
-struct Queue {
-  Barrier full[kStages];
-  Barrier empty[kStages];
-
-  static __forceinline__ u32 stage(u32 use) { return use % kStages; }
-
-  __forceinline__ void init() {
-#pragma unroll
-    for (int i = 0; i < kStages; ++i) {
-      full[i].init(kGroupThreads);
-      empty[i].init(kConsumers * kGroupThreads);
-    }
-  }
-  __forceinline__ Barrier& acquire(u32 use) {
-    empty[stage(use)].wait(use / kStages % 2 ^ 1);
-    return full[stage(use)];
-  }
-  __forceinline__ void await(u32 use) { full[stage(use)].wait(use / kStages % 2); }
-  __forceinline__ void release(u32 use) { empty[stage(use)].arrive(); }
-};
 
 // The queue of queries keeps the producer within four items of the oldest that is still in use.
 inline constexpr int kItemSlots = 8;
@@ -75,16 +47,20 @@ struct Shared {
   Queue<Config::kQueryStages> query_queue;
   Queue<Config::kStages> key_queue;
   Queue<Config::kStages> value_queue;
+  Barrier stop;  // Not a named one, since producer and consumers wait at different places.
 
   // The whole block calls this after a kStop step.
-  __forceinline__ bool goes_on() const {
+  __forceinline__ bool goes_on() {
     if constexpr (!Config::kHidesKeys) {
       return false;
     }
-    sync_named(kStopBarrier, kThreads);
+    stop.arrive();
+    stop.wait(0);
     const bool spoiled = items[late_thread() % kItemSlots].spoiled != 0;
-    // The second barrier keeps the slots as they are until all have read them.
-    return any_named(kStopBarrier, kThreads, spoiled);
+    // The second phase keeps the slots as they are until all have read them.
+    stop.arrive();
+    stop.wait(1);
+    return __any_sync(kAllLanes, spoiled);
   }
 };
 
@@ -110,10 +86,10 @@ class Producer {
       Walk walk(item.band);
       do {
         Tile tile = stop ? Tile{} : walk.take(launch_);
-        if (walk.done()) {
+        if (walk.done() && !stop) {
           flags |= kLast;
           // Late enough to balance the blocks, and early enough to hide the latency.
-          if (threadIdx.x == 0 && !stop && !item.again()) {
+          if (threadIdx.x == 0 && !item.again()) {
             ticket = launch_.counter != nullptr ? atomicAdd(launch_.counter, 1) : 0;
           }
         }
@@ -127,8 +103,9 @@ class Producer {
         load_keys(item, tile, step);
         if (step > 0) {
           load_values(*last_item, last_key, step);
+        } else {
+          shared_.value_queue.publish(step);
         }
-        shared_.value_queue.full[shared_.value_queue.stage(step)].arrive();
         last_item = &item;
         last_key = tile.key;
         flags = 0;
@@ -139,8 +116,9 @@ class Producer {
         if (!shared_.goes_on()) {
           return;
         }
-        // The consumers have released this use of the queue, which had no queries.
-        shared_.query_queue.full[shared_.query_queue.stage(count)].arrive();
+        // The stop has taken a use of the queue, though it had no queries.
+        shared_.query_queue.acquire(count);
+        shared_.query_queue.publish(count);
         ticket = kStopped - gridDim.x;
       }
     }
@@ -176,17 +154,6 @@ class Producer {
     }
   }
 
-  template <int kRows, int kWidth>
-  static __forceinline__ void copy_panels(char* to, const TensorMap& map, BoxOrigin at,
-                                          Barrier& full) {
-    full.expect_bytes(tile_bytes(map.box_rows, kWidth));
-#pragma unroll
-    for (int panel = 0; panel < panels_of(kWidth); ++panel) {
-      copy_box(to + panel * kRows * kPanelBytes, map, at, full);
-      at.column += kPanelElements;
-    }
-  }
-
   // Returns kStaged or 0.
   __forceinline__ int load_queries(const Item& item, u32 use) {
     Barrier& full = shared_.query_queue.acquire(use);
@@ -196,13 +163,12 @@ class Producer {
       char* to = shared_.queries[shared_.query_queue.stage(use)][row / kSlabRows];
       if (staged) {
         stage_queries<kSlabRows, kGroupThreads>(launch_, item, row, 0, to);
-        full.expect_copies();
       } else if (threadIdx.x == 0) {
         const int token = static_cast<int>(item.request.q_begin) + item.band.token + row;
         copy_panels<kSlabRows, kQkWidth>(to, maps_.q, {0, token, item.head, item.b}, full);
       }
     }
-    full.arrive();
+    shared_.query_queue.publish(use, staged);
     return staged ? kStaged : 0;
   }
 
@@ -234,15 +200,16 @@ class Producer {
   __forceinline__ void load_keys(const SlottedItem& item, Tile tile, u32 use) {
     auto& queue = shared_.key_queue;
     const u32 stage = queue.stage(use);
+    bool staged = false;
     if ((tile.checks & kStop) != 0) {
       queue.acquire(use);
     } else if (by_tma(maps_.k, item, tile.key)) {
       copy_tile<kQkWidth>(queue, use, shared_.keys[stage], maps_.k, item, tile.key, 0);
     } else {
-      Barrier& full = queue.acquire(use);
+      queue.acquire(use);
       stage_keys<kGroupThreads>(launch_, item, tile.key, 0, shared_.keys[stage],
                                 shared_.key_scales[stage]);
-      full.expect_copies();
+      staged = true;
       tile.checks |= kStaged;
       if (rarely(item.again())) {
         const bool found = may_hide_keys({tile.key, tile.checks & kTileChecks}) &&
@@ -255,7 +222,7 @@ class Producer {
     if (threadIdx.x == 0) {
       shared_.steps[stage] = tile;
     }
-    queue.full[stage].arrive();
+    queue.publish(use, staged);
   }
 
   __forceinline__ void load_values(const SlottedItem& item, int key, u32 use) {
@@ -263,19 +230,20 @@ class Producer {
     const u32 stage = queue.stage(use);
     if (by_tma(maps_.v, item, key)) {
       copy_tile<kVWidth>(queue, use, shared_.values[stage], maps_.v, item, key, item.column);
+      queue.publish(use);
     } else {
-      Barrier& full = queue.acquire(use);
+      queue.acquire(use);
       stage_values<kGroupThreads>(launch_, item, key, shared_.values[stage],
                                   item.again() && (non_finite_ & 2 >> use % 2) != 0);
-      full.expect_copies();
+      queue.publish(use, true);
     }
   }
 
   const Launch& launch_;
   const TensorMaps& maps_;
   Shared& shared_;
-  u32 non_finite_ =
-      0;  // Bit `use % 2` is kNonFinite of that use of the keys, if its item is done again.
+  // Bit `use % 2` is kNonFinite of that use of the keys, if its item is done again.
+  u32 non_finite_ = 0;
 };
 
 }  // namespace flexattn::cuda::kernel

@@ -9,7 +9,7 @@
 // rows l / 4 and l / 4 + 8, and of each group of 8 columns the two from 2 * (l % 4). Its element
 // 4 * g + 2 * r + c is column c of group g in its row r. The four lanes of a row are a quad.
 
-#include "elements.cuh"
+#include "barriers.cuh"
 
 namespace flexattn::cuda::kernel {
 
@@ -141,10 +141,8 @@ struct RowPair {
   __forceinline__ const Row& operator[](int r) const { return rows[r]; }
 };
 
-// Tensor cores round their sums towards zero, which over some 100,000 keys would add up to more
-// than the error bound. So sums start anew in each epoch of keys; see Archive.
+// See Archive.
 __forceinline__ bool crosses_epoch(int last_key, int key) {
-  constexpr int kEpochKeys = 1 << 15;
   return !kPrecise && (last_key ^ key) >= kEpochKeys;
 }
 

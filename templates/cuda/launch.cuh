@@ -15,9 +15,15 @@ using u64 = unsigned long long;
 
 // Rows that four warps take together.
 inline constexpr int kSlabRows = 64;
+inline constexpr int kGroupThreads = 128;
+// The most rows in a band of the decode kernel, which one warp takes.
+inline constexpr int kDecodeRows = 16;
 // The most parts that a request's keys are split into.
 inline constexpr int kMostParts = 128;
 inline constexpr int kMergeThreads = 128;
+// Tensor cores round their sums towards zero, which over some 100,000 keys would add up to more
+// than the error bound. So sums start anew in each epoch of so many.
+inline constexpr int kEpochKeys = 1 << 15;
 // Bytes in a row of a tile in shared memory. Wider tiles are panels of this width, side by side.
 inline constexpr int kPanelBytes = 128;
 
@@ -176,6 +182,7 @@ struct Launch {
   float log2_unit;  // The same for base 2.
   bool scales_first;
   bool trees;
+  bool whole;  // A work of the decode kernel takes all the parts of its request.
 };
 
 // A CUtensorMap over [requests or pages, heads, tokens, dim], whose box is one panel wide.

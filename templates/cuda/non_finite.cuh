@@ -102,12 +102,18 @@ class NonFiniteSums {
     }
   }
 
+  __forceinline__ bool any() const { return Config::kHidesKeys && any_; }
+
+  // For the thread's i-th sum, if there are any().
+  __forceinline__ float operator[](int i) const {
+    const int signs = signs_[i];
+    return ((signs & kUp) != 0 ? infinity() : 0) - ((signs & kDown) != 0 ? infinity() : 0);
+  }
+
   __forceinline__ void move_into(volatile float* sums) {
 #pragma unroll 1
-    for (int i = 0; Config::kHidesKeys && i < kVWidth / 2 && any_; ++i) {
-      const int signs = signs_[i];
-      sums[i] =
-          sums[i] + ((signs & kUp) != 0 ? infinity() : 0) - ((signs & kDown) != 0 ? infinity() : 0);
+    for (int i = 0; i < kVWidth / 2 && any(); ++i) {
+      sums[i] = sums[i] + (*this)[i];
     }
     any_ = false;
   }

@@ -3,7 +3,8 @@
 // The kernel for compute capability 8.0 and later. A block takes one Work, and each warp 16 of its
 // rows. A tile of V arrives while the scores are made, and the next tile of K while V is used.
 
-#include "epilogue.cuh"
+#include "marks.cuh"
+#include "merge.cuh"
 #include "warp_products.cuh"
 
 namespace flexattn::cuda::kernel {

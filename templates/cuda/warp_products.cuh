@@ -83,7 +83,7 @@ class WarpProducts<false, kWidth> {
     }
   }
 
- private:
+ protected:
   PackedWeights weights_;
 };
 

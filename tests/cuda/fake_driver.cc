@@ -104,7 +104,9 @@ CUresult cuGetExportTable(const void** table, const CUuuid*) {
   *table = nullptr;
   return CUDA_ERROR_NOT_SUPPORTED;
 }
-CUresult cuDriverGetVersion(int* version) { return give(version, CUDA_VERSION); }
+CUresult cuDriverGetVersion(int* version) {
+  return give(version, fake_driver().version > 0 ? fake_driver().version : CUDA_VERSION);
+}
 CUresult cuDeviceGetCount(int* count) { return give(count, gpus.size()); }
 CUresult cuDeviceGet(CUdevice* device, int index) { return give(device, index); }
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return give(bytes, std::size_t{80} << 30); }
@@ -116,7 +118,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
       return give(value, device);
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
-      return give(value, 9);
+      return give(value, fake_driver().major_capability);
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
       return give(value, 132);
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
@@ -192,8 +194,9 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   make(module);
-  return std::memcmp(image, "\177ELF", 4) == 0 ? record("load", fake_driver().current)
-                                               : CUDA_ERROR_INVALID_IMAGE;
+  return std::memcmp(image, "\177ELF", 4) == 0 || fake_driver().compiles_ptx
+             ? record("load", fake_driver().current)
+             : CUDA_ERROR_JIT_COMPILER_NOT_FOUND;
 }
 CUresult cuModuleUnload(CUmodule module) { return record("unload", device_of(module)); }
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char*) {
@@ -210,14 +213,11 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap*, CUtensorMapDataType, cuuint32_t, v
                                 CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
   return CUDA_SUCCESS;
 }
-CUresult cuLaunchKernel(CUfunction function, unsigned, unsigned, unsigned, unsigned, unsigned,
-                        unsigned, unsigned, CUstream stream, void** parameters, void**) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
+                          void**) {
   if (fake_driver().kernel) {
     fake_driver().kernel(parameters[0]);
   }
-  return record("launch", device_of(function), &stream);
-}
-CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void**, void**) {
   return record("launch", device_of(function), &config->hStream);
 }
 // NOLINTEND(readability-*)

@@ -27,6 +27,11 @@ struct FakeDriver {
     int device = 0;
   };
 
+  // These two count only before the library's first call.
+  int version = 0;  // 0 is that of cuda.h.
+  int major_capability = 9;
+  bool compiles_ptx = true;
+
   int current = -1;  // -1 is no context.
   std::vector<DriverCall> calls;
   std::map<std::uintptr_t, Allocation> allocations;

@@ -182,6 +182,53 @@ TEST(Gpu, HeadSizesOfEveryTileShape) {
   });
 }
 
+// Each size and storage has another tile shape in the decode kernel, which takes the first three
+// requests. The last shares the call, but not the kernel.
+TEST(Gpu, DecodeInEveryTileShapeAndStorage) {
+  on_gpu_targets([](const Execution& execution) {
+    for (const auto& [qk_dim, v_dim] : {std::pair(16, 48), {128, 128}, {256, 256}, {75, 130}}) {
+      for (const auto& [dtype, storage] : {std::pair(DType::bf16, DType::bf16),
+                                           {DType::bf16, DType::i8},
+                                           {DType::f16, DType::fp8_e4m3}}) {
+        if (!takes_turn()) {
+          continue;
+        }
+        const Batch batch({dtype, storage, 4, 2, qk_dim, v_dim},
+                          {{1, 2900}, {8, 281}, {3, 5}, {9, 100}}, {.mask_mod = masks::causal()});
+        const Outputs packed = Call(batch, {.page_size = 0}).run(execution);
+        EXPECT_TRUE(BatchOracle(batch).accepts(packed)) << qk_dim << ", " << to_string(storage);
+        EXPECT_TRUE(same_bits(Call(batch, {.page_size = 3}).run(execution), packed)) << qk_dim;
+      }
+    }
+  });
+}
+
+// In a batch that fills the GPU evenly, one block takes all the parts of a request. One hidden
+// value is not finite, and 12 rows are joined in two halves.
+TEST(Sanitized, DecodeHasTheSameBitsAloneAndInABatch) {
+  on_gpu_targets([](const Execution& execution) {
+    if (!takes_turn()) {
+      return;
+    }
+    const cuda::DeviceGuard guard(0);
+    const Int requests = cuda::properties(0).multiprocessors;
+    Problem batch(DType::bf16, {requests, 4, 1, 3, 700, 8, 8, true},
+                  {.mask_mod = MaskMod::parse("(kv != 300) & (kv <= q + 690)"),
+                   .sinks = random_tensor(DType::f32, {4}, 1)});
+    fill(batch.v.slice(2, 300, 301), kNan);
+    Problem alone = batch;
+    alone.q = batch.q.slice(0, 0, 1);
+    for (const auto& [problem, split] :
+         {std::pair(&batch, " 0 requests"), {&alone, " 1 requests"}}) {
+      const std::string text = make_plan(*problem, execution).explain();
+      EXPECT_NE(text.find(split), std::string::npos) << text;
+    }
+    const Outputs expected = run(alone, execution);
+    EXPECT_TRUE(Oracle(alone).accepts(expected));
+    EXPECT_TRUE(same_bits(run(batch, execution).slice(0, 0, 1), expected));
+  });
+}
+
 // More items than the GPU runs at once, so each block of the Hopper kernel takes many in a row:
 // short and long, with one slab of rows and with more, copied by TMA and by threads.
 Batch crowded_batch(const Model& model, Int requests) {
@@ -418,7 +465,8 @@ TEST(Sanitized, PagesTreesAndWindows) {
           }
         }
       }
-      EXPECT_TRUE(BatchOracle(batch).accepts(Call(batch, {.page_size = page_size}).run(execution)));
+      const Call call(batch, {.page_size = page_size, .skips_pages = page_size == 3});
+      EXPECT_TRUE(BatchOracle(batch).accepts(call.run(execution)));
     }
   });
 }

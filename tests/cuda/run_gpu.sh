@@ -7,13 +7,13 @@
 #
 #   --targets LIST   default: cuda-portable,cuda-hopper; one that the GPU lacks is skipped
 #   --filter TESTS   a GoogleTest filter, such as 'Values.*:Gpu.*'
-#   --steps LIST     default: suite,alone,memcheck,racecheck
+#   --steps LIST     default: suite,alone,memcheck,racecheck,synccheck
 #   --jobs N         default: the number of cores
 #   --timeout S      for one process; default: 300
 #   --logs FOLDER    default: a new temporary folder
 set -euo pipefail
 
-targets=cuda-portable,cuda-hopper filter='*' steps=suite,alone,memcheck,racecheck
+targets=cuda-portable,cuda-hopper filter='*' steps=suite,alone,memcheck,racecheck,synccheck
 jobs=$(getconf _NPROCESSORS_ONLN) timeout=300 logs=
 while [[ $# -gt 1 ]]; do
   case $1 in
@@ -63,7 +63,7 @@ jobs_of() {
       for test in $(tests_of "$binary"); do
         case $1:$test in
           alone:Alone.*) tool=plain ;;
-          memcheck:Sanitized.* | racecheck:Sanitized.*) tool=$1 ;;
+          *check:Sanitized.*) tool=$1 ;;
           suite:Alone.* | suite:Merge.* | suite:Threads.*) continue ;;
           suite:Gradients.BitsDoNot* | suite:HugeBias.BitsDoNot*) continue ;; # CPU only.
           suite:Derivatives.* | suite:Reference*) continue ;;
@@ -75,9 +75,11 @@ jobs_of() {
         case $test in
           Accuracy.ReadyMade* | Accuracy.RandomProblems | Gpu.EveryScoreMod*) parts=6 ;;
           Ragged.RandomBatches* | Mods.IntegersFollow*) parts=6 ;;
+          Mods.UsedFaults*) parts=13 ;;
           Gradients.ReadyMade* | Gradients.RandomProblems | Mods.EveryRow*) parts=10 ;;
           Gradients.TileEdges* | Gradients.OfCaptured* | GpuGradients.HeadSizes*) parts=5 ;;
           Hidden.KeysAndValues* | Hidden.Trees*) parts=4 ;;
+          Gpu.DecodeIn*) parts=6 ;;
           Gpu.ManyItems* | Sanitized.*) parts=3 ;;
           *) parts=1 ;;
         esac

@@ -215,5 +215,28 @@ TEST(KernelShapes, CompileForAmpereAndCleanlyForHopper) {
   }
 }
 
+TEST(WorkLists, DecodeTakesFewRowsAndWholeRequestsIfTheyFillTheGpuEvenly) {
+  const auto counts_of = [](const std::vector<Lengths>& lengths, cuda::Takes takes) {
+    const Batch batch({DType::bf16, DType::bf16, 4, 1, 1}, lengths, {});
+    return Listed(batch, {.rows = 16,
+                          .keys = 32,
+                          .columns = 32,
+                          .multiprocessors = 4,
+                          .cache_bytes = 1 << 20,
+                          .takes = takes,
+                          .resident_blocks = 2})
+        .lists.counts;
+  };
+  std::vector<Lengths> lengths(6, {4, 600});
+  const cuda::WorkCounts even = counts_of(lengths, cuda::Takes::few_rows);
+  EXPECT_TRUE(even.whole && even.works == 6 && even.partial_slots == 0);
+  lengths[0] = {1, 1200};
+  const cuda::WorkCounts uneven = counts_of(lengths, cuda::Takes::few_rows);
+  EXPECT_TRUE(!uneven.whole && uneven.split_requests == 6);
+  lengths[1] = {5, 600};
+  EXPECT_EQ(counts_of(lengths, cuda::Takes::few_rows).split_requests, 5);
+  EXPECT_EQ(counts_of(lengths, cuda::Takes::many_rows).split_requests, 1);
+}
+
 }  // namespace
 }  // namespace flexattn::test

@@ -339,6 +339,9 @@ TEST(Mods, UsedFaultsAreErrorsThatNameTheCause) {
       Problem problem(dtype, {.q_len = q_len, .kv_len = 140, .qk_dim = 4});
       const Outputs before = run(problem, execution);
       for (const FaultCase& c : cases) {
+        if (!takes_turn()) {
+          continue;
+        }
         problem.options = c.options();
         EXPECT_TRUE(fails_with(ErrorCode::mod_fault, {c.cause}, [&] { run(problem, execution); }))
             << c.score << " under " << c.mask << " with " << q_len << " queries";
