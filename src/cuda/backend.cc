@@ -4,6 +4,7 @@
 #include "core/check.h"
 #include "core/threads.h"
 #include "cuda/backward.h"
+#include "cuda/compiler.h"
 #include "cuda/device.h"
 #include "cuda/driver.h"
 #include "cuda/executor.h"
@@ -13,8 +14,6 @@
 
 namespace flexattn::cuda {
 namespace {
-
-constexpr int kOldestCapability = 80;
 
 int choose_device(const plan::Problem& problem, const Execution& execution) {
   thread_count(execution);  // Unused here, but every backend refuses a bad one.
@@ -106,6 +105,30 @@ const char* unavailable() {
   return failure.empty() ? nullptr : failure.c_str();
 }
 
+struct Usability {
+  bool usable = true;
+  std::string remark = {};
+};
+
+Usability usability_of(int device) {
+  const int capability = properties(device).capability;
+  if (capability < kOldestCapability) {
+    return {false, ", but the kernels need sm_80"};
+  }
+  if (nvrtc_knows(capability)) {
+    return {};
+  }
+  // A driver's compiler can be missing or switched off, which only a trial shows.
+  try {
+    compile({"extern \"C\" __global__ void f() {}", concat("sm_", capability), {"f"}})
+        ->function(device, 0);
+    return {true, ", through PTX since NVRTC does not know it"};
+  } catch (const Error& error) {
+    return {false,
+            concat(", but NVRTC does not know it, and its PTX does not load: ", error.what())};
+  }
+}
+
 BackendInfo info() {
   if (const char* reason = unavailable()) {
     return {Backend::cuda, false, reason};
@@ -113,14 +136,10 @@ BackendInfo info() {
   BackendInfo result{Backend::cuda, false, ""};
   for (int device = 0; device < driver().devices; ++device) {
     const DeviceProperties& gpu = properties(device);
-    const bool usable = gpu.capability >= kOldestCapability;
+    const auto [usable, remark] = usability_of(device);
     result.available = result.available || usable;
-    result.detail +=
-        concat("cuda:", device, " ", gpu.name, " (sm_", gpu.capability,
-               !usable                       ? ", but the kernels need sm_80"
-               : nvrtc_knows(gpu.capability) ? ""
-                                             : ", through PTX since NVRTC does not know it",
-               ", ", gpu.memory_bytes >> 20, " MiB); ");
+    result.detail += concat("cuda:", device, " ", gpu.name, " (sm_", gpu.capability, remark, ", ",
+                            gpu.memory_bytes >> 20, " MiB); ");
   }
   result.detail += concat("driver for CUDA ", driver().version / 1000, ".",
                           driver().version % 1000 / 10, "; NVRTC ", nvrtc_version());

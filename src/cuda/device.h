@@ -14,6 +14,9 @@ struct Driver;
 // Of every Buffer, and of the workspace that the kernels' executor is given.
 inline constexpr std::size_t kDeviceAlignment = 256;
 
+// That the kernels run on.
+inline constexpr int kOldestCapability = 80;
+
 struct DeviceProperties {
   std::string name;
   int capability = 0;  // 10 * major + minor: 90 for Hopper.

@@ -37,6 +37,7 @@ struct Nvrtc {
   FLEXATTN_NVRTC_FUNCTIONS(FLEXATTN_MEMBER)
 #undef FLEXATTN_MEMBER
 
+  int major = 0;
   std::string version;
   std::vector<int> capabilities;  // That it knows, in ascending order.
   std::string failure;
@@ -112,10 +113,9 @@ Nvrtc resolve(void* library) {
   }
   FLEXATTN_NVRTC_FUNCTIONS(FLEXATTN_RESOLVE)
 #undef FLEXATTN_RESOLVE
-  int major = 0;
   int minor = 0;
-  nvrtc.nvrtcVersion(&major, &minor);
-  nvrtc.version = concat(major, ".", minor);
+  nvrtc.nvrtcVersion(&nvrtc.major, &minor);
+  nvrtc.version = concat(nvrtc.major, ".", minor);
   int count = 0;
   nvrtc.nvrtcGetNumSupportedArchs(&count);
   nvrtc.capabilities.resize(count);
@@ -131,12 +131,14 @@ Nvrtc resolve(void* library) {
   return nvrtc;
 }
 
-bool is_new_enough(const Nvrtc& nvrtc) {
+bool knows_every_gpu(const Nvrtc& nvrtc) {
   if (nvrtc.capabilities.empty()) {
     return false;
   }
   for (int device = 0; driver_failure().empty() && device < driver().devices; ++device) {
-    if (properties(device).capability > nvrtc.capabilities.back()) {
+    const int capability = properties(device).capability;
+    if (capability >= kOldestCapability &&
+        !std::ranges::binary_search(nvrtc.capabilities, capability)) {
       return false;
     }
   }
@@ -149,22 +151,36 @@ Nvrtc failed(std::string reason) {
   return nvrtc;
 }
 
-// The first that is new enough for every GPU, or else the first.
-Nvrtc load() {
-  if (const std::string path = variable("FLEXATTN_NVRTC"); !path.empty()) {
-    void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-    return library != nullptr ? resolve(library)
-                              : failed(concat("FLEXATTN_NVRTC does not load: ", dlerror()));
+Nvrtc load_named(const std::string& path, int newest) {
+  void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) {
+    return failed(concat("FLEXATTN_NVRTC does not load: ", dlerror()));
   }
+  Nvrtc nvrtc = resolve(library);
+  if (nvrtc.failure.empty() && nvrtc.major < kOldestMajor) {
+    return failed(concat("FLEXATTN_NVRTC is NVRTC ", nvrtc.version, ", but 12.0 is needed"));
+  }
+  if (driver_failure().empty() && nvrtc.major > newest) {
+    return failed(concat("FLEXATTN_NVRTC is NVRTC ", nvrtc.version,
+                         ", but the driver runs only what is compiled for CUDA ", newest));
+  }
+  return nvrtc;
+}
+
+// The first that knows every GPU, or else the first.
+Nvrtc load() {
   // A driver runs the cubins of its own major version, and of older ones.
   const int newest = driver_failure().empty() ? driver().version / 1000 : kNewestMajor;
+  if (const std::string path = variable("FLEXATTN_NVRTC"); !path.empty()) {
+    return load_named(path, newest);
+  }
   std::optional<Nvrtc> first;
   for (int major = newest; major >= kOldestMajor; --major) {
     for (const std::string& folder : folders_for(major)) {
       const std::string path = concat(folder, "libnvrtc.so.", major);
       if (void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) {
         Nvrtc nvrtc = resolve(library);
-        if (is_new_enough(nvrtc)) {
+        if (knows_every_gpu(nvrtc)) {
           return nvrtc;
         }
         first = first.value_or(nvrtc);

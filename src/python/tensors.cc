@@ -7,6 +7,7 @@
 
 #include "core/access.h"
 #include "core/blocks.h"
+#include "cuda/backend.h"
 #include "expr/graph.h"
 #include "mask/block_mask_data.h"
 #include "python/bindings.h"
@@ -43,7 +44,7 @@ Device device_of(nb::dlpack::device device) {
     case nb::device::cuda::value:
       return {DeviceType::cuda, device.device_id};
     case nb::device::cuda_managed::value:  // Its id is always 0, and every GPU can use it.
-      return {DeviceType::cuda};
+      return {DeviceType::cuda, cuda::current_device()};
     default:
       fail(ErrorCode::unsupported, "DLPack's device type ", device.device_type,
            " is neither the host nor CUDA");

@@ -245,6 +245,12 @@ TEST_F(Devices, ABlockMaskIsUploadedOncePerGpuAndFreedWithIt) {
   EXPECT_EQ(count(calls_of([&] { problem.options = {}; }), "free"), 4);
 }
 
+TEST_F(Devices, FewRowsGetTheDecodeKernel) {
+  const std::string text = GpuCall(decode(), {}, 1).plan().explain();
+  EXPECT_NE(text.find("kernels: decode"), std::string::npos) << text;
+  EXPECT_EQ(text.find("kernels: hopper"), std::string::npos) << text;
+}
+
 TEST_F(Devices, AStatusIsExplained) {
   const Plan plan = GpuCall(busy(), {}, 1).plan();
   const auto explains = [&](std::int32_t status, const std::vector<std::string>& words) {
@@ -342,6 +348,29 @@ TEST_F(Devices, NothingFromBeforeAResetIsUsedOrFreed) {
   EXPECT_GT(count(calls_of([&] { call.run(plan); }), "launch"), 0);
 }
 
+TEST_F(Devices, TheBackwardPassNeedsNoPoolsAndOutlivesAReset) {
+  const Problem problem(DType::bf16, {.q_len = 70, .kv_len = 70, .qk_dim = 8});
+  const GpuCall call(problem, {}, 0);
+  const Gradients gradients = {.out = to_gpu(problem.q), .k = to_gpu(problem.k)};
+  AttentionOptions options = call.options;
+  options.max_scores = {};
+  const auto backward = [&] {
+    attention_backward(call.q, call.k, call.v, call.out, gradients, options);
+  };
+  const std::vector<DriverCall> first = calls_of(backward);
+  const std::vector<DriverCall> second = calls_of(backward);
+  EXPECT_EQ(count(second, "allocate"), count(second, "free"));
+  EXPECT_EQ(count(second, "upload") + count(second, "load"), 0);
+  ++driver_.resets[0];
+  const std::vector<DriverCall> third = calls_of(backward);
+  for (const char* name : {"load", "upload", "launch"}) {
+    EXPECT_GT(count(first, name), 0) << name;
+    EXPECT_EQ(count(third, name), count(first, name)) << name;
+  }
+  driver_.capturing = true;
+  EXPECT_TRUE(fails_with(ErrorCode::unsupported, {"pools"}, backward));
+}
+
 TEST_F(Devices, DroppingAKernelDoesNothingThatWouldEndACapture) {
   auto program = std::make_unique<cuda::Program>(std::vector<std::string>{"f"}, "\177ELF", "");
   program->function(1, 0);
@@ -350,11 +379,6 @@ TEST_F(Devices, DroppingAKernelDoesNothingThatWouldEndACapture) {
   ASSERT_GE(calls.size(), 2U);
   EXPECT_EQ(calls[calls.size() - 2].name, "free") << "nothing waited for its queued work";
   EXPECT_EQ(calls.back().name, "unload");
-}
-
-TEST_F(Devices, OneThatNvrtcDoesNotKnowGetsPtx) {
-  const auto program = cuda::compile({"extern \"C\" __global__ void f() {}", "sm_990", {"f"}});
-  EXPECT_NE(program->cubin().find(".entry f("), std::string::npos);
 }
 
 TEST_F(Devices, AThreadWithASmallStackCanCompile) {

@@ -80,7 +80,9 @@ _BLOCK_TYPES: tuple[DTypeName, ...] = ("q8_0", "q4_0")
 _NAMES.update((name, name) for name in _BLOCK_TYPES)
 # NumPy lacks these, so they pass through it as unsigned integers.
 _STORED_AS = {"bf16": np.uint16, "fp8_e4m3": np.uint8}
-_HOST = 1  # DLPack's device type.
+# DLPack's device types: the host, and CUDA's own and managed memory.
+_HOST = 1
+_CUDA = (2, 13)
 
 
 def dtype_name(dtype: DTypeLike) -> DTypeName:
@@ -138,10 +140,13 @@ def export(array: Any) -> object:
         return export(copy)
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"{type(array).__name__} is not an array")
+    # The producer makes that stream wait for its own work, or else the default one.
+    device = CALL.stream and getattr(array, "__dlpack_device__", None)
+    options = {"stream": CALL.stream} if device and device()[0] in _CUDA else {}
     try:
-        return array.__dlpack__(max_version=(1, 0))
+        return array.__dlpack__(max_version=(1, 0), **options)
     except TypeError:
-        return array.__dlpack__()
+        return array.__dlpack__(**options)
 
 
 def shape_of(array: Any, name: str, rank: int | None = None) -> tuple[int, ...]:

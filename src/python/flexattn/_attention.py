@@ -80,7 +80,8 @@ def compute(
         written = (given, *map(options.get, _OUTPUTS), *written)
     if return_lse and given_lse is None:
         options["lse"] = empty_like(model, shape()[:-1], dtype_of_sums(model))
-    if sources := recorded(lambda: call(out), written, (*guards_of(options), *held)):
+    held = (*guards_of(options), *held)
+    if sources := recorded(lambda: call(out), written, held, options.get("stream")):
         lse = options.get("lse") if given_lse is None else None
         refuse_backward((out if given is None else None, lse), sources)
     if given is None:
@@ -199,6 +200,7 @@ class Plan:
         # By process, since the child of a fork may inherit a lock that is held.
         self._replanning: dict[int, threading.Lock] = {}
         self._score_mod: ScoreMod | None = None
+        self._stream: int | None = None
         # The guards of the arrays that a run uses, by the option that they came in.
         self._held: dict[str, list[Guard]] = {}
         self.replan(q, k, v, **options)
@@ -227,7 +229,7 @@ class Plan:
                 self._handle.replan_ragged(q, vars(k), vars(v), fields)
             else:
                 self._handle.replan(q, k, v, fields)
-            self._score_mod, self._held = score_mod, held
+            self._score_mod, self._held, self._stream = score_mod, held, fields.get("stream")
             guards = held.get("score_mod", [])
             self._computes = any(isinstance(guard, Computed) for guard in guards)
             arrays = [id(array) for guard in guards for array in guard.arrays]
@@ -270,6 +272,8 @@ class Plan:
         `workspace_bytes`.
         """
         fields = fields_of(options, q)
+        if self._stream and fields.get("stream") is None:
+            fields["stream"] = self._stream
         held: list[Guard] = []
         written: list[Guard] = []
         for option, guards in self._held.items():

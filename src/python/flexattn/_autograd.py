@@ -25,6 +25,8 @@ _ADVICE = (
 class _Call(threading.local):
     # The arrays that the running call has been given, with whatever else it has to keep alive.
     inputs: list[Any] | None = None
+    # The CUDA stream that it queues its work on, unless that is the default one.
+    stream: int | None = None
 
 
 CALL = _Call()
@@ -152,13 +154,22 @@ def refuse_backward(results: Iterable[Any], sources: list[Any]) -> None:
 
 
 def recorded(
-    call: Callable[[], object], written: Collection[Any] = (), held: Sequence[Guard] = ()
+    call: Callable[[], object],
+    written: Collection[Any] = (),
+    held: Sequence[Guard] = (),
+    stream: int | None = None,
 ) -> list[Any]:
     """Runs a call of the extension, and returns those of its inputs that require a gradient.
 
     It writes the caller's arrays `written`, of which any may be None. Besides its arguments it
-    uses the views that `held` guards.
+    uses the views that `held` guards. On a GPU its work goes on `stream`.
     """
+    if stream:
+        CALL.stream = stream
+        try:
+            return recorded(call, written, held)
+        finally:
+            CALL.stream = None
     inputs: list[Any] = []
     for guard in held:
         guard.check()

@@ -185,7 +185,8 @@ def _differentiate(
         call(gradients)
         tables.add_the_other_terms()
 
-    recorded(run, [*places.values(), *tables.results.values()], guards_of(options))
+    written = [*places.values(), *tables.results.values()]
+    recorded(run, written, guards_of(options), options.get("stream"))
 
     def results(written: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
         return {n: a if a is theirs[n] else returned_like(model, a) for n, a in written.items()}
@@ -254,7 +255,7 @@ class BackwardPlan:
         fields = _fields_of(options, q)
         own = {key: fields.pop(key, None) for key in ("wrt", "captures", "grad_dtype", "grad_lse")}
         # The plan has a snapshot of a mask mod, but a block mask's mod may be live.
-        kept = ("score_mod", "block_mask", "sinks", "lse")
+        kept = ("score_mod", "block_mask", "sinks", "lse", "stream")
         self._defaults = own | {key: fields[key] for key in kept if key in fields}
         places = {"captures": _TableGradients(fields.get("score_mod"), own["captures"], q).pairs()}
         for guard in guards_of(fields):
