@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import gpu_dropout
 import torch
 from gpu_library import KERNELS, Backward, Library, Plan
 from torch._functorch import config as functorch_config
@@ -99,8 +100,9 @@ def flex_setups(workload: Workload, options: argparse.Namespace) -> dict[str, di
 class Problem:
     error_limit = ERROR_LIMIT
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, dropout: float = 0) -> None:
         self.workload = w = workload
+        self.dropout = dropout
         torch.manual_seed(0)
         sizes = [(w.heads, w.q_len), (w.kv_heads, w.kv_len), (w.kv_heads, w.kv_len)]
         self.inputs = [
@@ -119,7 +121,8 @@ class Problem:
         return bind(torch.tanh, self.doc.to(DEVICE))
 
     def mods(self, library: Library) -> dict[str, Any]:
-        w, mods = self.workload, {}
+        w = self.workload
+        mods: dict[str, Any] = {"dropout": self.dropout, "dropout_seed": gpu_dropout.SEED}
         if w.mask:
             mods["block_mask"] = library.block_mask(w.mask, self.doc, w.q_len, w.kv_len)
         if w.score:
@@ -153,6 +156,14 @@ class Problem:
                 *self.inputs, is_causal=w.mask == CAUSAL, enable_gqa=w.heads != w.kv_heads
             )
 
+    def weights(self, scores: torch.Tensor, *at: Any) -> torch.Tensor:
+        """From the scaled products at these positions."""
+        if self.score_mod:
+            scores = self.score_mod(scores, *at)
+        if self.mask_mod:
+            scores = torch.where(self.mask_mod(*at), scores, -math.inf)
+        return scores.softmax(-1) * (gpu_dropout.factors(self.dropout, *at) if self.dropout else 1)
+
     def checker(self) -> Callable[[Any], float]:
         """Gives an output's relative L2 error."""
         w = self.workload
@@ -163,11 +174,7 @@ class Problem:
         for at in zip(b, h, q, strict=True):
             plane = (at[0], at[1] // (w.heads // w.kv_heads))
             scores = keys[plane].double() @ queries[at].double() / math.sqrt(w.dim)
-            if self.score_mod:
-                scores = self.score_mod(scores, *at, kv)
-            if self.mask_mod:
-                scores = torch.where(self.mask_mod(*at, kv), scores, -math.inf)
-            rows.append(scores.softmax(0) @ values[plane].double())
+            rows.append(self.weights(scores, *at, kv) @ values[plane].double())
         expected = torch.stack(rows)
         return lambda out: float((out[b, h, q].double() - expected).norm() / expected.norm())
 
@@ -222,11 +229,7 @@ class BackwardProblem(Problem):
         q, kv = (torch.arange(length, device=DEVICE) for length in (w.q_len, w.kv_len))
         at = (w.batch - 1, h, q[:, None], kv)
         scores = queries @ keys.mT / math.sqrt(w.dim)
-        if self.score_mod:
-            scores = self.score_mod(scores, *at)
-        if self.mask_mod:
-            scores = torch.where(self.mask_mod(*at), scores, -math.inf)
-        expected = torch.autograd.grad(scores.softmax(-1) @ values, inputs, d_out)
+        expected = torch.autograd.grad(self.weights(scores, *at) @ values, inputs, d_out)
 
         def error_of(gradients: list[torch.Tensor]) -> float:
             pairs = zip(parts(gradients), expected, strict=True)
@@ -237,6 +240,17 @@ class BackwardProblem(Problem):
 
 def make_problem(name: str, options: argparse.Namespace) -> Problem:
     return (BackwardProblem if options.backward else Problem)(WORKLOADS[name])
+
+
+def variants_of(problem: Problem, options: argparse.Namespace) -> dict[str, Problem]:
+    """The forms of it that only flexattn runs."""
+    variants: dict[str, Problem] = {}
+    if problem.workload.q_len == 1 and not options.backward:
+        for cache, form in CACHES.items():
+            variants[f"flexattn from {cache}"] = QuantizedProblem(problem.workload, *form)
+    if options.dropout and not options.backward:
+        variants["flexattn with dropout"] = Problem(problem.workload, options.dropout)
+    return variants
 
 
 def fill_compile_cache(name: str, setup: dict[str, Any], options: argparse.Namespace) -> None:
@@ -287,11 +301,9 @@ def measure(name: str, library: Library | None, options: argparse.Namespace) -> 
         if isinstance(ours_call, Plan):
             result["plan"] = ours_call.explain()
     checkers = {}
-    if library and workload.q_len == 1 and not options.backward:
-        for cache, form in CACHES.items():
-            quantized = QuantizedProblem(workload, *form)
-            calls[f"flexattn {cache}"] = quantized.ours(library, options.kernel)
-            checkers[f"flexattn {cache}"] = quantized.checker()
+    if library:
+        for who, variant in variants_of(problem, options).items():
+            calls[who], checkers[who] = variant.ours(library, options.kernel), variant.checker()
     if "flex" in options.peers:
         for setup, kernel_options in flex_setups(workload, options).items():
             peers[f"flex {setup}"] = problem.flex(kernel_options)
@@ -344,6 +356,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--kernel", choices=list(KERNELS), default="automatic")
     parser.add_argument("--peers", default="flex,cudnn", help="flex, cudnn, both (default) or none")
     parser.add_argument("--backward", action="store_true", help="time the backward pass instead")
+    parser.add_argument("--dropout", type=float, default=0, help="also time our forward with it")
     parser.add_argument("--quick", action="store_true", help="only Flex's default set-up")
     parser.add_argument(
         "--jobs", type=int, default=min(os.cpu_count() or 1, 14), help="processes that compile Flex"
@@ -386,12 +399,12 @@ def main() -> int:
         mean, least = report["geometric_mean"], min(speedups)
         print(f"\nSpeed over Flex: geometric mean {mean:.2f} of {len(speedups)}, least {least:.2f}")
     for result in results:
-        for cache in CACHES:
-            if ms := result["ms"].get(who := f"flexattn {cache}"):
-                gain, error = result["flexattn_ms"] / ms, result["errors"][who]
+        for who, ms in result["ms"].items():
+            if who.startswith("flexattn "):
+                share, error = ms / result["flexattn_ms"], result["errors"][who]
                 print(
-                    f"{result['name']} from {cache}: {ms:.3f} ms, {gain:.2f} times as fast as "
-                    f"from bf16, error {error:.1e}"
+                    f"{result['name']}, {who}: {ms:.3f} ms, {share:.2f} times the plain call's "
+                    f"time, error {error:.1e}"
                 )
         for peer, reason in result["failures"].items():
             print(f"{result['name']}: {peer} did not run: {reason}", file=sys.stderr)

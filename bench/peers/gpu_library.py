@@ -64,7 +64,10 @@ _attention_options = _options(
     **dict.fromkeys(["q_offset", "kv_offset", "head_offset"], c_int64),
     **dict.fromkeys(["sinks", "lse", "max_scores", "q_offsets", "kv_lens", "status"], _Tensor),
     products=c_uint64,
-    **dict.fromkeys(SCALES, _Tensor),
+    **dict.fromkeys([*SCALES, "selected"], _Tensor),
+    selected_block=c_int64,
+    dropout=c_double,
+    dropout_seed=c_uint64,
 )
 _run_options = _options(
     given=c_uint64,
@@ -134,7 +137,7 @@ class Plan:
         library: Library,
         inputs: list[torch.Tensor],
         kernel: str,
-        mods: dict[str, c_void_p],
+        mods: dict[str, Any],
     ) -> None:
         self._library = library
         self._out = torch.full_like(inputs[0], torch.nan)
@@ -170,7 +173,7 @@ class Backward:
         inputs: list[torch.Tensor],
         d_out: torch.Tensor,
         kernel: str,
-        mods: dict[str, c_void_p],
+        mods: dict[str, Any],
     ) -> None:
         self._library = library
         self._tensors = [*inputs, torch.full_like(d_out, torch.nan)]

@@ -87,6 +87,10 @@ class Front final : public plan::Executor {
 
 void backward(const plan::Problem& problem, const plan::Backward& call,
               const Execution& execution) {
+  if (problem.dropout > 0) {
+    fail(ErrorCode::unsupported, "the backward pass takes dropout only on the CPU, but dropout is ",
+         problem.dropout, " on a GPU");
+  }
   const int device = choose_device(problem, execution);
   const DeviceGuard guard(device);
   throw_late_fault(device);
@@ -156,9 +160,6 @@ const char* declines(const plan::Problem& problem, bool asked) {
   }
   if (problem.dtype == DType::f64) {
     return "its kernels do not take f64";
-  }
-  if (problem.dropout > 0) {
-    return "its kernels have no dropout";
   }
   if (std::ranges::any_of(problem.requests,
                           [](const plan::Request& r) { return r.kept.end > 0; })) {

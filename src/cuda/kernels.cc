@@ -49,11 +49,13 @@ KernelShape portable_shape(const plan::Problem& problem, const char* reason) {
 }
 
 // With narrow heads the softmax takes most of the time, and a third consumer hides more of it. But
-// it leaves no registers for a mod or pages, and bands of 192 rows straddle a mask's blocks.
+// it leaves no registers for a mod, pages or dropout, and bands of 192 rows straddle a mask's
+// blocks.
 bool suits_three_slabs(const plan::Problem& problem) {
   return std::max(problem.qk_dim, problem.v_dim) <= 64 && problem.k_dtype == problem.dtype &&
          problem.page_size == 0 && problem.new_tokens.empty() && problem.blocks() == nullptr &&
-         problem.mask_graph() == nullptr && problem.score_graph() == nullptr;
+         problem.mask_graph() == nullptr && problem.score_graph() == nullptr &&
+         problem.dropout == 0;
 }
 
 // The consumers get the rest.
@@ -252,6 +254,7 @@ std::string kernel_prelude(const plan::Problem& problem, const KernelShape& shap
   number("kSharedBytes", shape.shared_bytes());
   flag("kOverlaps", shape.overlaps);
   flag("kPieces", problem.qk_dim > shape.qk_width);
+  flag("kDrops", problem.dropout > 0);
   flag("kPaged", problem.page_size > 0);
   flag("kNewTokens", !problem.new_tokens.empty());
   flag("kSmallScore", is_small(problem.score_graph()));

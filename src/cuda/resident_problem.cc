@@ -65,6 +65,9 @@ Parameters ResidentProblem::bind(const plan::Arguments& arguments) const {
   launch.lse = view_of(arguments.lse);
   launch.sinks = view_of(arguments.sinks);
   launch.scale = static_cast<float>(arguments.scale);
+  launch.dropout = {.state = plan::Dropout::mix(arguments.dropout.seed, 0),
+                    .threshold = arguments.dropout.threshold,
+                    .factor = static_cast<float>(arguments.dropout.factor)};
   launch.status = arguments.status;
   if (late_faults_ && arguments.status == nullptr) {
     late_faults_->watch(launch, captured);

@@ -38,7 +38,7 @@ class ResidentProblem {
   void load(const Source& source) { program_ = compile(source); }
   CUfunction function(std::size_t kernel) const { return program_->function(device_, kernel); }
 
-  // Adds the tensors that both passes use, the scale, and where faults are reported.
+  // Adds the tensors that both passes use, the scale, dropout, and where faults are reported.
   Parameters bind(const plan::Arguments& arguments) const;
 
  private:

@@ -188,6 +188,7 @@ void stage_problem(const Problem& host, int device, Problem& staged) {
   staged = {.dtype = host.dtype,
             .k_dtype = host.k_dtype,
             .v_dtype = host.v_dtype,
+            .dropout = host.dropout,
             .device = {DeviceType::cuda, device},
             .heads = host.heads,
             .kv_heads = host.kv_heads,

@@ -95,6 +95,7 @@ class Decoder {
     Tile tile = walk.take(launch_);
     request_keys(tile);
     const RowPair rows = RowPair::of(launch_, item_, 0);
+    salts_ = Salts::of(launch_, item_, rows);
 #pragma unroll 1
     for (int part = 0; part < parts; ++part) {
       const int end = bands[part].end_stretch;
@@ -144,6 +145,7 @@ class Decoder {
   __forceinline__ void take_tile(Tile tile, Tile next, const RowPair& rows, Softmax& softmax,
                                  DecodeProducts& products, NonFiniteSums& left_out) {
     const Visible visible = work_out_visible(context_, item_, rows, tile);
+    const Dropped dropped = salts_.draw(launch_, item_, tile.key);
     Scores scores = {};
     await_copy_groups<1>();
     products.add_scores(shared_.queries, own_.keys, scores);
@@ -155,6 +157,7 @@ class Decoder {
       left_out.look(scores);
     }
     softmax.weigh(launch_, scores).apply(products.sums);
+    dropped.clear(scores);
     await_copy_groups<1>();
     if (filters && own_.values.zero_non_finite()) {
       left_out.add(launch_, item_, tile.key);
@@ -218,6 +221,7 @@ class Decoder {
   int warp_;
   WarpMemory& own_;
   Item item_;
+  Salts salts_;
   bool again_;
   bool finite_ = true;
 };

@@ -32,7 +32,7 @@ __forceinline__ float conclude(const Launch& launch, const Item& item, const Row
     *reinterpret_cast<float*>(item.query_row(launch.max_scores, row)) =
         isnan(totals.sum) ? totals.sum : totals.max * launch.unit;
   }
-  return empty ? 0 : __fdividef(weight, sum);
+  return empty ? 0 : __fdividef(weight, sum) * dropout_factor(launch);
 }
 
 __forceinline__ i64 first_slot(const Request& request, const Row& row) {

@@ -138,6 +138,7 @@ class Consumer {
     if (!stop) {
       shared_.query_queue.await(count_);
       rows_ = RowPair::of(context_.launch, item(count_), warp_);
+      salts_ = Salts::of(context_.launch, item(count_), rows_);
     }
   }
 
@@ -177,6 +178,7 @@ class Consumer {
     take_values(tile);
     pass_turn(slab());
     const Visible visible = find_visible(context_, item(count_), rows_, checked, marked);
+    const Dropped dropped = salts_.draw(context_.launch, item(count_), tile.key);
     await_products<1>(scores);
     if constexpr (kQuantized) {
       scale_by_keys(scores, shared_.key_scales[stage()]);
@@ -187,6 +189,7 @@ class Consumer {
       left_out[count_ % 2].look(scores);
     }
     const Rescaling rescaling = softmax_.weigh(context_.launch, scores);
+    dropped.clear(scores);
     await_products<0>(sums_);
     shared_.value_queue.release(step_);
     weights_.set(scores);
@@ -217,6 +220,7 @@ class Consumer {
   bool active_ = false;  // The item has rows in this slab.
   bool adds_ = false;    // The sums hold earlier tiles of the weights' item and epoch.
   RowPair rows_ = {};
+  Salts salts_ = {};
   Softmax softmax_;
   PackedWeights weights_ = {};
   Sums sums_ = {};

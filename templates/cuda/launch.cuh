@@ -134,6 +134,13 @@ struct alignas(16) Totals {
   float max;
 };
 
+// As plan::Dropout.
+struct Dropout {
+  u64 state;  // The seed, mixed once.
+  u32 threshold;
+  float factor;
+};
+
 struct Launch {
   View q;
   View k;
@@ -163,6 +170,7 @@ struct Launch {
   int* status;
   u64* late_fault;  // In the host's memory. Without a status, a fault leaves ticket << 32 | status.
 
+  Dropout dropout;
   i64 kv_offset;
   i64 window;
   int work_count;

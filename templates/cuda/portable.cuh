@@ -32,6 +32,7 @@ __forceinline__ bool take_work(const Context& context, Shared& shared, bool agai
   const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / 32), 0);
   const bool active = 16 * warp < item.band.rows;
   const RowPair rows = RowPair::of(launch, item, warp);
+  const Salts salts = Salts::of(launch, item, rows);
 
   // A head wider than kQkWidth comes in pieces, and then the queries cannot stay.
   const auto stage_piece = [&](int key, int column, bool with_queries) {
@@ -97,6 +98,7 @@ __forceinline__ bool take_work(const Context& context, Shared& shared, bool agai
         left_out.add(launch, item, tile.key);
       }
       const Rescaling rescaling = softmax.weigh(launch, scores);
+      salts.draw(launch, item, tile.key).clear(scores);
       products.take(scores, rescaling);
     }
     await_tiles();

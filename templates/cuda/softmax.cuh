@@ -2,7 +2,7 @@
 
 // From a tile's products to its weights: the scale, the score mod, the mask and the online softmax.
 
-#include "visibility.cuh"
+#include "dropout.cuh"
 
 namespace flexattn::cuda::kernel {
 

@@ -369,6 +369,8 @@ TEST_F(Devices, TheBackwardPassNeedsNoPoolsAndOutlivesAReset) {
   }
   driver_.capturing = true;
   EXPECT_TRUE(fails_with(ErrorCode::unsupported, {"pools"}, backward));
+  options.dropout = 0.5;
+  EXPECT_TRUE(fails_with(ErrorCode::unsupported, {"dropout only on the CPU"}, backward));
 }
 
 TEST_F(Devices, DroppingAKernelDoesNothingThatWouldEndACapture) {
@@ -481,8 +483,9 @@ TEST_F(Devices, EveryReadyMadeModCompiles) {
     for (std::size_t j = i; j < masks.size(); j += scores.size()) {
       mask = mask & masks[j].mask;
     }
-    const Problem problem(kDTypes.at((i + 1) % 3), shape,
-                          {.score_mod = scores[i].score, .mask_mod = mask});
+    const Problem problem(
+        kDTypes.at((i + 1) % 3), shape,
+        {.score_mod = scores[i].score, .mask_mod = mask, .dropout = i < 2 ? 0.5 : 0});
     const bool hopper = i % 2 == 0 && problem.q.dtype() != DType::f32;
     const GpuCall call(problem,
                        {.cuda_kernel = hopper ? CudaKernel::hopper : CudaKernel::portable});

@@ -199,6 +199,24 @@ def test_gradients_with_groups_and_masks(dtype, make):
     check_gradients(results, attend(q, k, v, None, causal), inputs, dtype)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_dropout_has_the_mask_of_the_cpu(dtype):
+    q, k, v = learning(*tensors(dtype=dtype, device="cuda"))
+    identity = torch.eye(KV).expand(B, H, KV, KV)
+    torch.manual_seed(5)
+    factors = KV * scaled_dot_product_attention(
+        torch.zeros(q.shape), torch.zeros(k.shape), identity, dropout_p=0.3
+    )
+    expected = (attend(q, k, identity.cuda())[0] * factors.cuda()) @ v.double()
+
+    for attention in (scaled_dot_product_attention, flex_attention):
+        torch.manual_seed(5)
+        out = attention(q, k, v, dropout_p=0.3)
+        assert_near(out, expected)
+    with pytest.raises(flexattn.UnsupportedError, match="dropout only on the CPU"):
+        out.sum().backward()
+
+
 def test_gradients_when_compiled():
     compiled = torch.compile(flex_attention, backend="aot_eager", fullgraph=True)
     check_mod_gradients(compiled, "parameter", "cuda")

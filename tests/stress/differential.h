@@ -223,9 +223,8 @@ class RandomCall {
 
   void add_selection_and_dropout(Problem& problem, const char* kind) {
     Random random(seed_ + 5);
-    const bool drops = random.one_in(4);
-    tally_.add_each("dropout", {{kind, drops}});
-    problem.options.dropout = drops ? random.pick({0.1, 0.5}) : 0;
+    problem.options.dropout = random.one_in(4) ? random.pick({0.1, 0.5}) : 0;
+    tally_.add_each("dropout", {{kind, problem.options.dropout > 0}});
     problem.options.dropout_seed = random.next();
     if (selects(kind)) {
       add_random_selection(
@@ -354,6 +353,7 @@ class RandomCall {
     Problem problem = random_problem(seed_, shape, random_);
     add_huge_rows(problem.options, problem.score_size, true);
     add_selection_and_dropout(problem, "gradients");
+    problem.options.dropout *= cpu_targets().size() < targets().size() ? 0 : 1;  // GPUs refuse it.
     note_call(problem.q, problem.k, problem.v, problem.options);
     const Loss loss(problem, random_.one_in(2));
     const GradientOracle oracle(problem, loss);
