@@ -26,4 +26,4 @@ target_link_libraries(${program} PRIVATE flexattn_objects)
 target_include_directories(${program} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 # For caller.cc's cap on allocations.
 target_link_options(${program} PRIVATE
-  LINKER:--wrap=_Znwm,--wrap=_ZnwmSt11align_val_tRKSt9nothrow_t)
+  LINKER:--wrap=mmap,--wrap=_Znwm,--wrap=_ZnwmSt11align_val_tRKSt9nothrow_t)

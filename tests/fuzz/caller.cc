@@ -1,6 +1,9 @@
 #include "fuzz/caller.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
+#include <cerrno>
 #include <cstdlib>
 #include <limits>
 #include <new>
@@ -12,8 +15,8 @@ constexpr std::int64_t kLeast = std::numeric_limits<std::int64_t>::min();
 constexpr std::int64_t kGreatest = std::numeric_limits<std::int64_t>::max();
 constexpr char kPattern = 0x5a;
 
-// A size from the input may ask for any amount of memory. While a caller lives, a large `new` fails
-// as it would on a small machine. ASan's own would abort.
+// A size from the input may ask for any amount of memory. While a caller lives, a large allocation
+// fails as it would on a small machine. ASan's own `new` would abort.
 bool is_capped = false;
 bool is_refused(std::size_t bytes) { return is_capped && bytes > std::size_t{16} << 20; }
 
@@ -25,12 +28,20 @@ void run_backwards(void* /*user*/, std::int32_t count, flexattn_task task, void*
 
 }  // namespace
 
-// The linker's --wrap sends the forms of `new` that the library uses here.
+// The linker's --wrap sends `mmap`, and the forms of `new` that the library uses, here.
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
 extern "C" {
 void* __real__Znwm(std::size_t bytes);
 void* __real__ZnwmSt11align_val_tRKSt9nothrow_t(std::size_t bytes, std::align_val_t alignment,
                                                 const std::nothrow_t& tag);
+void* __real_mmap(void* at, std::size_t bytes, int protection, int flags, int file, off_t offset);
+void* __wrap_mmap(void* at, std::size_t bytes, int protection, int flags, int file, off_t offset) {
+  if (is_refused(bytes)) {
+    errno = ENOMEM;
+    return MAP_FAILED;
+  }
+  return __real_mmap(at, bytes, protection, flags, file, offset);
+}
 void* __wrap__Znwm(std::size_t bytes) {
   return is_refused(bytes) ? throw std::bad_alloc() : __real__Znwm(bytes);
 }
