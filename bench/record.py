@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from tables import CHART, RESULTS, ROOT, RUNS, WORKLOADS
+from tables import CHART, RESULTS, ROOT, RUNS, WORKLOADS, close_workloads
 
 BUILD = Path(os.environ.get("BUILD", ROOT / "build"))
 PEERS = BUILD / "peers/run"
@@ -60,10 +60,14 @@ def run_peers(*arguments: object) -> object:
 
 
 def time_winners(survey: Path) -> object:
-    """Times the chart's workloads again, in the set-ups that the survey found fastest."""
+    """Times the chart's workloads and the close ones, in the survey's fastest set-ups."""
     found = json.loads(survey.read_text())
-    found["rows"] = {name: found["rows"][name] for name in CHART}
+    close = close_workloads(survey)
+    names = [*CHART, *close, *(name.removesuffix("-paged") for name in close)]
+    found["rows"] = {name: found["rows"][name] for name in names}
     PEERS.with_suffix(".json").write_text(json.dumps(found))
+    if close:
+        run_peers(*close, "--winners", "--within", 1.6)
     return run_peers(*CHART, "--winners", "--within", 1000)
 
 

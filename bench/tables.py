@@ -24,7 +24,7 @@ RESULTS = ROOT / "bench/results"
 PAGES = ("README.md", "docs/performance.md")
 HEADLINE = "zen-5"
 RUNS = 5
-CLOSEST = 6
+CLOSE_LEAD = 1.3  # Workloads with a smaller lead in the survey are timed in every run.
 
 CHART = {
     "llama": "A causal prompt, Llama's shape",
@@ -192,17 +192,36 @@ def peer_table(machine: Machine) -> str:
     return table([f"{machine.name}: ms", *timed], rows) + f"The versions are {versions}.\n\n"
 
 
+def survey_leads(survey: Path) -> dict[str, float]:
+    """For each workload, the fastest peer's time over flexattn's."""
+    leads = {}
+    for name, row in Results.load(survey).rows.items():
+        others = (row.ratio(row.best(peer)) for peer in row.timings if peer != "flexattn")
+        leads[name] = min(ratio for ratio in others if ratio)
+    return leads
+
+
+def close_workloads(survey: Path) -> list[str]:
+    return [name for name, lead in survey_leads(survey).items() if lead < CLOSE_LEAD]
+
+
 def survey_table(machine: Machine) -> str:
-    """The workloads on which the best peer comes closest."""
-    leads = []
-    for name, row in Results.load(machine.folder / "survey.json").rows.items():
-        others = (peer for peer in row.timings if peer != "flexattn")
-        if ratios := [(ratio, peer) for peer in others if (ratio := row.ratio(row.best(peer)))]:
-            leads.append((*min(ratios), name))
-    leads.sort()
-    rows = ([f"`{name}`", PEERS[peer], f"{ratio:.2f}"] for ratio, peer, name in leads[:CLOSEST])
-    middle = f"The median of all {len(leads)} is {median(lead[0] for lead in leads):.1f}.\n\n"
-    return table([machine.name, "Fastest peer", "Its time over flexattn's"], rows, 2) + middle
+    survey = machine.folder / "survey.json"
+    surveyed = Results.load(survey).rows
+
+    def row(name: str) -> Cells:
+        leads = machine.leads(name)
+        lead, key = min((leads[peer], key) for key, peer in PEERS.items() if peer in leads)
+        best = surveyed[name].best(key)
+        return [f"`{name}`", PEERS[key], best.setup if best else "", f"{lead:.2f}"]
+
+    rows = sorted(map(row, close_workloads(survey)), key=lambda cells: cells[-1])
+    header = [machine.name, "Fastest peer", "Its set-up", "Its time over flexattn's"]
+    rest = [lead for lead in survey_leads(survey).values() if lead >= CLOSE_LEAD]
+    return table(header, rows, 3) + (
+        f"On the other {len(rest)}, in one run, the fastest peer took at least {min(rest):.1f} "
+        f"times as long, and {median(rest):.1f} times as a median.\n\n"
+    )
 
 
 def mod_table(machines: list[Machine]) -> str:
