@@ -55,8 +55,8 @@ void expect_close(const Problem& problem) {
 TEST(Int8, TakesAnyShape) {
   Int round = 0;
   for (const Shape& shape :
-       {Shape{1, 1, 1, 130, 256, 64}, Shape{1, 2, 1, 67, 301, 80, 53}, Shape{1, 9, 1, 15, 200, 67},
-        Shape{1, 1, 1, 129, 193, 256, 3}, Shape{1, 128, 1, 1, 1700, 24, 40},
+       {Shape{1, 1, 1, 130, 256, 64}, Shape{1, 2, 1, 67, 301, 80, 53}, Shape{1, 9, 1, 15, 264, 67},
+        Shape{1, 1, 1, 129, 257, 256, 3}, Shape{1, 128, 1, 1, 1700, 24, 40},
         Shape{2, 2, 2, 1, 300, 64}, Shape{1, 1, 1, 130, 100, 64}}) {
     Problem problem = int8_problem(kDTypes[round++ % 3], shape);
     problem.options.q_offset = 0;

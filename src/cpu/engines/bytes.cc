@@ -158,7 +158,7 @@ constexpr bool gains_twice(bool beside_f32) { return HWY_TARGET == HWY_AVX2 || !
 template <int kPanel, class Kernels = ByteKernels<kPanel>>
 constexpr ByteProducts kProducts{
     .least_rows = gains_twice(kPanel == kQueryVectors<F32>) ? 128 : 64,
-    .least_keys = gains_twice(kPanel == kQueryVectors<F32>) ? 192 : 128,
+    .least_keys = gains_twice(kPanel == kQueryVectors<F32>) ? 256 : 128,
     .query_words = Kernels::query_words,
     .room_bytes = room_bytes,
     .pack_queries = Kernels::pack_queries,
