@@ -155,6 +155,11 @@ def time_flexattn(name: str, options: argparse.Namespace) -> dict[str, Any]:
     return result
 
 
+def runs_itself(peer: str, name: str) -> bool:
+    """A peer without pages shares its times on a paged workload's plain form."""
+    return peer in PAGED_PEERS or name == plain_form(name)
+
+
 def time_peers(
     name: str,
     ours: dict[str, Any],
@@ -163,7 +168,7 @@ def time_peers(
 ) -> dict[str, list[Timing]]:
     """`only` names the set-ups to time; without it, all are."""
     peers = [peer for peer in options.peers if only is None or only.get(peer)]
-    peers = [p for p in peers if p != "flexattn" and (p in PAGED_PEERS or name == plain_form(name))]
+    peers = [p for p in peers if p != "flexattn" and runs_itself(p, name)]
     timings: dict[str, list[Timing]] = {}
     if not peers:
         return timings
@@ -219,7 +224,7 @@ def starting_results(json_path: Path, options: argparse.Namespace) -> Results:
 def time_winners(name: str, row: Row, ours: dict[str, Any], options: argparse.Namespace) -> None:
     timed = time_peers(name, ours, options, row.winners(options.within))
     for peer, timings in row.timings.items():
-        if peer != "flexattn" and peer in options.peers:
+        if peer != "flexattn" and peer in options.peers and runs_itself(peer, name):
             again = {timing.setup: timing for timing in timed.get(peer, [])}
             timings[:] = [again.get(t.setup, replace(t, screening=True)) for t in timings]
 
