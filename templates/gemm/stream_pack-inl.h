@@ -63,46 +63,6 @@ HWY_INLINE void stage_row(const Row<const T>& row, Operand* to) {
   }
 }
 
-// Copies kLanes rows whose elements lie side by side, as those of a `[dim, len]` tensor do, to rows
-// of `pitch` elements that end in zeros. False if they do not lie so. Bits is an element's size.
-template <class Bits>
-HWY_NOINLINE bool stage_columns(const RowList& rows, Bits* to, std::int64_t pitch) {
-  for (std::size_t index = 1; index < kLanes; ++index) {
-    if (rows.starts[index] != rows.starts[index - 1] + sizeof(Bits)) {
-      return false;
-    }
-  }
-  constexpr int kInWord = sizeof(float) / sizeof(Bits);
-  const auto* const first = reinterpret_cast<const Bits*>(rows.starts[0]);
-  const std::int64_t size = rows.size;
-  const std::int64_t stride = rows.stride;
-  const auto column = [&](std::int64_t d) FLEXATTN_INLINE {
-    const hn::Rebind<Bits, hn::ScalableTag<float>> narrow;
-    if constexpr (kInWord == 1) {
-      return d < size ? hn::LoadU(kU32, first + d * stride) : hn::Zero(kU32);
-    } else {
-      return d < size ? hn::PromoteTo(kU32, hn::LoadU(narrow, first + d * stride)) : hn::Zero(kU32);
-    }
-  };
-  // Backwards, as the last piece may run on into the next row.
-  for (std::int64_t at = round_up(pitch, kInWord * kLanes); (at -= kInWord * kLanes) >= 0;) {
-    Floats square[kLanes];
-    unroll<kLanes>([&](auto word) FLEXATTN_INLINE {
-      auto bits = column(at + word * kInWord);
-      unroll<kInWord - 1>([&](auto i) FLEXATTN_INLINE {
-        bits =
-            hn::Or(bits, hn::ShiftLeft<32 / kInWord*(i + 1)>(column(at + word * kInWord + i + 1)));
-      });
-      square[word] = as_floats(bits);
-    });
-    transpose(square);
-    unroll<kLanes>([&](auto row) FLEXATTN_INLINE {
-      store(square[row], reinterpret_cast<float*>(to + row * pitch + at));
-    });
-  }
-  return true;
-}
-
 // Undoes the order of a chunk's lanes in a row of sums.
 template <class T, StreamProducts kProducts>
 void restore_order(float* sums, std::int64_t size) {

@@ -196,6 +196,77 @@ HWY_NOINLINE void pack_strips(RowsOf<T> rows, float* to, std::int64_t strip_step
   }
 }
 
+// Copies kLanes rows whose elements lie side by side, as those of a `[dim, len]` tensor do, to rows
+// of `pitch` elements that end in zeros. False if they do not lie so. Bits is an element's size.
+template <class Bits>
+HWY_NOINLINE bool stage_columns(const RowList& rows, Bits* to, std::int64_t pitch) {
+  for (std::size_t index = 1; index < kLanes; ++index) {
+    if (rows.starts[index] != rows.starts[index - 1] + sizeof(Bits)) {
+      return false;
+    }
+  }
+  constexpr int kInWord = sizeof(float) / sizeof(Bits);
+  const auto* const first = reinterpret_cast<const Bits*>(rows.starts[0]);
+  const std::int64_t size = rows.size;
+  const std::int64_t stride = rows.stride;
+  const auto column = [&](std::int64_t d) FLEXATTN_INLINE {
+    const hn::Rebind<Bits, hn::ScalableTag<float>> narrow;
+    if constexpr (kInWord == 1) {
+      return d < size ? hn::LoadU(kU32, first + d * stride) : hn::Zero(kU32);
+    } else {
+      return d < size ? hn::PromoteTo(kU32, hn::LoadU(narrow, first + d * stride)) : hn::Zero(kU32);
+    }
+  };
+  // Backwards, as the last piece may run on into the next row.
+  for (std::int64_t at = round_up(pitch, kInWord * kLanes); (at -= kInWord * kLanes) >= 0;) {
+    Floats square[kLanes];
+    unroll<kLanes>([&](auto word) FLEXATTN_INLINE {
+      auto bits = column(at + word * kInWord);
+      unroll<kInWord - 1>([&](auto i) FLEXATTN_INLINE {
+        bits =
+            hn::Or(bits, hn::ShiftLeft<32 / kInWord*(i + 1)>(column(at + word * kInWord + i + 1)));
+      });
+      square[word] = as_floats(bits);
+    });
+    transpose(square);
+    unroll<kLanes>([&](auto row) FLEXATTN_INLINE {
+      store(square[row], reinterpret_cast<float*>(to + row * pitch + at));
+    });
+  }
+  return true;
+}
+
+// Calls body(rows, first row, first column) for pieces that cover the rows. Those of a `[dim, len]`
+// tensor are contiguous copies, which a packer reads far faster.
+template <class T, class Body>
+HWY_INLINE void for_straight_pieces(const RowsOf<T>& rows, const Body& body) {
+  std::int64_t row = 0;
+  if constexpr (!Blocked<T>) {
+    constexpr std::int64_t kColumns = 64;
+    using Bits = hwy::UnsignedFromSize<sizeof(T)>;
+    HWY_ALIGN Bits copy[kLanes * kColumns];
+    const std::byte* starts[kLanes];
+    for (; rows.stride != 1 && row + kLanes <= rows.count; row += kLanes) {
+      for (std::int64_t column = 0; column < rows.size; column += kColumns) {
+        RowsOf<T> piece{rows.part({row, row + kLanes})};
+        for (int i = 0; i < kLanes; ++i) {
+          starts[i] = reinterpret_cast<const std::byte*>(piece[i].data + column * rows.stride);
+        }
+        piece.starts = starts;
+        piece.size = std::min(rows.size - column, kColumns);
+        if (stage_columns(piece, copy, kColumns)) {
+          for (int i = 0; i < kLanes; ++i) {
+            starts[i] = reinterpret_cast<const std::byte*>(copy + i * kColumns);
+          }
+          piece.stride = 1;
+        }
+        body(piece, row, column);
+      }
+    }
+  }
+  body(RowsOf<T>{rows.part({row, rows.count})}, row, 0);
+}
+
 // The inverse of pack_transposed for one vector of lanes: to[lane * to_pitch + word].
 HWY_INLINE void unpack_transposed(const float* from, std::int64_t pitch, std::int64_t words,
                                   float* to, std::int64_t to_pitch) {

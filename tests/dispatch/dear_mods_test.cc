@@ -67,10 +67,12 @@ TEST(DearMods, ApproximateFunctionsNeverChangeABucket) {
 
 TEST(DearMods, KeysAndValuesMayLieDimensionByDimension) {
   for (const DType dtype : {DType::f32, DType::bf16, DType::i8}) {
-    for (const Int dim : {7, 32, 80}) {
-      Problem problem(DType::bf16, {1, 4, 2, 1, 150, dim});
+    for (const auto& [q_len, dim] :
+         {std::pair<Int, Int>{1, 7}, {1, 32}, {1, 80}, {30, 7}, {30, 129}}) {
+      Problem problem(DType::bf16, {1, 4, 2, q_len, 150, dim});
       const auto turned = [&](std::uint64_t seed) {
-        return random_tensor(dtype, {1, 2, dim, 150}, seed, dtype == DType::i8 ? 3 : 1)
+        return random_tensor(dtype, {1, 2, problem.q.size(3), 150}, seed,
+                             dtype == DType::i8 ? 3 : 1)
             .transpose(2, 3);
       };
       problem.k = turned(1);

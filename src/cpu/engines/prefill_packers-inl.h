@@ -206,7 +206,12 @@ void Packers<F>::pack_queries(const RowList& queries, float* to) {
 template <Format F>
 void Packers<F>::copy_keys(StagedTile& tile) {
   with_rows(tile.key_rows.list(tile.seen), [&]<class T>(RowsOf<T> rows) FLEXATTN_INLINE {
-    pack_rows<F::kDepth>(rows, tile.keys + tile.seen.begin * tile.key_pitch, tile.key_pitch);
+    for_straight_pieces(
+        rows, [&](RowsOf<T> piece, std::int64_t key, std::int64_t d) FLEXATTN_INLINE {
+          pack_rows<F::kDepth>(piece,
+                               tile.keys + (tile.seen.begin + key) * tile.key_pitch + d / F::kDepth,
+                               tile.key_pitch);
+        });
     if constexpr (F::kDepth == 2 && (Quantized<T> || Blocked<T>)) {
       note_key_scales(
           rows, kPairedUnit<T>,
@@ -223,8 +228,12 @@ void Packers<F>::copy_keys(StagedTile& tile) {
 template <Format F>
 void Packers<F>::stage_values(StagedTile& tile) {
   with_rows(tile.value_rows.list(tile.seen), [&](auto rows) FLEXATTN_INLINE {
-    pack_strips<F::kDepth>(rows, tile.values + tile.seen.begin / F::kDepth * kStripWords,
-                           tile.strip_step);
+    for_straight_pieces(rows, [&](auto piece, std::int64_t key, std::int64_t d) FLEXATTN_INLINE {
+      pack_strips<F::kDepth>(piece,
+                             tile.values + d / kStripWords * tile.strip_step +
+                                 (tile.seen.begin + key) / F::kDepth * kStripWords,
+                             tile.strip_step);
+    });
   });
   if (F::kDepth == 2 && has_row_scales(tile.value_rows.dtype)) {
     fold_unit_into_scales(tile.value_rows, tile.seen, paired_unit(tile.value_rows.dtype));
