@@ -11,6 +11,7 @@ from manual import ROOT
 
 @pytest.fixture
 def tables(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench/peers")
     monkeypatch.syspath_prepend(ROOT / "bench")
     return importlib.import_module("tables")
 
