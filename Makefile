@@ -90,7 +90,7 @@ python-package: python-env
 WITH_PACKAGE = PYTHONPATH=$(CURDIR)/build/python .venv-test/bin/python
 
 # The reference of the C++, C and Python interfaces. It fails on an undocumented public name.
-.PHONY: python-package docs results
+.PHONY: python-package docs results results-hosts
 docs: python-package
 	@$(PACKAGES) docs
 	@.venv-test/bin/python -m pip install --quiet --disable-pip-version-check -r apidoc/requirements.txt
@@ -99,6 +99,12 @@ docs: python-package
 # Measures this machine, and remakes the manual's tables and chart.
 results: python-package
 	PYTHON=$(CURDIR)/.venv-test/bin/python $(WITH_PACKAGE) bench/record.py '$(MACHINE)'
+	$(WITH_PACKAGE) bench/tables.py
+
+# The same for whole models, in the two servers and in transformers.
+results-hosts: llama-cpp vllm python-package
+	.venv-test/bin/python bench/hosts/wide_model.py $(LLAMA_CPP_DIR) $(LLAMA)/wide
+	VLLM_PYTHON=$(CURDIR)/$(VLLM_PYTHON) $(WITH_PACKAGE) bench/record.py '$(MACHINE)' hosts
 	$(WITH_PACKAGE) bench/tables.py
 
 python-env:

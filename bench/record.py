@@ -2,7 +2,8 @@
 
 `make results MACHINE='Zen 5'` builds what this needs, runs it, and then runs tables.py. The
 survey of all peers runs once, and every other figure is measured five times. Naming steps, such as
-`workloads-3`, runs those alone.
+`workloads-3`, runs those alone. The step `hosts` stands for those that time whole models, in the
+two servers and in transformers. They run only when named, as by `make results-hosts`.
 """
 
 import argparse
@@ -13,12 +14,18 @@ import re
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from tables import CHART, RESULTS, ROOT, RUNS, WORKLOADS, close_workloads
+from host_tables import DTYPES, LONG, SHORT
+from recorded import RUNS
+from tables import CHART, RESULTS, ROOT, WORKLOADS, close_workloads
 
 BUILD = Path(os.environ.get("BUILD", ROOT / "build"))
 PEERS = BUILD / "peers/run"
+LLAMA = ROOT / "build-llama-cpp"
+WIDE = LLAMA / "wide"
 SIMULATED = ["decode-one", "decode-one-qwen", "chunk-64", "mixed", "bert", "llama"]
 
 
@@ -50,8 +57,8 @@ def bench(*arguments: object) -> object:
     return json.loads(output_of(BUILD / "flexattn", "bench", "--json", *arguments))
 
 
-def script(name: str, *arguments: object) -> object:
-    return json.loads(output_of(sys.executable, ROOT / "bench" / name, "--json", *arguments))
+def script(name: str, *arguments: object, python: str = sys.executable) -> Any:
+    return json.loads(output_of(python, ROOT / "bench" / name, "--json", *arguments))
 
 
 def run_peers(*arguments: object) -> object:
@@ -88,19 +95,46 @@ def steps(name: str, folder: Path) -> dict[str, Callable[[], object]]:
     return found
 
 
+def llama_cpp(*flags: object) -> object:
+    """llama-bench times every prompt at every depth, so prefill and decode run apart."""
+    run = partial(script, "hosts/llama_cpp_speed.py", "--runs", RUNS, "-r", 1, *flags)
+    prefills = run("-n", 0, "-p", f"{SHORT},{LONG}")
+    return prefills | run("-p", 0, "-n", 48, "-d", f"{SHORT},{LONG}")
+
+
+def vllm(*arguments: object) -> object:
+    options = ("--runs", RUNS, "--lengths", f"{SHORT},{LONG}", *arguments)
+    return script("hosts/vllm_speed.py", *options, python=os.environ["VLLM_PYTHON"])
+
+
+def host_steps() -> dict[str, Callable[[], object]]:
+    models = partial(script, "transformers_speed.py", "--rounds", RUNS)
+    ways = ("--ways", "flexattn", "frozen", "compiled")
+    return {
+        "llama-cpp": llama_cpp,
+        "llama-cpp-q8_0": partial(llama_cpp, "-fa", "on", "-ctk", "q8_0", "-ctv", "q8_0"),
+        "llama-cpp-wide": partial(llama_cpp, "--model", WIDE / "model.gguf"),
+        "vllm": partial(vllm, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        "vllm-wide": partial(vllm, WIDE, "--load-format=dummy", "--skip-tokenizer-init"),
+        **{f"transformers-{key}": partial(models, *ways, "--dtype", DTYPES[key]) for key in DTYPES},
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("machine", help="what the tables call it, such as 'Zen 5'")
-    parser.add_argument("steps", nargs="*", help="by default, all")
+    parser.add_argument("steps", nargs="*", help="by default, all but the hosts")
     options = parser.parse_args()
     slug = "-".join(re.findall("[a-z0-9]+", options.machine.lower()))
     if not slug:
         parser.error("name the machine, as in: make results MACHINE='Zen 5'")
-    known = steps(options.machine, RESULTS / slug)
-    if unknown := [step for step in options.steps if step not in known]:
+    usual, hosts = steps(options.machine, RESULTS / slug), host_steps()
+    known = usual | hosts
+    named = [each for step in options.steps for each in (hosts if step == "hosts" else [step])]
+    if unknown := [step for step in named if step not in known]:
         parser.error(f"no step is named {unknown[0]!r}; choose from {', '.join(known)}")
     (RESULTS / slug).mkdir(parents=True, exist_ok=True)
-    for step in options.steps or known:
+    for step in named or usual:
         print(f"record: {step}", file=sys.stderr, flush=True)
         store(RESULTS / slug / f"{step}.json", known[step]())
 

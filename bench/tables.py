@@ -5,25 +5,24 @@ docs/performance.md. Every figure is a median over the runs, and each machine th
 measured gets columns of its own. The README and its chart show the machine named in `HEADLINE`.
 """
 
-import json
 import re
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 sys.path.append(str(Path(__file__).resolve().parent / "peers"))
 
 import chart
 from chart import figure
+from host_tables import model_table, server_table
+from recorded import Cells, Machine, table
 from results import PEERS, Results
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "bench/results"
 PAGES = ("README.md", "docs/performance.md")
 HEADLINE = "zen-5"
-RUNS = 5
 CLOSE_LEAD = 1.3  # Workloads with a smaller lead in the survey are timed in every run.
 
 CHART = {
@@ -88,54 +87,6 @@ TABLES = {
 }
 WORKLOADS = [name for table in TABLES.values() for name in table]
 MOD_SHAPES = ("prefill", "chunk", "decode")
-
-Cells = list[str]
-
-
-class Machine:
-    """One folder of results."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.name: str = self.read("machine")["name"]
-
-    def read(self, name: str) -> Any:
-        return json.loads((self.folder / f"{name}.json").read_text())
-
-    def runs(self, kind: str, workload: str) -> list[dict[str, Any]]:
-        files = [self.read(f"{kind}-{run}") for run in range(1, RUNS + 1)]
-        found = [result for file in files for result in file if result["name"] == workload]
-        if len(found) != RUNS or not all(result["correct"] for result in found):
-            sys.exit(f"{self.folder} does not have {RUNS} correct runs of {workload}")
-        return found
-
-    def median(self, workload: str, field: str, kind: str = "workloads") -> float:
-        return float(median(result[field] for result in self.runs(kind, workload)))
-
-    def peers(self, workload: str) -> dict[str, float]:
-        """For each library, the median time of the set-up whose median is least."""
-        times: dict[str, dict[str, list[float]]] = {}
-        for run in range(1, RUNS + 1):
-            row = Results.load(self.folder / f"peers-{run}.json").rows[workload]
-            for peer, timings in row.timings.items():
-                for each in timings:
-                    if each.seconds and not each.screening and not each.stopped:
-                        setups = times.setdefault(PEERS[peer], {})
-                        setups.setdefault(each.setup, []).append(each.seconds)
-        return {peer: min(map(median, setups.values())) for peer, setups in times.items()}
-
-    def leads(self, workload: str) -> dict[str, float]:
-        """Each peer's time over flexattn's."""
-        times = self.peers(workload)
-        ours = times.pop("flexattn")
-        return {peer: seconds / ours for peer, seconds in times.items()}
-
-
-def table(header: Cells, rows: Iterable[Cells], words: int = 1) -> str:
-    """The first `words` columns hold text, and the others numbers."""
-    rule = "|" + "---|" * words + "---:|" * (len(header) - words)
-    lines = ["| " + " | ".join(cells) + " |" for cells in (header, *rows)]
-    return "\n\n" + "\n".join([lines[0], rule, *lines[1:]]) + "\n\n"
 
 
 def compared(
@@ -281,6 +232,8 @@ def outputs(results: Path = RESULTS) -> dict[Path, str]:
         "mods": mod_table(machines),
         "selections": selection_table(machines),
         "simulated": simulated_table(machines),
+        "servers": "".join(map(server_table, machines)),
+        "models": "".join(map(model_table, machines)),
         **{name: workload_table(machines, name) for name in TABLES},
         **headlines(first),
     }

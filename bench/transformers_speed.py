@@ -3,13 +3,15 @@
 Usage: PYTHONPATH=build/python .venv-test/bin/python bench/transformers_speed.py [--help]
 
 "compiled" is SDPA under torch.compile with freezing and max-autotune, which takes minutes to start.
-In bfloat16, exits with 1 if flexattn or the frozen model misses its target against SDPA.
+In bfloat16, the table is followed by exit status 1 if flexattn or the frozen model misses its
+target against SDPA.
 """
 
 from __future__ import annotations
 
 import argparse
 import functools
+import json
 import statistics
 import sys
 import time
@@ -82,14 +84,13 @@ def one_round(run: Callable[[], object]) -> float:
     return statistics.median(times)
 
 
-def measure(workload: Workload, ways: list[str], dtype: str, rounds: int) -> dict[str, float]:
-    """The median seconds of each way. They take turns, so a change in the machine hits all."""
+def measure(workload: Workload, ways: list[str], dtype: str, rounds: int) -> list[dict[str, float]]:
+    """The seconds of each way in each round. They take turns, so a slow spell hits all."""
     models = {way: load(workload.model, way, dtype) for way in ways}
     for model in models.values():
         runner(workload._replace(new_tokens=min(workload.new_tokens, 3)), model)()
     runs = {way: runner(workload, model) for way, model in models.items()}
-    times = [{way: one_round(run) for way, run in runs.items()} for _ in range(rounds)]
-    return {way: statistics.median(each[way] for each in times) for way in ways}
+    return [{way: one_round(run) for way, run in runs.items()} for _ in range(rounds)]
 
 
 def main() -> int:
@@ -98,20 +99,30 @@ def main() -> int:
     parser.add_argument("--ways", nargs="+", default=WAYS[1:3], choices=WAYS[1:])
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--json", action="store_true", help="print every round's seconds")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
 
     torch.set_grad_enabled(False)
+    ways = ["sdpa", *options.ways]
+    measured = (
+        (name, measure(WORKLOADS[name], ways, options.dtype, options.rounds))
+        for name in options.workloads
+    )
+    if options.json:
+        print(json.dumps({"torch": torch.__version__, **dict(measured)}))
+        return 0
+
     speedups: dict[str, list[float]] = {way: [] for way in options.ways}
     print(f"{options.dtype}, {torch.get_num_threads()} threads: SDPA's time, and speedups over it")
     print(f"{'':15} {'sdpa, ms':>9}", *(f"{way:>9}" for way in speedups))
-    for name in options.workloads:
-        seconds = measure(WORKLOADS[name], ["sdpa", *speedups], options.dtype, options.rounds)
+    for name, rounds in measured:
         for way, ratios in speedups.items():
-            ratios.append(seconds["sdpa"] / seconds[way])
+            ratios.append(statistics.median(each["sdpa"] / each[way] for each in rounds))
+        seconds = statistics.median(each["sdpa"] for each in rounds)
         latest = (f"{ratios[-1]:9.2f}" for ratios in speedups.values())
-        print(f"{name:15} {seconds['sdpa'] * 1e3:9.1f}", *latest, flush=True)
+        print(f"{name:15} {seconds * 1e3:9.1f}", *latest, flush=True)
     means = {way: statistics.geometric_mean(ratios) for way, ratios in speedups.items()}
     print(f"{'geometric mean':25}", *(f"{mean:9.2f}" for mean in means.values()))
 

@@ -1,20 +1,24 @@
-"""llama-bench with and without the plugin. Other arguments are llama-bench's."""
+"""Tokens a second in llama-bench, with and without the plugin. Other arguments go to it."""
 
-import argparse
 import json
 import os
 import subprocess
 from pathlib import Path
 from statistics import median
 
-from pairs import Figures, compare
+from pairs import Figures, in_turn, parser_for, report
 
 BUILD = Path(__file__).parents[2] / "build-llama-cpp"
 
 
+def name_of(row: dict[str, int]) -> str:
+    if not row["n_prompt"]:
+        return f"decode after {row['n_depth']}"
+    return f"prefill of {row['n_prompt']}" + (f" after {row['n_depth']}" if row["n_depth"] else "")
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--runs", type=int, default=5)
+    parser = parser_for(__doc__)
     parser.add_argument("--model", default=f"{BUILD}/model.gguf")
     parser.add_argument("--stock", default="", help="more arguments for stock alone")
     options, flags = parser.parse_known_args()
@@ -32,11 +36,10 @@ def main() -> None:
             _, status, usage = os.wait4(process.pid, 0)
         if status != 0:
             raise SystemExit("llama-bench has failed")
-        name = "p{n_prompt} n{n_gen} d{n_depth}".format
-        figures = {name(**row): median(row["samples_ts"]) for row in rows}
+        figures = {name_of(row): median(row["samples_ts"]) for row in rows}
         return figures | {"peak MiB": usage.ru_maxrss / 1024}
 
-    compare("tokens a second", measure, options.runs)
+    report(in_turn(measure, options.runs), options.json)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
-"""Two `vllm serve`, with and without the plugin, asked in turn. Other arguments are theirs."""
+"""Tokens a second in `vllm serve`, with and without the plugin. Other arguments go to it."""
 
-import argparse
 import contextlib
 import functools
 import http.client
@@ -15,7 +14,7 @@ import time
 from collections.abc import Iterator
 
 import psutil
-from pairs import Figures, compare
+from pairs import Figures, Pairs, in_turn, parser_for, report
 
 NEW_TOKENS = 48
 # It then contacts nothing, and computes on all cores.
@@ -68,10 +67,11 @@ class Server:
                 raise SystemExit(reply.read().decode())
             chunks = [(time.perf_counter(), line) for line in reply if line.startswith(b"data: {")]
         first_tokens = len(json.loads(chunks[0][1][5:])["choices"][0]["token_ids"])
+        resident = sum(process.memory_info().rss for process in self.processes())
         return {
-            "prefill, tokens/s": length / (chunks[0][0] - start),
-            "decode, tokens/s": (NEW_TOKENS - first_tokens) / (chunks[-1][0] - chunks[0][0]),
-            "memory, MiB": sum(process.memory_info().rss for process in self.processes()) / 2**20,
+            f"prefill of {length}": length / (chunks[0][0] - start),
+            f"decode after {length}": (NEW_TOKENS - first_tokens) / (chunks[-1][0] - chunks[0][0]),
+            f"MiB after {length}": resident / 2**20,
         }
 
     def processes(self) -> list[psutil.Process]:
@@ -89,8 +89,7 @@ class Server:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--runs", type=int, default=5)
+    parser = parser_for(__doc__)
     parser.add_argument("--lengths", default="1,128,512,2048,8128")
     options, arguments = parser.parse_known_args()
 
@@ -102,8 +101,10 @@ def main() -> None:
     try:
         for server in servers:
             server.wait()
+        pairs: Pairs = {}
         for length in map(int, options.lengths.split(",")):
-            compare(f"{length} tokens", functools.partial(measure, length), options.runs)
+            pairs |= in_turn(functools.partial(measure, length), options.runs)
+        report(pairs, options.json)
     finally:
         for server in servers:
             with contextlib.suppress(ProcessLookupError):
