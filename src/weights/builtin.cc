@@ -29,6 +29,7 @@ using Kernels = cpu::LinearKernels;
 
 // A chunk that is widened has room for this many blocks of f32.
 constexpr std::int64_t kChunkBlocks = Kernels{}.chunk_blocks;
+constexpr std::int64_t kLineWords = kCacheLine / sizeof(float);
 // An item's totals then take 128 KB of L2.
 constexpr std::int64_t kMostItemRows = 512;
 // From here on, widening a chunk once costs less than widening it in every tile.
@@ -59,14 +60,27 @@ std::int64_t pass_rows(const Kernels& kernels, std::int64_t in_features) {
              : most;
 }
 
-// Part `index` of `count` nearly equal ones, which begin at multiples of `grain`.
-Span share(std::int64_t size, std::int64_t index, std::int64_t count, std::int64_t grain = 1) {
-  const std::int64_t grains = ceil_div(size, grain);
-  const auto edge = [&](std::int64_t i) {
-    return std::min((grains / count * i + std::min(i, grains % count)) * grain, size);
-  };
-  return {edge(index), edge(index + 1)};
-}
+// `size` in `count` nearly equal parts, which begin at multiples of `grain`.
+class Shares {
+ public:
+  Shares(std::int64_t size, std::int64_t count, std::int64_t grain)
+      : size_(size),
+        grain_(grain),
+        least_(ceil_div(size, grain) / count),
+        longer_(ceil_div(size, grain) % count) {}
+
+  Span operator[](std::int64_t index) const { return {edge(index), edge(index + 1)}; }
+
+ private:
+  std::int64_t edge(std::int64_t index) const {
+    return std::min((least_ * index + std::min(index, longer_)) * grain_, size_);
+  }
+
+  std::int64_t size_;
+  std::int64_t grain_;
+  std::int64_t least_;   // The grains of a part.
+  std::int64_t longer_;  // The parts with one more.
+};
 
 // The workspace, for passes of up to `rows`.
 class Scratch {
@@ -163,18 +177,23 @@ class Pass {
   void stage_row(std::int64_t row) const {
     const std::int64_t inputs = description_.in_features;
     const Line from = product_.x.row(rows_.begin + row, 0);
-    // A piece that fills a cache line in the dtype that it has needs no call.
-    const bool copies = kernels_.in_bands() && from.stride == 1;
-    float* block = scratch_.x() + staged_.at(row);
-    for (std::int64_t first = 0; first < inputs; first += kBlock, block += staged_.block_step) {
+    const StagedRows staged = staged_;  // A copy stays in registers.
+    const bool copies = from.dtype == kernels_.x_dtype && from.stride == 1;
+    const auto* source = static_cast<const std::byte*>(from.data);
+    float* block = scratch_.x() + staged.at(row);
+    for (std::int64_t first = 0; first < inputs; first += kBlock, block += staged.block_step) {
       float* to = block;
       for (std::int64_t at = first; at < std::min(first + kBlock, inputs);
-           at += staged_.piece, to += staged_.band_rows * staged_.piece_words) {
-        const std::int64_t count = std::min(inputs - at, staged_.piece);
-        if (count < staged_.piece) {
-          std::fill_n(to, staged_.piece_words, 0);
+           at += staged.piece, to += staged.band_rows * staged.piece_words) {
+        const std::int64_t count = std::min(inputs - at, staged.piece);
+        if (count < staged.piece) {
+          std::fill_n(to, staged.piece_words, 0);
         } else if (copies) {
-          std::memcpy(to, static_cast<const std::uint16_t*>(from.data) + at, kCacheLine);
+          // A whole piece is a few cache lines, which need no call.
+          for (std::int64_t word = 0; word < staged.piece_words; word += kLineWords) {
+            std::memcpy(to + word, source, kCacheLine);
+            source += kCacheLine;
+          }
           continue;
         }
         converters(description_.isa)
@@ -229,7 +248,7 @@ class Pass {
   // Returns the worker's next item, which it claims in time to fetch that one's first chunk.
   std::int64_t run_item(std::int64_t item, int worker, WorkQueues& items) const {
     const auto [group, row_part] = locate(item);
-    const Span rows = share(rows_.size(), row_part, row_parts_, kernels_.row_grain);
+    const Span rows = Shares(rows_.size(), row_parts_, kernels_.row_grain)[row_part];
     const Span features = block_span(group, description_.out_features);
     const std::int64_t blocks = strips_.stored_blocks(group);
     if (blocks == 0) {
@@ -289,8 +308,9 @@ class Pass {
     tile.ahead_strip_bytes = (tiles > 1 ? step.next : step.chunk).strip_bytes;
     tile.ahead_step = tiles > 1 ? portion / fetches : std::int64_t{kCacheLine};
 
+    const Shares parts(step.rows.size(), tiles, kernels_.row_grain);
     for (std::int64_t index = 0; index < tiles; ++index) {
-      const Span part = share(step.rows.size(), index, tiles, kernels_.row_grain);
+      const Span part = parts[index];
       tile.rows = part.size();
       tile.x = scratch_.x() + staged_.at(step.rows.begin + part.begin);
       tile.after = scratch_.totals(worker) + part.begin * kBlock;
@@ -309,11 +329,16 @@ class Pass {
   // The rows lie too far apart for the processor to foresee.
   void fetch_outputs(Span rows, Span features) const {
     for (const Matrix* matrix : {&product_.out, &product_.residual}) {
-      for (std::int64_t row = rows.begin; matrix->defined() && row < rows.end; ++row) {
-        for (const std::int64_t at :
-             {features.begin, features.begin + features.size() / 2, features.end - 1}) {
-          prefetch(matrix->row(rows_.begin + row, at).data);
-        }
+      if (!matrix->defined()) {
+        continue;
+      }
+      const std::int64_t last = (features.size() - 1) * matrix->column_bytes();
+      for (std::int64_t row = rows.begin; row < rows.end; ++row) {
+        const auto* first =
+            static_cast<const std::byte*>(matrix->row(rows_.begin + row, features.begin).data);
+        prefetch(first);
+        prefetch(first + last / 2);
+        prefetch(first + last);
       }
     }
   }
@@ -375,7 +400,7 @@ class Builtin final : public Packed {
     const std::int64_t grain = most % kernels.row_grain == 0 ? kernels.row_grain : 1;
     for (std::int64_t pass = 0; pass < passes; ++pass) {
       Pass(description(), strips_, kernels, product, scratch,
-           share(product.rows, pass, passes, grain))
+           Shares(product.rows, passes, grain)[pass])
           .run();
     }
   }

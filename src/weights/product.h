@@ -21,6 +21,7 @@ class Matrix {
 
   bool defined() const { return defined_; }
   DType dtype() const { return first_.dtype; }
+  std::int64_t column_bytes() const { return first_.stride * element_bytes_; }
   // Row `index`, from `column` on. Both are in range.
   Line row(std::int64_t index, std::int64_t column = 0) const {
     std::int64_t offset = column * first_.stride;
