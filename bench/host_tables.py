@@ -3,6 +3,7 @@
 A machine on which they were not timed has none.
 """
 
+from collections.abc import Iterator
 from statistics import geometric_mean, median
 
 from recorded import Cells, Machine, table
@@ -38,19 +39,24 @@ def server_table(machine: Machine) -> str:
     return table([machine.name, *map(str.capitalize, phases)], rows) if rows else ""
 
 
+def model_rows(machine: Machine, dtype: str) -> Iterator[Cells]:
+    rounds = machine.read(f"transformers-{dtype}")
+    gains = {
+        name: [median(each["sdpa"] / each[way] for each in rounds[name]) for way in WAYS]
+        for name in MODELS
+    }
+    for name, title in MODELS.items():
+        milliseconds = median(each["sdpa"] for each in rounds[name]) * 1e3
+        yield [title, dtype, f"{milliseconds:.1f}", *(f"{gain:.2f}" for gain in gains[name])]
+    means = map(geometric_mean, zip(*gains.values(), strict=True))
+    yield ["Geometric mean", dtype, "", *(f"{mean:.2f}" for mean in means)]
+
+
 def model_table(machine: Machine) -> str:
-    rows: list[Cells] = []
-    for dtype in DTYPES:
-        if not machine.has(f"transformers-{dtype}"):
-            continue
-        rounds = machine.read(f"transformers-{dtype}")
-        gains = []
-        for name, title in MODELS.items():
-            gains.append(
-                [median(each["sdpa"] / each[way] for each in rounds[name]) for way in WAYS]
-            )
-            milliseconds = median(each["sdpa"] for each in rounds[name]) * 1e3
-            rows.append([title, dtype, f"{milliseconds:.1f}", *map("{:.2f}".format, gains[-1])])
-        means = map(geometric_mean, zip(*gains, strict=True))
-        rows.append(["Geometric mean", dtype, "", *map("{:.2f}".format, means)])
-    return table([machine.name, "Dtype", "SDPA, ms", *WAYS.values()], rows, 2) if rows else ""
+    dtypes = [dtype for dtype in DTYPES if machine.has(f"transformers-{dtype}")]
+    if not dtypes:
+        return ""
+    rows = (row for dtype in dtypes for row in model_rows(machine, dtype))
+    version = machine.read(f"transformers-{dtypes[0]}")["torch"]
+    header = [machine.name, "Dtype", "SDPA, ms", *WAYS.values()]
+    return table(header, rows, 2) + f"The version of PyTorch is {version}.\n\n"
