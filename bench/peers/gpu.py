@@ -199,8 +199,8 @@ class QuantizedProblem(Problem):
 class BackwardProblem(Problem):
     error_limit = GRADIENT_ERROR_LIMIT
 
-    def __init__(self, workload: Workload) -> None:
-        super().__init__(workload)
+    def __init__(self, workload: Workload, dropout: float = 0) -> None:
+        super().__init__(workload, dropout)
         self.d_out = torch.randn_like(self.inputs[0])
         for tensor in self.inputs:
             tensor.requires_grad_()
@@ -248,8 +248,8 @@ def variants_of(problem: Problem, options: argparse.Namespace) -> dict[str, Prob
     if problem.workload.q_len == 1 and not options.backward:
         for cache, form in CACHES.items():
             variants[f"flexattn from {cache}"] = QuantizedProblem(problem.workload, *form)
-    if options.dropout and not options.backward:
-        variants["flexattn with dropout"] = Problem(problem.workload, options.dropout)
+    if options.dropout:
+        variants["flexattn with dropout"] = type(problem)(problem.workload, options.dropout)
     return variants
 
 
@@ -356,7 +356,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--kernel", choices=list(KERNELS), default="automatic")
     parser.add_argument("--peers", default="flex,cudnn", help="flex, cudnn, both (default) or none")
     parser.add_argument("--backward", action="store_true", help="time the backward pass instead")
-    parser.add_argument("--dropout", type=float, default=0, help="also time our forward with it")
+    parser.add_argument("--dropout", type=float, default=0, help="also time flexattn with so much")
     parser.add_argument("--quick", action="store_true", help="only Flex's default set-up")
     parser.add_argument(
         "--jobs", type=int, default=min(os.cpu_count() or 1, 14), help="processes that compile Flex"

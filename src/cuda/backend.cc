@@ -87,10 +87,6 @@ class Front final : public plan::Executor {
 
 void backward(const plan::Problem& problem, const plan::Backward& call,
               const Execution& execution) {
-  if (problem.dropout > 0) {
-    fail(ErrorCode::unsupported, "the backward pass takes dropout only on the CPU, but dropout is ",
-         problem.dropout, " on a GPU");
-  }
   const int device = choose_device(problem, execution);
   const DeviceGuard guard(device);
   throw_late_fault(device);

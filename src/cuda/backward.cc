@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
 
 #include "cuda/backward_kernels.h"
 #include "cuda/launches.h"
@@ -12,8 +13,27 @@
 namespace flexattn::cuda {
 namespace {
 
+using kernel::kBackwardThreads;
+
 static_assert(kernel::kMostTableRank == kMaxRank);
 constexpr std::int64_t kMostTableBlocks = 1 << 16;
+constexpr std::int64_t kMostPartialFloats = 16 << 20;
+constexpr std::int64_t kMostGridDepth = 65535;
+
+// One sweep over the tiles: for dQ, or for those of dK and dV that have the same works.
+struct Sweep {
+  std::shared_ptr<const ResidentKeyLists> key_lists = {};  // Null for dQ.
+  kernel::View d_k = {};
+  kernel::View d_v = {};
+  std::int64_t pieces = 1;
+  kernel::Sweep launch = {};
+
+  bool by_keys() const { return key_lists != nullptr; }
+  std::int64_t part_floats() const {
+    return std::int64_t{launch.works} * launch.partial_rows * launch.partial_step;
+  }
+  std::int64_t tasks() const { return std::int64_t{launch.works} * launch.parts; }
+};
 
 // Making one does all that can be refused, so that a failure leaves no gradient half written.
 class Pass {
@@ -23,17 +43,18 @@ class Pass {
         call_(call),
         gpu_(properties(problem.device.index)),
         shape_(choose_backward(problem, call.forward.out.dtype, call.derivative, gpu_, wanted)),
-        table_offsets_(gradient_offsets(call.derivative)) {
+        tiling_(shape_.tiling(gpu_)),
+        table_offsets_(gradient_offsets(call.derivative)),
+        launches_(call.forward.stream, shape_.tiles.overlaps) {
     resident_.prepare(problem, problem.score_graph() != nullptr ? &call.derivative : nullptr);
-    resident_.list(problem, backward_tiling(gpu_.l2_bytes));
-    resident_.load(
-        backward_source(problem, shape_, call.derivative, gpu_.capability, resident_.mods()));
+    resident_.list(problem, tiling_);
+    const ModsSource mods = resident_.mods();
+    resident_.load(backward_source(problem, shape_, call.derivative, gpu_.capability, mods));
+    together_ = shape_.sweeps_together(problem, mods);
+    // Even without dQ, since it completes the row terms.
+    add_query_sweep();
     for (const bool shared : {false, true}) {
-      if ((call.d_k.data != nullptr && call.goal.shared_k == shared) ||
-          (call.d_v.data != nullptr && call.goal.shared_v == shared)) {
-        key_lists_.push_back(
-            resident_key_lists(problem, resident_.lists(), {call.goal.dense_keys, shared}));
-      }
+      add_key_sweep(shared);
     }
     describe_launch();
     allocate();
@@ -41,33 +62,35 @@ class Pass {
 
   void run() {
     auto [launch, score_mod, mask_mod] = resident_.bind(call_.forward);
-    std::array<void*, 4> parameters = {&launch, &backward_, score_mod.data(), mask_mod.data()};
-    const std::int64_t works = resident_.lists()->counts.works;
-    start(kRowTermsKernel, {works}, parameters.data());
-
-    if (table_sums_.size() > 0) {
-      FLEXATTN_CUDA(cuMemsetD8Async, address_of(table_sums_.data()), 0, table_sums_.size(),
-                    stream());
+    kernel::BackwardMaps maps = {};
+    if (shape_.piped()) {
+      const TensorMapper mapper(problem_, shape_.tiles);
+      maps = {mapper.maps(launch), mapper.query_map(backward_.d_out, problem_.v_dim)};
     }
-    const bool wants_q = call_.d_q.data != nullptr && problem_.qk_dim > 0;
-    // Even without dQ, since it completes the row terms.
-    start(kQueryKernel,
-          {works, wants_q ? ceil_div(problem_.qk_dim, shape_.query_columns) : 1,
-           shape_.query_shared_bytes()},
+    std::array<void*, 5> parameters = {&launch, &backward_, score_mod.data(), mask_mod.data(),
+                                       &maps};
+    if (table_offsets_.back() > 0) {
+      FLEXATTN_CUDA(cuMemsetD8Async, address_of(backward_.table_sums), 0,
+                    table_offsets_.back() * sizeof(double), stream_of(call_.forward.stream));
+    }
+    const WorkCounts& counts = resident_.lists()->counts;
+    start(BackwardKernel::find_row_terms,
+          {std::max<std::int64_t>(counts.works, 1),
+           std::max<std::int64_t>(ceil_div(counts.most_band_rows, kernel::kTermRows), 1)},
           parameters.data());
-
-    for (const std::shared_ptr<const ResidentKeyLists>& lists : key_lists_) {
-      backward_.key_lists = lists->lists;
-      backward_.d_k = view_of(call_.goal.shared_k == lists->shared ? call_.d_k : plan::Rows());
-      backward_.d_v = view_of(call_.goal.shared_v == lists->shared ? call_.d_v : plan::Rows());
-      const std::int64_t dim = std::max(backward_.d_k.data != nullptr ? problem_.qk_dim : 0,
-                                        backward_.d_v.data != nullptr ? problem_.v_dim : 0);
-      start(kKeyKernel,
-            {lists->works, ceil_div(dim, shape_.key_columns), shape_.key_shared_bytes()},
-            parameters.data());
+    start(BackwardKernel::mark_squares, {counts.marks, shape_.tiles.slabs, shape_.tiles.slabs},
+          parameters.data());
+    for (const Sweep& sweep : sweeps_) {
+      begin(sweep, parameters.data());
+      if (!together_) {
+        complete(sweep, parameters.data());
+      }
+    }
+    for (const Sweep& sweep : std::span(sweeps_).first(together_ ? sweeps_.size() : 0)) {
+      complete(sweep, parameters.data());
     }
     if (call_.d_sinks.data != nullptr) {
-      start(kSinksKernel, {problem_.heads}, parameters.data());
+      start(BackwardKernel::sum_sinks, {problem_.heads}, parameters.data());
     }
     for (std::size_t table = 0; table < call_.d_tables.size(); ++table) {
       if (call_.d_tables[table].defined()) {
@@ -77,22 +100,90 @@ class Pass {
   }
 
  private:
-  struct Grid {
-    std::int64_t works = 0;
-    std::int64_t pieces = 1;
-    int shared_bytes = 0;
-  };
+  void start(BackwardKernel kernel, Grid grid, void** parameters) {
+    grid.threads = grid.threads > 0 ? grid.threads : kBackwardThreads;
+    launches_.add(resident_.function(static_cast<std::size_t>(kernel)), grid, parameters);
+  }
 
-  CUstream stream() const { return stream_of(call_.forward.stream); }
+  // Parts cost memory and a launch, so only if whole works would leave a third of the GPU idle.
+  void add(Sweep sweep, std::int64_t segments) {
+    const bool few = 3 * sweep.pieces * sweep.launch.works <=
+                     2 * tiling_.multiprocessors * tiling_.resident_blocks;
+    const bool parted =
+        few && segments <= kMostGridDepth && segments * sweep.part_floats() <= kMostPartialFloats;
+    sweep.launch.parts = parted ? narrow(std::max<std::int64_t>(segments, 1)) : 1;
+    sweep.launch.number = narrow(std::ssize(sweeps_));
+    sweeps_.push_back(std::move(sweep));
+  }
 
-  void start(std::size_t kernel, Grid grid, void** parameters) const {
-    Launches(stream(), false)
-        .add(resident_.function(kernel),
-             {.x = grid.works,
-              .y = grid.pieces,
-              .threads = kernel::kBackwardThreads,
-              .shared_bytes = grid.shared_bytes},
-             parameters);
+  void add_query_sweep() {
+    const WorkCounts& counts = resident_.lists()->counts;
+    const bool wanted = call_.d_q.data != nullptr && problem_.qk_dim > 0;
+    Sweep sweep = {.pieces = wanted ? ceil_div(problem_.qk_dim, shape_.tiles.qk_width) : 1};
+    sweep.launch.works = narrow(counts.works);
+    sweep.launch.partial_rows = narrow(counts.most_band_rows);
+    sweep.launch.partial_step = narrow(round_up(problem_.qk_dim, 8));
+    add(std::move(sweep), counts.most_segments);
+  }
+
+  void add_key_sweep(bool shared) {
+    const bool wants_k = call_.d_k.data != nullptr && call_.goal.shared_k == shared;
+    const bool wants_v = call_.d_v.data != nullptr && call_.goal.shared_v == shared;
+    const std::int64_t k_dim = wants_k ? problem_.qk_dim : 0;
+    const std::int64_t v_dim = wants_v ? problem_.v_dim : 0;
+    if (k_dim == 0 && v_dim == 0) {
+      return;
+    }
+    Sweep sweep = {.key_lists = resident_key_lists(problem_, tiling_, resident_.lists(),
+                                                   {call_.goal.dense_keys, shared}),
+                   .d_k = view_of(wants_k ? call_.d_k : plan::Rows()),
+                   .d_v = view_of(wants_v ? call_.d_v : plan::Rows()),
+                   .pieces = ceil_div(std::max(k_dim, v_dim), shape_.key_columns)};
+    sweep.launch.works = narrow(sweep.key_lists->works);
+    sweep.launch.partial_rows = narrow(tiling_.keys);
+    sweep.launch.value_column = narrow(round_up(k_dim, 8));
+    sweep.launch.partial_step = sweep.launch.value_column + narrow(round_up(v_dim, 8));
+    const std::int64_t segments = sweep.key_lists->most_segments;
+    add(std::move(sweep), segments);
+  }
+
+  std::int64_t shares_of(const Sweep& sweep) const {
+    return sweep.tasks() * sweep.pieces * shape_.tiles.slabs;
+  }
+
+  const SweepShape& select(const Sweep& sweep) {
+    backward_.sweep = sweep.launch;
+    backward_.key_lists = sweep.by_keys() ? sweep.key_lists->lists : kernel::KeyLists{};
+    backward_.d_k = sweep.d_k;
+    backward_.d_v = sweep.d_v;
+    return sweep.by_keys() ? shape_.by_keys : shape_.by_queries;
+  }
+
+  // The quick kernel. Even without work it has a block, whose wait the next sweep relies on.
+  void begin(const Sweep& sweep, void** parameters) {
+    const SweepShape& shape = select(sweep);
+    start(sweep.by_keys() ? BackwardKernel::key_gradients : BackwardKernel::query_gradients,
+          shape_.piped() ? Grid{std::clamp<std::int64_t>(sweep.tasks(), 1, gpu_.multiprocessors), 1,
+                                1, shape_.tiles.threads(), shape.piped_bytes}
+                         : Grid{sweep.launch.works, sweep.pieces, sweep.launch.parts,
+                                kBackwardThreads, shape.plain_bytes},
+          parameters);
+  }
+
+  // What that leaves to the careful one, and the sum of the parts.
+  void complete(const Sweep& sweep, void** parameters) {
+    const SweepShape& shape = select(sweep);
+    const bool by_keys = sweep.by_keys();
+    start(by_keys ? BackwardKernel::careful_key_gradients : BackwardKernel::careful_query_gradients,
+          {.x = std::min(shares_of(sweep), std::int64_t{2} * gpu_.multiprocessors),
+           .shared_bytes = shape.plain_bytes},
+          parameters);
+    if (sweep.launch.parts > 1) {
+      start(by_keys ? BackwardKernel::add_key_parts : BackwardKernel::add_query_parts,
+            {sweep.launch.works, ceil_div(sweep.launch.partial_rows, kernel::kAddedRows),
+             by_keys ? 2 : 1},
+            parameters);
+    }
   }
 
   void describe_launch() {
@@ -104,22 +195,46 @@ class Pass {
     backward_.dense_keys = static_cast<int>(call_.goal.dense_keys);
   }
 
-  void allocate() {
-    const auto temporary = [&](std::int64_t bytes) {
-      return Buffer::temporary(problem_.device.index, bytes, call_.forward.stream);
-    };
-    kernel::View& terms = backward_.row_terms;
-    terms.token_step = sizeof(kernel::RowTerms);
-    terms.head_step = query_tokens(problem_) * terms.token_step;
-    const std::int64_t plane = problem_.heads * terms.head_step;
-    terms.request_step = problem_.ragged ? 0 : plane;
-    row_terms_ = temporary(problem_.ragged ? plane : plane * backward_.requests);
-    terms.data = reinterpret_cast<char*>(row_terms_.data());
-    table_sums_ = temporary(table_offsets_.back() * std::int64_t{sizeof(double)});
-    backward_.table_sums = reinterpret_cast<double*>(table_sums_.data());
+  // Sets the steps of a view with so many bytes for each row, and returns those of them all.
+  std::int64_t lay_out_rows(kernel::View& view, std::int64_t row_bytes) const {
+    view.token_step = row_bytes;
+    view.head_step = query_tokens(problem_) * row_bytes;
+    const std::int64_t plane = problem_.heads * view.head_step;
+    view.request_step = problem_.ragged ? 0 : plane;
+    return problem_.ragged ? plane : plane * backward_.requests;
   }
 
-  void store_table(std::size_t index) const {
+  void allocate() {
+    const std::int64_t term_bytes = lay_out_rows(backward_.row_terms, sizeof(kernel::RowTerms));
+    const std::int64_t salt_bytes =
+        lay_out_rows(backward_.salts, problem_.dropout > 0 ? sizeof(kernel::u64) : 0);
+    const std::int64_t slabs = shape_.tiles.slabs;
+    const auto lay_out = [&](const auto& place) {
+      place(backward_.row_terms.data, term_bytes);
+      place(backward_.salts.data, salt_bytes);
+      place(backward_.table_sums, table_offsets_.back());
+      place(backward_.square_marks, resident_.lists()->counts.marks * slabs * slabs);
+      place(backward_.tallies, kernel::kMostSweeps);
+      for (Sweep& sweep : sweeps_) {
+        const std::int64_t parts = sweep.launch.parts;
+        place(sweep.launch.redos, shares_of(sweep));
+        place(sweep.launch.partials, parts > 1 ? parts * sweep.part_floats() : 0);
+      }
+    };
+    std::int64_t bytes = 0;
+    const auto advance = [&](const auto* array, std::int64_t count) {
+      bytes += round_up(count * std::int64_t{sizeof *array}, std::int64_t{kDeviceAlignment});
+    };
+    lay_out(advance);
+    memory_ = Buffer::temporary(problem_.device.index, bytes, call_.forward.stream);
+    bytes = 0;
+    lay_out([&]<class T>(T*& array, std::int64_t count) {
+      array = reinterpret_cast<T*>(memory_.data() + bytes);
+      advance(array, count);
+    });
+  }
+
+  void store_table(std::size_t index) {
     const Tensor& gradient = call_.d_tables[index];
     kernel::TableGradient table = {};
     if (table_offsets_[index + 1] > table_offsets_[index]) {
@@ -134,21 +249,21 @@ class Pass {
       table.steps[dim] = byte_stride(expr::Table::of(gradient), dim);
     }
     void* parameter = &table;
-    start(kTableKernel,
-          {std::min(ceil_div(table.count, kernel::kBackwardThreads), kMostTableBlocks)},
-          &parameter);
+    start(BackwardKernel::store_table,
+          {std::min(ceil_div(table.count, kBackwardThreads), kMostTableBlocks)}, &parameter);
   }
 
   const plan::Problem& problem_;
   const plan::Backward& call_;
   const DeviceProperties& gpu_;
   BackwardShape shape_;
+  Tiling tiling_;
   std::vector<std::int64_t> table_offsets_;
+  Launches launches_;
   ResidentProblem resident_;
-  // Two if only one of K and V is shared by the batch.
-  std::vector<std::shared_ptr<const ResidentKeyLists>> key_lists_;
-  Buffer row_terms_;
-  Buffer table_sums_;
+  bool together_ = false;
+  std::vector<Sweep> sweeps_;
+  Buffer memory_;
   kernel::BackwardLaunch backward_ = {};
 };
 

@@ -1,24 +1,23 @@
 #include "cuda/key_lists.h"
 
 #include <algorithm>
-#include <limits>
+#include <span>
 
 #include "plan/checks.h"
 
 namespace flexattn::cuda {
 namespace {
 
-using kernel::kTileSide;
 using kernel::QueryStretch;
 
 // The longest works of a section go first. It has enough to even out the load, and few enough that
 // those which run together read the same queries.
-constexpr std::int64_t kSectionWorks = 1024;
+constexpr std::int64_t kSectionKeys = 1 << 16;
 
 class KeyLister {
  public:
-  KeyLister(const plan::Problem& problem, const WorkLists& by_queries)
-      : problem_(problem), by_queries_(by_queries) {}
+  KeyLister(const plan::Problem& problem, const Tiling& tiling, const WorkLists& by_queries)
+      : problem_(problem), tiling_(tiling), by_queries_(by_queries) {}
 
   KeyWorkLists list(KeyCover cover) && {
     // A request's bands follow each other, by head if its heads differ.
@@ -43,20 +42,28 @@ class KeyLister {
     if (bands.empty()) {
       return {};
     }
-    const std::int64_t tiles = ceil_div(request.kv_len, kTileSide);
-    const std::int64_t head_bands = ceil_div(request.q_len, kTileSide);
-    const bool by_head = bands.size() > head_bands;
-    const kernel::KeyPlanes planes = {narrow(std::ssize(steps_)), by_head ? narrow(tiles) : 0,
-                                      narrow(tiles)};
+    const auto own = std::span(by_queries_.bands).subspan(bands.begin, bands.size());
+    const int tiles = narrow(ceil_div(request.kv_len, tiling_.keys));
     const int group = narrow(problem_.group());
+    // They are of one head, which stands for all, or of one group, or of all the heads.
+    int heads = 0;
+    for (const kernel::Band& band : own) {
+      heads += band.token == 0 ? band.heads : 0;
+    }
+    const int repeats = heads == 1 ? group : 1;
+    const kernel::KeyPlanes planes = {narrow(std::ssize(steps_)), heads > group ? tiles : 0, tiles,
+                                      own[0].heads, own[0].rows / own[0].heads};
     columns_.resize(tiles);
-    for (std::int64_t band = bands.begin; band < bands.end;) {
-      for (int head = 0; head < (by_head ? group : 1); ++head) {
-        for (int row = 0; row < head_bands; ++row) {
-          add_band(by_queries_.bands[band++], {row, row + 1, 0, head, by_head ? 1 : group});
+    int head = 0;
+    for (const kernel::Band& band : own) {
+      const int row = band.token / planes.band_tokens;
+      add_band(band, {row, row + 1, 0, head, repeats});
+      if (band.token + band.rows / band.heads == request.q_len) {
+        head = (head + band.heads * repeats) % group;
+        if (head == 0) {
+          close_plane();
         }
       }
-      close_plane();
     }
     return planes;
   }
@@ -64,8 +71,10 @@ class KeyLister {
   void add_band(const kernel::Band& band, QueryStretch own) {
     for (int index = band.first_stretch; index < band.end_stretch; ++index) {
       const kernel::Stretch& stretch = by_queries_.stretches[index];
+      const int mark_step = (stretch.checks & kernel::kMarked) != 0 ? kernel::kMarkStep : 0;
       own.checks = stretch.checks;
-      for (int tile = stretch.begin; tile < stretch.end && own.checks != kernel::kHidden; ++tile) {
+      for (int tile = stretch.begin; tile < stretch.end && own.checks != kernel::kHidden;
+           ++tile, own.checks += mark_step) {
         std::vector<QueryStretch>& column = columns_[tile];
         if (!column.empty() && column.back().end == own.begin && column.back().head == own.head &&
             column.back().checks == own.checks) {
@@ -81,7 +90,7 @@ class KeyLister {
     for (std::vector<QueryStretch>& column : columns_) {
       std::int64_t steps = 0;
       for (const QueryStretch& stretch : column) {
-        steps += std::int64_t{stretch.end - stretch.begin} * stretch.heads;
+        steps += std::int64_t{stretch.end - stretch.begin} * stretch.repeats;
         lists_.stretches.push_back(stretch);
       }
       column.clear();
@@ -92,12 +101,33 @@ class KeyLister {
     }
   }
 
-  // Of its first request, which stands for the others.
-  std::int64_t steps_of(const kernel::KeyWork& work) const {
-    const kernel::KeyPlanes& planes = lists_.planes[work.request];
+  std::int64_t steps_of(const kernel::KeyWork& work, int b) const {
+    const kernel::KeyPlanes& planes = lists_.planes[b];
     return work.tile < planes.tiles
                ? steps_[planes.first + work.kv_head * planes.head_step + work.tile]
                : 0;
+  }
+
+  // For the works of `requests` requests from `first` on. Only keys that exist count, since the
+  // others may follow another request's length.
+  int choose_segment(int first, int requests) {
+    int tiles = 0;
+    for (int b = first; b < first + requests; ++b) {
+      tiles = std::max(tiles, lists_.planes[b].tiles);
+    }
+    std::int64_t longest = 0;
+    for (kernel::KeyWork work = {}; work.kv_head < problem_.kv_heads; ++work.kv_head) {
+      for (work.tile = 0; work.tile < tiles; ++work.tile) {
+        std::int64_t steps = 0;
+        for (int b = first; b < first + requests; ++b) {
+          steps += steps_of(work, b);
+        }
+        longest = std::max(longest, steps);
+      }
+    }
+    const std::int64_t segment = segment_tiles(tiling_, tiles * problem_.kv_heads, longest);
+    lists_.most_segments = std::max(lists_.most_segments, ceil_div(longest, segment));
+    return narrow(segment);
   }
 
   void add_works(KeyCover cover) {
@@ -106,21 +136,24 @@ class KeyLister {
     const int each = cover.shared ? requests : 1;
     std::int64_t section = 0;
     const auto close_section = [&] {
-      std::ranges::stable_sort(works.begin() + section, works.end(), {},
-                               [&](const kernel::KeyWork& work) { return steps_of(work); });
+      // A work's first request stands for the others.
+      std::ranges::stable_sort(
+          works.begin() + section, works.end(), {},
+          [&](const kernel::KeyWork& work) { return steps_of(work, work.request); });
       section = std::ssize(works);
     };
     // From the end, so that the last section is a whole one.
     for (int b = requests - each; b >= 0 && requests > 0; b -= each) {
       const std::int64_t tiles =
-          ceil_div(std::max(cover.least_keys, problem_.requests[b].kv_len), kTileSide);
+          ceil_div(std::max(cover.least_keys, problem_.requests[b].kv_len), tiling_.keys);
       plan::check_limit("the number of tiles of keys",
                         std::ssize(works) + tiles * problem_.kv_heads, kMostEntries);
+      const int segment = choose_segment(b, each);
       for (int kv_head = narrow(problem_.kv_heads) - 1; kv_head >= 0; --kv_head) {
         for (int tile = narrow(tiles) - 1; tile >= 0; --tile) {
-          works.push_back({b, each, kv_head, tile});
+          works.push_back({b, each, kv_head, tile, segment});
         }
-        if (std::ssize(works) - section >= kSectionWorks) {
+        if ((std::ssize(works) - section) * tiling_.keys >= kSectionKeys) {
           close_section();
         }
       }
@@ -130,6 +163,7 @@ class KeyLister {
   }
 
   const plan::Problem& problem_;
+  const Tiling& tiling_;
   const WorkLists& by_queries_;
   KeyWorkLists lists_;
   std::vector<std::int64_t> steps_;                 // One for each list.
@@ -138,17 +172,9 @@ class KeyLister {
 
 }  // namespace
 
-Tiling backward_tiling(std::int64_t cache_bytes) {
-  return {.rows = kTileSide,
-          .keys = kTileSide,
-          .columns = std::numeric_limits<int>::max(),
-          .cache_bytes = cache_bytes,
-          .forward = false};
-}
-
-KeyWorkLists list_key_work(const plan::Problem& problem, const WorkLists& by_queries,
-                           KeyCover cover) {
-  return KeyLister(problem, by_queries).list(cover);
+KeyWorkLists list_key_work(const plan::Problem& problem, const Tiling& tiling,
+                           const WorkLists& by_queries, KeyCover cover) {
+  return KeyLister(problem, tiling, by_queries).list(cover);
 }
 
 }  // namespace flexattn::cuda

@@ -10,9 +10,6 @@
 
 namespace flexattn::cuda {
 
-// Square tiles of one head, whose keys are never split.
-Tiling backward_tiling(std::int64_t cache_bytes);
-
 // Which keys get a gradient.
 struct KeyCover {
   std::int64_t least_keys = 0;  // Of each request, even if it has fewer.
@@ -24,10 +21,11 @@ struct KeyWorkLists {
   std::vector<kernel::KeyPlanes> planes;
   std::vector<int> starts = {0};
   std::vector<kernel::QueryStretch> stretches;
+  std::int64_t most_segments = 0;  // Of one work.
 };
 
-// `by_queries` has the backward tiling. Throws limit_exceeded as list_work does.
-KeyWorkLists list_key_work(const plan::Problem& problem, const WorkLists& by_queries,
-                           KeyCover cover);
+// `by_queries` has the tiling, which is a backward one. Throws limit_exceeded as list_work does.
+KeyWorkLists list_key_work(const plan::Problem& problem, const Tiling& tiling,
+                           const WorkLists& by_queries, KeyCover cover);
 
 }  // namespace flexattn::cuda

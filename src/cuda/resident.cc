@@ -75,10 +75,10 @@ std::shared_ptr<const ResidentBlocks> upload_blocks(const mask::RunRows& rows, i
 std::shared_ptr<const ResidentLists> upload_lists(const plan::Problem& problem,
                                                   const WorkLists& lists) {
   Packer packer;
-  const std::size_t offsets[] = {packer.add(lists.works),          packer.add(lists.bands),
-                                 packer.add(lists.stretches),      packer.add(lists.requests),
-                                 packer.add(problem.pages),        packer.add(lists.new_tokens),
-                                 packer.add(lists.split_requests), packer.add(lists.marks)};
+  const std::size_t offsets[] = {
+      packer.add(lists.works),          packer.add(lists.bands),   packer.add(lists.stretches),
+      packer.add(lists.requests),       packer.add(problem.pages), packer.add(lists.new_tokens),
+      packer.add(lists.split_requests), packer.add(lists.marks),   packer.add(lists.segments)};
   auto resident = make_attachable<ResidentLists>();
   resident->memory = packer.upload(problem.device.index);
   resident->counts = lists.counts;
@@ -88,7 +88,7 @@ std::shared_ptr<const ResidentLists> upload_lists(const plan::Problem& problem,
     (point(pointers, resident->memory, *offset++), ...);
   };
   point_all(launch.works, launch.bands, launch.stretches, launch.requests, launch.pages,
-            launch.new_tokens, launch.split_requests, launch.marks);
+            launch.new_tokens, launch.split_requests, launch.marks, launch.segments);
   return resident;
 }
 
@@ -96,7 +96,8 @@ std::shared_ptr<const ResidentLists> upload_lists(const plan::Problem& problem,
 Packer describe(const plan::Problem& p, const Tiling& tiling, const ResidentBlocks* blocks) {
   Packer key;
   key.add_numbers({context_key(p.device.index), tiling.rows, tiling.keys, tiling.columns,
-                   tiling.forward, static_cast<int>(tiling.takes), tiling.resident_blocks});
+                   tiling.forward, tiling.folds, static_cast<int>(tiling.takes),
+                   tiling.resident_blocks});
   key.add_numbers({p.heads, p.kv_heads, p.qk_dim, p.v_dim, static_cast<int>(p.k_dtype), p.kv_offset,
                    p.head_offset, p.window, p.trees, blocks != nullptr ? blocks->serial : 0,
                    p.mask_graph() != nullptr, mask_uses(p), std::ssize(p.requests),
@@ -203,19 +204,18 @@ std::shared_ptr<const ResidentLists> resident_lists(const plan::Problem& problem
 }
 
 std::shared_ptr<const ResidentKeyLists> resident_key_lists(
-    const plan::Problem& problem, const std::shared_ptr<const ResidentLists>& by_queries,
-    KeyCover cover) {
-  const auto key = static_cast<int>(2 * ceil_div(cover.least_keys, kernel::kTileSide));
+    const plan::Problem& problem, const Tiling& tiling,
+    const std::shared_ptr<const ResidentLists>& by_queries, KeyCover cover) {
+  const auto key = static_cast<int>(2 * ceil_div(cover.least_keys, tiling.keys));
   return attached<ResidentKeyLists>(by_queries, key + (cover.shared ? 1 : 0), [&] {
-    const KeyWorkLists lists =
-        list_key_work(problem, list_work(problem, backward_tiling(0)), cover);
+    const KeyWorkLists lists = list_key_work(problem, tiling, list_work(problem, tiling), cover);
     Packer packer;
     const std::size_t offsets[] = {packer.add(lists.works), packer.add(lists.planes),
                                    packer.add(lists.starts), packer.add(lists.stretches)};
     auto resident = std::make_shared<ResidentKeyLists>();
     resident->memory = packer.upload(problem.device.index);
     resident->works = std::ssize(lists.works);
-    resident->shared = cover.shared;
+    resident->most_segments = lists.most_segments;
     point(resident->lists.works, resident->memory, offsets[0]);
     point(resident->lists.planes, resident->memory, offsets[1]);
     point(resident->lists.starts, resident->memory, offsets[2]);

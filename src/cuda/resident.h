@@ -37,13 +37,13 @@ struct ResidentKeyLists {
   Buffer memory;
   kernel::KeyLists lists = {};
   std::int64_t works = 0;
-  bool shared = false;
+  std::int64_t most_segments = 0;
 };
 
-// `by_queries` has the backward tiling, and keeps them for as long as it lives.
+// `by_queries` has the tiling, and keeps them for as long as it lives.
 std::shared_ptr<const ResidentKeyLists> resident_key_lists(
-    const plan::Problem& problem, const std::shared_ptr<const ResidentLists>& by_queries,
-    KeyCover cover);
+    const plan::Problem& problem, const Tiling& tiling,
+    const std::shared_ptr<const ResidentLists>& by_queries, KeyCover cover);
 
 // For what a CUDA graph refers to, since nothing tells when the graph is gone.
 void keep_for_good(std::shared_ptr<const void> object);

@@ -23,6 +23,10 @@ class TensorMapper {
 
   // A tensor that TMA cannot read gets no map.
   kernel::TensorMaps maps(const kernel::Launch& launch) const;
+  // Of a tensor that has a row for each query.
+  kernel::TensorMap query_map(const kernel::View& view, std::int64_t dim) const {
+    return map(view, queries_, dim);
+  }
 
  private:
   // As far as the problem reaches into a tensor.

@@ -22,17 +22,23 @@ constexpr std::int64_t kWantedParts = 8;
 constexpr std::int64_t kPartKeysPerRow = 8;
 constexpr std::int64_t kMostPartialRows = 8192;
 
-// The decode kernel has no epochs, so none of its four warps may have more than an epoch's keys of
-// a part.
+// The decode kernel has no epochs, so none of its four warps may have more than
+// an epoch's keys of a part.
 constexpr std::int64_t kMostDecodeKeys = std::int64_t{kernel::kMostParts} * 4 * kernel::kEpochKeys;
 
 // The keys of the works that run together should take at most this share of the L2 cache.
 constexpr std::int64_t kCacheShare = 3;
 
 // Marking costs a launch, so the mod must be asked about each marked tile several times, and about
-// several tiles on each multiprocessor. A mark takes at most 2 KB of the workspace.
+// several tiles on each multiprocessor. A mark takes at most 2 KB of the workspace, and 5 KB in
+// the backward pass.
 constexpr std::int64_t kFewestAsks = 4;
 constexpr std::int64_t kMostMarks = 8192;
+
+// A segment has at least so many keys or queries, since ending one costs about as much as 64 more.
+// It has at most an epoch's.
+constexpr std::int64_t kShortestSegment = 512;
+constexpr std::int64_t kMostWantedSegments = 64;
 
 std::int64_t keys_per_part(std::int64_t keys, std::int64_t rows) {
   const std::int64_t most =
@@ -184,7 +190,8 @@ class Lister {
     plan::check_limit("the number of tiles of queries", bands, kMostEntries);
     const std::int64_t works = bands * problem_.heads * column_works();
     plan::check_limit("the number of tiles of queries", works, kMostEntries);
-    band_tokens_ = 2 * works <= tiling_.multiprocessors ? kernel::kSlabRows : tiling_.rows;
+    const bool few = tiling_.forward && 2 * works <= tiling_.multiprocessors;
+    band_tokens_ = few ? kernel::kSlabRows : tiling_.rows;
   }
 
   // Whether it shows the same pairs as the request before it.
@@ -203,8 +210,7 @@ class Lister {
     if (!is_taken(tiling_.takes, problem_, request)) {
       return {};
     }
-    // With few queries, the heads that read one KV head share bands.
-    const bool few = tiling_.forward && !plan::has_many_queries(request);
+    const bool few = tiling_.folds && !plan::has_many_queries(request);
     const std::int64_t folded = few ? problem_.group() : 1;
     const std::int64_t band_heads = ceil_div(folded, ceil_div(folded, tiling_.rows));
     const std::int64_t band_tokens = few ? tiling_.rows / band_heads : band_tokens_;
@@ -229,7 +235,7 @@ class Lister {
     }
 
     cuts_.assign(1, 0);
-    if (few) {
+    if (few && tiling_.forward) {
       cut_keys(folded * request.q_len);
     }
     cuts_.push_back(std::numeric_limits<int>::max());
@@ -291,6 +297,7 @@ class Lister {
     }
     plan::check_limit("the number of runs of tiles", std::ssize(lists_.stretches), kMostEntries);
     band.end_stretch = narrow(std::ssize(lists_.stretches));
+    lists_.counts.most_band_rows = std::max<std::int64_t>(lists_.counts.most_band_rows, band.rows);
     lists_.bands.push_back(band);
     infos_.push_back(info);
   }
@@ -320,6 +327,13 @@ class Lister {
       counts.partial_slots += rows * listed.parts;
     }
     lists_.requests.push_back(listed);
+    if (!tiling_.forward) {
+      const Layout& layout = layouts_[b];
+      const std::int64_t works = layout.bands.size() * (problem_.heads / layout.heads);
+      const std::int64_t segment = segment_tiles(tiling_, works, layout.most_tiles);
+      lists_.segments.push_back(narrow(segment));
+      counts.most_segments = std::max(counts.most_segments, ceil_div(layout.most_tiles, segment));
+    }
   }
 
   void add_kv_head(int b, std::int64_t kv_head) {
@@ -451,11 +465,19 @@ int mask_uses(const plan::Problem& problem) {
   return graph != nullptr ? graph->uses() : 0;
 }
 
+std::int64_t segment_tiles(const Tiling& tiling, std::int64_t works, std::int64_t tiles) {
+  const std::int64_t wanted = std::clamp<std::int64_t>(
+      tiling.multiprocessors * tiling.resident_blocks / std::max<std::int64_t>(works, 1), 1,
+      kMostWantedSegments);
+  return std::clamp(ceil_div(tiles, wanted), kShortestSegment / tiling.keys,
+                    kernel::kEpochKeys / tiling.keys);
+}
+
 WorkLists list_work(const plan::Problem& problem, const Tiling& tiling) {
   WorkLists lists = Lister(problem, tiling).list();
   if (tiling.takes == Takes::few_rows) {
     join_parts(tiling, lists);
-  } else if (tiling.forward) {
+  } else {
     add_marks(tiling, lists);
   }
   return lists;

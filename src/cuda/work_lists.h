@@ -32,8 +32,9 @@ struct Tiling {
   std::int64_t columns = 0;  // Of V, in a work.
   std::int64_t multiprocessors = 1;
   std::int64_t cache_bytes = 0;
-  // Only the forward kernels fold few queries' heads into bands, split keys, and read Marks.
+  // Only the forward kernels split keys, and take narrower bands where there are few.
   bool forward = true;
+  bool folds = true;  // With few queries, the heads that read one KV head share bands.
   Takes takes = Takes::all;
   std::int64_t resident_blocks = 1;  // On each multiprocessor.
 };
@@ -46,7 +47,9 @@ struct WorkCounts {
   std::int64_t tiles = 0;  // Over all works.
   std::int64_t checked_tiles = 0;
   std::int64_t marks = 0;
-  bool whole = false;  // As in kernel::Launch.
+  std::int64_t most_band_rows = 0;
+  std::int64_t most_segments = 0;  // Of one work of the backward pass.
+  bool whole = false;              // As in kernel::Launch.
 };
 
 // Every row is in one band for each part of its request's keys. Where the parts begin depends on
@@ -59,8 +62,13 @@ struct WorkLists {
   std::vector<kernel::NewToken> new_tokens;
   std::vector<int> split_requests;
   std::vector<kernel::Mark> marks;
+  std::vector<int> segments;
   WorkCounts counts;
 };
+
+// The tiles in a segment of the backward pass's sums (see kernel::Sweep), for a request that has so
+// many works, of which the longest has `tiles`. It depends on nothing else of the call.
+std::int64_t segment_tiles(const Tiling& tiling, std::int64_t works, std::int64_t tiles);
 
 // The leaves that the mask mod, if any, or its fault depends on.
 int mask_uses(const plan::Problem& problem);

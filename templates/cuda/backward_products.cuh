@@ -12,8 +12,6 @@
 
 namespace flexattn::cuda::kernel {
 
-static_assert(kKeys == kTileSide);
-
 #if FLEXATTN_WGMMA_PRODUCTS
 
 // Before a barrier, for what this thread has written to a tile.
@@ -27,8 +25,8 @@ __forceinline__ void start_pairs(const char* own, const char* other, Scores& sco
   begin_products();
 #pragma unroll
   for (int step = 0; step < kDepth / 16; ++step) {
-    const int offset = chunk_offset<kTileSide>(0, 2 * step);
-    multiply_tiles<kTileSide>(scores, a.at(offset), b.at(offset), kAdds || step > 0);
+    const int offset = chunk_offset<kSquareSide>(0, 2 * step);
+    multiply_tiles<kSquareSide>(scores, a.at(offset), b.at(offset), kAdds || step > 0);
   }
   commit_products();
 }
@@ -46,14 +44,14 @@ class Products {
   __forceinline__ void take(const Scores& weights) { weights_.set(weights); }
 
   __forceinline__ void add_values(const char* tile) {
-    const Descriptor b(tile, kTileSide * kPanelBytes);
+    const Descriptor b(tile, kSquareSide * kPanelBytes);
     pin(sums);
     begin_products();
 #pragma unroll
-    for (int row = 0; row < kTileSide; row += 16) {
+    for (int row = 0; row < kSquareSide; row += 16) {
 #pragma unroll
       for (int column = 0; column < kWidth; column += 128) {
-        const auto from = b.at(chunk_offset<kTileSide>(row, column / 8));
+        const auto from = b.at(chunk_offset<kSquareSide>(row, column / 8));
         multiply_weights<(kWidth < 128 ? kWidth : 128)>(sums + column / 2, weights_.pairs + row / 4,
                                                         from, 1);
       }
@@ -72,11 +70,11 @@ __forceinline__ void publish_tiles() {}
 template <int kDepth, bool kAdds>
 __forceinline__ void start_pairs(const char* own, const char* other, Scores& scores) {
 #pragma unroll
-  for (int i = 0; i < kTileSide / 2; ++i) {
+  for (int i = 0; i < kSquareSide / 2; ++i) {
     scores[i] = kAdds ? scores[i] : 0;
   }
-  WarpProducts<kPrecise>::add_scores<kTileSide, kDepth>(own, static_cast<int>(threadIdx.x / 32),
-                                                        other, scores);
+  WarpProducts<kPrecise>::add_scores<kSquareSide, kDepth>(own, static_cast<int>(threadIdx.x / 32),
+                                                          other, scores);
 }
 
 template <int kCount>
@@ -86,12 +84,6 @@ template <int kWidth>
 using Products = WarpProducts<kPrecise, kWidth>;
 
 #endif
-
-// A thread's two rows of a gradient.
-struct Targets {
-  char* rows[2];  // Null for one that is not written.
-  bool zero[2];   // It gets zeros, whatever its sums are.
-};
 
 // A thread's share of a matrix. Being volatile keeps it in local memory, where a member would take
 // the others too.
@@ -104,7 +96,7 @@ struct LocalMatrix {
 template <int kWidth>
 class GradientSums {
  public:
-  using Archive = LocalMatrix<kWidth>;  // The sums of earlier epochs.
+  using Archive = LocalMatrix<kWidth>;  // The sums of earlier segments.
 
   __forceinline__ explicit GradientSums(Archive& archive) : archive_(archive) {}
 
@@ -117,29 +109,58 @@ class GradientSums {
     products_.add_values(tile);
   }
 
-  __forceinline__ void finish() {
-    finish_products(products_.sums);
-    if (!kPrecise && ++tiles_ % kEpochTiles == 0) {
-      put_away();
+  __forceinline__ void finish() { finish_products(products_.sums); }
+
+  // Ends a segment. The next starts as the first did, since it may have had a block of its own.
+  __forceinline__ void put_away() {
+    gather();
+    copy_to_archive();
+    archived_ = true;
+    products_ = {};
+    gains_[0] = gains_[1] = kFirstGain;
+  }
+
+  // Adds the earlier segments to the last. The next three functions come after this.
+  __forceinline__ void gather() {
+#pragma unroll
+    for (int i = 0; i < kWidth / 2 && kScaled; ++i) {
+      products_.sums[i] = __fmul_rn(products_.sums[i], inverse(gains_[i / 2 % 2]));
+    }
+    if (archived_) {
+#pragma unroll
+      for (int i = 0; i < kWidth / 2; ++i) {
+        products_.sums[i] += archive_.values[i];
+      }
     }
   }
 
-  __forceinline__ bool is_finite(int r) const {
-    bool finite = is_finite_row(products_.sums, r);
-#pragma unroll 1
-    for (int n = 0; n < kWidth / 4 && archived_; ++n) {
-      finite &= fabsf(archive_.values[element_of(n, r)]) < infinity();
+  __forceinline__ bool is_finite(int r) const { return is_finite_row(products_.sums, r); }
+
+  // The thread's other rows become zeros.
+  __forceinline__ void keep_rows(bool first, bool second) {
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) {
+      products_.sums[i] = (i / 2 % 2 == 0 ? first : second) ? products_.sums[i] : 0;
     }
-    return finite;
+  }
+
+  // As store_rows.
+  __forceinline__ void store(const View& view, int dim, bool partial, const RowTargets& targets,
+                             float factor) {
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) {
+      products_.sums[i] *= factor;
+    }
+    store_rows(products_.sums, view, dim, partial, targets, [&] { return copy_to_archive(); });
   }
 
   // Before start(), replaces the tile's elements that are not finite with zeros, and adds them
-  // where their weight is not zero. The whole block calls this.
+  // where their weight is not zero. The whole block calls this, after a put_away().
   __forceinline__ void take_non_finite(Scores& weights, char* tile) {
     // The weights wait in local memory, which leaves registers for this.
-    LocalMatrix<kTileSide> kept;
+    LocalMatrix<kSquareSide> kept;
 #pragma unroll
-    for (int i = 0; i < kTileSide / 2; ++i) {
+    for (int i = 0; i < kSquareSide / 2; ++i) {
       kept.values[i] = weights[i];
     }
     if (holds_non_finite(tile)) {
@@ -147,49 +168,8 @@ class GradientSums {
       zero_non_finite(tile);
     }
 #pragma unroll
-    for (int i = 0; i < kTileSide / 2; ++i) {
+    for (int i = 0; i < kSquareSide / 2; ++i) {
       weights[i] = kept.values[i];
-    }
-  }
-
-  __forceinline__ void open_archive() {
-#pragma unroll 1
-    for (int i = 0; i < kWidth / 2 && !archived_; ++i) {
-      archive_.values[i] = 0;
-    }
-    archived_ = true;
-  }
-
-  // Its first column is `first` of `dim`.
-  __forceinline__ void store(const View& view, const Targets& targets, int first, int dim,
-                             float factor) {
-    const int columns[2] = {targets.rows[0] != nullptr ? dim - first : 0,
-                            targets.rows[1] != nullptr ? dim - first : 0};
-    const auto store_pairs = [&](const auto& convert) {
-      using Both = decltype(convert(0.0F, 0.0F));
-#pragma unroll
-      for (int i = 0; i < kWidth / 4; ++i) {
-        const int r = i % 2;
-        Both* to = reinterpret_cast<Both*>(targets.rows[r]) + first / 2 + quad_lane();
-        const Both both = convert(sum(2 * i) * factor, sum(2 * i + 1) * factor);
-        if (column_of(i / 2 * 2) < columns[r]) {
-          to[i / 2 * 4] = targets.zero[r] ? Both{} : both;
-        }
-      }
-    };
-    if (view.vectors && dim % 2 == 0 && !archived_) {
-      return view.format == Format::f32
-                 ? store_pairs([](float low, float high) { return float2{low, high}; })
-                 : store_pairs([](float low, float high) { return pack<Query>(low, high); });
-    }
-    put_away();
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-#pragma unroll 1
-      for (int n = 0; n < kWidth / 4 && column_of(n) < columns[r]; ++n) {
-        store_float(targets.rows[r] + (first + column_of(n)) * view.dim_step, view.format,
-                    targets.zero[r] ? 0 : archive_.values[element_of(n, r)] * factor);
-      }
     }
   }
 
@@ -197,16 +177,11 @@ class GradientSums {
   // A key's weights can all be far below f16's range, and their gradients far above it. So each row
   // has a gain, a power of two, which keeps its largest so far near the top of that range.
   static constexpr bool kScaled = kSame<Element, F16>;
-  // Tensor cores round their sums towards zero, so a sum starts anew after this many tiles.
-  static constexpr u32 kEpochTiles = 512;
-  static constexpr int kTileElements = tile_bytes(kTileSide, kWidth) / sizeof(Element);
+  static constexpr float kFirstGain = 0x1p100F;
+  static constexpr int kTileElements = tile_bytes(kSquareSide, kWidth) / sizeof(Element);
 
   static __forceinline__ float inverse(float power_of_two) {
     return __uint_as_float((254U << 23) - __float_as_uint(power_of_two));
-  }
-
-  __forceinline__ float sum(int i) const {
-    return kScaled ? products_.sums[i] * inverse(gains_[i / 2 % 2]) : products_.sums[i];
   }
 
   __forceinline__ void fit_range(Scores& weights) {
@@ -234,7 +209,7 @@ class GradientSums {
       }
     }
 #pragma unroll
-    for (int i = 0; i < kTileSide / 2; ++i) {
+    for (int i = 0; i < kSquareSide / 2; ++i) {
       weights[i] *= gains_[i / 2 % 2];
     }
   }
@@ -259,10 +234,9 @@ class GradientSums {
     __syncthreads();
   }
 
-  __forceinline__ void add_non_finite(const LocalMatrix<kTileSide>& weights, const char* tile) {
-    open_archive();
+  __forceinline__ void add_non_finite(const LocalMatrix<kSquareSide>& weights, const char* tile) {
 #pragma unroll 1
-    for (int i = 0; i < 2 * kTileSide; ++i) {
+    for (int i = 0; i < 2 * kSquareSide; ++i) {
       const int row = i / 2;
       const int r = i % 2;
       const float weight = __shfl_sync(
@@ -270,7 +244,7 @@ class GradientSums {
 #pragma unroll 1
       for (int n = 0; n < kWidth / 4 && weight != 0; ++n) {
         const int column = column_of(n, late_thread() & 3);
-        const char* chunk = tile + chunk_offset<kTileSide>(row, column / kChunkElements);
+        const char* chunk = tile + chunk_offset<kSquareSide>(row, column / kChunkElements);
         const float x = widen(load<Element>(chunk + column % kChunkElements * sizeof(Element)));
         if (!is_finite_element(x)) {
           archive_.values[element_of(n, r)] = archive_.values[element_of(n, r)] + weight * x;
@@ -279,19 +253,17 @@ class GradientSums {
     }
   }
 
-  __forceinline__ void put_away() {
-    open_archive();
+  __forceinline__ const volatile float* copy_to_archive() {
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) {
-      archive_.values[i] = archive_.values[i] + sum(i);
-      products_.sums[i] = 0;
+      archive_.values[i] = products_.sums[i];
     }
+    return archive_.values;
   }
 
   Products<kWidth> products_;
   Archive& archive_;
-  float gains_[2] = {0x1p100F, 0x1p100F};
-  u32 tiles_ = 0;
+  float gains_[2] = {kFirstGain, kFirstGain};
   bool archived_ = false;
 };
 

@@ -4,6 +4,7 @@
 // of the sinks and the tables.
 
 #include "backward_launch.cuh"
+#include "dropout.cuh"
 #include "row_stores.cuh"
 
 namespace flexattn::cuda::kernel {
@@ -15,6 +16,10 @@ using Upstream = Backward::Upstream;  // Of the output and its gradient.
 __forceinline__ RowTerms spoiled_terms() {
   return {-0x1.fffffep127F, not_a_number(), not_a_number()};
 }
+
+// Of a row that adds nothing to any gradient.
+__forceinline__ RowTerms dropped_terms() { return {infinity(), 0, 1}; }
+__forceinline__ bool is_dropped(const RowTerms& terms) { return terms.lse == infinity(); }
 
 template <int kLanes, class T>
 __forceinline__ T sum_over_lanes(T x) {
@@ -64,25 +69,34 @@ __forceinline__ bool sees_only_sink(const Launch& launch, const Item& item, cons
   return alone;
 }
 
-// A block takes the rows of one Work.
+// Block (x, y) takes the y-th kTermRows of the x-th Work, if there is one. This is the first kernel
+// of a call, and clears the tallies of all its sweeps.
 extern "C" __global__ void __launch_bounds__(kBackwardThreads)
     find_row_terms(const __grid_constant__ Launch launch,
                    const __grid_constant__ BackwardLaunch backward) {
+  admit_next_kernel();
+  if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x < kMostSweeps) {
+    backward.tallies[threadIdx.x] = {};
+  }
+  if (blockIdx.x >= launch.work_count) {
+    return;
+  }
   const Item item = Item::fetch(launch, static_cast<int>(blockIdx.x));
-#pragma unroll 1
-  for (int index = threadIdx.x / 4; index < kTileSide; index += kBackwardThreads / 4) {
-    const Row row = item.row(launch, index);
-    const float product = sum_over_lanes<4>(
-        output_product(launch.out, item.query_row(launch.out, row), backward.d_out,
-                       item.query_row(backward.d_out, row), launch.v_dim));
-    if (row.real && quad_lane() == 0) {
-      const float lse = load<float>(item.query_row(launch.lse, row));
-      const float d_lse =
-          backward.d_lse.data != nullptr ? load<float>(item.query_row(backward.d_lse, row)) : 0;
-      const bool unused = isnan(product) && sees_only_sink(launch, item, row, lse);
-      const float common = lse == -infinity() ? 0 : d_lse - (unused ? 0 : product);
-      *reinterpret_cast<RowTerms*>(item.query_row(backward.row_terms, row)) =
-          isnan(lse) ? spoiled_terms() : RowTerms{lse, common, 1};
+  const Row row = item.row(launch, static_cast<int>(blockIdx.y * kTermRows + threadIdx.x / 4));
+  const float lse = load<float>(item.query_row(launch.lse, row));
+  const float d_lse =
+      backward.d_lse.data != nullptr ? load<float>(item.query_row(backward.d_lse, row)) : 0;
+  const float product =
+      sum_over_lanes<4>(output_product(launch.out, item.query_row(launch.out, row), backward.d_out,
+                                       item.query_row(backward.d_out, row), launch.v_dim));
+  if (row.real && quad_lane() == 0) {
+    const bool unused = isnan(product) && sees_only_sink(launch, item, row, lse);
+    *reinterpret_cast<RowTerms*>(item.query_row(backward.row_terms, row)) =
+        isnan(lse)   ? spoiled_terms()
+        : isinf(lse) ? dropped_terms()
+                     : RowTerms{lse, d_lse - (unused ? 0 : product), 1};
+    if constexpr (Config::kDrops) {
+      *reinterpret_cast<u64*>(item.query_row(backward.salts, row)) = salt_of(launch, item, row);
     }
   }
 }
@@ -92,6 +106,7 @@ extern "C" __global__ void __launch_bounds__(kBackwardThreads)
     sum_sinks(const __grid_constant__ Launch launch,
               const __grid_constant__ BackwardLaunch backward) {
   __shared__ double sums[kBackwardThreads / 32];
+  follow_last_kernel();
   const int head = static_cast<int>(blockIdx.x);
   const float sink = load_float(row_of(launch.sinks, 0, head, 0), launch.sinks.format);
   double sum = 0;
@@ -120,6 +135,7 @@ extern "C" __global__ void __launch_bounds__(kBackwardThreads)
 
 extern "C" __global__ void __launch_bounds__(kBackwardThreads)
     store_table(const __grid_constant__ TableGradient table) {
+  follow_last_kernel();
 #pragma unroll 1
   for (i64 entry = i64{blockIdx.x} * kBackwardThreads + threadIdx.x; entry < table.count;
        entry += i64{gridDim.x} * kBackwardThreads) {

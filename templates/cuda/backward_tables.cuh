@@ -1,6 +1,6 @@
 #pragma once
 
-// Adds a tile's share to the gradients of the captured tables. A warp leaves its pairs in shared
+// Adds a square's share to the gradients of the captured tables. A warp leaves its pairs in shared
 // memory. Each lane then walks 32 of them along the term's grain, and adds up those that follow
 // each other with the same entry, so that a run of them takes one atomic addition.
 
@@ -12,9 +12,15 @@ struct alignas(8) TablePair {
   float score;
   float gradient;  // Of the mod's result. 0 if the pair is hidden.
 };
-using WarpPairs = TablePair[16][kTileSide];
 
-inline constexpr int kLanePairs = 16 * kTileSide / 32;
+// A warp's 16 rows of a square.
+struct WarpPairs {
+  const TablePair (*rows)[kSquareSide];
+  int first_row;  // Of the band.
+  int first_key;
+};
+
+inline constexpr int kLanePairs = 16 * kSquareSide / 32;
 
 struct Place {
   int row;
@@ -24,21 +30,21 @@ struct Place {
 // In each step, the lanes of a half warp use different banks.
 __forceinline__ Place place_along(Grain grain, int step) {
   const int lane = static_cast<int>(threadIdx.x % 32);
-  if (grain == Grain::tile || grain == Grain::row) {
+  if (grain == Grain::square || grain == Grain::row) {
     return {lane % 16, lane / 16 * 32 + (step + lane) % 32};
   }
   const int row = step % 16;
-  return {row, (step / 16 * 32 + lane + (grain == Grain::diagonal ? row : 0)) % kTileSide};
+  return {row, (step / 16 * 32 + lane + (grain == Grain::diagonal ? row : 0)) % kSquareSide};
 }
 
-struct Share {
+struct Addend {
   i64 entry;
   float value;  // If it is 0, the entry may be anything.
 };
 
-template <class ShareAt>
-__forceinline__ void add_shares(Grain grain, double* sums, const ShareAt& share_at) {
-  Share run = {-1, 0};
+template <class AddendAt>
+__forceinline__ void add_runs(Grain grain, double* sums, const AddendAt& addend_at) {
+  Addend run = {-1, 0};
   const auto flush = [&] {
     if (run.value != 0) {
       atomicAdd(sums + run.entry, static_cast<double>(run.value));
@@ -46,14 +52,14 @@ __forceinline__ void add_shares(Grain grain, double* sums, const ShareAt& share_
   };
 #pragma unroll 2
   for (int step = 0; step < kLanePairs; ++step) {
-    const Share share = share_at(step);
-    if (share.value != 0 && share.entry != run.entry) {
+    const Addend addend = addend_at(step);
+    if (addend.value != 0 && addend.entry != run.entry) {
       flush();
-      run = {share.entry, 0};
+      run = {addend.entry, 0};
     }
-    run.value += share.value;
+    run.value += addend.value;
   }
-  if (grain == Grain::tile) {
+  if (grain == Grain::square) {
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
       run.entry = max(run.entry, __shfl_xor_sync(kAllLanes, run.entry, distance));
@@ -64,21 +70,21 @@ __forceinline__ void add_shares(Grain grain, double* sums, const ShareAt& share_
   flush();
 }
 
-// The terms [kFirst, kEnd), for the tile of keys from `key` on. The whole warp calls this.
+// The terms [kFirst, kEnd). The whole warp calls this.
 template <int kFirst, int kEnd, class Mod>
-__forceinline__ void add_terms(const Launch& launch, const Mod& mod, const Item& item, int key,
+__forceinline__ void add_terms(const Launch& launch, const Mod& mod, const Item& item,
                                const WarpPairs& pairs, double* sums) {
   if constexpr (kEnd - kFirst > 1) {
-    add_terms<kFirst, (kFirst + kEnd) / 2>(launch, mod, item, key, pairs, sums);
-    add_terms<(kFirst + kEnd) / 2, kEnd>(launch, mod, item, key, pairs, sums);
+    add_terms<kFirst, (kFirst + kEnd) / 2>(launch, mod, item, pairs, sums);
+    add_terms<(kFirst + kEnd) / 2, kEnd>(launch, mod, item, pairs, sums);
   } else if constexpr (kEnd > kFirst) {
     constexpr Grain kGrain = Backward::kTerms[kFirst].grain;
     const auto term_at = [&](int step) {
       const Place place = place_along(kGrain, step);
-      const TablePair pair = pairs[place.row][place.column];
-      const Row row = item.row(launch, static_cast<int>(threadIdx.x / 32 * 16) + place.row);
+      const TablePair pair = pairs.rows[place.row][place.column];
+      const Row row = item.row(launch, pairs.first_row + place.row);
       mod_ops::Term term =
-          at_pair<Mod>(launch, item, row, i64{key} + place.column,
+          at_pair<Mod>(launch, item, row, i64{pairs.first_key} + place.column,
                        [&](auto... at) { return mod.evaluate(pair.score, at...).terms[kFirst]; });
       term.factor = pair.gradient != 0 ? pair.gradient * term.factor : 0;
       return term;
@@ -91,7 +97,7 @@ __forceinline__ void add_terms(const Launch& launch, const Mod& mod, const Item&
       }
 #pragma unroll 1
       for (i64 d = 0; d < terms[0].length; ++d) {
-        add_shares(kGrain, sums, [&](int step) -> Share {
+        add_runs(kGrain, sums, [&](int step) -> Addend {
           const mod_ops::Term& term = terms[step];
           const char* partner = term.partner + d * term.partner_step;
           return {term.entry + d,
@@ -99,7 +105,7 @@ __forceinline__ void add_terms(const Launch& launch, const Mod& mod, const Item&
         });
       }
     } else {
-      add_shares(kGrain, sums, [&](int step) -> Share {
+      add_runs(kGrain, sums, [&](int step) -> Addend {
         const mod_ops::Term term = term_at(step);
         return {term.entry, term.factor};
       });

@@ -6,8 +6,7 @@
 
 namespace flexattn::cuda::kernel {
 
-// The names of a block's barriers. The producer has one of its own, and a consumer one for its
-// turn.
+// The names of a block's barriers. A warpgroup has one of its own, and a consumer one for its turn.
 inline constexpr int kFirstGroupBarrier = 1;
 inline constexpr int kFirstTurnBarrier = 5;
 
@@ -34,6 +33,16 @@ __forceinline__ bool any_named(int name, int threads, bool value) {
 __forceinline__ int group_thread() { return static_cast<int>(threadIdx.x % kGroupThreads); }
 __forceinline__ int group_warp() { return group_thread() / 32; }
 
+// A barrier whose name is not a constant reserves all 16, which limits the blocks on a
+// multiprocessor.
+__forceinline__ int group_barrier() {
+  return kFirstGroupBarrier + (Config::kSlabs > 1 ? threadIdx.x / kGroupThreads : 0);
+}
+__forceinline__ void sync_group() { sync_named(group_barrier(), kGroupThreads); }
+__forceinline__ bool any_in_group(bool value) {
+  return any_named(group_barrier(), kGroupThreads, value);
+}
+
 // With kOverlaps the host lets each kernel of a call start before the last has ended, which hides
 // the time that a launch takes. Until it has called this, a kernel may touch nothing that the last
 // ones write.
@@ -46,6 +55,10 @@ __forceinline__ void admit_next_kernel() {
   if constexpr (Config::kOverlaps) {
     asm volatile("griddepcontrol.launch_dependents;");
   }
+}
+__forceinline__ void follow_last_kernel() {
+  await_last_kernel();
+  admit_next_kernel();
 }
 
 }  // namespace flexattn::cuda::kernel

@@ -57,6 +57,9 @@ class Dropped {
     }
   }
 
+  // Zero if the pair is dropped.
+  __forceinline__ float unless(int n, int r, float x) const { return has(n, r) ? 0 : x; }
+
   __forceinline__ void clear(Scores& weights) const {
 #pragma unroll
     for (int i = 0; i < 2 * kRowScores && Config::kDrops; ++i) {
@@ -79,7 +82,7 @@ class Dropped {
   u32 words_[kWords] = {};
 };
 
-// Of the thread's two rows.
+// Of the thread's two rows, where the queries are the rows.
 struct Salts {
   u64 rows[2];
 

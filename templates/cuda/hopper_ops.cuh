@@ -78,6 +78,13 @@ __forceinline__ void copy_box(char* to, const TensorMap& map, BoxOrigin at, Barr
       : "memory");
 }
 
+__forceinline__ void prefetch_box(const TensorMap& map, BoxOrigin at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+               :
+               : "l"(&map), "r"(at.column), "r"(at.token), "r"(at.head * map.by_head),
+                 "r"(at.outer * map.by_request));
+}
+
 // How wgmma finds a swizzled tile: groups of 8 rows lie 1024 bytes apart, and panels `panel_bytes`.
 class Descriptor {
  public:

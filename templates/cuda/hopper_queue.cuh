@@ -1,6 +1,6 @@
 #pragma once
 
-// A block of the Hopper kernel is a producer warpgroup, which fills buffers in shared
+// What Hopper's kernels share: a block is a producer warpgroup, which fills buffers in shared
 // memory, and a consumer warpgroup for each slab.
 
 #include "hopper_ops.cuh"
@@ -54,6 +54,15 @@ __forceinline__ void copy_panels(char* to, const TensorMap& map, BoxOrigin at, B
 #pragma unroll
   for (int panel = 0; panel < panels_of(kWidth); ++panel) {
     copy_box(to + panel * kRows * kPanelBytes, map, at, full);
+    at.column += kPanelElements;
+  }
+}
+
+template <int kWidth>
+__forceinline__ void prefetch_panels(const TensorMap& map, BoxOrigin at) {
+#pragma unroll
+  for (int panel = 0; panel < panels_of(kWidth); ++panel) {
+    prefetch_box(map, at);
     at.column += kPanelElements;
   }
 }

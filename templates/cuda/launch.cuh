@@ -160,6 +160,7 @@ struct Launch {
   const NewToken* new_tokens;
   const int* split_requests;
   const Mark* marks;
+  const int* segments;  // For each request, the tiles in a segment of the backward pass's sums.
   Blocks blocks;
 
   PairBits* marked;

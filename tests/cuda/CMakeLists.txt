@@ -28,8 +28,7 @@ set_source_files_properties(nvrtc_test.cc PROPERTIES COMPILE_DEFINITIONS
   FLEXATTN_FAKE_TOOLKIT="${fake_toolkit}")
 
 # These need a GPU, and are skipped without one. run_gpu.sh runs them much faster than CTest.
-flexattn_add_test(cuda_gpu gpu_test.cc gpu_dropout_test.cc gpu_faults_test.cc
-  gpu_gradients_test.cc)
+flexattn_add_test(cuda_gpu gpu_test.cc gpu_faults_test.cc gpu_gradients_test.cc)
 target_link_libraries(cuda_gpu_test PRIVATE flexattn_test_support)
 add_test(NAME cuda_gpu_hopper COMMAND cuda_gpu_test --gtest_brief=1)
 add_test(NAME dispatch_cuda COMMAND dispatch_test --gtest_brief=1)

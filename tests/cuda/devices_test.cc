@@ -349,7 +349,7 @@ TEST_F(Devices, NothingFromBeforeAResetIsUsedOrFreed) {
 }
 
 TEST_F(Devices, TheBackwardPassNeedsNoPoolsAndOutlivesAReset) {
-  const Problem problem(DType::bf16, {.q_len = 70, .kv_len = 70, .qk_dim = 8});
+  const Problem problem(DType::bf16, {.q_len = 70, .kv_len = 70, .qk_dim = 8}, {.dropout = 0.5});
   const GpuCall call(problem, {}, 0);
   const Gradients gradients = {.out = to_gpu(problem.q), .k = to_gpu(problem.k)};
   AttentionOptions options = call.options;
@@ -369,8 +369,6 @@ TEST_F(Devices, TheBackwardPassNeedsNoPoolsAndOutlivesAReset) {
   }
   driver_.capturing = true;
   EXPECT_TRUE(fails_with(ErrorCode::unsupported, {"pools"}, backward));
-  options.dropout = 0.5;
-  EXPECT_TRUE(fails_with(ErrorCode::unsupported, {"dropout only on the CPU"}, backward));
 }
 
 TEST_F(Devices, DroppingAKernelDoesNothingThatWouldEndACapture) {

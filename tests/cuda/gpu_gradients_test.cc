@@ -12,6 +12,8 @@
 namespace flexattn::test {
 namespace {
 
+using Int = std::int64_t;
+
 // After the forward pass. Every gradient is poisoned, in an allocation of exactly its size.
 struct GpuBackward {
   GpuBackward(const Problem& problem, const Loss& loss, const Execution& execution)
@@ -131,6 +133,78 @@ TEST(GpuGradients, OnlyThoseOfTablesChangeBetweenRuns) {
   });
 }
 
+// The first request's queries and keys, as a call of their own.
+std::pair<Problem, Loss> first_request(Problem problem, Loss loss) {
+  for (Tensor* tensor : {&problem.q, &problem.k, &problem.v, &loss.d_out, &loss.d_lse}) {
+    *tensor = tensor->slice(0, 0, 1);
+  }
+  return {problem, loss};
+}
+
+// Alone, each segment of a sum has a block of its own. In a large batch one block makes them all.
+// Some rows of the second mod have a coarse lse, and its hidden key is not finite.
+TEST(GpuGradients, ARequestHasTheSameBitsAloneAndInABatch) {
+  on_gpu_targets([](const Execution& execution) {
+    for (const DType dtype : kDTypes) {
+      for (const char* text : {"", "where(kv == 700, -inf, where(q % 500 == 3, -1e9, score))"}) {
+        if (!takes_turn()) {
+          continue;
+        }
+        Problem batch(dtype, {24, 1, 1, 1100, 1300, 24},
+                      {.mask_mod = masks::causal(), .q_offset = 200});
+        if (*text != 0) {
+          batch.options.score_mod = ScoreMod::parse(text);
+          batch.score_size.exact_from = 1e8;
+          fill(batch.v.slice(2, 700, 701), kNan);
+        }
+        const Loss losses(batch);
+        const auto [problem, loss] = first_request(batch, losses);
+        const NamedGradients alone = differentiate(problem, loss, execution);
+        EXPECT_TRUE(GradientOracle(problem, loss).accepts(alone)) << problem.describe();
+        for (const auto& [name, gradient] : differentiate(batch, losses, execution)) {
+          EXPECT_TRUE(same_bits(gradient.slice(0, 0, 1), alone.at(name)))
+              << name << " of " << problem.describe();
+        }
+      }
+    }
+  });
+}
+
+// A group's heads share bands, unless the score mod tells them apart, and the keys are split.
+TEST(GpuGradients, FewQueries) {
+  on_gpu_targets([](const Execution& execution) {
+    const Captured gate(random_tensor(DType::f32, {1500}, 1), "gate");
+    for (const auto& [score, mask] : {std::pair("score", "kv <= q"),
+                                      {"score * gate[kv]", "(kv // 100 + h) % 3 != 0"},
+                                      {"score + gate[h] * (kv - q) / 999", "kv <= q"}}) {
+      if (!takes_turn()) {
+        continue;
+      }
+      for (const Shape& shape :
+           {Shape{2, 12, 2, 1, 1500}, Shape{1, 14, 2, 50, 700}, Shape{1, 131, 1, 2, 600}}) {
+        const Problem problem(DType::bf16, shape,
+                              {.score_mod = ScoreMod::parse(score, {gate}),
+                               .mask_mod = MaskMod::parse(mask),
+                               .q_offset = shape.kv_len - shape.q_len});
+        expect_right(problem, Loss(problem), execution);
+      }
+    }
+  });
+}
+
+// The requests of a shared K or V follow each other within one sum, which few keys cut into parts.
+TEST(GpuGradients, ManyRequestsShareKeysOrValues) {
+  on_gpu_targets([](const Execution& execution) {
+    for (const auto& [keys, values] : {std::pair(1, 1), {1, 7}, {7, 1}}) {
+      Problem problem(DType::bf16, {7, 2, 1, 300, 200},
+                      {.kv_lens = integers({130, 0, 200, 64, 3, 200, 129})});
+      problem.k = problem.k.slice(0, 0, keys);
+      problem.v = problem.v.slice(0, 0, values);
+      expect_right(problem, Loss(problem), execution);
+    }
+  });
+}
+
 // Early keys have weights near 2^-28, and their gradients are large enough for f16 all the same.
 TEST(GpuGradients, F16KeepsSmallWeights) {
   on_gpu_targets([](const Execution& execution) {
@@ -243,6 +317,72 @@ TEST(GpuGradients, AFaultSpoilsItsRowsAndFailsTheNextCall) {
   });
 }
 
+void expect_right_both_ways(const Problem& problem, const Execution& execution) {
+  EXPECT_TRUE(Oracle(problem).accepts(run(problem, execution))) << problem.describe();
+  expect_right(problem, Loss(problem), execution);
+}
+
+// With Q = 0 and the identity for V and dO, the output and dV each show every pair's factor. The
+// first two shapes have few enough rows for the decode kernel, and fold their heads.
+TEST(GpuDropout, DropsWhatTheCpuDrops) {
+  on_gpu_targets([](const Execution& execution) {
+    const auto zeros_of = [](const Tensor& tensor) {
+      return tabulate(DType::f32, tensor.sizes(),
+                      [&](const Dims& i) { return tensor.get(i) == 0; });
+    };
+    for (const auto& [heads, q_len] : {std::pair(4, 1), {4, 3}, {1, 128}}) {
+      Problem problem(DType::bf16, {2, 2 * heads, 2, q_len, 128, 128},
+                      {.q_offset = Int{1} << 33,
+                       .kv_offset = (Int{1} << 32) - 50,
+                       .head_offset = 5,
+                       .dropout = 0.3,
+                       .dropout_seed = 0xFEDCBA9876543210});
+      fill(problem.q, 0);
+      problem.v =
+          tabulate(DType::bf16, problem.v.sizes(), [](const Dims& i) { return i[2] == i[3]; });
+      Loss loss(problem);
+      loss.d_out = tabulate(DType::bf16, loss.d_out.sizes(),
+                            [&](const Dims& i) { return i[1] * q_len % 128 + i[2] == i[3]; });
+      EXPECT_TRUE(same_bits(zeros_of(run(problem, execution).out), zeros_of(run(problem, {}).out)));
+      EXPECT_TRUE(same_bits(zeros_of(differentiate(problem, loss, execution).at("v")),
+                            zeros_of(differentiate(problem, loss, {}).at("v"))));
+    }
+  });
+}
+
+// Long sums come in parts, and the widest heads in pieces.
+TEST(Sanitized, DropoutInEveryTileShape) {
+  on_gpu_targets([](const Execution& execution) {
+    for (const auto& [dtype, shape] : {std::pair(DType::bf16, Shape{1, 2, 1, 150, 1100, 128}),
+                                       {DType::f16, Shape{1, 2, 2, 1100, 150, 40}},
+                                       {DType::bf16, Shape{2, 2, 1, 70, 141, 256}}}) {
+      if (takes_turn()) {
+        expect_right_both_ways({dtype, shape, {.dropout = 0.2, .dropout_seed = 9}}, execution);
+      }
+    }
+    for (const auto& [dtype, dim] : {std::pair(DType::bf16, 128), {DType::f16, 300}}) {
+      if (takes_turn()) {
+        Problem problem = learning_problem(dtype, dim);
+        problem.options.dropout = 0.5;
+        expect_right_both_ways(problem, execution);
+      }
+    }
+  });
+}
+
+// The careful kernels take the rows that have a coarse lse, or meet the hidden value.
+TEST(GpuDropout, GoesWithHugeBiasesAndValuesThatAreNotFinite) {
+  on_gpu_targets([](const Execution& execution) {
+    Problem problem(
+        DType::bf16, {2, 2, 1, 300, 300, 64},
+        {.score_mod = ScoreMod::parse("where(kv == 70, -inf, where(q == 3, -1e9, score))"),
+         .dropout = 0.4});
+    problem.score_size.exact_from = 1e8;
+    fill(problem.v.slice(2, 70, 71), kNan);
+    expect_right_both_ways(problem, execution);
+  });
+}
+
 TEST(Sanitized, GradientsBesideADocumentThatIsNotFinite) {
   on_gpu_targets([](const Execution& execution) {
     const Tensor ids = tabulate(DType::i32, {150}, [](const Dims& i) { return i[0] >= 90; });
@@ -259,6 +399,48 @@ TEST(Sanitized, GradientsBesideADocumentThatIsNotFinite) {
       }
       for (const auto& [name, gradient] : differentiate(problem, loss, execution)) {
         EXPECT_TRUE(same_bits(gradient.slice(2, 0, 90), clean.at(name).slice(2, 0, 90))) << name;
+      }
+    }
+  });
+}
+
+// With this many heads, a call finds each square's visible pairs once, and each block takes several
+// works: of one step and of many, copied by TMA and by threads.
+TEST(Sanitized, GradientsUnderMasksThatManyHeadsShare) {
+  on_gpu_targets([](const Execution& execution) {
+    if (!takes_turn()) {
+      return;
+    }
+    const Captured doc(tabulate(DType::i32, {601}, [](const Dims& i) { return i[0] / 170; }),
+                       "doc");
+    const MaskMod mod = MaskMod::parse("(doc[q] == doc[kv]) & (q + 99 * b >= kv)", {doc});
+    Problem problem(
+        DType::bf16, {2, 32, 16, 601, 601, 8},
+        {.block_mask = BlockMask::create(mod, {2, {}, 601, 601}), .kv_lens = integers({601, 400})});
+    const Loss loss(problem);
+    GpuBackward backward(problem, loss, execution);
+    backward.call();
+    EXPECT_TRUE(GradientOracle(problem, loss).accepts(backward.take()));
+
+    AttentionOptions& options = backward.forward.options;
+    options.block_mask = {};
+    options.mask_mod = mod;
+    options.q_offset = 1;
+    options.status = to_gpu(integers({0}));
+    backward.call();
+    const Tensor status = integers({0});
+    copy_back(status, options.status);
+    EXPECT_EQ(status.get({0}), plan::table_status(plan::ModKind::mask, 0));
+    EXPECT_TRUE(is_all(backward.take().at("q").slice(0, 0, 1).slice(2, 600, 601), kNan));
+  });
+}
+
+TEST(Sanitized, GradientsInParts) {
+  on_gpu_targets([](const Execution& execution) {
+    for (const auto& [q_len, kv_len] : {std::pair(1100, 70), {3, 1100}}) {
+      if (takes_turn()) {
+        const Problem problem(DType::bf16, {1, 2, 1, q_len, kv_len, 100, 21});
+        expect_right(problem, Loss(problem), execution);
       }
     }
   });

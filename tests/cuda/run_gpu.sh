@@ -79,8 +79,8 @@ jobs_of() {
           Gradients.ReadyMade* | Gradients.RandomProblems | Mods.EveryRow*) parts=10 ;;
           Gradients.TileEdges* | Gradients.OfCaptured* | GpuGradients.HeadSizes*) parts=5 ;;
           Hidden.KeysAndValues* | Hidden.Trees*) parts=4 ;;
-          Gpu.DecodeIn*) parts=6 ;;
-          Gpu.ManyItems* | Sanitized.*) parts=3 ;;
+          GpuGradients.ARequest* | Gpu.DecodeIn*) parts=6 ;;
+          Gpu.ManyItems* | GpuGradients.FewQueries | Sanitized.*) parts=3 ;;
           *) parts=1 ;;
         esac
         for ((part = 0; part < parts; ++part)); do

@@ -79,9 +79,7 @@ TEST(Dropout, MatchesTheReferenceForwardAndBackward) {
       for (const Target& target : cpu_targets()) {
         expect_right_on_one_thread_and_on(16, problem, oracle, target.execution);
       }
-      if (cpu_targets().size() == targets().size()) {
-        EXPECT_TRUE(gradients_match_reference(problem));
-      }
+      EXPECT_TRUE(gradients_match_reference(problem));
     }
   }
 }

@@ -6,6 +6,7 @@ import pytest
 torch = needs.package("torch")
 
 import torch.nn.attention.flex_attention as theirs  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch_oracle import (  # noqa: E402
     DIFFERENTIABLE,
     KV,
@@ -201,7 +202,7 @@ def test_gradients_with_groups_and_masks(dtype, make):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_dropout_has_the_mask_of_the_cpu(dtype):
-    q, k, v = learning(*tensors(dtype=dtype, device="cuda"))
+    inputs = q, k, v = learning(*tensors(dtype=dtype, device="cuda"))
     identity = torch.eye(KV).expand(B, H, KV, KV)
     torch.manual_seed(5)
     factors = KV * scaled_dot_product_attention(
@@ -209,12 +210,18 @@ def test_dropout_has_the_mask_of_the_cpu(dtype):
     )
     expected = (attend(q, k, identity.cuda())[0] * factors.cuda()) @ v.double()
 
-    for attention in (scaled_dot_product_attention, flex_attention):
+    def dropped():
+        return scaled_dot_product_attention(q, k, v, dropout_p=0.3)
+
+    for run in (
+        dropped,
+        lambda: checkpoint(dropped, use_reentrant=False),
+        lambda: flex_attention(q, k, v, dropout_p=0.3),
+    ):
         torch.manual_seed(5)
-        out = attention(q, k, v, dropout_p=0.3)
+        out = run()
         assert_near(out, expected)
-    with pytest.raises(flexattn.UnsupportedError, match="dropout only on the CPU"):
-        out.sum().backward()
+        check_gradients([out], [expected], inputs, dtype)
 
 
 def test_gradients_when_compiled():

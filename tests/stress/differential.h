@@ -353,7 +353,6 @@ class RandomCall {
     Problem problem = random_problem(seed_, shape, random_);
     add_huge_rows(problem.options, problem.score_size, true);
     add_selection_and_dropout(problem, "gradients");
-    problem.options.dropout *= cpu_targets().size() < targets().size() ? 0 : 1;  // GPUs refuse it.
     note_call(problem.q, problem.k, problem.v, problem.options);
     const Loss loss(problem, random_.one_in(2));
     const GradientOracle oracle(problem, loss);
