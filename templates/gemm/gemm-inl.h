@@ -64,23 +64,16 @@ struct NativePairs {
 };
 #endif
 
-// The register budget: rows x vectors sums, a register per vector of B, and one for A.
-//   AVX2, 16 registers:           4 x 3 + 3 + 1
-//   AVX-512 and NEON, 32:         4 x 4 + 4 + 1; 16 sums hide vdpbf16ps's latency on two pipes
-//   portable, 16 at the least:    4 x 2 + 2 + 1, and a product, as nothing is fused
-inline constexpr int kPanelVectors = HWY_TARGET == HWY_AVX2 ? 3 : HWY_TARGET == HWY_EMU128 ? 2 : 4;
+inline constexpr int kPanelVectors = kSizes.panel_vectors;
 inline constexpr int kPanelLanes = kPanelVectors * kLanes;
 
-// The vectors of queries in a tile. With f32 weights, four of AVX-512's would overflow a 32 KB L1.
+// The vectors of queries in a tile.
 template <Format F>
-inline constexpr int kQueryVectors = HWY_TARGET == HWY_AVX3 && F::kDepth == 1 ? 3 : kPanelVectors;
+inline constexpr int kQueryVectors = F::kDepth == 1 ? kSizes.f32_query_vectors : kPanelVectors;
 template <Format F>
 inline constexpr std::int64_t kQueryLanes = std::int64_t{kQueryVectors<F>} * kLanes;
 
-// Narrow kernels take more rows, to keep enough independent sums.
-constexpr int kernel_rows(int vectors) {
-  return vectors <= (HWY_TARGET == HWY_AVX3 ? 3 : kPanelVectors / 2) ? 8 : 4;
-}
+constexpr int kernel_rows(int vectors) { return vectors <= kSizes.narrow_vectors ? 8 : 4; }
 
 struct BroadcastOperand {
   const float* data;
@@ -154,7 +147,7 @@ HWY_INLINE void multiply_step(Sums<kRows, kVectors>& sums, A& a,
 template <Format F, int kRows, int kVectors, class A>
 HWY_INLINE void multiply_on(Sums<kRows, kVectors>& sums, A& a, LaneOperand<typename F::Stored>& b,
                             std::int64_t steps) {
-  constexpr int kUnroll = HWY_TARGET == HWY_EMU128 ? 1 : 4 / F::kWords;
+  constexpr int kUnroll = kEmulated ? 1 : 4 / F::kWords;
   for (; steps >= kUnroll; steps -= kUnroll) {
     unroll<kUnroll>([&](auto) FLEXATTN_INLINE { multiply_step<F>(sums, a, b); });
   }

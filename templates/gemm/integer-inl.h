@@ -234,8 +234,8 @@ struct IntegerSums {
 };
 
 // Keys are lanes, so that a block's scales apply to whole vectors and nothing is summed across
-// lanes. Two vectors share each broadcast where the registers allow.
-inline constexpr int kKeyVectors = HWY_TARGET == HWY_AVX3 ? 2 : 1;
+// lanes.
+inline constexpr int kKeyVectors = kSizes.integer_key_vectors;
 inline constexpr int kIntegerKeys = kKeyVectors * kLanes;
 
 template <class Dot, class T, int kRows>

@@ -216,11 +216,9 @@ HWY_INLINE void add_weighted_pair(Sums<kRows, kVectors>& sums, const float* weig
 #endif
 
 // Rows go through the kernels below this many at a time, against keys that are still in L1.
-inline constexpr int kRowGroup = HWY_TARGET == HWY_EMU128 ? 2 : 4;
+inline constexpr int kRowGroup = kSizes.stream_rows;
 // The sums that they keep in registers.
-inline constexpr int kSums = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 16
-                             : HWY_TARGET == HWY_AVX2                         ? 12
-                                                                              : 8;
+inline constexpr int kSums = kSizes.stream_sums;
 
 // Some stored rows, and the lines of a group of rows: one score or weight for each stored row.
 struct StreamBlock {

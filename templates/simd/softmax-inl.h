@@ -150,8 +150,7 @@ struct Weigher {
 template <class F, std::int64_t kPitch, Exponential kExp, bool kScaled>
 HWY_INLINE Floats weigh_column(float* scores, Span keys, const float* scales, Weigher weigher,
                                Floats sum, Floats* fine_sum) {
-  // Each key in flight takes three registers, and their chains are too long for a core to overlap.
-  constexpr int kTogether = HWY_TARGET == HWY_AVX3 ? 8 : HWY_TARGET == HWY_NEON ? 4 : 2;
+  constexpr int kTogether = kSizes.weighed_keys;
   const auto put = [&](float* row, Floats even, Floats odd) FLEXATTN_INLINE {
     sum = hn::Add(sum, hn::Add(even, odd));
     if constexpr (kScaled) {

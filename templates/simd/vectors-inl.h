@@ -17,6 +17,7 @@
 #include <utility>
 
 #include "core/scalar.h"
+#include "templates/simd/block_sizes.h"
 #include "templates/simd/elements.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -31,6 +32,16 @@ inline constexpr hn::Rebind<std::uint16_t, hn::ScalableTag<float>> kU16;
 using Floats = hn::Vec<hn::ScalableTag<float>>;
 using Ints = hn::Vec<hn::ScalableTag<std::int32_t>>;
 inline constexpr int kLanes = static_cast<int>(hn::MaxLanes(kF32));
+
+#if HWY_TARGET == HWY_AVX3
+inline constexpr BlockSizes kSizes = kAvx512Sizes;
+#elif HWY_TARGET == HWY_AVX2
+inline constexpr BlockSizes kSizes = kAvx2Sizes;
+#elif HWY_TARGET == HWY_NEON
+inline constexpr BlockSizes kSizes = kNeonSizes;
+#else
+inline constexpr BlockSizes kSizes = kPortableSizes;
+#endif
 
 // Emulated vectors take long to compile, so their loops stay small.
 inline constexpr bool kEmulated = HWY_TARGET == HWY_EMU128;

@@ -15,8 +15,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {
 
-inline constexpr std::int64_t kMostVectorDecodeRows = kLanes == 16 ? 24 : std::min(16, kPanelLanes);
-
 // Calls `body` with the part's keys in each segment: `whole`, or cut into blocks.
 template <class Body>
 HWY_INLINE void for_blocks(const DecodePart& part, bool whole, const Body& body) {
@@ -185,7 +183,7 @@ void weigh_lines(const DecodePart& part, const Weighing& weighing, float unit) {
 }
 
 template <class T, StreamProducts kProducts>
-inline constexpr DecoderTraits kStreamTraits{kMostVectorDecodeRows,
+inline constexpr DecoderTraits kStreamTraits{kSizes.most_decode_rows,
                                              8 * sizeof(OperandOf<T, kProducts>), kRowGroup};
 
 template <class T, StreamProducts kProducts = StreamProducts::floats>

@@ -17,12 +17,8 @@ namespace flexattn::cpu::HWY_NAMESPACE {
 
 namespace linear {
 
-// The register budget. A tile's width divides kBlock, which attention's 24 lanes on AVX2 do not.
-//   AVX2, 16 registers:         6 x 2 sums + 2 + 1
-//   AVX-512, 32:                6 x 4 + 4 + 1; each vector is a strip
-//   NEON and portable:          as for attention
-inline constexpr int kTileRows = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3 ? 6 : 4;
-inline constexpr int kTileVectors = HWY_TARGET == HWY_AVX2 ? 2 : kPanelVectors;
+inline constexpr int kTileRows = kSizes.linear_rows;
+inline constexpr int kTileVectors = kSizes.linear_vectors;
 inline constexpr int kTileLanes = kTileVectors * kLanes;
 
 inline constexpr int kUnroll = kEmulated ? 1 : kQuad;

@@ -66,7 +66,7 @@ void elementwise(const LoopArgs& args) {
         });
       }
     };
-    if constexpr (kUnrolled && HWY_TARGET != HWY_EMU128) {
+    if constexpr (kUnrolled && !kEmulated) {
       take(std::integral_constant<int, 4>());
     }
     take(std::integral_constant<int, 1>());
@@ -256,7 +256,7 @@ HWY_INLINE void collect_bits(const Strided* inputs, int rows, int lanes, std::ui
         });
       }
     };
-    take(std::integral_constant<int, HWY_TARGET == HWY_EMU128 ? 1 : 4>());
+    take(std::integral_constant<int, kEmulated ? 1 : 4>());
     take(std::integral_constant<int, 1>());
   }
 }
