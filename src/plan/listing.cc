@@ -1,6 +1,6 @@
 #include "plan/listing.h"
 
-#include "mask/classify.h"
+#include "mask/bound_row.h"
 
 namespace flexattn::plan {
 namespace {

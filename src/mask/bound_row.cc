@@ -1,4 +1,4 @@
-#include "mask/classify.h"
+#include "mask/bound_row.h"
 
 #include "mask/grid.h"
 #include "mask/verdict.h"
