@@ -9,9 +9,11 @@
 
 namespace flexattn {
 
+std::size_t system_page_bytes() { return static_cast<std::size_t>(sysconf(_SC_PAGESIZE)); }
+
 std::shared_ptr<std::byte> map_memory(std::size_t bytes, bool huge, std::string_view purpose) {
   constexpr std::size_t kHugePage = std::size_t{2} << 20;
-  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  const std::size_t page = system_page_bytes();
   const std::size_t size = (bytes + page - 1) / page * page;
   const std::size_t slack = huge ? kHugePage : 0;
   void* mapped =
@@ -36,7 +38,7 @@ std::shared_ptr<std::byte> map_memory(std::size_t bytes, bool huge, std::string_
 }
 
 void discard_memory(std::span<std::byte> memory) {
-  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  const std::size_t page = system_page_bytes();
   const std::size_t before = -reinterpret_cast<std::uintptr_t>(memory.data()) % page;
   if (memory.size() >= before + page) {
     // It fails for locked memory, which then stays.

@@ -7,6 +7,9 @@
 
 namespace flexattn {
 
+// The size of the operating system's pages.
+std::size_t system_page_bytes();
+
 // Zeroed memory from the operating system: it costs nothing until it is written, and goes back
 // when it is freed. With `huge`, as much of it as fills huge pages asks for them. `bytes` is
 // positive. Throws Error(out_of_memory), whose message names `purpose`.

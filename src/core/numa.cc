@@ -1,7 +1,5 @@
 #include "core/numa.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <numeric>
 
@@ -40,7 +38,7 @@ NodeSet NodeSet::for_memory() {
 }
 
 bool place_memory(std::span<std::byte> memory, int node) {
-  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  const std::size_t page = system_page_bytes();
   std::byte* const end = memory.data() + memory.size();
   const auto page_of = [&](std::byte* at) {
     return at - reinterpret_cast<std::uintptr_t>(at) % page;
@@ -102,7 +100,7 @@ std::vector<NumaNode> describe_nodes() {
     return {{.cpus = list(CpuSet::usable())}};
   }
   const bool spreads = NodeSet::for_memory().spreads();
-  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  const std::size_t page = system_page_bytes();
   const std::shared_ptr<std::byte> probe = map_memory(page, false, "a probe");
   std::vector<NumaNode> described;
   for (int node = 0; node < std::ssize(nodes()); ++node) {

@@ -1,6 +1,5 @@
 #include "dispatch/recent_plans.h"
 
-#include <bit>
 #include <tuple>
 
 #include "core/threads.h"
@@ -13,14 +12,8 @@ using detail::Access;
 constinit thread_local std::uint64_t era = 1;
 
 bool same_nodes(const expr::Graph& a, const expr::Graph& b) {
-  const auto same = [](const expr::Node& x, const expr::Node& y) {
-    const auto fields = [](const expr::Node& node) {
-      return std::tuple(node.op, node.type, node.exact, node.table, node.constant.i,
-                        std::bit_cast<std::uint64_t>(node.constant.f));
-    };
-    return fields(x) == fields(y) && std::ranges::equal(x.operands(), y.operands());
-  };
-  return a.result == b.result && a.fault == b.fault && std::ranges::equal(a.nodes, b.nodes, same);
+  return a.result == b.result && a.fault == b.fault &&
+         std::ranges::equal(a.nodes, b.nodes, expr::same_node);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 // The one form of a mod that every other part of the library reads.
 
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -130,6 +131,13 @@ struct Node {
 
   std::span<const NodeId> operands() const { return {args.data(), arg_count}; }
 };
+
+// For nodes of two graphs. Constants must have the same bits.
+inline bool same_node(const Node& a, const Node& b) {
+  return a.op == b.op && a.type == b.type && a.exact == b.exact && a.table == b.table &&
+         a.args == b.args && a.constant.i == b.constant.i &&
+         std::bit_cast<std::uint64_t>(a.constant.f) == std::bit_cast<std::uint64_t>(b.constant.f);
+}
 
 // Simplified, without duplicate or unused nodes, and with operands before their users.
 struct Graph {

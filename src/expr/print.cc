@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <charconv>
 #include <cmath>
 #include <limits>
@@ -220,12 +219,6 @@ class Printer {
   int names_tried_ = 0;
 };
 
-bool is_same(const Node& x, const Node& y) {
-  return x.op == y.op && x.type == y.type && x.args == y.args && x.table == y.table &&
-         x.constant.i == y.constant.i &&
-         std::bit_cast<std::uint64_t>(x.constant.f) == std::bit_cast<std::uint64_t>(y.constant.f);
-}
-
 bool parses_to(const Graph& graph, const std::string& text) {
   std::vector<Captured> captures;
   captures.reserve(graph.captures.size());
@@ -235,7 +228,7 @@ bool parses_to(const Graph& graph, const std::string& text) {
   try {
     const Type type = graph.nodes[graph.result].type;
     const Graph parsed = compile(parse(text, captures, type, Language::native));
-    return std::ranges::equal(parsed.nodes, graph.nodes, is_same);
+    return std::ranges::equal(parsed.nodes, graph.nodes, same_node);
   } catch (const Error& error) {
     if (error.code() == ErrorCode::out_of_memory) {
       throw;

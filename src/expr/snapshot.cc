@@ -11,6 +11,7 @@
 #include "core/check.h"
 #include "core/memory.h"
 #include "core/scalar.h"
+#include "expr/evaluate.h"
 #include "expr/table_lines.h"
 
 namespace flexattn::expr {
@@ -155,9 +156,7 @@ Snapshot::Snapshot(const std::shared_ptr<const Snapshot>& source, const Graph& s
 void Snapshot::borrow(const Graph& graph) {
   *this = Snapshot();
   live_ = true;
-  for (const Captured& captured : graph.captures) {
-    tables_.push_back(Table::of(captured.values()));
-  }
+  tables_ = live_tables(graph);
 }
 
 Snapshot::Entry Snapshot::entry_for(const Table& table, std::optional<double> reads) {

@@ -155,6 +155,14 @@ struct Problem {
 
   std::int64_t group() const { return kv_heads > 0 ? heads / kv_heads : 0; }
 
+  // The queries of one head: those of the requests before `b`, and of all.
+  std::int64_t tokens_before(std::int64_t b) const {
+    return ragged ? requests[b].q_begin : b * requests[b].q_len;
+  }
+  std::int64_t tokens() const {
+    return requests.empty() ? 0 : tokens_before(std::ssize(requests) - 1) + requests.back().q_len;
+  }
+
   // Whether it differs from `other` only in its mods and pages, which are not compared.
   bool has_shape_of(const Problem& other) const;
 

@@ -235,10 +235,6 @@ class Executor final : public plan::BackwardExecutor {
   SharedScratch shared_scratch(Arena& arena, const Variant& variant) const {
     const CompiledBackward* derivative = active_derivative();
     const std::int64_t entries = derivative_ ? derivative_->entries() : 0;
-    std::int64_t rows = 0;
-    for (const plan::Request& request : problem_->requests) {
-      rows += request.q_len * problem_->heads;
-    }
     return {take_ranges(arena, mask_mod_.graph()),
             take_ranges(arena, score_mod_.graph()),
             take_ranges(arena, derivative != nullptr ? &derivative->graph() : nullptr),
@@ -250,7 +246,7 @@ class Executor final : public plan::BackwardExecutor {
             arena.take<std::byte>(variant.slot_offsets.back()),
             {arena.take<double>(entries), static_cast<std::size_t>(entries)},
             arena.take<Notes::Note>(variant.wave_notes),
-            arena.take<RowSoftmaxes::Measured>(rows)};
+            arena.take<RowSoftmaxes::Measured>(problem_->tokens() * problem_->heads)};
   }
 
   BackwardScratch scratch(Arena& arena, const Variant& variant) const {

@@ -32,10 +32,7 @@ bool RowSoftmaxes::is_huge_lse(float lse) const {
 void RowSoftmaxes::look_for_huge_rows(ThreadPool* pool, int threads) {
   constexpr std::int64_t kRowsPerItem = 8192;
   const std::int64_t lines = std::ssize(problem_.requests) * problem_.heads;
-  std::int64_t rows = 0;
-  for (const plan::Request& request : problem_.requests) {
-    rows += request.q_len * problem_.heads;
-  }
+  const std::int64_t rows = problem_.tokens() * problem_.heads;
   const std::int64_t items = std::min(ceil_div(rows, kRowsPerItem), lines);
   std::atomic<bool> found = false;
   parallel_for(pool, threads, items, [&](std::int64_t item, int /*worker*/) {

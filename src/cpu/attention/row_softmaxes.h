@@ -49,9 +49,7 @@ class RowSoftmaxes {
   float given_lse(const Query& query) const;
   double sink(const Query& query) const;
   std::int64_t index(const Query& query) const {
-    const plan::Request& request = problem_.requests[query.request];
-    const std::int64_t first = problem_.ragged ? request.q_begin : query.request * request.q_len;
-    return (first + query.token) * problem_.heads + query.head;
+    return (problem_.tokens_before(query.request) + query.token) * problem_.heads + query.head;
   }
 
   const plan::Problem& problem_;

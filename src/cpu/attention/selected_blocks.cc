@@ -12,14 +12,6 @@ namespace {
 // A thread takes at least this many entries at a time.
 constexpr std::int64_t kItemEntries = 2048;
 
-std::int64_t count_tokens(const plan::Problem& problem) {
-  if (!problem.selection.given || problem.requests.empty()) {
-    return 0;
-  }
-  const plan::Request& last = problem.requests.back();
-  return problem.ragged ? last.q_begin + last.q_len : std::ssize(problem.requests) * last.q_len;
-}
-
 std::int64_t bit_words(const plan::Problem& problem) {
   return round_up(problem.selection.count, kCacheLine / sizeof(std::uint64_t));
 }
@@ -29,7 +21,7 @@ std::int64_t bit_words(const plan::Problem& problem) {
 SelectedBlocks::SelectedBlocks(Arena& arena, const plan::Problem& problem, int threads)
     : problem_(problem),
       threads_(threads),
-      tokens_(count_tokens(problem)),
+      tokens_(problem.selection.given ? problem.tokens() : 0),
       sharing_(tokens_ > 0 && problem.heads > 0 ? problem.heads / problem.selection.heads : 1),
       lists_(arena.take<std::int32_t>(tokens_ * problem.selection.heads *
                                       (problem.selection.count + 1))),
@@ -49,8 +41,7 @@ void SelectedBlocks::read(const plan::Rows& selected, ThreadPool* pool, int team
           problem_.ragged ? std::ranges::upper_bound(requests, token, {}, &plan::Request::q_begin) -
                                 requests.begin() - 1
                           : token / requests[0].q_len;
-      read_row(selected, b, row / tokens_,
-               token - (problem_.ragged ? requests[b].q_begin : b * requests[b].q_len),
+      read_row(selected, b, row / tokens_, token - problem_.tokens_before(b),
                bits_ + worker * bit_words(problem_));
     }
   };

@@ -39,8 +39,7 @@ class SelectedBlocks {
 
   // The number of blocks, and then the blocks.
   std::int32_t* list_of(std::int64_t b, std::int64_t own_head, std::int64_t token) const {
-    const plan::Request& request = problem_.requests[b];
-    const std::int64_t first = problem_.ragged ? request.q_begin : b * request.q_len;
+    const std::int64_t first = problem_.tokens_before(b);
     return lists_ + (own_head * tokens_ + first + token) * (problem_.selection.count + 1);
   }
 

@@ -4,6 +4,8 @@
 #include <bit>
 #include <numeric>
 
+#include "expr/evaluate.h"
+
 namespace flexattn::cpu {
 namespace {
 
@@ -67,11 +69,7 @@ ModBackward::ModBackward(const CompiledBackward& compiled, const ModInputs& inpu
 CompiledBackward::CompiledBackward(const expr::Derivative& derivative,
                                    std::span<const std::int32_t> learned, const ModLoops& loops)
     : graph_(derivative.graph) {
-  std::vector<expr::Table> tables;
-  tables.reserve(graph_.captures.size());
-  for (const Captured& captured : graph_.captures) {
-    tables.push_back(expr::Table::of(captured.values()));
-  }
+  const std::vector<expr::Table> tables = expr::live_tables(graph_);
   std::vector<std::int64_t> first_entries(tables.size());
   for (const std::int32_t table : learned) {
     first_entries[table] = entries_;
