@@ -36,8 +36,8 @@ struct OneCall;
 ///
 /// A call runs as with `bf16` wherever that is as fast: in decode, for short requests and small
 /// heads, on AMX and Arm's BFMMLA, and on AVX-512 without VNNI. So does a tile in which a key is
-/// hidden, a query's tiles after a score of -inf, a call with a selection, and the backward pass.
-/// Plan::explain() says which products a plan uses.
+/// hidden, a query's tiles after a score of -inf, a call with a selection or dropout, and the
+/// backward pass. Plan::explain() says which products a plan uses.
 enum class Products {
   exact,  ///< As the queries' dtype.
   bf16,   ///< Queries, keys, values and weights may be rounded to bf16, where that is faster.
@@ -141,8 +141,8 @@ FLEXATTN_API void attention(const Tensor& q, const Tensor& k, const Tensor& v, c
 ///     out  [tokens, heads, v_dim]     lse and max_scores are [tokens, heads]
 ///
 /// Mods see the request's index as `b`. `batch` gives the lengths and positions, so of the options
-/// q_offset, q_offsets, kv_offset and kv_lens must be unset. A block mask must cover the positions,
-/// and does not go with `parents` or `positions`.
+/// q_offset, q_offsets, kv_offset, kv_lens and kv_rows must be unset, and the scales go in `kv`. A
+/// block mask must cover the positions, and does not go with `parents` or `positions`.
 FLEXATTN_API void attention(const Tensor& q, const KeyValues& kv, const Tensor& out,
                             const RaggedBatch& batch, const AttentionOptions& options = {});
 

@@ -11,7 +11,7 @@ namespace flexattn {
 
 /// What computes a call. The numbers are stable.
 enum class Backend {
-  automatic,  ///< The fast backend of the device that holds the tensors. Never `reference`.
+  automatic,  ///< The fast backend of the tensors' device, or for f64 the reference.
   cpu,        ///< The vector kernels.
   reference,  ///< Float64, row by row, and slow: the oracle for checks.
   cuda,       ///< Named for host tensors, it copies them to a GPU and the results back.
@@ -29,7 +29,7 @@ enum class Isa {
   avx512,       ///< x86 with AVX-512. Like those above, it widens bf16 to f32.
   avx512_bf16,  ///< With AVX512_BF16 and VBMI, for AMD. On Intel it is slower than `avx512`.
   amx,          ///< With AMX-BF16 and Linux 5.16. f32 and f16 run as on `avx512`.
-  avx512_vnni,  ///< With AVX512_VNNI, for decoding over i8, q8_0 and q4_0.
+  avx512_vnni,  ///< With AVX512_VNNI, for Products::int8 and decoding over i8, q8_0 and q4_0.
   neon_dot,     ///< With Arm's dot product, for the same.
   neon_bf16,    ///< With Arm's BF16 too, for prefill.
 };

@@ -131,7 +131,6 @@ class FLEXATTN_API Captured {
   bool operator==(const Captured& other) const { return state_ == other.state_; }
 
  private:
-  friend struct detail::Access;
   friend struct detail::Tracer;
   std::shared_ptr<const detail::CapturedState> state_;
   std::string name_;

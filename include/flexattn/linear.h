@@ -101,8 +101,8 @@ struct LinearOptions {
 /// Any strides work. `out` may be the very view that `x` or `residual` is; any other overlap is an
 /// error. A row's bits depend on neither the thread count nor the other rows.
 ///
-/// Products are summed in runs of 256 (2048 on AMX), which are then added up. On `avx512_bf16` and
-/// `amx`, bf16 inputs are multiplied as they are, with subnormals taken for zero.
+/// Products are summed in runs of 256 (up to 2048 on AMX), which are then added up. On
+/// `avx512_bf16` and `amx`, bf16 inputs are multiplied as they are, with subnormals taken for zero.
 FLEXATTN_API void linear(const Tensor& x, const FrozenWeight& weight, const Tensor& out,
                          const LinearOptions& options = {});
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// Where a request's keys are split. The bits of its result depend on that, so
-// it must not depend on the thread count or on other requests, and has to suit any machine.
+// Where a request's keys are split. The bits of its result depend on that, so it must not depend
+// on the thread count or on other requests, and has to suit any machine.
 
 #include <cstdint>
 

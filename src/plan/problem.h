@@ -51,7 +51,7 @@ struct Request {
   std::int64_t kv_len = 0;
   std::int64_t q_position = 0;  // What mods see for its first query, unless it is `placed`.
 
-  // The rest is for ragged batches.
+  // The rest is for ragged batches, though picked rows have a `kv_begin` too.
   std::int64_t q_begin = 0;      // Its first token in the packed queries.
   std::int64_t kv_begin = 0;     // Its first packed key, or where its page 0 would be in the pages.
   std::int64_t first_key = 0;    // Earlier keys are outside every query's window, and may be gone.

@@ -3,7 +3,7 @@
 // Highway's settings, and the differences between its versions. Include this before any of its
 // headers.
 
-// One target per Isa. SVE is left out because its vectors cannot be array elements.
+// Each Isa runs on one of these. SVE is left out because its vectors cannot be array elements.
 #ifndef HWY_DISABLED_TARGETS
 #define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
 #endif

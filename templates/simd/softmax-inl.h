@@ -131,7 +131,7 @@ struct Weigher {
                                FLEXATTN_INLINE { fine[0] = hn::Add(fine[0], fine[i + 1]); });
         *fine_sum = hn::Add(*fine_sum, fine[0]);
       }
-      return exp.apply_by_scaling < kForm == ExpForm::by_scaling > (scores);
+      return exp.apply_by_scaling<(kForm == ExpForm::by_scaling)>(scores);
     }
 #endif
     exp.apply<kCoarse, kAlsoFine>(scores, fine_sum);

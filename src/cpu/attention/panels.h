@@ -80,8 +80,8 @@ struct Scratch : TileBuffers {
   float* weighted;
   float* rows;  // A vector's worth of finished rows.
   std::byte* mods;
-  // For ValueFilter and ItemOffsets: a tile of values. For the first, also
-  // a byte for each element of that and of the item's sums.
+  // For ValueFilter and ItemOffsets: a tile of values. For the first, also a byte for each element
+  // of that and of the item's sums.
   std::byte* finite_values;
   std::uint8_t* key_marks;
   std::uint8_t* row_marks;

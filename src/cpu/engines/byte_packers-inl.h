@@ -57,8 +57,8 @@ struct ByteRoom {
   explicit ByteRoom(const StagedTile& tile) : ByteRoom(Arena(tile.byte_room), tile.operands) {}
 
   float* key_scales;
-  float*
-      value_scales;  // In units of `value_unit`. None is below 1, so no weight becomes subnormal.
+  // In units of `value_unit`. None is below 1, so no weight becomes subnormal.
+  float* value_scales;
   float* value_unit;
   float* per_lane;  // The centre's scores, and later the weights' scales.
   float* weights;   // [quad of keys][query]

@@ -21,7 +21,7 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace flexattn::cpu {
-const Engine* integer_engine([[maybe_unused]] Isa isa) {
+const Engine* integer_engine(Isa isa) {
   return for_isa<const Engine*>(isa, nullptr, nullptr, HWY_CHOOSE_AVX2(kInteger),
                                 HWY_CHOOSE_AVX3(kInteger));
 }

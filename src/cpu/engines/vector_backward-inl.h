@@ -349,7 +349,7 @@ constexpr BackwardLoops loops_of(decltype(BackwardLoops::make_pairs) pair) {
           dot_rows,
           all_finite,
           multiply_keys<F>,
-          weigh < F::kDepth == 2 >,
+          weigh<(F::kDepth == 2)>,
           sum_weights,
           pair,
           add_to_queries<F>,
