@@ -38,7 +38,8 @@ PlanIdentity::PlanIdentity(const plan::Problem& problem, const Execution& execut
       score_(Access::graph(problem.score_mod)),
       mask_(Access::graph(problem.mask_mod)),
       has_blocks_(problem.blocks() != nullptr),
-      blocks_(Access::data(problem.block_mask)) {
+      blocks_(Access::data(problem.block_mask)),
+      blocks_edition_(has_blocks_ ? problem.blocks()->edition : 0) {
   // What a bare mask mod lists depends on its tables' values.
   const expr::Graph* mask = problem.mask_graph();
   era_ = has_blocks_ || mask == nullptr || mask->captures.empty() ? era : 0;
@@ -54,6 +55,7 @@ bool PlanIdentity::adopt(const plan::Problem& planned, plan::Problem& fresh,
       era_ == era && choices(execution) == choices(execution_) && planned.has_shape_of(fresh) &&
       (!planned.placement.nodes.spreads() || planned.pages == fresh.pages) &&
       has_blocks_ == (fresh.blocks() != nullptr) && blocks_.lock().get() == fresh.blocks() &&
+      (!has_blocks_ || blocks_edition_ == fresh.blocks()->edition) &&
       score_.matches(fresh.score_graph()) && mask_.matches(fresh.mask_graph()) &&
       thread_count(execution) == execution_.threads;
   if (same) {

@@ -50,6 +50,7 @@ class PlanIdentity {
   Mod mask_;
   bool has_blocks_ = false;
   std::weak_ptr<const void> blocks_;
+  std::uint64_t blocks_edition_ = 0;
 };
 
 // Lets go of all that is the caller's.

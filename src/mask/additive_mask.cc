@@ -133,6 +133,7 @@ struct AdditiveMask::State {
       }
     }
     reading.adds = (any & mask::kAdds) != 0;
+    ++shape.edition;
     reading.blocks = shape;
     reading.blocks.rows = reading.rows;
     if (!partial) {

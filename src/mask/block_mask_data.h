@@ -29,6 +29,10 @@ struct BlockMaskData {
   MaskMod mod;  // If it is not defined, partial blocks are wholly visible.
   std::shared_ptr<const expr::Snapshot> snapshot;  // Of the mod's tables. Null without a mod.
 
+  // An AdditiveMask rewrites one in place once nothing owns it, so what only remembers its address
+  // must compare this too.
+  std::uint64_t edition = 0;
+
   std::int64_t q_blocks() const { return ceil_div(q_len, q_block); }
   std::int64_t kv_blocks() const { return ceil_div(kv_len, kv_block); }
   std::int64_t planes() const { return batch_planes * head_planes; }
