@@ -6,6 +6,7 @@
 #include "flexattn/gradients.h"
 #include "support/allocations.h"
 #include "support/errors.h"
+#include "support/gradients.h"
 #include "support/oracle.h"
 #include "support/random.h"
 
@@ -76,6 +77,26 @@ TEST(AdditiveMask, SkipsHiddenBlocksAndAddsNoZeros) {
   EXPECT_EQ(options.kv_lens.get({0}), 612);
   EXPECT_EQ(options.block_mask.block(0, 0, 0, 21), BlockKind::empty);
   EXPECT_EQ(count_allocations([&] { mask.read({.threads = 1}); }), 0);
+}
+
+// Every other reading lies at one address, and these all have the same lengths and mods.
+TEST(AdditiveMask, ACallIsPlannedAgainForOtherValues) {
+  for (const Target& target : cpu_targets()) {
+    const Tensor values = Tensor::zeros(DType::f32, {1, 1, 3, 640});
+    AdditiveMask mask(values, 1, 2);
+    for (const Int first_shown : {600, 450, 300, 150, 1}) {
+      fill(values, 0);
+      fill(values.slice(3, 0, first_shown), -kInf);
+      ASSERT_TRUE(mask.read());
+      const Problem p(DType::f32, {1, 2, 1, 3, 640}, mask.options());
+      const Outputs outputs = run(p, target.execution);
+      EXPECT_TRUE(Oracle(p).accepts(outputs)) << first_shown << " on " << target.name;
+      const Loss loss(p);
+      const NamedGradients gradients = differentiate(p, loss, target.execution);
+      EXPECT_TRUE(GradientOracle(p, loss).accepts(gradients))
+          << first_shown << " on " << target.name;
+    }
+  }
 }
 
 TEST(AdditiveMask, MistakesAreNamed) {
