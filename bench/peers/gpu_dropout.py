@@ -26,10 +26,12 @@ def _mix(state: torch.Tensor, count: Any) -> torch.Tensor:
 
 def factors(chance: float, b: Any, h: Any, q: Any, kv: torch.Tensor) -> torch.Tensor:
     """What each weight is multiplied by. The positions broadcast."""
-    key = torch.tensor(SEED, device=kv.device)
+    salt = seed = torch.tensor(SEED, device=kv.device)
     for count in (0, b, h, q):
-        key = _mix(key, count)
-    x = (key + kv * 0x9E3779B9) & WORD
+        salt = _mix(salt, count)
+    state = _mix(seed, 1)
+    x = (state + kv * 0x9E3779B9) & WORD
     x = (x ^ x >> 16) * 0x7FEB352D & WORD
-    x = (x ^ x >> 15 ^ _shifted(key, 32)) * 0x846CA68B & WORD
-    return (x >= int(chance * 2**32)).double() / (1 - chance)
+    x = (x ^ x >> 15 ^ _shifted(state, 32)) * 0x846CA68B & WORD
+    numbers = ((salt | 1) * (x ^ x >> 16) + _shifted(salt, 32)) & WORD
+    return (numbers >= int(chance * 2**32)).double() / (1 - chance)

@@ -65,7 +65,8 @@ Parameters ResidentProblem::bind(const plan::Arguments& arguments) const {
   launch.lse = view_of(arguments.lse);
   launch.sinks = view_of(arguments.sinks);
   launch.scale = static_cast<float>(arguments.scale);
-  launch.dropout = {.state = plan::Dropout::mix(arguments.dropout.seed, 0),
+  launch.dropout = {.query_state = arguments.dropout.query_state(),
+                    .key_state = arguments.dropout.key_state(),
                     .threshold = arguments.dropout.threshold,
                     .factor = static_cast<float>(arguments.dropout.factor)};
   launch.status = arguments.status;

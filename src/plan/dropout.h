@@ -9,10 +9,9 @@
 namespace flexattn::plan {
 
 struct Dropout {
-  // A query has a key of two words. A pair's number is, in 32 bits:
-  //   x = low word + kv * kKeyStep
-  //   x = (x ^ x >> 16) * kFirstFactor
-  //   x = (x ^ x >> 15 ^ high word) * kSecondFactor
+  // A query has a salt of two words, the low one odd, and a key has one word. Both are strong
+  // hashes, so a pair's number need cost only a multiply-add in 32 bits: low * key's word + high.
+  //
   // The factors are those of Chris Wellons's hash lowbias32.
   static constexpr std::uint32_t kKeyStep = 0x9E3779B9;
   static constexpr std::uint32_t kFirstFactor = 0x7FEB352D;
@@ -34,14 +33,23 @@ struct Dropout {
     return state ^ state >> 31;
   }
 
-  std::uint64_t query_key(std::int64_t b, std::int64_t h, std::int64_t q) const {
-    return mix(mix(mix(mix(seed, 0), b), h), q);
+  std::uint64_t query_state() const { return mix(seed, 0); }
+  std::uint64_t key_state() const { return mix(seed, 1); }
+
+  std::uint64_t query_salt(std::int64_t b, std::int64_t h, std::int64_t q) const {
+    return mix(mix(mix(query_state(), b), h), q) | 1;
   }
 
-  bool keeps(std::uint64_t key, std::int64_t kv) const {
-    std::uint32_t x = static_cast<std::uint32_t>(key) + static_cast<std::uint32_t>(kv) * kKeyStep;
+  static std::uint32_t key_word(std::uint64_t state, std::int64_t kv) {
+    std::uint32_t x = static_cast<std::uint32_t>(state) + static_cast<std::uint32_t>(kv) * kKeyStep;
     x = (x ^ x >> 16) * kFirstFactor;
-    return (x ^ x >> 15 ^ static_cast<std::uint32_t>(key >> 32)) * kSecondFactor >= threshold;
+    x = (x ^ x >> 15 ^ static_cast<std::uint32_t>(state >> 32)) * kSecondFactor;
+    return x ^ x >> 16;
+  }
+
+  bool keeps(std::uint64_t salt, std::int64_t kv) const {
+    const auto high = static_cast<std::uint32_t>(salt >> 32);
+    return static_cast<std::uint32_t>(salt) * key_word(key_state(), kv) + high >= threshold;
   }
 
   std::uint64_t seed = 0;

@@ -95,7 +95,7 @@ Row find_logits(const Problem& problem, const Arguments& arguments, const Head& 
                           .q = problem.query_position(request, query.token)};
   const std::vector<std::int64_t> selected = selected_blocks(problem, arguments, query);
   const plan::Dropout& dropout = arguments.dropout;
-  const std::uint64_t query_key = dropout.query_key(position.b, position.h, position.q);
+  const std::uint64_t salt = dropout.query_salt(position.b, position.h, position.q);
   std::vector<Logit> logits;
   for (std::int64_t column = 0; column < head.keys.cols(); ++column) {
     const std::int64_t key = head.numbers[column];
@@ -110,7 +110,7 @@ Row find_logits(const Problem& problem, const Arguments& arguments, const Head& 
         (block == BlockKind::partial && mask_mod(position, 0, {.i = 1}).i != 0)) {
       const double score = q.dot(head.keys.col(column)) * arguments.scale;
       logits.push_back({column, position.kv, score, score_mod(position, score, {.f = score}).f,
-                        dropout.keeps(query_key, position.kv) ? dropout.factor : 0});
+                        dropout.keeps(salt, position.kv) ? dropout.factor : 0});
     }
   }
   return {.position = position,

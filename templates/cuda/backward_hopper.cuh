@@ -5,8 +5,8 @@
 // both multiply it with the same slabs of the other side, which halves what the L2 cache must
 // deliver. One's exponentials hide behind the other's products.
 //
-// A consumer's own factors stay in shared memory. In registers they would spare bandwidth, but
-// ptxas 13.0 overwrites registers that only a loop's wgmma reads.
+// A consumer's own factors stay in shared memory. They are no faster in registers, where ptxas 13.0
+// can also overwrite them between the steps.
 
 #include "backward_plain.cuh"
 #include "backward_producer.cuh"

@@ -57,13 +57,12 @@ class KeySide {
     if constexpr (Config::kDrops) {
       const Launch& launch = context_.launch;
       const Item item = step.tile.item(launch);
-      const u32 strides[2] = {stride_of(launch, item, first_key() + own_row(0)),
-                              stride_of(launch, item, first_key() + own_row(1))};
+      const u32 words[2] = {key_word(launch, item, first_key() + own_row(0)),
+                            key_word(launch, item, first_key() + own_row(1))};
       dropped_ = {};
 #pragma unroll
       for (int i = 0; i < 2 * kRowScores; ++i) {
-        const u64 salt = queries.salts()[column_of(i / 2)];
-        dropped_.draw(launch, i / 2, i % 2, static_cast<u32>(salt) + strides[i % 2], salt);
+        dropped_.draw(launch, i / 2, i % 2, queries.salts()[column_of(i / 2)], words[i % 2]);
       }
       dropped_.settle();
     }
@@ -84,9 +83,8 @@ class KeySide {
     const auto weigh = [&](int n, int r) {
       const RowTerms& terms = queries.terms[column_of(n)];
       const Row row = item.row(launch, step.slab * kSquareSide + column_of(n));
-      Pair pair =
-          weigh_pair<kCareful>(launch, context_.score_mod, item, row, first_key() + own_row(r),
-                               scores[element_of(n, r)], terms.lse);
+      Pair pair = weigh_pair<kCareful>(launch, context_.score_mod, item, row,
+                                       first_key() + own_row(r), scores[element_of(n, r)], terms);
       pair.weight *= kCorrects && (!kCareful || pair.weight != 0) ? terms.correction : 1;
       return pair;
     };

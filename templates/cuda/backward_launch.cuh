@@ -27,6 +27,7 @@ struct alignas(16) RowTerms {
   // The weights are exp(score - lse) times this. It is 1 unless the lse is too large to hold the
   // logarithm of the row's sum.
   float correction;
+  float exponent;  // -lse, in base 2.
 };
 
 // The bands [begin, end), counted along the tokens, of each of `repeats` heads of a group from

@@ -92,7 +92,17 @@ class QuerySide {
   }
 
   __forceinline__ void draw(const Step& step, Factors& /*keys*/) {
-    dropped_ = salts_.draw(context_.launch, item_, first_key(step));
+    if constexpr (Config::kDrops) {
+      const KeyWords words(context_.launch, item_, first_key(step));
+      dropped_ = {};
+#pragma unroll
+      for (int n = 0; n < kRowScores; ++n) {
+        const u32 word = words.of_column(n);
+        dropped_.draw(context_.launch, n, 0, salts_.rows[0], word);
+        dropped_.draw(context_.launch, n, 1, salts_.rows[1], word);
+      }
+      dropped_.settle();
+    }
   }
 
   template <class Await>
@@ -105,7 +115,7 @@ class QuerySide {
     const auto weigh = [&](int n, int r) {
       Pair pair =
           weigh_pair<kCareful>(launch, context_.score_mod, item_, rows_[r], i64{key} + column_of(n),
-                               scores[element_of(n, r)], terms_[r].lse);
+                               scores[element_of(n, r)], terms_[r]);
       faults.note(n, r, pair.fault);
       pair.weight *= kCareful ? terms_[r].correction : 1;
       return pair;

@@ -14,11 +14,11 @@ using Upstream = Backward::Upstream;  // Of the output and its gradient.
 // Of a row that is NaN. Its gradients and, once corrected, its weights are NaN at every score but
 // -inf, which an lse of NaN would not leave out.
 __forceinline__ RowTerms spoiled_terms() {
-  return {-0x1.fffffep127F, not_a_number(), not_a_number()};
+  return {-0x1.fffffep127F, not_a_number(), not_a_number(), 0};
 }
 
 // Of a row that adds nothing to any gradient.
-__forceinline__ RowTerms dropped_terms() { return {infinity(), 0, 1}; }
+__forceinline__ RowTerms dropped_terms() { return {infinity(), 0, 1, -infinity()}; }
 __forceinline__ bool is_dropped(const RowTerms& terms) { return terms.lse == infinity(); }
 
 template <int kLanes, class T>
@@ -94,7 +94,7 @@ extern "C" __global__ void __launch_bounds__(kBackwardThreads)
     *reinterpret_cast<RowTerms*>(item.query_row(backward.row_terms, row)) =
         isnan(lse)   ? spoiled_terms()
         : isinf(lse) ? dropped_terms()
-                     : RowTerms{lse, d_lse - (unused ? 0 : product), 1};
+                     : RowTerms{lse, d_lse - (unused ? 0 : product), 1, -lse * mod_ops::kLog2E};
     if constexpr (Config::kDrops) {
       *reinterpret_cast<u64*>(item.query_row(backward.salts, row)) = salt_of(launch, item, row);
     }

@@ -140,11 +140,17 @@ struct Pair {
 
 template <bool kCareful, class Mod>
 __forceinline__ Pair weigh_pair(const Launch& launch, const Mod& mod, const Item& item,
-                                const Row& row, i64 key, float product, float lse) {
+                                const Row& row, i64 key, float product, const RowTerms& terms) {
   Pair pair = {.score = __fmul_rn(product, launch.scale), .slope = 1};
+  const bool coarse = kCareful && is_coarse_lse(terms.lse);
+  // Most steps need no more than this, whose roundings 16-bit weights do not show.
+  if (!Mod::kDefined && !kPrecise && !coarse) {
+    pair.weight = exp2_flushed(fmaf(product, launch.scale * mod_ops::kLog2E, terms.exponent));
+    return pair;
+  }
   // A coarse lse is that of the rounded scores.
-  float exponent = kCareful && is_coarse_lse(lse) ? __fsub_rn(pair.score, lse)
-                                                  : fmaf(product, launch.scale, -lse);
+  float exponent =
+      coarse ? __fsub_rn(pair.score, terms.lse) : fmaf(product, launch.scale, -terms.lse);
   if constexpr (Mod::kDefined) {
     const Modified result = at_pair<Mod>(launch, item, row, key, [&](auto... at) {
       if constexpr (Config::kSmallScore) {
@@ -153,7 +159,7 @@ __forceinline__ Pair weigh_pair(const Launch& launch, const Mod& mod, const Item
         return call_modified(mod, pair.score, at...);
       }
     });
-    exponent = __fsub_rn(result.score, lse);
+    exponent = __fsub_rn(result.score, terms.lse);
     pair.slope = result.slope;
     pair.fault = result.fault;
   }

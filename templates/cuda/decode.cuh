@@ -145,7 +145,7 @@ class Decoder {
   __forceinline__ void take_tile(Tile tile, Tile next, const RowPair& rows, Softmax& softmax,
                                  DecodeProducts& products, NonFiniteSums& left_out) {
     const Visible visible = work_out_visible(context_, item_, rows, tile);
-    const Dropped dropped = salts_.draw(launch_, item_, tile.key);
+    const KeyWords words(launch_, item_, tile.key);
     Scores scores = {};
     await_copy_groups<1>();
     products.add_scores(shared_.queries, own_.keys, scores);
@@ -157,7 +157,7 @@ class Decoder {
       left_out.look(scores);
     }
     softmax.weigh(launch_, scores).apply(products.sums);
-    dropped.clear(scores);
+    salts_.drop(launch_, words, scores);
     await_copy_groups<1>();
     if (filters && own_.values.zero_non_finite()) {
       left_out.add(launch_, item_, tile.key);

@@ -1,7 +1,6 @@
 #pragma once
 
-// Which weights dropout drops, by the hash of src/plan/dropout.h. Like the visible pairs, they are
-// one bit per score, and can be found while the scores are being multiplied.
+// Which weights dropout drops, by the hash of src/plan/dropout.h.
 //
 // The kept weights stay as they are, within the range of f16. Dropout::factor goes to their sums.
 
@@ -21,41 +20,84 @@ __forceinline__ u64 mix(u64 state, i64 count) {
   return state ^ state >> 31;
 }
 
-// A row's key to the hash.
 __forceinline__ u64 salt_of(const Launch& launch, const Item& item, const Row& row) {
-  return mix(mix(mix(launch.dropout.state, item.b), i64{row.head} + launch.head_offset),
-             row.position);
+  const u64 of_head =
+      mix(mix(launch.dropout.query_state, item.b), i64{row.head} + launch.head_offset);
+  return mix(of_head, row.position) | 1;
 }
 
-// What a key adds to the hash.
-__forceinline__ u32 stride_of(const Launch& launch, const Item& item, i64 key) {
-  return static_cast<u32>(item.key_position(launch, key)) * kKeyStep;
+__forceinline__ u32 key_word(const Launch& launch, const Item& item, i64 key) {
+  const u64 state = launch.dropout.key_state;
+  u32 x = static_cast<u32>(state) + static_cast<u32>(item.key_position(launch, key)) * kKeyStep;
+  x = (x ^ x >> 16) * kFirstFactor;
+  x = (x ^ x >> 15 ^ static_cast<u32>(state >> 32)) * kSecondFactor;
+  return x ^ x >> 16;
+}
+
+__forceinline__ u32 number_of(u64 salt, u32 word) {
+  return static_cast<u32>(salt) * word + static_cast<u32>(salt >> 32);
 }
 
 __forceinline__ float dropout_factor(const Launch& launch) {
   return Config::kDrops ? launch.dropout.factor : 1;
 }
 
-// A thread's pairs of a tile. The hash fills the integer pipeline, so bits are set by additions and
-// weights cleared by multiplications, which another pipeline can take.
+// The words of a tile's keys, where those are the columns. Eight lanes have the same columns, and
+// each hashes an eighth of them. The whole warp calls both functions.
+class KeyWords {
+ public:
+  __forceinline__ KeyWords(const Launch& launch, const Item& item, int first_key) {
+#pragma unroll
+    for (int i = 0; i < kCount && Config::kDrops; ++i) {
+      words_[i] = key_word(launch, item, i64{first_key} + 32 * i + column_of(threadIdx.x % 32 / 4));
+    }
+  }
+
+  __forceinline__ u32 of_column(int n) const {
+    return __shfl_sync(kAllLanes, words_[n / 8], n % 8 * 4 + quad_lane());
+  }
+
+ private:
+  static constexpr int kCount = (kRowScores + 7) / 8;
+
+  u32 words_[kCount] = {};
+};
+
+// Of the thread's two rows, where those are the queries.
+struct Salts {
+  u64 rows[2];
+
+  static __forceinline__ Salts of(const Launch& launch, const Item& item, const RowPair& rows) {
+    return {{salt_of(launch, item, rows[0]), salt_of(launch, item, rows[1])}};
+  }
+
+  // A multiplication clears a weight, since comparing takes the pipeline that would select.
+  __forceinline__ void drop(const Launch& launch, const KeyWords& words, Scores& weights) const {
+#pragma unroll
+    for (int n = 0; n < kRowScores && Config::kDrops; ++n) {
+      const u32 word = words.of_column(n);
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        asm("{ .reg .pred drops; setp.lt.u32 drops, %1, %2; @drops mul.f32 %0, %0, 0f00000000; }"
+            : "+f"(weights[element_of(n, r)])
+            : "r"(number_of(rows[r], word)), "r"(launch.dropout.threshold));
+      }
+    }
+  }
+};
+
+// A thread's dropped pairs of a square of the backward pass, which asks about each twice. They are
+// one bit each, and can be found while the scores are being multiplied.
 class Dropped {
  public:
-  // `start` is the low word of the row's salt plus the key's stride.
-  __forceinline__ void draw(const Launch& launch, int n, int r, u32 start, u64 salt) {
-    const u32 x = (start ^ start >> 16) * kFirstFactor;
-    const u32 number = (x ^ x >> 15 ^ static_cast<u32>(salt >> 32)) * kSecondFactor;
+  __forceinline__ void draw(const Launch& launch, int n, int r, u64 salt, u32 word) {
     asm("{ .reg .pred drops; setp.lt.u32 drops, %1, %2; @drops add.u32 %0, %0, %3; }"
-        : "+r"(words_[word_of(r)])
-        : "r"(number), "r"(launch.dropout.threshold), "r"(bit_of(n, r)));
+        : "+r"(bits_)
+        : "r"(number_of(salt, word)), "r"(launch.dropout.threshold), "r"(bit_of(n, r)));
   }
 
   // Keeps the compiler from putting the draws off until the scores are there.
-  __forceinline__ void settle() {
-#pragma unroll
-    for (u32& word : words_) {
-      asm volatile("" : "+r"(word));
-    }
-  }
+  __forceinline__ void settle() { asm volatile("" : "+r"(bits_)); }
 
   // Zero if the pair is dropped.
   __forceinline__ float unless(int n, int r, float x) const { return has(n, r) ? 0 : x; }
@@ -70,46 +112,13 @@ class Dropped {
   }
 
  private:
-  static constexpr int kWords = kRowScores > 16 ? 2 : 1;
-
-  static __forceinline__ int word_of(int r) { return r % kWords; }
-  static __forceinline__ u32 bit_of(int n, int r) { return 1U << (n + r / kWords * kRowScores); }
+  static __forceinline__ u32 bit_of(int n, int r) { return 1U << (n + 16 * r); }
 
   __forceinline__ bool has(int n, int r) const {
-    return Config::kDrops && (words_[word_of(r)] & bit_of(n, r)) != 0;
+    return Config::kDrops && (bits_ & bit_of(n, r)) != 0;
   }
 
-  u32 words_[kWords] = {};
-};
-
-// Of the thread's two rows, where the queries are the rows.
-struct Salts {
-  u64 rows[2];
-
-  static __forceinline__ Salts of(const Launch& launch, const Item& item, const RowPair& rows) {
-    return {{salt_of(launch, item, rows[0]), salt_of(launch, item, rows[1])}};
-  }
-
-  // For the tile from `key` on.
-  __forceinline__ Dropped draw(const Launch& launch, const Item& item, int key) const {
-    Dropped dropped;
-    if constexpr (Config::kDrops) {
-      const u32 first = stride_of(launch, item, i64{key} + column_of(0));
-#pragma unroll(Config::kNewTokens ? 1 : kRowScores)
-      for (int n = 0; n < kRowScores; ++n) {
-        // Only new tokens have positions that do not follow each other.
-        const u32 further = Config::kNewTokens
-                                ? stride_of(launch, item, i64{key} + column_of(n)) - first
-                                : column_of(n, 0) * kKeyStep;
-#pragma unroll
-        for (int r = 0; r < 2; ++r) {
-          dropped.draw(launch, n, r, static_cast<u32>(rows[r]) + first + further, rows[r]);
-        }
-      }
-      dropped.settle();
-    }
-    return dropped;
-  }
+  u32 bits_ = 0;
 };
 
 }  // namespace flexattn::cuda::kernel

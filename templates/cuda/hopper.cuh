@@ -178,7 +178,7 @@ class Consumer {
     take_values(tile);
     pass_turn(slab());
     const Visible visible = find_visible(context_, item(count_), rows_, checked, marked);
-    const Dropped dropped = salts_.draw(context_.launch, item(count_), tile.key);
+    const KeyWords words(context_.launch, item(count_), tile.key);
     await_products<1>(scores);
     if constexpr (kQuantized) {
       scale_by_keys(scores, shared_.key_scales[stage()]);
@@ -189,7 +189,7 @@ class Consumer {
       left_out[count_ % 2].look(scores);
     }
     const Rescaling rescaling = softmax_.weigh(context_.launch, scores);
-    dropped.clear(scores);
+    salts_.drop(context_.launch, words, scores);
     await_products<0>(sums_);
     shared_.value_queue.release(step_);
     weights_.set(scores);

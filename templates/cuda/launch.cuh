@@ -136,7 +136,8 @@ struct alignas(16) Totals {
 
 // As plan::Dropout.
 struct Dropout {
-  u64 state;  // The seed, mixed once.
+  u64 query_state;
+  u64 key_state;
   u32 threshold;
   float factor;
 };

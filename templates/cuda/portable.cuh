@@ -98,7 +98,7 @@ __forceinline__ bool take_work(const Context& context, Shared& shared, bool agai
         left_out.add(launch, item, tile.key);
       }
       const Rescaling rescaling = softmax.weigh(launch, scores);
-      salts.draw(launch, item, tile.key).clear(scores);
+      salts.drop(launch, KeyWords(launch, item, tile.key), scores);
       products.take(scores, rescaling);
     }
     await_tiles();

@@ -230,10 +230,11 @@ TEST(GpuGradients, LongSumsDoNotDrift) {
   });
 }
 
+// With fewer queries, the forward pass would take the decode kernel.
 TEST(GpuGradients, NewLengthsAndValuesCompileNothing) {
   on_gpu_targets([](const Execution& execution) {
     std::int64_t compiled = 0;
-    for (const auto& [q_len, kv_len] : {std::pair(141, 203), {7, 90}, {128, 192}}) {
+    for (const auto& [q_len, kv_len] : {std::pair(141, 203), {9, 90}, {128, 192}}) {
       const Problem problem = learning_problem(DType::bf16, 40, q_len, kv_len);
       expect_right(problem, Loss(problem), execution);
       EXPECT_TRUE(compiled == 0 || compiled == cuda::compilations()) << q_len << " x " << kv_len;

@@ -224,6 +224,40 @@ def test_dropout_has_the_mask_of_the_cpu(dtype):
         check_gradients([out], [expected], inputs, dtype)
 
 
+def test_a_model_learns_with_its_stock_dropout():
+    transformers = needs.package("transformers")
+    needs.package("flexattn.transformers")
+    tokens = torch.arange(300, device="cuda").view(2, 150) * 7 % 50
+    losses = {}
+    for way in ("flexattn", "sdpa"):
+        torch.manual_seed(0)
+        config = transformers.GPT2Config(vocab_size=50, n_embd=64, n_layer=2, n_head=2)
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=way).cuda()
+        optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+        losses[way] = []
+        for _ in range(20):
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = model.train()(tokens, labels=tokens).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses[way].append(loss.item())
+    assert losses["flexattn"] == pytest.approx(losses["sdpa"], abs=0.15)
+    assert losses["flexattn"][-1] < losses["flexattn"][0] / 2
+
+
+def test_gradients_of_small_products_and_of_parts_left_to_pytorch():
+    sizes = ((8,), (H, 8), (KV, 5))
+    tables = [torch.randn(size, device="cuda") / 3 for size in sizes]
+    inputs = q, k, v, first, second, rows = learning(*tensors(device="cuda"), *tables)
+
+    def mod(s, b, h, q, kv):
+        hidden = torch.erf(first * torch.asinh(s))
+        return s + (second[h] * hidden).sum() + (rows[kv][0].abs() + 1).digamma()
+
+    check_gradients([flex_attention(q, k, v, mod)], attend(q, k, v, mod), inputs)
+
+
 def test_gradients_when_compiled():
     compiled = torch.compile(flex_attention, backend="aot_eager", fullgraph=True)
     check_mod_gradients(compiled, "parameter", "cuda")

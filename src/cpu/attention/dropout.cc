@@ -24,10 +24,10 @@ class Numbers {
       : threshold_(dropout.threshold) {
     for (int row = 0; row < tile.panel.rows; ++row) {
       const Query& query = tile.panel.queries[row];
-      const std::uint64_t key =
-          dropout.query_key(query.request, query.head + problem.head_offset, query.position);
-      low_[row] = static_cast<std::uint32_t>(key);
-      high_[row] = static_cast<std::uint32_t>(key >> 32);
+      const std::uint64_t salt =
+          dropout.query_salt(query.request, query.head + problem.head_offset, query.position);
+      low_[row] = static_cast<std::uint32_t>(salt);
+      high_[row] = static_cast<std::uint32_t>(salt >> 32);
     }
     const plan::Request& request = problem.requests[tile.panel.queries[0].request];
     const bool in_order = !request.placed && !tile.panel.keys.defined();
@@ -36,32 +36,34 @@ class Numbers {
       const std::int64_t position = in_order
                                         ? key + problem.kv_offset
                                         : problem.key_position(request, tile.panel.keys.real(key));
-      steps_[i] = static_cast<std::uint32_t>(position) * Dropout::kKeyStep;
+      words_[i] = static_cast<std::uint32_t>(position);
+    }
+    // Apart, so that the compiler can use vectors.
+    const std::uint64_t state = dropout.key_state();
+    for (std::int64_t i = 0; i < kTileKeys; ++i) {
+      words_[i] = Dropout::key_word(state, words_[i]);
     }
   }
 
   // These say which lanes are dropped.
   HWY_INLINE auto along_queries(int first, std::int64_t key) const {
-    return dropped(hn::LoadU(kU32, low_ + first), hn::LoadU(kU32, high_ + first), all(steps_[key]));
+    return dropped(hn::LoadU(kU32, low_ + first), hn::LoadU(kU32, high_ + first), all(words_[key]));
   }
   HWY_INLINE auto along_keys(int query, std::int64_t first) const {
-    return dropped(all(low_[query]), all(high_[query]), hn::LoadU(kU32, steps_ + first));
+    return dropped(all(low_[query]), all(high_[query]), hn::LoadU(kU32, words_ + first));
   }
 
  private:
   static HWY_INLINE Words all(std::uint32_t word) { return hn::Set(kU32, word); }
 
-  HWY_INLINE hn::Mask<hn::ScalableTag<float>> dropped(Words low, Words high, Words steps) const {
-    Words x = hn::Add(low, steps);
-    x = hn::Mul(hn::Xor(x, hn::ShiftRight<16>(x)), all(Dropout::kFirstFactor));
-    x = hn::Mul(hn::Xor(hn::Xor(x, high), hn::ShiftRight<15>(x)), all(Dropout::kSecondFactor));
-    return hn::RebindMask(kF32, hn::Lt(x, all(threshold_)));
+  HWY_INLINE hn::Mask<hn::ScalableTag<float>> dropped(Words low, Words high, Words words) const {
+    return hn::RebindMask(kF32, hn::Lt(hn::Add(hn::Mul(low, words), high), all(threshold_)));
   }
 
   std::uint32_t threshold_;
   std::uint32_t low_[kMostPanelRows] = {};
   std::uint32_t high_[kMostPanelRows] = {};
-  std::uint32_t steps_[kTileKeys + kMostLanes] = {};
+  std::uint32_t words_[kTileKeys + kMostLanes] = {};
 };
 
 // Keys are added one after another, so those that a panel skips change no bit.
