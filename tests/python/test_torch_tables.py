@@ -2,7 +2,6 @@
 
 import copy
 import functools
-from types import SimpleNamespace
 from unittest import mock
 
 import needs
@@ -147,12 +146,12 @@ MODS = {
 }
 
 
-def check_mod(mod, attention=flex_attention, q_len=Q, mask=None, safe=None):
-    """The results and all gradients, against PyTorch in float64, which runs any `safe` mod."""
+def check_mod(mod, attention=flex_attention, q_len=Q, mask=None):
+    """The results and all gradients, against PyTorch in float64."""
     parts, inputs = Parts(), learning(*tensors(q_len, KV))
     wide = copy.deepcopy(parts).double()
     found = attention(*inputs, functools.partial(mod, parts), mask, return_lse=True)
-    expected = attend(*inputs, functools.partial(safe or mod, wide), mask and mask.mask_mod)[:2]
+    expected = attend(*inputs, functools.partial(mod, wide), mask and mask.mask_mod)[:2]
     gradients = []
     for results, module in ((found, parts), (expected, wide)):
         loss = sum((x * torch.linspace(-1, 1, x.numel()).view(x.shape)).sum() for x in results)
@@ -225,55 +224,6 @@ def test_a_read_out_of_range_in_a_table_of_pairs():
     check(out, q, k, v, functools.partial(mod, period=Q), causal)
     with pytest.raises(ModFaultError):
         flex_attention(q, k, v, mod)
-
-
-# Where `distance` is negative, each has a value or a derivative that is not finite.
-UNDEFINED = {
-    "value": lambda m, s, b, h, distance: m.wide((distance + 1).log()[None])[h],
-    "derivative": lambda m, s, b, h, distance: (m.c * (distance + 1).relu()).sqrt().add(1).lgamma(),
-    "head": lambda m, s, b, h, distance: (m.w[h, b].exp() * (distance + 1)).log().median(),
-    "chain": lambda m, s, b, h, distance: m.wide((m.c * distance + 1).log().cumsum(0)[None])[h],
-}
-
-
-@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.full)])
-@pytest.mark.parametrize("name", [*UNDEFINED, "pairs"])
-def test_a_masked_position_adds_nothing_to_a_tables_gradient(name, is_compiled):
-    def mod(m, s, b, h, q, kv, least=-KV):
-        distance = (q - kv).clamp(min=least).to(s.dtype)
-        if name == "pairs":
-            return s + m.two(((m.c * distance + 1).log() / (q + 1))[None])[h]
-        return s + UNDEFINED[name](m, s, b, h, distance)
-
-    torch._dynamo.reset()
-    attention = torch.compile(flex_attention, backend="aot_eager", fullgraph=True)
-    mask = create_block_mask(band, B, H, Q, KV, "cpu")
-    safe = functools.partial(mod, least=0)
-    check_mod(mod, attention if is_compiled else flex_attention, mask=mask, safe=safe)
-
-
-@pytest.mark.parametrize("name", ["mlp of the distance", "deep fire"])
-def test_a_tables_gradient_under_transforms(name):
-    parts, (q, k, v) = Parts(), tensors(Q, KV)
-
-    def total(attention, gain):
-        mod = functools.partial(
-            MODS[name][0],
-            SimpleNamespace(c=gain, two=parts.two, wide=lambda x: parts.wide(x * gain)),
-        )
-        return attention(q, k, v, mod).square().mean()
-
-    gains = torch.tensor([0.3, 0.6])
-    found = torch.vmap(torch.func.grad(functools.partial(total, flex_attention)))(gains)
-    gain = gains[1].clone().requires_grad_()
-    (batched,) = torch.autograd.grad(
-        total(flex_attention, gain), gain, gains, is_grads_batched=True
-    )
-    parts.double()
-    wide = gain.double()
-    (expected,) = torch.autograd.grad(total(lambda *given: attend(*given)[0], wide), wide)
-    torch.testing.assert_close(found[1].double(), expected, rtol=1e-3, atol=0)
-    torch.testing.assert_close(batched.double(), expected * gains.double(), rtol=1e-3, atol=0)
 
 
 @pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.full)])

@@ -12,8 +12,7 @@ import string
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import torch
-
+from ._dtypes import promote_types
 from ._primitives import store
 from ._program import TraceError
 from ._registry import structural
@@ -42,7 +41,7 @@ def _contracted(name: str, given: Sequence[Any], subscripts: Sequence[Labels], o
     summed = [label for label in sizes if label not in out]
     shape = [sizes[label] for label in summed]
     trace = operands[0].trace
-    dtype = functools.reduce(torch.promote_types, (operand.dtype for operand in operands))
+    dtype = functools.reduce(promote_types, (operand.dtype for operand in operands))
 
     def factor(operand: Any, labels: Labels, fixed: dict[Any, Any]) -> Any:
         dims = list(zip(labels, operand.shape, strict=True))

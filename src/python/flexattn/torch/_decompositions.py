@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ._contractions import einsum_parts
+from ._dtypes import promote_types
 from ._program import unsupported
 from ._registry import Function
 from ._values import common_shape
@@ -112,7 +113,7 @@ def _rms_norm(
 ) -> Tensor:
     dims = tuple(range(-len(normalized_shape), 0))
     if eps is None:
-        eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
+        eps = torch.finfo(promote_types(input.dtype, torch.float32)).eps
     result = input * (input.square().mean(dims, keepdim=True) + eps).rsqrt()
     return result if weight is None else result * weight
 

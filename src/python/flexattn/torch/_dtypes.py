@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
 from ._program import unsupported
+from ._recording import unrecorded
 
 # The library's three types, in the order of promotion.
 BOOLEAN, INTEGER, FLOAT = range(3)
@@ -31,6 +34,13 @@ def kind_of(dtype: torch.dtype) -> int:
     if dtype not in KINDS:
         raise unsupported(f"the dtype {dtype}")
     return KINDS[dtype]
+
+
+@functools.cache
+def promote_types(first: torch.dtype, second: torch.dtype) -> torch.dtype:
+    """torch.export would record PyTorch's own, in a node that torch.compile then refuses."""
+    with unrecorded():
+        return torch.promote_types(first, second)
 
 
 def dtype_of_number(number: float) -> torch.dtype:

@@ -23,7 +23,7 @@ from ._dtypes import PLAIN_TENSORS
 from ._handles import HANDLE_SIZE, HOST
 from ._native import Problem
 from ._program import Program, traced_without_grad
-from ._recording import is_recorded
+from ._recording import in_func_grad, is_recorded, legacy_vmap_level
 
 LIBRARY = torch.library.Library("flexattn", "DEF")
 # Block lists pass through the host, which a CUDA graph cannot replay.
@@ -115,14 +115,18 @@ def _refuse_second_derivatives(*_: Any) -> None:
     )
 
 
-def _save(ctx: Any, problem: Problem, results: Sequence[Tensor], blocks: Sequence[Tensor]) -> None:
-    """Every tensor that could change goes through autograd, which then notices if it has."""
-    mask_tables = [table.detach() for table in problem.mask.tables]
-    tensors = (*results[:2], problem.seed, *_native.sources_of(problem), *mask_tables, *blocks)
+def save_for_backward(ctx: Any, tensors: Sequence[Tensor | None]) -> None:
     # A tensor made under inference_mode has no version counter.
     ctx.save_for_backward(
         *(t.clone() if t is not None and t.is_inference() else t for t in tensors)
     )
+
+
+def _save(ctx: Any, problem: Problem, results: Sequence[Tensor], blocks: Sequence[Tensor]) -> None:
+    """Every tensor that could change goes through autograd, which then notices if it has."""
+    mask_tables = [table.detach() for table in problem.mask.tables]
+    tensors = (*results[:2], problem.seed, *_native.sources_of(problem), *mask_tables, *blocks)
+    save_for_backward(ctx, tensors)
     ctx.counts = len(problem.score.tables), len(mask_tables)
     ctx.constants = problem.score.text, problem.mask.text, problem.block_size, problem.scale
     ctx.dropout = problem.dropout
@@ -132,8 +136,7 @@ def _save(ctx: Any, problem: Problem, results: Sequence[Tensor], blocks: Sequenc
 
 def _for_each_gradient(ctx: Any, needed: Sequence[bool], *given: Any) -> list[Any]:
     """`_gradients` for `is_grads_batched`, whose older vmap takes no rules for operators."""
-    level = torch._C._vmapmode_increment_nesting() - 1
-    torch._C._vmapmode_decrement_nesting()
+    level = legacy_vmap_level()
     stacks = [None if g is None else torch._remove_batch_dim(g, level, 1, 0) for g in given]
     count = max(len(stack) for stack in stacks if stack is not None)
     each = [
@@ -158,7 +161,7 @@ def _gradients(ctx: Any, needed: Sequence[bool], grad_out: Any, grad_lse: Any) -
     wanted = [index for index, need in enumerate(needed) if need]
     tensors = (query, key, value, sinks, *tables[0], out, grad_out, grad_lse)
     call: Any = _backward_op  # With create_graph, it leaves a node that refuses a derivative.
-    if _in_func_grad():
+    if in_func_grad():
         call = _TransformedBackward.on
     elif not torch.is_grad_enabled() and _are_plain(tensors) and not is_recorded():
         call = _attention_backward
@@ -167,7 +170,7 @@ def _gradients(ctx: Any, needed: Sequence[bool], grad_out: Any, grad_lse: Any) -
     return [next(found) if need else None for need in needed]
 
 
-def _save_for_backward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+def _save_operands(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     problem = problem_of(inputs, 1)
     _save(ctx, problem, output, problem.blocks)
     ctx.mark_non_differentiable(output[2])
@@ -197,12 +200,6 @@ class _EagerAttention(torch.autograd.Function):
         return None, None, *_gradients(ctx, ctx.needs_input_grad[2:], grad_out, grad_lse)
 
 
-def _in_func_grad() -> bool:
-    """Whether torch.func's grad or vjp is running, which an operator's autograd cannot serve."""
-    levels = _functorch.get_interpreter_stack() or ()
-    return any(level.key() == _functorch.TransformType.Grad for level in levels)
-
-
 class _Transformed(torch.autograd.Function):
     """An operator for torch.func. Its inputs are a function that nests the others, and those."""
 
@@ -221,7 +218,7 @@ class _TransformedAttention(_Transformed):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        _save_for_backward(ctx, inputs[0](inputs[1:]), output)
+        _save_operands(ctx, inputs[0](inputs[1:]), output)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Any, grad_lse: Any, _: Any) -> tuple[Any, ...]:
@@ -243,7 +240,7 @@ class _TransformedBackward(_Transformed):
 
 
 torch.library.register_autograd(
-    "flexattn::attention", _backward, setup_context=_save_for_backward, lib=LIBRARY
+    "flexattn::attention", _backward, setup_context=_save_operands, lib=LIBRARY
 )
 torch.library.register_autograd(
     "flexattn::attention_backward", _refuse_second_derivatives, lib=LIBRARY
@@ -315,7 +312,7 @@ def through_operator(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The results of `run`, by an operator."""
     if torch.is_grad_enabled():
-        call = _TransformedAttention.on if _in_func_grad() else _attention_op
+        call = _TransformedAttention.on if in_func_grad() else _attention_op
         return call(*_operands_of(problem, max_scores))
     if torch.compiler.is_compiling() and not (lse or max_scores or torch.compiler.is_exporting()):
         out = _output_op(*_operands_of(problem))

@@ -7,7 +7,6 @@ mod rounds as eager PyTorch does, since there a last bit decides whether a key i
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from typing import Any
@@ -25,6 +24,7 @@ from ._dtypes import (
     dtype_of_number,
     kind_of,
     literal,
+    promote_types,
 )
 from ._program import Trace, TraceError, unsupported
 from ._recording import unrecorded
@@ -33,7 +33,6 @@ from ._values import Scalar, own
 
 # No position reaches this, as far as the wrapping of int32 is concerned.
 _POSITION_MAGNITUDE = 2**29
-_promote_types = functools.cache(torch.promote_types)
 
 
 def position(trace: Trace, name: str) -> Scalar:
@@ -59,7 +58,7 @@ def _promoted(trace: Trace, x: Any, y: Any) -> torch.dtype:
         return max(first, second, key=KINDS.__getitem__)
     if first is second or _is_number(y):
         return first
-    return second if _is_number(x) else _promote_types(first, second)
+    return second if _is_number(x) else promote_types(first, second)
 
 
 def _text_for(value: Any, dtype: torch.dtype) -> str:

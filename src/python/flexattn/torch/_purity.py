@@ -48,7 +48,7 @@ _ARITHMETIC = (abs, bool, divmod, float, int, max, min, sum)
 _BUILTINS = (*_ARITHMETIC, all, any, enumerate, len, range, tuple, zip)
 _LAYOUT = frozenset(("shape", "dtype", "device", "ndim", "dim", "size", "numel"))
 # A getter arrives as __get__, and the code's attributes have been checked by their names.
-_HARMLESS = _LAYOUT | {"__get__", "__len__", "promote_types", "is_floating_point"}
+_HARMLESS = _LAYOUT | {"__get__", "__len__", "is_floating_point"}
 # The special members that no mod's use of an object reaches, but for calling it.
 _INERT = frozenset(
     f"__{name}__"

@@ -9,8 +9,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
+from ._dtypes import promote_types
 from ._primitives import store, where
 from ._program import TraceError
 from ._registry import STRUCTURAL, structural
@@ -131,7 +130,7 @@ def cat(tensors: Sequence[Any], dim: int = 0) -> Array:
     around = {(part.shape[:dim], part.shape[dim + 1 :]) for part in parts}
     if len(around) > 1 or min(part.ndim for part in parts) <= dim:
         raise TraceError(f"'cat' cannot join {parts} along dimension {dim}")
-    dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts))
+    dtype = functools.reduce(promote_types, (part.dtype for part in parts))
     *starts, count = itertools.accumulate((part.shape[dim] for part in parts), initial=0)
     pieces = [(start, part) for start, part in zip(starts, parts, strict=True) if part.shape[dim]]
 

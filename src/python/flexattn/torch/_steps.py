@@ -18,6 +18,7 @@ _MODELS = {
     **dict.fromkeys(("zeros_like", "ones_like", "full_like"), 0),
     **dict.fromkeys(("to", "type_as", "view_as", "reshape_as", "expand_as"), 1),
 }
+DISTANCE = "q - kv"
 _COPIES = ("to", "type", "type_as", "int", "long", "float", "double", "clone", "detach")
 _SIGNS = {"add": (1, 1), "radd": (1, 1), "sub": (1, -1), "rsub": (-1, 1), "neg": (-1,)}
 
@@ -48,9 +49,16 @@ class Step:
     entry: Entry | None = None
     operands: Sequence[Step] = ()
     item: int | None = None  # Its place among the entry's results, if those are several.
-    # Without an entry: its value and soundness, given the positions and the `tables`.
-    read: Callable[..., Replayed] | None = None
-    tables: tuple[Tensor | None, ...] = ()
+    # Without an entry it is the position in `axes`, or with `tables` a read of those at `axes`.
+    axes: Sequence[str] = ()
+    tables: tuple[Any, ...] = ()  # Its values, and its soundness or None.
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """Stands for a real tensor in steps that do not hold theirs."""
+
+    place: int
 
 
 class Replayed(NamedTuple):
@@ -128,6 +136,29 @@ def real_tensors(last: Step) -> list[Tensor]:
     return list(found.values())
 
 
+def without_tensors(last: Step) -> tuple[Step, list[Tensor]]:
+    """A copy in which Sources stand for the `real_tensors`, and those."""
+    tensors = real_tensors(last)
+    sources = {id(tensor): Source(place) for place, tensor in enumerate(tensors)}
+    copies: dict[Step, Step] = {}
+
+    def copied(arguments: Any) -> Any:
+        return mapped(mapped(arguments, Tensor, lambda x: sources[id(x)]), Step, copies.get)
+
+    for step in ancestry(last):
+        entry = step.entry and step.entry._replace(
+            args=copied(step.entry.args), kwargs=copied(step.entry.kwargs)
+        )
+        copies[step] = dataclasses.replace(
+            step, entry=entry, operands=copied(step.operands), tables=copied(step.tables)
+        )
+    return copies[last], tensors
+
+
+def index_on(axis: str, positions: Mapping[str, Any]) -> Any:
+    return positions["q"] - positions["kv"] if axis == DISTANCE else positions[axis]
+
+
 def _all_of(flags: Sequence[Tensor | None]) -> Tensor | None:
     given = [flag for flag in flags if flag is not None]
     return torch.stack(given).all(0) if given else None
@@ -137,35 +168,34 @@ class Replay:
     """Runs steps at some positions, which are tensors of rank 0 under `torch.vmap`.
 
     Reads are clamped, since one out of range is harmless unless the kernel uses its value.
-    `swapped` has, by their ids, what to read in place of some real tensors.
+    `sources` are the tensors that the steps' Sources stand for.
     """
 
     def __init__(
-        self,
-        positions: Mapping[str, Tensor],
-        sizes: Mapping[str, int],
-        swapped: Mapping[int, Tensor],
+        self, positions: Mapping[str, Tensor], sizes: Mapping[str, int], sources: Sequence[Tensor]
     ) -> None:
-        self._positions, self._sizes, self._swapped = positions, sizes, swapped
+        self._positions, self._sizes, self._sources = positions, sizes, sources
         self._known: dict[Step, Replayed] = {}
         self._checks: list[Tensor] = []
 
     def run(self, last: Step) -> Replayed:
         for step in ancestry(last):
-            if step.read is None:
-                self._known[step] = self._called(step)
-            else:
-                self._known[step] = step.read(self._positions, *self._with_swaps(step.tables))
+            self._known[step] = self._called(step, step.entry) if step.entry else self._read(step)
         return self._known[last]
 
-    def _with_swaps(self, arguments: Any) -> Any:
-        return mapped(arguments, Tensor, lambda tensor: self._swapped.get(id(tensor), tensor))
+    def _with_sources(self, arguments: Any) -> Any:
+        return mapped(arguments, Source, lambda source: self._sources[source.place])
 
-    def _called(self, step: Step) -> Replayed:
-        entry = step.entry
-        assert entry is not None
+    def _read(self, step: Step) -> Replayed:
+        indices = [index_on(axis, self._positions) for axis in step.axes]
+        if not step.tables:
+            return Replayed(indices[0], None)
+        tables = self._with_sources(step.tables)
+        return Replayed(*(x if x is None else torch.ops.aten.index(x, indices) for x in tables))
+
+    def _called(self, step: Step, entry: Entry) -> Replayed:
         self._checks = []
-        arguments = self._with_swaps((entry.args, entry.kwargs))
+        arguments = self._with_sources((entry.args, entry.kwargs))
         args, kwargs = mapped(arguments, Step, lambda x: self._known[x].value)
         if entry.name == "getitem":
             value = self._indexed(*args)

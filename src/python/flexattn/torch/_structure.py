@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ._derivatives import detach, shared_evenly, tracked
-from ._dtypes import FLOAT, KINDS
+from ._dtypes import FLOAT, KINDS, promote_types
 from ._primitives import cast, constant, maximum, minimum, store, where
 from ._program import Trace, TraceError, unsupported
 from ._registry import STRUCTURAL, Function, structural
@@ -132,7 +132,7 @@ def stack(tensors: Sequence[Any], dim: int = 0) -> Array:
     if any(list(part.shape) != shape for part in parts):
         raise TraceError(f"'stack' takes tensors of one shape, not {parts}")
     dim %= len(shape) + 1
-    trace, dtype = parts[0].trace, functools.reduce(torch.promote_types, (p.dtype for p in parts))
+    trace, dtype = parts[0].trace, functools.reduce(promote_types, (p.dtype for p in parts))
 
     def at(index: Sequence[Any]) -> Scalar:
         which, rest = index[dim], [*index[:dim], *index[dim + 1 :]]

@@ -8,7 +8,6 @@ with the lengths and not with their product. A long matrix product may also depe
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -21,9 +20,19 @@ from ._contractions import CONTRACTIONS
 from ._decompositions import decomposition
 from ._primitives import position
 from ._program import PAIR_KEY, POSITIONS, PairTable, Trace, TraceError, pair_query
-from ._steps import Entry, Replayed, Step, ancestry, mapped, real_tensors, step_of
+from ._steps import (
+    DISTANCE,
+    Entry,
+    Replayed,
+    Step,
+    ancestry,
+    index_on,
+    mapped,
+    real_tensors,
+    step_of,
+)
 from ._structure import MAX_UNROLLED
-from ._tabulate import DISTANCE, tabulate
+from ._tabulate import tabulate
 from ._values import Array, Scalar, Traced, index_text, view
 
 # With fewer elements, a row's products take less time unrolled.
@@ -51,10 +60,6 @@ def _range(axis: str, sizes: Mapping[str, int], device: torch.device) -> Tensor:
     count = sizes["q"] + sizes["kv"] - 1
     places = torch.arange(count, device=device)
     return places.where(places < sizes["q"], places - count)
-
-
-def _at(axis: str, positions: Mapping[str, Any]) -> Any:
-    return positions["q"] - positions["kv"] if axis == DISTANCE else positions[axis]
 
 
 def _computed(step: Step, axes: Sequence[str], sizes: Sequence[int], device: Any) -> Replayed:
@@ -96,15 +101,6 @@ def _joins_long_rows(entry: Entry) -> bool:
     )
 
 
-def _read(axes: Sequence[str], positions: Mapping[str, Tensor], *table: Any) -> Replayed:
-    indices = [_at(axis, positions) for axis in axes]
-    return Replayed(*(x if x is None else torch.ops.aten.index(x, indices) for x in table))
-
-
-def _read_position(name: str, positions: Mapping[str, Tensor]) -> Replayed:
-    return Replayed(positions[name], None)
-
-
 def may_be_view(name: str) -> bool:
     """Whether PyTorch's operation may give a view of its first operand."""
     schemas = torch._C._jit_get_schemas_for_operator(name if "::" in name else f"aten::{name}")
@@ -140,8 +136,7 @@ class Tables:
     def _read_log(self) -> None:
         for leaf, name in self._leaves:
             slope = {"q": 1, "kv": 1, "score": None}.get(name, 0)
-            step = Step(next(self._numbers), frozenset((name,)), slope, slope == 1)
-            step.read = functools.partial(_read_position, name)
+            step = Step(next(self._numbers), frozenset((name,)), slope, slope == 1, axes=(name,))
             self._steps[id(leaf)] = leaf, step
         for entry, name, results in self._log:
             is_one = isinstance(results, Traced)
@@ -229,7 +224,7 @@ class Tables:
         results, is_sound = _computed(step, axes, trace.sizes, trace.device)
         self._is_used = True
         positions = {name: position(trace, name) for name in POSITIONS}
-        indices = [_at(axis, positions).text for axis in axes]
+        indices = [index_on(axis, positions).text for axis in axes]
         if is_sound is not None:
             # Where the part read out of range, so does the kernel.
             count = is_sound.shape[0]
@@ -238,10 +233,9 @@ class Tables:
 
         def traced(table: Tensor) -> Traced:
             value = view(trace, table, (*indices, *[None] * (table.dim() - len(axes))))
-            read = functools.partial(_read, axes)
             leaves = step.leaves or frozenset(axes)
             slope = 0 if step.slope == 0 else None
-            made = Step(next(self._numbers), leaves, slope, read=read, tables=(table, is_sound))
+            made = Step(next(self._numbers), leaves, slope, axes=axes, tables=(table, is_sound))
             self._steps[id(value)] = value, made
             return value
 

@@ -6,7 +6,9 @@ gradient is zero, but PyTorch would multiply that by a derivative that may be in
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,27 +17,27 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.utils import _pytree
 
-from ._program import POSITIONS, TraceError
-from ._recording import is_recorded
-from ._steps import Replay, Replayed, Step, real_tensors
+from flexattn._errors import UnsupportedError
 
-DISTANCE = "q - kv"
+from . import _saved_steps
+from ._ops import LIBRARY, define, save_for_backward
+from ._program import POSITIONS, TraceError
+from ._recording import in_func_grad, is_recorded, legacy_vmap_level, records_only_operators
+from ._steps import DISTANCE, Replay, Replayed, Step, without_tensors
 
 
 def _on_grid(
-    step: Step,
-    sizes: Mapping[str, int],
-    grid: Mapping[str, Tensor],
-    swapped: Mapping[int, Tensor],
+    step: Step, sizes: Sequence[int], grid: Mapping[str, Tensor], sources: Sequence[Tensor] = ()
 ) -> Any:
     """The step's results, and its soundness if it has one. An axis of the grid is a vector, or has
     one for each point of the axes before it."""
+    bounds = {name: torch.sym_max(size, 1) for name, size in zip(POSITIONS, sizes, strict=True)}
 
     def one(*indices: Tensor) -> tuple[Any, ...]:
         positions = dict(zip(grid, indices, strict=True))
         if (distance := positions.pop(DISTANCE, None)) is not None:
             positions |= {"q": distance.clamp(min=0), "kv": (-distance).clamp(min=0)}
-        value, is_sound = Replay(positions, sizes, swapped).run(step)
+        value, is_sound = Replay(positions, bounds, sources).run(step)
         return (value,) if is_sound is None else (value, is_sound)
 
     function, axes = one, list(enumerate(grid.values()))
@@ -66,47 +68,54 @@ def _pulled_back(
         return torch.func.vjp(function, *inputs)[1](list(given))  # type: ignore[no-any-return]
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     with torch.enable_grad():  # type: ignore[no-untyped-call]
-        return torch.autograd.grad(function(*leaves), leaves, given, materialize_grads=True)
+        results = function(*leaves)
+    pairs = [pair for pair in zip(results, given, strict=True) if pair[0].requires_grad]
+    if not pairs:
+        return [torch.zeros_like(leaf) for leaf in leaves]
+    outputs, given = zip(*pairs, strict=True)
+    return torch.autograd.grad(outputs, leaves, given, materialize_grads=True)
 
 
+def _used_points(gradient: Tensor, axes: int) -> Tensor:
+    is_used = gradient != 0
+    if _functorch.is_legacy_batchedtensor(is_used):
+        is_used = torch._remove_batch_dim(is_used, legacy_vmap_level(), 1, 0).any(0)
+    return is_used.reshape(*is_used.shape[:axes], -1).any(-1)
+
+
+@dataclasses.dataclass
 class _Table:
     """How a table was made, from which the backward pass makes it again. `learning` are the
-    places of the results that have gradients."""
+    places of the results that have gradients, and `autocast` the arguments of torch.autocast."""
 
-    def __init__(
-        self, step: Step, sizes: Mapping[str, int], axes: Sequence[str], learning: Sequence[int]
-    ) -> None:
-        self._step, self._sizes, self._axes, self.learning = step, sizes, axes, learning
-        self.sources = real_tensors(step)
-        kind = "cuda" if any(tensor.is_cuda for tensor in self.sources) else "cpu"
-        self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+    step: Step
+    sizes: Sequence[int]
+    axes: Sequence[str]
+    learning: Sequence[int]
+    autocast: Sequence[Any]
 
     def gradients(
         self, saved: Sequence[Tensor], needed: Sequence[bool], given: Sequence[Tensor]
     ) -> list[Tensor | None]:
-        """`saved` are the sources, and then the axes of the grid."""
-        count = len(self.sources)
-        grid = dict(zip(self._axes, saved[count:], strict=True))
-        used = None
-        if not any(map(_functorch.is_legacy_batchedtensor, given)):
-            flags = ((x != 0).reshape(*x.shape[: len(grid)], -1).any(-1) for x in given)
-            used = functools.reduce(torch.logical_or, flags)
-            grid = _within(grid, used)
+        """`saved` are the step's sources, and then the axes of the grid."""
+        count = len(saved) - len(self.axes)
+        used = functools.reduce(torch.logical_or, (_used_points(x, len(self.axes)) for x in given))
+        grid = _within(dict(zip(self.axes, saved[count:], strict=True)), used)
         wanted = [place for place in range(count) if needed[place]]
 
         def table(*learned: Tensor) -> list[Tensor]:
-            values = dict(enumerate(saved[:count])) | dict(zip(wanted, learned, strict=True))
-            swapped = {id(self.sources[place]): value for place, value in values.items()}
-            with torch.autocast(*self._autocast):
-                results = _pytree.tree_leaves(_on_grid(self._step, self._sizes, grid, swapped)[0])
-            return [results[place] for place in self.learning]
+            sources = dict(enumerate(saved[:count])) | dict(zip(wanted, learned, strict=True))
+            with torch.autocast(*self.autocast):
+                value = _on_grid(self.step, self.sizes, grid, list(sources.values()))[0]
+            return [_pytree.tree_leaves(value)[place] for place in self.learning]
 
-        found = dict(
-            zip(wanted, _pulled_back(table, [saved[i] for i in wanted], given), strict=True)
-        )
-        if used is not None:
-            found = {place: gradient.where(used.any(), 0) for place, gradient in found.items()}
-        return [found.get(place) for place in range(len(needed))]
+        found = _pulled_back(table, [saved[place] for place in wanted], given)
+        by_place = {place: x.where(used.any(), 0) for place, x in zip(wanted, found, strict=True)}
+        return [by_place.get(place) for place in range(len(needed))]
+
+
+def _copies(values: Sequence[Tensor], *_: Any) -> list[Tensor]:
+    return [value.clone() for value in values]
 
 
 class _WhereUsed(torch.autograd.Function):
@@ -116,39 +125,92 @@ class _WhereUsed(torch.autograd.Function):
 
     @staticmethod
     def forward(table: _Table, *tensors: Tensor) -> Any:
-        return tuple(result.clone() for result in tensors[-len(table.learning) :])
+        return tuple(_copies(tensors[-len(table.learning) :]))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         ctx.table = inputs[0]
-        # A tensor made under inference_mode has no version counter.
-        ctx.save_for_backward(
-            *(t.clone() if t.is_inference() else t for t in inputs[1 : -len(output)])
-        )
+        save_for_backward(ctx, inputs[1 : -len(output)])
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor) -> tuple[Any, ...]:
         return None, *ctx.table.gradients(ctx.saved_tensors, ctx.needs_input_grad[1:], given)
 
 
+# The same for a graph that can hold only operators. `table` is a _Table as JSON, whose symbolic
+# integers are in `numbers`, or the reason why there is none.
+where_used = define(
+    "where_used(Tensor[] results, Tensor[] sources, Tensor[] grid, SymInt[] numbers, str table) "
+    "-> Tensor[]",
+    _copies,
+    _copies,
+)
+
+
+def _save_operands(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    _, sources, grid, ctx.numbers, ctx.table = inputs
+    save_for_backward(ctx, (*sources, *grid))
+
+
+def _backward(ctx: Any, given: Sequence[Tensor]) -> tuple[Any, ...]:
+    fields, saved = json.loads(ctx.table), ctx.saved_tensors
+    if isinstance(fields, str):
+        raise UnsupportedError(
+            f"the score mod has no gradient in a recorded graph, since {fields} cannot be saved "
+            "with it: write that part with PyTorch's own operations"
+        )
+    table = _Table(**_saved_steps.decoded(fields, saved, ctx.numbers))
+    results, sources, grid = ctx.needs_input_grad[:3]
+    found = table.gradients(saved, sources, given)
+    no_numbers: Any = None if ctx.numbers else []  # PyTorch takes an empty list for one of tensors.
+    return [None] * len(results), found, [None] * len(grid), no_numbers, None
+
+
+torch.library.register_autograd(where_used, _backward, setup_context=_save_operands, lib=LIBRARY)
+
+
+def _may_learn(result: Tensor) -> bool:
+    if records_only_operators():  # The graph's inputs may require gradients later.
+        return torch.is_grad_enabled() and result.is_floating_point()
+    # A tensor of torch.vmap never says that it requires one.
+    while not result.requires_grad and _functorch.is_functorch_wrapped_tensor(result):
+        result = _functorch.get_unwrapped(result)
+    return result.requires_grad
+
+
+def _guarded(
+    results: Sequence[Tensor], step: Step, sizes: Sequence[int], grid: Mapping[str, Tensor]
+) -> list[Tensor]:
+    """The same values, whose gradients are taken only where they are used."""
+    learning = [place for place, x in enumerate(results) if _may_learn(x) and x.numel()]
+    if not learning:
+        return list(results)
+    step, sources = without_tensors(step)
+    kind = "cuda" if any(tensor.is_cuda for tensor in sources) else "cpu"
+    autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+    table = _Table(step, sizes, list(grid), learning, autocast)
+    detached, axes = [results[place].detach() for place in learning], list(grid.values())
+    if records_only_operators() and not in_func_grad():
+        numbers: list[int] = []
+        try:
+            fields = _saved_steps.encoded(vars(table), sources, numbers, axes[0].device)
+        except _saved_steps.UnsavableError as error:
+            fields = str(error)
+        guarded = where_used(detached, sources, axes, numbers, json.dumps(fields))
+    else:
+        guarded = _WhereUsed.apply(table, *sources, *axes, *detached)  # type: ignore[no-untyped-call]
+    return list((dict(enumerate(results)) | dict(zip(learning, guarded, strict=True))).values())
+
+
 def tabulate(step: Step, sizes: Sequence[int], grid: Mapping[str, Tensor]) -> Replayed:
     """The step's results and soundness, each with the axes of `grid` before its own dimensions.
     `sizes` are the bounds of the four positions."""
-    bounds = {name: torch.sym_max(size, 1) for name, size in zip(POSITIONS, sizes, strict=True)}
     try:
-        value, *flags = _on_grid(step, bounds, grid, {})
-    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        value, *flags = _on_grid(step, sizes, grid)
+    except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
         raise TraceError(f"PyTorch cannot compute it for all positions: {error}") from error
-
     results, nesting = _pytree.tree_flatten(value)
-    learning = [place for place, x in enumerate(results) if x.requires_grad and x.numel()]
-    if learning and not torch.compiler.is_exporting():
-        table = _Table(step, bounds, list(grid), learning)
-        detached = [results[place].detach() for place in learning]
-        guarded = _WhereUsed.apply(table, *table.sources, *grid.values(), *detached)  # type: ignore[no-untyped-call]
-        for place, result in zip(learning, guarded, strict=True):
-            results[place] = result
-        value = _pytree.tree_unflatten(results, nesting)
+    value = _pytree.tree_unflatten(_guarded(results, step, sizes, grid), nesting)
     if not flags or (flags[0].is_cpu and not is_recorded() and flags[0].all()):
         return Replayed(value, None)
     return Replayed(value, flags[0])

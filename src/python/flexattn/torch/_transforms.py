@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree, flop_counter
 
-from flexattn._errors import InvalidArgumentError
+from flexattn._errors import InvalidArgumentError, UnsupportedError
 
 from ._handles import Owner, make_handle
 from ._ops import LIBRARY, PROBLEM_OPERANDS, problem_of
+from ._tabulate import where_used
 
 _OPERATORS = torch.ops.flexattn
 _READS_THE_BATCH = re.compile(r"\bb\b")
@@ -79,6 +80,20 @@ _register_vmap(_OPERATORS.attention_backward.default, 5)
 torch.library.register_vmap(
     _OPERATORS.new_handle.default, lambda *_: (make_handle(Owner(None)), None), lib=LIBRARY
 )
+
+
+def _map_where_used(info: Any, dims: Sequence[Any], *operands: Any) -> tuple[Any, Any]:
+    """An exported graph has the levels of a table's own vmap as constants. One that is mapped again
+    takes the entries for positions, and its table for the same in each."""
+    if all(dim is None for dim in dims[0]):
+        raise UnsupportedError(
+            "torch.vmap cannot map the tensors of a table in an exported score mod: call "
+            "run_decompositions() on the program first"
+        )
+    return _one_by_one(where_used, info.batch_size, dims, operands), [0] * len(operands[0])
+
+
+torch.library.register_vmap(where_used, _map_where_used, lib=LIBRARY)
 
 
 def _flops(query: Sequence[int], value: Sequence[int], with_keys: int, with_values: int) -> int:
