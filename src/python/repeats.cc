@@ -28,29 +28,30 @@ struct Call {
 };
 
 struct Entry {
-  bool serves(const Call& call) const {
+  // If so, the call holds the memory that the options borrow.
+  bool serves(Call& call) const {
+    for (std::size_t number = 0; number < layouts.size(); ++number) {
+      if (!layouts[number].confirm(call.tensors[number], call.key.tensors[number])) {
+        return false;
+      }
+    }
     const auto is_unchanged = [&](const auto& pair) {
       const std::span now = call.tensors[pair.first].bytes();
       return std::memcmp(now.data(), pair.second.data(), now.size()) == 0;
     };
-    const auto is_same = [](const TorchView& now, const TorchView& then) {
-      return then.is_still(now);
-    };
     return kv_len.value_or(call.kv_len()) == call.kv_len() &&
-           std::ranges::equal(call.tensors, layouts, is_same) &&
            std::ranges::all_of(values, is_unchanged);
   }
 
   AttentionOptions options;
   std::optional<std::int64_t> kv_len;  // Unless any will do.
-  std::vector<TorchView> layouts;
+  std::vector<WeakTorchView> layouts;
   // The tensors whose values the options follow from: their numbers, and those values.
   std::vector<std::pair<std::size_t, std::vector<std::byte>>> values;
   // Each makes a result from the query. The last two may be None.
   nb::object new_out;
   nb::object new_lse;
   nb::object new_max_scores;
-  nb::object kept;
 };
 
 class Repeats {
@@ -70,10 +71,10 @@ class Repeats {
       return nb::none();
     }
     const auto found = entries_.find(call.key.text);
-    if (found == entries_.end() || !found->second->serves(call)) {
+    const std::shared_ptr<const Entry> entry = found != entries_.end() ? found->second : nullptr;
+    if (entry == nullptr || !entry->serves(call)) {
       return nb::bytes(call.key.text.data(), call.key.text.size());
     }
-    const std::shared_ptr<const Entry> entry = found->second;
     try {
       return attend(call, *entry, q);
     } catch (const Error&) {
@@ -81,8 +82,9 @@ class Repeats {
     }
   }
 
-  // `fields` are an Entry's, the `tensors` that its options come from, and the `watched` ones of
-  // those. Does nothing unless the settings have all of these, and the call still has this key.
+  // `fields` are an Entry's, the `tensors` that its options come from, the `watched` ones of those,
+  // the `storages` that the options borrow, and what to call `on_freed`. Does nothing unless the
+  // settings have all of these tensors and storages, and the call still has this key.
   void remember(const nb::bytes& key, nb::handle q, nb::handle k, nb::handle v, nb::handle settings,
                 const nb::dict& fields) {
     Call call{TorchView(q), TorchView(k), TorchView(v)};
@@ -93,6 +95,8 @@ class Repeats {
     nb::dict options;
     std::vector<nb::object> tensors;
     std::vector<nb::object> watched;
+    std::vector<nb::object> storages;
+    nb::object on_freed;
     entry->new_lse = entry->new_max_scores = nb::none();
     Fields(fields)
         .read("options", options)
@@ -102,7 +106,8 @@ class Repeats {
         .read("new_out", entry->new_out)
         .read("new_lse", entry->new_lse)
         .read("new_max_scores", entry->new_max_scores)
-        .read("kept", entry->kept)
+        .read("storages", storages)
+        .read("on_freed", on_freed)
         .finish();
     const auto number_of = [&](const nb::object& tensor) -> std::size_t {
       const std::vector<nb::object>& all = call.key.tensors;
@@ -114,9 +119,15 @@ class Repeats {
       }
     }
     for (const nb::object& tensor : call.key.tensors) {
-      if (!entry->layouts.emplace_back(tensor).defined()) {
+      TorchView view(tensor);
+      if (!view.defined()) {
         return;
       }
+      std::erase_if(storages, [&](const nb::object& storage) { return view.lies_in(storage); });
+      entry->layouts.emplace_back(std::move(view), on_freed);
+    }
+    if (!storages.empty()) {
+      return;
     }
     for (const nb::object& tensor : watched) {
       const std::span bytes = call.tensors.at(number_of(tensor)).bytes();

@@ -12,6 +12,7 @@
 #include "mask/block_mask_data.h"
 #include "python/bindings.h"
 #include "python/dlpack_types.h"
+#include "python/torch_views.h"
 
 namespace flexattn::python {
 namespace {
@@ -133,10 +134,6 @@ nb::object exporter(const Tensor& tensor, nb::handle owner) {
       kDlpackTypes[static_cast<std::size_t>(tensor.dtype())], type, index));
 }
 
-nb::tuple to_tuple(const Dims& dims) {
-  return nb::tuple(nb::cast(std::vector(dims.begin(), dims.end())));
-}
-
 // The deleter of a view's owner, when the view has a guard of flexattn/_memory.py.
 struct Guarded {
   void operator()(const void* /*owned*/) {
@@ -233,6 +230,11 @@ void bind_tensors(nb::module_& module) {
           },
           nb::arg("array"), nb::arg("name") = "array")
       .def("guarded", guarded)
+      .def("borrowed",
+           [](const Tensor& self) {
+             return Tensor(self.data(), self.dtype(), self.sizes(),
+                           {.strides = self.strides(), .device = self.device()});
+           })
       .def_static("empty",
                   [](std::string_view dtype, const std::vector<std::int64_t>& sizes) {
                     return Tensor::empty(parse_enum<DType>(dtype, "dtype"), sizes);
@@ -240,7 +242,7 @@ void bind_tensors(nb::module_& module) {
       .def("layout",
            [](const Tensor& self) {
              return nb::make_tuple(reinterpret_cast<std::uintptr_t>(self.data()),
-                                   to_tuple(self.sizes()), to_tuple(self.strides()),
+                                   tuple_of(self.sizes()), tuple_of(self.strides()),
                                    self.writable());
            })
       .def("dtype", [](const Tensor& self) { return to_string(self.dtype()); })

@@ -72,6 +72,11 @@ nb::object call_method(nb::handle object, nb::handle name) {
   return checked(PyObject_CallMethodNoArgs(object.ptr(), name.ptr()));
 }
 
+bool is_negated(nb::handle tensor) {
+  static const nb::handle is_neg = interned("is_neg");
+  return call_method(tensor, is_neg).ptr() != Py_False;
+}
+
 bool says_yes(nb::handle function) {
   return PyObject_IsTrue(checked(PyObject_CallNoArgs(function.ptr())).ptr()) != 0;
 }
@@ -141,24 +146,18 @@ bool TorchView::read(nb::handle tensor) {
 TorchView::TorchView(nb::handle tensor) {
   static const nb::handle untyped_storage = interned("untyped_storage");
   static const nb::handle storage_offset = interned("storage_offset");
-  static const nb::handle is_neg = interned("is_neg");
   if (!is_plain_tensor(tensor) || !read(tensor) || (data_ == nullptr && !bytes().empty())) {
     return;
   }
   storage_ = call_method(tensor, untyped_storage);
   const auto offset = nb::cast<std::size_t>(call_method(tensor, storage_offset));
   storage_bytes_ = bytes().empty() ? 0 : offset * size_of(dtype_) + bytes().size();
-  defined_ = fits_its_storage() && call_method(tensor, is_neg).ptr() == Py_False;
+  defined_ = fits_its_storage() && !is_negated(tensor);
 }
 
 bool TorchView::fits_its_storage() const {
   static const nb::handle nbytes = interned("nbytes");
   return storage_bytes_ <= nb::cast<std::size_t>(call_method(storage_, nbytes));
-}
-
-bool TorchView::is_still(const TorchView& now) const {
-  return data_ == now.data_ && dtype_ == now.dtype_ && sizes_ == now.sizes_ &&
-         strides_ == now.strides_ && fits_its_storage();
 }
 
 TorchView TorchView::unchecked(nb::handle tensor) {
@@ -179,5 +178,20 @@ std::span<const std::byte> TorchView::bytes() const {
 }
 
 Tensor TorchView::borrowed() const { return {data_, dtype_, sizes_, {.strides = strides_}}; }
+
+WeakTorchView::WeakTorchView(TorchView view, nb::handle on_freed)
+    : view_(std::move(view)), storage_(view_.storage_, on_freed) {
+  view_.storage_.reset();
+}
+
+bool WeakTorchView::confirm(TorchView& now, nb::handle tensor) const {
+  if (view_.data_ != now.data_ || view_.dtype_ != now.dtype_ || view_.sizes_ != now.sizes_ ||
+      view_.strides_ != now.strides_) {
+    return false;
+  }
+  now.storage_ = checked(PyObject_CallNoArgs(storage_.ptr()));
+  now.storage_bytes_ = view_.storage_bytes_;
+  return !now.storage_.is_none() && now.fits_its_storage() && !is_negated(tensor);
+}
 
 }  // namespace flexattn::python

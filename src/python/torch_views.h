@@ -25,13 +25,14 @@ class TorchView {
   // From the first element to the last.
   std::span<const std::byte> bytes() const;
 
-  // Whether `now` is the same view of memory that is still there.
-  bool is_still(const TorchView& now) const;
+  bool lies_in(nb::handle storage) const { return storage_.is(storage); }
 
   // It is valid for as long as this is.
   Tensor borrowed() const;
 
  private:
+  friend class WeakTorchView;
+
   TorchView() = default;
   bool read(nb::handle tensor);
   bool fits_its_storage() const;
@@ -43,6 +44,22 @@ class TorchView {
   DType dtype_ = DType::f32;
   bool defined_ = false;
   nb::object storage_;  // Another thread may give the tensor other memory.
+};
+
+// Remembers a view, and holds neither its tensor nor its storage. Only the storage has a weak
+// reference, since torch.utils.swap_tensors refuses a tensor that has one.
+class WeakTorchView {
+ public:
+  // `on_freed` is the callback of that reference.
+  WeakTorchView(TorchView view, nb::handle on_freed);
+
+  // Whether `now`, an unchecked view of `tensor`, is the same view of memory that is still there.
+  // If so, `now` holds that memory.
+  bool confirm(TorchView& now, nb::handle tensor) const;
+
+ private:
+  TorchView view_;
+  nb::weakref storage_;
 };
 
 // Whether it is a torch.Tensor or Parameter, and of no subclass.

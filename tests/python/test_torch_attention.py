@@ -204,7 +204,7 @@ def test_no_change_hides_behind_a_repeated_call(monkeypatch):
 def test_a_call_keeps_no_tensor_alive():
     q, k, v = tensors()
     table = torch.ones(KV)
-    watched = weakref.ref(table)
+    watched = weakref.ref(table.untyped_storage())
     flex_attention(q, k, v, lambda s, b, h, q, kv, table=table: s + table[kv])
     del table
     assert watched() is None

@@ -244,6 +244,16 @@ def test_a_recalled_call_keeps_no_tensor_that_its_mod_only_measures():
     assert storage() is None
 
 
+def test_a_negated_view_does_not_pass_for_its_tensor():
+    (q, k, v), table = tensors(), torch.randn(KV)
+    held = table.detach()
+    for other in (table.detach(), torch._neg_view(table), table.detach()):
+        torch.utils.swap_tensors(held, other)
+        for _ in range(3):
+            out = flex_attention(q, k, v, lambda s, b, h, q, kv: s + held[kv])
+        check(out, q, k, v, lambda s, b, h, q, kv: s + held[kv])
+
+
 def test_pytorchs_private_helpers_can_be_imported():
     from flexattn.torch import _create_empty_block_mask, _ModificationType, _vmap_for_bhqkv
 

@@ -88,7 +88,8 @@ def _build(
     if padded:
         text = f"({text})&(q<{q_len})&(kv<{kv_len})"
         q_len, kv_len = round_up(q_len, block_size[0]), round_up(kv_len, block_size[1])
-    mod = parse(_core.MaskMod, text, mask.tables, HOST)
+    held: list[Any] = []
+    mod = parse(_core.MaskMod, text, mask.tables, HOST, held)
     options = {
         "batch": batch if mod.reads("b") or (padded and batch != 1) else None,
         "heads": heads if mod.reads("h") or (padded and heads != 1) else None,
@@ -102,7 +103,7 @@ def _build(
         blocks = _core.BlockMask.create(mod, options)
     except ModFaultError as error:
         raise explain(error, mask=mask) from None
-    return blocks.with_mask_mod(parse(_core.MaskMod, "True", (), HOST), True)
+    return blocks.with_mask_mod(parse(_core.MaskMod, "True", (), HOST, held), True)
 
 
 def new_handle(mask: Program, sizes: Sequence[int], block_size: Sequence[int]) -> Tensor:

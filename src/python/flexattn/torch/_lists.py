@@ -61,6 +61,7 @@ def _import(lists: Sequence[Tensor], layout: Sequence[int]) -> _core.BlockMask:
     return _core.BlockMask.from_indices(tables, None, options)
 
 
+# By the storage of the indices.
 _IMPORTED = WeakIdKeyDictionary()
 
 
@@ -74,14 +75,15 @@ def import_lists(lists: Sequence[Tensor], layout: Sequence[int]) -> _core.BlockM
     for table in lists:
         check_memory(table)
     copies = [table.to(HOST, copy=True) for table in lists]
-    known_layout, known, blocks = _IMPORTED.get(lists[1], (None, (), None))
+    storage = lists[1].untyped_storage()
+    known_layout, known, blocks = _IMPORTED.get(storage, (None, (), None))
     if (
         known_layout != layout
         or len(known) != len(copies)
         or not all(map(torch.equal, known, copies))
     ):
         blocks = _import(copies, layout)
-        _IMPORTED[lists[1]] = (layout, copies, blocks)
+        _IMPORTED[storage] = (layout, copies, blocks)
     return blocks
 
 

@@ -85,7 +85,8 @@ def empty_statistic(query: Tensor) -> Tensor:
     return query.new_empty(query.shape[:3], dtype=dtype)
 
 
-def options_of(problem: Problem, blocks: Any) -> dict[str, Any]:
+def options_of(problem: Problem, blocks: Any, held: list[Any]) -> dict[str, Any]:
+    """They borrow the storages that this adds to `held`."""
     query, key, _, score, mask, _, _, scale, sinks, dropout, seed = problem
     device, on_host = query.device, query.is_cpu
     options: dict[str, Any] = {"threads": torch.get_num_threads()}
@@ -98,11 +99,11 @@ def options_of(problem: Problem, blocks: Any) -> dict[str, Any]:
     if dropout:
         options["dropout"], options["dropout_seed"] = dropout, seed.item()
     if score.text:
-        options["score_mod"] = parse(_core.ScoreMod, score.text, score.tables, device)
+        options["score_mod"] = parse(_core.ScoreMod, score.text, score.tables, device, held)
     if type(blocks) is Selection:
         options["selected"], options["selected_block"] = blocks.entries, blocks.block
         mask, blocks = mask._replace(text=blocks.rest), None
-    mod = parse(_core.MaskMod, mask.text or "True", mask.tables, device)
+    mod = parse(_core.MaskMod, mask.text or "True", mask.tables, device, held)
     if blocks is None and mask.tables and not on_host:
         # On a GPU, only a block mask's mod can read tables that lie there.
         blocks = one_partial_block(query.size(2), key.size(2))
@@ -122,7 +123,8 @@ def run(problem: Problem, lse: bool, max_scores: bool) -> tuple[Tensor, Any, Any
         return blocks.forward(
             lambda way: run(problem._replace(blocks=pinned(way)), lse, max_scores)
         )
-    options = options_of(problem, blocks)
+    held: list[Any] = []
+    options = options_of(problem, blocks, held)
     if lse:
         options["lse"] = empty_statistic(query)
     if max_scores:
@@ -162,7 +164,8 @@ def run_backward(
             ),
             given,
         )
-    options = options_of(problem, blocks) | {"lse": results[1]}
+    held: list[Any] = []
+    options = options_of(problem, blocks, held) | {"lse": results[1]}
     # A table that cannot change the score, as in `where(False, t[h], score)`, is not among these.
     read = {c.name(): c for c in options["score_mod"].captures()} if score.text else {}
     places: dict[str, Any] = {

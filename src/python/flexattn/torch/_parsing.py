@@ -1,13 +1,14 @@
 """Turns programs into the library's mods, and remembers the recent ones.
 
-A mod holds its text and views of its tables' memory, and no value. It can therefore serve again
-whenever the text is the same and the tables describe the same memory.
+A mod has its text, and borrows its tables' memory. It can therefore serve again whenever the text
+is the same and the tables describe the same memory. Only storages are remembered, and weakly, since
+torch.utils.swap_tensors refuses a tensor that has a weak reference.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,31 +21,39 @@ from flexattn._memory import check_memory
 from ._program import Program, table_name
 
 _CAPACITY = 256
-# By kind, text and the tables' identities: their layouts, the mod, and what ends the entry.
-_RECENT: dict[tuple[Any, ...], tuple[list[Any], Any, list[Any]]] = {}
+# By kind, text, device and the tables' places: the mod, and what ends the entry with a storage.
+_RECENT: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
 
 
-def parse(kind: Any, text: str, tables: Sequence[Tensor], device: torch.device) -> Any:
-    """A `_core.MaskMod` or `_core.ScoreMod` for use on `device`."""
-    key = (kind, text, device, *map(id, tables))
-    readable = [t.resolve_neg() for t in tables]
-    for table in readable:
+def _places(tables: Sequence[Tensor], held: list[Any]) -> Iterator[tuple[Any, ...]]:
+    for table in tables:
+        held.append(storage := table.untyped_storage())
+        yield id(storage), table.data_ptr(), table.shape, table.stride(), table.dtype
+
+
+def parse(
+    kind: Any, text: str, tables: Sequence[Tensor], device: torch.device, held: list[Any]
+) -> Any:
+    """A `_core.MaskMod` or `_core.ScoreMod` for use on `device`. It is valid for as long as the
+    storages are that this adds to `held`, even if another thread gives a table other memory."""
+    tables = [table.resolve_neg() for table in tables]
+    for table in tables:
         check_memory(table)
-    layouts = [(t.data_ptr(), t.shape, t.stride(), t.dtype) for t in readable]
-    entry = _RECENT.get(key)
-    if entry is not None and entry[0] == layouts:
-        return entry[1]
-
+    if (entry := _RECENT.get((kind, text, device, *_places(tables, held)))) is not None:
+        return entry[0]
     # A GPU reads tables on the host too, but the host needs copies of those on a GPU.
-    placed = [t.cpu() for t in readable] if device.type == "cpu" else readable
-    # A detached view leaves the table free to die, which ends the entry and frees its memory.
-    captures = [_core.Captured(t.detach(), table_name(i)) for i, t in enumerate(placed)]
+    aliases = [(t.cpu() if device.type == "cpu" else t).detach() for t in tables]
+    key, names = (kind, text, device, *_places(aliases, held)), map(table_name, range(len(tables)))
+    captures = [
+        _core.Captured(_core.Tensor(alias, name).borrowed(), name)
+        for alias, name in zip(aliases, names, strict=True)
+    ]
     mod = kind.parse_pytorch(text, captures)
-    if all(copy is table for copy, table in zip(placed, tables, strict=True)):
-        if len(_RECENT) >= _CAPACITY:
-            _RECENT.clear()
-        forget = _RECENT.pop
-        _RECENT[key] = layouts, mod, [weakref.ref(t, lambda _: forget(key, None)) for t in tables]
+    if len(_RECENT) >= _CAPACITY:
+        _RECENT.clear()
+    forget = _RECENT.pop
+    ends = [weakref.ref(alias.untyped_storage(), lambda _: forget(key, None)) for alias in aliases]
+    _RECENT[key] = mod, ends
     return mod
 
 

@@ -7,7 +7,6 @@ describes those as it does a mod, with the layouts of all tensors, and looks the
 from __future__ import annotations
 
 import operator
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -64,14 +63,15 @@ def remember(
         return
     tensors = [*problem.score.tables, *problem.mask.tables, *problem.blocks]
     makers = zip(("new_out", "new_lse", "new_max_scores"), results, strict=False)
-    forget, (_, reached) = _REPEATS.forget, describer().describe(settings) or (None, [])
+    forget = _REPEATS.forget
+    storages: list[Any] = []
     fields = {
-        "options": _native.options_of(problem, blocks),
+        "options": _native.options_of(problem, blocks, storages),
         "tensors": tensors,
         "watched": watched,
         "kv_len": inputs[1].shape[2] if tensors else None,
-        # The entry holds the tensors' memory, which is to be freed with them.
-        "kept": [weakref.ref(tensor, lambda _: forget(ticket)) for tensor in reached],
+        "storages": storages,
+        "on_freed": lambda _: forget(ticket),
         **{name: _maker(result, inputs[0]) for name, result in makers if result is not None},
     }
     _REPEATS.remember(ticket, inputs[0], inputs[1], inputs[2], settings, fields)
