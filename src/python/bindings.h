@@ -115,6 +115,8 @@ class Fields {
   std::size_t found_ = 0;
 };
 
+// Paths need not be UTF-8.
+std::string path_of(const nb::bytes& path);
 Execution to_execution(const nb::dict& fields);
 AttentionOptions to_attention_options(const nb::dict& given);
 FreezeOptions to_freeze_options(const nb::dict& fields);

@@ -20,7 +20,7 @@ std::unordered_set<const PyObject*> addresses(nb::handle objects) {
   return found;
 }
 
-// The fields of a `_purity.Uses`, which is what code does with a value from outside.
+// The fields of a `_purity._Uses`, which is what code does with a value from outside.
 class Uses {
  public:
   explicit Uses(nb::handle fields) : fields_(fields.ptr()) {}

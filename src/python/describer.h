@@ -23,7 +23,7 @@ struct Description {
 
 class Describer {
  public:
-  // The fields are those of `_purity.Rules`.
+  // The fields are those of `_purity._Rules`.
   explicit Describer(nb::handle rules);
 
   // Appends to `description`. Returns whether that is a whole description of what `root` does.

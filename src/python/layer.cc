@@ -63,8 +63,6 @@ LayerConfig to_config(const nb::dict& fields) {
   return config;
 }
 
-std::string text_of(const nb::bytes& path) { return {path.c_str(), path.size()}; }
-
 template <class Handle>
 std::optional<Handle> if_defined(const Handle& handle) {
   return handle.defined() ? std::optional(handle) : std::nullopt;
@@ -204,7 +202,7 @@ AttentionLayer load_checkpoint(nb::handle source, int layer, const nb::dict& fre
     const WithoutGil released;
     return AttentionLayer::load(checkpoint, layer, options);
   };
-  return nb::isinstance<nb::bytes>(source) ? load(text_of(nb::borrow<nb::bytes>(source)))
+  return nb::isinstance<nb::bytes>(source) ? load(path_of(nb::borrow<nb::bytes>(source)))
                                            : load(nb::cast<SafetensorsFile>(source));
 }
 
@@ -260,7 +258,7 @@ void bind_layer(nb::module_& module) {
       .def_static("load", load_layer)
       .def_static("load_checkpoint", load_checkpoint)
       .def_static("count",
-                  [](const nb::bytes& path) { return AttentionLayer::count(text_of(path)); })
+                  [](const nb::bytes& path) { return AttentionLayer::count(path_of(path)); })
       .def("with_config",
            [](const AttentionLayer& self, const nb::dict& config) {
              return AttentionLayer(to_config(config), self.weights());

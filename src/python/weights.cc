@@ -15,13 +15,6 @@ namespace {
 using Constant = std::variant<Tensor, FrozenWeight, MaskMod, ScoreMod, BlockMask>;
 using SharedConstants = Shared<Constants>;
 
-// Paths need not be UTF-8.
-std::string path_of(const nb::bytes& path) {
-  std::string text(path.c_str(), path.size());
-  require(text.find('\0') == std::string::npos, "a path cannot hold a null byte");
-  return text;
-}
-
 void bind_files(nb::module_& module) {
   nb::class_<SafetensorsFile>(module, "SafetensorsFile")
       .def_static("open",
@@ -174,6 +167,12 @@ void bind_constants(nb::module_& module) {
 }
 
 }  // namespace
+
+std::string path_of(const nb::bytes& path) {
+  std::string text(path.c_str(), path.size());
+  require(text.find('\0') == std::string::npos, "a path cannot hold a null byte");
+  return text;
+}
 
 FreezeOptions to_freeze_options(const nb::dict& fields) {
   FreezeOptions options;

@@ -47,8 +47,13 @@ def test_safetensors_round_trip(tmp_path):
         assert array.dtype == arrays[name].dtype and np.array_equal(array, arrays[name])
     with pytest.raises(OSError, match="missing"):
         fa.SafetensorsFile(bytes(tmp_path) + b"/missing\xff")
-    with pytest.raises(fa.InvalidArgumentError, match="null byte"):
-        fa.SafetensorsFile(f"{tmp_path}/file\0.txt")
+    for use in (
+        fa.SafetensorsFile,
+        fa.AttentionLayer.count,
+        lambda x: fa.AttentionLayer.load(x, 0),
+    ):
+        with pytest.raises(fa.InvalidArgumentError, match="null byte"):
+            use(f"{tmp_path}/file\0.txt")
 
 
 def test_a_tensor_of_another_dtype_leaves_the_rest_readable(tmp_path):
