@@ -19,7 +19,7 @@ from collections.abc import Callable as _Callable
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from flexattn import _core, _expr, masks, scores
-from flexattn import _derived as _derived  # Importing it registers its functions.
+from flexattn import _foreign_functions as _foreign_functions  # Importing it registers them.
 from flexattn._arrays import Array, ArrayLike, DTypeLike, DTypeName, Tensor
 from flexattn._attention import Plan, attention, merge_states, ragged_attention
 from flexattn._block_mask import BlockMask

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, cast
@@ -13,6 +12,7 @@ from flexattn import _core, _promotion
 from flexattn._arrays import Array, ArrayLike, Immutable, Tensor, dtype_name
 from flexattn._autograd import is_followed_by_autograd
 from flexattn._errors import ExpressionError
+from flexattn._foreign import call_foreign
 from flexattn._memory import view_of
 from flexattn._promotion import BOOL, INT64, NARROW, TYPES, Kind
 
@@ -66,7 +66,7 @@ def apply(name: str, *operands: object) -> Expr:
     return _made(*_promotion.call(name, typed))
 
 
-def _unary(name: str) -> Callable[[Operand], Expr]:
+def unary(name: str) -> Callable[[Operand], Expr]:
     return lambda x: apply(name, x)
 
 
@@ -81,7 +81,7 @@ def _function(name: str, arity: int) -> Callable[..., Expr]:
     return record
 
 
-def _binary(name: str) -> Callable[[Operand, Operand], Expr]:
+def binary(name: str) -> Callable[[Operand, Operand], Expr]:
     # A function that is passed as a mod is traced at each call, so this saves Python calls.
     def record(x: Operand, y: Operand) -> Expr:
         first = x if type(x) is Expr else traced(x)
@@ -96,12 +96,7 @@ def _binary(name: str) -> Callable[[Operand, Operand], Expr]:
     return record
 
 
-_sum = _binary("add")
-
-
-def _numpy_add(x: Operand, y: Operand) -> Expr:
-    both_bool = traced(x)._handle.type() == BOOL == traced(y)._handle.type()
-    return apply("bit_or", x, y) if both_bool else _sum(x, y)
+_sum = binary("add")
 
 
 def _add(x: Operand, y: Operand) -> Expr:
@@ -114,7 +109,7 @@ def _add(x: Operand, y: Operand) -> Expr:
 
 
 def _reflected(operation: Any) -> Callable[[Operand, Operand], Expr]:
-    record = _binary(operation) if isinstance(operation, str) else operation
+    record = binary(operation) if isinstance(operation, str) else operation
     return lambda y, x: record(x, y)
 
 
@@ -137,7 +132,7 @@ def _divmod(x: object, y: object) -> Any:
     return apply("floor_div", x, y), apply("mod", x, y)
 
 
-_equal, _not_equal = _binary("equal"), _binary("not_equal")
+_equal, _not_equal = binary("equal"), binary("not_equal")
 
 
 class _Operators(Immutable):
@@ -146,22 +141,22 @@ class _Operators(Immutable):
     __slots__ = ()
 
     __add__, __radd__ = _add, _reflected(_add)
-    __sub__, __rsub__ = _binary("sub"), _reflected("sub")
-    __mul__, __rmul__ = _binary("mul"), _reflected("mul")
-    __truediv__, __rtruediv__ = _binary("true_div"), _reflected("true_div")
-    __floordiv__, __rfloordiv__ = _binary("floor_div"), _reflected("floor_div")
-    __mod__, __rmod__ = _binary("mod"), _reflected("mod")
-    __pow__, __rpow__ = _binary("pow"), _reflected("pow")
-    __and__, __rand__ = _binary("bit_and"), _reflected("bit_and")
-    __or__, __ror__ = _binary("bit_or"), _reflected("bit_or")
-    __xor__, __rxor__ = _binary("bit_xor"), _reflected("bit_xor")
-    __lshift__, __rlshift__ = _binary("shift_left"), _reflected("shift_left")
-    __rshift__, __rrshift__ = _binary("shift_right"), _reflected("shift_right")
+    __sub__, __rsub__ = binary("sub"), _reflected("sub")
+    __mul__, __rmul__ = binary("mul"), _reflected("mul")
+    __truediv__, __rtruediv__ = binary("true_div"), _reflected("true_div")
+    __floordiv__, __rfloordiv__ = binary("floor_div"), _reflected("floor_div")
+    __mod__, __rmod__ = binary("mod"), _reflected("mod")
+    __pow__, __rpow__ = binary("pow"), _reflected("pow")
+    __and__, __rand__ = binary("bit_and"), _reflected("bit_and")
+    __or__, __ror__ = binary("bit_or"), _reflected("bit_or")
+    __xor__, __rxor__ = binary("bit_xor"), _reflected("bit_xor")
+    __lshift__, __rlshift__ = binary("shift_left"), _reflected("shift_left")
+    __rshift__, __rrshift__ = binary("shift_right"), _reflected("shift_right")
     __matmul__ = _dot
-    __lt__, __le__ = _binary("less"), _binary("less_equal")
-    __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
-    __neg__, __abs__, __invert__ = _unary("neg"), _unary("abs"), _unary("bit_not")
-    __floor__ = _unary("floor")
+    __lt__, __le__ = binary("less"), binary("less_equal")
+    __gt__, __ge__ = binary("greater"), binary("greater_equal")
+    __neg__, __abs__, __invert__ = unary("neg"), unary("abs"), unary("bit_not")
+    __floor__ = unary("floor")
 
     def __eq__(self: Any, other: Any) -> Expr:  # type: ignore[override]
         return _equal(self, other)
@@ -420,10 +415,10 @@ def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None) ->
     return result if max is None else minimum(result, max)
 
 
-minimum, maximum = _binary("min"), _binary("max")
+minimum, maximum = binary("min"), binary("max")
 dot = _dot
-to_bool, to_int = _unary("to_bool"), _unary("to_int")
-to_float, to_double = _unary("to_float"), _unary("to_double")
+to_bool, to_int = unary("to_bool"), unary("to_int")
+to_float, to_double = unary("to_float"), unary("to_double")
 minimum.__doc__ = "The lesser of two values, or NaN if either is."
 maximum.__doc__ = "The greater of two values, or NaN if either is."
 to_bool.__doc__ = "Whether the value is not zero."
@@ -435,68 +430,3 @@ to_double.__doc__ = "Converts to float64."
 FUNCTIONS: dict[str, Callable[..., Expr]] = {
     name: _function(name, arity) for name, arity in _core.functions()
 }
-
-# The functions and operators of NumPy and PyTorch that have other names there.
-_BY_ALIASES: dict[str, Callable[..., Expr]] = {
-    "add": _numpy_add,
-    "subtract sub": _binary("sub"),
-    "multiply mul": _binary("mul"),
-    "divide true_divide div truediv": _binary("true_div"),
-    "floor_divide floordiv": _binary("floor_div"),
-    "remainder mod": _binary("mod"),
-    "divmod": _divmod,
-    "power pow": _binary("pow"),
-    "bitwise_and and": _binary("bit_and"),
-    "bitwise_or or": _binary("bit_or"),
-    "bitwise_xor xor": _binary("bit_xor"),
-    "left_shift lshift": _binary("shift_left"),
-    "right_shift rshift": _binary("shift_right"),
-    "less lt": _binary("less"),
-    "less_equal le": _binary("less_equal"),
-    "greater gt": _binary("greater"),
-    "greater_equal ge": _binary("greater_equal"),
-    "equal eq": _binary("equal"),
-    "not_equal ne": _binary("not_equal"),
-    "negative neg": _unary("neg"),
-    "absolute abs": _unary("abs"),
-    "invert bitwise_not": _unary("bit_not"),
-    "positive pos": Expr,
-    "square": lambda x: apply("mul", x, x),
-    "ceil": lambda x: Expr(x).__ceil__(),
-    "sign": lambda x: where(Expr(x) > 0, 1, where(Expr(x) < 0, -1, x)),
-    "logical_xor": lambda x, y: to_bool(x) ^ to_bool(y),
-    "where": lambda condition, x, y: where(to_bool(condition), x, y),
-    "clip clamp": clamp,
-    "dot matmul": dot,
-    "minimum": minimum,
-    "maximum": maximum,
-    "expit": FUNCTIONS["sigmoid"],
-    "detach": FUNCTIONS["stop_gradient"],
-    **{f"arc{name}": _unary(f"a{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
-    "arctan2": _binary("atan2"),
-}
-# In both libraries, `min` and `max` reduce an array.
-FOREIGN = {name: function for name, function in FUNCTIONS.items() if name not in ("min", "max")} | {
-    name: function for names, function in _BY_ALIASES.items() for name in names.split()
-}
-_TORCH_REFLECTED = {"rsub", "rdiv", "rtruediv", "rfloordiv", "rmod", "rpow"}
-
-
-def _optional(function: Callable[..., Any]) -> set[str]:
-    parameters = inspect.signature(function).parameters.values()
-    return {x.name for x in parameters if x.default is not x.empty}
-
-
-def call_foreign(library: str, name: str, args: Sequence[Any], options: dict[str, Any]) -> Expr:
-    name = name.strip("_")
-    if name in _TORCH_REFLECTED:
-        name, args = name[1:], args[::-1]
-    function = FOREIGN.get(name.removeprefix("special_"))
-    if function is None:
-        raise ExpressionError(f"a mod cannot use {library}.{name}")
-    options = {key.removeprefix("a_"): value for key, value in options.items()}
-    if options.get("inplace") is False:
-        del options["inplace"]
-    if options and (unknown := sorted(options.keys() - _optional(function))):
-        raise ExpressionError(f"a mod cannot pass {', '.join(unknown)} to {library}.{name}")
-    return function(*args, **options)

@@ -15,7 +15,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from flexattn._errors import Error
-from flexattn._expr import FOREIGN, Captured, Expr, apply, call_foreign, fold
+from flexattn._expr import Captured, Expr, apply, fold
+from flexattn._foreign import FOREIGN, call_foreign
 from flexattn._memory import is_torch
 from flexattn._recipes import Index, Recipe, leaves_of, unwatched
 

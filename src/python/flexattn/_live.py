@@ -18,7 +18,8 @@ import numpy as np
 
 from flexattn import _core
 from flexattn._errors import ExpressionError
-from flexattn._expr import TRACING, Captured, Expr, Operand, Table, call_foreign
+from flexattn._expr import TRACING, Captured, Expr, Operand, Table
+from flexattn._foreign import call_foreign
 from flexattn._formulas import describe
 from flexattn._memory import is_torch
 from flexattn._recipes import Recipe, leaves_of, map_leaves, unwatched

@@ -1,0 +1,36 @@
+"""Dispatches the functions of NumPy and PyTorch that a mod calls on traced values."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from flexattn._errors import ExpressionError
+
+if TYPE_CHECKING:
+    from flexattn._expr import Expr
+
+# By their names in either library. `_foreign_functions` fills it.
+FOREIGN: dict[str, Callable[..., Expr]] = {}
+_TORCH_REFLECTED = {"rsub", "rdiv", "rtruediv", "rfloordiv", "rmod", "rpow"}
+
+
+def _optional(function: Callable[..., Any]) -> set[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return {x.name for x in parameters if x.default is not x.empty}
+
+
+def call_foreign(library: str, name: str, args: Sequence[Any], options: dict[str, Any]) -> Expr:
+    name = name.strip("_")
+    if name in _TORCH_REFLECTED:
+        name, args = name[1:], args[::-1]
+    function = FOREIGN.get(name.removeprefix("special_"))
+    if function is None:
+        raise ExpressionError(f"a mod cannot use {library}.{name}")
+    options = {key.removeprefix("a_"): value for key, value in options.items()}
+    if options.get("inplace") is False:
+        del options["inplace"]
+    if options and (unknown := sorted(options.keys() - _optional(function))):
+        raise ExpressionError(f"a mod cannot pass {', '.join(unknown)} to {library}.{name}")
+    return function(*args, **options)
