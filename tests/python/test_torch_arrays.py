@@ -315,6 +315,37 @@ def test_a_kept_mod_follows_its_tensors(text):
         torch.testing.assert_close(actual, gradient, rtol=1e-3, atol=1e-3)
 
 
+def test_the_method_where_has_its_own_order():
+    gains = torch.tensor([2.0, 3.0])
+    gain = gains[0]
+    for function in (
+        lambda s, b, h, q, kv: gain.where(kv > 3, s),
+        lambda s, b, h, q, kv: gains[0].where(kv > 3, s),
+    ):
+        expected, _ = attend(*qkv(), lambda s, b, h, q, kv: np.where(kv > 3, 2, s))
+        for score_mod in (function, fa.ScoreMod(function)):
+            assert_close(fa.attention(*qkv(), score_mod=score_mod), expected)
+
+
+def test_a_traced_change_in_place_is_never_lost():
+    def rebinding(s, b, h, q, kv):
+        total = torch.tensor(1.0)
+        total *= s
+        total += kv % 2
+        return total
+
+    def writing(s, b, h, q, kv):
+        total = torch.tensor(1.0)
+        total.add_(s)
+        return total
+
+    expected, _ = attend(*qkv(), lambda s, b, h, q, kv: s + kv % 2)
+    for make in (fa.ScoreMod, lambda function: function):
+        assert_close(fa.attention(*qkv(), score_mod=make(rebinding)), expected)
+        with pytest.raises(fa.ExpressionError, match="cannot write with add_"):
+            fa.attention(*qkv(), score_mod=make(writing))
+
+
 def test_the_parameters_of_a_module_are_followed():
     model = Biased()
     mod = fa.ScoreMod(lambda s, b, h, q, kv: s * float(model.w[0]) * model.w[1].item())

@@ -12,7 +12,7 @@ from flexattn import _core, _promotion
 from flexattn._arrays import Array, ArrayLike, Immutable, Tensor, dtype_name
 from flexattn._autograd import is_followed_by_autograd
 from flexattn._errors import ExpressionError
-from flexattn._foreign import call_foreign
+from flexattn._foreign import call_foreign, torch_name
 from flexattn._memory import view_of
 from flexattn._promotion import BOOL, INT64, NARROW, TYPES, Kind
 
@@ -218,7 +218,7 @@ class _Operators(Immutable):
     ) -> Expr:
         if function.__name__ == "__getitem__":
             return (args[0] if isinstance(args[0], Table) else capture(args[0]))[args[1]]
-        return call_foreign("torch", function.__name__, args, options or {})
+        return call_foreign("torch", torch_name(function), args, options or {})
 
 
 class Expr(_Operators):

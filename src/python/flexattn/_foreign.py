@@ -16,12 +16,24 @@ FOREIGN: dict[str, Callable[..., Expr]] = {}
 _TORCH_REFLECTED = {"rsub", "rdiv", "rtruediv", "rfloordiv", "rmod", "rpow"}
 
 
+class _InPlaceError(ExpressionError, TypeError):
+    """After a TypeError from a tensor's `+=`, Python tries `+`, and rebinds the variable."""
+
+
+def torch_name(function: Any) -> str:
+    """The method `where` has its operands in another order than the function, so it is ".where"."""
+    name: str = function.__name__
+    return ".where" if name == "where" and "Tensor" in function.__qualname__ else name
+
+
 def _optional(function: Callable[..., Any]) -> set[str]:
     parameters = inspect.signature(function).parameters.values()
     return {x.name for x in parameters if x.default is not x.empty}
 
 
 def call_foreign(library: str, name: str, args: Sequence[Any], options: dict[str, Any]) -> Expr:
+    if name.endswith("_") and not name.endswith("__"):
+        raise _InPlaceError(f"a mod cannot write with {name}: make a new value, as in x = x + 1")
     name = name.strip("_")
     if name in _TORCH_REFLECTED:
         name, args = name[1:], args[::-1]

@@ -81,6 +81,7 @@ _BY_ALIASES: dict[str, Callable[..., Any]] = {
     "sign": lambda x: where(Expr(x) > 0, 1, where(Expr(x) < 0, -1, x)),
     "logical_xor": lambda x, y: to_bool(x) ^ to_bool(y),
     "where": lambda condition, x, y: where(to_bool(condition), x, y),
+    ".where": lambda x, condition, y: where(condition, x, y),
     "clip clamp": clamp,
     "dot matmul": dot,
     "minimum": minimum,

@@ -19,7 +19,7 @@ import numpy as np
 from flexattn import _core
 from flexattn._errors import ExpressionError
 from flexattn._expr import TRACING, Captured, Expr, Operand, Table
-from flexattn._foreign import call_foreign
+from flexattn._foreign import call_foreign, torch_name
 from flexattn._formulas import describe
 from flexattn._memory import is_torch
 from flexattn._recipes import Recipe, leaves_of, map_leaves, unwatched
@@ -220,7 +220,9 @@ class Live(Table):
 
         def method(*args: Any, **options: Any) -> Any:
             if any(map(_is_traced, leaves_of((args, options)))):
-                return call_foreign("the method ", name, (self, *args), options)
+                known_as = ".where" if name == "where" else name
+                owner = type(plain(self)).__name__
+                return call_foreign(owner, known_as, (self, *args), options)
             return record(f".{name}", _method(name), (self, *args), options)
 
         return method
@@ -266,11 +268,9 @@ class Live(Table):
         if any(map(_is_traced, leaves_of((args, options)))):
             with unwatched():
                 return Expr.__torch_function__(function, types, args, options)
-        name = function.__name__
+        name = torch_name(function)
         if name == "__get__":
             name = getattr(function.__self__, "__name__", name)
-        elif name == "where" and "Tensor" in function.__qualname__:
-            name = ".where"
         if name in _CONVERSIONS and isinstance(live := _followed(args[0]), Live):
             return getattr(live, name)(*args[1:], **options)
         if name == "tolist" and isinstance(live := _followed(args[0]), Live):
