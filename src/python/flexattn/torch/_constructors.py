@@ -1,4 +1,4 @@
-"""PyTorch's functions that make a tensor from data, for data with traced values in it."""
+"""New tensors: those like a traced value, and those of data with traced values in it."""
 
 from __future__ import annotations
 
@@ -7,10 +7,52 @@ from typing import Any
 
 import torch
 
+from ._conversions import to
 from ._derivatives import detach
-from ._registry import Function
-from ._structure import new_full, stack, to
-from ._values import Traced
+from ._indexing import stack, tensor_of
+from ._primitives import cast, constant
+from ._registry import Function, structural
+from ._values import Scalar, Traced, lift, trace_of
+
+
+@structural("new_full")
+def new_full(like: Any, size: Sequence[int], fill_value: Any, dtype: Any = None, **_: Any) -> Any:
+    trace = trace_of((like, fill_value))
+    dtype = dtype or like.dtype
+    value = lift(trace, fill_value)
+    if type(value) is Scalar:
+        value = cast(detach(value), dtype)
+    elif dtype in (torch.bool, torch.float64):
+        value = constant(trace, value, dtype)
+    else:
+        value = cast(constant(trace, value), dtype)
+    return tensor_of(trace, size, dtype, lambda _: value.copy())
+
+
+def _filled(name: str, number: int) -> None:
+    @structural(f"new_{name}")
+    def new(like: Any, *sizes: Any, size: Any = None, **options: Any) -> Any:
+        if size is None:
+            size = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes
+        return new_full(like, size, number, **options)
+
+    structural(f"{name}_like")(lambda input, **options: full_like(input, number, **options))
+
+
+@structural("full_like")
+def full_like(input: Any, fill_value: Any, **options: Any) -> Any:
+    return new_full(input, input.shape, fill_value, **options)
+
+
+_filled("zeros", 0)
+_filled("ones", 1)
+
+
+@structural("new_tensor")
+def new_tensor(like: Any, data: Any, dtype: Any = None, **_: Any) -> Any:
+    if isinstance(data, Sequence):
+        return stack([new_tensor(like, item, dtype) for item in data])
+    return new_full(like, (), data, dtype)
 
 
 def _holds_traced(data: Any) -> bool:

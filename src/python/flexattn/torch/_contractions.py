@@ -13,10 +13,11 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ._dtypes import promote_types
+from ._indexing import getitem, lifted, tensor_of
 from ._primitives import store
 from ._program import TraceError
+from ._reductions import total
 from ._registry import structural
-from ._structure import getitem, lifted, tensor_of, total
 from ._values import Array, Scalar, remembered
 
 Labels = Sequence[Hashable]

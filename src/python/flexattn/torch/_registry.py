@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._program import TraceError
+
 Function = Callable[..., Any]
 
 # By PyTorch's name. ELEMENTWISE functions take Scalars and Python numbers; STRUCTURAL ones take
@@ -30,6 +32,15 @@ def _registrar(table: dict[str, Function]) -> Callable[..., Callable[[Function],
 
 elementwise = _registrar(ELEMENTWISE)
 structural = _registrar(STRUCTURAL)
+
+
+def checked(name: str, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except TypeError as error:
+        # A tensor's operator would turn a TypeError into NotImplemented, and lose the message.
+        raise TraceError(f"'{name}' does not take these arguments in a mod: {error}") from error
+
 
 # The names under which a real tensor's operators arrive, when the other operand is traced.
 _TENSOR_OPERATORS = {"__getitem__": "getitem", "__setitem__": "setitem"}

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ._dtypes import promote_types
+from ._indexing import getitem, lifted, position_in, squeeze, tensor_of
 from ._primitives import store, where
 from ._program import TraceError
 from ._registry import STRUCTURAL, structural
-from ._structure import getitem, lifted, position_in, squeeze, tensor_of
 from ._values import Array, Scalar, common_shape, element
 
 

@@ -21,10 +21,10 @@ from ._decompositions import decomposition
 from ._dtypes import HALF_DTYPES, KINDS, kind_of
 from ._program import TooLong, Trace, TraceError, unsupported
 from ._recording import unrecorded
-from ._registry import ELEMENTWISE, custom_op_body, has_backward, name_of
+from ._registry import ELEMENTWISE, checked, custom_op_body, has_backward, name_of
 from ._steps import Entry
 from ._tables import Tables, may_be_view
-from ._values import Traced, call, checked
+from ._values import Traced, call
 
 # A stand-in is one of these as `vmap` would pass it. Such a tensor has no storage, so code that
 # gets round the mode, as TorchScript does, fails instead of computing with a wrong value.

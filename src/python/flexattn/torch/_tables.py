@@ -20,6 +20,7 @@ from ._contractions import CONTRACTIONS
 from ._decompositions import decomposition
 from ._primitives import position
 from ._program import PAIR_KEY, POSITIONS, PairTable, Trace, TraceError, pair_query
+from ._reductions import MAX_UNROLLED
 from ._steps import (
     DISTANCE,
     Entry,
@@ -31,7 +32,6 @@ from ._steps import (
     real_tensors,
     step_of,
 )
-from ._structure import MAX_UNROLLED
 from ._tabulate import tabulate
 from ._values import Array, Scalar, Traced, index_text, view
 

@@ -186,6 +186,8 @@ def _guarded(
     if not learning:
         return list(results)
     step, sources = without_tensors(step)
+    if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in sources):
+        return list(results)
     kind = "cuda" if any(tensor.is_cuda for tensor in sources) else "cpu"
     autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
     table = _Table(step, sizes, list(grid), learning, autocast)

@@ -21,7 +21,7 @@ from ._dtypes import (
     literal,
 )
 from ._program import Trace, TraceError, unsupported
-from ._registry import ELEMENTWISE, STRUCTURAL, Function, name_of
+from ._registry import ELEMENTWISE, STRUCTURAL, Function, checked, name_of
 
 
 def _refusal(what: str, advice: str) -> Callable[..., NoReturn]:
@@ -490,11 +490,3 @@ def call(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if name.endswith("_") and name[:-1] in ELEMENTWISE:
         return checked(name, _in_place, name[:-1], args, kwargs)
     raise unsupported(f"the operation '{name}'")
-
-
-def checked(name: str, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    try:
-        return function(*args, **kwargs)
-    except TypeError as error:
-        # A tensor's operator would turn a TypeError into NotImplemented, and lose the message.
-        raise TraceError(f"'{name}' does not take these arguments in a mod: {error}") from error
