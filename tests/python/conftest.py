@@ -1,11 +1,8 @@
-"""Fixtures for tests that need a package or a model. See needs.py."""
+"""Reports the tests that were skipped for want of a package or a model. See needs.py."""
 
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 
-import needs
 import pytest
 
 
@@ -24,14 +21,3 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
     report.write_text("".join(f"{report.name}: {why} ({n} x)\n" for why, n in reasons.items()))
     if session.exitstatus == pytest.ExitCode.OK and not results.get("passed"):
         session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
-
-
-@pytest.fixture(scope="session")
-def needs_torch() -> ModuleType:
-    return needs.package("torch")
-
-
-@pytest.fixture(scope="session")
-def needs_model() -> Callable[[str], str]:
-    """`needs_model("openai-community/gpt2")` is a folder for `from_pretrained`."""
-    return needs.model

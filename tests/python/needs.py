@@ -1,7 +1,6 @@
 """Skips tests whose packages or models could not be downloaded.
 
-A test file that imports one at its top calls `needs.package("torch")` first. Single tests use the
-fixtures of conftest.py.
+A test file that imports one at its top calls `needs.package("torch")` first.
 """
 
 import functools

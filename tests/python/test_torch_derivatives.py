@@ -9,7 +9,7 @@ import pytest
 torch = needs.package("torch")
 
 from torch.nn import functional  # noqa: E402
-from torch_oracle import Squash  # noqa: E402
+from torch_oracle import Squash, compiled  # noqa: E402
 
 from flexattn import UnsupportedError  # noqa: E402
 from flexattn.torch import TraceError, flex_attention  # noqa: E402
@@ -143,9 +143,8 @@ def test_what_stops_a_gradient(function):
 
 
 def test_what_stops_a_gradient_when_compiled():
-    torch._dynamo.reset()
-    compiled = torch.compile(flex_attention, backend="aot_eager", fullgraph=True)
-    check(lambda x, y: sum(f(x, y) for f in STOPPED) + x.relu(), 2, attention=compiled)
+    attention = compiled(flex_attention)
+    check(lambda x, y: sum(f(x, y) for f in STOPPED) + x.relu(), 2, attention=attention)
 
 
 @pytest.mark.filterwarnings("ignore:To copy construct")
@@ -204,10 +203,12 @@ reverse.register_autograd(lambda ctx, grad: -grad)
 
 
 @pytest.mark.parametrize("function", [Reverse.apply, Squash.apply, reverse])
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_backward_of_the_mods_own_is_refused(function, compiled):
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_backward_of_the_mods_own_is_refused(function, is_compiled):
     torch._dynamo.reset()
-    attention = torch.compile(flex_attention, backend="aot_eager") if compiled else flex_attention
+    attention = (
+        torch.compile(flex_attention, backend="aot_eager") if is_compiled else flex_attention
+    )
     x = torch.ones(2, requires_grad=True)
     values = mod_values(lambda s, b, h, q, kv: function(s), x, attention)
     torch.testing.assert_close(values, function(x))

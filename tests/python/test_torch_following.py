@@ -21,6 +21,7 @@ from torch_oracle import (  # noqa: E402
     causal,
     check,
     check_gradients,
+    compiled,
     learning,
     tensors,
 )
@@ -142,11 +143,6 @@ def test_edited_and_given_lists_are_fixed(state):
     for mask in (edited, given):
         out = flex_attention(q, k, v, block_mask=STATES[state](mask))
         check(out, q, k, v, None, lambda b, h, q, kv: (q >= kv) & ((q // 8 == kv // 8) | (q >= 40)))
-
-
-def compiled(function):
-    torch._dynamo.reset()
-    return torch.compile(function, backend="aot_eager", fullgraph=True)
 
 
 @pytest.mark.parametrize("state", ["new", "read"])

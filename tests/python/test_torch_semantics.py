@@ -7,7 +7,7 @@ import pytest
 
 torch = needs.package("torch")
 
-from torch_oracle import KV, attend, check, check_gradients, learning, tensors  # noqa: E402
+from torch_oracle import KV, attend, check, check_gradients, compiled, learning, tensors  # noqa: E402
 
 import flexattn  # noqa: E402
 from flexattn.torch import AuxRequest, TraceError, create_block_mask, flex_attention  # noqa: E402
@@ -30,11 +30,6 @@ def check_exactly(function, *tables, attention=flex_attention):
         return result == expected[q]
 
     assert values_of(mod, len(expected), attention).all()
-
-
-def compiled(function):
-    torch._dynamo.reset()
-    return torch.compile(function, backend="aot_eager", fullgraph=True)
 
 
 class Typed:

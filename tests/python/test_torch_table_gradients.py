@@ -67,9 +67,9 @@ def of_module(convert):
     return way
 
 
-def compiled(module, _=None):
+def compiled_in_place(module, _=None, backend="aot_eager"):
     torch._dynamo.reset()
-    module.compile(backend="aot_eager", fullgraph=True)
+    module.compile(backend=backend, fullgraph=True)
     return module
 
 
@@ -121,11 +121,11 @@ WAYS = {
     "vmap": of_function(lambda loss, given: backward(mean_of_copies(loss), given)),
     "func.grad of vmap": of_function(lambda f, given: torch.func.grad(mean_of_copies(f))(given)),
     "make_fx": of_function(lambda loss, given: backward(make_fx(loss)(given), given)),
-    "compile": of_module(compiled),
+    "compile": of_module(compiled_in_place),
     "strict export": of_module(functools.partial(exported, strict=True)),
     "export while fixed": of_module(exported_while_fixed),
     "decomposed export": of_module(decomposed),
-    "compiled export": of_module(lambda layer, inputs: compiled(exported(layer, inputs))),
+    "compiled export": of_module(lambda layer, inputs: compiled_in_place(exported(layer, inputs))),
     "export under vmap": export_under_vmap,
 }
 
@@ -183,6 +183,19 @@ def test_an_exported_program_has_the_steps_of_its_tables(name, way):
     check_gradients(WAYS[way](Layer(MODS[name][0]), inputs), MODS[name][0], inputs)
 
 
+def test_a_table_without_parameters_beside_one_under_autocast():
+    def mod(m, s, b, h, q, kv):
+        with torch.autocast("cpu"):
+            learned = m.wide((q - kv + 1).to(s.dtype).log()[None])[h]
+        return s * (kv + 2.0).digamma() + learned.float()
+
+    layer, inputs = Layer(mod), tensors(Q, KV)
+    expected = WAYS["eager"](layer, inputs)
+    assert all(gradient.isfinite().all() for gradient in expected.values())
+    for way in ("export", "decomposed export"):
+        torch.testing.assert_close(WAYS[way](layer, inputs), expected, rtol=0.02, atol=0.02)
+
+
 def test_the_steps_may_use_dynamic_sizes():
     def mod(m, s, b, h, q, kv, length, is_safe=False):
         distance = (q - kv).clamp(min=0) if is_safe else q - kv
@@ -199,6 +212,16 @@ def test_the_steps_may_use_dynamic_sizes():
     module, inputs = exported(Dynamic(mod), tensors(Q, KV), dynamic_shapes=lengths), tensors(9, 31)
     safe = functools.partial(mod, length=31, is_safe=True)
     check_gradients(gradients_of(module(*inputs), module), safe, inputs)
+
+
+@pytest.mark.full
+def test_inductor_takes_an_exported_program():
+    def mod(m, s, b, h, q, kv, least=-KV):
+        return s + UNDEFINED["chain"](m, b, h, q, (q - kv).clamp(min=least).to(s.dtype))
+
+    inputs = tensors(Q, KV)
+    module = compiled_in_place(exported(Layer(mod), inputs), backend="inductor")
+    check_gradients(gradients_of(module(*inputs), module), functools.partial(mod, least=0), inputs)
 
 
 def test_mapped_parameters_are_not_taken_for_positions():

@@ -11,7 +11,7 @@ torch = needs.package("torch")
 
 from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
-from torch_oracle import B, H, assert_near, attend, causal, check, learning, tensors  # noqa: E402
+from torch_oracle import B, H, assert_near, attend, causal, check, compiled, learning, tensors  # noqa: E402
 
 from flexattn import ModFaultError  # noqa: E402
 from flexattn.torch import (  # noqa: E402
@@ -189,10 +189,9 @@ def test_a_product_of_two_tables_rows_is_one_dot(name):
     "name", ["fire", "deep fire", "cosine", "mlp of the distance", "several results"]
 )
 def test_compiled(name):
-    torch._dynamo.reset()
-    compiled = torch.compile(flex_attention, backend="aot_eager", fullgraph=True)
+    attention = compiled(flex_attention)
     for q_len in (Q, Q - 2, Q - 5):
-        check_mod(MODS[name][0], compiled, q_len)
+        check_mod(MODS[name][0], attention, q_len)
 
 
 def band(b, h, q, kv):
@@ -229,11 +228,10 @@ def test_a_read_out_of_range_in_a_table_of_pairs():
 @pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.full)])
 @pytest.mark.parametrize("name", ["fire", "deep fire", "projections", "mlp of the distance"])
 def test_a_mod_may_call_frozen_layers(name, is_compiled):
-    torch._dynamo.reset()
-    attention = torch.compile(flex_attention, backend="aot_eager", fullgraph=True)
+    attention = compiled(flex_attention) if is_compiled else flex_attention
     (q, k, v), mod = tensors(Q, KV), MODS[name][0]
     frozen = functools.partial(mod, freeze(Parts()))
-    out = (attention if is_compiled else flex_attention)(q, k, v, frozen)
+    out = attention(q, k, v, frozen)
     check(out, q, k, v, functools.partial(mod, Parts().double()))
 
 

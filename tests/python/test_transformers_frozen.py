@@ -27,7 +27,7 @@ ARCHITECTURES = {
     "gemma2": ("CausalLM", GROUPED, "gated by gelu_tanh"),
     "gemma3_text": ("CausalLM", GROUPED, "gated by gelu_tanh"),
     "phi": ("CausalLM", WIDE, "with gelu_tanh"),
-    "phi3": ("CausalLM", WIDE, ""),
+    "phi3": ("CausalLM", WIDE, "qkv_proj"),
     "olmo2": ("CausalLM", GROUPED, "gated by silu"),
     "mixtral": ("CausalLM", EXPERTS, "with k_proj, v_proj"),
     "gpt_oss": ("CausalLM", EXPERTS, "with k_proj, v_proj"),

@@ -2,7 +2,6 @@
 
 import runpy
 import sys
-from pathlib import Path
 
 import manual
 import needs
@@ -91,11 +90,18 @@ def test_the_manuals_examples():
 
 def test_the_sparse_example_with_every_block_is_full_attention(monkeypatch, capsys):
     folder = needs.model("HuggingFaceTB/SmolLM2-135M-Instruct")
-    root = Path(__file__).parents[2]
-    arguments = [str(root / "README.md"), "--model", folder, "--tokens", "192", "--blocks", "3"]
+    arguments = [
+        str(manual.ROOT / "README.md"),
+        "--model",
+        folder,
+        "--tokens",
+        "192",
+        "--blocks",
+        "3",
+    ]
     monkeypatch.setattr(sys, "argv", ["sparse_attention.py", *arguments])
     with torch.no_grad():
-        runpy.run_path(str(root / "examples/sparse_attention.py"), run_name="__main__")
+        runpy.run_path(str(manual.ROOT / "examples/sparse_attention.py"), run_name="__main__")
     full, *sparse = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
     assert sparse == pytest.approx([full, full], abs=0.02)
 

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import needs
 import pytest
+from manual import BUILD, ROOT
 
-HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[1]
 SYSTEM = re.compile(r"ld-.*|lib(c|m|mvec|dl|rt|pthread|gcc_s|stdc\+\+)\.so.*")
 
 USE = """
@@ -77,12 +76,11 @@ def check_stands_alone(package):
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
     """From a wheel that the real backend makes of the build tree's extension."""
-    build = os.environ.get("FLEXATTN_BUILD_DIR", ROOT / "build")
     folder = tmp_path_factory.mktemp("wheel").resolve()
     run(
         *(sys.executable, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps", ROOT),
-        f"--config-settings=cmake.source-dir={HERE / 'prebuilt'}",
-        f"--config-settings=cmake.define.BUILT={build}",
+        f"--config-settings=cmake.source-dir={ROOT / 'tests/python/prebuilt'}",
+        f"--config-settings=cmake.define.BUILT={BUILD}",
         cwd=folder,
     )
     return install(folder, next(folder.glob("flexattn-*.whl")))

@@ -91,6 +91,11 @@ def check(out, q, k, v, score_mod=None, mask_mod=None, **options):
     assert_near(out, reference(q, k, v, score_mod, mask_mod, **options)[0])
 
 
+def compiled(function):
+    torch._dynamo.reset()
+    return torch.compile(function, backend="aot_eager", fullgraph=True)
+
+
 def causal(b, h, q, kv):
     return q >= kv
 
