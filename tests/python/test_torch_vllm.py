@@ -1,4 +1,4 @@
-"""The parts of the vLLM plugin that need no vLLM. tests/vllm checks it inside the real one."""
+"""The parts of the vLLM plugin that need no vLLM. `make check-vllm` runs it in the real one."""
 
 import sys
 import types
