@@ -45,10 +45,9 @@ weights::Product check_call(const Tensor& x, const weights::Description& weight,
   }
 
   const Tensor none;
-  const bool out_is_x = same_view(x, out);
   const Tensor workspace(options.workspace.data(), DType::u8, {std::ssize(options.workspace)});
   check_outputs({{"out", out}, {"the workspace", workspace}},
-                {{"x", out_is_x ? none : x},
+                {{"x", same_view(x, out) ? none : x},
                  {"bias", options.bias},
                  {"residual", same_view(options.residual, out) ? none : options.residual}});
   return {.rows = out.numel() / std::max<std::int64_t>(weight.out_features, 1),
@@ -56,7 +55,6 @@ weights::Product check_call(const Tensor& x, const weights::Description& weight,
           .out = weights::Matrix(out),
           .bias = weights::Matrix(options.bias),
           .residual = weights::Matrix(options.residual),
-          .out_is_x = out_is_x,
           .pool = options.execution.pool,
           .threads = thread_count(options.execution)};
 }

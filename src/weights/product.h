@@ -46,15 +46,14 @@ class Matrix {
 };
 
 // out = x weight^T + bias + residual. There is at least one row and one output feature, but there
-// may be no input features.
+// may be no input features. `x` may be `out`, so a row of it is copied before any of that row is
+// written.
 struct Product {
   std::int64_t rows = 0;
   Matrix x;
   Matrix out;
   Matrix bias;      // One row, or undefined.
   Matrix residual;  // Or undefined. It may be `out`.
-  // If so, a row of x must be copied before any of that row of `out` is written.
-  bool out_is_x = false;
   ThreadPool* pool = nullptr;
   int threads = 1;
 };
