@@ -161,11 +161,7 @@ void check_distinct(const Tensor& slots) {
   for (std::int64_t token = 0; token < std::ssize(sorted); ++token) {
     sorted[token] = slot_at(slots, token);
   }
-  if (!std::ranges::is_sorted(sorted)) {
-    std::ranges::sort(sorted);
-  }
-  const auto twice = std::adjacent_find(std::ranges::lower_bound(sorted, 0), sorted.end());
-  if (twice != sorted.end()) {
+  if (const auto twice = repeated_slot(sorted)) {
     fail(ErrorCode::invalid_argument, "slot ", *twice, " is written twice");
   }
 }
@@ -294,6 +290,14 @@ void write_checked(LayerAccess& access, const KeyValues& pages, const Tensor& sl
 }
 
 }  // namespace
+
+std::optional<std::int64_t> repeated_slot(std::span<std::int64_t> slots) {
+  if (!std::ranges::is_sorted(slots)) {
+    std::ranges::sort(slots);
+  }
+  const auto twice = std::adjacent_find(std::ranges::lower_bound(slots, 0), slots.end());
+  return twice != slots.end() ? std::optional(*twice) : std::nullopt;
+}
 
 void write_distinct_slots(LayerAccess& access, const KeyValues& pages, const Tensor& slots,
                           const Tensor& k, const Tensor& v, const Execution& execution) {

@@ -29,8 +29,8 @@ struct Sequence {
   std::vector<Chain> chains;  // By group.
   std::vector<Span> holes;    // By layer, tokens that include all that were left blank.
   bool has_holes = false;
-  bool was_cut =
-      false;  // Since its last step, so that it may have offsets of tokens that are gone.
+  // Since its last step, so that it may have offsets of tokens that are gone.
+  bool was_cut = false;
   std::uint64_t last_named = 0;  // By which call of `gather`.
 
   std::int64_t start() const { return chains.front().start; }

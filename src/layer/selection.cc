@@ -12,8 +12,6 @@ namespace {
 // In a wanted size: any will do.
 constexpr std::int64_t kAny = -1;
 
-std::string in_quotes(std::string_view name) { return concat("'", io::printable(name), "'"); }
-
 std::string show(const Sizes& sizes) {
   std::string text;
   for (const std::int64_t size : sizes) {
@@ -36,7 +34,7 @@ class Selector {
     require(!options_.freeze.scales.defined(),
             "freeze.scales would apply to both projections: freeze i8 weights in a Constants, and "
             "load the layer from that");
-    require(!catalog_.empty(), "no tensor's name starts with ", in_quotes(prefix_));
+    require(!catalog_.empty(), "no tensor's name starts with ", io::quote(prefix_));
     const LayerNames& names = options_.names;
     const LayerNames usual;
     Selection found;
@@ -76,10 +74,10 @@ class Selector {
                    bool any_dtype = false) {
     std::string whole = concat(prefix_, name);
     const Entry* entry = find(name);
-    require(entry != nullptr, "there is no tensor ", in_quotes(whole));
-    require(entry->kind != ConstantKind::pruned, "the tensor ", in_quotes(whole),
+    require(entry != nullptr, "there is no tensor ", io::quote(whole));
+    require(entry->kind != ConstantKind::pruned, "the tensor ", io::quote(whole),
             " was frozen into a weight of another name, and pruned");
-    require(entry->kind != ConstantKind::unreadable, in_quotes(whole), " must be f32, bf16 or f16");
+    require(entry->kind != ConstantKind::unreadable, io::quote(whole), " must be f32, bf16 or f16");
     std::string wanted;
     bool fits = false;
     for (const Sizes& sizes : choices) {
@@ -88,12 +86,12 @@ class Selector {
                return want == kAny || want == size;
              });
     }
-    require(fits, "for ", shape_, ", ", in_quotes(whole), " must have sizes ", wanted, ", but has ",
+    require(fits, "for ", shape_, ", ", io::quote(whole), " must have sizes ", wanted, ", but has ",
             show(entry->sizes));
     // Fewer bits would need scales, which checkpoints store in no one way.
     require(any_dtype || entry->kind == ConstantKind::frozen ||
                 (entry->dtype && is_compute_dtype(*entry->dtype)),
-            in_quotes(whole), " must be f32, bf16 or f16, but is ",
+            io::quote(whole), " must be f32, bf16 or f16, but is ",
             io::printable(entry->dtype_name));
     used_.insert(whole);
     return whole;
@@ -132,7 +130,7 @@ class Selector {
         }
         found.qkv_parts.push_back(matrix(name, {features, width}, frozen));
         width = catalog_.at(found.qkv_parts.back()).sizes[1];
-        require(!has_weight(name, ConstantKind::frozen), in_quotes(found.qkv_parts.back()),
+        require(!has_weight(name, ConstantKind::frozen), io::quote(found.qkv_parts.back()),
                 " is frozen on its own, but a layer needs Q, K and V as one weight");
       }
     }
@@ -170,7 +168,7 @@ Catalog catalog_of(std::span<const SafetensorsFile> files, std::string_view pref
             catalog.try_emplace(stored.name, Entry{stored.sizes, stored.dtype, stored.stored_dtype,
                                                    ConstantKind::tensor, &file, file.folder()});
         require(added, io::quote(stored.name), " is in both ",
-                in_quotes(entry->second.file->path()), " and ", in_quotes(file.path()));
+                io::printable(entry->second.file->path()), " and ", io::printable(file.path()));
       }
     }
   }

@@ -135,10 +135,7 @@ void StepTokens::take_slots(const LayerStep& step) {
     });
   }
   sorted_slots_ = slots_;
-  std::ranges::sort(sorted_slots_);
-  const auto twice =
-      std::adjacent_find(std::ranges::lower_bound(sorted_slots_, 0), sorted_slots_.end());
-  if (twice != sorted_slots_.end()) {
+  if (const auto twice = cache::repeated_slot(sorted_slots_)) {
     fail(ErrorCode::invalid_argument, "two new tokens have the slot ", *twice);
   }
 }
