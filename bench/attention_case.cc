@@ -188,21 +188,15 @@ void AttentionCase::run(std::int64_t copy) {
   attention(q_.select(0, copy), k_.select(0, copy), v_.select(0, copy), out_, options_);
 }
 
-// One row from each of equal stretches of all rows, and the very last. The very first gets no such
-// favour: under a causal mask it is an exact copy of a value, and would outweigh all the others.
+// The very first row gets no favour: under a causal mask it is an exact copy of a value, and would
+// outweigh all the others.
 std::vector<std::int64_t> AttentionCase::sampled_rows() const {
   constexpr std::int64_t kRows = 48;
   constexpr std::int64_t kMinSamples = 12;
   const Shape& shape = problem_.shape;
   const std::int64_t rows = shape.heads * shape.q_len;
   const std::int64_t wanted = std::max(kRows, ceil_div(4 * kSteadySample, v_dim_));
-  const std::int64_t count = std::min(rows, std::max(kMinSamples, ceil_div(wanted, shape.batch)));
-  std::vector<std::int64_t> samples(count);
-  for (std::int64_t i = 0; i < count; ++i) {
-    samples[i] = i * rows / count + random_below(4, i, rows / count);
-  }
-  samples.back() = rows - 1;
-  return samples;
+  return sample_rows(rows, std::min(rows, std::max(kMinSamples, ceil_div(wanted, shape.batch))));
 }
 
 // The reference gets the mask mod itself, so a wrong BlockMask fails the check too.

@@ -54,6 +54,15 @@ Dims prepend(std::int64_t first, const Dims& rest) {
 
 }  // namespace
 
+std::vector<std::int64_t> sample_rows(std::int64_t rows, std::int64_t count) {
+  std::vector<std::int64_t> samples(count);
+  for (std::int64_t i = 0; i < count; ++i) {
+    samples[i] = i * rows / count + random_below(4, i, rows / count);
+  }
+  samples.back() = rows - 1;
+  return samples;
+}
+
 void require_memory(double bytes) {
   const auto installed = std::int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
   if (bytes > static_cast<double>(installed)) {

@@ -3,6 +3,7 @@
 // Seeded inputs that are the same for any thread count.
 
 #include <cstdint>
+#include <vector>
 
 #include "core/math.h"
 #include "flexattn/execution.h"
@@ -27,6 +28,9 @@ constexpr std::int64_t random_below(std::uint64_t seed, std::uint64_t index, std
 constexpr double random_uniform(std::uint64_t seed, std::uint64_t index) {
   return (static_cast<double>(random_bits(seed, index) >> 12) + 0.5) * 0x1p-52;
 }
+
+// `count` of `rows`: one from each of equal stretches, but the very last from the last.
+std::vector<std::int64_t> sample_rows(std::int64_t rows, std::int64_t count);
 
 // Throws if the machine has less memory than this. The system would grant it, and then kill the
 // process that fills it.

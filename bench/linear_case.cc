@@ -92,15 +92,8 @@ void LinearCase::run(std::int64_t copy) {
          {.workspace = workspace_, .execution = execution_});
 }
 
-// One row from each of equal stretches of all rows, and the very last.
 std::vector<std::int64_t> LinearCase::sampled_rows() const {
-  const std::int64_t count = std::min<std::int64_t>(problem_.rows, 12);
-  std::vector<std::int64_t> samples(count);
-  for (std::int64_t i = 0; i < count; ++i) {
-    samples[i] = i * problem_.rows / count + random_below(4, i, problem_.rows / count);
-  }
-  samples.back() = problem_.rows - 1;
-  return samples;
+  return sample_rows(problem_.rows, std::min<std::int64_t>(problem_.rows, 12));
 }
 
 Tensor LinearCase::reference_rows(const std::vector<std::int64_t>& samples) const {

@@ -26,7 +26,7 @@ struct Workload {
   std::optional<Targets> targets;
   std::string summary;
   std::function<std::unique_ptr<Case>(const Execution&)> make_case;
-  bool paged = false;  // It reads a paged cache, which the peers cannot.
+  bool paged = false;  // It reads a paged cache, which most peers cannot.
   std::vector<Workload> neighbours = {};
   std::string neighbour_of = {};  // Empty unless it is one.
 };

@@ -152,8 +152,7 @@ void add_bench_command(CLI::App& app) {
   CLI::App& bench = *app.add_subcommand("bench", "Time workloads against the hardware's limits");
   bench.add_option(
       "NAME", args->names,
-      "Workloads, or the groups prefill, serving, cores, weights, backward, masks and all "
-      "(default: a quick set)");
+      "Workloads, groups of them, or all, as --list shows them (default: a quick set)");
   bench.add_flag("--neighbours", args->neighbours,
                  "Follow each workload with the shapes next to it, such as llama.len+1");
   bench.add_flag("--list", args->list, "Show the workloads, and time nothing");
