@@ -32,7 +32,5 @@ endfunction()
 
 foreach(folder support core io expr mask cache plan cpu reference dispatch weights layer capi stress
     cuda fuzz bench cli docs mpi ggml package python)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+  add_subdirectory(${folder})
 endforeach()

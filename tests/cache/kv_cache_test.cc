@@ -1,8 +1,6 @@
 #include "flexattn/kv_cache.h"
 
 #include <gtest/gtest.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "flexattn/attention.h"
 #include "flexattn/masks.h"
@@ -90,8 +88,7 @@ Tensor dense_attention(const KvCache& cache, SequenceId sequence, int layer, con
   const Tensor v = Tensor::empty(DType::f32, {length - first, options.kv_heads, *options.v_dim});
   cache.read(sequence, layer, first, k, v);
   Tensor out = Tensor::empty(DType::f32, {q.size(0), q.size(1), *options.v_dim});
-  const auto dense = [](const Tensor& tokens) { return tokens.transpose(0, 1).unsqueeze(0); };
-  attention(dense(q), dense(k), dense(v), dense(out),
+  attention(as_dense(q), as_dense(k), as_dense(v), as_dense(out),
             {.mask_mod = masks::sliding_window(options.groups[group].window.value_or(length)),
              .q_offset = length - q.size(0),
              .kv_offset = first,
@@ -216,19 +213,12 @@ TEST(KvCache, AWarmCacheAllocatesNothing) {
 TEST(KvCache, ItsOwnMemoryIsUntouchedUntilWritten) {
   KvCache cache({.groups = {{.layers = {0}, .pages = 1024}}, .kv_heads = 8, .qk_dim = 128});
   const Tensor& k = cache.layer(0).k;
-  const std::size_t bytes = k.numel() * 2;
-  const auto resident = [&] {
-    std::vector<unsigned char> flags(bytes / sysconf(_SC_PAGESIZE));
-    EXPECT_EQ(mincore(k.mutable_data(), bytes, flags.data()), 0);
-    return std::ranges::count_if(flags, [](unsigned char flag) { return (flag & 1) != 0; }) *
-           sysconf(_SC_PAGESIZE);
-  };
   cache.reserve(Step{{cache.add(), 1}});
-  EXPECT_EQ(resident(), 0);
+  EXPECT_EQ(resident_bytes(k), 0);
   const Tensor token = Tensor::zeros(DType::bf16, {1, 8, 128});
   cache.write(0, token, token);
-  EXPECT_GT(resident(), 0);
-  EXPECT_LE(resident(), 2 << 20);
+  EXPECT_GT(resident_bytes(k), 0);
+  EXPECT_LE(resident_bytes(k), 2 << 20);
 }
 
 TEST(KvCache, BadOptionsAreRefused) {

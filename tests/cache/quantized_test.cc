@@ -81,21 +81,18 @@ void expect_attention_over_what_it_holds(const KvCache& cache, SequenceId id, DT
   Problem wide(DType::f32, {1, 4, 2, q_len, cache.length(id), kDim, held.v.size(2)}, options);
   const Tensor q = wide.q.to(dtype);
   wide.q.copy_from(q);
-  wide.k = held.k.transpose(0, 1).unsqueeze(0);
-  wide.v = held.v.transpose(0, 1).unsqueeze(0);
+  wide.k = as_dense(held.k);
+  wide.v = as_dense(held.v);
   wide.options.q_offset = cache.length(id) - q_len;
   wide.score_size.for_any_input = true;
   const Oracle oracle(wide, dtype, cache.layer(0).k.dtype(), cache.layer(0).v.dtype());
-  std::vector<Target> all = cpu_targets();
-  all.push_back(reference());
-  for (const Target& target : all) {
+  for (const Target& target : with_reference(cpu_targets())) {
     const Outputs outputs(wide);
-    const auto packed = [](const Tensor& dense) { return dense.select(0, 0).transpose(0, 1); };
     AttentionOptions own = options;
-    own.lse = packed(outputs.lse);
-    own.max_scores = packed(outputs.max_scores);
+    own.lse = as_ragged(outputs.lse);
+    own.max_scores = as_ragged(outputs.max_scores);
     own.execution = target.execution;
-    attention(packed(q), cache.layer(0), packed(outputs.out), cache.batch(0), own);
+    attention(as_ragged(q), cache.layer(0), as_ragged(outputs.out), cache.batch(0), own);
     EXPECT_TRUE(oracle.accepts(outputs)) << concat(target.name, ", ", dtype, " over ",
                                                    cache.options().dtype, ", ", q_len, " queries");
   }
@@ -303,9 +300,8 @@ TEST(Offsets, ACallThatWouldMissThemIsRefused) {
   const auto page = [&](Int column) { return static_cast<Int>(batch.page_table.get({0, column})); };
   batch.page_table = integers({page(1), page(0)}).view({1, 2});
   EXPECT_TRUE(is_refused({"keep the order"}, [&] { attention(q, pages, out, batch); }));
-  const auto dense = [](const Tensor& rows) { return rows.transpose(0, 1).unsqueeze(0); };
   EXPECT_TRUE(is_refused({"center_keys"}, [&] {
-    attention(dense(q), pages.k.slice(0, 0, 1), pages.v.slice(0, 0, 1), dense(out));
+    attention(as_dense(q), pages.k.slice(0, 0, 1), pages.v.slice(0, 0, 1), as_dense(out));
   }));
 }
 

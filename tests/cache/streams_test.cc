@@ -1,12 +1,11 @@
 // Sequences without end: kept first tokens, late starts, and memory that is given back.
 
 #include <gtest/gtest.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "core/math.h"
 #include "support/errors.h"
 #include "support/oracle.h"
+#include "values.h"
 
 namespace flexattn::test {
 namespace {
@@ -49,9 +48,7 @@ double mean_seen(Int last) {
 }
 
 TEST(Streams, KeepTheirFirstTokensInAFewPagesFromAnyStart) {
-  std::vector<Target> all = cpu_targets();
-  all.push_back(reference());
-  for (const Target& target : all) {
+  for (const Target& target : with_reference(cpu_targets())) {
     for (const Int start : {0, 5, 2'000'000'001}) {
       KvCache cache(streaming(7));
       const SequenceId id = cache.add(start);
@@ -104,13 +101,6 @@ TEST(Streams, ABatchThatLacksWhatItsTableLeavesOutIsRefused) {
   batch = cache.batch(0);
   batch.window = 20;
   EXPECT_TRUE(is_refused({"skipped_pages[0]", "are needed"}, [&] { run(batch); }));
-}
-
-Int resident_bytes(const Tensor& tensor) {
-  const Int page = sysconf(_SC_PAGESIZE);
-  std::vector<unsigned char> flags(tensor.numel() * sizeof(float) / page);
-  EXPECT_EQ(mincore(const_cast<void*>(tensor.data()), flags.size() * page, flags.data()), 0);
-  return page * std::ranges::count_if(flags, [](unsigned char flag) { return (flag & 1) != 0; });
 }
 
 TEST(Streams, TrimGivesBackTheFreePagesAlone) {

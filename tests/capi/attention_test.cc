@@ -156,29 +156,28 @@ TEST(CApi, GradientsOfDenseAndRaggedCalls) {
   INVALID("gradients.out is not defined", backward, &options);
 
   // The same memory, as one request.
-  const auto packed = [](const Tensor& dense) { return dense.select(0, 0).transpose(0, 1); };
   places = make_gradients(p, loss);
-  gradients = c_gradients({packed(places.out), packed(places.lse), packed(places.q),
-                           packed(places.k), packed(places.v), places.sinks});
+  gradients = c_gradients({as_ragged(places.out), as_ragged(places.lse), as_ragged(places.q),
+                           as_ragged(places.k), as_ragged(places.v), places.sinks});
   learned[0].values = View(places.captures[0].gradient);
   gradients.captures = learned;
   gradients.capture_count = 1;
-  options.lse = View(packed(outputs.lse));
+  options.lse = View(as_ragged(outputs.lse));
   options.max_scores = {};
   auto kv = sized<flexattn_key_values>();
-  kv.k = View(packed(p.k));
-  kv.v = View(packed(p.v));
+  kv.k = View(as_ragged(p.k));
+  kv.v = View(as_ragged(p.v));
   const Tensor starts = integers({0, 70});
   auto batch = sized<flexattn_ragged_batch>();
   batch.q_starts = View(starts);
-  OK(flexattn_attention_backward_ragged, View(packed(p.q)), &kv, View(packed(outputs.out)), &batch,
-     &gradients, &options);
+  OK(flexattn_attention_backward_ragged, View(as_ragged(p.q)), &kv, View(as_ragged(outputs.out)),
+     &batch, &gradients, &options);
   EXPECT_TRUE(oracle.accepts(take_gradients(places)));
   fill(places.k, kNan);
-  OK(flexattn_backward_plan_prepare_ragged, plan, View(packed(p.q)), &kv, &batch, &gradients,
+  OK(flexattn_backward_plan_prepare_ragged, plan, View(as_ragged(p.q)), &kv, &batch, &gradients,
      &options);
-  OK(flexattn_backward_plan_run_ragged, plan, View(packed(p.q)), &kv, View(packed(outputs.out)),
-     &gradients, nullptr);
+  OK(flexattn_backward_plan_run_ragged, plan, View(as_ragged(p.q)), &kv,
+     View(as_ragged(outputs.out)), &gradients, nullptr);
   EXPECT_TRUE(oracle.accepts(take_gradients(places)));
 }
 

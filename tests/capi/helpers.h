@@ -81,9 +81,6 @@ inline testing::AssertionResult gives(flexattn_status status, flexattn_status wa
          << flexattn_status_name(status) << ": " << (status != FLEXATTN_OK ? error.message : "");
 }
 
-// `[1, heads, tokens, dim]` as `[tokens, heads, dim]`, and likewise without `dim`.
-inline Tensor ragged(const Tensor& dense) { return dense.select(0, 0).transpose(0, 1); }
-
 using Options = flexattn_attention_options;
 inline constexpr Shape kShape{.batch = 2, .heads = 4, .kv_heads = 2, .q_len = 70, .kv_len = 150};
 

@@ -100,16 +100,16 @@ TEST(CApi, PackedBatchWithATree) {
   const Tensor q_starts = integers({0, 3}), kv_starts = integers({0, 9});
   const Tensor parents = integers({-1, 0, 0});
   auto kv = sized<flexattn_key_values>();
-  kv.k = View(ragged(p.k));
-  kv.v = View(ragged(p.v));
+  kv.k = View(as_ragged(p.k));
+  kv.v = View(as_ragged(p.v));
   auto batch = sized<flexattn_ragged_batch>();
   batch.q_starts = View(q_starts);
   batch.kv_starts = View(kv_starts);
   batch.parents = View(parents);
   auto options = sized<flexattn_attention_options>();
-  options.lse = View(ragged(outputs.lse));
-  options.max_scores = View(ragged(outputs.max_scores));
-  const View q(ragged(p.q)), out(ragged(outputs.out));
+  options.lse = View(as_ragged(outputs.lse));
+  options.max_scores = View(as_ragged(outputs.max_scores));
+  const View q(as_ragged(p.q)), out(as_ragged(outputs.out));
   OK(flexattn_attention_ragged, q, &kv, out, &batch, &options);
   EXPECT_TRUE(Oracle(p).accepts(outputs));
   batch.share_prefixes = 2;
@@ -182,7 +182,7 @@ TEST(CApi, ServesFromACache) {
   OK(flexattn_mask_mod_parse, "q >= kv", nullptr, 0, causal.reset());
   OK(flexattn_plan_create, plan.reset());
   Problem p(DType::bf16, {.heads = 4, .kv_heads = 2, .q_len = 70, .kv_len = 70});
-  const View q(ragged(p.q)), k(ragged(p.k)), v(ragged(p.v));
+  const View q(as_ragged(p.q)), k(as_ragged(p.k)), v(as_ragged(p.v));
   auto pages = sized<flexattn_key_values>();
   for (const std::int32_t layer : {0, 1}) {
     p.options.mask_mod = layer == 0 ? masks::sliding_window(20) : masks::causal();
@@ -198,10 +198,10 @@ TEST(CApi, ServesFromACache) {
     auto planned = sized<flexattn_attention_options>();
     planned.mask_mod = causal;
     planned.execution = &execution;
-    planned.lse = View(ragged(outputs.lse));
-    planned.max_scores = View(ragged(outputs.max_scores));
+    planned.lse = View(as_ragged(outputs.lse));
+    planned.max_scores = View(as_ragged(outputs.max_scores));
     OK(flexattn_plan_prepare_ragged, plan, q, &pages, &batch, &planned);
-    const View out(ragged(outputs.out));
+    const View out(as_ragged(outputs.out));
     const auto run = [&] { OK(flexattn_plan_run_ragged, plan, q, &pages, out, nullptr); };
     run();
     EXPECT_EQ(count_allocations(run), 0);
@@ -213,14 +213,14 @@ TEST(CApi, ServesFromACache) {
   OK(flexattn_cache_slots, cache, 0, &slots);
   OK(flexattn_write_slots, &pages, &slots, v, k, nullptr);
   OK(flexattn_read_slots, &pages, &slots, nullptr, View(rows), nullptr);
-  EXPECT_TRUE(same_bits(rows, ragged(p.k)));
+  EXPECT_TRUE(same_bits(rows, as_ragged(p.k)));
 
   flexattn_sequence child = 0;
   const std::int64_t accepted[] = {2, 5};
   OK(flexattn_cache_fork, cache, step.sequence, -1, &child);
   OK(flexattn_cache_keep, cache, child, 60, accepted, 2);
   OK(flexattn_cache_read, cache, child, 0, 61, View(rows.slice(0, 0, 1)), nullptr, nullptr);
-  EXPECT_TRUE(same_bits(rows.select(0, 0), ragged(p.k).select(0, 65)));
+  EXPECT_TRUE(same_bits(rows.select(0, 0), as_ragged(p.k).select(0, 65)));
   OK(flexattn_cache_truncate, cache, child, 40);
   OK(flexattn_cache_length, cache, child, &number);
   EXPECT_EQ(number, 40);
@@ -243,7 +243,7 @@ TEST(CApi, ServesFromACache) {
   INVALID("current step", flexattn_plan_run_ragged, plan, q, &pages, out, nullptr);
   INVALID("current step", flexattn_write_slots, &pages, &slots, k, v, nullptr);
   auto batch = sized<flexattn_ragged_batch>();
-  const View query(ragged(p.q).slice(0, 0, 1)), result(outputs.slice(0, 0, 1));
+  const View query(as_ragged(p.q).slice(0, 0, 1)), result(outputs.slice(0, 0, 1));
   OK(flexattn_cache_batch, cache, 0, &batch);
   INVALID("never written", flexattn_attention_ragged, query, &pages, result, &batch, nullptr);
   OK(flexattn_cache_cancel, cache);

@@ -84,7 +84,7 @@ TEST(CApi, SwapsASequenceOfBlocks) {
   flexattn_append step{0, 40};
   OK(flexattn_cache_add, cache, &step.sequence);
   OK(flexattn_cache_reserve, cache, &step, 1);
-  OK(flexattn_cache_write, cache, 0, View(ragged(p.k)), View(ragged(p.v)), nullptr);
+  OK(flexattn_cache_write, cache, 0, View(as_ragged(p.k)), View(as_ragged(p.v)), nullptr);
   std::uint64_t bytes = 0;
   OK(flexattn_cache_saved_bytes, cache, step.sequence, &bytes);
   std::vector<std::byte> saved(bytes);
@@ -99,8 +99,8 @@ TEST(CApi, SwapsASequenceOfBlocks) {
   const Tensor k = Tensor::empty(DType::f32, {40, 2, 64});
   const Tensor v = Tensor::empty(DType::f32, {40, 2, 32});
   OK(flexattn_cache_read, cache, restored, 0, 0, View(k), View(v), nullptr);
-  EXPECT_TRUE(same_bits(k, ragged(p.k).to(DType::q8_0).to(DType::f32)));
-  EXPECT_TRUE(same_bits(v, ragged(p.v).to(DType::q4_0).to(DType::f32)));
+  EXPECT_TRUE(same_bits(k, as_ragged(p.k).to(DType::q8_0).to(DType::f32)));
+  EXPECT_TRUE(same_bits(v, as_ragged(p.v).to(DType::q4_0).to(DType::f32)));
 }
 
 }  // namespace

@@ -338,9 +338,9 @@ TEST_F(Tool, MaskWritesSvg) {
 TEST_F(Tool, BenchReportsJson) {
   save("in", {{"doc", Tensor(std::vector<std::int32_t>{0, 0, 0, 1, 1})}});
   const Outcome custom = tool(
-      "bench --json --seconds 0 --warm --heads 4 --kv-heads 2 --len 5 --dim 8 --v-dim 16 --dtype "
-      "f32"
-      " --order blhd --block 2 --mask 'doc[q] == doc[kv]' --score 'score + doc[kv]' --tables in");
+      "bench --json --seconds 0 --warm --heads 4 --kv-heads 2 --len 5 --dim 8 --v-dim 16 "
+      "--dtype f32 --order blhd --block 2 "
+      "--mask 'doc[q] == doc[kv]' --score 'score + doc[kv]' --tables in");
   EXPECT_EQ(custom.status, 0) << custom.err;
   EXPECT_TRUE(custom.out.starts_with("[\n") && custom.out.ends_with("]\n"));
   EXPECT_TRUE(has(custom.err, "[1/1] custom"));
@@ -396,10 +396,9 @@ TEST_F(Tool, BenchDrawsTheRealScaling) {
   for (const char* threads : {"1", "2", "4", "6", "7"}) {
     EXPECT_TRUE(has(table, concat("decode-short                     ", threads, " ")));
   }
-  std::stringstream chart;
-  chart << std::ifstream(files_.path("chart.svg")).rdbuf();
-  EXPECT_TRUE(has(chart.str(), "<polyline"));
-  EXPECT_TRUE(has(chart.str(), ">decode-short: "));
+  const std::string chart = files_.read("chart.svg");
+  EXPECT_TRUE(has(chart, "<polyline"));
+  EXPECT_TRUE(has(chart, ">decode-short: "));
 }
 
 TEST_F(Tool, BenchListsAndExports) {

@@ -43,8 +43,8 @@ TEST(Dropout, KeepsEachPairAloneAtItsRate) {
     };
     EXPECT_LT(deviations([](std::size_t) { return 1; }), 4);
     EXPECT_LT(deviations([&](std::size_t i) { return standard(b[i]); }), 4);
-    for (const Int lag : {Int{1}, Int{2}, Int{16}, kSide - 1, kSide, kSide + 1, kSide * kSide,
-                          2 * kSide * kSide + 0}) {
+    for (const Int lag :
+         {Int{1}, Int{2}, Int{16}, kSide - 1, kSide, kSide + 1, kSide * kSide, 2 * kSide * kSide}) {
       EXPECT_LT(deviations([&](std::size_t i) { return standard(a[(i + lag) % a.size()]); }), 5.5)
           << lag;
     }

@@ -8,7 +8,6 @@
 
 #include "core/check.h"
 #include "support/errors.h"
-#include "support/indices.h"
 #include "support/oracle.h"
 #include "support/pools.h"
 #include "support/random_problem.h"
@@ -88,16 +87,6 @@ TEST(Gradients, TileEdgesAndHeadSizes) {
       EXPECT_TRUE(gradients_match_reference(Problem(dtype, shape)));
     }
   }
-}
-
-double relative_error(const Tensor& actual, const Tensor& expected) {
-  double error = 0;
-  double norm = 0;
-  for_each_index(actual.sizes(), [&](const Dims& i) {
-    error += std::pow(actual.get(i) - expected.get(i), 2);
-    norm += std::pow(expected.get(i), 2);
-  });
-  return std::sqrt(error / norm);
 }
 
 // The bound on each element allows for the worst case, in which no errors cancel.
@@ -297,21 +286,20 @@ TEST(Gradients, PackedBatches) {
   const std::vector<std::int64_t> kv_starts = {0, 150, 155, 355, 392};
   const Problem all(DType::bf16, {1, 4, 2, 190, 392});
   const Loss loss(all);
-  const auto packed = [](const Tensor& dense) { return dense.select(0, 0).transpose(0, 1); };
   const RaggedBatch batch{.q_starts = q_starts, .kv_starts = kv_starts, .window = 60};
-  const KeyValues kv{packed(all.k), packed(all.v)};
+  const KeyValues kv{as_ragged(all.k), as_ragged(all.v)};
   for (const Target& target : targets()) {
     const Outputs outputs(all);
     const Gradients dense = make_gradients(all, loss);
     const AttentionOptions options{.score_mod = scores::softcap(3),
                                    .mask_mod = masks::causal(),
-                                   .lse = packed(outputs.lse),
+                                   .lse = as_ragged(outputs.lse),
                                    .execution = target.execution};
-    attention(packed(all.q), kv, packed(outputs.out), batch, options);
-    attention_backward(
-        packed(all.q), kv, packed(outputs.out), batch,
-        {packed(dense.out), packed(dense.lse), packed(dense.q), packed(dense.k), packed(dense.v)},
-        options);
+    attention(as_ragged(all.q), kv, as_ragged(outputs.out), batch, options);
+    attention_backward(as_ragged(all.q), kv, as_ragged(outputs.out), batch,
+                       {as_ragged(dense.out), as_ragged(dense.lse), as_ragged(dense.q),
+                        as_ragged(dense.k), as_ragged(dense.v)},
+                       options);
     for (std::size_t b = 0; b + 1 < q_starts.size(); ++b) {
       const auto queries = [&](const Tensor& t) {
         return t.slice(2, q_starts[b], q_starts[b + 1]);
@@ -374,7 +362,7 @@ TEST(Gradients, BadInputIsRefusedBeforeAnyWrite) {
   const RaggedBatch paged{.q_starts = integers({0, 5}),
                           .kv_lens = integers({6}),
                           .page_table = integers({0}).unsqueeze(0)};
-  const Tensor q = problem.q.select(0, 0).transpose(0, 1);
+  const Tensor q = as_ragged(problem.q);
   EXPECT_TRUE(fails_with(ErrorCode::unsupported, {"paged"},
                          [&] { attention_backward(q, {problem.k, problem.v}, q, paged, {}, {}); }));
 }

@@ -21,18 +21,6 @@ Problem int8_problem(DType dtype, const Shape& shape, AttentionOptions options =
   return {dtype, shape, options};
 }
 
-double relative_error(const Tensor& got, const Tensor& expected) {
-  const Tensor a = got.to(DType::f64);
-  const Tensor b = expected.to(DType::f64);
-  double errors = 0;
-  double squares = 0;
-  for (Int i = 0; i < a.numel(); ++i) {
-    errors += std::pow(a.data_as<const double>()[i] - b.data_as<const double>()[i], 2);
-    squares += std::pow(b.data_as<const double>()[i], 2);
-  }
-  return std::sqrt(errors / squares);
-}
-
 bool multiplies_bytes(const Problem& problem, const Execution& execution) {
   return make_plan(problem, execution).explain().find("int8 products: in ") != std::string::npos;
 }

@@ -4,6 +4,7 @@
 
 #include "core/check.h"
 #include "dispatch/cached.h"
+#include "support/errors.h"
 #include "support/gradients.h"
 #include "support/oracle.h"
 #include "support/pools.h"
@@ -140,7 +141,8 @@ TEST(Negligible, ANanInAFarKeyOrValueIsNotLost) {
 TEST(Negligible, AFaultInAFarTileIsNotLost) {
   const Problem problem = chunk("score + c[q] - c[kv] + slopes[where(kv == 3, 2, 0)]");
   for (const Target& target : cpu_targets()) {
-    EXPECT_THROW(run(problem, target.execution), Error);
+    EXPECT_TRUE(
+        fails_with(ErrorCode::mod_fault, {"slopes"}, [&] { run(problem, target.execution); }));
   }
 }
 

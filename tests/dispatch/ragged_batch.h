@@ -318,7 +318,7 @@ class BatchOracle {
     for (std::size_t r = 0; r < oracles_.size(); ++r) {
       const Outputs own = outputs.slice(0, starts_[r], starts_[r + 1]);
       if (const auto result =
-              oracles_[r].accepts({dense(own.out), dense(own.lse), dense(own.max_scores)});
+              oracles_[r].accepts({as_dense(own.out), as_dense(own.lse), as_dense(own.max_scores)});
           !result) {
         return testing::AssertionFailure() << "in request " << r << ", " << result.message();
       }
@@ -328,8 +328,7 @@ class BatchOracle {
 
   // The reference's own ragged call included.
   testing::AssertionResult accepts_every_target(const Call& call) const {
-    std::vector<Target> all = targets();
-    all.push_back(reference());
+    const std::vector<Target> all = with_reference(targets());
     std::string failures;
     for (const Target& target : all) {
       if (const auto result = accepts(call.run(target.execution)); !result) {
@@ -343,8 +342,6 @@ class BatchOracle {
   }
 
  private:
-  static Tensor dense(const Tensor& packed) { return packed.transpose(0, 1).unsqueeze(0); }
-
   static Tensor dequantized(const Tensor& stored, const Tensor& scales) {
     Tensor values = stored.to(DType::f32);
     if (scales.defined()) {
@@ -362,9 +359,9 @@ class BatchOracle {
     const AttentionOptions& given = batch.options;
     Problem problem(DType::f32, {}, {.scale = given.scale, .sinks = given.sinks});
     problem.score_size = batch.score_size;
-    problem.q = dense(sequence.q.to(DType::f32));
-    problem.k = dense(dequantized(sequence.stored.k, sequence.stored.k_scales));
-    problem.v = dense(dequantized(sequence.stored.v, sequence.stored.v_scales));
+    problem.q = as_dense(sequence.q.to(DType::f32));
+    problem.k = as_dense(dequantized(sequence.stored.k, sequence.stored.k_scales));
+    problem.v = as_dense(dequantized(sequence.stored.v, sequence.stored.v_scales));
     if (sequence.q_len == 0 || sequence.kv_len == 0) {
       return problem;
     }
@@ -373,7 +370,7 @@ class BatchOracle {
       for (const Sequence& earlier : std::span(batch.sequences).first(r)) {
         first += earlier.q_len;
       }
-      problem.options.selected = dense(given.selected.slice(0, first, first + sequence.q_len));
+      problem.options.selected = as_dense(given.selected.slice(0, first, first + sequence.q_len));
       problem.options.selected_block = given.selected_block;
     }
 

@@ -54,9 +54,7 @@ TEST(Selected, RepeatsCountOnceAndMinusOneIsNone) {
   const Problem problem =
       mean_position(DType::f32, {.q_len = 3, .kv_len = 14},
                     {.selected = Tensor(entries).view({1, 1, 3, 4}), .selected_block = 4});
-  std::vector<Target> all = cpu_targets();
-  all.push_back(reference());
-  for (const Target& target : all) {
+  for (const Target& target : with_reference(cpu_targets())) {
     const Outputs got = run(problem, target.execution);
     EXPECT_TRUE(is_all(got.out.select(2, 0), 5.5, 1e-5));
     EXPECT_TRUE(is_all(got.out.select(2, 1), 0));
@@ -136,7 +134,7 @@ TEST(Selected, ReadsQuantizedPagesWithOffsets) {
   for (const Int q_len : {2, 80}) {
     const Shape shape{1, 2, 1, q_len, 300, 32};
     Problem problem = selecting(DType::f32, shape, 1, 4, 16, causal(shape));
-    problem.options.selected = problem.options.selected.select(0, 0).transpose(0, 1);
+    problem.options.selected = as_ragged(problem.options.selected);
     fill(problem.k.select(3, 5), 50);
     for (const DType stored : {DType::i8, DType::q4_0}) {
       const Tensor expected = run_cached(problem, stored, reference().execution);

@@ -222,7 +222,7 @@ TEST(Stored, PagesOfAnySizeGiveTheDenseCallsBits) {
                            mixed.v.scales.defined() ? paged(mixed.v.scales) : Tensor()};
         for (const Target& target : cpu_targets()) {
           const Tensor out = poisoned(DType::bf16, {1, 4, q_len, 64});
-          attention(mixed.q.select(0, 0).transpose(0, 1), kv, out.select(0, 0).transpose(0, 1),
+          attention(as_ragged(mixed.q), kv, as_ragged(out),
                     {.q_starts = integers({0, q_len}),
                      .kv_lens = integers({kKeys}),
                      .page_table = Tensor(table).unsqueeze(0)},

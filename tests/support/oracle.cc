@@ -196,6 +196,18 @@ AssertionResult Oracle::accepts_every_target(const Problem& problem) const {
                           : AssertionFailure() << problem.describe() << failures;
 }
 
+double relative_error(const Tensor& actual, const Tensor& expected) {
+  const Tensor a = actual.to(DType::f64);
+  const Tensor b = expected.to(DType::f64);
+  double errors = 0;
+  double squares = 0;
+  for (std::int64_t i = 0; i < a.numel(); ++i) {
+    errors += std::pow(a.data_as<const double>()[i] - b.data_as<const double>()[i], 2);
+    squares += std::pow(b.data_as<const double>()[i], 2);
+  }
+  return std::sqrt(errors / squares);
+}
+
 AssertionResult matches_reference(const Problem& problem) {
   return Oracle(problem).accepts_every_target(problem);
 }

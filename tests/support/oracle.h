@@ -47,6 +47,9 @@ testing::AssertionResult compare(const std::string& name, const Tensor& actual,
                                  const Tensor& expected,
                                  const std::function<double(std::int64_t)>& tolerance);
 
+// In the L2 norm.
+double relative_error(const Tensor& actual, const Tensor& expected);
+
 testing::AssertionResult matches_reference(const Problem& problem);
 
 // Whether each element is within `tolerance` of `value`. A NaN matches a NaN.

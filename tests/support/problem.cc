@@ -134,10 +134,13 @@ const Target& reference() {
   return target;
 }
 
+std::vector<Target> with_reference(std::vector<Target> others) {
+  others.push_back(reference());
+  return others;
+}
+
 void on_every_target(const std::function<void(DType, const Execution&)>& test) {
-  std::vector<Target> all = targets();
-  all.push_back(reference());
-  for (const Target& target : all) {
+  for (const Target& target : with_reference(targets())) {
     for (const DType dtype : kDTypes) {
       SCOPED_TRACE(concat(dtype, " on ", target.name));
       test(dtype, target.execution);

@@ -62,6 +62,10 @@ void fill(const Tensor& tensor, double value);
 Tensor tabulate(DType dtype, const Dims& sizes, const std::function<double(const Dims&)>& value);
 Tensor integers(const std::vector<std::int64_t>& values, DType dtype = DType::i32);
 
+// One request's `[1, heads, tokens, ...]` as `[tokens, heads, ...]`, and the other way round.
+inline Tensor as_ragged(const Tensor& dense) { return dense.select(0, 0).transpose(0, 1); }
+inline Tensor as_dense(const Tensor& ragged) { return ragged.transpose(0, 1).unsqueeze(0); }
+
 // A backend with one of its kernel sets.
 struct Target {
   std::string name;
@@ -80,6 +84,7 @@ const std::vector<Target>& targets();
 // Those of them that run on the CPU, for tests of its threads and memory.
 std::vector<Target> cpu_targets();
 const Target& reference();
+std::vector<Target> with_reference(std::vector<Target> others);
 
 // Calls `test` for each dtype on each target and on the reference, naming them in any failure.
 void on_every_target(const std::function<void(DType, const Execution&)>& test);
