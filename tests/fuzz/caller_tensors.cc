@@ -12,6 +12,8 @@ namespace {
 // A tensor with more elements than this repeats them, with strides of 0.
 constexpr std::int64_t kMaxStored = 1 << 15;
 
+constexpr std::uint32_t kPastTheDtypes = FLEXATTN_Q4_0 + 1;
+
 // The bits of an element are (random & mask) | set: floats are in ±[0.5, 1), integers are small.
 struct Format {
   std::size_t bytes;
@@ -76,7 +78,7 @@ void Caller::spoil_shape(std::uint32_t& dtype, Numbers& sizes) {
   const int kind = sizes.empty() ? byte() % 2 : byte() % 5;
   const std::size_t dim = sizes.empty() ? 0 : byte() % sizes.size();
   if (kind == 0) {
-    dtype = between(0, FLEXATTN_FP8_E4M3 + 1);
+    dtype = between(0, kPastTheDtypes);
   } else if (kind == 1) {
     sizes.resize(between(0, FLEXATTN_MAX_RANK), 1);
   } else if (kind == 2) {
@@ -173,7 +175,7 @@ void Caller::spoil_descriptor(flexattn_tensor& tensor) {
       tensor.strides[0] = pick({std::int64_t{1} << 57, INT64_MAX, INT64_MIN});
       break;
     case 7:
-      tensor.dtype = pick({0U, 14U, ~0U});
+      tensor.dtype = pick({0U, kPastTheDtypes, ~0U});
       break;
     default:
       tensor.flags = 0;
