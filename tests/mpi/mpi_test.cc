@@ -304,7 +304,7 @@ TEST(Decode, TrafficDoesNotGrowWithTheContext) {
     const Tensor out = Tensor::empty(DType::bf16, q.sizes());
     traffic = {};
     const Counters dense = group.decode(q, k, k, out, keys);
-    const Tensor packed = k.select(0, 0).transpose(0, 1);
+    const Tensor packed = as_ragged(k);
     const Counters ragged = group.decode(
         q.select(2, 0), {packed, packed}, out.select(2, 0),
         {.q_starts = integers({0, 1}), .kv_starts = integers({0, count(keys)})}, {keys});

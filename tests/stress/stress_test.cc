@@ -4,7 +4,6 @@
 #include <chrono>
 #include <csignal>
 #include <cstdio>
-#include <fstream>
 #include <latch>
 #include <thread>
 
@@ -107,13 +106,6 @@ TEST(Threads, EightCallersShareEverything) {
       owner.reset();
     }
   }
-}
-
-Int resident_bytes() {
-  Int size = 0;
-  Int resident = 0;
-  std::ifstream("/proc/self/statm") >> size >> resident;
-  return resident * sysconf(_SC_PAGESIZE);
 }
 
 TEST(Soak, MemoryStaysFlat) {

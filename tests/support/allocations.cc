@@ -1,11 +1,13 @@
 #include "support/allocations.h"
 
 #include <malloc.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <cerrno>
 #include <cstddef>
 #include <cstdlib>
+#include <fstream>
 #include <utility>
 
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
@@ -129,6 +131,13 @@ std::int64_t count_allocations(const std::function<void()>& call) {
   const std::int64_t before = allocations;
   call();
   return allocations - before;
+}
+
+std::int64_t resident_bytes() {
+  std::int64_t size = 0;
+  std::int64_t resident = 0;
+  std::ifstream("/proc/self/statm") >> size >> resident;
+  return resident * sysconf(_SC_PAGESIZE);
 }
 
 FailingAllocations::FailingAllocations(std::int64_t successes, Shortage shortage)

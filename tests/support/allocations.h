@@ -13,6 +13,9 @@ std::int64_t count_allocations(const std::function<void()>& call);
 // What all threads have allocated and not yet freed.
 std::int64_t live_heap_bytes();
 
+// Of the whole process.
+std::int64_t resident_bytes();
+
 // The rest needs the program to link flexattn_failing_new.
 
 // What the program's own code has mapped and not yet unmapped.

@@ -1,10 +1,8 @@
 #include "flexattn/linear.h"
 
 #include <gtest/gtest.h>
-#include <unistd.h>
 
 #include <cmath>
-#include <fstream>
 
 #include "core/check.h"
 #include "support/allocations.h"
@@ -24,10 +22,7 @@ constexpr std::initializer_list<DType> kStored = {DType::f32, DType::bf16, DType
 
 // Calls `test` for each stored dtype on each CPU target: our instruction sets, and oneDNN.
 void for_each_kernel(const std::function<void(const FreezeOptions&)>& test) {
-  for (const Target& target : targets()) {
-    if (target.execution.backend != Backend::cpu) {
-      continue;
-    }
+  for (const Target& target : cpu_targets()) {
     for (const DType dtype : kStored) {
       SCOPED_TRACE(concat(target.name, ", ", dtype));
       test({.dtype = dtype, .execution = target.execution});
@@ -55,9 +50,7 @@ testing::AssertionResult within_bound(const Tensor& out, const Tensor& x, const 
   const auto values = [&](int which) { return tensors[which].data_as<const double>(); };
   const Int outputs = weight.size(0);
   const Int inputs = weight.size(1);
-  const double unit = out.dtype() == DType::f32   ? 0x1p-24
-                      : out.dtype() == DType::f16 ? 0x1p-11
-                                                  : 0x1p-8;
+  const double unit = unit_roundoff(out.dtype());
   const double steps = std::min(1.0 * inputs, 256.0) + 1.0 * inputs / 256 + 8;
   for (Int at = 0; at < out.numel(); ++at) {
     const double* row = values(1) + at / outputs * inputs;
@@ -176,7 +169,7 @@ TEST(Linear, LongSumsKeepSmallTerms) {
 TEST(Linear, AnInfiniteWeightReachesOnlyItsOwnOutput) {
   const Tensor x = random_tensor(DType::bf16, {20, 37}, 1);
   const Tensor weight = random_tensor(DType::bf16, {48, 37}, 2);
-  fill(weight.slice(0, 16, 48), std::numeric_limits<double>::infinity());
+  fill(weight.slice(0, 16, 48), kInf);
   for_each_kernel([&](const FreezeOptions& freezing) {
     if (freezing.dtype != DType::i8) {
       const FrozenWeight frozen = FrozenWeight::freeze(weight, freezing);
@@ -279,10 +272,10 @@ TEST(Freeze, ZeroBlocksAreNeitherStoredNorMultiplied) {
       EXPECT_TRUE(is_all(out.slice(1, 64, 128), 0));
 
       // As in a dense product, and in that row alone.
-      x.set({rows - 1, 70}, std::numeric_limits<double>::infinity());
+      x.set({rows - 1, 70}, kInf);
       const Tensor spoilt = product(x, frozen);
       EXPECT_TRUE(same_bits(spoilt.slice(0, 0, rows - 1), out.slice(0, 0, rows - 1)));
-      EXPECT_EQ(spoilt.get({rows - 1, 0}), std::numeric_limits<double>::infinity());
+      EXPECT_EQ(spoilt.get({rows - 1, 0}), kInf);
       EXPECT_TRUE(is_all(spoilt.select(0, rows - 1).slice(0, 64, 192), kNan));
       x.set({rows - 1, 0}, kNan);
       EXPECT_TRUE(is_all(product(x, frozen).select(0, rows - 1), kNan));
@@ -292,11 +285,7 @@ TEST(Freeze, ZeroBlocksAreNeitherStoredNorMultiplied) {
 
 #if defined(__linux__) && !defined(__SANITIZE_ADDRESS__)
 TEST(Freeze, HoldsOneCopyAndGivesItBack) {
-  const auto resident = [] {
-    double pages = 0;
-    std::ifstream("/proc/self/statm") >> pages >> pages;
-    return pages * static_cast<double>(sysconf(_SC_PAGESIZE));
-  };
+  const auto resident = [] { return static_cast<double>(resident_bytes()); };
   const Tensor weight = random_tensor(DType::bf16, {1090}, 1).expand({1000, 1090});
   for (const GemmProvider gemm : system_info().gemm_providers) {
     const FreezeOptions freezing{.execution = {.threads = 1, .gemm = gemm}};
