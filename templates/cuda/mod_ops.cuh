@@ -3,7 +3,7 @@
 // The operations that generated mods are written in. src/expr/operations.cc names and defines them,
 // and src/cuda/codegen.h says how they are put together.
 
-#include "mod_intrinsics.cuh"
+#include "mod_rounding.cuh"
 
 namespace mod_ops {
 
@@ -179,7 +179,6 @@ __device__ __noinline__ inline double float_floor_div(double x, double y) {
 FLEXATTN_DOUBLE(exp, exp(x))
 FLEXATTN_DOUBLE(exp2, exp2(x))
 FLEXATTN_DOUBLE(log, log(x))
-FLEXATTN_DOUBLE(log2, log2(x))
 FLEXATTN_DOUBLE(tanh, tanh(x))
 FLEXATTN_DOUBLE(sigmoid, 1 / (1 + exp(-x)))
 
@@ -187,8 +186,7 @@ FLEXATTN_DOUBLE(sigmoid, 1 / (1 + exp(-x)))
 #define FLEXATTN_UNARY(name)     \
   FLEXATTN_DOUBLE(name, name(x)) \
   __device__ __noinline__ inline float float_##name(float x) { return name##f(x); }
-#define FLEXATTN_BINARY(name)                                                                    \
-  __device__ __noinline__ inline double double_##name(double x, double y) { return name(x, y); } \
+#define FLEXATTN_BINARY(name) \
   __device__ __noinline__ inline float float_##name(float x, float y) { return name##f(x, y); }
 FLEXATTN_UNARY(sin)
 FLEXATTN_UNARY(cos)
@@ -211,6 +209,7 @@ FLEXATTN_BINARY(hypot)
 #undef FLEXATTN_BINARY
 #undef FLEXATTN_UNARY
 #undef FLEXATTN_DOUBLE
+__device__ __noinline__ inline double double_atan2(double x, double y) { return atan2(x, y); }
 
 __device__ __forceinline__ float sigmoid(float x) { return fast_div(1, 1 + expf(-x)); }
 

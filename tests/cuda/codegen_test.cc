@@ -98,7 +98,9 @@ void compare(const Case& c, void* symbol) {
 void expect_right(const std::vector<Case>& cases) {
   const ScratchFolder folder;
   const std::string root = FLEXATTN_ROOT;
-  std::filesystem::copy(root + "/templates/cuda/mod_ops.cuh", folder.path("mod_ops.cuh"));
+  for (const char* name : {"mod_ops.cuh", "mod_rounding.cuh"}) {
+    std::filesystem::copy(root + "/templates/cuda/" + name, folder.path(name));
+  }
   std::filesystem::copy(root + "/tests/cuda/host/mod_intrinsics.cuh",
                         folder.path("mod_intrinsics.cuh"));
   std::ofstream(folder.path("mods.cc")) << source_of(cases, "");

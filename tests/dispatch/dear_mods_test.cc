@@ -65,6 +65,20 @@ TEST(DearMods, ApproximateFunctionsNeverChangeABucket) {
   }
 }
 
+// Each of these is a whole number, which a result that is one rounding too low would miss.
+TEST(DearMods, FunctionsOfFloat64AreExactWhereTheyCanBe) {
+  const Captured t(tabulate(DType::f64, {40}, [](const Dims& i) { return i[0] + 1; }), "t");
+  for (const char* whole :
+       {"log2(exp2(t[q] - t[kv]))", "2 ** (t[q] + t[kv]) / exp2(t[q] + t[kv])",
+        "(t[q] * t[kv]) ** 3", "(t[q] * t[q] * t[kv] * t[kv]) ** 1.5", "(-t[q]) ** (t[kv] % 9)",
+        "exp2(-t[q]) ** -1", "hypot(t[q] * t[q] - t[kv] * t[kv], 2 * t[q] * t[kv])"}) {
+    const ScoreMod mod =
+        ScoreMod::parse(concat("score + (floor(", whole, ") != ", whole, ") * (kv % 2)"), {t});
+    const Problem problem(DType::f32, {.q_len = 40, .kv_len = 40, .qk_dim = 4}, {.score_mod = mod});
+    EXPECT_TRUE(matches_reference(problem)) << whole;
+  }
+}
+
 TEST(DearMods, KeysAndValuesMayLieDimensionByDimension) {
   for (const DType dtype : {DType::f32, DType::bf16, DType::i8}) {
     for (const auto& [q_len, dim] :

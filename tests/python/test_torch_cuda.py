@@ -232,7 +232,9 @@ def test_a_model_learns_with_its_stock_dropout():
     for way in ("flexattn", "sdpa"):
         torch.manual_seed(0)
         config = transformers.GPT2Config(vocab_size=50, n_embd=64, n_layer=2, n_head=2)
-        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=way).cuda()
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, attn_implementation=way
+        ).cuda()
         optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
         losses[way] = []
         for _ in range(20):
