@@ -15,7 +15,7 @@ import statistics
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +68,13 @@ WORKLOADS = {
     "gpu-softcap": Workload(4, 16, 16, 4096, 4096, 128, CAUSAL, "50 * tanh(score / 50)"),
     "gpu-decode": Workload(32, 32, 8, 1, 8192, 128),
 }
+# Shapes that suit the tiles badly, which --awkward runs instead.
+AWKWARD = {
+    "short": Workload(64, 12, 12, 197, 197, 64),
+    "odd": Workload(3, 14, 2, 1531, 1531, 96, CAUSAL),
+    "wide": Workload(2, 8, 4, 2048, 2048, 256, CAUSAL),
+}
+SHAPES = WORKLOADS | AWKWARD
 
 # FlexAttention's kernel options, of which the fastest counts. They are listed here because its own
 # autotuner would time them while other processes compile on the same card.
@@ -81,10 +88,21 @@ DECODE_SETUPS: dict[str, dict[str, Any]] = {
     "default": {},
     "128 keys": {"BLOCK_N": 128, "num_warps": 4, "num_stages": 3},
 }
+
+
+def backward_setup(step: int, own: int, warps: int, stages: int) -> dict[str, Any]:
+    """A block owns so many keys or queries, and takes so many of the others in a step."""
+    sides = {"M1": step, "N1": own, "M2": own, "N2": step}
+    blocks = {f"bwd_BLOCK_{side}": size for side, size in sides.items()}
+    return blocks | {"bwd_num_warps": warps, "bwd_num_stages": stages}
+
+
 BACKWARD_SETUPS: dict[str, dict[str, Any]] = {
     "default": {},
-    "64x64": {f"bwd_BLOCK_{side}": 64 for side in ("M1", "N1", "M2", "N2")}
-    | {"bwd_num_warps": 4, "bwd_num_stages": 2},
+    "32x128": backward_setup(32, 128, 8, 3),
+    "64x64": backward_setup(64, 64, 4, 2),
+    "64x64, 3 stages": backward_setup(64, 64, 4, 3),
+    "64x128, 4 stages": backward_setup(64, 128, 8, 4),
     "tma": {"USE_TMA": True},
 }
 
@@ -239,7 +257,7 @@ class BackwardProblem(Problem):
 
 
 def make_problem(name: str, options: argparse.Namespace) -> Problem:
-    return (BackwardProblem if options.backward else Problem)(WORKLOADS[name])
+    return (BackwardProblem if options.backward else Problem)(SHAPES[name])
 
 
 def variants_of(problem: Problem, options: argparse.Namespace) -> dict[str, Problem]:
@@ -265,7 +283,7 @@ def compile_in_parallel(options: argparse.Namespace) -> None:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         for name in options.names:
-            for setup in flex_setups(WORKLOADS[name], options).values():
+            for setup in flex_setups(SHAPES[name], options).values():
                 pool.submit(fill_compile_cache, name, setup, options)
 
 
@@ -293,7 +311,7 @@ def median_times(calls: dict[str, Call]) -> dict[str, float]:
 def measure(name: str, library: Library | None, options: argparse.Namespace) -> dict[str, Any]:
     problem = make_problem(name, options)
     workload = problem.workload
-    result: dict[str, Any] = {"name": name, "failures": {}}
+    result: dict[str, Any] = {"name": name, "shape": asdict(workload), "failures": {}}
     calls: dict[str, Call] = {}
     peers: dict[str, Call] = {}
     if library:
@@ -351,7 +369,8 @@ def table_row(result: dict[str, Any]) -> str:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(WORKLOADS))
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(SHAPES))
+    parser.add_argument("--awkward", action="store_true", help="run " + ", ".join(AWKWARD))
     parser.add_argument("--library", type=Path, help="libflexattn.so; without it, only the peers")
     parser.add_argument("--kernel", choices=list(KERNELS), default="automatic")
     parser.add_argument("--peers", default="flex,cudnn", help="flex, cudnn, both (default) or none")
@@ -363,9 +382,9 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--json", type=Path, help="where to write every figure")
     options = parser.parse_args()
-    options.names = options.names or list(WORKLOADS)
+    options.names = options.names or list(AWKWARD if options.awkward else WORKLOADS)
     options.peers = set(options.peers.split(",")) - {"none"}
-    if unknown := (set(options.names) - set(WORKLOADS)) | (options.peers - {"flex", "cudnn"}):
+    if unknown := (set(options.names) - set(SHAPES)) | (options.peers - {"flex", "cudnn"}):
         parser.error(f"unknown workload or peer: {', '.join(sorted(unknown))}")
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
