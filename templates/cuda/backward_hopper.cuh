@@ -3,7 +3,8 @@
 // The quick backward kernels for compute capability 9.0, and heads of up to 128. One block stays on
 // each multiprocessor, with a producer warpgroup and two consumers. Each consumer owns a slab, and
 // both multiply it with the same slabs of the other side, which halves what the L2 cache must
-// deliver. One's exponentials hide behind the other's products.
+// deliver. One's exponentials hide behind the other's products. Making them take turns, as in
+// hopper.cuh, is slower.
 //
 // A consumer's own factors stay in shared memory. They are no faster in registers, where ptxas 13.0
 // can also overwrite them between the steps.

@@ -64,7 +64,6 @@ class KeySide {
       for (int i = 0; i < 2 * kRowScores; ++i) {
         dropped_.draw(launch, i / 2, i % 2, queries.salts()[column_of(i / 2)], words[i % 2]);
       }
-      dropped_.settle();
     }
   }
 
@@ -94,7 +93,7 @@ class KeySide {
     };
     take_pairs<kCareful>(kCareful || checks != 0, visible_, scores, gradients, weigh, spread,
                          await);
-    dropped_.clear(scores);
+    dropped_.clear<kCareful>(scores);
     char* const d_out = columns_from<kVWidth>(queries.values, column());
     char* const q = columns_from<kQkWidth>(queries.qk, column());
     if constexpr (kCareful) {

@@ -101,7 +101,6 @@ class QuerySide {
         dropped_.draw(context_.launch, n, 0, salts_.rows[0], word);
         dropped_.draw(context_.launch, n, 1, salts_.rows[1], word);
       }
-      dropped_.settle();
     }
   }
 

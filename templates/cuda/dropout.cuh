@@ -86,8 +86,9 @@ struct Salts {
   }
 };
 
-// A thread's dropped pairs of a square of the backward pass, which asks about each twice. They are
-// one bit each, and can be found while the scores are being multiplied.
+// A thread's dropped pairs of a square of the backward pass, one bit each. They are found while
+// the weights' gradients are being multiplied. The bits are in the order of their use, which lets
+// one instruction test several.
 class Dropped {
  public:
   __forceinline__ void draw(const Launch& launch, int n, int r, u64 salt, u32 word) {
@@ -96,23 +97,21 @@ class Dropped {
         : "r"(number_of(salt, word)), "r"(launch.dropout.threshold), "r"(bit_of(n, r)));
   }
 
-  // Keeps the compiler from putting the draws off until the scores are there.
-  __forceinline__ void settle() { asm volatile("" : "+r"(bits_)); }
-
   // Zero if the pair is dropped.
   __forceinline__ float unless(int n, int r, float x) const { return has(n, r) ? 0 : x; }
 
+  // A row that is NaN goes to the careful kernel, so only that need keep a NaN.
+  template <bool kKeepsNan>
   __forceinline__ void clear(Scores& weights) const {
 #pragma unroll
     for (int i = 0; i < 2 * kRowScores && Config::kDrops; ++i) {
-      if (has(i % kRowScores, i / kRowScores)) {
-        weights[element_of(i % kRowScores, i / kRowScores)] *= 0;
-      }
+      float& weight = weights[element_of(i / 2, i % 2)];
+      weight = has(i / 2, i % 2) ? (kKeepsNan ? weight * 0 : 0) : weight;
     }
   }
 
  private:
-  static __forceinline__ u32 bit_of(int n, int r) { return 1U << (n + 16 * r); }
+  static __forceinline__ u32 bit_of(int n, int r) { return 1U << (2 * n + r); }
 
   __forceinline__ bool has(int n, int r) const {
     return Config::kDrops && (bits_ & bit_of(n, r)) != 0;
