@@ -224,13 +224,24 @@ def test_inductor_takes_an_exported_program():
     check_gradients(gradients_of(module(*inputs), module), functools.partial(mod, least=0), inputs)
 
 
-def test_mapped_parameters_are_not_taken_for_positions():
-    inputs = tuple(tensors(Q, KV))
-    module = exported(Layer(lambda m, s, b, h, q, kv: s * (m.c * h + 1).lgamma()), inputs)
-    with pytest.raises(UnsupportedError, match="run_decompositions"):
-        torch.vmap(lambda c: torch.func.functional_call(module, {"parts.c": c}, inputs))(
-            torch.rand(H)
-        )
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+@pytest.mark.parametrize(
+    "factor", [lambda c, h: (c * h + 1).lgamma(), lambda c, h: torch.gcd((9 * c).long(), h + 2)]
+)
+def test_mapped_parameters_are_not_taken_for_positions(factor, mode):
+    inputs, gains = tuple(tensors(Q, KV)), torch.linspace(0.3, 0.9, H)
+    layer = Layer(lambda m, s, b, h, q, kv: s * factor(m.c, h))
+
+    def run(module, gain):
+        return torch.func.functional_call(module, {"parts.c": gain}, inputs)
+
+    with mode():
+        module = exported(layer, inputs)
+        torch.testing.assert_close(module(*inputs), layer(*inputs))
+        with pytest.raises(UnsupportedError, match="run_decompositions"):
+            torch.vmap(functools.partial(run, module))(gains)
+        found = torch.vmap(functools.partial(run, decomposed(layer, inputs)))(gains)
+    torch.testing.assert_close(found, torch.stack([run(layer, gain) for gain in gains]))
 
 
 def test_a_step_that_cannot_be_saved_refuses_only_the_backward_pass():

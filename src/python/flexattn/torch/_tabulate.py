@@ -23,7 +23,7 @@ from . import _saved_steps
 from ._ops import LIBRARY, define, save_for_backward
 from ._program import POSITIONS, TraceError
 from ._recording import in_func_grad, is_recorded, legacy_vmap_level, records_only_operators
-from ._steps import DISTANCE, Replay, Replayed, Step, without_tensors
+from ._steps import DISTANCE, Replay, Replayed, Step, real_tensors, without_tensors
 
 
 def _on_grid(
@@ -178,16 +178,22 @@ def _may_learn(result: Tensor) -> bool:
     return result.requires_grad
 
 
+def _watched(results: Sequence[Tensor], step: Step) -> list[Tensor]:
+    """The same values, which have no gradient. The operator is there for its rule of torch.vmap."""
+    sources = [tensor.detach() for tensor in real_tensors(step)]
+    if not sources or not torch.compiler.is_exporting() or in_func_grad():
+        return list(results)
+    return where_used([x.detach() for x in results], sources, [], [], "null")  # type: ignore[no-any-return]
+
+
 def _guarded(
     results: Sequence[Tensor], step: Step, sizes: Sequence[int], grid: Mapping[str, Tensor]
 ) -> list[Tensor]:
     """The same values, whose gradients are taken only where they are used."""
     learning = [place for place, x in enumerate(results) if _may_learn(x) and x.numel()]
-    if not learning:
-        return list(results)
+    if not learning or not any(x.is_floating_point() or x.is_complex() for x in real_tensors(step)):
+        return _watched(results, step)
     step, sources = without_tensors(step)
-    if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in sources):
-        return list(results)
     kind = "cuda" if any(tensor.is_cuda for tensor in sources) else "cpu"
     autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
     table = _Table(step, sizes, list(grid), learning, autocast)
