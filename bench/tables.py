@@ -1,7 +1,7 @@
 """Makes the manual's measured tables, and its chart, from the raw results in bench/results.
 
-It rewrites what stands between `<!--NAME-->` and `<!--/NAME-->` in README.md and
-docs/performance.md. Every figure is a median over the runs, and each machine that record.py has
+It rewrites what stands between `<!--NAME-->` and `<!--/NAME-->` in README.md,
+docs/performance.md and docs/cuda.md. Every figure is a median over the runs, and each machine that record.py has
 measured gets columns of its own. The README and its chart show the machine named in `HEADLINE`.
 """
 
@@ -15,14 +15,16 @@ sys.path.append(str(Path(__file__).resolve().parent / "peers"))
 
 import chart
 from chart import figure
+from gpu_tables import gpu_parts
 from host_tables import model_table, server_table
 from recorded import Cells, Machine, table
 from results import PEERS, Results
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "bench/results"
-PAGES = ("README.md", "docs/performance.md")
+PAGES = ("README.md", "docs/performance.md", "docs/cuda.md")
 HEADLINE = "zen-5"
+GPU = "h200"
 CLOSE_LEAD = 1.3  # Workloads with a smaller lead in the survey are timed in every run.
 
 CHART = {
@@ -236,6 +238,7 @@ def outputs(results: Path = RESULTS) -> dict[Path, str]:
         "models": "".join(map(model_table, machines)),
         **{name: workload_table(machines, name) for name in TABLES},
         **headlines(first),
+        **gpu_parts(RESULTS / GPU),
     }
 
     def fill(match: re.Match[str]) -> str:
