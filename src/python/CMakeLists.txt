@@ -11,12 +11,12 @@ set(package ${PROJECT_BINARY_DIR}/python/flexattn)
 # The domain keeps its types apart from those of other extensions that use the library.
 nanobind_add_module(flexattn_python NB_DOMAIN flexattn NB_SUPPRESS_WARNINGS
   activation.cc attention.cc cache.cc describer.cc digest.cc gil.cc layer.cc mod_cache.cc mods.cc
-  module.cc projection.cc repeats.cc room.cc step_arrays.cc step_attention.cc tensors.cc torch_views.cc
-  weights.cc)
+  module.cc norm.cc projection.cc repeats.cc room.cc step_arrays.cc step_attention.cc tensors.cc
+  torch_views.cc weights.cc)
 target_link_libraries(flexattn_python PRIVATE flexattn_objects hwy::hwy)
 # nanobind optimizes for size, but these take time in every call.
-set_source_files_properties(activation.cc describer.cc digest.cc repeats.cc torch_views.cc PROPERTIES
-  COMPILE_OPTIONS "$<$<NOT:$<CONFIG:Debug>>:-O3>;-fno-strict-aliasing")
+set_source_files_properties(activation.cc describer.cc digest.cc norm.cc repeats.cc torch_views.cc
+  PROPERTIES COMPILE_OPTIONS "$<$<NOT:$<CONFIG:Debug>>:-O3>;-fno-strict-aliasing")
 set_target_properties(flexattn_python PROPERTIES
   OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY $<1:${package}>)
 set_source_files_properties(module.cc PROPERTIES

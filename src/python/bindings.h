@@ -33,6 +33,7 @@ void bind_attention(nb::module_& module);
 void bind_cache(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_layer(nb::module_& module);
+void bind_norm(nb::module_& module);
 void bind_projection(nb::module_& module);
 void bind_step_attention(nb::module_& module);
 void bind_describer(nb::module_& module);

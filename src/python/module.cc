@@ -155,6 +155,7 @@ NB_MODULE(_core, module) {
   python::bind_cache(module);
   python::bind_weights(module);
   python::bind_layer(module);
+  python::bind_norm(module);
   python::bind_projection(module);
   python::bind_step_attention(module);
   python::bind_describer(module);

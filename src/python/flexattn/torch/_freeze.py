@@ -28,6 +28,7 @@ from ._frozen import (
 )
 from ._guards import Guard, Outside, span_of
 from ._modules import has_hooks
+from ._norms import quicken_norms
 from ._products import Product
 from ._read_only import Packing, ReadOnly
 from ._recording import unrecorded
@@ -332,6 +333,8 @@ def freeze(
         for layer in freezer.entries:
             for guard in cast(FrozenLayer, layer).guards():
                 guard.settle()
+    if freezer.entries:
+        quicken_norms(model)
     entries = [
         freezer.entries.get(layer) or FreezeEntry(name, "skipped", str(reasons[layer]), 0)
         for name, layer in model.named_modules()

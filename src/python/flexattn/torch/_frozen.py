@@ -106,7 +106,7 @@ def _multiply(part: Part, x: Any, activation: str) -> Any:
     return product.multiply(x, layer, activation)
 
 
-class _Swapped(nn.Module):
+class Swapped(nn.Module):
     """Its class is made while the program runs, and it has packed weights, which copies share."""
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
@@ -120,7 +120,7 @@ class _Swapped(nn.Module):
         return twin
 
 
-class FrozenLayer(_Swapped):
+class FrozenLayer(Swapped):
     """A linear layer on a packed weight."""
 
     _flexattn_part: Part
@@ -205,4 +205,4 @@ def fused_class(kind: type, fusion: Fusion) -> type:
         FUSED_METHOD: lambda self, x: _activated(self, fusion, x),
         "__module__": kind.__module__,
     }
-    return type(kind.__name__, (_Swapped, kind), members)
+    return type(kind.__name__, (Swapped, kind), members)
