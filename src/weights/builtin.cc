@@ -308,6 +308,10 @@ class Pass {
     tile.ahead_strip_bytes = (tiles > 1 ? step.next : step.chunk).strip_bytes;
     tile.ahead_step = tiles > 1 ? portion / fetches : std::int64_t{kCacheLine};
 
+    if (tiles == 1 && step.last && step.next.depth > 0) {
+      fetch_start(step.next);
+    }
+
     const Shares parts(step.rows.size(), tiles, kernels_.row_grain);
     for (std::int64_t index = 0; index < tiles; ++index) {
       const Span part = parts[index];
@@ -323,6 +327,15 @@ class Pass {
         write(part.shifted(step.rows.begin), step.features, tile.after);
       }
       tile.ahead += tiles > 1 ? portion : 0;
+    }
+  }
+
+  // What a lone tile will read before its own fetches get ahead of it.
+  static void fetch_start(const Blocks& chunk) {
+    for (std::int64_t at = 0; at < kLookAheadBytes; at += kCacheLine) {
+      for (std::int64_t strip = 0; strip < kGroupStrips; ++strip) {
+        prefetch<CacheLevel::l2>(chunk.data + strip * chunk.strip_bytes + at);
+      }
     }
   }
 

@@ -84,17 +84,6 @@ void Strips::spread_over_nodes() {
   }
 }
 
-Blocks Strips::blocks(std::int64_t group, std::int64_t first, std::int64_t count) const {
-  count = std::min(count, stored_blocks(group) - first);
-  const std::int64_t strip_bytes =
-      (groups_[group + 1].offset - groups_[group].offset) / kGroupStrips;
-  const std::int64_t start = first * kBlock * row_bytes();
-  return {.columns = std::span(columns_).subspan(groups_[group].first_block + first, count),
-          .depth = std::min(count * kBlock, (strip_bytes - start) / row_bytes()),
-          .data = memory_.get() + groups_[group].offset + start,
-          .strip_bytes = strip_bytes};
-}
-
 std::size_t Strips::bytes() const {
   return groups_.back().offset + kLookAheadBytes + std::span(groups_).size_bytes() +
          std::span(columns_).size_bytes() + std::span(scales_).size_bytes();

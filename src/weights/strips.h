@@ -2,6 +2,7 @@
 
 // A weight in the packed layout of cpu/engines/linear_kernels.h.
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -31,7 +32,16 @@ class Strips {
     return groups_[group + 1].first_block - groups_[group].first_block;
   }
   // At most `count` of a group's stored blocks, from number `first` on.
-  Blocks blocks(std::int64_t group, std::int64_t first, std::int64_t count) const;
+  Blocks blocks(std::int64_t group, std::int64_t first, std::int64_t count) const {
+    count = std::min(count, stored_blocks(group) - first);
+    const std::int64_t strip_bytes =
+        (groups_[group + 1].offset - groups_[group].offset) / kGroupStrips;
+    const std::int64_t start = first * kBlock * row_bytes();
+    return {.columns = std::span(columns_).subspan(groups_[group].first_block + first, count),
+            .depth = std::min(count * kBlock, (strip_bytes - start) / row_bytes()),
+            .data = memory_.get() + groups_[group].offset + start,
+            .strip_bytes = strip_bytes};
+  }
   // Where the groups on each NUMA node end, as in WorkQueues.
   std::span<const std::int64_t> node_ends() const { return node_ends_; }
   // The bytes of one input feature in a strip.
