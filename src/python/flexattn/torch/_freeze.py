@@ -312,8 +312,9 @@ def freeze(
         sparsity  the percentage of each weight's blocks of 64 x 64 to prune, the smallest ones
         skip      layers to leave alone, by their names or by patterns such as "*.down_proj"
 
-    Layers that read one input become one product. An original weight is freed, unless the model
-    shares it. Afterwards `model.freeze_summary` is a FreezeReport of all linear layers.
+    Layers that read one input become one product, and RMS norms such as Llama's run in one pass. An
+    original weight is freed, unless the model shares it.
+    Afterwards `model.freeze_summary` is a FreezeReport of all linear layers.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"freeze takes a torch.nn.Module, not a {type(model).__name__}")
