@@ -88,7 +88,7 @@ TABLES = {
     },
 }
 WORKLOADS = [name for table in TABLES.values() for name in table]
-MOD_SHAPES = ("prefill", "chunk", "decode")
+MOD_SHAPES = {"prefill": "512 queries", "chunk": "48", "grouped": "12, grouped", "decode": "1"}
 
 
 def compared(
@@ -183,7 +183,7 @@ def mod_table(machines: list[Machine]) -> str:
         return [f"{median(costs[shape]):.1f}" for shape in MOD_SHAPES]
 
     rows = {name: [name[0].upper() + name[1:]] for name in machines[0].read("mods")}
-    return compared(machines, ["Mod or layout"], ["512 queries", "48", "1"], rows, cells)
+    return compared(machines, ["Mod or layout"], [*MOD_SHAPES.values()], rows, cells)
 
 
 def selection_table(machines: list[Machine]) -> str:

@@ -178,11 +178,24 @@ HWY_INLINE Floats exp(Floats x) {
 
 // Within 4 ulp.
 HWY_INLINE Floats log(Floats x) {
+#if HWY_TARGET == HWY_AVX3
+  // A minimax fit of (log(1 + f) - f) / f^2 on [-0.25, 0.5], which leaves a relative error of 4e-8.
+  constexpr float kRest[] = {-0.500000596F, 0.333335489F, -0.24993442F,  0.199770778F,
+                             -0.16822812F,  0.149839163F, -0.120673642F, 0.0541324392F};
+  // Zeros and infinity have a mantissa of 1 and an infinite exponent. Negative numbers have NaN.
+  const Floats mantissa{_mm512_getmant_ps(x.raw, _MM_MANT_NORM_p75_1p5, _MM_MANT_SIGN_nan)};
+  const Floats exponent =
+      hn::Sub(Floats{_mm512_getexp_ps(x.raw)}, Floats{_mm512_getexp_ps(mantissa.raw)});
+  const Floats f = hn::Sub(hn::Abs(mantissa), splat(1));
+  return hn::MulAdd(exponent, splat(std::numbers::ln2_v<float>),
+                    hn::MulAdd(hn::Mul(f, f), horner(kRest, f), f));
+#else
   const Floats zero = hn::Zero(kF32);
   const auto ordinary = hn::And(hn::Gt(x, zero), hn::Lt(x, splat(kInfinity)));
   const Floats special = hn::IfThenElse(hn::Eq(x, zero), splat(-kInfinity),
                                         hn::IfThenElse(hn::Lt(x, zero), splat(kNan), x));
   return hn::IfThenElse(ordinary, hn::Log(kF32, x), special);
+#endif
 }
 
 // Within 4 ulp, near 0 too, where a softcap multiplies the result back up. It is e / (e + 2) with

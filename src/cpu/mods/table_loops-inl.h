@@ -37,8 +37,7 @@ inline Floats read_each_lane(const TableDims& table, Ints offsets) {
 
 // Offsets that count up or down along the lanes are a load, not a gather.
 template <class T>
-HWY_INLINE Floats read_lanes(const TableDims& table, Ints offsets) {
-  const T* data = static_cast<const T*>(table.data);
+HWY_INLINE Floats read_lanes(const TableDims& table, const T* data, Ints offsets) {
   const std::int32_t first = hn::GetLane(offsets);
   const Ints steps = hn::Sub(offsets, splat_int(first));
   if (hn::AllTrue(kI32, hn::Eq(steps, hn::Iota(kI32, 0)))) {
@@ -80,6 +79,28 @@ HWY_INLINE Ints saturated(const std::int64_t* indices, int lane_step) {
   return hn::LoadU(kI32, words);
 }
 
+// As visit_offsets, for kCount indices of 32 bits, whose sizes and strides stay in registers.
+template <int kCount, class Visit>
+HWY_INLINE void visit_few_offsets(const LoopArgs& args, const TableDims& table,
+                                  const Visit& visit) {
+  const auto sizes = table.sizes;
+  const auto strides = table.strides;
+  for (int lane = 0, lanes = args.lanes, rows = args.rows; lane < lanes; lane += kLanes) {
+    Strided in[kCount];
+    unroll<kCount>([&](auto dim) FLEXATTN_INLINE { in[dim] = args.in[dim]; });
+    for (int row = 0; row < rows; ++row) {
+      Ints offsets = hn::Zero(kI32);
+      unroll<kCount>([&](auto dim) FLEXATTN_INLINE {
+        const std::int32_t* from = &in[dim].template at<std::int32_t>(row, lane);
+        const Ints index = clamp_index(
+            in[dim].lane_step == 0 ? splat_int(*from) : hn::LoadU(kI32, from), sizes[dim]);
+        offsets = hn::Add(offsets, hn::Mul(index, splat_int(strides[dim])));
+      });
+      visit(row, lane, offsets);
+    }
+  }
+}
+
 // Calls visit(row, lane, offsets) for each vector of the result.
 template <class Visit>
 HWY_INLINE void visit_offsets(const LoopArgs& args, const TableDims& table, const Visit& visit) {
@@ -103,9 +124,15 @@ HWY_INLINE void visit_offsets(const LoopArgs& args, const TableDims& table, cons
 
 template <class Read>
 HWY_INLINE void read_vectors(const LoopArgs& args, const TableDims& table, const Read& read) {
-  visit_offsets(args, table, [&](int row, int lane, Ints offsets) FLEXATTN_INLINE {
-    store(read(offsets), &args.out.at<float>(row, lane));
-  });
+  const auto write = [&, out = args.out](int row, int lane, Ints offsets)
+                         FLEXATTN_INLINE { store(read(offsets), &out.at<float>(row, lane)); };
+  if (!kEmulated && table.count == 1 && !table.wide[0]) {
+    visit_few_offsets<1>(args, table, write);
+  } else if (!kEmulated && table.count == 2 && !table.wide[0] && !table.wide[1]) {
+    visit_few_offsets<2>(args, table, write);
+  } else {
+    visit_offsets(args, table, write);
+  }
 }
 
 inline void read_doubles(const LoopArgs& args, const TableDims& table) {
@@ -120,8 +147,21 @@ inline void read_doubles(const LoopArgs& args, const TableDims& table) {
 
 inline void read_table(const LoopArgs& args, const TableDims& table) {
   const auto read_as = [&]<class T>(T*) FLEXATTN_INLINE {
+#if HWY_TARGET == HWY_AVX3
+    // A small table lies in two registers.
+    if (table.count == 1 && table.strides[0] == 1 && table.sizes[0] <= 2 * kLanes) {
+      T entries[2 * kLanes] = {};
+      std::copy_n(static_cast<const T*>(table.data), table.sizes[0], entries);
+      read_vectors(args, table,
+                   [low = widen(entries), high = widen(entries + kLanes)](Ints at) FLEXATTN_INLINE {
+                     return Floats{_mm512_permutex2var_ps(low.raw, at.raw, high.raw)};
+                   });
+      return;
+    }
+#endif
     read_vectors(args, table,
-                 [&](Ints offsets) FLEXATTN_INLINE { return read_lanes<T>(table, offsets); });
+                 [&table, data = static_cast<const T*>(table.data)](Ints offsets)
+                     FLEXATTN_INLINE { return read_lanes(table, data, offsets); });
   };
   if (table.dtype == DType::f64) {
     read_doubles(args, table);
