@@ -1,8 +1,8 @@
 #pragma once
 
 // Three float64 functions that CUDA rounds too loosely for a mod that takes their floor: its
-// log2(8) is below 3, and its roots of squares can be below whole numbers. These are exact wherever
-// the result is a float64, and elsewhere round as the host's do, but for near ties.
+// log2(8) is below 3, and its roots of squares can be below whole numbers. These are exact where
+// the result is a float64 of ordinary size.
 
 #include "mod_intrinsics.cuh"
 

@@ -6,6 +6,7 @@ import math
 from types import SimpleNamespace
 
 import needs
+import numpy as np
 import pytest
 
 torch = needs.package("torch")
@@ -15,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.overrides import handle_torch_function, has_torch_function  # noqa: E402
 from torch_oracle import B, H, assert_near, attend, tensors  # noqa: E402
 
-from flexattn import UnsupportedError  # noqa: E402
+from flexattn import InvalidArgumentError, UnsupportedError  # noqa: E402
 from flexattn.torch import create_block_mask, flex_attention  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings(
@@ -242,6 +243,33 @@ def test_mapped_parameters_are_not_taken_for_positions(factor, mode):
             torch.vmap(functools.partial(run, module))(gains)
         found = torch.vmap(functools.partial(run, decomposed(layer, inputs)))(gains)
     torch.testing.assert_close(found, torch.stack([run(layer, gain) for gain in gains]))
+
+
+def test_numbers_of_numpy_are_saved():
+    def mod(m, s, b, h, q, kv):
+        return s + (m.c * kv * np.float32(0.5) + np.int64(2)).lgamma() / 9
+
+    inputs = tensors(Q, KV)
+    module = exported(Layer(mod), inputs)
+    check_gradients(gradients_of(module(*inputs), module), mod, inputs)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["torch.load", "torch.save", "torch.from_file", "aten.from_file.default", "torch.os.getcwd"],
+)
+def test_a_saved_step_can_only_compute(name):
+    inputs = tuple(tensors(Q, KV))
+    program = torch.export.export(
+        Layer(lambda m, s, b, h, q, kv: s + (m.c * kv + 1).lgamma()), inputs
+    )
+    (node,) = program.graph.find_nodes(
+        op="call_function", target=torch.ops.flexattn.where_used.default
+    )
+    node.args = (*node.args[:-1], node.args[-1].replace("torch.Tensor.lgamma", name))
+    module = program.module()
+    with pytest.raises(InvalidArgumentError, match=f"calls {name}, which is no operation"):
+        gradients_of(module(*inputs), module)
 
 
 def test_a_step_that_cannot_be_saved_refuses_only_the_backward_pass():

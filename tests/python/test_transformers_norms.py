@@ -1,6 +1,7 @@
 """The RMS norms of a frozen model, which run in one pass."""
 
 import copy
+import pickle
 
 import pytest
 from tiny_models import torch, transformers
@@ -57,6 +58,32 @@ def test_it_follows_its_module():
     for module in (norm, twin):
         assert type(module).__name__ == "LlamaRMSNorm" and takes_one_pass(module, x)
         torch.testing.assert_close(module(x), exact(module, x).float())
+
+
+def test_a_weight_is_what_the_attribute_gives():
+    norm, x = frozen_norm(), torch.randn(3, 37)
+    vars(norm)["weight"] = torch.randn(37)
+    torch.testing.assert_close(norm(x), exact(norm, x).float())
+
+
+def test_it_can_be_pickled_traced_and_exported():
+    norm, x = frozen_norm(), torch.randn(3, 37)
+    rows = {"hidden_states": {0: torch.export.Dim("rows")}}
+    for twin in (
+        pickle.loads(pickle.dumps(norm)),
+        torch.fx.symbolic_trace(norm),
+        torch.export.export(norm, (x,), dynamic_shapes=rows).module(),
+    ):
+        torch.testing.assert_close(twin(x), exact(norm, x).float())
+
+
+def test_a_forward_that_only_instances_have_is_left_alone():
+    class OfInstances:  # As that of TorchScript's modules.
+        def __get__(self, module, kind):
+            return module.weight.mul
+
+    norm = frozen_norm(type("Odd", (Llama,), {"forward": OfInstances()}))
+    assert torch.equal(norm(torch.ones(37)), norm.weight)
 
 
 def test_a_later_patch_of_its_class_counts(monkeypatch):

@@ -184,16 +184,10 @@ def _is_intact(layers: Sequence[Any]) -> bool:
     return len(layers) == len(part.product.features)
 
 
-def _member(module: nn.Module, name: str) -> Any:
-    """As getattr, which takes a microsecond to find a child."""
-    child = module._modules.get(name)
-    return getattr(module, name) if child is None or name in module.__dict__ else child
-
-
 def _activated(module: nn.Module, fusion: Fusion, x: Tensor) -> Any:
     """The fusion's value. Its children may have been replaced, or given hooks, since."""
-    layers = [_member(module, name) for name in fusion.layers]
-    activation = _member(module, fusion.activation)
+    layers = [getattr(module, name) for name in fusion.layers]
+    activation = getattr(module, fusion.activation)
     name = activation_name(activation)
     if name is not None and _is_intact(layers):
         out = _multiply(layers[0]._flexattn_part, x, name)

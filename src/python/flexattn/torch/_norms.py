@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 from types import FunctionType
 from typing import Any
 
@@ -34,10 +35,9 @@ def _instructions(function: FunctionType) -> list[tuple[str, Any]]:
 
 
 @functools.cache
-def _is_the_formula(forward: Any) -> bool:
+def _is_the_formula(forward: FunctionType) -> bool:
     return (
-        type(forward) is FunctionType
-        and forward.__code__.co_argcount == _formula.__code__.co_argcount
+        list(inspect.signature(forward).parameters)[1:] == ["hidden_states"]
         and forward.__globals__.get("torch") is torch
         and _instructions(forward) == _instructions(_formula)  # type: ignore[arg-type]
     )
@@ -47,20 +47,24 @@ def _is_the_formula(forward: Any) -> bool:
 def _quick_class(kind: type[nn.Module], recognized: Any) -> type:
     """It keeps the name, by which transformers and others find modules."""
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        is_usual = len(args) == 1 and not kwargs and not torch.compiler.is_compiling()
-        if is_usual and kind.forward is recognized and type(self.variance_epsilon) is float:
-            weight = self._parameters.get("weight")
-            if (out := _core.rms_norm_if_plain(args[0], weight, self.variance_epsilon)) is not None:
-                return out
-        return kind.forward(self, *args, **kwargs)
+    def forward(self: Any, hidden_states: Tensor) -> Any:
+        if not torch.compiler.is_compiling() and kind.forward is recognized:
+            epsilon = self.variance_epsilon
+            if type(epsilon) is float:
+                out = _core.rms_norm_if_plain(hidden_states, self.weight, epsilon)
+                if out is not None:
+                    return out
+        return kind.forward(self, hidden_states)
 
-    members = {"forward": forward, "__module__": kind.__module__}
+    def pickled(self: Any, protocol: int) -> Any:
+        return object.__new__, (kind,), self.__getstate__()
+
+    members = {"forward": forward, "__reduce_ex__": pickled, "__module__": kind.__module__}
     return type(kind.__name__, (Swapped, kind), members)
 
 
 def quicken_norms(model: nn.Module) -> None:
     for module in model.modules():
-        kind = type(module)
-        if _is_the_formula(kind.forward) and "weight" in module._parameters:
-            module.__class__ = _quick_class(kind, kind.forward)
+        forward = inspect.getattr_static(type(module), "forward")
+        if type(forward) is FunctionType and _is_the_formula(forward):
+            module.__class__ = _quick_class(type(module), forward)

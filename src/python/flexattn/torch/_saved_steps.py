@@ -6,13 +6,17 @@ A list or a plain value stands for itself, and any other is an object whose one 
 
 from __future__ import annotations
 
+import functools
+import itertools
 import operator
 from collections.abc import Sequence
+from numbers import Integral, Real
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import resolve_name
+from torch.overrides import get_overridable_functions, resolve_name
 
 from flexattn._errors import InvalidArgumentError
 
@@ -21,6 +25,22 @@ from ._steps import Entry, Source, Step, ancestry
 
 class UnsavableError(Exception):
     """Its message names the value."""
+
+
+@functools.cache
+def _tensor_functions() -> frozenset[Any]:
+    return frozenset(itertools.chain(*get_overridable_functions().values()))
+
+
+def _name_of(function: Any) -> str | None:
+    """None unless it only computes. `resolve_name` also knows such functions as torch.load."""
+    name: str | None = resolve_name(function)  # type: ignore[no-untyped-call]
+    if name is None or "from_file" in name:
+        return None
+    is_operator = not name.startswith("torch.") or hasattr(torch.ops.aten, name.split(".")[-1])
+    is_method = name.startswith("torch.Tensor.")
+    is_native = not isinstance(function, FunctionType) and (is_operator or is_method)
+    return name if is_native or function in _tensor_functions() else None
 
 
 def encoded(
@@ -33,7 +53,7 @@ def encoded(
     def of_step(step: Step) -> Any:
         if step.entry is None:
             return {"axes": of(step.axes), "tables": of(step.tables)}
-        if (name := resolve_name(step.entry.func)) is None:  # type: ignore[no-untyped-call]
+        if (name := _name_of(step.entry.func)) is None:
             raise UnsavableError(f"the function '{step.entry.name}'")
         entry = step.entry._replace(func=name)._asdict()
         return {"entry": of(entry), "operands": of(step.operands), "item": step.item}
@@ -42,6 +62,10 @@ def encoded(
         match value:
             case None | bool() | int() | float() | str():
                 return value
+            case Integral():  # As NumPy's are.
+                return int(value)
+            case Real():
+                return float(value)
             case list():
                 return [*map(of, value)]
             case tuple():
@@ -74,15 +98,24 @@ def encoded(
 
 
 def _function(name: str) -> Any:
-    """The reverse of `resolve_name`, which gives no function but PyTorch's and operators."""
+    """The reverse of `_name_of`."""
     path = name.removeprefix("torch.") if name.startswith("torch.") else f"ops.{name}"
     try:
         function = operator.attrgetter(path)(torch)
     except AttributeError:
         function = None
-    if function is None or resolve_name(function) is None:  # type: ignore[no-untyped-call]
-        raise InvalidArgumentError(f"a saved score mod calls {name}, which PyTorch does not have")
+    if function is None or _name_of(function) is None:
+        raise InvalidArgumentError(
+            f"a saved score mod calls {name}, which is no operation of PyTorch"
+        )
     return function
+
+
+def _constant(name: str) -> Any:
+    value = vars(torch).get(name)
+    if not isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+        raise InvalidArgumentError(f"a saved score mod names torch.{name}, which is no constant")
+    return value
 
 
 def decoded(data: Any, saved: Sequence[Tensor], numbers: Sequence[int]) -> Any:
@@ -97,7 +130,7 @@ def decoded(data: Any, saved: Sequence[Tensor], numbers: Sequence[int]) -> Any:
         "source": Source,
         "number": numbers.__getitem__,
         "item": lambda place: saved[place].item(),
-        "constant": lambda name: getattr(torch, name),
+        "constant": _constant,
         "device": lambda name: torch.device(name or saved[-1].device),
         "ellipsis": lambda _: ...,
     }
