@@ -31,6 +31,9 @@ constexpr std::int64_t kLeastGain = 4;
 // single token does.
 constexpr double kRegroupedPair = 1.5;
 constexpr double kLoneKey = 8;
+// Finding and fetching one of a single token's blocks takes as long as so many multiply-adds there,
+// and half as long if the block is one key.
+constexpr double kLoneBlock = 10000;
 
 // How many tokens of a KV head are regrouped together, or 0 if that would not pay.
 std::int64_t regrouped_tokens(const Problem& problem, const Request& request,
@@ -56,8 +59,12 @@ void Schedule::add_selected(const WorkItem& whole) {
   WorkItem part = whole;
   part.keys = {0, problem.selection.most_keys(request)};
   const std::int64_t regrouped = regrouped_tokens(problem, request, sharing);
+  const double block_products =
+      static_cast<double>(std::max<std::int64_t>(problem.selection.block, 2)) *
+      static_cast<double>(problem.qk_dim + problem.v_dim + 1);
+  const double key_cost = kLoneKey + kLoneBlock / block_products;
   const double pair_cost =
-      regrouped > 0 ? kRegroupedPair : 1 + kLoneKey / static_cast<double>(sharing);
+      regrouped > 0 ? kRegroupedPair : 1 + key_cost / static_cast<double>(sharing);
   if (has_many_queries(request) &&
       pair_cost * static_cast<double>(part.keys.size()) >= static_cast<double>(request.kv_len)) {
     add_request(whole);

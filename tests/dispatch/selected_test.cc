@@ -42,11 +42,13 @@ struct Sample {
 
 const Sample kSamples[] = {{{1, 2, 2, 230, 300, 8}, 2, 3, 32, " by block, 0 as a mask"},
                            {{2, 2, 1, 70, 420, 5, 20}, 1, 2, 130, " by block, 0 as a mask"},
-                           {{1, 13, 1, 66, 150, 8}, 1, 9, 7, " 0 by block, 0 as a mask"},
+                           {{1, 13, 1, 66, 600, 8}, 1, 9, 7, " 0 by block, 0 as a mask"},
                            {{1, 40, 1, 1, 3000, 8}, 1, 2500, 1, " 0 by block, 0 as a mask"},
                            {{2, 4, 2, 3, 1500, 8}, 4, 40, 32, " 0 by block, 0 as a mask"},
                            {{1, 4, 2, 70, 280, 8}, 4, 50, 2, " 0 items by token, 0 by block"},
-                           {{1, 4, 2, 70, 280, 8}, 2, 3, 100, " 0 items by token, 0 by block"}};
+                           {{1, 4, 2, 70, 280, 8}, 2, 3, 100, " 0 items by token, 0 by block"},
+                           {{1, 2, 2, 70, 900, 64}, 2, 9, 1, " 0 by block, 0 as a mask"},
+                           {{1, 2, 2, 70, 900, 64}, 2, 60, 1, " 0 items by token, 0 by block"}};
 
 // Each output is the mean position of the keys that its query sees.
 TEST(Selected, RepeatsCountOnceAndMinusOneIsNone) {

@@ -30,6 +30,11 @@ void KeyStream::queue_rows(Side side, Span keys, std::int64_t heads, FetchQueue&
   // What lies between the heads is fetched too, unless it is most of the memory.
   const bool close = heads == 1 || (rows.head_step >= own && rows.head_step <= 2 * own);
   const std::int64_t bytes = close ? (heads - 1) * rows.head_step + own : 0;
+  if (has_lone_keys() && rows.dim_stride == 1 && context_.arguments.k_scales.data == nullptr &&
+      context_.arguments.v_scales.data == nullptr) {
+    for_lone_rows(rows, keys, [&](const std::byte* first) { queue.add(first, bytes); });
+    return;
+  }
   for (Stretch stretch = first_stretch(keys); stretch.count > 0; advance(stretch, keys)) {
     const std::byte* first = row(rows, stretch);
     if (rows.dim_stride > 1 && rows.token_step == bytes_of(rows.dtype, 1) && heads == 1) {

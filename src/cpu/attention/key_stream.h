@@ -32,6 +32,13 @@ class KeyStream {
     rows.size = row_size(side);
     rows.stride = stored.dim_stride;
     rows.dtype = stored.dtype;
+    if (has_lone_keys()) {
+      const Span own = present(keys.shifted(first));
+      const std::byte** to = rows.starts.data() + (own.begin - first);
+      for_lone_rows(stored, own, [&](const std::byte* start) { *to++ = start; });
+      pad(keys, own.shifted(-first), rows.starts.data());
+      return;
+    }
     fill(first, keys, rows.starts.data(),
          [&](const Stretch& stretch, const std::byte** to) __attribute__((always_inline)) {
            fill_addresses(row(stored, stretch), stored.token_step, stretch.count, to);
@@ -90,6 +97,26 @@ class KeyStream {
 
   Span present(Span keys) const {
     return keys.intersect(map_.defined() ? map_.present : Span{request().first_key, kMaxPosition});
+  }
+
+  // Each key was selected by itself, so stretches would cost more than its products.
+  bool has_lone_keys() const { return map_.defined() && map_.block == 1; }
+
+  template <class Visit>
+  [[gnu::always_inline]] void for_lone_rows(const plan::Rows& rows, Span keys,
+                                            const Visit& visit) const {
+    const plan::Problem& problem = context_.problem;
+    const std::int32_t* const selected = map_.blocks;
+    if (problem.page_size > 0) {
+      for (std::int64_t key = keys.begin; key < keys.end; ++key) {
+        visit(problem.key_row(rows, request_, kv_head_, selected[key]));
+      }
+      return;
+    }
+    const std::byte* const start = problem.key_row(rows, request_, kv_head_, 0);
+    for (std::int64_t key = keys.begin, step = rows.token_step; key < keys.end; ++key) {
+      visit(start + selected[key] * step);
+    }
   }
 
   Stretch stretch_from(Span keys, plan::KeyPlace place) const {
@@ -154,7 +181,11 @@ class KeyStream {
     for (Stretch stretch = first_stretch(keys); stretch.count > 0; advance(stretch, keys)) {
       set(stretch, values + (stretch.key - first));
     }
-    const Span done = keys.shifted(-first);
+    pad(seen, keys.shifted(-first), values);
+  }
+
+  template <class T>
+  [[gnu::always_inline]] static void pad(Span seen, Span done, T* values) {
     std::fill(values + seen.begin, values + done.begin, T{values[done.begin]});
     std::fill_n(values + done.end, TileRows::kPadding, T{values[done.end - 1]});
   }
