@@ -133,12 +133,12 @@ TEST(Selected, KeysThatAQueryLeavesOutChangeNoBit) {
 }
 
 TEST(Selected, ReadsQuantizedPagesWithOffsets) {
-  for (const Int q_len : {2, 80}) {
+  for (const auto& [q_len, block] : {std::pair<Int, Int>{2, 16}, {80, 16}, {2, 1}}) {
     const Shape shape{1, 2, 1, q_len, 300, 32};
-    Problem problem = selecting(DType::f32, shape, 1, 4, 16, causal(shape));
+    Problem problem = selecting(DType::f32, shape, 1, 64 / block, block, causal(shape));
     problem.options.selected = as_ragged(problem.options.selected);
     fill(problem.k.select(3, 5), 50);
-    for (const DType stored : {DType::i8, DType::q4_0}) {
+    for (const DType stored : {DType::f32, DType::i8, DType::q4_0}) {
       const Tensor expected = run_cached(problem, stored, reference().execution);
       for (const Target& target : cpu_targets()) {
         EXPECT_TRUE(compare("out", run_cached(problem, stored, target.execution), expected,
