@@ -1,8 +1,9 @@
 """Makes the manual's measured tables, and its chart, from the raw results in bench/results.
 
 It rewrites what stands between `<!--NAME-->` and `<!--/NAME-->` in README.md,
-docs/performance.md and docs/cuda.md. Every figure is a median over the runs, and each machine that record.py has
-measured gets columns of its own. The README and its chart show the machine named in `HEADLINE`.
+docs/performance.md and docs/cuda.md. Every figure is a median over the runs, and each machine that
+record.py has measured gets columns of its own. The README and its chart show the machine named in
+`HEADLINE`.
 """
 
 import re

@@ -44,7 +44,7 @@ def _is_the_formula(forward: FunctionType) -> bool:
 
 
 @functools.cache
-def _quick_class(kind: type[nn.Module], recognized: Any) -> type:
+def _quick_class(kind: Any, recognized: Any) -> type:
     """It keeps the name, by which transformers and others find modules."""
 
     def forward(self: Any, hidden_states: Tensor) -> Any:
@@ -65,6 +65,7 @@ def _quick_class(kind: type[nn.Module], recognized: Any) -> type:
 
 def quicken_norms(model: nn.Module) -> None:
     for module in model.modules():
-        forward = inspect.getattr_static(type(module), "forward")
+        kind: Any = type(module)
+        forward = inspect.getattr_static(kind, "forward")
         if type(forward) is FunctionType and _is_the_formula(forward):
-            module.__class__ = _quick_class(type(module), forward)
+            module.__class__ = _quick_class(kind, forward)

@@ -55,7 +55,7 @@ def encoded(
             return {"axes": of(step.axes), "tables": of(step.tables)}
         if (name := _name_of(step.entry.func)) is None:
             raise UnsavableError(f"the function '{step.entry.name}'")
-        entry = step.entry._replace(func=name)._asdict()
+        entry = step.entry._asdict() | {"func": name}
         return {"entry": of(entry), "operands": of(step.operands), "item": step.item}
 
     def of(value: Any) -> Any:
