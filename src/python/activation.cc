@@ -1,6 +1,5 @@
 #include "python/activation.h"
 
-#include <algorithm>
 #include <array>
 
 #include "templates/simd/highway.h"
@@ -43,20 +42,12 @@ HWY_INLINE Floats times_sigmoid(Floats x, Floats y) {
 
 template <class T, class Function>
 HWY_INLINE void write_row(const python::ActivationRow& row, const Function& function) {
-  T* const out = static_cast<T*>(row.out);
+  const Row<T> out{static_cast<T*>(row.out), 1, row.size};
   const float* const sums = row.sums;
   const float* const factors = row.factors;
-  const std::int64_t size = row.size;
-  for (std::int64_t at = 0; at < size; at += kLanes) {
-    Floats value = function(load(sums + at));
-    value = factors != nullptr ? hn::Mul(value, load(factors + at)) : value;
-    if (at + kLanes <= size) {
-      narrow(value, out + at);
-    } else {
-      T spare[kLanes];
-      narrow(value, spare);
-      std::copy_n(spare, size - at, out + at);
-    }
+  for (std::int64_t at = 0; at < out.size; at += kLanes) {
+    const Floats value = function(load(sums + at));
+    out.write(at, factors != nullptr ? hn::Mul(value, load(factors + at)) : value);
   }
 }
 

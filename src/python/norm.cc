@@ -21,38 +21,20 @@ HWY_BEFORE_NAMESPACE();
 namespace flexattn::cpu::HWY_NAMESPACE {
 namespace {
 
-// A vector of the `count` elements that are left, with zeros past them.
-template <class T>
-HWY_INLINE Floats widen_up_to(const T* from, std::int64_t count) {
-  if (count >= kLanes) {
-    return widen(from);
-  }
-  T spare[kLanes] = {};
-  std::copy_n(from, count, spare);
-  return widen(spare);
-}
-
 // It rounds to T where PyTorch does: before the weight, and after it.
 template <class T>
-HWY_INLINE void normalize_row(const T* x, const T* weight, std::int64_t size, float epsilon,
-                              T* out) {
+HWY_INLINE void normalize_row(Row<const T> x, Row<const T> weight, float epsilon, Row<T> out) {
   Floats squares = hn::Zero(kF32);
-  for (std::int64_t at = 0; at < size; at += kLanes) {
-    const Floats values = widen_up_to(x + at, size - at);
+  for (std::int64_t at = 0; at < x.size; at += kLanes) {
+    const Floats values = x.floats(at);
     squares = hn::MulAdd(values, values, squares);
   }
-  const float mean = hn::GetLane(hn::SumOfLanes(kF32, squares)) / static_cast<float>(size);
+  const float mean = hn::GetLane(hn::SumOfLanes(kF32, squares)) / static_cast<float>(x.size);
   const Floats factor = splat(1 / std::sqrt(mean + epsilon));
-  for (std::int64_t at = 0; at < size; at += kLanes) {
+  for (std::int64_t at = 0; at < x.size; at += kLanes) {
     T rounded[kLanes];
-    narrow(hn::Mul(widen_up_to(x + at, size - at), factor), rounded);
-    const Floats result = hn::Mul(widen(rounded), widen_up_to(weight + at, size - at));
-    if (at + kLanes <= size) {
-      narrow(result, out + at);
-    } else {
-      narrow(result, rounded);
-      std::copy_n(rounded, size - at, out + at);
-    }
+    narrow(hn::Mul(x.floats(at), factor), rounded);
+    out.write(at, hn::Mul(widen(rounded), weight.floats(at)));
   }
 }
 
@@ -61,8 +43,9 @@ void normalize_rows(const Tensor& x, const Tensor& weight, float epsilon, const 
   const std::int64_t size = weight.numel();
   with_element(x.dtype(), [&]<class T>(T*) FLEXATTN_INLINE {
     for (std::int64_t at = rows.begin * size; at < rows.end * size; at += size) {
-      normalize_row(static_cast<const T*>(x.data()) + at, static_cast<const T*>(weight.data()),
-                    size, epsilon, static_cast<T*>(out.mutable_data()) + at);
+      normalize_row<T>({static_cast<const T*>(x.data()) + at, 1, size},
+                       {static_cast<const T*>(weight.data()), 1, size}, epsilon,
+                       {static_cast<T*>(out.mutable_data()) + at, 1, size});
     }
   });
 }
